@@ -1,0 +1,18 @@
+"""RLHF for Hugging Face language models in JAX. The public API is `jaxrlhf.config` and what `__all__` lists."""
+
+from pathlib import Path
+
+from jaxrlhf import config
+from jaxrlhf.errors import Interrupted, RunError, UserError
+
+__all__ = ["Interrupted", "RunError", "UserError", "config", "run"]
+
+
+def run(stage: config.Stage, *, allow_changes: bool = False) -> Path:
+    """Runs or resumes the stage that the config's type names, and returns the folder of the exported model.
+
+    With `allow_changes`, a run resumes even though settings, data or models that shape its result have changed.
+    """
+    from jaxrlhf.stages import loop  # Deferred, so that importing the package does not start JAX.
+
+    return loop.run(stage, allow_changes=allow_changes)

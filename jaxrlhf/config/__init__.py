@@ -1,0 +1,44 @@
+"""Frozen, typed configs. A config file's `get_config()` returns one of the stages."""
+
+from jaxrlhf.config.parts import (
+    KL,
+    Checkpoint,
+    Critic,
+    JaxSampler,
+    LoRA,
+    Mesh,
+    Model,
+    Optimizer,
+    Pretrain,
+    Rollout,
+    Source,
+)
+from jaxrlhf.config.rewards import RemoteReward, Reward, RewardFunction, RewardModel, SimilarityReward
+from jaxrlhf.config.stages import DPO, GRPO, PPO, SFT, Offline, Online, RewardTraining, Stage
+
+__all__ = [
+    "DPO",
+    "GRPO",
+    "KL",
+    "PPO",
+    "SFT",
+    "Checkpoint",
+    "Critic",
+    "JaxSampler",
+    "LoRA",
+    "Mesh",
+    "Model",
+    "Offline",
+    "Online",
+    "Optimizer",
+    "Pretrain",
+    "RemoteReward",
+    "Reward",
+    "RewardFunction",
+    "RewardModel",
+    "RewardTraining",
+    "Rollout",
+    "SimilarityReward",
+    "Source",
+    "Stage",
+]

@@ -1,0 +1,225 @@
+"""The parts that stages are configured from: models, optimisers, data, sampling, devices and checkpoints."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, Literal
+
+from jaxrlhf.config.checks import Checked, Count, Natural, NonNegative, Positive, PositiveShare, ProperShare, Share
+from jaxrlhf.errors import UserError
+
+DType = Literal["float32", "bfloat16"]
+Quantization = Literal["int8", "nf4"]
+
+
+@dataclass(frozen=True)
+class Optimizer(Checked):
+    """AdamW, with gradient clipping and a learning-rate schedule."""
+
+    learning_rate: NonNegative = 1e-5
+    """The peak learning rate."""
+    _: KW_ONLY
+    schedule: Literal["constant", "linear", "cosine"] = "constant"
+    """How the rate falls to 0 after the warm-up."""
+    warmup_steps: Natural = 0
+    """Steps over which the rate rises to its peak."""
+    decay_steps: Count | None = None
+    """Steps from the end of the warm-up until the rate is 0. None: the rest of the run."""
+    weight_decay: NonNegative = 0.0
+    """Decoupled weight decay. Norms and biases are left out."""
+    max_grad_norm: Positive | None = 1.0
+    """Gradients are scaled down to this global norm. None: no clipping."""
+    beta1: ProperShare = 0.9
+    """Decay of Adam's mean."""
+    beta2: ProperShare = 0.999
+    """Decay of Adam's variance."""
+    epsilon: Positive = 1e-8
+    """Added to Adam's denominator."""
+
+
+@dataclass(frozen=True)
+class LoRA(Checked):
+    """Train low-rank adapters over frozen weights."""
+
+    rank: Count = 16
+    """The adapters' rank."""
+    _: KW_ONLY
+    alpha: Positive = 32.0
+    """The adapters' output is scaled by alpha / rank."""
+    targets: Sequence[str] | None = None
+    """Layers by their Hugging Face names, such as "q_proj". None: every linear layer but the output head."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class _ModelOptions(Checked):
+    optimizer: Optimizer = Optimizer()
+    """How the model is trained. A frozen model ignores it."""
+    dtype: DType | None = None
+    """The precision of compute. None: bfloat16 on accelerators, float32 on CPU. Trained weights stay float32."""
+    lora: LoRA | None = None
+    """Train adapters in place of the weights. A PEFT adapter as `path` brings its own."""
+    quantize: Quantization | None = None
+    """Hold the frozen linear layers in 8 or 4 bits. A trained model needs `lora` with it."""
+    attention: Literal["auto", "plain"] = "auto"
+    """The attention kernel. The choice is logged."""
+    remat: bool | None = None
+    """Recompute each layer in the backward pass, to save memory. None: where activations would be large."""
+    tokenizer: str | None = None
+    """Another Hub name or folder to take the tokenizer from."""
+    chat_template: str | None = None
+    """A Jinja template, or a file that holds one, in place of the tokenizer's own."""
+    resize_embeddings: bool = False
+    """Add embedding rows for tokens that the tokenizer has and the model lacks."""
+    revision: str | None = None
+    """A branch, tag or commit on the Hub."""
+    trust_remote_code: bool = False
+    """Allow the tokenizer to run code from the model's folder. Model code is never run."""
+
+
+@dataclass(frozen=True)
+class Model(_ModelOptions):
+    """A Hugging Face model."""
+
+    path: str
+    """A Hub name, or a folder with a model or a PEFT adapter."""
+
+
+@dataclass(frozen=True)
+class Critic(_ModelOptions):
+    """PPO's value model: a decoder with a scalar head."""
+
+    path: str | None = None
+    """A reward model or any model of the actor's vocabulary. None: start from the actor."""
+    _: KW_ONLY
+    num_layers: Count | None = None
+    """Keep only this many of the first layers."""
+    head: Literal["linear", "mlp"] = "linear"
+    """The value head. Only the linear one can be exported."""
+
+
+@dataclass(frozen=True)
+class Source(Checked):
+    """A data set."""
+
+    path: str
+    """A file, a glob, a folder or a Hub name."""
+    _: KW_ONLY
+    weight: Positive = 1.0
+    """This source's share of the prompts or pretraining rows, relative to the others."""
+    split: str | None = None
+    """The split, as in `load_dataset`. None: "train", or the only one."""
+    name: str | None = None
+    """The configuration, as in `load_dataset`."""
+    data_dir: str | None = None
+    """The subfolder, as in `load_dataset`."""
+    map_fn: Callable[[Any], Any] | None = None
+    """Turns a row into one of a known layout, or into None to leave it out."""
+    system_prompt: str | None = None
+    """The system turn of conversations that have none."""
+    reward_prompt: str | None = None
+    """The system turn that reward models see in its place. None: the same as the actor sees."""
+    chat: bool = True
+    """Strings become user and assistant turns if the tokenizer has a template. `text` rows never do."""
+    max_bad_fraction: Share = 0.05
+    """Stop if more than this share of the rows is malformed."""
+
+
+@dataclass(frozen=True)
+class JaxSampler(Checked):
+    """Generate on the training devices."""
+
+    tensor: Count | None = None
+    """Devices that share one copy of the weights. None: as few as memory allows."""
+    _: KW_ONLY
+    slots: Count | None = None
+    """Replies decoded at once. None: as many as memory allows."""
+
+
+@dataclass(frozen=True)
+class Rollout(Checked):
+    """How replies are sampled. The model's own generation settings are ignored, but for its stop tokens."""
+
+    prompts_per_step: Count = 64
+    """Prompts in a step, over all devices."""
+    _: KW_ONLY
+    samples_per_prompt: Count = 1
+    """Replies to each prompt."""
+    max_prompt_tokens: Count = 512
+    """Longer prompts are dropped and counted, never cut."""
+    max_new_tokens: Count = 256
+    """A reply that has not stopped by then is cut off, and counts as unfinished."""
+    temperature: Positive = 1.0
+    """Divides the logits, in sampling and in every log-probability."""
+    top_k: Count | None = None
+    """Sample among the k likeliest tokens."""
+    top_p: PositiveShare | None = None
+    """Sample among the likeliest tokens that together have this probability."""
+    stop_token_ids: Sequence[Natural] | None = None
+    """Any of these ends a reply. None: the model's."""
+    engine: JaxSampler = JaxSampler()
+    """What generates."""
+
+
+@dataclass(frozen=True)
+class KL(Checked):
+    """The penalty for moving away from the reference model."""
+
+    coef: NonNegative = 0.05
+    """The penalty's weight, or its first value if `target` is set. At 0, no reference is loaded."""
+    _: KW_ONLY
+    target: Positive | None = None
+    """Adapt the coefficient to hold KL at this many nats a reply."""
+    horizon: Count = 10_000
+    """The adaptive coefficient moves by at most 20% over this many samples."""
+    estimator: Literal["k1", "k2", "k3"] | None = None
+    """None: k1 in the reward, k3 in the loss."""
+    placement: Literal["reward", "loss"] | None = None
+    """None: in the reward for PPO, in the loss for GRPO."""
+
+    def _check(self) -> None:
+        if self.target is not None and self.coef == 0:
+            raise UserError("KL.target adapts the coefficient by multiplying it, so KL.coef must start above 0.")
+
+
+@dataclass(frozen=True)
+class Pretrain(Checked):
+    """A language-model loss that is added to the actor's, so that it keeps what it knew."""
+
+    data: Sequence[Source]
+    """Plain `text`, trained on whole, or conversations, trained on their replies."""
+    _: KW_ONLY
+    weight: Positive = 0.1
+    """Multiplies this loss."""
+    batch_size: Count = 8
+    """Examples in each update."""
+    max_tokens: Count = 512
+    """Longer text is split into pieces, and longer conversations are dropped and counted."""
+
+    def _check(self) -> None:
+        if not self.data:
+            raise UserError("Pretrain.data needs at least one config.Source.")
+
+
+@dataclass(frozen=True)
+class Mesh(Checked):
+    """How devices share the work. The three sizes multiply to the number of devices."""
+
+    data: Count = 1
+    """Replicas, each with all the weights."""
+    _: KW_ONLY
+    fsdp: Count | None = None
+    """Devices that split both the batch and the weights. None: all that are left."""
+    tensor: Count = 1
+    """Devices that split each layer's arithmetic."""
+
+
+@dataclass(frozen=True)
+class Checkpoint(Checked):
+    """When the state is saved. It is also saved at the last step, and on SIGTERM or Ctrl-C."""
+
+    every: Count = 100
+    """Steps between saves."""
+    _: KW_ONLY
+    keep: Count = 2
+    """How many of the latest checkpoints stay."""
+    keep_best: bool = False
+    """Also keep the step with the highest held-out reward, or the lowest held-out loss."""

@@ -1,0 +1,1 @@
+"""From files to conversations to tokens to packed rows. Nothing here imports JAX."""

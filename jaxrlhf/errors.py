@@ -1,0 +1,24 @@
+"""The errors that commands report as one message, without a traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class UserError(ValueError):
+    """A mistake in the config, the data or a model folder. Commands exit with 2."""
+
+
+class RunError(RuntimeError):
+    """A run cannot go on, for a reason that the message gives in full. Commands exit with 1."""
+
+
+class Interrupted(Exception):
+    """A signal stopped the run, and its state is saved. Commands exit with 75."""
+
+
+def suggest(name: str, choices: Iterable[str]) -> str:
+    """A sentence that offers the closest choice, or all of them if none is close."""
+    choices = list(choices)
+    if close := difflib.get_close_matches(name, choices, n=1):
+        return f"Did you mean {close[0]!r}?"
+    return f"Choose from: {', '.join(choices)}."

@@ -1,0 +1,1 @@
+"""Scores for samples: from models, functions, example answers and services."""
