@@ -1,0 +1,120 @@
+"""Names prepared data by all that went into it, so that a stale entry is never found."""
+
+import dataclasses
+import dis
+import functools
+import hashlib
+import importlib.metadata
+import re
+import sys
+import sysconfig
+import types
+from pathlib import Path
+from typing import Any
+
+from jaxrlhf.config import Source
+from jaxrlhf.data.tokenizer import Tokenizer
+from jaxrlhf.log import logger
+
+_LIBRARY_FOLDERS = tuple(sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib"))
+# With these, a function can give another result though its code and the row are the same.
+_IMPURE_MODULES = {
+    "os",
+    "posix",
+    "io",
+    "_io",
+    "pathlib",
+    "glob",
+    "sys",
+    "time",
+    "datetime",
+    "random",
+    "secrets",
+    "uuid",
+}
+_IMPURE_BUILTINS = {"open", "eval", "exec", "globals", "input", "__import__"}
+
+
+class _Opaque(Exception):
+    """What a function does cannot be told from its code and the values that it refers to."""
+
+
+def cache_key(source: Source, content_hash: str, tokenizer: Tokenizer, options: tuple[Any, ...]) -> str | None:
+    """None if `map_fn` depends on something that cannot be hashed."""
+    try:
+        map_fn = _describe(source.map_fn, [])
+    except (_Opaque, RecursionError) as error:
+        logger.info(f"{source.path} is prepared anew at each start, as its map_fn uses {error}.")
+        return None
+    # The path is in the key because the stored counts name files. Weight and tolerance do not change the examples.
+    settings = dataclasses.replace(source, map_fn=None, weight=1.0, max_bad_fraction=0.0)
+    parts = (_code_version(), content_hash, tokenizer.fingerprint(), settings, options, map_fn)
+    return hashlib.sha256(ascii(parts).encode()).hexdigest()[:32]
+
+
+@functools.cache
+def _code_version() -> str:
+    code = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    libraries = [importlib.metadata.version(name) for name in ("transformers", "tokenizers")]
+    return f"{hashlib.sha256(code).hexdigest()} {libraries} {sys.version_info[:2]}"
+
+
+def _describe(value: Any, enclosing: list[types.FunctionType]) -> Any:
+    """Plain data that is equal, in any process, only for values that behave alike."""
+    describe = functools.partial(_describe, enclosing=enclosing)
+    if value is None or value is ... or type(value) in (bool, int, float, complex, str, bytes, range):
+        return value
+    if type(value) in (list, tuple):
+        return type(value).__name__, [describe(item) for item in value]
+    if type(value) in (set, frozenset):
+        return "set", sorted(ascii(describe(item)) for item in value)
+    if type(value) is dict:
+        return "dict", [describe(item) for item in value.items()]
+    if isinstance(value, re.Pattern):
+        return "pattern", value.pattern, value.flags
+    if isinstance(value, functools.partial):
+        return "partial", describe((value.func, value.args, value.keywords))
+    if isinstance(value, types.CodeType):
+        arguments = (value.co_argcount, value.co_kwonlyargcount, value.co_varnames, value.co_flags)
+        return value.co_code, value.co_exceptiontable, value.co_names, arguments, describe(value.co_consts)
+    if isinstance(value, types.ModuleType):
+        return _describe_library(value.__name__)
+    if isinstance(value, types.BuiltinFunctionType):
+        return value.__qualname__, describe(value.__self__)
+    if isinstance(value, types.FunctionType) and not value.__code__.co_filename.startswith(_LIBRARY_FOLDERS):
+        return ("recursion", enclosing.index(value)) if value in enclosing else _describe_function(value, enclosing)
+    if isinstance(value, type | types.FunctionType) and "<locals>" not in value.__qualname__:
+        return value.__qualname__, _describe_library(value.__module__)
+    raise _Opaque(f"a {type(value).__name__} object")
+
+
+def _describe_function(function: types.FunctionType, enclosing: list[types.FunctionType]) -> Any:
+    used_globals, imports = {}, []
+    for instruction in _instructions(function.__code__):
+        name = instruction.argval
+        if instruction.opname == "IMPORT_NAME":
+            imports.append(_describe_library(name))
+        elif instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
+            if name in function.__globals__:
+                used_globals[name] = function.__globals__[name]
+            elif name in _IMPURE_BUILTINS:
+                raise _Opaque(f"{name}()")
+    try:
+        closure = [cell.cell_contents for cell in function.__closure__ or ()]
+    except ValueError:
+        raise _Opaque("a variable that is not set yet") from None
+    parts = (function.__code__, function.__defaults__, function.__kwdefaults__, vars(function), closure, used_globals)
+    return imports, _describe(parts, [*enclosing, function])
+
+
+def _instructions(code: types.CodeType) -> list[dis.Instruction]:
+    inner = [constant for constant in code.co_consts if isinstance(constant, types.CodeType)]
+    return [*dis.get_instructions(code), *(instruction for child in inner for instruction in _instructions(child))]
+
+
+def _describe_library(module_name: str) -> str:
+    """A module of the standard library is known by its name. Any other may change, or read files, unseen."""
+    package = module_name.partition(".")[0]
+    if package not in sys.stdlib_module_names or package in _IMPURE_MODULES:
+        raise _Opaque(f"code from the module {module_name}")
+    return module_name

@@ -1,0 +1,174 @@
+"""From a source to a `Dataset`: reads, tokenises, counts and caches."""
+
+import contextlib
+import dataclasses
+import hashlib
+import json
+import shutil
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Literal
+
+from jaxrlhf.cache import cache_folder
+from jaxrlhf.config import Source
+from jaxrlhf.data import encoding
+from jaxrlhf.data.cache_key import cache_key
+from jaxrlhf.data.dataset import Dataset, DatasetWriter, Example, sequences_of
+from jaxrlhf.data.layouts import Row
+from jaxrlhf.data.skipping import BadRow, Skipped, Tally
+from jaxrlhf.data.sources import Reader, open_source
+from jaxrlhf.data.tokenizer import TemplateRefusal, Tokenizer
+from jaxrlhf.errors import RunError, UserError
+from jaxrlhf.log import logger
+
+__all__ = ["Dataset", "Kind", "load_prepared", "prepare"]
+
+Kind = Literal["prompts", "demonstrations", "reward_pairs", "dpo_pairs"]
+
+_GIVE_UP_AFTER = 1000  # If so many rows at the start are all malformed, the rest are not worth the wait.
+_REPORT_EVERY = 100_000
+_MAX_CHARACTERS_PER_TOKEN = 256  # Far above any real text's mean, so a longer row is dropped without tokenising it.
+
+
+class _NeedsTemplate(Exception):
+    """A conversation has met a tokenizer without a chat template."""
+
+
+@dataclasses.dataclass(frozen=True)
+class _Recipe:
+    source: Source
+    tokenizer: Tokenizer
+    kind: Kind
+    max_tokens: int
+    vocab_size: int
+    margin_column: str | None
+
+
+def prepare(
+    source: Source,
+    tokenizer: Tokenizer,
+    kind: Kind,
+    *,
+    max_tokens: int,
+    vocab_size: int,
+    margin_column: str | None = None,
+) -> Dataset:
+    """The source's rows as examples of one kind, from the cache if they are there. Logs what was kept and dropped."""
+    dataset, tally = load_prepared(source, tokenizer, kind, max_tokens, vocab_size, margin_column)
+    tally.log(source.path)
+    return dataset
+
+
+def load_prepared(
+    source: Source, tokenizer: Tokenizer, kind: Kind, max_tokens: int, vocab_size: int, margin_column: str | None
+) -> tuple[Dataset, Tally]:
+    """As `prepare`, but gives the counts in place of logging them."""
+    recipe = _Recipe(source, tokenizer, kind, max_tokens, vocab_size, margin_column)
+    reader = open_source(source)
+    try:
+        try:
+            return _load_or_build(reader, recipe)
+        except _NeedsTemplate:  # Start again, so that string rows before the first conversation get the template too.
+            encoding.ensure_template(tokenizer)
+            return _load_or_build(reader, recipe)
+    except OSError as error:
+        raise RunError(f"Cannot cache prepared data: {error}. Set JAXRLHF_CACHE to a folder with room.") from error
+
+
+def _load_or_build(reader: Reader, recipe: _Recipe) -> tuple[Dataset, Tally]:
+    options = (recipe.kind, recipe.max_tokens, recipe.vocab_size, recipe.margin_column)
+    key = cache_key(recipe.source, reader.fingerprint(), recipe.tokenizer, options)
+    entry = cache_folder("data") / key if key else None
+    if entry and entry.exists():
+        try:
+            return _load(entry, recipe.source)
+        except UserError:
+            raise
+        except (OSError, ValueError):
+            logger.warning(f"The prepared data in {entry} is damaged, so it is made again.")
+            shutil.rmtree(entry, ignore_errors=True)
+
+    draft = Path(tempfile.mkdtemp(prefix="draft-", dir=cache_folder("data")))
+    try:
+        _build(draft, reader, recipe)
+        if entry:
+            with contextlib.suppress(OSError):  # Another process has finished the same work first.
+                draft.rename(entry)
+        return _load(entry if entry and not draft.exists() else draft, recipe.source)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)  # A memory map outlives its file.
+
+
+def _load(folder: Path, source: Source) -> tuple[Dataset, Tally]:
+    tally = Tally(**json.loads((folder / "tally.json").read_text()))
+    tally.check(source.path, source.max_bad_fraction)
+    return Dataset(folder), tally
+
+
+def _build(folder: Path, reader: Reader, recipe: _Recipe) -> None:
+    source, tally = recipe.source, Tally()
+    with DatasetWriter(folder) as writer:
+        for count, (location, row) in enumerate(reader.rows(), start=1):
+            try:
+                if isinstance(row, Skipped):
+                    raise row
+                examples, prompt_key = _to_examples(row, recipe), _prompt_key(row)
+                for example in examples:
+                    writer.add(example, prompt_key)
+                tally.kept += 1
+            except Skipped as why:
+                tally.skip(location, why)
+            except TemplateRefusal as error:
+                tally.skip(location, BadRow("the chat template refuses it", f"{error.__cause__!s:.200}"))
+            except UserError as error:
+                raise UserError(f"{location}: {error}") from error
+            if count == _GIVE_UP_AFTER == sum(tally.bad.values()) and source.max_bad_fraction < 1:
+                tally.check(f"The start of {source.path}", source.max_bad_fraction)
+            if count % _REPORT_EVERY == 0:
+                logger.info(f"{source.path}: {count:,} rows read so far.")
+        tally.check(source.path, source.max_bad_fraction)
+        writer.finish()
+    (folder / "tally.json").write_text(json.dumps(dataclasses.asdict(tally)))
+
+
+def _to_examples(row: Row, recipe: _Recipe) -> Sequence[Example]:
+    source, tokenizer, limit = recipe.source, recipe.tokenizer, recipe.max_tokens
+    if row.form == "messages" and not tokenizer.has_template:
+        raise _NeedsTemplate
+    if _characters_used(row, recipe.kind) > _MAX_CHARACTERS_PER_TOKEN * limit:
+        raise Skipped(f"over {limit:,} tokens")
+
+    examples: Sequence[Example]
+    match recipe.kind:
+        case "prompts":
+            examples = [encoding.to_prompt(row, source, tokenizer)]
+        case "demonstrations":
+            examples = encoding.to_demonstrations(row, source, tokenizer, limit)
+        case "reward_pairs":
+            examples = [encoding.to_reward_pair(row, source, tokenizer, recipe.margin_column)]
+        case "dpo_pairs":
+            examples = [encoding.to_dpo_pair(row, source, tokenizer, recipe.margin_column)]
+
+    sequences = [ids for example in examples for ids in sequences_of(example)]
+    if (longest := max(map(len, sequences))) > limit:
+        raise Skipped(f"over {limit:,} tokens", f"it has {longest:,}")
+    for ids in sequences:
+        tokenizer.check_ids(ids, recipe.vocab_size)
+    return examples
+
+
+def _characters_used(row: Row, kind: Kind) -> int:
+    """The size of the row's longest sequence, or 0 for text that is split to fit."""
+    if kind == "demonstrations" and row.form == "text":
+        return 0
+    replies = row.replies[: {"prompts": 0, "demonstrations": 1}.get(kind, 2)]
+    return max(sum(len(turn["content"]) for turn in row.prompt + reply) for reply in replies or [[]])
+
+
+def _prompt_key(row: Row) -> int:
+    """A hash of the prompt, the same in any layout and under any system prompt."""
+    contents = [turn["content"].strip() for turn in row.prompt if turn["role"] != "system"]
+    if not any(contents):  # Rows without a prompt have nothing in common.
+        contents = [turn["content"] for reply in row.replies for turn in reply]
+    return int.from_bytes(hashlib.blake2b("\0".join(contents).encode(), digest_size=8).digest())

@@ -1,0 +1,66 @@
+"""Why rows are left out, and the count of them."""
+
+from dataclasses import dataclass, field
+
+from jaxrlhf.errors import UserError
+from jaxrlhf.log import logger
+
+_EXAMPLES_SHOWN = 3
+
+
+class Skipped(UserError):
+    """A row that is not used. Rows are counted by `reason`; `detail` is about this one row."""
+
+    def __init__(self, reason: str, detail: str = "") -> None:
+        super().__init__(f"{reason} ({detail})" if detail else reason)
+        self.reason, self.detail = reason, detail
+
+
+class BadRow(Skipped):
+    """A row that is malformed, as against one that a rule drops. Too many of these stop the run."""
+
+
+@dataclass
+class Tally:
+    """What became of a source's rows. Every row that is read is kept, dropped or bad."""
+
+    kept: int = 0
+    dropped: dict[str, int] = field(default_factory=dict)
+    bad: dict[str, int] = field(default_factory=dict)
+    examples: dict[str, list[str]] = field(default_factory=dict)
+    """The first few rows for each reason."""
+
+    @property
+    def read(self) -> int:
+        return self.kept + sum(self.dropped.values()) + sum(self.bad.values())
+
+    def skip(self, location: str, why: Skipped) -> None:
+        counts = self.bad if isinstance(why, BadRow) else self.dropped
+        counts[why.reason] = counts.get(why.reason, 0) + 1
+        if counts[why.reason] <= _EXAMPLES_SHOWN:
+            self.examples.setdefault(why.reason, []).append(f"{location}: {why.detail}" if why.detail else location)
+
+    def check(self, name: str, max_bad_fraction: float) -> None:
+        """Stops the run if nothing is kept, or too much is malformed."""
+        bad = sum(self.bad.values())
+        if not self.read:
+            raise UserError(f"{name} has no rows.")
+        if not self.kept:
+            raise UserError(f"{name}: none of {self.read:,} rows can be used.{self._list(self.bad | self.dropped)}")
+        if bad / self.read > max_bad_fraction:
+            raise UserError(
+                f"{name}: {bad:,} of {self.read:,} rows are malformed, which is more than {max_bad_fraction:.0%}. "
+                f"Mend them, or raise the source's max_bad_fraction to skip them.{self._list(self.bad)}"
+            )
+
+    def log(self, name: str) -> None:
+        dropped = "".join(f"; dropped {count:,}: {reason}" for reason, count in self.dropped.items())
+        logger.info(f"{name}: kept {self.kept:,} of {self.read:,} rows{dropped}.")
+        if self.bad:
+            logger.warning(f"{name}: skipped {sum(self.bad.values()):,} malformed.{self._list(self.bad)}")
+
+    def _list(self, counts: dict[str, int]) -> str:
+        return "".join(
+            f"\n  {count:,} x {reason}" + "".join(f"\n    {example}" for example in self.examples[reason])
+            for reason, count in counts.items()
+        )

@@ -1,0 +1,107 @@
+"""All the data of a stage. Both `train` and `preview` get it here, so they cannot differ."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from jaxrlhf import config
+from jaxrlhf.data.dataset import Dataset
+from jaxrlhf.data.encoding import ensure_template
+from jaxrlhf.data.prepare import Kind, load_prepared
+from jaxrlhf.data.skipping import Tally
+from jaxrlhf.data.tokenizer import Tokenizer
+from jaxrlhf.errors import UserError
+from jaxrlhf.log import logger
+
+
+@dataclass(frozen=True)
+class StageData:
+    train: list[Dataset]
+    """One for each source. A small source may be held out whole, and is then empty."""
+    held_out: list[Dataset]
+    """One for each source of `eval_data`, or else the non-empty parts that `eval_fraction` takes."""
+    pretrain: list[Dataset]
+    whole: list[tuple[config.Source, Dataset]]
+    """Each source before the split: those of `data`, `eval_data` and `pretrain`, in this order."""
+
+    @property
+    def fingerprint(self) -> str:
+        """A hash of what is trained on. `eval_data` is not in it, as evaluation may change on resume."""
+        hashes = [[dataset.fingerprint for dataset in group] for group in (self.train, self.pretrain)]
+        return hashlib.sha256(repr(hashes).encode()).hexdigest()
+
+
+def load_stage_data(stage: config.Stage, tokenizer: Tokenizer, vocab_size: int) -> StageData:
+    """Prepares each of the stage's sources, and gives the tokenizer the plain template if they need it."""
+    if isinstance(stage, config.RewardTraining):
+        ensure_template(tokenizer)
+    had_template = tokenizer.has_template
+    prepared = _prepare_all(stage, tokenizer, vocab_size)
+    if tokenizer.has_template != had_template:  # The sources before the one that needed it must use it too.
+        prepared = _prepare_all(stage, tokenizer, vocab_size)
+    for source, _, tally in prepared:
+        tally.log(source.path)
+
+    datasets = [dataset for _, dataset, _ in prepared]
+    train_end, eval_end = len(stage.data), len(stage.data) + len(stage.eval_data)
+    train, held_out, pretrain = datasets[:train_end], datasets[train_end:eval_end], datasets[eval_end:]
+    if held_out:
+        _warn_of_overlap(train, held_out)
+    elif isinstance(stage, config.Offline) and stage.eval_fraction:
+        train, held_out = _split_by_prompt(train, stage.eval_fraction, stage.seed)
+        if stage.checkpoint.keep_best and not held_out:
+            raise UserError("checkpoint.keep_best needs held-out rows, but all the rows have the same prompt.")
+    return StageData(train, held_out, pretrain, [(source, dataset) for source, dataset, _ in prepared])
+
+
+def _prepare_all(
+    stage: config.Stage, tokenizer: Tokenizer, vocab_size: int
+) -> list[tuple[config.Source, Dataset, Tally]]:
+    jobs = [(source, *_kind_and_limit(stage)) for source in (*stage.data, *stage.eval_data)]
+    if isinstance(stage, config.Online) and stage.pretrain:
+        jobs += [(source, "demonstrations", stage.pretrain.max_tokens) for source in stage.pretrain.data]
+    margin_column = stage.margin_column if isinstance(stage, config.RewardTraining) else None
+    return [
+        (source, *load_prepared(source, tokenizer, kind, max_tokens, vocab_size, margin_column))
+        for source, kind, max_tokens in jobs
+    ]
+
+
+def _kind_and_limit(stage: config.Stage) -> tuple[Kind, int]:
+    match stage:
+        case config.Online():
+            return "prompts", stage.rollout.max_prompt_tokens
+        case config.SFT():
+            return "demonstrations", stage.max_tokens
+        case config.RewardTraining():
+            return "reward_pairs", stage.max_tokens
+        case config.DPO():
+            return "dpo_pairs", stage.max_tokens
+    raise UserError(f"config.{type(stage).__name__} is only a base class. Use PPO, GRPO, SFT, RewardTraining or DPO.")
+
+
+def _prompt_keys(datasets: Sequence[Dataset]) -> np.ndarray:
+    return np.concatenate([dataset.prompt_keys for dataset in datasets])
+
+
+def _split_by_prompt(datasets: list[Dataset], fraction: float, seed: int) -> tuple[list[Dataset], list[Dataset]]:
+    """Holds out this share of the distinct prompts with all their rows, leaving at least one on each side."""
+    prompts = np.unique(_prompt_keys(datasets))
+    if len(prompts) < 2:
+        logger.warning("Nothing is held out, as all the rows have the same prompt.")
+        return datasets, []
+    count = min(max(round(fraction * len(prompts)), 1), len(prompts) - 1)
+    held_prompts = np.random.default_rng(seed).permutation(prompts)[:count]
+    parts = [(dataset, np.isin(dataset.prompt_keys, held_prompts)) for dataset in datasets]
+    train = [dataset.select(np.flatnonzero(~is_held)) for dataset, is_held in parts]
+    held_out = [dataset.select(np.flatnonzero(is_held)) for dataset, is_held in parts if is_held.any()]
+    logger.info(f"Held out {sum(map(len, held_out)):,} examples, those of {count:,} of the {len(prompts):,} prompts.")
+    return train, held_out
+
+
+def _warn_of_overlap(train: list[Dataset], held_out: list[Dataset]) -> None:
+    seen = np.isin(_prompt_keys(held_out), _prompt_keys(train))
+    if seen.any():
+        logger.warning(f"{seen.sum():,} of the {len(seen):,} examples of eval_data have a prompt that is trained on.")
