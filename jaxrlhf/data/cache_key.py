@@ -17,21 +17,11 @@ from jaxrlhf.data.tokenizer import Tokenizer
 from jaxrlhf.log import logger
 
 _LIBRARY_FOLDERS = tuple(sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib"))
-# With these, a function can give another result though its code and the row are the same.
-_IMPURE_MODULES = {
-    "os",
-    "posix",
-    "io",
-    "_io",
-    "pathlib",
-    "glob",
-    "sys",
-    "time",
-    "datetime",
-    "random",
-    "secrets",
-    "uuid",
-}
+# Other modules may read files, the clock or random numbers, or change with no change to the function that uses them.
+_PURE_MODULES = re.compile(
+    r"_?(ast|base64|builtins|collections|copy|decimal|fractions|functools|hashlib|html|itertools|json|math|operator"
+    r"|re|statistics|string|textwrap|typing|unicodedata)"
+)
 _IMPURE_BUILTINS = {"open", "eval", "exec", "globals", "input", "__import__"}
 
 
@@ -78,13 +68,13 @@ def _describe(value: Any, enclosing: list[types.FunctionType]) -> Any:
         arguments = (value.co_argcount, value.co_kwonlyargcount, value.co_varnames, value.co_flags)
         return value.co_code, value.co_exceptiontable, value.co_names, arguments, describe(value.co_consts)
     if isinstance(value, types.ModuleType):
-        return _describe_library(value.__name__)
+        return _pure_module(value.__name__)
     if isinstance(value, types.BuiltinFunctionType):
         return value.__qualname__, describe(value.__self__)
     if isinstance(value, types.FunctionType) and not value.__code__.co_filename.startswith(_LIBRARY_FOLDERS):
         return ("recursion", enclosing.index(value)) if value in enclosing else _describe_function(value, enclosing)
     if isinstance(value, type | types.FunctionType) and "<locals>" not in value.__qualname__:
-        return value.__qualname__, _describe_library(value.__module__)
+        return value.__qualname__, _pure_module(value.__module__)
     raise _Opaque(f"a {type(value).__name__} object")
 
 
@@ -93,7 +83,7 @@ def _describe_function(function: types.FunctionType, enclosing: list[types.Funct
     for instruction in _instructions(function.__code__):
         name = instruction.argval
         if instruction.opname == "IMPORT_NAME":
-            imports.append(_describe_library(name))
+            imports.append(_pure_module(name))
         elif instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
             if name in function.__globals__:
                 used_globals[name] = function.__globals__[name]
@@ -112,9 +102,7 @@ def _instructions(code: types.CodeType) -> list[dis.Instruction]:
     return [*dis.get_instructions(code), *(instruction for child in inner for instruction in _instructions(child))]
 
 
-def _describe_library(module_name: str) -> str:
-    """A module of the standard library is known by its name. Any other may change, or read files, unseen."""
-    package = module_name.partition(".")[0]
-    if package not in sys.stdlib_module_names or package in _IMPURE_MODULES:
+def _pure_module(module_name: str) -> str:
+    if not _PURE_MODULES.fullmatch(module_name.partition(".")[0]):
         raise _Opaque(f"code from the module {module_name}")
     return module_name

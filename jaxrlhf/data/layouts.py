@@ -1,12 +1,11 @@
 """Recognises a row's layout, and brings every layout into one form: a prompt and its replies."""
 
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from jaxrlhf.data.examples import Message
-from jaxrlhf.data.messages import as_text, is_transcript, parse_messages, parse_transcript, turn
+from jaxrlhf.data.messages import as_text, is_transcript, parse_messages, parse_transcript, shared_length, turn
 from jaxrlhf.data.skipping import BadRow
 
 # Where a row has several keys of one kind, the first of them here counts.
@@ -164,7 +163,7 @@ def _parse_pair(fields: _Fields) -> Row:
 
 def _split_texts(chosen: str, rejected: str) -> Row:
     """Two raw texts, whose prompt is the whole words that both begin with."""
-    shared = os.path.commonprefix([chosen, rejected])
+    shared = chosen[: shared_length(chosen, rejected)]
     prompt = shared[: max(shared.rfind(" "), shared.rfind("\n"), 0)]
     replies = [[turn("assistant", text[len(prompt) :])] for text in (chosen, rejected)]
     return Row("text", [turn("user", prompt)], replies)

@@ -1,11 +1,11 @@
 """Finds the replies in a rendered conversation, for any chat template, and marks their tokens as targets."""
 
 import contextlib
-import os
 
 import numpy as np
 
 from jaxrlhf.data.examples import Message, Tokens
+from jaxrlhf.data.messages import shared_length
 from jaxrlhf.data.skipping import BadRow
 from jaxrlhf.data.tokenizer import PLACEHOLDER, Span, TemplateRefusal, Tokenizer
 
@@ -60,8 +60,8 @@ def _find_reply(tokenizer: Tokenizer, turns: list[Message], index: int, text: st
     conversation is rendered again with a placeholder in its place, and the reply is what differs.
     """
     other = tokenizer.render([*turns[:index], turns[index] | {"content": PLACEHOLDER}, *turns[index + 1 :]])
-    start = len(os.path.commonprefix([text, other]))
-    end = len(text) - len(os.path.commonprefix([text[start:][::-1], other[start:][::-1]]))
+    start = shared_length(text, other)
+    end = len(text) - shared_length(text[start:][::-1], other[start:][::-1])
     if other == text:
         if "tool_calls" not in turns[index]:
             return None

@@ -1,6 +1,7 @@
 """Reads the ways in which people write a conversation, and gives turns with `role` and `content`."""
 
 import math
+import os
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -31,6 +32,11 @@ class WrittenFloat(float):
 
 def turn(role: str, content: str) -> Message:
     return {"role": role, "content": content}
+
+
+def shared_length(first: str, second: str) -> int:
+    """How many characters both texts begin with."""
+    return len(os.path.commonprefix([first, second]))  # noqa: RUF071 (these are not paths)
 
 
 def as_text(value: Any, key: str) -> str:
@@ -67,7 +73,7 @@ def _parse_message(value: Any, key: str) -> Message:
         raise BadRow(f"`{key}` is not a list of messages", f"it holds {value!r:.60}")
     # Arrow gives each message the keys of all the others, as nulls.
     message = {
-        _KEY_NAMES.get(str(name).strip().lower(), name): item for name, item in value.items() if item is not None
+        _KEY_NAMES.get(str(name).strip().lower(), str(name)): item for name, item in value.items() if item is not None
     }
     if "role" not in message or not ("content" in message or "tool_calls" in message):
         raise BadRow("a message lacks its role or its content", f"{dict(value)!r:.100}")

@@ -17,7 +17,7 @@ from jaxrlhf.data.cache_key import cache_key
 from jaxrlhf.data.dataset import Dataset, DatasetWriter, Example, sequences_of
 from jaxrlhf.data.layouts import Row
 from jaxrlhf.data.skipping import BadRow, Skipped, Tally
-from jaxrlhf.data.sources import Reader, open_source
+from jaxrlhf.data.sources import Reader
 from jaxrlhf.data.tokenizer import TemplateRefusal, Tokenizer
 from jaxrlhf.errors import RunError, UserError
 from jaxrlhf.log import logger
@@ -65,7 +65,7 @@ def load_prepared(
 ) -> tuple[Dataset, Tally]:
     """As `prepare`, but gives the counts in place of logging them."""
     recipe = _Recipe(source, tokenizer, kind, max_tokens, vocab_size, margin_column)
-    reader = open_source(source)
+    reader = Reader(source)
     try:
         try:
             return _load_or_build(reader, recipe)

@@ -1,34 +1,143 @@
-"""Finds a source's rows."""
+"""Finds a source's rows: in files, in a folder, or through `datasets`."""
 
+import glob
 import hashlib
-import json
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 from jaxrlhf.config import Source
+from jaxrlhf.data import arrow_data, text_files
+from jaxrlhf.data.json_files import read_json
 from jaxrlhf.data.layouts import Row, parse_row
 from jaxrlhf.data.skipping import BadRow, Skipped
+from jaxrlhf.data.tables import read_table
+from jaxrlhf.data.text_files import Record
+from jaxrlhf.errors import UserError, suggest
+
+_READERS: dict[str, Callable[[Path], Iterator[Record]]] = {
+    **dict.fromkeys((".jsonl", ".json", ".ndjson"), read_json),
+    **dict.fromkeys((".csv", ".tsv"), read_table),
+    **dict.fromkeys((".txt", ".text"), text_files.read_plain_text),
+    ".parquet": arrow_data.read_parquet,
+}
+_COMPRESSION_SUFFIXES = (".gz", ".bz2", ".xz")
+_SPLIT_NAMES = {"train": "train|training", "validation": "validation|valid|val|dev", "test": "test|testing|eval"}
+_NOT_DATA = re.compile(r"(^|/)(\.|__|(readme|licen[sc]e|dataset_infos?)\.)", re.IGNORECASE)
 
 
 class Reader:
+    """A source that has been found. Its rows can be read more than once."""
+
     def __init__(self, source: Source) -> None:
         self._source = source
+        self._files = _find_files(source)
+        self._table = None if self._files else arrow_data.load_table(source)
 
     def fingerprint(self) -> str:
-        return hashlib.sha256(Path(self._source.path).read_bytes()).hexdigest()
+        """A hash of the files' names and content."""
+        if self._table is None:
+            return _hash_files(self._files)
+        # The library's own hash tells slices of the same files apart, but misses a change of content.
+        return self._table._fingerprint + _hash_files(Path(file["filename"]) for file in self._table.cache_files)
 
     def rows(self) -> Iterator[tuple[str, Row | Skipped]]:
-        for number, line in enumerate(Path(self._source.path).read_text().split("\n"), start=1):
-            if line.strip():
-                try:
-                    yield f"{self._source.path}, line {number}", parse_row(json.loads(line))
-                except ValueError as error:
-                    yield f"{self._source.path}, line {number}", BadRow(str(error))
+        for location, record in self._records():
+            try:
+                yield location, record if isinstance(record, Skipped) else parse_row(self._mapped(record))
+            except Skipped as why:
+                yield location, why
 
+    def _records(self) -> Iterator[Record]:
+        if self._table is not None:
+            yield from arrow_data.read_table(self._table, self._source.path)
+        for path in self._files:
+            yield from _choose_reader(path)(path)
 
-def open_source(source: Source) -> Reader:
-    return Reader(source)
+    def _mapped(self, record: Any) -> Any:
+        if self._source.map_fn is None:
+            return record
+        try:
+            record = self._source.map_fn(record)
+        except Exception as error:
+            raise BadRow(f"map_fn raised {type(error).__name__}", f"{error!s:.200}") from error
+        if record is None:
+            raise Skipped("map_fn returned None")
+        return record
 
 
 def read_rows(source: Source) -> Iterator[tuple[str, Row | Skipped]]:
-    return open_source(source).rows()
+    """Every row in file order, with its location such as "file, line 3": parsed, or as the reason it cannot be."""
+    return Reader(source).rows()
+
+
+def _find_files(source: Source) -> list[Path]:
+    """The source's files in order, or none if it is for `datasets` to load."""
+    path = Path(source.path)
+    if not source.path.strip() or "://" in source.path:
+        raise UserError(f"Data must be a local file, glob or folder, or a Hub name, not {source.path!r}.")
+    if path.is_dir():
+        is_for_datasets = arrow_data.is_saved_folder(path) or source.name or "[" in (source.split or "")
+        return [] if is_for_datasets else _find_in_folder(path / (source.data_dir or ""), source.split)
+    matches = [path] if path.exists() else map(Path, sorted(glob.glob(source.path, recursive=True)))
+    if files := [match for match in matches if match.is_file()]:
+        if source.name or source.data_dir or source.split not in (None, "train"):
+            raise UserError(f"{source.path} names files, so `split`, `name` and `data_dir` do not apply. Remove them.")
+        return files
+    if path.exists():
+        raise UserError(f"{path} is not a regular file. Data is read more than once, so save it to a file first.")
+    is_hub_name = re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", source.path) and _format_suffix(path) not in _READERS
+    if is_hub_name:
+        return []
+    neighbours = sorted(file.name for file in path.parent.glob("*") if _format_suffix(file) in _READERS)
+    hint = suggest(path.name, neighbours) if 0 < len(neighbours) < 50 else ""
+    raise UserError(f"No data file matches {source.path}. {hint}".strip())
+
+
+def _find_in_folder(folder: Path, split: str | None) -> list[Path]:
+    """The data files with the split's name in their path. If none is named for any split, all are for training."""
+    files = [
+        file
+        for file in sorted(folder.rglob("*"))
+        if file.is_file() and _format_suffix(file) in _READERS and not _NOT_DATA.search(str(file.relative_to(folder)))
+    ]
+    if not files:
+        raise UserError(f"{folder} holds no data files. Their names must end in one of {', '.join(_READERS)}.")
+
+    def named(pattern: str) -> list[Path]:
+        word = re.compile(rf"(?<![a-z])({pattern})(?![a-z])", re.IGNORECASE)
+        return [file for file in files if word.search(str(file.relative_to(folder)))]
+
+    splits = {name: found for name, pattern in _SPLIT_NAMES.items() if (found := named(pattern))} or {"train": files}
+    if split and split not in splits and (found := named(re.escape(split))):
+        return found
+    return splits[arrow_data.choose_split(list(splits), split, str(folder))]
+
+
+def _format_suffix(path: Path) -> str:
+    return (path.with_suffix("") if path.suffix.lower() in _COMPRESSION_SUFFIXES else path).suffix.lower()
+
+
+def _choose_reader(path: Path) -> Callable[[Path], Iterator[Record]]:
+    """By the file's suffix, unless that is unknown or only says "text" and the file starts as JSON does."""
+    suffix = _format_suffix(path)
+    if suffix in _READERS and _READERS[suffix] is not text_files.read_plain_text:
+        return _READERS[suffix]
+    with text_files.open_text(path) as file:
+        if re.match(r'[\s\ufeff\[]*\{\s*"', file.read(1000)):
+            return read_json
+    if suffix not in _READERS:
+        raise UserError(f"Cannot tell the format of {path}. End its name in one of {', '.join(_READERS)}.")
+    return _READERS[suffix]
+
+
+def _hash_files(paths: Iterable[Path]) -> str:
+    total = hashlib.sha256()
+    for path in paths:
+        try:
+            with path.open("rb") as file:
+                total.update(bytes(path) + hashlib.file_digest(file, "sha256").digest())
+        except OSError as error:
+            raise UserError(f"Cannot read {path}: {error.strerror}.") from error
+    return total.hexdigest()

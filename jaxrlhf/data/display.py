@@ -1,0 +1,69 @@
+"""Examples as `preview` shows them, to people and to programs."""
+
+import itertools
+import textwrap
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from jaxrlhf.data.dataset import Example
+from jaxrlhf.data.examples import Pair, Prompt, Tokens
+from jaxrlhf.data.stage_data import StageData
+from jaxrlhf.data.tokenizer import Tokenizer
+
+_OPEN, _CLOSE = "⟦", "⟧"
+
+
+def as_record(example: Example, *, with_margin: bool) -> dict[str, Any]:
+    """The same for equal tokens, whatever the file and its layout. A prompt has no targets."""
+    if isinstance(example, Prompt):
+        return {"input_ids": example.ids, "loss_mask": [0] * len(example.ids)}
+    if isinstance(example, Tokens):
+        return {"input_ids": example.ids.tolist(), "loss_mask": example.loss_mask.astype(int).tolist()}
+    chosen, rejected = (as_record(side, with_margin=False) for side in (example.chosen, example.rejected))
+    record: dict[str, Any] = {key: [chosen[key], rejected[key]] for key in chosen}
+    return record | {"margin": example.margin} if with_margin else record
+
+
+def describe(data: StageData, tokenizer: Tokenizer, count: int) -> Iterator[str]:
+    """Lines that give each source's sizes and its first `count` examples, then the totals."""
+    for source, dataset in data.whole:
+        lengths = dataset.lengths
+        sizes = f"shortest {lengths.min():,}, median {np.median(lengths):,.0f}, longest {lengths.max():,}"
+        yield f"{source.path}: {len(dataset):,} examples. Tokens: {sizes}."
+        for index in range(min(count, len(dataset))):
+            for title, text in _parts(dataset[index], tokenizer):
+                yield f"\nExample {index + 1}, {title}:"
+                yield textwrap.indent(text, "  | ", lambda line: True)
+        yield ""
+    groups = {"to train on": data.train, "held out": data.held_out, "for the pretraining loss": data.pretrain}
+    totals = (f"{sum(map(len, datasets)):,} {purpose}" for purpose, datasets in groups.items() if datasets)
+    yield f"Examples: {', '.join(totals)}."
+
+
+def _parts(example: Example, tokenizer: Tokenizer) -> Iterator[tuple[str, str]]:
+    if isinstance(example, Prompt):
+        yield f"a prompt of {len(example.ids):,} tokens", _spell(example.ids, tokenizer)
+        if example.columns:
+            yield "its columns for rewards", "\n".join(f"{key}: {item!r:.200}" for key, item in example.columns.items())
+        return
+    sides = {"chosen, ": example.chosen, "rejected, ": example.rejected} if isinstance(example, Pair) else {"": example}
+    for name, side in sides.items():
+        title = f"{name}{len(side.ids):,} tokens, loss on {side.loss_mask.sum():,} in {_OPEN} {_CLOSE}"
+        yield title, _mark_targets(side, tokenizer)
+
+
+def _mark_targets(tokens: Tokens, tokenizer: Tokenizer) -> str:
+    # Each run is cut from a decoding of all before it: SentencePiece would drop the space that opens a run.
+    marked, done, end = "", 0, 0
+    for is_target, run in itertools.groupby(tokens.loss_mask):
+        end += len(list(run))
+        text = _spell(tokens.ids[:end].tolist(), tokenizer)
+        marked += f"{_OPEN}{text[done:]}{_CLOSE}" if is_target else text[done:]
+        done = len(text)
+    return marked
+
+
+def _spell(ids: list[int], tokenizer: Tokenizer) -> str:
+    return tokenizer.hf.decode(ids, clean_up_tokenization_spaces=False)
