@@ -44,7 +44,7 @@ def cache_key(source: Source, content_hash: str, tokenizer: Tokenizer, options: 
 
 @functools.cache
 def _code_version() -> str:
-    code = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    code = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")) if path.stem != "packing")
     libraries = [importlib.metadata.version(name) for name in ("transformers", "tokenizers")]
     return f"{hashlib.sha256(code).hexdigest()} {libraries} {sys.version_info[:2]}"
 

@@ -41,6 +41,7 @@ def to_demonstrations(row: Row, source: Source, tokenizer: Tokenizer, max_tokens
     """One sequence with its replies as targets, or the pieces of a raw text. A pair gives its chosen side."""
     if row.form == "text":
         return _split_text(tokenizer, _joined(row.prompt) + "".join(map(_joined, row.replies[:1])), max_tokens)
+    _require_prompt(row)
     prompt = _actor_turns(row, source)
     turns = _up_to_last_reply(prompt + (row.replies[0] if row.replies else []))
     if not turns:
@@ -135,6 +136,8 @@ def _require_prompt(row: Row) -> None:
 def _require_pair(row: Row) -> None:
     if len(row.replies) != 2:
         raise BadRow("not a pair: it needs both `chosen` and `rejected`")
+    if row.form != "text":
+        _require_prompt(row)
 
 
 def _make_pair(chosen: Tokens, rejected: Tokens, margin: float) -> Pair:

@@ -15,8 +15,10 @@ from jaxrlhf.data.text_files import MAX_NESTING, MAX_ROW_CHARACTERS, Record
 from jaxrlhf.errors import UserError
 
 _CHUNK_CHARACTERS = 1 << 16
-_COMMENT_STARTS = ("//", "#")
-_BETWEEN_VALUES = re.compile(r"(?:[\s,\ufeff]+|(?://|#)[^\n]*)*")
+_MAX_TRAILING_COMMAS = 100
+_COMMENT_STARTS = ("//", "#", "```")  # The last is the fence that a chat model puts around its answer.
+_BETWEEN_VALUES = re.compile(r"(?:[\s,\ufeff]+|(?://|#|```)[^\n]*)*")
+_TRAILING_COMMA = re.compile(r",\s*[\]}]")
 _LIST_OF_MESSAGES = re.compile(r'\[\s*\{\s*"(role|content|from|value)"\s*:', re.IGNORECASE)
 
 
@@ -36,6 +38,19 @@ def _to_object(items: list[tuple[str, Any]]) -> dict[str, Any]:
 
 # Not strict, as a tab that was pasted into a string can mean only itself.
 _DECODER = json.JSONDecoder(parse_float=WrittenFloat, object_pairs_hook=_to_object, strict=False)
+
+
+def _decode(text: str, start: int = 0) -> tuple[Any, int]:
+    """The value at `start` and where it ends. A comma before a closing bracket is forgiven."""
+    for _ in range(_MAX_TRAILING_COMMAS):
+        try:
+            return _DECODER.raw_decode(text, start)
+        except json.JSONDecodeError as error:
+            comma = text.rfind(",", start, error.pos + 1)  # Python versions point at the comma or at the bracket.
+            if comma < 0 or (match := _TRAILING_COMMA.match(text, comma)) is None or match.end() <= error.pos:
+                raise
+            text = f"{text[:comma]} {text[comma + 1 :]}"
+    return _DECODER.raw_decode(text, start)
 
 
 def read_json(path: Path) -> Iterator[Record]:
@@ -61,7 +76,7 @@ def _is_json_lines(path: Path) -> bool:
 
 def _is_whole(line: str) -> bool:
     try:
-        _DECODER.raw_decode(line)
+        _decode(line)
     except (ValueError, RecursionError):
         return False
     return True
@@ -73,13 +88,17 @@ def _read_lines(path: Path) -> Iterator[Record]:
         if not line.strip() or line.startswith(_COMMENT_STARTS):
             continue
         try:
-            yield location, _checked(_DECODER.decode(line.removesuffix(",")), line, location)
+            value, end = _decode(line)
+            if line[end:].strip(" ,"):
+                raise json.JSONDecodeError("Extra data", line, end)
         except RecursionError:
             raise text_files.too_deep(location) from None
         except json.JSONDecodeError as error:
             yield location, BadRow("not valid JSON", f"{error.msg.removesuffix(' at')} at column {error.colno}")
         except ValueError:
             yield location, BadRow("not valid JSON", "a number has too many digits")
+        else:
+            yield location, _checked(value, line, location)
 
 
 def _checked(value: Any, text: str, location: str) -> Any:
@@ -133,21 +152,21 @@ class _Scanner:
     def is_at_conversation(self) -> bool:
         if not _LIST_OF_MESSAGES.match(self._window, self._position):
             return False
-        first_item, _ = self._decode(offset=self._window.index("{", self._position) - self._position)
+        first_item, _ = self._peek(offset=self._window.index("{", self._position) - self._position)
         return is_message(first_item)
 
     def read_value(self) -> Any:
-        value, end = self._decode(offset=0)
+        value, end = self._peek(offset=0)
         if end - self._position > MAX_ROW_CHARACTERS:
             raise text_files.too_large(self.location)
         value = _checked(value, self._window[self._position : end], self.location)
         self.advance(end - self._position)
         return value
 
-    def _decode(self, offset: int) -> tuple[Any, int]:
+    def _peek(self, offset: int) -> tuple[Any, int]:
         while True:
             try:
-                return _DECODER.raw_decode(self._window, self._position + offset)
+                return _decode(self._window, self._position + offset)
             except RecursionError:
                 raise text_files.too_deep(self.location) from None
             except json.JSONDecodeError as error:

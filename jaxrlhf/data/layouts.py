@@ -142,7 +142,8 @@ def _parse_pair(fields: _Fields) -> Row:
     else:
         sides = [_parse_reply(value, key) for value, key in zip(values, _PAIR_KEYS, strict=True)]
         if not any(isinstance(value, list | tuple | Mapping) for value in values):
-            return Row(form, prompt, sides) if prompt else _split_texts(*(side[0]["content"] for side in sides))
+            has_prompt = prompt or any(key in fields for key in _PROMPT_KEYS)  # A blank one does not make raw text.
+            return Row(form, prompt, sides) if has_prompt else _split_texts(*(side[0]["content"] for side in sides))
 
     # A side that opens with a reply follows the prompt. Any other repeats it, perhaps without its system turn.
     system = prompt[0]["content"] if prompt and prompt[0]["role"] == "system" else None

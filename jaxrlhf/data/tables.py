@@ -16,6 +16,7 @@ from jaxrlhf.data.layouts import LAYOUT_KEYS, normal_key
 from jaxrlhf.data.skipping import BadRow
 from jaxrlhf.data.text_files import MAX_ROW_CHARACTERS, Record
 from jaxrlhf.errors import UserError
+from jaxrlhf.log import logger
 
 _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\x1f"  # In a table of one column, a comma can only be part of the text.
@@ -37,15 +38,19 @@ def read_table(path: Path) -> Iterator[Record]:
     header = _find_header(path)
     if header is None:
         return
+    if header.line > 1:
+        logger.info(f"{path}: the header is taken from line {header.line}.")
     for line, cells in _split_rows(path, header):
         if isinstance(cells, BadRow):
             yield f"{path}, line {line}", cells
-        elif any(cell.strip() for cell in cells) and not _repeats_header(cells, header):
-            yield f"{path}, line {line}", _to_record(cells, header)
+        elif _is_data(cells, header):
+            record = _to_record(cells, header)
+            text_files.check_nesting(record, f"{path}, line {line}")
+            yield f"{path}, line {line}", record
 
 
 def _find_header(path: Path) -> _Header | None:
-    """The first line with the most names of a known layout, split by any delimiter. Titles above it are passed over."""
+    """The first line that has a known layout's names when split by some delimiter. Titles above it are passed over."""
     filled = ((number, line) for number, line in text_files.read_lines(path) if line.strip())
     lines = list(itertools.islice(filled, _LINES_SEARCHED))
     candidates = []
@@ -69,15 +74,12 @@ def _find_header(path: Path) -> _Header | None:
 
     known = [header for header in candidates if known_names(header)]
     if known:
-        # A row of data may hold known names too, so only a title of one cell gives way to a later line.
-        is_table = any(len(header.names) > 1 and header.line <= known[0].line + 3 for header in known)
-        header = min(
-            (header for header in known if not is_table or len(header.names) > 1),
-            key=lambda header: (header.line, -known_names(header)),
-        )
+        header = min(known, key=lambda header: (header.line, -known_names(header)))
+        if sum(map(bool, header.names)) == 1:  # It may be a title that happens to be a known name.
+            header = max((other for other in known if other.line <= header.line + 3), key=known_names)
     else:
         header = max(candidates, key=rows_of_equal_width)
-        if 2 * rows_of_equal_width(header) <= sum(number >= header.line for number, _ in lines) // 4:
+        if 2 * rows_of_equal_width(header) <= len(lines) - 3:  # Most lines have no such shape: it is one column.
             header = candidates[0]
 
     names = [normal_key(name) for name in header.names if name]
@@ -114,9 +116,11 @@ def _split_rows(path: Path, header: _Header) -> Iterator[tuple[int, list[str] | 
             yield start, BadRow("a cell's quotes do not match", advice)
 
 
-def _repeats_header(cells: list[str], header: _Header) -> bool:
-    """Files that were joined have a header in the middle. With one column, it could as well be a row."""
-    return len(cells) > 1 and [cell.strip() for cell in cells] == header.names
+def _is_data(cells: list[str], header: _Header) -> bool:
+    """Empty rows and Markdown fences are not, nor the header that stands in the middle of files that were joined."""
+    stripped = [cell.strip() for cell in cells]
+    is_header = len(cells) > 1 and stripped == header.names  # With one column, it could as well be a row.
+    return any(stripped) and stripped != ["```"] and not is_header
 
 
 def _to_record(cells: list[str], header: _Header) -> dict[str, Any] | BadRow:
