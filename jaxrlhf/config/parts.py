@@ -158,6 +158,10 @@ class Rollout(Checked):
     engine: JaxSampler = JaxSampler()
     """What generates."""
 
+    @property
+    def truncates(self) -> bool:
+        return self.top_k is not None or self.top_p not in (None, 1)
+
 
 @dataclass(frozen=True)
 class KL(Checked):

@@ -62,6 +62,8 @@ class Online(Stage):
     """The penalty for moving away from the reference."""
     pretrain: Pretrain | None = None
     """A language-model loss to mix into the actor's update."""
+    eval_greedy: bool = False
+    """Evaluate on the likeliest token at each step, rather than on samples."""
     mixing: Literal["batch", "stream"] = "batch"
     """Sources keep their proportions exactly in each batch, or only over the whole stream."""
     update_epochs: Count = 1
@@ -92,6 +94,10 @@ class Online(Stage):
     """A penalty grows over this many last tokens before max_new_tokens (DAPO)."""
     overlong_penalty: NonNegative = 1.0
     """What that penalty reaches at max_new_tokens."""
+
+    @property
+    def updates_once(self) -> bool:
+        return self.update_epochs == self.minibatches == 1
 
     @property
     def kl_placement(self) -> Literal["reward", "loss"]:

@@ -3,6 +3,9 @@
 from dataclasses import dataclass
 
 from jaxrlhf.data.examples import Prompt
+from jaxrlhf.data.tokenizer import Tokenizer
+
+_CONTEXT_TOKENS = 4
 
 
 @dataclass(frozen=True)
@@ -16,3 +19,22 @@ class Sample:
     """The ids as they were sampled, the stop token included."""
     finished: bool
     """Whether the reply ended in a stop token, rather than at the length limit."""
+    continues_prompt: bool = True
+    """Whether the actor went on from the prompt's own text, with no chat template between them."""
+
+    @classmethod
+    def of(cls, prompt: Prompt, ids: list[int], finished: bool, tokenizer: Tokenizer) -> "Sample":
+        continues = prompt.reward_turns is None or not tokenizer.has_template
+        text_ids = ids[:-1] if finished else ids  # A stop token need not be a special one.
+        text = tokenizer.decode(text_ids)
+        if continues:
+            # SentencePiece drops the space before a text's first word, so decode the reply in its place.
+            tail = prompt.ids[-_CONTEXT_TOKENS:]
+            before, both = tokenizer.decode(tail), tokenizer.decode(tail + text_ids)
+            text = both.removeprefix(before) if both.startswith(before) else text
+        return cls(prompt, text, ids, finished, continues)
+
+    def __str__(self) -> str:
+        content = self.prompt.content
+        prompt = content if isinstance(content, str) else str(content[-1]["content"])
+        return f"the reply {self.completion[:200]!r} to {prompt[-200:]!r}"

@@ -1,0 +1,39 @@
+"""Writes a Hugging Face folder from one of a run's checkpoints, on any machine."""
+
+import sys
+from collections.abc import Sequence
+
+from jaxrlhf import cli
+
+
+def step(text: str) -> int | str:
+    return text if text == "best" else int(text)
+
+
+def main(argv: Sequence[str]) -> None:
+    parser = cli.make_parser("export", __doc__)
+    parser.add_argument("--run", required=True, metavar="DIR", help="the run folder")
+    parser.add_argument("--out", required=True, metavar="DIR", help="a new or empty folder")
+    parser.add_argument("--step", type=step, help='a saved step, or "best" (default: the latest)')
+    parser.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], default="float32")
+    parser.add_argument("--role", choices=["actor", "critic"], default="actor", help="actor: the stage's main model")
+    parser.add_argument("--adapter", action="store_true", help="write LoRA as a PEFT adapter, not merged")
+    parser.add_argument("--base", metavar="PATH", help="where a LoRA run's base model is, if it has moved")
+    arguments = parser.parse_args(argv)
+
+    from jaxrlhf.stages.exports import export_checkpoint
+
+    exported = export_checkpoint(
+        arguments.run,
+        arguments.out,
+        step=arguments.step,
+        role=arguments.role,
+        dtype=arguments.dtype,
+        as_adapter=arguments.adapter,
+        base_path=arguments.base,
+    )
+    print(f"Step {exported} is in {arguments.out}")
+
+
+if __name__ == "__main__":
+    sys.exit(cli.run_command(main))

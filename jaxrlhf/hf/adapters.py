@@ -1,0 +1,83 @@
+"""LoRA settings, from our config or from a PEFT adapter, and back into PEFT's form."""
+
+import math
+from collections.abc import Collection
+from typing import Any
+
+from jaxrlhf import config
+from jaxrlhf.errors import UserError, suggest
+from jaxrlhf.hf.folder import ModelFolder
+from jaxrlhf.models.network import Adapters
+
+# PEFT options that change what an adapter computes, beyond the tensors that it stores.
+_UNSUPPORTED = (
+    "use_dora",
+    "rank_pattern",
+    "alpha_pattern",
+    "layer_replication",
+    "alora_invocation_tokens",
+    "use_qalora",
+)
+_CHANGE_THE_BASE = ("pissa", "olora", "corda", "loftq")
+
+
+def linear_modules(folder: ModelFolder) -> dict[str, str]:
+    """The linear modules in a layer: our names to Hugging Face's, as in "layers.mlp.up" to "mlp.up_proj"."""
+    a = folder.architecture
+    attention = ["query", "key", "value", "output"] if a.qkv == "separate" else ["qkv", "output"]
+    mlp = ["gate", "up", "down"] if a.gated_mlp else ["up", "down"]
+    ours = [f"layers.attention.{name}" for name in attention] + [f"layers.mlp.{name}" for name in mlp]
+    return {name: folder.family.modules[name].partition("{layer}.")[2] for name in ours}
+
+
+def new_adapters(folder: ModelFolder, lora: config.LoRA) -> Adapters:
+    modules = linear_modules(folder)
+    chosen = set(modules if lora.targets is None else ())
+    for target in lora.targets or ():
+        if not (matches := {ours for ours, theirs in modules.items() if f".{theirs}".endswith(f".{target}")}):
+            names = dict.fromkeys(theirs.rpartition(".")[2] for theirs in modules.values())
+            raise UserError(f"{folder.name} has no linear layer {target!r} for lora.targets. {suggest(target, names)}")
+        chosen |= matches
+    if not chosen:
+        raise UserError("lora.targets is empty. Leave it at None for every linear layer.")
+    return Adapters(lora.rank, lora.alpha / lora.rank, tuple(sorted(chosen)))
+
+
+def stored_adapters(folder: ModelFolder, tensors: Collection[str], lora: config.LoRA | None) -> Adapters:
+    assert folder.adapter_files
+    settings = folder.adapter_files.read_json("adapter_config.json") or {}
+    refused = [name for name in _UNSUPPORTED if settings.get(name)]
+    refused += ["peft_type"] * (settings.get("peft_type") != "LORA")
+    refused += ["init_lora_weights"] * str(settings.get("init_lora_weights")).startswith(_CHANGE_THE_BASE)
+    if refused:
+        raise UserError(f"{folder.name}: {refused[0]}={settings.get(refused[0])!r} is not supported in an adapter.")
+    rank, alpha = settings["r"], settings["lora_alpha"]
+    modules = tuple(
+        ours
+        for ours, theirs in sorted(linear_modules(folder).items())
+        if any(name.endswith(f".{theirs}.lora_A.weight") for name in tensors)
+    )
+    adapters = Adapters(rank, alpha / (math.sqrt(rank) if settings.get("use_rslora") else rank), modules)
+    if lora and new_adapters(folder, lora) != adapters:
+        raise UserError(
+            f"{folder.name} is an adapter with its own rank ({rank}), alpha ({alpha}) and targets, which differ from "
+            "`lora`. Leave `lora` at None to go on training it, or start from a merged export."
+        )
+    return adapters
+
+
+def peft_settings(folder: ModelFolder, adapters: Adapters, is_classifier: bool) -> dict[str, Any]:
+    modules = linear_modules(folder)
+    return {
+        "peft_type": "LORA",
+        "task_type": "SEQ_CLS" if is_classifier else "CAUSAL_LM",
+        "base_model_name_or_path": folder.files.address,
+        "revision": folder.files.commit,
+        "r": adapters.rank,
+        "lora_alpha": adapters.scale * adapters.rank,
+        "lora_dropout": 0.0,
+        "bias": "none",
+        "target_modules": [modules[name] for name in adapters.modules],
+        "modules_to_save": ["score"] if is_classifier else None,
+        "fan_in_fan_out": folder.family.transposed,
+    }

@@ -1,0 +1,210 @@
+"""Writes a model as a Hugging Face folder, or as a PEFT adapter."""
+
+import copy
+import functools
+import json
+import math
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import safetensors.numpy
+from etils import epath
+
+from jaxrlhf.errors import UserError
+from jaxrlhf.hf import names
+from jaxrlhf.hf.adapters import peft_settings
+from jaxrlhf.hf.classifier import harmless_pad_id
+from jaxrlhf.hf.folder import ModelFolder
+from jaxrlhf.hf.rope import portable_rope
+from jaxrlhf.models.network import Network, Weights, is_adapter, is_stacked
+from jaxrlhf.models.quantization import dequantize
+from jaxrlhf.runtime import hosts
+from jaxrlhf.runtime.mesh import sharding
+
+SHARD_BYTES = 2 << 30  # A host holds one shard at a time.
+_CLASSIFIER_SETTINGS = ("id2label", "label2id", "num_labels", "_num_labels", "problem_type", "reward_token_id")
+
+
+def write_description(out: epath.Path, folder: ModelFolder, is_classifier: bool, stop_ids: Sequence[int] = ()) -> None:
+    """Writes all but the weights: the config, the generation config and the tokenizer."""
+    a, family = folder.architecture, folder.family
+    settings = {name: value for name, value in portable_rope(folder.settings).items() if name != "_name_or_path"}
+    settings = {name: value for name, value in settings.items() if name not in (*_CLASSIFIER_SETTINGS, "auto_map")}
+    settings |= {"vocab_size": a.vocab_size, family.layers_setting: a.num_layers}
+    if settings.get("layer_types"):
+        settings["layer_types"] = settings["layer_types"][: a.num_layers]
+    tokenizer = copy.deepcopy(folder.tokenizer)
+    generation = None
+    if is_classifier:
+        tokenizer.hf.pad_token = tokenizer.hf.convert_ids_to_tokens(pad_id := harmless_pad_id(folder))
+        tokenizer.hf.padding_side = "right"  # Left padding would shift learned positions.
+        settings |= {"id2label": {"0": "LABEL_0"}, "label2id": {"LABEL_0": 0}, "pad_token_id": pad_id}
+        settings["architectures"] = [f"{family.class_prefix}ForSequenceClassification"]
+    else:
+        stop_ids = list(stop_ids or folder.stop_ids())
+        if (tokenizer.hf.pad_token_id or 0) >= a.vocab_size:  # A padded batch would index past the embedding.
+            tokenizer.hf.pad_token = tokenizer.hf.eos_token
+        if (settings.get("pad_token_id") or 0) >= a.vocab_size:
+            settings["pad_token_id"] = tokenizer.hf.pad_token_id
+        generation = {name: settings.get(name) for name in ("bos_token_id", "pad_token_id")} | folder.generation
+        generation.pop("_from_model_config", None)  # With it, Transformers would prefer the config's stop ids.
+        generation["eos_token_id"] = stop_ids[0] if len(stop_ids) == 1 else stop_ids or None
+        settings["architectures"] = [family.language_class or f"{family.class_prefix}ForCausalLM"]
+    with tempfile.TemporaryDirectory() as scratch:
+        tokenizer.save(scratch)
+        _name_tokenizer_portably(Path(scratch) / "tokenizer_config.json")
+        write_json(epath.Path(scratch) / "config.json", settings)
+        if generation:
+            write_json(epath.Path(scratch) / "generation_config.json", generation)
+        copy_files(epath.Path(scratch), out)
+
+
+def _name_tokenizer_portably(file: Path) -> None:
+    """Spells two entries of the tokenizer's config as both Transformers 4 and 5 read them."""
+    settings = json.loads(file.read_text(encoding="utf-8"))
+    if settings.get("tokenizer_class") == "TokenizersBackend":
+        settings["tokenizer_class"] = "PreTrainedTokenizerFast"
+    if isinstance(settings.get("extra_special_tokens"), list):
+        settings["additional_special_tokens"] = settings.pop("extra_special_tokens")
+    write_json(epath.Path(file), settings)
+
+
+def write_model(
+    out: epath.Path,
+    description: epath.Path,
+    folder: ModelFolder,
+    network: Network,
+    weights: Weights,
+    *,
+    dtype: str = "float32",
+    as_adapter: bool = False,
+) -> None:
+    """Writes the weights, then the files in `description`. All hosts call it, and the leader writes."""
+    if network.head.kind == "mlp":
+        raise UserError("Transformers has no classifier with an MLP head. Only head='linear' can be exported.")
+    hosts.on_leader(lambda: out.mkdir(parents=True, exist_ok=True))
+    tensors = HubTensors(folder, network, dtype)
+    if as_adapter:
+        write_adapter(out, tensors, weights)
+    else:
+        write_weights(out, tensors.merged(weights))
+
+    def finish() -> None:
+        # The config goes last: a folder that has one is complete.
+        copy_files(description, out, skip="config.json")
+        settings = json.loads((description / "config.json").read_text())
+        write_json(out / "config.json", settings | {"dtype": dtype, "torch_dtype": dtype})
+
+    hosts.on_leader(finish)
+
+
+# A tensor's Hugging Face name, its size in bytes, and a function that brings it to the host. All hosts call it.
+Tensor = tuple[str, int, Callable[[], np.ndarray]]
+
+
+class HubTensors:
+    """A network's weights as Hugging Face tensors, gathered one at a time."""
+
+    def __init__(self, folder: ModelFolder, network: Network, dtype: str) -> None:
+        self.folder, self.network, self._dtype = folder, network, jnp.dtype(dtype)
+        self._gather = jax.jit(self._compute, static_argnums=2, out_shardings=sharding(network.mesh, (), ()))
+
+    def merged(self, weights: Weights) -> Iterator[Tensor]:
+        """The whole model. Adapters are added to their base weights, expanded first if those are quantised."""
+        for name in self.network.shapes:
+            module, _, leaf = name.rpartition(".")
+            if leaf in ("weight", "codes"):
+                leaves = ("weight", "codes", "scales", "lora_a", "lora_b")
+                yield from self._each_layer(name, {key: weights.get(f"{module}.{key}") for key in leaves})
+            elif leaf == "bias":
+                yield from self._each_layer(name, {"weight": weights[name]})
+
+    def adapter(self, weights: Weights) -> Iterator[Tensor]:
+        for name in self.network.shapes:
+            if is_adapter(name) or name.startswith("head."):
+                for tensor, size, fetch in self._each_layer(name, {"weight": weights[name]}):
+                    yield names.peft_name(tensor), size, fetch
+
+    def _each_layer(self, name: str, parts: Weights) -> Iterator[Tensor]:
+        transposed = names.is_transposed(self.folder.family, name)
+
+        def fetch(layer: Any) -> np.ndarray:
+            return np.ascontiguousarray(self._gather(parts, layer, transposed))
+
+        shape = self._gather.eval_shape(parts, np.int32(0) if is_stacked(name) else None, transposed).shape
+        for layer, tensor in enumerate(names.tensor_names(self.folder.family, self.network, name)):
+            index = np.int32(layer) if is_stacked(name) else None
+            yield tensor, math.prod(shape) * self._dtype.itemsize, functools.partial(fetch, index)
+
+    def _compute(self, parts: Weights, layer: jax.Array | None, transposed: bool) -> jax.Array:
+        parts = {key: part if layer is None else part[layer] for key, part in parts.items() if part is not None}
+        weight = dequantize(parts["codes"], parts["scales"], jnp.float32) if "codes" in parts else parts["weight"]
+        if self.network.adapters and "lora_a" in parts:
+            change = jnp.matmul(parts["lora_b"], parts["lora_a"], precision="highest")
+            weight = weight.astype(jnp.float32) + self.network.adapters.scale * change
+        return (weight.T if transposed else weight).astype(self._dtype)
+
+
+def write_weights(out: epath.Path, tensors: Iterator[Tensor]) -> None:
+    shards: list[list[Tensor]] = [[]]
+    for tensor in tensors:
+        if shards[-1] and tensor[1] + sum(size for _, size, _ in shards[-1]) > SHARD_BYTES:
+            shards.append([])
+        shards[-1].append(tensor)
+    if len(shards) == 1:
+        _write_safetensors(out / "model.safetensors", shards[0])
+        return
+    files = {}
+    for number, shard in enumerate(shards, 1):
+        file = f"model-{number:05}-of-{len(shards):05}.safetensors"
+        _write_safetensors(out / file, shard)
+        files |= {name: file for name, _, _ in shard}
+    index = {"metadata": {"total_size": sum(size for shard in shards for _, size, _ in shard)}, "weight_map": files}
+    hosts.on_leader(lambda: write_json(out / "model.safetensors.index.json", index))
+
+
+def write_adapter(out: epath.Path, tensors: HubTensors, weights: Weights) -> None:
+    folder, network = tensors.folder, tensors.network
+    if network.adapters is None:
+        raise UserError("This model was trained in full, so it has no adapter to export.")
+    if folder.architecture != folder.stored:
+        raise UserError(
+            "With resized embeddings or fewer layers, the adapter would not fit its base. Export it merged."
+        )
+    _write_safetensors(out / "adapter_model.safetensors", list(tensors.adapter(weights)))
+    settings = peft_settings(folder, network.adapters, is_classifier=network.head.kind != "language")
+    hosts.on_leader(lambda: write_json(out / "adapter_config.json", settings))
+
+
+def _write_safetensors(file: epath.Path, tensors: list[Tensor]) -> None:
+    arrays = {}
+    for name, _, fetch in tensors:
+        array = fetch()
+        if hosts.is_leader():
+            arrays[name] = array
+
+    def write() -> None:
+        if "://" in str(file):
+            file.write_bytes(safetensors.numpy.save(arrays, {"format": "pt"}))
+        else:
+            safetensors.numpy.save_file(arrays, file, {"format": "pt"})
+
+    hosts.on_leader(write)
+
+
+def write_json(file: epath.Path, value: Any) -> None:
+    file.write_text(json.dumps(value, indent=2) + "\n")
+
+
+def copy_files(source: epath.Path, out: epath.Path, skip: str | None = None) -> None:
+    out.mkdir(parents=True, exist_ok=True)
+    for file in source.iterdir():
+        if file.is_dir():
+            copy_files(file, out / file.name)
+        elif file.name != skip:
+            (out / file.name).write_bytes(file.read_bytes())

@@ -1,0 +1,89 @@
+"""Finds a model's files: in a folder, on the Hub or in a bucket. Weights are fetched only when they are asked for."""
+
+import functools
+import hashlib
+import json
+from pathlib import Path
+from typing import Any
+
+from etils import epath
+
+from jaxrlhf.cache import cache_folder
+from jaxrlhf.errors import UserError
+
+_SMALL_FILES = ("*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken")
+
+
+class ModelFiles:
+    """`local` is a folder on this machine with at least the config and the tokenizer."""
+
+    def __init__(self, path: str, revision: str | None = None, *, with_code: bool = False) -> None:
+        self.name, self.commit = path, None
+        patterns = (*_SMALL_FILES, "*.py") if with_code else _SMALL_FILES
+        if "://" in path:
+            self.local = _copy_small_files(epath.Path(path), patterns)
+        elif Path(path).expanduser().is_dir():
+            self.local = Path(path).expanduser().resolve()
+        else:
+            self.local = self._download(patterns, revision)
+            self.commit = self.local.name
+
+    @property
+    def address(self) -> str:
+        """A name for the model that holds from any working folder."""
+        return self.name if self.commit or "://" in self.name else str(self.local)
+
+    def read_json(self, file: str) -> dict[str, Any] | None:
+        if not (self.local / file).is_file():
+            return None
+        try:
+            return json.loads((self.local / file).read_text(encoding="utf-8"))
+        except ValueError as error:
+            raise UserError(f"{self.name}: {file} is not valid JSON: {error}") from error
+
+    @functools.cached_property
+    def weight_files(self) -> list[epath.Path]:
+        index = self.read_json("model.safetensors.index.json")
+        if (self.local / "adapter_config.json").is_file():
+            names = ["adapter_model.safetensors"]
+        else:
+            names = sorted(set(index["weight_map"].values())) if index else ["model.safetensors"]
+        folder = epath.Path(self._download(names, self.commit) if self.commit else self.address)
+        if missing := [name for name in names if not (folder / name).exists()]:
+            raise UserError(
+                f"{self.name} has no {missing[0]}."
+                if index
+                else f"{self.name} has no {missing[0]}. Pickled weights (.bin, .pt) can run code, so they are not read. "
+                "If you trust them, convert them where PyTorch is installed: load the model with its Transformers "
+                "class, such as AutoModelForCausalLM.from_pretrained(NAME), and call save_pretrained(FOLDER) on it "
+                "and on its tokenizer."
+            )
+        return [folder / name for name in names]
+
+    def _download(self, patterns: Any, revision: str | None) -> Path:
+        import huggingface_hub
+        from huggingface_hub import errors
+
+        if self.name.startswith((".", "/", "~")) or self.name.count("/") > 1 or Path(self.name).exists():
+            raise UserError(f"There is no model folder {self.name}.")
+        try:
+            folder = huggingface_hub.snapshot_download(
+                self.name, revision=revision, allow_patterns=list(patterns), ignore_patterns="*/*"
+            )
+        except errors.GatedRepoError as error:
+            raise UserError(f"{self.name} is gated. Accept its terms on the Hub, then run `hf auth login`.") from error
+        except (OSError, ValueError, errors.HfHubHTTPError) as error:
+            reason = next(iter(str(error).strip().splitlines()), type(error).__name__)
+            raise UserError(f"{self.name!r} is not a folder, and the Hub gave no such model ({reason}).") from error
+        return Path(folder)
+
+
+def _copy_small_files(remote: epath.Path, patterns: tuple[str, ...]) -> Path:
+    local = cache_folder("models") / hashlib.sha256(str(remote).encode()).hexdigest()[:16]
+    local.mkdir(exist_ok=True)
+    if not remote.is_dir():
+        raise UserError(f"There is no model folder {remote}.")
+    for file in remote.iterdir():
+        if any(Path(file.name).match(pattern) for pattern in patterns):
+            (local / file.name).write_bytes(file.read_bytes())
+    return local

@@ -1,0 +1,106 @@
+"""A model as its small files describe it: family, architecture, tokenizer and stop tokens. No weights, no JAX."""
+
+import dataclasses
+from typing import Any
+
+from jaxrlhf import config
+from jaxrlhf.data.tokenizer import Tokenizer
+from jaxrlhf.errors import UserError
+from jaxrlhf.hf.families import FAMILIES, Family
+from jaxrlhf.hf.files import ModelFiles
+from jaxrlhf.hf.settings import Settings
+from jaxrlhf.models.architecture import Architecture
+
+
+@dataclasses.dataclass(frozen=True)
+class ModelFolder:
+    name: str
+    files: ModelFiles
+    adapter_files: ModelFiles | None  # A PEFT adapter over `files`.
+    settings: dict[str, Any]  # config.json as it is written.
+    generation: dict[str, Any]  # generation_config.json.
+    family: Family
+    stored: Architecture  # As the files have it.
+    architecture: Architecture  # As it runs, perhaps with more embedding rows or fewer layers.
+    tokenizer: Tokenizer
+
+    @property
+    def vocab_size(self) -> int:
+        return self.architecture.vocab_size
+
+    def stop_ids(self) -> list[int]:
+        """Every id that the generation config, the config, the tokenizer or the chat template ends a reply with."""
+        declared = self.generation.get("eos_token_id", self.settings.get("eos_token_id"))
+        ids = [*(declared if isinstance(declared, list) else [declared]), self.tokenizer.hf.eos_token_id]
+        ids += self.tokenizer.turn_end_ids()
+        return list(dict.fromkeys(token for token in ids if token is not None and 0 <= token < self.vocab_size))
+
+    def require_positions(self, tokens: int, setting: str) -> None:
+        if tokens > self.architecture.max_positions:
+            limit = self.architecture.max_positions
+            raise UserError(f"{setting} is {tokens}, but {self.name} has only {limit} positions.")
+
+    def require_vocabulary_of(self, other: "ModelFolder", role: str) -> None:
+        """For models that read the other's token ids. Tokens that only this one has, such as a pad token, do no harm."""
+        ours = self.tokenizer.hf.get_vocab()
+        for token, index in other.tokenizer.hf.get_vocab().items():
+            if index < other.vocab_size and (ours.get(token) != index or index >= self.vocab_size):
+                found = f"id {ours[token]}, with {self.vocab_size} embedding rows" if token in ours else "no such token"
+                raise UserError(
+                    f"The {role} reads the token ids of {other.name}, so it needs the same vocabulary. "
+                    f"{token!r} has id {index} there, but {self.name} has {found}."
+                )
+
+
+def open_model(model: config.Model | config.Critic) -> ModelFolder:
+    assert model.path is not None, "A critic without a path takes the actor's first."
+    files = ModelFiles(model.path, model.revision, with_code=model.trust_remote_code)
+    adapter_files = None
+    if adapter := files.read_json("adapter_config.json"):
+        if not adapter.get("base_model_name_or_path"):
+            raise UserError(f"{model.path}: adapter_config.json does not name its base_model_name_or_path.")
+        base = ModelFiles(
+            adapter["base_model_name_or_path"], adapter.get("revision"), with_code=model.trust_remote_code
+        )
+        files, adapter_files = base, files
+
+    def nearest(file: str) -> ModelFiles:
+        return adapter_files if adapter_files and (adapter_files.local / file).is_file() else files
+
+    if (settings := nearest("config.json").read_json("config.json")) is None:
+        raise UserError(f"{files.name} has no config.json, so it is not a Hugging Face model folder.")
+    family, stored = read_architecture(settings, model.path)
+    source = nearest("tokenizer_config.json")
+    if model.tokenizer:
+        source = ModelFiles(model.tokenizer, with_code=model.trust_remote_code)
+    tokenizer = Tokenizer.load(
+        str(source.local), trust_remote_code=model.trust_remote_code, chat_template=model.chat_template
+    )
+    architecture = stored
+    if model.resize_embeddings:
+        rows = max(stored.vocab_size, max(tokenizer.hf.get_vocab().values()) + 1)
+        architecture = dataclasses.replace(stored, vocab_size=rows)
+    if isinstance(model, config.Critic) and model.num_layers:
+        if model.num_layers > stored.num_layers:
+            raise UserError(f"critic.num_layers is {model.num_layers}, but {model.path} has {stored.num_layers}.")
+        architecture = first_layers(architecture, model.num_layers)
+    generation = nearest("generation_config.json").read_json("generation_config.json") or {}
+    return ModelFolder(model.path, files, adapter_files, settings, generation, family, stored, architecture, tokenizer)
+
+
+def read_architecture(settings: dict[str, Any], name: str) -> tuple[Family, Architecture]:
+    model_type = settings.get("model_type")
+    if model_type not in FAMILIES:
+        raise UserError(f"{name} has model_type {model_type!r}. The supported ones are: {', '.join(FAMILIES)}.")
+    try:
+        complete = Settings(settings, model_type)
+        architecture = FAMILIES[model_type].read(complete)
+        complete.refuse_unread()
+    except UserError as error:
+        raise UserError(f"{name}: {error}") from error
+    return FAMILIES[model_type], architecture
+
+
+def first_layers(architecture: Architecture, count: int) -> Architecture:
+    sliding = tuple(index for index in architecture.sliding_layers if index < count)
+    return dataclasses.replace(architecture, num_layers=count, sliding_layers=sliding)

@@ -1,0 +1,206 @@
+"""A Hugging Face model in one of a run's roles: checked against its files first, and loaded into its shards later."""
+
+import functools
+import hashlib
+import zlib
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+
+from jaxrlhf import config
+from jaxrlhf.errors import UserError
+from jaxrlhf.hf import names
+from jaxrlhf.hf.adapters import new_adapters, stored_adapters
+from jaxrlhf.hf.folder import ModelFolder
+from jaxrlhf.hf.tensors import StoredTensor, list_tensors, read_tensors
+from jaxrlhf.log import logger
+from jaxrlhf.models.heads import Head
+from jaxrlhf.models.layers import ACTIVATIONS
+from jaxrlhf.models.network import Network, Weights, is_adapter, is_stacked, new_weight
+from jaxrlhf.models.quantization import quantize
+from jaxrlhf.models.transformer import Compute
+from jaxrlhf.runtime.context import Context
+from jaxrlhf.runtime.mesh import platform
+
+HeadKind = Literal["language", "linear", "mlp", "none"]
+
+
+class Pretrained:
+    """`weights` is empty until `load` is called. `longest` is the most tokens that a trained model sees in a row."""
+
+    def __init__(
+        self,
+        role: str,
+        folder: ModelFolder,
+        options: config.Model | config.Critic,
+        context: Context,
+        *,
+        head: HeadKind = "language",
+        trained: bool = False,
+        longest: int = 0,
+    ) -> None:
+        self.role, self.folder, self.options, self._context = role, folder, options, context
+        self.weights: Weights = {}
+        a = folder.architecture
+        if a.encoder and (trained or head == "language"):
+            raise UserError(f"{folder.name} is an encoder, which can only score. The {role} must be a decoder.")
+        if a.activation not in ACTIVATIONS:
+            raise UserError(f"{folder.name}: the activation {a.activation!r} in its config.json is not supported.")
+        self.tensors = list_tensors(folder.files, folder.family)
+        adapters = new_adapters(folder, options.lora) if options.lora and trained else None
+        if folder.adapter_files:
+            self.tensors |= list_tensors(folder.adapter_files, folder.family)
+            adapters = stored_adapters(folder, self.tensors, options.lora)
+        if trained and options.quantize and not adapters:
+            raise UserError(f"Quantised weights cannot be trained. Give the {role} `lora=config.LoRA()` as well.")
+        dtype = jnp.dtype(options.dtype or ("float32" if platform(context.mesh) == "cpu" else "bfloat16"))
+        remat = self._activations_are_large(dtype, longest) if options.remat is None else options.remat
+        self.network = Network(
+            a,
+            self._find_head(head, trained),
+            Compute(context.mesh, dtype, remat and trained),
+            trained=trained,
+            adapters=adapters,
+            quantize=options.quantize,
+        )
+        self._new = {name for name in self.network.shapes if self._starts_new(name)}
+        self._check_tensors()
+
+    def load(self, seed: int = 0, trainable: Weights | None = None) -> None:
+        """Reads the weights. A resumed run brings the trainable ones from its checkpoint."""
+        network = self.network
+        logger.info(f"Loading the {self.role}: {self.folder.name} ({self._summary()})")
+        self.weights = dict(trainable or {})
+        for name, shape in network.shapes.items():
+            if name in self.weights:
+                continue
+            if name in self._new:
+                key = jax.random.fold_in(jax.random.key(seed), zlib.crc32(f"{self.role}.{name}".encode()))
+                self.weights[name] = _placed(new_weight, shape.sharding, (0, 1))(name, shape.shape, key)
+            elif name in network.trainable:
+                self.weights |= self._read(name)
+            else:
+                origin = (tuple(self._stored(name)), shape.shape, shape.dtype, network.quantize)
+                if origin not in self._context.frozen_weights:
+                    self._context.frozen_weights[origin] = self._read(name)
+                self.weights |= self._context.frozen_weights[origin]
+
+    def fingerprint(self) -> str:
+        """Tells this model from another, by its config and by samples spread over its weight files."""
+        digest = hashlib.sha256(repr(sorted(self.folder.settings.items())).encode())
+        for file in sorted({tensor.file for tensor in self.tensors.values()}):
+            size = file.stat().length
+            with file.open("rb") as stream:
+                for part in range(32):
+                    stream.seek(size * part // 32)
+                    digest.update(stream.read(1 << 15))  # type: ignore[arg-type]
+        return digest.hexdigest()[:16]
+
+    def _summary(self) -> str:
+        network = self.network
+        notes = [str(network.compute.dtype), "plain attention", network.quantize]
+        notes += [network.adapters and f"LoRA rank {network.adapters.rank}", network.compute.remat and "remat"]
+        notes += ["new head" if "head.score.weight" in self._new else None]
+        return ", ".join(str(note) for note in notes if note)
+
+    def _activations_are_large(self, dtype: Any, longest: int) -> bool:
+        a, context = self.folder.architecture, self._context
+        per_token = (12 * a.hidden_size + 5 * a.mlp_size) * dtype.itemsize + 12 * a.num_heads * longest
+        total = max(context.microbatch_tokens, longest) * a.num_layers * per_token / context.mesh.shape["tensor"]
+        return total > 0.15 * context.device_bytes
+
+    def _find_head(self, kind: HeadKind, trained: bool) -> Head:
+        score = self.folder.family.modules["head.score"]
+        stored = self.tensors.get(f"{score}.weight")
+        if kind != "linear" or trained:
+            return Head(kind)
+        if stored is None:
+            raise UserError(
+                f"{self.folder.name} has no trained head ({score}.weight), so its scores would be random. "
+                "Use a ...ForSequenceClassification model, or train one with config.RewardTraining."
+            )
+        return Head(kind, stored.shape[0], bias=f"{score}.bias" in self.tensors)
+
+    def _starts_new(self, name: str) -> bool:
+        if is_adapter(name):
+            return self.folder.adapter_files is None
+        if not name.startswith("head.") or name not in self.network.trainable:
+            return False
+        stored = self.tensors.get("score.weight")
+        return self.network.head.kind == "mlp" or stored is None or stored.shape[0] != 1
+
+    def _stored(self, name: str) -> list[StoredTensor]:
+        return [self.tensors[tensor] for tensor in names.tensor_names(self.folder.family, self.network, name)]
+
+    def _check_tensors(self) -> None:
+        folder, network = self.folder, self.network
+        # What the files should hold: the stored sizes, and nothing quantised.
+        plain = Network(folder.stored, network.head, network.compute, trained=False, adapters=network.adapters)
+        wanted = {}
+        for name, weight in plain.shapes.items():
+            if name not in self._new:
+                shape = weight.shape[is_stacked(name) :]
+                for tensor in names.tensor_names(folder.family, plain, name):
+                    wanted[tensor] = shape[::-1] if names.is_transposed(folder.family, name) else shape
+        missing = [tensor for tensor in wanted if tensor not in self.tensors]
+        unused = [self.tensors[name].name for name in self.tensors if name not in wanted and not self._may_skip(name)]
+        problems = [f"lacks {_some(missing)}"] * bool(missing)
+        problems += [f"has {_some(unused)}, which its config has no use for"] * bool(unused)
+        if problems:
+            raise UserError(f"{folder.name} cannot be the {self.role}: it {', and '.join(problems)}.")
+        for tensor, shape in wanted.items():
+            if (stored := self.tensors[tensor]).shape != shape:
+                raise UserError(f"{folder.name}: {stored.name} has shape {stored.shape}, but its config gives {shape}.")
+
+    def _may_skip(self, tensor: str) -> bool:
+        """Heads that serve another purpose than this role's, and the copy of a tied embedding."""
+        modules, a = self.folder.family.modules, self.folder.architecture
+        if self.network.head.kind == "language":
+            is_value_head = self.tensors[tensor].name.startswith(("v_head.", "value_head."))
+            return is_value_head or (a.tied_embeddings and tensor == f"{modules['unembedding']}.weight")
+        if a.encoder:
+            return (
+                tensor.startswith(("cls.", "lm_head.", "vocab_", "classifier.", "pre_classifier."))
+                or ".pooler." in tensor
+            )
+        return tensor.startswith((f"{modules['unembedding']}.", "score."))
+
+    def _read(self, name: str) -> Weights:
+        """One weight, or a quantised one's codes and scales together."""
+        network, shapes = self.network, self.network.shapes
+        transposed = names.is_transposed(self.folder.family, name)
+        axes = network.axes[name][is_stacked(name) :]
+        parts = read_tensors(self._stored(name), network.mesh, axes[::-1] if transposed else axes)
+        module, _, leaf = name.rpartition(".")
+        if leaf not in ("codes", "scales"):
+            wanted = shapes[name]
+            return {name: _placed(_assemble, wanted.sharding, (1, 2, 3))(parts, transposed, wanted.shape, wanted.dtype)}
+        quantized = [_quantize(part, transposed, network.quantize) for part in parts]
+        return {
+            name: _placed(jnp.stack, shapes[name].sharding, ())(list(pieces))
+            for name, pieces in zip((f"{module}.codes", f"{module}.scales"), zip(*quantized, strict=True), strict=True)
+        }
+
+
+@functools.cache
+def _placed(fn: Any, sharding: Any, static: tuple[int, ...]) -> Any:
+    return jax.jit(fn, out_shardings=sharding, static_argnums=static)
+
+
+def _assemble(parts: list[jax.Array], transposed: bool, shape: tuple[int, ...], dtype: Any) -> jax.Array:
+    parts = [part.T if transposed else part for part in parts]
+    weight = jnp.stack(parts) if parts[0].ndim < len(shape) else parts[0]
+    if new_rows := shape[0] - weight.shape[0]:  # The mean row leaves the other tokens' probabilities almost alone.
+        mean = weight.mean(0, dtype=jnp.float32).astype(weight.dtype)
+        weight = jnp.concatenate([weight, jnp.tile(mean, (new_rows, 1))])
+    return weight.astype(dtype)
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _quantize(weight: jax.Array, transposed: bool, kind: str) -> tuple[jax.Array, jax.Array]:
+    return quantize(weight.T if transposed else weight, kind)
+
+
+def _some(tensors: list[str]) -> str:
+    return ", ".join(tensors[:3]) + (f" and {len(tensors) - 3} more tensors" if len(tensors) > 3 else "")

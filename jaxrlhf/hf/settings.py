@@ -1,0 +1,55 @@
+"""Reads a model's `config.json`, and refuses what would change the model in a way that we do not follow."""
+
+import copy
+from typing import Any
+
+from jaxrlhf.errors import UserError
+
+# Settings that do not change what a model computes for us. Dropout is always off.
+_WITHOUT_EFFECT = ("dropout", "pdrop", "token_id", "initializer_range", "use_cache", "pretraining_tp")
+# Read by way of `layer_types` and `rope_parameters`, which Transformers derives from them.
+_DERIVED = ("sliding_window", "sliding_window_pattern", "max_window_layers")
+# Transformers' config classes do not declare these, but other code acts on them.
+_MUST_BE = {
+    "quantization_config": None,
+    "position_embedding_type": "absolute",
+    "rope_interleaved": False,
+    "partial_rotary_factor": 1.0,
+}
+
+
+class Settings:
+    """A config with Transformers' defaults filled in. It notes which settings a family reads."""
+
+    def __init__(self, raw: dict[str, Any], config_type: str) -> None:
+        from transformers import AutoConfig
+
+        given = {name: value for name, value in copy.deepcopy(raw).items() if name != "model_type"}
+        for name, wanted in _MUST_BE.items():
+            if given.get(name) not in (None, wanted):
+                raise unsupported(name, given[name])
+        try:
+            self._values = AutoConfig.for_model(config_type, **given).to_dict()
+        except Exception as error:
+            raise UserError(f"Transformers cannot read its config.json: {error}") from error
+        self._defaults = AutoConfig.for_model(config_type).to_diff_dict()
+        self._read = {"transformers_version", "model_type"}
+
+    def __getitem__(self, name: str) -> Any:
+        self._read.add(name)
+        return self._values.get(name)
+
+    def ignore(self, *names: str) -> None:
+        self._read.update(names)
+
+    def refuse_unread(self) -> None:
+        """A setting that the family did not read must have its default, which is what the family implements."""
+        for name, default in self._defaults.items():
+            value = self._values.get(name)
+            known = name in self._read or name.endswith(_WITHOUT_EFFECT + _DERIVED) or name.startswith("summary_")
+            if not known and value != default and (value or default):
+                raise unsupported(name, value)
+
+
+def unsupported(name: str, value: Any) -> UserError:
+    return UserError(f"the setting {name}={value!r} in its config.json is not supported.")

@@ -1,0 +1,102 @@
+"""A transformer without its weights: their names, shapes and shardings, and which of them train."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx, traverse_util
+
+from jaxrlhf.data.packing import Batch, BatchShape
+from jaxrlhf.models.architecture import Architecture
+from jaxrlhf.models.heads import Head
+from jaxrlhf.models.layers import Linear
+from jaxrlhf.models.transformer import Compute, Transformer
+from jaxrlhf.runtime.mesh import Axes, describe
+
+# By dotted name, such as "layers.attention.query.weight". Checkpoints store these names.
+Weights = dict[str, Any]
+Shapes = dict[str, jax.ShapeDtypeStruct]
+
+
+@dataclass(frozen=True)
+class Adapters:
+    """Low-rank adapters on some of the layers' linear modules, which are named as in "layers.mlp.up"."""
+
+    rank: int
+    scale: float
+    modules: tuple[str, ...]
+
+
+class Network:
+    def __init__(
+        self,
+        architecture: Architecture,
+        head: Head,
+        compute: Compute,
+        *,
+        trained: bool,
+        adapters: Adapters | None = None,
+        quantize: str | None = None,
+    ) -> None:
+        self.architecture, self.head, self.compute, self.mesh = architecture, head, compute, compute.mesh
+        self.adapters, self.quantize = adapters, quantize
+        model = Transformer(architecture, head, compute)
+        for path, module in list(nnx.iter_modules(model)):
+            if isinstance(module, Linear) and path[0] == "layers":
+                if quantize:
+                    module.quantize(quantize)
+                if adapters and ".".join(map(str, path)) in adapters.modules:
+                    module.add_lora(adapters.rank, adapters.scale)
+        self._graph, state = nnx.split(model)
+        self.axes: dict[str, Axes] = {}
+        self.trainable: Shapes = {}
+        self.frozen: Shapes = {}
+        for path, variable in nnx.to_flat_state(state):
+            name, value = ".".join(map(str, path)), variable.get_value()
+            trains = trained and (adapters is None or is_adapter(name) or name.startswith("head."))
+            # Trained weights stay float32, as bfloat16 would swallow a small update.
+            dtype = value.dtype if trains else self.compute_dtype(name, value.dtype)
+            self.axes[name] = variable.axes
+            (self.trainable if trains else self.frozen)[name] = describe(self.mesh, value.shape, dtype, variable.axes)
+
+    @property
+    def shapes(self) -> Shapes:
+        return self.trainable | self.frozen
+
+    def compute_dtype(self, name: str, dtype: Any) -> Any:
+        return dtype if name.startswith("head.") or name.endswith((".codes", ".scales")) else self.compute.dtype
+
+    def bind(self, weights: Weights) -> Transformer:
+        """The model with these weights. Layers are cast while still split, so that half the bytes are gathered."""
+        cast = {
+            name: weight.astype(self.compute_dtype(name, weight.dtype)) if is_stacked(name) else weight
+            for name, weight in weights.items()
+        }
+        return nnx.merge(self._graph, traverse_util.unflatten_dict(cast, sep="."))
+
+    def describe_batch(self, shape: BatchShape) -> Batch:
+        return Batch(*(describe(self.mesh, x.shape, x.dtype, ("batch",)) for x in shape.empty()))
+
+    def forward_flops(self, tokens: int, targets: int) -> float:
+        """Arithmetic in the linear layers of one forward pass. Attention's own is left out."""
+        a = self.architecture
+        attention = 2 * (a.num_heads + a.num_kv_heads) * a.head_dim
+        layers = a.num_layers * a.hidden_size * (attention + (2 + a.gated_mlp) * a.mlp_size)
+        return 2.0 * (tokens * layers + targets * a.hidden_size * (a.vocab_size if self.head.kind == "language" else 1))
+
+
+def is_stacked(name: str) -> bool:
+    return name.startswith("layers.")
+
+
+def is_adapter(name: str) -> bool:
+    return name.endswith((".lora_a", ".lora_b"))
+
+
+def new_weight(name: str, shape: tuple[int, ...], key: jax.Array) -> jax.Array:
+    """The start of a weight that no file holds. The last factor is 0, so new adapters and heads begin with no effect."""
+    if name.endswith(".lora_b") or name.startswith("head.score."):
+        return jnp.zeros(shape)
+    return jax.random.uniform(key, shape, minval=-1, maxval=1) / math.sqrt(shape[-1])

@@ -1,0 +1,31 @@
+"""What happens to a reward between scoring and advantages."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+
+class Moments(NamedTuple):
+    """The count, mean and variance of all rewards so far."""
+
+    samples: float = 0.0
+    mean: float = 0.0
+    variance: float = 0.0
+
+    def including(self, rewards: np.ndarray) -> "Moments":
+        """Chan et al.'s update for a batch. NaN, which stands for no score, is left out."""
+        rewards = rewards[~np.isnan(rewards)]
+        if not len(rewards):
+            return self
+        samples = self.samples + len(rewards)
+        share, shift = len(rewards) / samples, float(rewards.mean()) - self.mean
+        variance = (1 - share) * self.variance + share * float(rewards.var()) + share * (1 - share) * shift**2
+        return Moments(samples, self.mean + share * shift, variance)
+
+    def standardize(self, rewards: np.ndarray) -> np.ndarray:
+        return (rewards - self.mean) / np.sqrt(self.variance + 1e-8)
+
+
+def overlong_share(lengths: np.ndarray, max_tokens: int, buffer: int) -> np.ndarray:
+    """DAPO's soft penalty (Yu et al., 2025): 0 until `buffer` tokens before the limit, then rising to 1 at it."""
+    return np.maximum(lengths - (max_tokens - buffer), 0) / max(buffer, 1)

@@ -1,0 +1,103 @@
+"""Scores from a reward model."""
+
+from collections.abc import Sequence
+
+import jax
+import numpy as np
+
+from jaxrlhf import config
+from jaxrlhf.data.examples import Message
+from jaxrlhf.data.packing import Batch, Query, consecutive, pack
+from jaxrlhf.errors import UserError, suggest
+from jaxrlhf.hf.classifier import last_unpadded
+from jaxrlhf.hf.folder import open_model
+from jaxrlhf.hf.pretrained import Pretrained
+from jaxrlhf.models.passes import ForwardPass, PerTarget
+from jaxrlhf.models.transformer import Transformer
+from jaxrlhf.rewards.samples import Sample
+from jaxrlhf.runtime.context import Context
+
+
+class ClassifierScorer:
+    """`ample_tokens` is the input limit where the config gives none. `group_size` samples share each prompt."""
+
+    def __init__(
+        self, name: str, options: config.RewardModel, context: Context, ample_tokens: int, group_size: int = 1
+    ) -> None:
+        model = config.Model(
+            options.path,
+            dtype=options.dtype,
+            quantize=options.quantize,
+            revision=options.revision,
+            trust_remote_code=options.trust_remote_code,
+        )
+        self._folder = folder = open_model(model)
+        self.model = Pretrained(f"reward {name}", folder, model, context, head="linear")
+        self._label = self._find_label(options.label)
+        token = folder.settings.get("reward_token_id") if options.reward_token_id is None else options.reward_token_id
+        self._suffix = [] if token is None else [token]
+        if self._suffix and self._suffix[0] >= folder.vocab_size:
+            raise UserError(f"reward_token_id is {token}, but {folder.name} has {folder.vocab_size} embedding rows.")
+        self.max_tokens = options.max_tokens or min(ample_tokens, folder.architecture.max_positions)
+        folder.require_positions(self.max_tokens, "RewardModel.max_tokens")
+        self.truncated = 0  # In the last call.
+        shares_prompts = group_size > 1 and not folder.architecture.encoder
+        self._group_size = group_size if shares_prompts else 1
+        shape = context.batch_shape(self.max_tokens, reuse=2 if shares_prompts else 1)
+        self._pass = ForwardPass(f"reward {name}", self.model.network, shape, self._read_score, context.meter)
+        self.programs = [self._pass.program]
+
+    def score(self, samples: Sequence[Sample]) -> np.ndarray:
+        return self.score_items([self._as_item(sample) for sample in samples])
+
+    def score_items(self, items: Sequence[str | list[Message]]) -> np.ndarray:
+        self.truncated = 0
+        queries = [self._query(item) for item in items]
+        packed = pack(queries, consecutive(len(items), self._group_size), self._pass.shape)
+        return self._pass(self.model.weights, packed)["score"][:, 0].astype(float)
+
+    def _as_item(self, sample: Sample) -> str | list[Message]:
+        prompt = sample.prompt
+        turns = prompt.reward_turns
+        if turns is None:
+            return f"{prompt.content}{sample.completion}"
+        if isinstance(prompt.content, str) and len(turns) == 1 and not self._folder.tokenizer.has_template:
+            # The reply may go on in mid-word, as a base model's does, or be a turn of its own.
+            return f"{prompt.content}{'' if sample.continues_prompt else ' '}{sample.completion}"
+        reply = sample.completion.lstrip(" ")  # A template sets its own space before a turn.
+        return [*turns, {"role": "assistant", "content": reply}]
+
+    def _query(self, item: str | list[Message]) -> Query:
+        folder, tokenizer = self._folder, self._folder.tokenizer
+        ids = tokenizer.encode_scored(item) + self._suffix or folder.stop_ids()[:1]
+        tokenizer.check_ids(ids, folder.vocab_size)
+        if len(ids) > self.max_tokens:  # The reply is what is judged, so the beginning goes, but not its BOS or CLS.
+            self.truncated += 1
+            kept = min(len(tokenizer.start_ids), self.max_tokens - 1)
+            ids = ids[:kept] + ids[kept - self.max_tokens :]
+        if folder.architecture.encoder:
+            return Query.reading(ids, 0)
+        # Other tools read the last token by position, and Transformers the last that is not the pad id.
+        from_other_tool = self.model.tensors["score.weight"].name.startswith(("v_head.", "value_head.")) or (
+            folder.adapter_files is None and "SequenceClassification" not in str(folder.settings.get("architectures"))
+        )
+        pad_id = None if self._suffix or from_other_tool else folder.settings.get("pad_token_id")
+        return Query.reading(ids, last_unpadded(ids, pad_id))
+
+    def _read_score(self, model: Transformer, batch: Batch) -> PerTarget:
+        logits = model.scores(batch)
+        if self._label is None:
+            return {"score": logits[..., 0]}
+        independent = logits.shape[-1] == 1 or self._folder.settings.get("problem_type") == "multi_label_classification"
+        return {"score": (jax.nn.sigmoid if independent else jax.nn.softmax)(logits)[..., self._label]}
+
+    def _find_label(self, label: str | int | None) -> int | None:
+        count, named = self.model.network.head.outputs, self._folder.settings.get("id2label") or {}
+        labels = [named.get(str(index), f"LABEL_{index}") for index in range(count)]
+        if label is None and count > 1:
+            raise UserError(f"{self._folder.name} has {count} classes. Set `label` to one of: {', '.join(labels)}.")
+        if label in labels:
+            return labels.index(str(label))
+        if isinstance(label, str) or (label or 0) >= count:
+            raise UserError(f"{self._folder.name} has no label {label!r}. {suggest(str(label), labels)}")
+        return label

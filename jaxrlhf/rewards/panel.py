@@ -1,0 +1,119 @@
+"""All the rewards of a run, summed by weight."""
+
+import collections
+import functools
+import re
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from jaxrlhf import config
+from jaxrlhf.data.packing import consecutive
+from jaxrlhf.errors import UserError
+from jaxrlhf.rewards.classifier import ClassifierScorer
+from jaxrlhf.rewards.functions import FunctionScorer, in_background
+from jaxrlhf.rewards.remote import RemoteScorer
+from jaxrlhf.rewards.samples import Sample
+from jaxrlhf.rewards.similarity import SimilarityScorer
+from jaxrlhf.runtime import hosts
+from jaxrlhf.runtime.context import Context
+
+_OTHER_METRICS = ("mean", "std", "unscored", "truncated")  # These stand under `reward/` too.
+
+
+@dataclass(frozen=True)
+class Scores:
+    """Arrays with a value for each sample. NaN stands for no score."""
+
+    total: np.ndarray
+    by_name: dict[str, np.ndarray]
+    truncated: int = 0  # Inputs that were too long for a reward model.
+
+    @classmethod
+    def joined(cls, parts: Sequence["Scores"]) -> "Scores":
+        by_name = {name: np.concatenate([part.by_name[name] for part in parts]) for name in parts[0].by_name}
+        return cls(np.concatenate([part.total for part in parts]), by_name, sum(part.truncated for part in parts))
+
+    def select(self, indices: np.ndarray) -> "Scores":
+        return Scores(self.total[indices], {name: values[indices] for name, values in self.by_name.items()})
+
+
+class Panel:
+    """Models score on the devices, with all hosts. Functions and services score in threads, on each host's share."""
+
+    def __init__(
+        self,
+        rewards: Sequence[config.Reward],
+        context: Context,
+        *,
+        columns: Collection[str],
+        prompt_tokens: int,
+        reply_tokens: int,
+        group_size: int,
+    ) -> None:
+        self._weights = dict(zip(_names(rewards), (reward.weight for reward in rewards), strict=True))
+        if not any(self._weights.values()):
+            raise UserError("Every reward has weight 0, so there is nothing to learn from.")
+        self._on_devices: dict[str, ClassifierScorer | SimilarityScorer] = {}
+        self._on_hosts: dict[str, FunctionScorer | RemoteScorer] = {}
+        for name, reward in zip(self._weights, rewards, strict=True):
+            # Another tokenizer and template may need more tokens than the actor's.
+            if isinstance(reward, config.RewardModel):
+                ample = 3 * (prompt_tokens + reply_tokens) // 2 + 64
+                self._on_devices[name] = ClassifierScorer(name, reward, context, ample, group_size)
+            elif isinstance(reward, config.SimilarityReward):
+                self._on_devices[name] = SimilarityScorer(name, reward, context, 2 * reply_tokens + 32, columns)
+            elif isinstance(reward, config.RewardFunction):
+                self._on_hosts[name] = FunctionScorer(name, reward, columns)
+            elif isinstance(reward, config.RemoteReward):
+                self._on_hosts[name] = RemoteScorer(name, reward)
+            else:
+                raise UserError("config.Reward is only a base class. Use RewardModel or RewardFunction, for example.")
+        self._group_size = group_size
+        self.models = [scorer.model for scorer in self._on_devices.values()]
+        self.programs = [program for scorer in self._on_devices.values() for program in scorer.programs]
+
+    def start(self, samples: Sequence[Sample]) -> Callable[[], Scores]:
+        """Sets the functions and services going. The function that it gives runs the models and waits for the rest."""
+        groups = consecutive(len(samples), self._group_size)
+        own = [samples[index] for group in groups[hosts.own_share(len(groups))] for index in group]
+        calls = {
+            name: in_background(functools.partial(scorer.score, own) if own else list)
+            for name, scorer in self._on_hosts.items()
+        }
+
+        @functools.cache
+        def finish() -> Scores:
+            found = {name: scorer.score(samples) for name, scorer in self._on_devices.items()}
+            shares = hosts.gather_results(lambda: {name: call.result() for name, call in calls.items()})
+            found |= {name: np.array([score for share in shares for score in share[name]], float) for name in calls}
+            # A reward that gives no score adds nothing. A sample that no reward scores has no total.
+            weighted = np.array([weight * found[name] for name, weight in self._weights.items() if weight])
+            total = np.where(np.isnan(weighted).all(0), np.nan, np.nansum(weighted, 0))
+            truncated = sum(s.truncated for s in self._on_devices.values() if isinstance(s, ClassifierScorer))
+            return Scores(total, {name: found[name] for name in self._weights}, truncated)
+
+        return finish
+
+
+def _names(rewards: Sequence[config.Reward]) -> list[str]:
+    given = collections.Counter(reward.name for reward in rewards if reward.name)
+    if taken := [name for name, count in given.items() if count > 1 or name in _OTHER_METRICS]:
+        raise UserError(f"The metric reward/{taken[0]} is taken. Give each reward a name of its own.")
+    names: list[str] = []
+    for reward in rewards:
+        name = base = reward.name or _default_name(reward)
+        number = 1
+        while not reward.name and name in (*names, *given, *_OTHER_METRICS):
+            name = f"{base}_{(number := number + 1)}"
+        names.append(name)
+    return names
+
+
+def _default_name(reward: config.Reward) -> str:
+    if isinstance(reward, config.RewardFunction):
+        fn = reward.fn.func if isinstance(reward.fn, functools.partial) else reward.fn
+        name = getattr(fn, "__name__", type(fn).__name__).replace("<lambda>", "function")
+        return re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()
+    return type(reward).__name__.replace("Reward", "").lower()

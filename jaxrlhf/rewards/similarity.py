@@ -1,0 +1,104 @@
+"""Scores from likeness to example answers."""
+
+from collections.abc import Collection, Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrlhf import config
+from jaxrlhf.data.packing import Batch, Query, pack
+from jaxrlhf.errors import UserError
+from jaxrlhf.hf.folder import open_model
+from jaxrlhf.hf.pretrained import Pretrained
+from jaxrlhf.models.attention import take_tokens
+from jaxrlhf.models.passes import ForwardPass, PerTarget
+from jaxrlhf.models.transformer import Transformer
+from jaxrlhf.rewards.samples import Sample
+from jaxrlhf.runtime.context import Context
+
+_SIGNS = {"good_answers": 1.0, "bad_answers": -1.0}
+
+
+class SimilarityScorer:
+    def __init__(
+        self, name: str, options: config.SimilarityReward, context: Context, ample_tokens: int, columns: Collection[str]
+    ) -> None:
+        if not set(_SIGNS) & set(columns):
+            raise UserError(f"The reward {name} needs a `good_answers` or `bad_answers` column in the data.")
+        self._options, self._context, self._name = options, context, name
+        model = config.Model(options.path, dtype=options.dtype, revision=options.revision)
+        self._folder = open_model(model)
+        if not self._folder.architecture.encoder:
+            raise UserError(f"{options.path} is a decoder. SimilarityReward needs a BERT, DistilBERT or RoBERTa model.")
+        self.model = Pretrained(f"reward {name}", self._folder, model, context, head="none")
+        self._usual_length = ample_tokens
+        self._passes: dict[int, ForwardPass] = {}
+        self.programs = [self._pass_for(ample_tokens).program]
+
+    def score(self, samples: Sequence[Sample]) -> np.ndarray:
+        """The similarity to the closest example, negated if that is a bad one. NaN for a row without examples."""
+        examples = [_examples(sample) for sample in samples]
+        texts = [sample.completion for sample in samples] + [text for row in examples for text, _ in row]
+        tokenizer = self._folder.tokenizer
+        ids = {text: tokenizer.encode_scored(text) for text in texts}
+        vectors = dict(zip(ids, self.embed(list(ids.values())), strict=True))
+        special = set(tokenizer.hf.all_special_ids)
+        words = {text: set(found) - special for text, found in ids.items()}
+
+        def similarity(a: str, b: str) -> float:
+            cosine = vectors[a] @ vectors[b] / max(np.linalg.norm(vectors[a]) * np.linalg.norm(vectors[b]), 1e-12)
+            jaccard = len(words[a] & words[b]) / max(len(words[a] | words[b]), 1)
+            return self._options.cosine_weight * max(float(cosine), 0) + self._options.jaccard_weight * jaccard
+
+        signed = [
+            [sign * similarity(s.completion, text) for text, sign in row]
+            for s, row in zip(samples, examples, strict=True)
+        ]
+        return np.array([max(row, key=abs, default=np.nan) for row in signed])
+
+    def embed(self, sequences: list[list[int]]) -> np.ndarray:
+        """The mean of each sequence's last hidden states."""
+        limit = self._folder.architecture.max_positions
+        queries = []
+        for ids in sequences:
+            self._folder.tokenizer.check_ids(ids, self._folder.vocab_size)
+            positions = np.arange(len(ids)) * limit // max(len(ids), limit)  # Scaled down if they would not fit.
+            queries.append(Query(np.array(ids), np.zeros(1, int), np.zeros(1, int), positions))
+        vectors = np.zeros((len(queries), self._folder.architecture.hidden_size), np.float32)
+        passes = [self._pass_for(len(ids)) for ids in sequences]
+        for encode in dict.fromkeys(passes):
+            chosen = [index for index, own in enumerate(passes) if own is encode]
+            packed = pack(queries, [[index] for index in chosen], encode.shape)
+            vectors[chosen] = encode(self.model.weights, packed)["mean"][chosen, 0]
+        return vectors
+
+    def _pass_for(self, tokens: int) -> ForwardPass:
+        """Example answers have no limit on their length, so there is a program for each doubling that occurs."""
+        length = self._usual_length << ((tokens - 1) // self._usual_length).bit_length()
+        if length not in self._passes:
+            shape, meter = self._context.batch_shape(length), self._context.meter
+            self._passes[length] = ForwardPass(f"reward {self._name}", self.model.network, shape, _mean_states, meter)
+        return self._passes[length]
+
+
+def _mean_states(model: Transformer, batch: Batch) -> PerTarget:
+    shards, targets = batch.target_queries.shape
+    states = take_tokens(model.run_layers(batch)[0], batch.cell_tokens.reshape(shards, -1)).astype(jnp.float32)
+    # Unused cells get the id -1, which a segment sum drops.
+    add_up = jax.vmap(lambda cells, segment_ids: jax.ops.segment_sum(cells, segment_ids.ravel() - 1, targets))
+    means = add_up(states, batch.segment_ids) / jnp.maximum(
+        add_up(jnp.ones_like(states[..., :1]), batch.segment_ids), 1
+    )
+    return {"mean": take_tokens(means, batch.target_queries)}
+
+
+def _examples(sample: Sample) -> list[tuple[str, float]]:
+    examples = []
+    for column, sign in _SIGNS.items():
+        value = sample.prompt.columns.get(column) or []
+        texts = [value] if isinstance(value, str) else value
+        if not isinstance(texts, list) or not all(isinstance(text, str) for text in texts):
+            raise UserError(f"`{column}` must be a string or a list of strings, not {value!r}, for {sample}.")
+        examples += [(text, sign) for text in texts]
+    return examples

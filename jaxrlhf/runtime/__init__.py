@@ -1,0 +1,1 @@
+"""Devices, hosts, compiled programs, checkpoints and signals."""

@@ -1,0 +1,54 @@
+"""Keeps several hosts in agreement. With one host, all of it is trivial."""
+
+import json
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+from jaxrlhf.errors import RunError, UserError
+
+_SMALLEST_MESSAGE = 1 << 16  # Sizes are rounded up, as each new one is a compilation.
+
+
+def is_leader() -> bool:
+    """The host that writes the run folder, apart from checkpoints."""
+    return jax.process_index() == 0
+
+
+def gather(value: Any) -> list[Any]:
+    """Every host's JSON value, in the hosts' order. All hosts must call it."""
+    if jax.process_count() == 1:
+        return [value]
+    message = json.dumps(value).encode()
+    longest = int(multihost_utils.process_allgather(np.int32(len(message))).max())
+    padded = message.ljust(max(_SMALLEST_MESSAGE, 1 << longest.bit_length()))
+    return [json.loads(row.tobytes()) for row in multihost_utils.process_allgather(np.frombuffer(padded, np.uint8))]
+
+
+def gather_results(work: Callable[[], Any]) -> list[Any]:
+    """Every host's result of `work`. If it raises one of our errors on any host, it is raised on all."""
+    if jax.process_count() == 1:
+        return [work()]
+    try:
+        outcome = {"result": work()}
+    except (UserError, RunError, OSError) as error:
+        outcome = {"error": str(error), "by_user": isinstance(error, UserError)}
+    outcomes = gather(outcome)
+    for host, outcome in enumerate(outcomes):
+        if "error" in outcome:
+            raise (UserError if outcome["by_user"] else RunError)(f"On host {host}: {outcome['error']}")
+    return [outcome["result"] for outcome in outcomes]
+
+
+def on_leader(work: Callable[[], Any]) -> Any:
+    """Runs `work` on the leader while the others wait, and gives all hosts its result."""
+    return gather_results(lambda: work() if is_leader() else None)[0]
+
+
+def own_share(count: int) -> slice:
+    """This host's part of `count` items. It may be empty."""
+    host, hosts = jax.process_index(), jax.process_count()
+    return slice(count * host // hosts, count * (host + 1) // hosts)

@@ -1,0 +1,75 @@
+"""The device mesh, and the one table from logical axes to its axes."""
+
+import math
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.typing import DTypeLike
+
+from jaxrlhf import config
+from jaxrlhf.errors import UserError
+
+Axes = tuple[str | None, ...]
+
+AXIS_NAMES = ("data", "fsdp", "tensor")
+_MESH_AXES = {
+    "batch": ("data", "fsdp"),
+    "hidden": ("fsdp",),
+    "heads": ("tensor",),
+    "mlp": ("tensor",),
+    "vocab": ("tensor",),
+}
+
+
+def make_mesh(sizes: config.Mesh, devices: Sequence[Any] | None = None) -> Mesh:
+    devices = jax.devices() if devices is None else devices
+    fsdp = sizes.fsdp or max(1, len(devices) // (sizes.data * sizes.tensor))
+    shape = (sizes.data, fsdp, sizes.tensor)
+    if math.prod(shape) != len(devices):
+        raise UserError(
+            f"mesh.data x mesh.fsdp x mesh.tensor is {' x '.join(map(str, shape))} = {math.prod(shape)}, "
+            f"but JAX has {len(devices)} {devices[0].platform} device(s). The two must be equal."
+        )
+    return Mesh(np.reshape(np.array(devices), shape), AXIS_NAMES)
+
+
+def sharding(mesh: Mesh, shape: Sequence[int], axes: Axes) -> NamedSharding:
+    """Splits each dimension as its logical axis says. One that the devices do not divide stays whole."""
+
+    def split(size: int, axis: str | None) -> tuple[str, ...] | None:
+        names = _MESH_AXES[axis] if axis else None
+        return names if names and size % math.prod(mesh.shape[name] for name in names) == 0 else None
+
+    return NamedSharding(mesh, PartitionSpec(*(split(size, axis) for size, axis in zip(shape, axes, strict=False))))
+
+
+def describe(mesh: Mesh, shape: Sequence[int], dtype: DTypeLike, axes: Axes = ()) -> jax.ShapeDtypeStruct:
+    """An array that does not exist yet. Dimensions past the given axes are not split."""
+    return jax.ShapeDtypeStruct(tuple(shape), dtype, sharding=sharding(mesh, shape, axes))
+
+
+def constrain(array: jax.Array, mesh: Mesh, *axes: str | None) -> jax.Array:
+    return jax.lax.with_sharding_constraint(array, sharding(mesh, array.shape, axes))
+
+
+def batch_shards(mesh: Mesh) -> int:
+    return mesh.shape["data"] * mesh.shape["fsdp"]
+
+
+def platform(mesh: Mesh) -> str:
+    return mesh.devices.flat[0].platform
+
+
+def device_bytes(mesh: Mesh) -> int:
+    """The memory of one device. Virtual CPU devices share the machine's."""
+    if platform(mesh) == "cpu":
+        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // jax.local_device_count()
+    return mesh.local_devices[0].memory_stats()["bytes_limit"]
+
+
+def bytes_per_device(tree: Any) -> int:
+    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in jax.tree.leaves(tree))

@@ -1,0 +1,77 @@
+"""Programs that are compiled once, for shapes known before any array exists."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxrlhf.cache import cache_folder
+
+
+class Program:
+    """A jitted function with declared inputs. Other shapes are an error, so it can never recompile.
+
+    `inputs` are trees of `ShapeDtypeStruct`s with shardings, and `outputs` a matching prefix tree of shardings.
+    """
+
+    def __init__(
+        self, name: str, fn: Callable[..., Any], inputs: tuple[Any, ...], outputs: Any, donate: tuple[int, ...] = ()
+    ) -> None:
+        self.name = name
+        self.inputs = inputs
+        self._jitted = jax.jit(fn, out_shardings=outputs, donate_argnums=donate)
+
+    def lower(self) -> jax.stages.Lowered:
+        return self._jitted.lower(*self.inputs)
+
+    @functools.cached_property
+    def compiled(self) -> jax.stages.Compiled:
+        return self.lower().compile()
+
+    def __call__(self, *arguments: Any) -> Any:
+        """Host values, which must be the same on every host, are placed as the inputs declare."""
+        return self.compiled(*jax.tree.map(_place, self.inputs, arguments))
+
+
+def _place(wanted: jax.ShapeDtypeStruct, value: Any) -> jax.Array:
+    if isinstance(value, jax.Array):
+        return value
+    array = np.asarray(value, wanted.dtype)
+    return jax.make_array_from_callback(array.shape, wanted.sharding, lambda index: array[index])
+
+
+def shardings_of(tree: Any) -> Any:
+    return jax.tree.map(lambda leaf: leaf.sharding, tree)
+
+
+def zeros_program(name: str, shapes: Any) -> Program:
+    def zeros() -> Any:
+        return jax.tree.map(lambda leaf: jax.numpy.zeros(leaf.shape, leaf.dtype), shapes)
+
+    return Program(name, zeros, (), shardings_of(shapes))
+
+
+def use_compilation_cache() -> None:
+    """Keeps compiled programs between runs, unless the user has set up JAX's cache already."""
+    if jax.config.values["jax_compilation_cache_dir"] is None:
+        jax.config.update("jax_compilation_cache_dir", str(cache_folder("programs")))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+
+
+class CompilationCounter:
+    """Counts every program that JAX compiles or takes from its cache, ours or not, while it is entered."""
+
+    def __init__(self) -> None:
+        self.count = 0
+
+    def __enter__(self) -> "CompilationCounter":
+        jax.monitoring.register_event_duration_secs_listener(self._on_event)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        jax.monitoring.unregister_event_duration_listener(self._on_event)
+
+    def _on_event(self, event: str, duration_secs: float, **_: str | int) -> None:
+        self.count += event == "/jax/core/compile/backend_compile_duration"

@@ -1,0 +1,81 @@
+"""A run's `config.json`: what the run was started with, and which changes a resume may make."""
+
+import dataclasses
+import fnmatch
+import functools
+import importlib.metadata
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from jaxrlhf import config
+from jaxrlhf.config.checks import Checked
+
+FORMAT_VERSION = 1
+_LIBRARIES = ("jaxrlhf", "jax", "flax", "optax", "orbax-checkpoint", "transformers", "numpy")
+
+# These change speed, memory, length or what is logged. Data and models are compared by content, wherever they lie.
+_MAY_CHANGE = (
+    *("run_dir", "steps", "epochs", "mesh", "microbatch_tokens", "checkpoint", "rollout.engine"),
+    *("eval_data", "eval_every", "eval_greedy"),
+    *("*.path", "*.revision", "*.remat", "*.attention", "*.trust_remote_code", "*.max_bad_fraction"),
+    *(f"rewards*.{name}" for name in ("name", "timeout", "retries", "batch_size", "concurrency", "token_env")),
+)
+
+
+def make_record(settings: config.Stage, fingerprints: dict[str, str]) -> dict[str, Any]:
+    return {
+        "format_version": FORMAT_VERSION,
+        "config": _plain(settings),
+        "fingerprints": fingerprints,
+        "versions": {name: _version(name) for name in _LIBRARIES},
+    }
+
+
+def changes_between(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
+    """What differs between two records in a way that shapes the result, in words."""
+    changes = list(_differences(old["config"], new["config"], ""))
+    was, now = old["fingerprints"], new["fingerprints"]
+    return changes + [f"the {name} is not the same" for name in was if was[name] != now.get(name, was[name])]
+
+
+def _differences(old: Any, new: Any, path: str) -> Iterator[str]:
+    if any(fnmatch.fnmatchcase(path, pattern) for pattern in _MAY_CHANGE):
+        return
+    if isinstance(old, dict) and isinstance(new, dict) and old.get("type") == new.get("type"):
+        for name in old:  # A field that a later version added has no old value to differ from.
+            yield from _differences(old[name], new.get(name), f"{path}.{name}".lstrip("."))
+    elif isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
+        for index, items in enumerate(zip(old, new, strict=True)):
+            yield from _differences(*items, f"{path}[{index}]")
+    elif old != new:
+        yield f"{path or 'the stage'} was {_brief(old)} and is {_brief(new)}"
+
+
+def _brief(value: Any) -> str:
+    if isinstance(value, list):
+        return f"[{', '.join(map(_brief, value))}]"
+    return value["type"] if isinstance(value, dict) else repr(value)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Checked):
+        fields = {field.name: _plain(getattr(value, field.name)) for field in dataclasses.fields(value)}
+        if isinstance(value, config.RemoteReward):  # A URL may carry a password or a key.
+            fields["url"] = re.sub(r"(?<=//)[^/]*@|\?.*", "", value.url)
+        return {"type": type(value).__name__, **fields}
+    if isinstance(value, tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, functools.partial):
+        return _plain(value.func)
+    if callable(value):
+        is_verifier = type(value).__module__ == "jaxrlhf.verifiers"
+        return repr(value) if is_verifier else getattr(value, "__qualname__", type(value).__qualname__)
+    return value
+
+
+def _version(library: str) -> str | None:
+    try:
+        return importlib.metadata.version(library)
+    except importlib.metadata.PackageNotFoundError:
+        return None

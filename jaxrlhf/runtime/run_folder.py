@@ -1,0 +1,131 @@
+"""The files of a run folder, apart from its checkpoints. It needs no JAX, so that runs can be read anywhere."""
+
+import contextlib
+import json
+import math
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import filelock
+from etils import epath
+
+from jaxrlhf.errors import UserError
+from jaxrlhf.runtime.record import FORMAT_VERSION
+
+_SECONDS_BETWEEN_UPLOADS = 30
+
+
+class RunFolder:
+    """Only the leader may call the methods that write. A bucket can neither append nor rename, so nothing needs it."""
+
+    def __init__(self, path: str) -> None:
+        self.is_remote = "://" in path
+        self.path = epath.Path(path) if self.is_remote else epath.Path(path).expanduser().resolve()
+        self.checkpoints, self.export = self.path / "checkpoints", self.path / "export"
+        self._metrics = self.path / "metrics.jsonl"
+        self._lines: list[str] = []
+        self._uploaded_at = 0.0
+
+    def description(self, role: str) -> epath.Path:
+        """A trained model's config and tokenizer, as its export will have them."""
+        return self.path / "models" / role
+
+    def read_record(self) -> dict[str, Any] | None:
+        """The folder's `config.json`, or None if no run has started here."""
+        file = self.path / "config.json"
+        if self.path.exists() and not self.path.is_dir():
+            raise UserError(f"{self.path} is a file, not a run folder.")
+        if not file.exists():
+            if taken := [entry for entry in (self.checkpoints, self.export, self._metrics) if entry.exists()]:
+                raise UserError(f"{self.path} has no config.json, but {taken[0].name} is there. Use another run_dir.")
+            return None
+        try:
+            record = json.loads(file.read_text())
+            version = int(record["format_version"])
+        except (ValueError, KeyError, TypeError) as error:
+            raise UserError(f"{file} is not the config.json of a jaxrlhf run. Use another folder.") from error
+        if version > FORMAT_VERSION:
+            raise UserError(
+                f"{self.path} has format {version}, and this jaxrlhf reads up to {FORMAT_VERSION}. Upgrade jaxrlhf."
+            )
+        return record
+
+    def require_record(self) -> dict[str, Any]:
+        if (record := self.read_record()) is None:
+            raise UserError(f"{self.path} is not a run folder: it has no config.json.")
+        return record
+
+    def write_record(self, record: dict[str, Any]) -> None:
+        self.write(self.path / "config.json", json.dumps(record, indent=2) + "\n")
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """The system frees the lock when its process ends, however it ends."""
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock = filelock.FileLock(self.path / ".lock").acquire(blocking=False)
+        except filelock.Timeout as error:
+            raise UserError(f"Another process is training in {self.path}. Stop it, or use another run_dir.") from error
+        except OSError as error:
+            raise UserError(f"Cannot write to the run folder {self.path}: {error}") from error
+        with lock:
+            yield
+
+    def read_metrics(self) -> list[dict[str, Any]]:
+        return _read_lines(self._metrics)
+
+    def read_samples(self, kind: str, step: int) -> list[dict[str, Any]]:
+        return _read_lines(self._samples(kind, step))
+
+    def rewind(self, step: int) -> None:
+        """Forgets the steps after a checkpoint's, which will be run again."""
+        self._lines = [_to_line(line) for line in self.read_metrics() if line["step"] <= step]
+        self.write(self._metrics, "".join(self._lines))
+        for folder in (self.path / "rollouts", self.path / "evaluations"):
+            for file in folder.glob("step_*.jsonl") if folder.exists() else ():
+                if int(file.stem.removeprefix("step_")) > step:
+                    file.unlink()
+
+    def add_metrics(self, line: dict[str, Any], *, durably: bool) -> None:
+        self._lines.append(_to_line(line))
+        if not self.is_remote:
+            with self._metrics.open("a") as file:
+                file.write(self._lines[-1])
+        elif durably or time.monotonic() - self._uploaded_at > _SECONDS_BETWEEN_UPLOADS:
+            self.write(self._metrics, "".join(self._lines))
+            self._uploaded_at = time.monotonic()
+
+    def write_samples(self, kind: str, step: int, samples: list[dict[str, Any]]) -> None:
+        """`kind` is "rollouts" or "evaluations"."""
+        if samples:
+            self.write(self._samples(kind, step), "".join(map(_to_line, samples)))
+
+    def write(self, file: epath.Path, text: str) -> None:
+        """All or nothing: a bucket's writes are so already."""
+        file.parent.mkdir(parents=True, exist_ok=True)
+        draft = file if self.is_remote else file.parent / f".{file.name}.partial"
+        draft.write_bytes(text.encode(errors="backslashreplace"))
+        if draft != file:
+            draft.replace(file)
+
+    def _samples(self, kind: str, step: int) -> epath.Path:
+        return self.path / kind / f"step_{step:06}.jsonl"
+
+
+def _read_lines(file: epath.Path) -> list[dict[str, Any]]:
+    """Leaves out a last line that a crash cut short."""
+    return [json.loads(line) for line in file.read_bytes().split(b"\n")[:-1]] if file.exists() else []
+
+
+def _to_line(value: Any) -> str:
+    return json.dumps(_without_nan(value), ensure_ascii=False) + "\n"
+
+
+def _without_nan(value: Any) -> Any:
+    """JSON has no NaN."""
+    if isinstance(value, dict):
+        return {key: _without_nan(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_without_nan(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

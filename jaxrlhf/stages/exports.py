@@ -1,0 +1,130 @@
+"""Exports a run's models: at its end, and later from any of its checkpoints."""
+
+import json
+from typing import Any
+
+import jax.numpy as jnp
+from etils import epath
+
+from jaxrlhf import config
+from jaxrlhf.errors import UserError
+from jaxrlhf.hf.export import write_description, write_json, write_model
+from jaxrlhf.hf.folder import open_model
+from jaxrlhf.hf.pretrained import Pretrained
+from jaxrlhf.models.heads import Head
+from jaxrlhf.models.network import Network
+from jaxrlhf.models.transformer import Compute
+from jaxrlhf.runtime import hosts
+from jaxrlhf.runtime.checkpoints import Checkpoints
+from jaxrlhf.runtime.context import Context
+from jaxrlhf.runtime.run_folder import RunFolder
+from jaxrlhf.stages.stage import Stage
+
+_STEP_FILE = "jaxrlhf.json"
+
+
+def describe_models(run: RunFolder, stage: Stage) -> dict[str, Any]:
+    """Stores all that an export needs beside a checkpoint, and gives the part that goes into the run's record."""
+    recipes = {}
+    for role, learner in stage.learners.items():
+        model, network = learner.model, learner.model.network
+        write_description(run.description(role), model.folder, network.head.kind != "language", stage.stop_ids)
+        files, lora = model.folder.adapter_files or model.folder.files, model.options.lora
+        base = {
+            "path": files.address,
+            "revision": files.commit,
+            "fingerprint": model.fingerprint(),
+            "lora": lora and {"rank": lora.rank, "alpha": lora.alpha, "targets": lora.targets},
+            "dtype": str(network.compute.dtype),
+            "quantize": network.quantize,
+            "resize_embeddings": model.options.resize_embeddings,
+            "num_layers": network.architecture.num_layers,
+        }
+        trust = model.options.trust_remote_code
+        recipes[role] = {"head": network.head.kind, "trust_remote_code": trust, "base": network.adapters and base}
+    return recipes
+
+
+def exported_step(run: RunFolder) -> int | None:
+    file = run.export / _STEP_FILE
+    return json.loads(file.read_text())["step"] if file.exists() else None
+
+
+def export_final(run: RunFolder, model: Pretrained, step: int) -> None:
+    """Replaces `export/`. On a disk the old one stays until the new one is whole."""
+    draft = run.export if run.is_remote else run.path / ".export.partial"
+    hosts.on_leader(lambda: draft.rmtree(missing_ok=True))
+    write_model(draft, run.description("actor"), model.folder, model.network, model.weights)
+
+    def publish() -> None:
+        write_json(draft / _STEP_FILE, {"step": step})
+        if draft != run.export:
+            run.export.rmtree(missing_ok=True)
+            draft.rename(run.export)
+
+    hosts.on_leader(publish)
+
+
+def export_checkpoint(
+    run_dir: str,
+    out: str,
+    *,
+    step: int | str | None = None,
+    role: str = "actor",
+    dtype: str = "float32",
+    as_adapter: bool = False,
+    base_path: str | None = None,
+) -> int:
+    """`step` is a number, "best", or None for the latest. Gives the step that was exported."""
+    run, target = RunFolder(run_dir), epath.Path(out)
+    recipe = run.require_record()["models"].get(role)
+    if recipe is None:
+        raise UserError(f"The run in {run.path} has no {role}.")
+    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        raise UserError(f"{target} exists and is not an empty folder. Nothing is overwritten: choose another --out.")
+    if not run.checkpoints.exists():
+        raise UserError(f"{run.path} has no checkpoint yet.")
+    context, description = Context.on_devices(), str(run.description(role))
+    model = _open_base(recipe, description, base_path, context) if recipe["base"] else None
+    if model:
+        folder, network = model.folder, model.network
+    else:  # The checkpoint holds every weight, so the original model is not needed.
+        folder = open_model(config.Model(description, trust_remote_code=recipe["trust_remote_code"]))
+        network = Network(folder.architecture, Head(recipe["head"]), Compute(context.mesh, jnp.float32), trained=True)
+    with Checkpoints(run.checkpoints) as checkpoints:
+        chosen = _choose_step(checkpoints, step, run)
+        weights = checkpoints.restore_arrays(chosen, {role: {"weights": network.trainable}})[role]["weights"]
+    if model and not as_adapter:
+        model.load(trainable=weights)
+        weights = model.weights
+    write_model(target, run.description(role), folder, network, weights, dtype=dtype, as_adapter=as_adapter)
+    write_json(target / _STEP_FILE, {"step": chosen})
+    return chosen
+
+
+def _open_base(recipe: dict[str, Any], description: str, path: str | None, context: Context) -> Pretrained:
+    base = dict(recipe["base"])
+    fingerprint, lora = base.pop("fingerprint"), base.pop("lora")
+    base |= {"path": path, "revision": None} if path else {}
+    options = config.Critic(
+        **base, lora=lora and config.LoRA(**lora), tokenizer=description, trust_remote_code=recipe["trust_remote_code"]
+    )
+    try:
+        folder = open_model(options)
+    except UserError as error:
+        raise UserError(f"{error} A LoRA run needs its base model; if that has moved, give --base.") from error
+    model = Pretrained("base model", folder, options, context, head=recipe["head"], trained=True)
+    if model.fingerprint() != fingerprint:
+        raise UserError(f"{options.path} is not the model that this adapter was trained on. Give that one as --base.")
+    return model
+
+
+def _choose_step(checkpoints: Checkpoints, wanted: int | str | None, run: RunFolder) -> int:
+    if not (steps := checkpoints.steps()):
+        raise UserError(f"{run.path} has no checkpoint yet.")
+    step = checkpoints.restore_counters(steps[-1]).get("best_step") if wanted == "best" else wanted or steps[-1]
+    if step is None:
+        raise UserError("This run kept no best step. That takes checkpoint.keep_best=True.")
+    if step not in steps or wanted == 0:
+        raise UserError(f"{run.path} has no checkpoint of step {wanted}. It has: {', '.join(map(str, steps))}.")
+    return int(step)

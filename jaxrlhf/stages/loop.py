@@ -1,0 +1,175 @@
+"""The one training loop: resuming, stepping, evaluating, logging, saving and exporting."""
+
+import contextlib
+import math
+import time
+from pathlib import Path
+from typing import Any
+
+from jaxrlhf import config
+from jaxrlhf.errors import Interrupted, RunError, UserError
+from jaxrlhf.log import log_to_console, logger
+from jaxrlhf.runtime import hosts
+from jaxrlhf.runtime.checkpoints import Checkpoints
+from jaxrlhf.runtime.context import Context
+from jaxrlhf.runtime.programs import CompilationCounter, use_compilation_cache
+from jaxrlhf.runtime.record import changes_between, make_record
+from jaxrlhf.runtime.run_folder import RunFolder
+from jaxrlhf.runtime.signals import StopRequest
+from jaxrlhf.stages.exports import describe_models, export_final, exported_step
+from jaxrlhf.stages.offline import DPOStage, RewardStage, SFTStage
+from jaxrlhf.stages.online import OnlineStage
+from jaxrlhf.stages.stage import Metrics, Stage
+from jaxrlhf.tracking.throughput import peak_flops
+from jaxrlhf.tracking.tracker import Tracker
+
+_MOST_BAD_STEPS_IN_A_ROW = 3
+
+
+def make_stage(settings: config.Stage, context: Context) -> Stage:
+    match settings:
+        case config.PPO() | config.GRPO():
+            return OnlineStage(settings, context)
+        case config.SFT():
+            return SFTStage(settings, context)
+        case config.RewardTraining():
+            return RewardStage(settings, context)
+        case config.DPO():
+            return DPOStage(settings, context)
+    raise UserError(f"Cannot run a {type(settings).__name__}. Use config.PPO, GRPO, SFT, RewardTraining or DPO.")
+
+
+def run(settings: config.Stage, *, allow_changes: bool = False) -> Path:
+    log_to_console()
+    use_compilation_cache()
+    context = Context.on_devices(settings.mesh, settings.microbatch_tokens)
+    folder = RunFolder(settings.run_dir)
+    folder.read_record()  # Refuses a folder that is not ours, before the slower checks.
+    stage = make_stage(settings, context)
+    with contextlib.ExitStack() as stack:
+        hosts.on_leader(lambda: stack.enter_context(folder.locked()))
+        hosts.on_leader(lambda: _claim(folder, settings, stage, allow_changes))
+        checkpoints = stack.enter_context(Checkpoints(folder.checkpoints, settings.checkpoint.keep))
+        done = max(checkpoints.steps(), default=0)
+        if done == stage.steps == exported_step(folder):
+            logger.info(f"This run has finished its {done} steps. Raise `steps` to go on.")
+        else:
+            _load(stage, settings.seed, checkpoints, done)
+            _Loop(settings, stage, context, folder, checkpoints).train(done)
+            export_final(folder, stage.learners["actor"].model, stage.steps)
+    return folder.export if folder.is_remote else Path(folder.export)  # type: ignore[return-value]
+
+
+def _claim(folder: RunFolder, settings: config.Stage, stage: Stage, allow_changes: bool) -> None:
+    """Writes the run's record, once it is sure that the folder's checkpoints belong to this run."""
+    models = [learner.model for learner in stage.learners.values()] + stage.frozen_models
+    roles = [f"{model.role} model" if model.role != "model" else "model" for model in models]
+    fingerprints = {role: model.fingerprint() for role, model in zip(roles, models, strict=True)}
+    record = make_record(settings, fingerprints | {"data": stage.data.fingerprint})
+    done, old = Checkpoints.latest_step(folder.checkpoints), folder.read_record()
+    if done and old:
+        if (changes := changes_between(old, record)) and not allow_changes:
+            raise UserError(
+                f"{folder.path} holds another run, at step {done}: {'; '.join(changes)}. "
+                "Use another run_dir, or pass --allow-changes to go on from its checkpoint all the same."
+            )
+        if done > stage.steps:
+            raise UserError(
+                f"{folder.path} is at step {done}, past the {stage.steps} steps of this config. "
+                "Raise `steps`, use another run_dir, or export an earlier checkpoint with `export --step`."
+            )
+        Checkpoints.require_shapes(folder.checkpoints, done, _shapes(stage))
+    folder.write_record(record | {"models": describe_models(folder, stage)})
+    folder.rewind(done)
+
+
+def _shapes(stage: Stage) -> dict[str, Any]:
+    return {role: learner.shapes for role, learner in stage.learners.items()}
+
+
+def _load(stage: Stage, seed: int, checkpoints: Checkpoints, done: int) -> None:
+    saved = {}
+    if done:
+        logger.info(f"Resuming after step {done}.")
+        saved = checkpoints.restore_arrays(done, _shapes(stage))
+        stage.counters |= checkpoints.restore_counters(done)
+    for role, learner in stage.learners.items():
+        learner.load(seed, saved.get(role))
+    for model in stage.frozen_models:
+        model.load()
+
+
+class _Loop:
+    def __init__(
+        self, settings: config.Stage, stage: Stage, context: Context, folder: RunFolder, checkpoints: Checkpoints
+    ) -> None:
+        self._settings, self._stage, self._meter = settings, stage, context.meter
+        self._folder, self._checkpoints = folder, checkpoints
+        self._peak_flops = peak_flops(context.mesh)
+
+    def train(self, done: int) -> None:
+        settings, stage = self._settings, self._stage
+        tracker = Tracker(self._folder, done, stage.steps, writes=hosts.is_leader())
+        with tracker, StopRequest() as stop, CompilationCounter() as compilations:
+            for step in range(done + 1, stage.steps + 1):
+                compilations.count, is_last = 0, step == stage.steps
+                metrics = self._evaluate(0, "initial/", tracker) if step == 1 else {}
+                metrics |= self._step(step, tracker)
+                if is_last or (settings.eval_every and step % settings.eval_every == 0):
+                    metrics |= self._evaluate(step, "eval/", tracker)
+                is_best, stopping = self._is_best(step, metrics), stop.on_any_host()
+                saving = is_last or is_best or stopping or step % settings.checkpoint.every == 0
+                # The step's line is written first, so that no checkpoint is ever ahead of the metrics.
+                tracker.add_step({"step": step, **metrics, "perf/compilations": compilations.count}, durably=saving)
+                if stage.counters["bad_steps_in_a_row"] >= _MOST_BAD_STEPS_IN_A_ROW:
+                    raise RunError(
+                        f"The gradients of {_MOST_BAD_STEPS_IN_A_ROW} steps in a row were not finite, and were not "
+                        "applied. Check the rewards' scale, lower the learning rate, or set dtype='float32'."
+                    )
+                if saving:
+                    states = {role: learner.state for role, learner in stage.learners.items()}
+                    self._checkpoints.save(step, states, stage.counters)
+                if stopping and not is_last:
+                    self._checkpoints.wait()
+                    raise Interrupted(f"Stopped and saved after step {step}. Run the same command to go on.")
+
+    def _step(self, step: int, tracker: Tracker) -> Metrics:
+        meter, stage = self._meter, self._stage
+        meter.reset()
+        for learner in stage.learners.values():
+            learner.skipped_updates = 0
+        start = time.perf_counter()
+        outcome = stage.step(step)
+        tracker.add_samples("rollouts", step, outcome.samples)
+        seconds = time.perf_counter() - start
+        skipped = sum(learner.skipped_updates for learner in stage.learners.values())
+        stage.counters["bad_steps_in_a_row"] = stage.counters.get("bad_steps_in_a_row", 0) + 1 if skipped else 0
+        return {
+            **outcome.metrics,
+            "skipped_updates": skipped,
+            "time/step": seconds,
+            **{f"time/{phase}": spent for phase, spent in meter.seconds.items()},
+            "perf/tokens_per_second": meter.tokens / seconds,
+            "perf/mfu": meter.flops / seconds / self._peak_flops,
+        }
+
+    def _evaluate(self, step: int, prefix: str, tracker: Tracker) -> Metrics:
+        if not self._stage.data.held_out:
+            return {}
+        start = time.perf_counter()
+        outcome = self._stage.evaluate()
+        tracker.add_samples("evaluations", step, outcome.samples)
+        tracker.show_evaluation(step, outcome.metrics)
+        metrics = {prefix + name: value for name, value in outcome.metrics.items()}
+        return metrics | {"time/eval": time.perf_counter() - start}
+
+    def _is_best(self, step: int, metrics: Metrics) -> bool:
+        counters: dict[str, Any] = self._stage.counters
+        merit = metrics.get("eval/reward", -metrics.get("eval/loss", math.nan))
+        if not self._settings.checkpoint.keep_best or math.isnan(merit):
+            return False
+        held_out = [dataset.fingerprint for dataset in self._stage.data.held_out]
+        if counters.get("best_on") == held_out and merit <= counters["best_merit"]:
+            return False
+        counters |= {"best_step": step, "best_merit": merit, "best_on": held_out}
+        return True

@@ -1,0 +1,75 @@
+"""What the training loop asks of a stage."""
+
+import abc
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxrlhf import config
+from jaxrlhf.data.stage_data import StageData
+from jaxrlhf.hf.folder import ModelFolder, open_model
+from jaxrlhf.hf.pretrained import Pretrained
+from jaxrlhf.runtime.context import Context
+from jaxrlhf.runtime.programs import Program
+from jaxrlhf.stages.learner import Learner
+
+Metrics = dict[str, float]
+
+
+@dataclasses.dataclass(frozen=True)
+class Outcome:
+    metrics: Metrics
+    samples: list[dict[str, Any]] = dataclasses.field(default_factory=list)  # Lines for the run folder.
+
+
+class Stage(abc.ABC):
+    """Making a stage checks its config, data and models, and describes its programs. It loads no weights.
+
+    A step depends only on its number, the learners' states and `counters`. A checkpoint holds just those.
+    """
+
+    steps: int
+    data: StageData
+    learners: dict[str, Learner]  # "actor" is the one that is exported.
+    frozen_models: list[Pretrained]
+    programs: list[Program]
+    counters: dict[str, Any]
+    stop_ids: Sequence[int] = ()
+
+    @abc.abstractmethod
+    def step(self, step: int) -> Outcome:
+        """Trains on the batch of a step, counted from 1."""
+
+    @abc.abstractmethod
+    def evaluate(self) -> Outcome:
+        """Measures the model on the held-out data. The metrics' names lack their `eval/`."""
+
+
+def open_reference(given: config.Model | None, policy: Pretrained, context: Context, longest: int) -> Pretrained:
+    """By default the policy as it starts. Under LoRA that is the policy's own frozen base, not a copy."""
+    folder: ModelFolder = policy.folder
+    if given is not None:
+        folder = open_model(given)
+        folder.require_vocabulary_of(policy.folder, "reference")
+        folder.require_positions(longest, "The longest sequence")
+    return Pretrained("reference", folder, given or policy.options, context)
+
+
+def mean(values: Any) -> float:
+    """The mean of what is not NaN, or NaN if nothing is."""
+    values = np.asarray(values, float)
+    return float(np.nanmean(values)) if (~np.isnan(values)).any() else np.nan
+
+
+def mean_with_error(name: str, values: np.ndarray) -> Metrics:
+    known = values[~np.isnan(values)]
+    error = known.std(ddof=1) / np.sqrt(len(known)) if len(known) > 1 else np.nan
+    return {name: mean(known), f"{name}_stderr": float(error)}
+
+
+def averaged(prefix: str, updates: list[Metrics]) -> Metrics:
+    """The mean over a step's updates."""
+    names = dict.fromkeys(name for update in updates for name in update)
+    return {prefix + name: float(np.mean([update[name] for update in updates if name in update])) for name in names}

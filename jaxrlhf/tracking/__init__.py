@@ -1,0 +1,1 @@
+"""What a run tells people: metrics, progress and warnings."""

@@ -1,0 +1,26 @@
+"""Replies from the start and from the end of a run, side by side."""
+
+import json
+from typing import Any
+
+from jaxrlhf.runtime.run_folder import RunFolder
+
+Line = dict[str, Any]
+_STEPS_SEARCHED = 3
+
+
+def before_and_after(run: RunFolder, last_step: int, count: int) -> list[tuple[Line, Line]]:
+    """Pairs of samples in file order, not picked by score. Pairs with the same prompt come first."""
+    early, late = run.read_samples("evaluations", 0), run.read_samples("evaluations", last_step)
+    if not (early and late):
+        early = run.read_samples("rollouts", 1)
+        steps = range(last_step, max(1, last_step - _STEPS_SEARCHED), -1)
+        late = [line for step in steps for line in run.read_samples("rollouts", step)]
+    first, last = ({json.dumps(line["prompt"]): line for line in lines} for lines in (early, late))
+    pairs = [(first.pop(prompt), last.pop(prompt)) for prompt in list(first) if prompt in last]
+    return [*pairs, *zip(first.values(), last.values(), strict=False)][:count]
+
+
+def prompt_text(line: Line) -> str:
+    """The prompt, or a conversation's last turn."""
+    return line["prompt"] if isinstance(line["prompt"], str) else str(line["prompt"][-1]["content"])

@@ -1,0 +1,41 @@
+"""The arithmetic rate that `perf/mfu` is a share of."""
+
+import functools
+import time
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh
+
+# The makers' figures for dense bfloat16 products, in TFLOP/s, by a part of JAX's `device_kind`. The first match counts.
+_RATED = {
+    "TPU v4": 275,
+    "TPU v5 lite": 197,
+    "TPU v5": 459,
+    "TPU v6 lite": 918,
+    "A100": 312,
+    "H100 80GB HBM3": 989,
+    "H200": 989,
+}
+
+
+def peak_flops(mesh: Mesh) -> float:
+    """The whole mesh's rated speed, or else the measured speed of a large matrix product."""
+    device = mesh.local_devices[0]
+    if rated := next((rate for kind, rate in _RATED.items() if kind in device.device_kind), None):
+        return rated * 1e12 * mesh.size
+    # Virtual CPU devices share their host's cores.
+    return measured_flops(device) * (jax.process_count() if device.platform == "cpu" else mesh.size)
+
+
+@functools.cache
+def measured_flops(device: Any) -> float:
+    size, dtype = (1024, jnp.float32) if device.platform == "cpu" else (8192, jnp.bfloat16)
+    matrix, multiply = jnp.ones((size, size), dtype, device=device), jax.jit(jnp.matmul)
+    times = []
+    for _ in range(6):
+        start = time.perf_counter()
+        multiply(matrix, matrix).block_until_ready()
+        times.append(time.perf_counter() - start)
+    return 2 * size**3 / min(times)
