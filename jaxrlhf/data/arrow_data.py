@@ -1,5 +1,6 @@
 """What the `datasets` library reads for us: Hub names, `save_to_disk` folders and Parquet."""
 
+import glob
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -53,7 +54,7 @@ def read_table(table: Any, name: str) -> Iterator[Record]:
 def read_parquet(path: Path) -> Iterator[Record]:
     datasets = _import_datasets(str(path))
     try:  # Streamed, so that no second copy is written to the library's cache.
-        table = datasets.IterableDataset.from_parquet(str(path), batch_size=1000)
+        table = datasets.IterableDataset.from_parquet(glob.escape(str(path)), batch_size=1000)
     except Exception as error:
         raise UserError(f"Cannot read {path} as Parquet: {error}") from error
     return read_table(table, str(path))

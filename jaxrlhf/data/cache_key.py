@@ -73,8 +73,10 @@ def _describe(value: Any, enclosing: list[types.FunctionType]) -> Any:
         return value.__qualname__, describe(value.__self__)
     if isinstance(value, types.FunctionType) and not value.__code__.co_filename.startswith(_LIBRARY_FOLDERS):
         return ("recursion", enclosing.index(value)) if value in enclosing else _describe_function(value, enclosing)
-    if isinstance(value, type | types.FunctionType) and "<locals>" not in value.__qualname__:
-        return value.__qualname__, _pure_module(value.__module__)
+    if isinstance(value, type | types.FunctionType):
+        module, name = _pure_module(value.__module__), value.__qualname__
+        if getattr(sys.modules.get(module), name, None) is value:  # It was not made at run time.
+            return module, name
     raise _Opaque(f"a {type(value).__name__} object")
 
 

@@ -19,7 +19,7 @@ _MAX_TRAILING_COMMAS = 100
 _COMMENT_STARTS = ("//", "#", "```")  # The last is the fence that a chat model puts around its answer.
 _BETWEEN_VALUES = re.compile(r"(?:[\s,\ufeff]+|(?://|#|```)[^\n]*)*")
 _TRAILING_COMMA = re.compile(r",\s*[\]}]")
-_LIST_OF_MESSAGES = re.compile(r'\[\s*\{\s*"(role|content|from|value)"\s*:', re.IGNORECASE)
+_LIST_OF_OBJECTS = re.compile(r"\[\s*(?=\{)")
 
 
 class _Ambiguous(dict):
@@ -68,18 +68,18 @@ def _is_json_lines(path: Path) -> bool:
         lines = (line.strip("\ufeff").rstrip() for line in iter(lambda: file.readline(MAX_ROW_CHARACTERS), ""))
         filled = (line for line in lines if line and not line.startswith(_COMMENT_STARTS))
         first, second = next(filled, "").lstrip(), next(filled, "")
-    if first.startswith("[") and not _LIST_OF_MESSAGES.match(first):
-        return False
-    # Only a value that runs over several lines is not JSON Lines. A broken first line has a whole row after it.
-    return not first.startswith(("{", "[")) or _is_whole(first) or (second.startswith(first[0]) and _is_whole(second))
+    # A broken first line has a whole row after it. The first line of a value that runs over several does not.
+    if first.startswith("["):
+        return bool(_LIST_OF_OBJECTS.match(first)) and (_is_whole_row(first) or _is_whole_row(second, starts="["))
+    return not first.startswith("{") or _is_whole_row(first) or _is_whole_row(second, starts="{")
 
 
-def _is_whole(line: str) -> bool:
+def _is_whole_row(line: str, starts: str = "") -> bool:
     try:
-        _decode(line)
+        value, _ = _decode(line)
     except (ValueError, RecursionError):
         return False
-    return True
+    return line.startswith(starts) and (isinstance(value, dict) or _is_row(value))
 
 
 def _read_lines(path: Path) -> Iterator[Record]:
@@ -150,10 +150,8 @@ class _Scanner:
                 return self._window[self._position : self._position + 1]
 
     def is_at_conversation(self) -> bool:
-        if not _LIST_OF_MESSAGES.match(self._window, self._position):
-            return False
-        first_item, _ = self._peek(offset=self._window.index("{", self._position) - self._position)
-        return is_message(first_item)
+        opening = _LIST_OF_OBJECTS.match(self._window, self._position)
+        return opening is not None and is_message(self._peek(offset=len(opening[0]))[0])
 
     def read_value(self) -> Any:
         value, end = self._peek(offset=0)

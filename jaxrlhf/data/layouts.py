@@ -11,9 +11,9 @@ from jaxrlhf.data.skipping import BadRow
 # Where a row has several keys of one kind, the first of them here counts.
 _CONVERSATION_KEYS = ("messages", "conversations", "conversation")
 _PROMPT_KEYS = ("prompt", "question", "instruction")
-_REPLY_KEYS = ("completion", "response", "output", "answer")
+_REPLY_KEYS = ("completion", "response", "output")
 _PAIR_KEYS = ("chosen", "rejected")
-LAYOUT_KEYS = (*_CONVERSATION_KEYS, *_PROMPT_KEYS, *_REPLY_KEYS, *_PAIR_KEYS, "text", "input", "system")
+LAYOUT_KEYS = (*_CONVERSATION_KEYS, *_PROMPT_KEYS, *_REPLY_KEYS, *_PAIR_KEYS, "answer", "text", "input", "system")
 
 
 @dataclass(frozen=True)
@@ -60,21 +60,26 @@ class _Fields:
         self._used.add(key)
         return self._values.get(key)
 
+    def trim_replies(self) -> None:
+        for key in (*_REPLY_KEYS, *_PAIR_KEYS):
+            if isinstance(reply := self._values.get(key), str):
+                self._values[key] = reply.removeprefix(" ")
+
     def others(self) -> dict[str, Any]:
         return {str(key).strip(): value for key, value in self._record.items() if normal_key(key) not in self._used}
 
 
-def parse_row(record: Any) -> Row:
-    """Raises `BadRow` if the record has no known layout."""
+def parse_row(record: Any, *, chat: bool = True) -> Row:
+    """Raises `BadRow` if the record has no known layout. Without `chat`, a transcript stays the string that it is."""
     if isinstance(record, list | tuple):
         record = {"messages": record}
     if not isinstance(record, Mapping):
         raise BadRow("not an object or a list of messages", f"it is {record!r:.60}")
     fields = _Fields(record)
     if all(key in fields for key in _PAIR_KEYS) and fields.first_filled(*_PAIR_KEYS):
-        row = _parse_pair(fields)
+        row = _parse_pair(fields, chat)
     elif fields.first_filled(*_CONVERSATION_KEYS, *_PROMPT_KEYS):
-        row = _parse_single(fields)
+        row = _parse_single(fields, chat)
     elif fields.first_filled("text"):
         row = Row("text", [turn("user", as_text(fields.take("text"), "text"))], [])
     elif any(normal_key(key) in (*_CONVERSATION_KEYS, *_PROMPT_KEYS, "text") for key in record):
@@ -98,7 +103,7 @@ def with_system(turns: list[Message], system: str | None) -> list[Message]:
     return turns if system is None or has_own else [turn("system", system), *turns]
 
 
-def _parse_prompt(fields: _Fields) -> tuple[Literal["strings", "messages"], list[Message]]:
+def _parse_prompt(fields: _Fields, chat: bool) -> tuple[Literal["strings", "messages"], list[Message]]:
     key = fields.first_filled(*_CONVERSATION_KEYS, *_PROMPT_KEYS)
     if key is None:
         return "messages", []
@@ -106,7 +111,8 @@ def _parse_prompt(fields: _Fields) -> tuple[Literal["strings", "messages"], list
     if key in _CONVERSATION_KEYS or isinstance(value, list | tuple | Mapping):
         return "messages", parse_messages(value, key)
     text = as_text(value, key)
-    if is_transcript(text) and text.rstrip().endswith("\nAssistant:"):
+    if chat and is_transcript(text) and text.rstrip().endswith("\nAssistant:"):
+        fields.trim_replies()  # The space after "Assistant:" belongs to the transcript.
         return "messages", parse_transcript(text)[:-1]
     if key == "instruction":
         context = fields.take("input")
@@ -120,24 +126,25 @@ def _parse_reply(value: Any, key: str) -> list[Message]:
     return [turn("assistant", as_text(value, key))]
 
 
-def _parse_single(fields: _Fields) -> Row:
-    form, turns = _parse_prompt(fields)
+def _parse_single(fields: _Fields, chat: bool) -> Row:
+    form, turns = _parse_prompt(fields, chat)
     end = len(turns)
     while end and turns[end - 1]["role"] == "assistant":
         end -= 1
     if end < len(turns):
         return Row(form, turns[:end], [turns[end:]])
-    key = fields.first_filled(*_REPLY_KEYS)
+    # An empty completion is still the reply: the `answer` beside it is what it should have been.
+    key = fields.first_filled(*_REPLY_KEYS) or next((key for key in (*_REPLY_KEYS, "answer") if key in fields), None)
     try:
         return Row(form, turns, [_parse_reply(fields.get(key), key)] if key else [])
     except BadRow:  # Such as a list of accepted answers. The row still serves as a prompt.
         return Row(form, turns, [])
 
 
-def _parse_pair(fields: _Fields) -> Row:
-    form, prompt = _parse_prompt(fields)
+def _parse_pair(fields: _Fields, chat: bool) -> Row:
+    form, prompt = _parse_prompt(fields, chat)
     values = [fields.take(key) for key in _PAIR_KEYS]
-    if all(isinstance(value, str) and is_transcript(value) for value in values):
+    if chat and all(isinstance(value, str) and is_transcript(value) for value in values):
         sides = [parse_transcript(as_text(value, key)) for value, key in zip(values, _PAIR_KEYS, strict=True)]
     else:
         sides = [_parse_reply(value, key) for value, key in zip(values, _PAIR_KEYS, strict=True)]
@@ -163,9 +170,11 @@ def _parse_pair(fields: _Fields) -> Row:
 
 
 def _split_texts(chosen: str, rejected: str) -> Row:
-    """Two raw texts, whose prompt is the whole words that both begin with."""
+    """Two raw texts, whose prompt is the whole words that both begin with, or a transcript's whole turns."""
     shared = chosen[: shared_length(chosen, rejected)]
     prompt = shared[: max(shared.rfind(" "), shared.rfind("\n"), 0)]
+    if is_transcript(shared):
+        prompt = "".join(shared.rpartition("\nAssistant:")[:2])
     replies = [[turn("assistant", text[len(prompt) :])] for text in (chosen, rejected)]
     return Row("text", [turn("user", prompt)], replies)
 

@@ -89,8 +89,8 @@ def _encode_in_two(tokenizer: Tokenizer, prompt: str, rest: str) -> tuple[list[i
     """The ids and spans of prompt + rest, and how many are the prompt's. The prompt has the ids that it has alone."""
     prompt_ids, prompt_spans = tokenizer.encode_with_spans(prompt)
     # If a token would straddle the border, the rest is encoded by itself, as a model would have to sample it.
-    # A line break before it keeps SentencePiece from adding the space that it starts a text with.
-    for context in (prompt, "\n", ""):
+    # A stand-in before it keeps SentencePiece from adding the space that it starts a text with.
+    for context in (prompt, "\n", PLACEHOLDER, ""):
         context_ids = prompt_ids if context is prompt else tokenizer.encode(context)
         ids, spans = tokenizer.encode_with_spans(context + rest)
         if ids[: len(context_ids)] == context_ids:

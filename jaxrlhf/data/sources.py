@@ -45,7 +45,9 @@ class Reader:
     def rows(self) -> Iterator[tuple[str, Row | Skipped]]:
         for location, record in self._records():
             try:
-                yield location, record if isinstance(record, Skipped) else parse_row(self._mapped(record))
+                if isinstance(record, Skipped):
+                    raise record
+                yield location, parse_row(self._mapped(record), chat=self._source.chat)
             except Skipped as why:
                 yield location, why
 

@@ -3,6 +3,7 @@
 import bz2
 import codecs
 import contextlib
+import functools
 import gzip
 import io
 import lzma
@@ -74,9 +75,14 @@ def _detect_encoding(path: Path, sample: bytes) -> str:
     # Other legacy encodings have long runs of high bytes. They cannot be told apart, so their rows are refused.
     has_no_utf8 = sample.decode(errors="ignore").isascii()
     if not sample.isascii() and has_no_utf8 and not re.search(rb"[\x80-\xff]{4}", sample):
-        logger.warning(f"{path} is not UTF-8, and is read as Windows-1252. If that is wrong, save it as UTF-8.")
+        _warn_of_guess(path)
         return "cp1252"
     return "utf-8"
+
+
+@functools.cache  # Once, though a file is opened several times.
+def _warn_of_guess(path: Path) -> None:
+    logger.warning(f"{path} is not UTF-8, and is read as Windows-1252. If that is wrong, save it as UTF-8.")
 
 
 def read_lines(path: Path) -> Iterator[tuple[int, str]]:
