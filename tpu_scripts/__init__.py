@@ -1,0 +1,1 @@
+"""Runs jaxrlhf on a Cloud TPU slice. Needs only the standard library and gcloud."""
