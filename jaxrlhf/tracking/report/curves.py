@@ -1,0 +1,109 @@
+"""Which charts the report has, and the points in each. It draws nothing."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxrlhf.tracking.report.history import History
+
+MOST_POINTS = 100
+MOST_EVALUATIONS = 30
+_NOT_REWARD_NAMES = ("mean", "std", "unscored", "truncated")
+
+
+class Metric(NamedTuple):
+    title: str
+    unit: str
+    training: str
+    held_out: str | None = None  # Its name under `initial/` and `eval/`.
+
+
+REWARD = Metric("Reward", "before clipping and KL", "reward/mean", "reward")
+KL = Metric("KL from the reference", "nats a reply", "kl/mean", "kl")
+LENGTH = Metric("Reply length", "tokens", "completion/length", "length")
+LOSS = Metric("Loss", "", "loss", "loss")
+ACCURACY = Metric("Accuracy", "share of pairs ranked right", "accuracy", "accuracy")
+_DETAILS = (
+    Metric("Reward of chosen replies", "", "chosen_reward", "chosen_reward"),
+    Metric("Reward of rejected replies", "", "rejected_reward", "rejected_reward"),
+    Metric("Gradient norm", "before clipping", "grad_norm"),
+    Metric("Actor loss", "", "actor/loss"),
+    Metric("Critic loss", "", "critic/loss"),
+    Metric("Pretraining loss", "nats a token", "pretrain/loss"),
+    Metric("Entropy", "nats a token", "actor/entropy"),
+    Metric("Explained variance", "of returns, by the critic", "critic/explained_variance"),
+    Metric("Finished replies", "share not cut off", "completion/finished"),
+    Metric("Groups without signal", "share", "groups/no_signal"),
+)
+
+
+class Curve(NamedTuple):
+    """One run's part of a chart."""
+
+    training: np.ndarray  # [points, 4]: x, y, and the lowest and highest y that the point stands for. NaN is a gap.
+    held_out: np.ndarray  # [evaluations, 4]: x, y and their standard errors.
+
+    @property
+    def is_empty(self) -> bool:
+        return bool(np.isnan(self.training[:, 1]).all()) and not len(self.held_out)
+
+
+class Chart(NamedTuple):
+    title: str
+    unit: str
+    curves: list[Curve]  # One for each run, in order.
+    by_step: bool = True
+
+
+def charts_of(histories: Sequence[History]) -> list[Chart]:
+    """The charts for which some run has data."""
+
+    def by_step(metric: Metric) -> Chart:
+        return Chart(metric.title, metric.unit, [_by_step(history, metric) for history in histories])
+
+    against_kl = Chart("Reward against KL", "both from the same step", list(map(_against_kl, histories)), False)
+    others = (LENGTH, LOSS, ACCURACY, *_reward_parts(histories), *_DETAILS)
+    charts = [by_step(REWARD), by_step(KL), against_kl, *map(by_step, others)]
+    return [chart for chart in charts if not all(curve.is_empty for curve in chart.curves)]
+
+
+def _reward_parts(histories: Sequence[History]) -> list[Metric]:
+    """A lone reward would only repeat the total's chart."""
+    names = [
+        [name for name in history.names_under("reward/") if name not in _NOT_REWARD_NAMES] for history in histories
+    ]
+    shown = dict.fromkeys(name for own in names if len(own) > 1 for name in own)
+    return [Metric(f"Reward: {name}", "before its weight", f"reward/{name}", f"reward/{name}") for name in shown]
+
+
+def _by_step(history: History, metric: Metric) -> Curve:
+    steps, values, errors = (history.held_out(metric.held_out) if metric.held_out else np.empty((0, 3))).T
+    held_out = np.column_stack([steps, values, np.full_like(steps, np.nan), errors])
+    return Curve(_averaged(history.steps, history.column(metric.training)), _thinned(held_out))
+
+
+def _against_kl(history: History) -> Curve:
+    kl, reward = history.held_out("kl"), history.held_out("reward")
+    kl, reward = kl[np.isin(kl[:, 0], reward[:, 0])], reward[np.isin(reward[:, 0], kl[:, 0])]
+    held_out = np.column_stack([kl[:, 1], reward[:, 1], kl[:, 2], reward[:, 2]])
+    training = _averaged(history.column(KL.training), history.column(REWARD.training))
+    return Curve(training, _thinned(held_out))
+
+
+def _averaged(x: np.ndarray, y: np.ndarray) -> np.ndarray:
+    """Means over stretches of steps, each with its range, so that a spike of a single step still shows."""
+    if not len(x):
+        return np.empty((0, 4))
+    starts = np.linspace(0, len(x), min(MOST_POINTS, len(x)), endpoint=False).astype(int)
+    known = np.isfinite(x) & np.isfinite(y)
+    counts = np.add.reduceat(known.astype(float), starts)
+    counts[counts == 0] = np.nan
+    means = [np.add.reduceat(np.where(known, values, 0), starts) / counts for values in (x, y)]
+    y = np.where(known, y, np.nan)
+    return np.column_stack([*means, np.fmin.reduceat(y, starts), np.fmax.reduceat(y, starts)])
+
+
+def _thinned(rows: np.ndarray) -> np.ndarray:
+    """Evaluations are picked, never averaged, so that each keeps its standard error. The first and last stay."""
+    return rows[np.linspace(0, len(rows) - 1, min(MOST_EVALUATIONS, len(rows))).round().astype(int)]

@@ -1,0 +1,98 @@
+"""Gathers what the report shows of each run, and fills in the template."""
+
+import dataclasses
+import datetime
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jinja2
+
+from jaxrlhf.errors import UserError
+from jaxrlhf.log import printable
+from jaxrlhf.runtime.run_folder import RunFolder
+from jaxrlhf.tracking.comparison import Line, before_and_after, prompt_text
+from jaxrlhf.tracking.report import curves, drawing, settings, summary
+from jaxrlhf.tracking.report.history import History, read_history
+
+_PAIRS_SHOWN = 6
+_PAIRS_SHOWN_IN_A_COMPARISON = 3
+
+
+@dataclasses.dataclass(frozen=True)
+class _Run:
+    name: str
+    config: dict[str, Any]
+    versions: dict[str, str | None]
+    history: History
+    replies: list[tuple[Line, Line]]
+
+
+def render_report(runs: Sequence[RunFolder]) -> str:
+    """One self-contained page. Any thread may call this, also while the runs are being written."""
+    count = _PAIRS_SHOWN if len(runs) == 1 else _PAIRS_SHOWN_IN_A_COMPARISON
+    shown = [_read(run, name, count) for run, name in zip(runs, _names(runs), strict=True)]
+    rows = settings.settings_table([run.config for run in shown])
+    page = _environment.get_template("page.html.jinja").render(
+        runs=shown,
+        charts=curves.charts_of([run.history for run in shown]),
+        settings=rows,
+        differing=settings.differing(rows),
+        written=datetime.datetime.now(datetime.UTC),
+    )
+    # Control characters and lone surrogates become visible escapes, and the page is always valid UTF-8.
+    return printable(page).encode(errors="backslashreplace").decode()
+
+
+def _names(runs: Sequence[RunFolder]) -> list[str]:
+    """As much of the end of each path as it takes to tell the runs apart."""
+    paths = [str(run.path).split("/") for run in runs]
+    for length in range(1, max(map(len, paths)) + 1):
+        names = ["/".join(parts[-length:]) for parts in paths]
+        if len(set(names)) == len(names):
+            return names
+    raise UserError("The same run is named twice. Give each --run once.")
+
+
+def _read(run: RunFolder, name: str, pairs: int) -> _Run:
+    try:
+        record, history = run.require_record(), read_history(run)
+        # Evaluations answer the same prompts each time, so the latest of them says more than the latest step.
+        evaluated = history.held_out("reward")[:, 0].max(initial=0)
+        replies = before_and_after(run, int(evaluated) or history.last_step, pairs)
+        return _Run(name, dict(record["config"]), record.get("versions", {}), history, replies)
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise UserError(f"Cannot read the run in {run.path}: {type(error).__name__}: {error}") from error
+
+
+def _number(value: float | None, digits: int = 3) -> str:
+    if value is None or math.isnan(value):
+        return "none"
+    return f"{value:,.0f}" if not value or 10 ** (digits - 1) <= abs(value) < 1e7 else f"{value:#.{digits}g}"
+
+
+def _duration(seconds: float) -> str:
+    size, unit = (3600, "h") if seconds >= 5400 else (60, "min") if seconds >= 90 else (1, "s")
+    return f"{_number(seconds / size)} {unit}"
+
+
+_environment = jinja2.Environment(
+    loader=jinja2.PackageLoader(__package__, "."),
+    autoescape=True,
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+_environment.tests["nan"] = math.isnan
+_environment.filters.update(
+    number=_number,
+    whole="{:,}".format,
+    duration=_duration,
+    prompt_text=prompt_text,
+    headline=summary.headline,
+    time_by_phase=summary.time_by_phase,
+    svg=drawing.to_svg,
+)
+_environment.globals.update(
+    run_color=drawing.run_color, held_out_color=drawing.held_out_color, most_points=curves.MOST_POINTS
+)

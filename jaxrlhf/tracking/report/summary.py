@@ -1,0 +1,55 @@
+"""A run in a few figures: how its main metrics have moved, and where its time went."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxrlhf.tracking.report.curves import ACCURACY, KL, LENGTH, LOSS, REWARD, Metric
+from jaxrlhf.tracking.report.history import History
+
+_MOST_STEPS_AVERAGED = 20
+
+
+class Estimate(NamedTuple):
+    value: float
+    error: float = np.nan
+
+
+class Change(NamedTuple):
+    title: str
+    before: Estimate | None
+    after: Estimate
+    basis: str
+
+
+class Phase(NamedTuple):
+    name: str
+    seconds: float
+    share: float
+
+
+def headline(history: History) -> list[Change]:
+    changes = (_change(history, metric) for metric in (REWARD, KL, LENGTH, LOSS, ACCURACY))
+    return [change for change in changes if change]
+
+
+def _change(history: History, metric: Metric) -> Change | None:
+    """On held-out data once there are two evaluations to compare, and until then on the training batches."""
+    if metric.held_out and len(rows := history.held_out(metric.held_out)) > 1:
+        basis = f"held out, step {rows[0, 0]:,.0f} → {rows[-1, 0]:,.0f}"
+        return Change(metric.title, Estimate(*rows[0, 1:]), Estimate(*rows[-1, 1:]), basis)
+    values = history.column(metric.training)
+    values = values[~np.isnan(values)]
+    if len(values) < 2:
+        return Change(metric.title, None, Estimate(values[0]), "training, one step") if len(values) else None
+    count = int(np.clip(len(values) // 10, 1, _MOST_STEPS_AVERAGED))
+    basis = "training, first → last " + (f"{count} steps" if count > 1 else "step")
+    return Change(metric.title, Estimate(values[:count].mean()), Estimate(values[-count:].mean()), basis)
+
+
+def time_by_phase(history: History) -> list[Phase]:
+    seconds = {name: float(np.nansum(history.column(f"time/{name}"))) for name in history.names_under("time/")}
+    in_steps, evaluating = seconds.pop("step", 0.0), seconds.pop("eval", 0.0)  # Evaluation is not part of a step.
+    seconds |= {"other": in_steps - sum(seconds.values()), "evaluation": evaluating}
+    seconds = {name: spent for name, spent in seconds.items() if spent > 0}
+    return [Phase(name, spent, spent / sum(seconds.values())) for name, spent in seconds.items()]

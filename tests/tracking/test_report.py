@@ -1,0 +1,272 @@
+import html
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from xml.etree import ElementTree
+
+import matplotlib
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+from jaxrlhf import cli, config, report
+from jaxrlhf.runtime.record import make_record
+from jaxrlhf.runtime.run_folder import RunFolder
+from jaxrlhf.tracking.report import curves, drawing, render_report, summary
+from jaxrlhf.tracking.report.history import read_history
+from jaxrlhf.tracking.warnings import Watch
+
+HOSTILE = '"></title></svg><img src=x.png onerror=alert(1)><script>alert(1)</script>{{ 7*7 }} $\\frac{$'
+HOSTILE_NAME = "<img src=x.png>$\\frac{$"
+
+
+def make_run(path, lines=(), *, model="some/model", **settings):
+    stage = config.PPO(
+        run_dir=str(path),
+        steps=50,
+        actor=config.Model(model),
+        data=[config.Source("prompts.jsonl")],
+        rewards=[config.RewardModel("some/judge")],
+        **settings,
+    )
+    run = RunFolder(str(path))
+    run.write_record(make_record(stage, {}))
+    add_steps(run, lines)
+    return run
+
+
+def add_steps(run, lines, start=1):
+    with (run.path / "metrics.jsonl").open("a") as file:
+        file.writelines(json.dumps({"step": step, **line}) + "\n" for step, line in enumerate(lines, start))
+
+
+def sample(prompt, completion, reward, **rewards):
+    return {"prompt": prompt, "completion": completion, "reward": reward, "rewards": rewards, "finished": True}
+
+
+def command(*arguments):
+    return cli.run_command(report.main, list(map(str, arguments)))
+
+
+def text_of(markup):
+    return " ".join(html.unescape(re.sub(r"<[^>]*>", " ", markup)).split())
+
+
+def section(page, name):
+    return text_of(re.search(rf'<(\w+) id="{name}".*?</\1>', page, re.DOTALL)[0])
+
+
+def chart_titles(page):
+    return [html.unescape(title) for title in re.findall(r"<figcaption><b>(.*?)</b>", page)]
+
+
+def drawn(title, *runs):
+    charts = curves.charts_of([read_history(run) for run in runs])
+    return drawing.draw(next(chart for chart in charts if chart.title == title)).axes[0]
+
+
+@pytest.fixture(scope="module")
+def hostile_page(tmp_path_factory):
+    root = tmp_path_factory.mktemp("hostile")
+    line = {f"reward/{HOSTILE}": 1, "reward/plain": None, f"time/{HOSTILE}": 1, "time/step": 2, "skipped_updates": 1}
+    run = make_run(root / HOSTILE_NAME, [line] * 2, model=f"model {HOSTILE}")
+    prompt = [{"role": "user", "content": f"prompt {HOSTILE}"}]
+    run.write_samples("rollouts", 1, [sample(prompt, f"early {HOSTILE}", None, **{HOSTILE: None, "plain": 1})])
+    run.write_samples("rollouts", 2, [sample(prompt, "late \x1b[2J \ud800 日本語", 1)])
+    return render_report([run, make_run(root / "other")])
+
+
+def assert_is_inert(page):
+    for source in ("model", "prompt", "early", "Reward:"):
+        assert f"{source} {HOSTILE}" in text_of(page)
+    assert f"{HOSTILE_NAME} PPO" in text_of(page)
+    assert "late \\x1b[2J \\ud800 日本語" in text_of(page)
+    assert not re.search(r"<(script|img|image|link|iframe|object|embed|base|a)\b", page)
+
+
+def test_hostile_text_stays_text(hostile_page):
+    assert_is_inert(hostile_page)
+
+
+def test_the_page_refers_only_to_itself(hostile_page):
+    targets = re.findall(r"""(?:(?:href|src)=["']|url\(|@import)(.)""", hostile_page)
+    assert set(targets) == {"#"}
+    assert "default-src 'none'" in hostile_page
+
+
+@pytest.mark.skipif(not shutil.which("chromium") and "CI" not in os.environ, reason="needs chromium on PATH")
+def test_a_browser_shows_the_charts_and_keeps_text_as_text(hostile_page, tmp_path):
+    # The page may run no script, so another page frames it and asks the browser what it has laid out.
+    (tmp_path / "report.html").write_text(hostile_page, encoding="utf-8")
+    (tmp_path / "probe.html").write_text("""<iframe src="report.html" width="1200" onload="
+        const page = this.contentDocument;
+        document.body.textContent = JSON.stringify({
+            markup: page.documentElement.outerHTML,
+            widths: [...page.querySelectorAll('figure svg')].map(chart => chart.getBoundingClientRect().width),
+            lefts: [...page.querySelectorAll('.reply')].map(reply => reply.offsetLeft),
+            overflows: page.documentElement.scrollWidth > page.documentElement.clientWidth,
+        })"></iframe>""")
+    flags = ["--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"]
+    flags += ["--disable-component-update", "--disable-sync", f"--user-data-dir={tmp_path / 'profile'}"]
+    flags += ["--no-sandbox"] if hasattr(os, "geteuid") and os.geteuid() == 0 else []  # Root cannot use the sandbox.
+    flags += ["--allow-file-access-from-files", "--dump-dom", (tmp_path / "probe.html").as_uri()]
+    result = subprocess.run(["chromium", *flags], capture_output=True, encoding="utf-8", timeout=90, check=True)
+    seen = json.loads(text_of(result.stdout))
+    assert_is_inert(re.sub(r'aria-label="[^"]*"', "", seen["markup"]))  # Older browsers write < in attributes as it is.
+    assert [width > 300 for width in seen["widths"]] == [True]
+    assert seen["lefts"][1] > seen["lefts"][0] + 400
+    assert not seen["overflows"]
+
+
+def test_charts_show_training_gaps_and_evaluations_with_their_errors(tmp_path):
+    def held_out(prefix, reward, error, kl):
+        return {f"{prefix}/reward": reward, f"{prefix}/reward_stderr": error, f"{prefix}/kl": kl}
+
+    lines = [
+        {"reward/mean": 1, "kl/mean": 0, **held_out("initial", 0.5, 0.25, 0)},
+        {"reward/mean": None, "kl/mean": 2, **held_out("eval", None, None, 3)},
+        {"reward/mean": 3, "kl/mean": 5},
+        {"reward/mean": 4, "kl/mean": 7, **held_out("eval", 6, 0.5, 9)},
+    ]
+    run = make_run(tmp_path, lines)
+    axes = drawn("Reward", run)
+    training, evaluations = axes.lines
+    assert_allclose(training.get_xydata(), [[1, 1], [np.nan, np.nan], [3, 3], [4, 4]])
+    assert training.get_markevery() == [True, False, False, False]
+    assert_allclose(evaluations.get_xydata(), [[0, 0.5], [4, 6]])
+    assert_allclose(axes.collections[0].get_segments(), [[[0, 0.25], [0, 0.75]], [[4, 5.5], [4, 6.5]]])
+    training, evaluations = drawn("Reward against KL", run).lines
+    assert_allclose(training.get_xydata(), [[0, 1], [np.nan, np.nan], [5, 3], [7, 4]])
+    assert_allclose(evaluations.get_xydata(), [[0, 0.5], [9, 6]])
+    assert "Reward 0.500 ± 0.25 → 6.00 ± 0.50 held out, step 0 → 4" in section(render_report([run]), "summary")
+
+
+@pytest.mark.parametrize(
+    ("metrics", "titles"),
+    [
+        (
+            ["reward/mean", "reward/std", "reward/model", "kl/mean", "actor/loss", "critic/loss"],
+            ["Reward", "KL from the reference", "Reward against KL", "Actor loss", "Critic loss"],
+        ),
+        (["reward/a", "reward/b", "completion/length"], ["Reply length", "Reward: a", "Reward: b"]),
+        (["loss", "initial/loss"], ["Loss"]),
+        (["eval/accuracy", "chosen_reward"], ["Accuracy", "Reward of chosen replies"]),
+    ],
+)
+def test_only_metrics_with_data_get_a_chart(tmp_path, metrics, titles):
+    page = render_report([make_run(tmp_path, [dict.fromkeys(metrics, 1) | {"pretrain/loss": None}])])
+    assert chart_titles(page) == titles
+    assert len([ElementTree.fromstring(svg) for svg in re.findall("<svg.*?</svg>", page, re.DOTALL)]) == len(titles)
+
+
+def test_a_run_without_a_step_shows_its_settings(tmp_path):
+    run = make_run(tmp_path)
+    (run.path / "metrics.jsonl").unlink()
+    page = render_report([run])
+    assert "no step has finished yet" in section(page, "summary")
+    assert "data[0].path prompts.jsonl" in section(page, "settings")
+    assert re.findall("<h2>(.*)</h2>", page) == ["Settings"]
+
+
+def test_a_long_run_is_averaged_but_keeps_its_spike_and_last_evaluation(tmp_path):
+    lines = [{"loss": 101 if step == 1234 else 1, "eval/loss": step} for step in range(1, 4001)]
+    [curve] = curves.charts_of([read_history(make_run(tmp_path, lines))])[0].curves
+    assert len(curve.training) == curves.MOST_POINTS
+    assert_allclose(curve.training[curve.training[:, 1] != 1], [[1220.5, 3.5, 1, 101]])
+    assert len(curve.held_out) == curves.MOST_EVALUATIONS
+    assert_allclose(curve.held_out[[0, -1], :2], [[1, 1], [4000, 4000]])
+
+
+def test_each_line_is_read_once_unless_the_run_was_rewound(tmp_path, monkeypatch):
+    seen, add = [], Watch.add
+    monkeypatch.setattr(Watch, "add", lambda watch, line: seen.append(line["step"]) or add(watch, line))
+    run = make_run(tmp_path, [{"loss": 1}, {"loss": 2, "skipped_updates": 1}])
+    for part, losses in (('{"step": 3, "lo', [1, 2]), ('ss": 3}\n', [1, 2, 3])):
+        with (run.path / "metrics.jsonl").open("a") as file:
+            file.write(part)
+        assert read_history(run).column("loss").tolist() == losses
+    assert seen == [1, 2, 3]
+    assert [step for step, _ in read_history(run).warnings] == [2]
+    run.rewind(1)
+    add_steps(run, [{"loss": loss} for loss in (5, 6, 7, 8)], start=2)
+    assert read_history(run).column("loss").tolist() == [1, 5, 6, 7, 8]
+    assert read_history(run).warnings == ()
+
+
+def test_warnings_stand_with_the_step_they_came_at(tmp_path):
+    lines = [{"completion/finished": 0.0, "skipped_updates": int(step > 6)} for step in range(1, 9)]
+    shown = section(render_report([make_run(tmp_path, lines)]), "warnings")
+    assert re.findall(r"Step (\d+)\. (\w+ \w+)", shown) == [("5", "Most replies"), ("7", "A gradient")]
+
+
+def test_time_adds_up_with_evaluation_outside_the_steps(tmp_path):
+    step = {"time/step": 4, "time/generate": 3}
+    history = read_history(make_run(tmp_path, [step, step | {"time/eval": 2}]))
+    assert summary.time_by_phase(history) == [("generate", 6, 0.6), ("other", 2, 0.2), ("evaluation", 2, 0.2)]
+
+
+def test_replies_come_from_the_latest_evaluation_while_the_run_goes_on(tmp_path):
+    run = make_run(tmp_path, [{"initial/reward": 0}, {"eval/reward": 1}, {}])
+    run.write_samples("evaluations", 0, [sample("The film", "was dull", 0.125)])
+    run.write_samples("evaluations", 2, [sample("The film", "was fine", 0.75)])
+    shown = section(render_report([run]), "replies")
+    assert shown.endswith("The film Early reward 0.125 was dull Late reward 0.750 was fine")
+
+
+def test_a_comparison_draws_each_run_and_lists_only_the_settings_that_differ(tmp_path, monkeypatch):
+    first = make_run(tmp_path / "a" / "ppo", [{"reward/mean": 1}], kl=config.KL(coef=0.1))
+    second = make_run(tmp_path / "b" / "ppo", [{"reward/mean": 2}, {"reward/mean": 3}], kl=config.KL(coef=0.5))
+    monkeypatch.chdir(tmp_path)
+    assert command("--run", first.path, "--run", second.path) == 0
+    page = (tmp_path / "report.html").read_text(encoding="utf-8")
+    assert section(page, "differing") == "Setting a/ppo b/ppo kl.coef 0.1 0.5"
+    lines = drawn("Reward", first, second).lines
+    assert [line.get_ydata().tolist() for line in lines] == [[1], [2, 3]]
+    assert lines[0].get_color() != lines[1].get_color()
+    for line, name in zip(lines, ("a/ppo", "b/ppo"), strict=True):
+        assert f'background: {line.get_color()}"></i><bdi>{name}<' in page
+
+
+def test_threads_get_the_same_page_and_leave_matplotlib_as_it_was(tmp_path):
+    run, before = make_run(tmp_path, [{"loss": 1}, {"loss": 2}]), repr(matplotlib.rcParams)
+    with ThreadPoolExecutor(4) as pool:
+        pages = list(pool.map(render_report, [[run]] * 4))
+    assert len({tuple(re.findall(r' d="([^"]*)"', page)) for page in pages}) == 1
+    assert repr(matplotlib.rcParams) == before
+
+
+def test_the_command_writes_into_the_run_folder_without_jax_or_pyplot(tmp_path):
+    make_run(tmp_path, [{"loss": 1}])
+    arguments = [sys.executable, "-X", "importtime", "-m", "jaxrlhf.report", "--run", tmp_path]
+    result = subprocess.run(arguments, capture_output=True, text=True, check=True)
+    imported = {line.split("|")[-1].strip() for line in result.stderr.splitlines()}
+    assert imported & {"jax", "matplotlib.pyplot", "matplotlib.figure"} == {"matplotlib.figure"}
+    assert str(tmp_path / "report.html") in result.stdout
+    assert chart_titles((tmp_path / "report.html").read_text(encoding="utf-8")) == ["Loss"]
+
+
+@pytest.mark.parametrize(
+    ("file", "text", "arguments", "message"),
+    [
+        (None, None, ["--run", "missing"], "is not a run folder"),
+        (None, None, ["--run", "run"], "named twice"),
+        (None, None, ["--out", "run"], "Cannot write"),
+        ("config.json", "{", [], "not the config.json"),
+        ("metrics.jsonl", "not JSON\n", [], "Cannot read the run"),
+        ("metrics.jsonl", '{"loss": 1}\n', [], "Cannot read the run"),
+        ("metrics.jsonl", '{"step": 1, "loss": "low"}\n', [], "Cannot read the run"),
+        ("rollouts/step_000001.jsonl", "[]\n", [], "Cannot read the run"),
+    ],
+)
+def test_bad_input_exits_with_2(tmp_path, monkeypatch, capsys, file, text, arguments, message):
+    monkeypatch.chdir(tmp_path)
+    run = make_run(tmp_path / "run")
+    if file:
+        run.write(run.path / file, text)
+    assert command("--run", "run", *arguments) == 2
+    assert message in capsys.readouterr().err
+    assert not list(tmp_path.rglob("*.html"))
