@@ -9,11 +9,19 @@ os.environ.update(
     DO_NOT_TRACK="1",
     TOKENIZERS_PARALLELISM="false",
     OMP_NUM_THREADS="1",
+    HF_HUB_DISABLE_PROGRESS_BARS="1",
+    JAX_DISABLE_MOST_OPTIMIZATIONS="1",  # Tiny models spend their time compiling, not computing.
 )
 
 import logging
 
 import pytest
+
+
+def pytest_configure(config):
+    # Many tests compile the same programs, so all workers and subprocesses share one cache.
+    os.environ["JAX_COMPILATION_CACHE_DIR"] = str(config.cache.mkdir("programs"))
+    os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -32,3 +40,25 @@ def log_lines():
     logger.addHandler(handler)
     yield lines
     logger.removeHandler(handler)
+
+
+@pytest.fixture(scope="session")
+def zoo(tmp_path_factory):
+    from tests.tiny import Zoo
+
+    return Zoo(tmp_path_factory.mktemp("zoo"))
+
+
+@pytest.fixture
+def few_devices(monkeypatch):
+    """Meshes take only as many of the eight virtual devices as they name, and by default one."""
+    import jax
+
+    from jaxrlhf.runtime import mesh
+
+    make_mesh = mesh.make_mesh
+
+    def on_first_devices(sizes, devices=None):
+        return make_mesh(sizes, devices or jax.devices()[: sizes.data * (sizes.fsdp or 1) * sizes.tensor])
+
+    monkeypatch.setattr(mesh, "make_mesh", on_first_devices)

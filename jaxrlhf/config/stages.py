@@ -29,7 +29,7 @@ class Stage(_Located):
     seed: Seed = 0
     """Decides data order, samples and new weights."""
     microbatch_tokens: Count | None = None
-    """Tokens in one pass of each data-parallel shard. Changes memory and speed only. None: 512 on CPU, else 4096."""
+    """Tokens in one pass of each data-parallel shard. Changes memory and speed only. None: 768 on CPU, else 4096."""
     mesh: Mesh = Mesh()
     """How devices share the work."""
     checkpoint: Checkpoint = Checkpoint()

@@ -11,6 +11,7 @@ from jaxrlhf.data.masks import make_tokens, mask_completion, mask_conversation, 
 from jaxrlhf.data.messages import turn
 from jaxrlhf.data.skipping import BadRow, Skipped
 from jaxrlhf.data.tokenizer import Tokenizer
+from jaxrlhf.errors import UserError
 from jaxrlhf.log import logger
 
 
@@ -24,6 +25,8 @@ def ensure_template(tokenizer: Tokenizer) -> None:
 def to_prompt(row: Row, source: Source, tokenizer: Tokenizer) -> Prompt:
     """The row without its replies."""
     _require_prompt(row)
+    if source.reward_prompt and _is_raw(row, source):
+        raise UserError("reward_prompt is a system turn, and raw text has no turns. Use `prompt` rows with chat=True.")
     turns = _actor_turns(row, source)
     if _is_chat(row, source, tokenizer):
         ids = tokenizer.encode(tokenizer.render(turns, for_reply=True))

@@ -61,16 +61,26 @@ class BatchShape:
 
     @classmethod
     def fitting(
-        cls, shards: int, tokens: int, longest: int, *, reuse: float = 1, longest_group: int = 0, multiple: int = 8
+        cls,
+        shards: int,
+        tokens: int,
+        longest: int,
+        *,
+        typical: float | None = None,
+        reuse: float = 1,
+        longest_group: int = 0,
+        multiple: int = 8,
     ) -> "BatchShape":
         """About `tokens` a shard, and at least the longest sequence, or the longest group that must stay together.
 
-        `reuse` is how many sequences a token is expected to stand in. It sizes the attention rows, and a wrong guess
-        costs only speed.
+        The `typical` length of a sequence, and the number of sequences that `reuse` a token on average, size the
+        attention rows. A wrong guess costs only speed.
         """
         tokens = _round_up(max(tokens, longest, longest_group), multiple)
         row_length = _round_up(longest, multiple)
-        rows = max(math.ceil(1.25 * reuse * tokens / row_length), 2)  # Rows end up about four fifths full.
+        typical = typical or longest / 2
+        per_row = max(row_length / typical - 0.5, 1)  # Half a sequence's room is lost at the end of a row.
+        rows = max(math.ceil(reuse * tokens / typical / per_row), 2)
         if reuse == 1 and rows * row_length**2 >= tokens**2:
             rows, row_length = 1, tokens  # One long row is then less work.
         return cls(shards, tokens, rows, row_length)

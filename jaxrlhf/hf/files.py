@@ -3,15 +3,29 @@
 import functools
 import hashlib
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import huggingface_hub
 from etils import epath
+from huggingface_hub import errors
+from huggingface_hub.utils import tqdm
 
 from jaxrlhf.cache import cache_folder
 from jaxrlhf.errors import UserError
 
 _SMALL_FILES = ("*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken")
+_ON_PICKLES = (
+    " Pickled weights (.bin, .pt) can run code, so they are not read. If you trust them, convert them where PyTorch is "
+    "installed: load the model with its Transformers class, as in AutoModelForCausalLM.from_pretrained(NAME), and call "
+    "save_pretrained(FOLDER) on it and on its tokenizer."
+)
+
+
+class _NoProgressBar(tqdm):
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options | {"disable": True})
 
 
 class ModelFiles:
@@ -48,27 +62,20 @@ class ModelFiles:
             names = ["adapter_model.safetensors"]
         else:
             names = sorted(set(index["weight_map"].values())) if index else ["model.safetensors"]
-        folder = epath.Path(self._download(names, self.commit) if self.commit else self.address)
+        if self.commit and not all((self.local / name).exists() for name in names):
+            self._download(names, self.commit, show_progress=True)
+        folder = epath.Path(self.local if self.commit else self.address)
         if missing := [name for name in names if not (folder / name).exists()]:
-            raise UserError(
-                f"{self.name} has no {missing[0]}."
-                if index
-                else f"{self.name} has no {missing[0]}. Pickled weights (.bin, .pt) can run code, so they are not read. "
-                "If you trust them, convert them where PyTorch is installed: load the model with its Transformers "
-                "class, such as AutoModelForCausalLM.from_pretrained(NAME), and call save_pretrained(FOLDER) on it "
-                "and on its tokenizer."
-            )
+            raise UserError(f"{self.name} has no {missing[0]}." + ("" if index else _ON_PICKLES))
         return [folder / name for name in names]
 
-    def _download(self, patterns: Any, revision: str | None) -> Path:
-        import huggingface_hub
-        from huggingface_hub import errors
-
+    def _download(self, patterns: Sequence[str], revision: str | None, *, show_progress: bool = False) -> Path:
         if self.name.startswith((".", "/", "~")) or self.name.count("/") > 1 or Path(self.name).exists():
             raise UserError(f"There is no model folder {self.name}.")
+        bar = None if show_progress else _NoProgressBar
         try:
             folder = huggingface_hub.snapshot_download(
-                self.name, revision=revision, allow_patterns=list(patterns), ignore_patterns="*/*"
+                self.name, revision=revision, allow_patterns=list(patterns), ignore_patterns="*/*", tqdm_class=bar
             )
         except errors.GatedRepoError as error:
             raise UserError(f"{self.name} is gated. Accept its terms on the Hub, then run `hf auth login`.") from error

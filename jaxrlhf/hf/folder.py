@@ -9,6 +9,7 @@ from jaxrlhf.errors import UserError
 from jaxrlhf.hf.families import FAMILIES, Family
 from jaxrlhf.hf.files import ModelFiles
 from jaxrlhf.hf.settings import Settings
+from jaxrlhf.log import logger
 from jaxrlhf.models.architecture import Architecture
 
 
@@ -41,7 +42,7 @@ class ModelFolder:
             raise UserError(f"{setting} is {tokens}, but {self.name} has only {limit} positions.")
 
     def require_vocabulary_of(self, other: "ModelFolder", role: str) -> None:
-        """For models that read the other's token ids. Tokens that only this one has, such as a pad token, do no harm."""
+        """For models that read the other's token ids. Extra tokens here, such as a pad token, do no harm."""
         ours = self.tokenizer.hf.get_vocab()
         for token, index in other.tokenizer.hf.get_vocab().items():
             if index < other.vocab_size and (ours.get(token) != index or index >= self.vocab_size):
@@ -98,6 +99,8 @@ def read_architecture(settings: dict[str, Any], name: str) -> tuple[Family, Arch
         complete.refuse_unread()
     except UserError as error:
         raise UserError(f"{name}: {error}") from error
+    if undeclared := complete.undeclared():
+        logger.warning(f"{name}: as in Transformers, these settings have no effect: {', '.join(undeclared)}.")
     return FAMILIES[model_type], architecture
 
 

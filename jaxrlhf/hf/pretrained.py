@@ -85,6 +85,7 @@ class Pretrained:
                 if origin not in self._context.frozen_weights:
                     self._context.frozen_weights[origin] = self._read(name)
                 self.weights |= self._context.frozen_weights[origin]
+        self._check_tied_copy()
 
     def fingerprint(self) -> str:
         """Tells this model from another, by its config and by samples spread over its weight files."""
@@ -152,6 +153,19 @@ class Pretrained:
         for tensor, shape in wanted.items():
             if (stored := self.tensors[tensor]).shape != shape:
                 raise UserError(f"{folder.name}: {stored.name} has shape {stored.shape}, but its config gives {shape}.")
+
+    def _check_tied_copy(self) -> None:
+        """Some files hold a tied embedding twice. If the two differ, the config is wrong about the model."""
+        network, modules = self.network, self.folder.family.modules
+        if network.head.kind != "language" or not network.architecture.tied_embeddings:
+            return
+        if copy := self.tensors.get(f"{modules['unembedding']}.weight"):
+            both = read_tensors([copy, *self._stored("embedding.weight")], network.mesh, ("vocab", "hidden"))
+            if not jnp.array_equal(*both):
+                raise UserError(
+                    f"{self.folder.name} has an output head unlike its embedding, but its config.json sets "
+                    "tie_word_embeddings. Set that to false."
+                )
 
     def _may_skip(self, tensor: str) -> bool:
         """Heads that serve another purpose than this role's, and the copy of a tied embedding."""

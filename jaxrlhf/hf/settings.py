@@ -1,6 +1,7 @@
 """Reads a model's `config.json`, and refuses what would change the model in a way that we do not follow."""
 
 import copy
+import re
 from typing import Any
 
 from jaxrlhf.errors import UserError
@@ -16,6 +17,11 @@ _MUST_BE = {
     "rope_interleaved": False,
     "partial_rotary_factor": 1.0,
 }
+# Notes on a model's origin and use, older spellings that Transformers converts, and training switches.
+_BOOKKEEPING = re.compile(
+    r"^_|label|dtype|_task|^task_|architectures|auto_map|problem_type|^output_|^rope_|^is_llama|n_ctx|^tie_weights"
+    r"|transformers|checkpointing|implementation|token_id|sliding_window|dropout|^hidden_act|^use_mrope|^unsloth"
+)
 
 
 class Settings:
@@ -33,7 +39,7 @@ class Settings:
         except Exception as error:
             raise UserError(f"Transformers cannot read its config.json: {error}") from error
         self._defaults = AutoConfig.for_model(config_type).to_diff_dict()
-        self._read = {"transformers_version", "model_type"}
+        self._given, self._read = given, {"transformers_version", "model_type"}
 
     def __getitem__(self, name: str) -> Any:
         self._read.add(name)
@@ -49,6 +55,11 @@ class Settings:
             known = name in self._read or name.endswith(_WITHOUT_EFFECT + _DERIVED) or name.startswith("summary_")
             if not known and value != default and (value or default):
                 raise unsupported(name, value)
+
+    def undeclared(self) -> list[str]:
+        """Settings that mean nothing to Transformers either. Published models have some, so they cannot be refused."""
+        known = {*self._read, *self._defaults, *_MUST_BE}
+        return [name for name in self._given if name not in known and not _BOOKKEEPING.search(name)]
 
 
 def unsupported(name: str, value: Any) -> UserError:

@@ -60,10 +60,7 @@ class Linear(nnx.Module):
         self.lora_scale = scale
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        if self.quantized:
-            y = _project_quantized(x, self.codes[...], self.scales[...])
-        else:
-            y = project(x, self.weight[...])
+        y = _project_codes(x, self.codes[...], self.scales[...]) if self.quantized else project(x, self.weight[...])
         if self.lora_scale:
             y += project(project(x, self.lora_a[...]) * self.lora_scale, self.lora_b[...])
         return y if self.bias is None else y + self.bias[...].astype(y.dtype)
@@ -75,7 +72,7 @@ def project(x: jax.Array, weight: jax.Array, result_dtype: DTypeLike | None = No
 
 
 @jax.checkpoint  # Or the backward pass would keep every layer's expanded weight.
-def _project_quantized(x: jax.Array, codes: jax.Array, scales: jax.Array) -> jax.Array:
+def _project_codes(x: jax.Array, codes: jax.Array, scales: jax.Array) -> jax.Array:
     return project(x, dequantize(codes, scales, x.dtype))
 
 

@@ -96,7 +96,7 @@ def is_adapter(name: str) -> bool:
 
 
 def new_weight(name: str, shape: tuple[int, ...], key: jax.Array) -> jax.Array:
-    """The start of a weight that no file holds. The last factor is 0, so new adapters and heads begin with no effect."""
+    """The start of a weight that no file holds. The last factor is 0, so adapters and heads begin with no effect."""
     if name.endswith(".lora_b") or name.startswith("head.score."):
         return jnp.zeros(shape)
     return jax.random.uniform(key, shape, minval=-1, maxval=1) / math.sqrt(shape[-1])

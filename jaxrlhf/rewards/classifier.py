@@ -10,12 +10,21 @@ from jaxrlhf.data.examples import Message
 from jaxrlhf.data.packing import Batch, Query, consecutive, pack
 from jaxrlhf.errors import UserError, suggest
 from jaxrlhf.hf.classifier import last_unpadded
-from jaxrlhf.hf.folder import open_model
+from jaxrlhf.hf.folder import ModelFolder, open_model
 from jaxrlhf.hf.pretrained import Pretrained
 from jaxrlhf.models.passes import ForwardPass, PerTarget
 from jaxrlhf.models.transformer import Transformer
 from jaxrlhf.rewards.samples import Sample
 from jaxrlhf.runtime.context import Context
+
+
+def open_reward_model(options: config.RewardModel) -> ModelFolder:
+    return open_model(_as_model(options))
+
+
+def _as_model(options: config.RewardModel) -> config.Model:
+    shared = ("dtype", "quantize", "revision", "trust_remote_code")
+    return config.Model(options.path, **{name: getattr(options, name) for name in shared})
 
 
 class ClassifierScorer:
@@ -24,15 +33,8 @@ class ClassifierScorer:
     def __init__(
         self, name: str, options: config.RewardModel, context: Context, ample_tokens: int, group_size: int = 1
     ) -> None:
-        model = config.Model(
-            options.path,
-            dtype=options.dtype,
-            quantize=options.quantize,
-            revision=options.revision,
-            trust_remote_code=options.trust_remote_code,
-        )
-        self._folder = folder = open_model(model)
-        self.model = Pretrained(f"reward {name}", folder, model, context, head="linear")
+        self._folder = folder = open_reward_model(options)
+        self.model = Pretrained(f"reward {name}", folder, _as_model(options), context, head="linear")
         self._label = self._find_label(options.label)
         token = folder.settings.get("reward_token_id") if options.reward_token_id is None else options.reward_token_id
         self._suffix = [] if token is None else [token]
@@ -43,9 +45,14 @@ class ClassifierScorer:
         self.truncated = 0  # In the last call.
         shares_prompts = group_size > 1 and not folder.architecture.encoder
         self._group_size = group_size if shares_prompts else 1
-        shape = context.batch_shape(self.max_tokens, reuse=2 if shares_prompts else 1)
+        shape = context.batch_shape(self.max_tokens, typical=self.max_tokens / 3, reuse=2 if shares_prompts else 1)
         self._pass = ForwardPass(f"reward {name}", self.model.network, shape, self._read_score, context.meter)
         self.programs = [self._pass.program]
+
+    @staticmethod
+    def ample_tokens(actor_tokens: int) -> int:
+        """Another tokenizer and template may need more tokens for the same text than the actor's."""
+        return 3 * actor_tokens // 2 + 64
 
     def score(self, samples: Sequence[Sample]) -> np.ndarray:
         return self.score_items([self._as_item(sample) for sample in samples])
@@ -98,6 +105,8 @@ class ClassifierScorer:
             raise UserError(f"{self._folder.name} has {count} classes. Set `label` to one of: {', '.join(labels)}.")
         if label in labels:
             return labels.index(str(label))
+        if isinstance(label, str) and label.isdecimal():
+            label = int(label)
         if isinstance(label, str) or (label or 0) >= count:
             raise UserError(f"{self._folder.name} has no label {label!r}. {suggest(str(label), labels)}")
         return label

@@ -58,9 +58,8 @@ class Panel:
         self._on_devices: dict[str, ClassifierScorer | SimilarityScorer] = {}
         self._on_hosts: dict[str, FunctionScorer | RemoteScorer] = {}
         for name, reward in zip(self._weights, rewards, strict=True):
-            # Another tokenizer and template may need more tokens than the actor's.
             if isinstance(reward, config.RewardModel):
-                ample = 3 * (prompt_tokens + reply_tokens) // 2 + 64
+                ample = ClassifierScorer.ample_tokens(prompt_tokens + reply_tokens)
                 self._on_devices[name] = ClassifierScorer(name, reward, context, ample, group_size)
             elif isinstance(reward, config.SimilarityReward):
                 self._on_devices[name] = SimilarityScorer(name, reward, context, 2 * reply_tokens + 32, columns)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrlhf import config
+from jaxrlhf.data.lengths import Lengths
 from jaxrlhf.data.packing import Batch, Query, consecutive, pack
 from jaxrlhf.errors import UserError
 from jaxrlhf.models.network import Network, Weights
@@ -24,7 +25,7 @@ _FREE = -1
 
 
 class Sampler:
-    """`samples` is how many replies a typical call asks for, and `longest_prompt` bounds every prompt."""
+    """`samples` is how many replies a typical call asks for."""
 
     def __init__(
         self,
@@ -34,13 +35,13 @@ class Sampler:
         context: Context,
         *,
         samples: int,
-        longest_prompt: int,
+        prompts: Lengths,
     ) -> None:
         self._meter = context.meter
-        self._decoding = decoding = _size_decoding(network, rollout, stop_ids, context, samples, longest_prompt)
+        self._decoding = decoding = _size_decoding(network, rollout, stop_ids, context, samples, prompts.longest)
         self._shards = meshes.batch_shards(decoding.mesh)
-        prompts = math.ceil(decoding.slots / rollout.samples_per_prompt)
-        shape = context.batch_shape(decoding.prompt_cells, most_tokens=prompts * decoding.prompt_cells)
+        distinct = math.ceil(decoding.slots / rollout.samples_per_prompt)
+        shape = context.batch_shape(decoding.prompt_cells, batch_tokens=prompts.ample(distinct), typical=prompts.mean)
         # Each shard of slots packs its own prompts, so that keys and values are computed near where they are kept.
         self._shard_shape = dataclasses.replace(shape, shards=shape.shards // self._shards)
         self.slot_use = 1.0  # The share of slots that did useful work in the last call.

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import dataclasses
+import math
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -44,13 +45,15 @@ class Context:
     frozen_weights: dict[Any, dict[str, jax.Array]] = dataclasses.field(default_factory=dict)
 
     @classmethod
-    def on_devices(cls, sizes: config.Mesh = config.Mesh(), microbatch_tokens: int | None = None) -> "Context":  # noqa: B008
-        mesh = meshes.make_mesh(sizes)
-        default_tokens = 512 if meshes.platform(mesh) == "cpu" else 4096
+    def on_devices(cls, sizes: config.Mesh | None = None, microbatch_tokens: int | None = None) -> "Context":
+        mesh = meshes.make_mesh(sizes or config.Mesh())
+        default_tokens = 768 if meshes.platform(mesh) == "cpu" else 4096
         return cls(mesh, microbatch_tokens or default_tokens, meshes.device_bytes(mesh))
 
-    def batch_shape(self, longest: int, *, most_tokens: int | None = None, **sizing: Any) -> BatchShape:
-        """`most_tokens` is all that a batch can have, so that a small one is not padded to a full microbatch."""
-        shards = meshes.batch_shards(self.mesh)
-        tokens = self.microbatch_tokens if most_tokens is None else min(self.microbatch_tokens, most_tokens // shards)
+    def batch_shape(self, longest: int, *, batch_tokens: float | None = None, **sizing: Any) -> BatchShape:
+        """`batch_tokens`, which few batches exceed, is split evenly, so that the last microbatch is not half empty."""
+        shards, tokens = meshes.batch_shards(self.mesh), self.microbatch_tokens
+        if batch_tokens:
+            parts = shards * math.ceil(batch_tokens / (shards * tokens))
+            tokens = min(tokens, math.ceil(batch_tokens / parts) + (longest // 2 if parts > 1 else 0))
         return BatchShape.fitting(shards, tokens, longest, **sizing)

@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxrlhf import config
 from jaxrlhf.data.dataset import Dataset
+from jaxrlhf.data.lengths import Lengths
 from jaxrlhf.data.order import Stream
 from jaxrlhf.data.packing import Batch, BatchShape, Packed
 from jaxrlhf.hf.pretrained import Pretrained
@@ -18,7 +19,7 @@ from jaxrlhf.models.transformer import Transformer
 from jaxrlhf.objectives.kl import kl_estimate
 from jaxrlhf.objectives.losses import clipped_policy_loss, sequence_log_ratio
 from jaxrlhf.runtime.context import Context
-from jaxrlhf.stages.language import language_loss, longest_of, pack_demonstrations, read_logprobs
+from jaxrlhf.stages.language import language_loss, pack_demonstrations, read_logprobs
 from jaxrlhf.stages.learner import Learner
 from jaxrlhf.stages.stage import Metrics, averaged
 
@@ -108,9 +109,11 @@ class _Pretraining:
         self._options, self._model = settings.pretrain, model
         weights, names = zip(*((source.weight, source.path) for source in self._options.data), strict=True)
         self._stream = Stream(texts, weights, seed=settings.seed, mixing=settings.mixing, names=names)
-        longest = longest_of(texts)
-        model.folder.require_positions(longest, "The longest pretraining row (pretrain.max_tokens)")
-        shape = context.batch_shape(longest, most_tokens=self._options.batch_size * longest)
+        lengths = Lengths.of(texts)
+        model.folder.require_positions(lengths.longest, "The longest pretraining row (pretrain.max_tokens)")
+        shape = context.batch_shape(
+            lengths.longest, batch_tokens=lengths.ample(self._options.batch_size), typical=lengths.mean
+        )
         self.train = GradientPass(
             "pretraining gradient", model.network, shape, language_loss, context.meter, ("weight",)
         )

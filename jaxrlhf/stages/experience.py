@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxrlhf import config
 from jaxrlhf.data.examples import Prompt
+from jaxrlhf.data.lengths import Lengths
 from jaxrlhf.data.order import Stream
 from jaxrlhf.data.packing import BatchShape, Packed, Query, consecutive, pack
 from jaxrlhf.data.stage_data import StageData
@@ -18,7 +19,6 @@ from jaxrlhf.rewards.samples import Sample
 from jaxrlhf.rollout.replies import Reply, sample_seeds
 from jaxrlhf.rollout.sampler import Sampler
 from jaxrlhf.runtime.context import Context
-from jaxrlhf.stages.language import longest_of
 
 _TRAINING, _EVALUATION = 1, 2  # Keeps their seeds apart.
 
@@ -85,18 +85,18 @@ class Experience:
         weights, names = zip(*((source.weight, source.path) for source in settings.data), strict=True)
         self._stream = Stream(data.train, weights, seed=settings.seed, mixing=settings.mixing, names=names)
         datasets = [*data.train, *data.held_out]
-        longest = longest_of(datasets)
+        lengths = Lengths.of(datasets)
         reward_prompts = [source.reward_prompt or "" for source in (*settings.data, *settings.eval_data)]
         self.panel = Panel(
             settings.rewards,
             context,
             columns=[column for dataset in datasets for column in dataset.column_names],
-            prompt_tokens=longest + max(len(folder.tokenizer.encode(text)) for text in reward_prompts),
+            prompt_tokens=lengths.longest + max(len(folder.tokenizer.encode(text)) for text in reward_prompts),
             reply_tokens=rollout.max_new_tokens,
             group_size=rollout.samples_per_prompt,
         )
         samples = rollout.prompts_per_step * rollout.samples_per_prompt
-        self.sampler = Sampler(actor.network, rollout, self.stop_ids, context, samples=samples, longest_prompt=longest)
+        self.sampler = Sampler(actor.network, rollout, self.stop_ids, context, samples=samples, prompts=lengths)
 
     def collect(self, step: int, counters: dict[str, Any]) -> tuple[Rollouts, list[Rollouts]]:
         """The rollouts to train on, and every round that was drawn for them."""

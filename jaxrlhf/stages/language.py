@@ -1,11 +1,9 @@
 """The next-token objectives that several stages use."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 
-from jaxrlhf.data.dataset import Dataset
 from jaxrlhf.data.examples import Tokens
 from jaxrlhf.data.packing import Batch, BatchShape, Packed, Query, consecutive, pack
 from jaxrlhf.models.passes import PerTarget
@@ -22,7 +20,3 @@ def language_loss(model: Transformer, batch: Batch, weight: jax.Array) -> PerTar
 
 def pack_demonstrations(examples: Sequence[Tokens], shape: BatchShape) -> Packed:
     return pack([Query.predicting(tokens) for tokens in examples], consecutive(len(examples)), shape)
-
-
-def longest_of(datasets: Sequence[Dataset], measure: Any = lambda lengths: lengths) -> int:
-    return max(int(measure(dataset.lengths).max(initial=1)) for dataset in datasets)

@@ -12,6 +12,7 @@ import numpy as np
 
 from jaxrlhf import config
 from jaxrlhf.data.examples import Pair, Tokens
+from jaxrlhf.data.lengths import Lengths
 from jaxrlhf.data.order import Epochs
 from jaxrlhf.data.packing import Batch, BatchShape, Packed, Query, consecutive, pack
 from jaxrlhf.data.stage_data import load_stage_data
@@ -21,7 +22,7 @@ from jaxrlhf.models.passes import ForwardPass, GradientPass, Grids, PerTarget
 from jaxrlhf.models.transformer import Transformer
 from jaxrlhf.objectives.losses import preference_loss, ranking_loss, sum_by_sequence
 from jaxrlhf.runtime.context import Context
-from jaxrlhf.stages.language import language_loss, longest_of, pack_demonstrations, read_logprobs
+from jaxrlhf.stages.language import language_loss, pack_demonstrations, read_logprobs
 from jaxrlhf.stages.learner import Learner
 from jaxrlhf.stages.stage import Outcome, Stage, mean, mean_with_error, open_reference
 
@@ -39,7 +40,8 @@ class OfflineStage(Stage):
         self.data = load_stage_data(settings, folder.tokenizer, folder.vocab_size)
         self._epochs = Epochs(self.data.train, batch_size=settings.batch_size, seed=settings.seed)
         self.steps = settings.steps or math.ceil(settings.epochs * self._epochs.steps_per_epoch)
-        self._longest = longest = longest_of([*self.data.train, *self.data.held_out])
+        self._lengths = Lengths.of([*self.data.train, *self.data.held_out])
+        longest = self._lengths.longest
         folder.require_positions(longest, "The longest example within max_tokens")
         self.model = Pretrained(
             "model", folder, settings.model, context, head=self._head, trained=True, longest=longest
@@ -90,7 +92,9 @@ class OfflineStage(Stage):
 
 class SFTStage(OfflineStage):
     def _batch_shape(self, settings: config.Offline, context: Context) -> BatchShape:
-        return context.batch_shape(self._longest, most_tokens=settings.batch_size * self._longest)
+        return context.batch_shape(
+            self._lengths.longest, batch_tokens=self._lengths.ample(settings.batch_size), typical=self._lengths.mean
+        )
 
     def _prepare(self, examples: Sequence[Tokens]) -> tuple[Packed, dict[str, Any], int]:
         packed = pack_demonstrations(examples, self._shape)
@@ -104,8 +108,15 @@ class PairStage(OfflineStage):
     """A pair stays in one shard and shares its prompt. Its loss stands at the chosen reply's first target."""
 
     def _batch_shape(self, settings: config.Offline, context: Context) -> BatchShape:
-        both = longest_of([*self.data.train, *self.data.held_out], lambda lengths: lengths.sum(1))
-        return context.batch_shape(self._longest, most_tokens=settings.batch_size * both, longest_group=both, reuse=1.5)
+        lengths = self._lengths
+        tokens = lengths.ample(settings.batch_size)
+        return context.batch_shape(
+            lengths.longest,
+            batch_tokens=tokens,
+            longest_group=lengths.longest_example,
+            typical=lengths.mean / 2,
+            reuse=1.3,
+        )
 
     def _pack(self, queries: list[Query]) -> tuple[Packed, np.ndarray]:
         packed = pack(queries, consecutive(len(queries), 2), self._shape, together=True)
@@ -151,7 +162,7 @@ class DPOStage(PairStage):
     def __init__(self, settings: config.DPO, context: Context) -> None:
         self._beta, self._kind = settings.beta, settings.loss
         super().__init__(settings, context)
-        self._reference = open_reference(settings.reference, self.model, context, self._longest)
+        self._reference = open_reference(settings.reference, self.model, context, self._lengths.longest)
         self._read_reference = ForwardPass(
             "reference", self._reference.network, self._shape, read_logprobs, self._meter
         )

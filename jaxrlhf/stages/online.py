@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from jaxrlhf import config
+from jaxrlhf.data.lengths import Lengths
 from jaxrlhf.data.packing import Packed
 from jaxrlhf.data.stage_data import load_stage_data
 from jaxrlhf.hf.folder import open_model
@@ -22,7 +23,7 @@ from jaxrlhf.runtime.context import Context
 from jaxrlhf.stages.actor import Actor, Minibatch
 from jaxrlhf.stages.critic import Critic
 from jaxrlhf.stages.experience import Experience, Rollouts
-from jaxrlhf.stages.language import longest_of, read_logprobs
+from jaxrlhf.stages.language import read_logprobs
 from jaxrlhf.stages.stage import Metrics, Outcome, Stage, mean, mean_with_error, open_reference
 
 _EVALUATION_PROMPTS = 1024  # At a time, which bounds host memory.
@@ -38,13 +39,16 @@ class OnlineStage(Stage):
         self._settings, self._meter, self.steps = settings, context.meter, settings.steps
         rollout, folder = settings.rollout, open_model(settings.actor)
         self.data = load_stage_data(settings, folder.tokenizer, folder.vocab_size)
-        prompt, reply = longest_of([*self.data.train, *self.data.held_out]), rollout.max_new_tokens
+        prompts = Lengths.of([*self.data.train, *self.data.held_out])
+        prompt, reply = prompts.longest, rollout.max_new_tokens
         longest, group = prompt + reply, rollout.samples_per_prompt
         folder.require_positions(longest, f"The longest prompt ({prompt}) plus rollout.max_new_tokens ({reply})")
+        groups = math.ceil(rollout.prompts_per_step / settings.minibatches)
         self._shape = context.batch_shape(
-            longest,
-            most_tokens=math.ceil(rollout.prompts_per_step / settings.minibatches) * (prompt + group * reply),
-            reuse=group * longest / (prompt + group * reply),
+            longest - 1,  # A reply's last token is a target, and never an input.
+            batch_tokens=prompts.ample(groups) + groups * group * (reply - 1),
+            typical=prompts.mean + 0.9 * reply,
+            reuse=group * (prompts.mean + reply) / (prompts.mean + group * reply),
         )
         model = Pretrained("actor", folder, settings.actor, context, trained=True, longest=longest)
         self.experience = Experience(settings, model, self.data, context)

@@ -13,7 +13,7 @@ Lines = Sequence[dict[str, Any]]
 
 
 def current_warnings(first: Lines, latest: Lines) -> Iterator[tuple[str, str]]:
-    """A kind and a message for each sign in the latest `WINDOW` steps. `first` are the first in which the actor trained."""
+    """A kind and a message for each sign in the latest `WINDOW` steps. `first` are the actor's first."""
 
     def level(name: str, lines: Lines = latest) -> float:
         values = [line[name] for line in lines if line.get(name) is not None]

@@ -1,0 +1,29 @@
+"""Writes a reward model's score for each conversation, as JSON Lines in input order."""
+
+import sys
+from collections.abc import Sequence
+
+from jaxrlhf import cli, config
+
+
+def main(argv: Sequence[str]) -> None:
+    parser = cli.make_parser("score", __doc__)
+    cli.add_file_arguments(parser)
+    parser.add_argument("--max-tokens", type=int, metavar="N", help="longer input loses its beginning")
+    parser.add_argument("--reward-token-id", type=int, metavar="ID", help="a token to append before scoring")
+    arguments = parser.parse_args(argv)
+    reward = config.RewardModel(
+        arguments.model,
+        label=arguments.label,
+        max_tokens=arguments.max_tokens,
+        reward_token_id=arguments.reward_token_id,
+        **cli.model_options(arguments),
+    )
+
+    from jaxrlhf.stages.inference import score_file
+
+    print(f"{score_file(reward, cli.source_of(arguments), arguments.out):,} lines are in {arguments.out}")
+
+
+if __name__ == "__main__":
+    sys.exit(cli.run_command(main))

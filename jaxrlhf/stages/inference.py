@@ -1,0 +1,154 @@
+"""The work of `score` and `generate`. Every input row gets one output line, in order, with an `error` if it is bad."""
+
+import itertools
+import json
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxrlhf import config
+from jaxrlhf.data.encoding import ensure_template, to_prompt, to_scored_items
+from jaxrlhf.data.layouts import Row
+from jaxrlhf.data.lengths import Lengths
+from jaxrlhf.data.skipping import BadRow, Skipped, Tally
+from jaxrlhf.data.sources import Reader
+from jaxrlhf.data.tokenizer import TemplateRefusal
+from jaxrlhf.errors import UserError
+from jaxrlhf.hf.folder import open_model
+from jaxrlhf.hf.pretrained import Pretrained
+from jaxrlhf.log import logger
+from jaxrlhf.rewards.classifier import ClassifierScorer, open_reward_model
+from jaxrlhf.rewards.samples import Sample
+from jaxrlhf.rollout.replies import sample_seeds
+from jaxrlhf.rollout.sampler import Sampler
+from jaxrlhf.runtime.context import Context
+from jaxrlhf.runtime.programs import use_compilation_cache
+
+_ROWS_AT_A_TIME = 1024
+
+Line = dict[str, Any]
+
+
+class _Job:
+    """Reads a source twice: to check it and find its lengths before any weights load, and then to answer it."""
+
+    def __init__(self, source: config.Source, out: str, convert: Callable[[Row], Any]) -> None:
+        self._source, self.reader, self._convert, self._out = source, Reader(source), convert, Path(out)
+        if self._out.is_dir() or not self._out.parent.is_dir():
+            raise UserError(f"--out must name a file in a folder that exists, not {out}.")
+        if self._out.resolve() == Path(source.path).resolve():
+            raise UserError("--out is the same file as --data, which would be lost.")
+        use_compilation_cache()
+
+    def _items(self) -> Iterator[tuple[str, Any]]:
+        for location, row in self.reader.rows():
+            try:
+                yield location, row if isinstance(row, Skipped) else self._convert(row)
+            except Skipped as why:
+                yield location, why
+            except TemplateRefusal as error:
+                yield location, BadRow("the chat template refuses it", str(error.__cause__))
+
+    def check(self, measure: Callable[[Any], int]) -> np.ndarray:
+        """Reports the rows that cannot be used, and gives the lengths of the others."""
+        tally, lengths = Tally(), []
+        for location, item in self._items():
+            if isinstance(item, Skipped):
+                tally.skip(location, item)
+            else:
+                tally.kept += 1
+                lengths.append(measure(item))
+        tally.check(self._source.path, self._source.max_bad_fraction)
+        tally.log(self._source.path)
+        return np.array(lengths)
+
+    def write(self, answer: Callable[[list[Any], int], list[Line]], blank: Line) -> int:
+        """`answer` takes a part's items and its number. The file appears only once it is whole."""
+        draft, items, count = self._out.with_name(f"{self._out.name}.partial"), self._items(), 0
+        with draft.open("w", encoding="utf-8", errors="backslashreplace") as file:
+            while part := [item for _, item in itertools.islice(items, _ROWS_AT_A_TIME)]:
+                usable = [item for item in part if not isinstance(item, Skipped)]
+                answers = iter(answer(usable, count // _ROWS_AT_A_TIME) if usable else ())
+                for item in part:
+                    line = blank | {"error": str(item)} if isinstance(item, Skipped) else next(answers)
+                    file.write(json.dumps(line, ensure_ascii=False) + "\n")
+                logger.info(f"{(count := count + len(part)):,} rows done.")
+        draft.replace(self._out)
+        return count
+
+
+def score_file(reward: config.RewardModel, source: config.Source, out: str) -> int:
+    job = _Job(
+        source, out, lambda row: [(item, tokenizer.encode_scored(item)) for item in to_scored_items(row, source)]
+    )
+    tokenizer = open_reward_model(reward).tokenizer
+    longest = job.check(lambda sides: max(len(ids) for _, ids in sides)).max() + 1  # One more for a reward token.
+    scorer = ClassifierScorer("model", reward, Context.on_devices(), int(longest))
+    scorer.model.load()
+
+    def answer(rows: list[Any], _: int) -> list[Line]:
+        scores = iter(scorer.score_items([item for sides in rows for item, _ in sides]).tolist())
+        if scorer.truncated:
+            logger.warning(f"{scorer.truncated} inputs were over {scorer.max_tokens} tokens and lost their beginning.")
+        names = {1: ["score"], 2: ["chosen_score", "rejected_score"]}
+        return [{name: next(scores) for name in names[len(sides)]} for sides in rows]
+
+    return job.write(answer, {"score": None})
+
+
+def generate_file(
+    options: config.Model,
+    source: config.Source,
+    out: str,
+    rollout: config.Rollout,
+    reward: config.RewardModel | None,
+    *,
+    seed: int,
+    greedy: bool,
+) -> int:
+    def convert(row: Row) -> Any:
+        prompt = to_prompt(row, source, folder.tokenizer)
+        folder.tokenizer.check_ids(prompt.ids, folder.vocab_size)
+        if len(prompt.ids) > room:
+            raise Skipped(f"over {room:,} tokens, all that the model's positions leave beside --max-new-tokens")
+        return prompt
+
+    job, folder, context = _Job(source, out, convert), open_model(options), Context.on_devices()
+    folder.require_positions(rollout.max_new_tokens + 1, "--max-new-tokens plus a prompt")
+    room, each = folder.architecture.max_positions - rollout.max_new_tokens, rollout.samples_per_prompt
+    if not folder.tokenizer.has_template and any(
+        getattr(row, "form", "") == "messages" for _, row in job.reader.rows()
+    ):
+        ensure_template(folder.tokenizer)
+    lengths = job.check(lambda prompt: len(prompt.ids))
+    prompts = Lengths.of_array(lengths)
+    model = Pretrained("model", folder, options, context)
+    samples = each * min(len(lengths), _ROWS_AT_A_TIME)
+    sampler = Sampler(model.network, rollout, folder.stop_ids(), context, samples=samples, prompts=prompts)
+    ample = ClassifierScorer.ample_tokens(prompts.longest + rollout.max_new_tokens)
+    scorer = ClassifierScorer("model", reward, context, ample, each) if reward else None
+    for pretrained in (model, scorer.model) if scorer else (model,):
+        pretrained.load()
+
+    def answer(rows: list[Any], part: int) -> list[Line]:
+        repeated = [prompt for prompt in rows for _ in range(each)]
+        seeds = sample_seeds(len(repeated), seed, part)
+        replies = sampler.generate(model.weights, [prompt.ids for prompt in repeated], seeds, greedy=greedy)
+        drawn = [Sample.of(p, r.ids, r.finished, folder.tokenizer) for p, r in zip(repeated, replies, strict=True)]
+        scores = scorer.score(drawn).reshape(-1, each) if scorer else None
+        return [
+            _describe(drawn[row * each :][:each], None if scores is None else scores[row]) for row in range(len(rows))
+        ]
+
+    return job.write(answer, {"completion": None})
+
+
+def _describe(group: list[Sample], scores: np.ndarray | None) -> Line:
+    """The best reply, or without scores the first, and then all of them if there are several."""
+    replies: list[Line] = [{"completion": sample.completion, "finished": sample.finished} for sample in group]
+    if scores is not None:
+        replies = [reply | {"score": score} for reply, score in zip(replies, scores.tolist(), strict=True)]
+    best = replies[0 if scores is None else int(scores.argmax())]
+    return {"prompt": group[0].prompt.content, **best} | ({"samples": replies} if len(replies) > 1 else {})

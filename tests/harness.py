@@ -1,0 +1,159 @@
+"""Small configs, and ways to look inside a step."""
+
+import os
+import random
+import subprocess
+import sys
+
+import jax
+import numpy as np
+import torch
+
+from jaxrlhf import config
+from jaxrlhf.data.examples import Tokens
+from jaxrlhf.data.packing import Query, consecutive, pack
+from jaxrlhf.hf import names
+from jaxrlhf.hf.folder import open_model
+from jaxrlhf.hf.pretrained import Pretrained
+from jaxrlhf.models.network import is_stacked
+from jaxrlhf.models.passes import ForwardPass
+from jaxrlhf.runtime.context import Context
+from jaxrlhf.stages.loop import make_stage
+from tests.tiny import WORDS, write_jsonl
+
+# Adam with a tiny epsilon turns rounding in near-zero gradients into whole steps, so that two right versions part.
+OPTIMIZER = config.Optimizer(3e-3, epsilon=1e-2)
+
+
+def phrases(count, seed=0, longest=6):
+    rng = random.Random(seed)
+    found = {}
+    while len(found) < count:
+        found[" ".join(rng.choices(WORDS, k=rng.randint(1, longest)))] = None
+    return list(found)
+
+
+def odd_share(completion_ids):
+    return [1.7 * sum(token % 2 for token in ids) / len(ids) - 0.4 + 0.1 * len(ids) for ids in completion_ids]
+
+
+def online_config(kind, zoo, folder, *, rollout=None, **settings):
+    sizes = {"prompts_per_step": 5} if kind is config.PPO else {"prompts_per_step": 3, "samples_per_prompt": 3}
+    # A random model draws one of these stop ids about once in five tokens, so replies are ragged.
+    sizes |= {"max_prompt_tokens": 32, "max_new_tokens": 6, "stop_token_ids": list(range(64))}
+    defaults = {
+        "run_dir": folder / "run",
+        "steps": 2,
+        "actor": config.Model(zoo(), optimizer=OPTIMIZER),
+        "data": [config.Source(write_jsonl(folder / "prompts.jsonl", [{"text": text} for text in phrases(10)]))],
+        "rewards": [config.RewardFunction(odd_share)],
+        "rollout": config.Rollout(**sizes | (rollout or {})),
+    }
+    defaults |= {"critic": config.Critic(zoo(head="score", seed=1), optimizer=OPTIMIZER)} if kind is config.PPO else {}
+    return kind(**defaults | settings)
+
+
+def pair_rows(count, seed=0):
+    replies = phrases(2 * count, seed + 1)
+    return [
+        {"prompt": prompt, "chosen": replies[2 * i], "rejected": replies[2 * i + 1], "gap": 0.3 * (i % 3)}
+        for i, prompt in enumerate(phrases(count, seed))
+    ]
+
+
+def offline_config(kind, zoo, folder, *, rows=None, **settings):
+    defaults = {
+        "run_dir": folder / "run",
+        "model": config.Model(zoo(), optimizer=OPTIMIZER),
+        "data": [config.Source(write_jsonl(folder / "rows.jsonl", rows or pair_rows(10)))],
+        "batch_size": 4,
+        "eval_fraction": 0.0,
+    }
+    return kind(**defaults | settings)
+
+
+def start(settings):
+    """A loaded stage, and for each role a list that gets the gradients of its updates under Hugging Face's names."""
+    stage = make_stage(settings, Context.on_devices(settings.mesh, settings.microbatch_tokens))
+    gradients = {role: [] for role in stage.learners}
+    for role, learner in stage.learners.items():
+        learner.load(settings.seed, None)
+
+        def recording(found, step, role=role, learner=learner, update=learner.update):
+            gradients[role].append(by_hub_name(learner.model, found))
+            return update(found, step)
+
+        learner.update = recording
+    for model in stage.frozen_models:
+        model.load()
+    return stage, gradients
+
+
+def by_hub_name(model, weights):
+    family, found = model.folder.family, {}
+    for name, array in jax.device_get(weights).items():
+        layers = array if is_stacked(name) else [array]
+        if name.rpartition(".")[0] not in family.modules:
+            found[name] = np.array(array)
+            continue
+        for tensor, layer in zip(names.tensor_names(family, model.network, name), layers, strict=True):
+            found[tensor] = np.array(layer.T if names.is_transposed(family, name) else layer)
+    return found
+
+
+def distance(ours, theirs):
+    """The largest difference between two sets of gradients, as a share of their largest entry."""
+    assert ours.keys() == theirs.keys()
+    scale = max(np.abs(array).max() for array in theirs.values())
+    assert scale > 0
+    return max(np.abs(ours[name] - theirs[name]).max() for name in ours) / scale
+
+
+def load(path, head="language", *, mesh=None, trained=False, **options):
+    context, model = Context.on_devices(mesh, 64), config.Model(path, **options)
+    pretrained = Pretrained("model", open_model(model), model, context, head=head, trained=trained)
+    pretrained.load()
+    return pretrained, context
+
+
+def forward(model, context, queries, fn, groups=None):
+    shape = context.batch_shape(max(len(query.ids) for query in queries), reuse=2)
+    packed = pack(queries, groups or consecutive(len(queries)), shape)
+    return ForwardPass("test", model.network, shape, fn, context.meter)(model.weights, packed)
+
+
+def our_logits(model, sequences):
+    """For each sequence, [tokens, vocabulary]."""
+
+    def read(model, batch):
+        return {"logits": model.logits(model.run_layers(batch)[0], 1.0)}
+
+    context = Context(model.network.mesh, 64, 0)
+    rows = []
+    for ids in sequences:  # Alone in a microbatch, a sequence's tokens are its targets' slots too.
+        query = Query(np.array(ids), np.arange(len(ids)), np.array(ids))
+        rows.append(forward(model, context, [query], read)["logits"][0])
+    return rows
+
+
+def torch_logits(model, ids):
+    with torch.no_grad():
+        return model(torch.tensor([list(ids)])).logits[0].numpy()
+
+
+def next_token_query(prompt, reply):
+    ids = np.array([*prompt, *reply])
+    return Query.predicting(Tokens(ids, np.arange(len(ids)) >= len(prompt)))
+
+
+def command(name, *arguments, devices=1, wait=True, **options):
+    """Runs a command of the project in a process of its own, as a user would."""
+    line = [sys.executable, "-m", f"jaxrlhf.{name}", *map(str, arguments)]
+    options |= {"env": os.environ | {"JAX_NUM_CPU_DEVICES": str(devices)} | options.get("env", {}), "text": True}
+    if wait:
+        return subprocess.run(line, capture_output=True, timeout=600, **options)
+    return subprocess.Popen(line, stdout=subprocess.PIPE, stderr=subprocess.PIPE, **options)
+
+
+def untimed(lines):
+    return [{name: value for name, value in line.items() if not name.startswith(("time/", "perf/"))} for line in lines]

@@ -1,0 +1,77 @@
+"""Every family against Transformers on PyTorch."""
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+from jaxrlhf import config
+from jaxrlhf.data.lengths import Lengths
+from jaxrlhf.data.packing import Query
+from jaxrlhf.rewards.classifier import ClassifierScorer
+from jaxrlhf.rollout.replies import sample_seeds
+from jaxrlhf.rollout.sampler import Sampler
+from jaxrlhf.runtime.context import Context
+from tests.harness import forward, load, our_logits, torch_logits
+from tests.tiny import DECODERS, ENCODERS, VOCAB, load_torch
+
+pytestmark = pytest.mark.usefixtures("few_devices")
+SEQUENCES = [np.random.default_rng(length).integers(4, VOCAB, length).tolist() for length in (23, 1, 9)]
+
+
+def greedy_replies(model, context, prompts, tokens):
+    rollout = config.Rollout(max_new_tokens=tokens)
+    longest = max(map(len, prompts))
+    sampler = Sampler(
+        model.network, rollout, [], context, samples=len(prompts), prompts=Lengths(longest, longest, longest, 0)
+    )
+    return sampler.generate(model.weights, prompts, sample_seeds(len(prompts), 0), greedy=True)
+
+
+def check_greedy_decoding(model, context, theirs, prompts, tokens):
+    for prompt, reply in zip(prompts, greedy_replies(model, context, prompts, tokens), strict=True):
+        logits = torch.tensor(torch_logits(theirs, prompt + reply.ids)[len(prompt) - 1 : -1])
+        assert reply.ids == logits.argmax(-1).tolist()
+        np.testing.assert_allclose(reply.logprobs, logits.log_softmax(-1).max(-1).values, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", DECODERS)
+def test_logits_and_cached_decoding(zoo, name):
+    model, context = load(zoo(name))
+    theirs = load_torch(zoo(name))
+    np.testing.assert_allclose(our_logits(model, SEQUENCES[:1])[0], torch_logits(theirs, SEQUENCES[0]), atol=1e-4)
+    check_greedy_decoding(model, context, theirs, SEQUENCES, 7)
+
+
+@pytest.mark.parametrize("name", DECODERS | ENCODERS)
+def test_scores(zoo, name):
+    folder = zoo(name, "score", num_labels=3) if name in ENCODERS else zoo(name, "score")
+    model, context = load(folder, "linear")
+    queries = [Query.reading(ids, 0 if name in ENCODERS else len(ids) - 1) for ids in SEQUENCES]
+    ours = forward(model, context, queries, lambda model, batch: {"scores": model.scores(batch)})["scores"][:, 0]
+    theirs = load_torch(folder, "score")
+    np.testing.assert_allclose(ours, [torch_logits(theirs, ids) for ids in SEQUENCES], atol=1e-4)
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"])
+def test_real_decoders(name):
+    model, context = load(name)
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    prompts = [model.folder.tokenizer.encode(text) for text in ("The capital of France is", "Once upon a time, a")]
+    # distilgpt2's logits reach 100, where float32 itself resolves only 1e-5.
+    np.testing.assert_allclose(
+        our_logits(model, prompts[:1])[0], torch_logits(theirs, prompts[0]), atol=1e-4, rtol=1e-5
+    )
+    check_greedy_decoding(model, context, theirs, prompts, 12)
+
+
+@pytest.mark.hub
+def test_real_sentiment_classifier():
+    name = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+    texts = ["A fine film.", "It was long, and in parts a little dull, but I liked some of it", "Well."]
+    scorer = ClassifierScorer("test", config.RewardModel(name, label="POSITIVE"), Context.on_devices(None, 64), 32)
+    scorer.model.load()
+    batch = transformers.AutoTokenizer.from_pretrained(name)(texts, padding=True, return_tensors="pt")
+    expected = load_torch(name, "score")(**batch).logits.softmax(-1)[:, 1].detach()
+    np.testing.assert_allclose(scorer.score_items(texts), expected, atol=1e-4)

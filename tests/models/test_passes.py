@@ -1,0 +1,136 @@
+"""Packed rows and chunked log-probabilities."""
+
+import dataclasses
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import torch
+
+from jaxrlhf import config
+from jaxrlhf.data.packing import BatchShape, consecutive, pack
+from jaxrlhf.hf.folder import open_model
+from jaxrlhf.models.heads import Head
+from jaxrlhf.models.logprobs import chunked_logprobs
+from jaxrlhf.models.network import Adapters, Network
+from jaxrlhf.models.passes import ForwardPass, GradientPass
+from jaxrlhf.models.quantization import NF4_LEVELS, dequantize, quantize
+from jaxrlhf.models.transformer import Compute
+from jaxrlhf.runtime.context import Context
+from jaxrlhf.runtime.mesh import bytes_per_device
+from jaxrlhf.stages.language import language_loss
+from tests.harness import load, next_token_query
+from tests.tiny import VOCAB
+
+pytestmark = pytest.mark.usefixtures("few_devices")
+
+
+@pytest.mark.parametrize("name", ["gpt2", "gemma3"])
+@pytest.mark.parametrize("head", ["language", "linear"])
+def test_a_row_scores_the_same_alone_and_packed_among_junk(zoo, name, head):
+    model, context = load(zoo(name, "language" if head == "language" else "score"), head)
+    random = np.random.default_rng(0)
+    prompts = [random.integers(VOCAB, size=size) for size in (7, 2, 11)]
+    queries = [next_token_query(p, random.integers(VOCAB, size=size)) for p in prompts for size in (1, 6)]
+
+    def read(model, batch):
+        return {"found": model.logprobs(batch)[0] if head == "language" else model.scores(batch)[..., 0]}
+
+    shape = BatchShape(1, 64, 6, 24)
+    run = ForwardPass("test", model.network, shape, read, context.meter)
+    alone = sum(run(model.weights, pack(queries, [[index]], shape))["found"] for index in range(6))
+    packed = pack(queries, consecutive(6, 2), shape)
+    [batch] = [microbatch.batch for microbatch in packed.microbatches]
+    assert packed.token_count == 7 + 2 + 11 + 3 * 5
+    for array, unused, limit in (
+        (batch.token_ids, np.arange(64)[None] >= packed.token_count, 10 * VOCAB),
+        (batch.positions, np.arange(64)[None] >= packed.token_count, 1000),
+        (batch.cell_tokens, batch.segment_ids == 0, 64),
+        (batch.target_tokens, ~batch.target_mask, 64),
+        (batch.target_labels, ~batch.target_mask, 10 * VOCAB),
+    ):
+        array[unused] = random.integers(limit, size=unused.sum())
+    assert np.count_nonzero(alone) == 21
+    np.testing.assert_allclose(run(model.weights, packed)["found"], alone, atol=1e-5)
+
+
+@pytest.mark.parametrize(("cap", "temperature"), [(None, 1.0), (2.0, 0.7)])
+def test_chunked_logprobs_and_their_gradients_match_pytorch(cap, temperature):
+    random = np.random.default_rng(0)
+    hidden, weight, mix = (random.normal(size=shape).astype("f4") for shape in ((2, 19, 8), (50, 8), (2, 2, 19)))
+    labels, mask = random.integers(50, size=(2, 19)), np.arange(19) < np.array([[11], [5]])
+
+    def ours(hidden, weight):
+        found = jnp.stack(chunked_logprobs(hidden, weight, labels, mask, temperature=temperature, cap=cap, chunk=4))
+        return (found * mix).sum(), found
+
+    gradients, found = jax.jit(jax.grad(ours, (0, 1), has_aux=True))(hidden, weight)
+    inputs = [torch.tensor(array, requires_grad=True) for array in (hidden, weight)]
+    logits = inputs[0] @ inputs[1].T
+    policy = torch.distributions.Categorical(logits=(cap * (logits / cap).tanh() if cap else logits) / temperature)
+    expected = torch.stack([policy.log_prob(torch.tensor(labels)), policy.entropy()]) * torch.tensor(mask)
+    (expected * torch.tensor(mix)).sum().backward()
+    np.testing.assert_allclose(found, expected.detach(), atol=1e-5)
+    for gradient, tensor in zip(gradients, inputs, strict=True):
+        np.testing.assert_allclose(gradient, tensor.grad, atol=2e-5)
+
+
+def compile_gradient(zoo, shape, *, remat=False, dtype=jnp.float32, lora=False, quantize=None, **sizes):
+    context = Context.on_devices()
+    architecture = dataclasses.replace(open_model(config.Model(zoo())).architecture, **sizes)
+    adapters = Adapters(4, 1.0, ("layers.attention.query", "layers.mlp.down")) if lora else None
+    compute = Compute(context.mesh, jnp.dtype(dtype), remat)
+    network = Network(architecture, Head("language"), compute, trained=True, adapters=adapters, quantize=quantize)
+    return network, GradientPass("test", network, shape, language_loss, context.meter, ("weight",)).program.compiled
+
+
+def test_memory_follows_the_chunk_and_not_tokens_times_vocabulary(zoo):
+    tokens, vocabulary = 8 * 2048, 151_936
+    _, compiled = compile_gradient(zoo, BatchShape(1, tokens, 8, 2048), remat=True, vocab_size=vocabulary, num_heads=2)
+    rows = {int(rows) for rows in re.findall(rf"\[(?:1,)?(\d+),{vocabulary}\]", compiled.as_text())}
+    assert max(rows) == 128
+    assert compiled.memory_analysis().temp_size_in_bytes < 0.2 * tokens * vocabulary * 4
+
+
+def test_rematerialisation_saves_memory_and_the_accumulator_is_donated(zoo):
+    plain, saving = (
+        compile_gradient(zoo, BatchShape(1, 256, 2, 128), remat=remat, num_layers=16) for remat in (False, True)
+    )
+    assert saving[1].memory_analysis().temp_size_in_bytes < plain[1].memory_analysis().temp_size_in_bytes / 3
+    assert plain[1].memory_analysis().alias_size_in_bytes >= bytes_per_device(plain[0].trainable)
+
+
+@pytest.mark.parametrize("remat", [False, True])
+def test_a_4_bit_base_stays_under_a_third_of_bfloat16_during_the_step(zoo, remat):
+    sizes = {"hidden_size": 512, "mlp_size": 2048, "num_heads": 64, "num_kv_heads": 32, "num_layers": 160}
+    options = {"remat": remat, "dtype": jnp.bfloat16, "lora": True, "quantize": "nf4"}
+    network, compiled = compile_gradient(zoo, BatchShape(1, 2, 1, 2), **options, **sizes)
+    codes = [shape for name, shape in network.frozen.items() if name.endswith(".codes")]
+    in_bfloat16 = 2 * 2 * bytes_per_device(codes)
+    assert in_bfloat16 == 2 * 160 * 512 * (3 * 2048 + 2 * 512 + 2 * 256)
+    memory = compiled.memory_analysis()
+    assert memory.argument_size_in_bytes + memory.temp_size_in_bytes < in_bfloat16 / 3
+
+
+def test_nf4_takes_the_nearest_level_in_each_block_of_64():
+    weight = np.random.default_rng(0).normal(size=(3, 128)).astype("f4") * np.repeat([1, 100], 64).astype("f4")
+    weight[2, :64] = 0
+    blocks = weight.reshape(3, 2, 64)
+    scales = np.abs(blocks).max(-1, keepdims=True)
+    nearest = NF4_LEVELS[np.abs(blocks[..., None] - scales[..., None] * NF4_LEVELS).argmin(-1)] * scales
+    np.testing.assert_allclose(dequantize(*quantize(weight, "nf4"), "float32"), nearest.reshape(3, 128), rtol=1e-6)
+
+
+def test_nf4_levels_are_normal_quantiles():
+    edge = 1 - (1 / 32 + 1 / 30) / 2
+    quantile = torch.distributions.Normal(0, 1).icdf
+    levels = torch.cat([-quantile(torch.linspace(edge, 0.5, 8)), quantile(torch.linspace(0.5, edge, 9))[1:]])
+    np.testing.assert_allclose(NF4_LEVELS, levels / levels.max(), atol=1e-5)
+
+
+def test_int8_is_within_half_a_step():
+    weight = np.random.default_rng(0).normal(size=(4, 40)).astype("f4")
+    error = np.abs(dequantize(*quantize(weight, "int8"), "float32") - weight)
+    assert (error <= np.abs(weight).max(1, keepdims=True) / 254 + 1e-7).all()

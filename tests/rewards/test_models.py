@@ -1,0 +1,125 @@
+"""Reward models and the similarity reward, against PyTorch."""
+
+import numpy as np
+import pytest
+import safetensors.numpy
+import torch
+import transformers
+
+from jaxrlhf import UserError, config
+from jaxrlhf.data.examples import Prompt
+from jaxrlhf.rewards.classifier import ClassifierScorer
+from jaxrlhf.rewards.samples import Sample
+from jaxrlhf.rewards.similarity import SimilarityScorer
+from jaxrlhf.runtime.context import Context
+from tests.harness import torch_logits
+from tests.stages.plain_torch import scores_of
+from tests.tiny import BOS, END, TURN, edited_copy, load_torch, make_tokenizer
+
+pytestmark = pytest.mark.usefixtures("few_devices")
+TEXTS = ["good cat", "red dog<|end|>bad bird", "blue bird sings<|end|>"]
+
+
+def loaded(path, group_size=1, **options):
+    scorer = ClassifierScorer("test", config.RewardModel(path, **options), Context.on_devices(None, 64), 32, group_size)
+    scorer.model.load()
+    return scorer
+
+
+@pytest.mark.parametrize("pad_id", [END, None])
+def test_scores_follow_the_rule_of_transformers_where_the_end_id_stands_between_turns(zoo, pad_id):
+    folder = zoo(head="score", pad_token_id=pad_id)
+    theirs, ids = load_torch(folder, "score"), [make_tokenizer().encode(text) for text in TEXTS]
+    ours = loaded(folder, group_size=2).score_items(TEXTS)
+    np.testing.assert_allclose(ours, [torch_logits(theirs, one)[0] for one in ids], atol=1e-4)
+    assert ours[1] == pytest.approx(scores_of(theirs, ids[1])[-1].item(), abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("head", "bias", "settings", "options"),
+    [
+        ("v_head.summary", 0.75, {}, {}),
+        ("value_head", None, {}, {"reward_token_id": TURN}),
+        ("v_head", None, {"reward_token_id": TURN}, {}),
+        ("score", None, {"architectures": ["RewardModel"]}, {}),
+    ],
+)
+def test_heads_from_other_tools_are_read_at_the_very_last_token(zoo, tmp_path, head, bias, settings, options):
+    original = zoo(head="score", pad_token_id=END)
+    folder = edited_copy(original, tmp_path / "m", **settings)
+    arrays = safetensors.numpy.load_file(f"{folder}/model.safetensors")
+    arrays[f"{head}.weight"] = arrays.pop("score.weight")
+    arrays |= {f"{head}.bias": np.float32([bias]), "lm_head.weight": np.ones((320, 32), "f4")} if bias else {}
+    safetensors.numpy.save_file(arrays, f"{folder}/model.safetensors")
+    suffix = [TURN] if "reward_token_id" in settings | options else []
+    expected = [
+        scores_of(load_torch(original, "score"), make_tokenizer().encode(text) + suffix)[-1].item() for text in TEXTS
+    ]
+    np.testing.assert_allclose(loaded(folder, **options).score_items(TEXTS), np.add(expected, bias or 0), atol=1e-4)
+
+
+def test_input_over_the_limit_loses_its_beginning_but_not_its_start_token_and_is_counted(zoo):
+    scorer, text = loaded(zoo(head="score"), max_tokens=4), "red green blue cat dog bird"
+    expected = torch_logits(load_torch(zoo(head="score"), "score"), [BOS, *make_tokenizer().encode(text)[-3:]])[0]
+    assert scorer.score_items([text, "cat"])[0] == pytest.approx(expected, abs=1e-4) and scorer.truncated == 1
+
+
+def test_labels(zoo):
+    folder = zoo("bert", "score", num_labels=3)
+    expected = torch.tensor(torch_logits(load_torch(folder, "score"), make_tokenizer().encode("cat"))).softmax(0)[2]
+    assert loaded(folder, label="LABEL_2").score_items(["cat"]) == pytest.approx(expected.item(), abs=1e-5)
+    for label, message in ((None, "Set `label` to one of"), ("LABEL2", "Did you mean 'LABEL_2'"), (3, "no label 3")):
+        with pytest.raises(UserError, match=message):
+            loaded(folder, label=label)
+
+
+def plain_embedding(model, ids):
+    limit = model.config.max_position_embeddings
+    positions = torch.tensor([[index if len(ids) <= limit else index * limit // len(ids) for index in range(len(ids))]])
+    tokens = torch.tensor([ids])
+    with torch.no_grad():
+        return model(tokens, position_ids=positions, token_type_ids=0 * tokens).last_hidden_state[0].mean(0)
+
+
+@pytest.mark.hub
+def test_similarity_on_the_real_encoder():
+    options = config.SimilarityReward(cosine_weight=0.7, jaccard_weight=0.3)
+    scorer = SimilarityScorer("test", options, Context.on_devices(None, 128), 64, ["good_answers"])
+    scorer.model.load()
+    model, tokenizer = (
+        transformers.AutoModel.from_pretrained(options.path),
+        transformers.AutoTokenizer.from_pretrained(options.path),
+    )
+    long = "The cat sat on the mat, and then it slept. " * 50
+    good, bad = ["Cats like to sleep on mats.", "我喜欢猫"], ["Stock markets fell sharply today."]
+    replies = ["A cat sleeps.", "Markets fell.", "", "我不喜欢狗", long]
+
+    batch = tokenizer(short := replies[:-1], padding=True, return_tensors="pt")
+    mask = batch["attention_mask"][..., None]
+    pooled = (model(**batch).last_hidden_state * mask).sum(1) / mask.sum(1)
+    np.testing.assert_allclose(scorer.embed([tokenizer.encode(text) for text in short]), pooled.detach(), atol=1e-4)
+
+    def similarity(*texts):
+        a, b = (tokenizer.encode(text) for text in texts)
+        cosine = torch.cosine_similarity(plain_embedding(model, a), plain_embedding(model, b), 0).item()
+        a, b = (set(ids) - set(tokenizer.all_special_ids) for ids in (a, b))
+        return 0.7 * max(cosine, 0) + 0.3 * len(a & b) / len(a | b)
+
+    expected = []
+    for reply in replies:
+        best, worst = (max(similarity(reply, text) for text in side) for side in (good, bad))
+        expected.append(best if best >= worst else -worst)
+    prompt = Prompt([1], "?", None, {"good_answers": good, "bad_answers": bad[0]})
+    samples = [Sample(prompt, reply, [1], True) for reply in replies]
+    found = scorer.score([*samples, Sample(Prompt([1], "?", None, {}), "No examples.", [1], True)])
+    np.testing.assert_allclose(found, [*expected, np.nan], atol=1e-4)
+    assert len(tokenizer.encode(long)) > 512 and found[0] > 0.3 and found[1] < -0.3 and found[3] > 0.3
+
+
+def test_similarity_needs_examples_and_an_encoder(zoo):
+    for path, columns, message in (
+        (zoo("bert", "none"), ["answer"], "good_answers"),
+        (zoo(), ["bad_answers"], "decoder"),
+    ):
+        with pytest.raises(UserError, match=message):
+            SimilarityScorer("test", config.SimilarityReward(path), Context.on_devices(), 8, columns)

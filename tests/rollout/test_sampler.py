@@ -1,0 +1,110 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import torch
+import transformers
+
+from jaxrlhf import UserError, config
+from jaxrlhf.data.lengths import Lengths
+from jaxrlhf.models.logprobs import chunked_logprobs, scaled_logits
+from jaxrlhf.rollout.choice import draw, truncate
+from jaxrlhf.rollout.replies import sample_seeds
+from jaxrlhf.rollout.sampler import Sampler
+from tests.harness import load, torch_logits
+from tests.tiny import VOCAB, load_torch
+
+pytestmark = pytest.mark.usefixtures("few_devices")
+PROMPTS = [
+    np.random.default_rng(size).integers(VOCAB, size=size).tolist() for size in (5, 1, 17, 9, 2) for _ in range(2)
+]
+STOPS = list(range(100, 140))
+
+
+def make(folder, stops=STOPS, *, mesh=None, samples=10, **options):
+    model, context = load(folder, mesh=mesh)
+    rollout = config.Rollout(**{"max_new_tokens": 10} | options)
+    sampler = Sampler(model.network, rollout, stops, context, samples=samples, prompts=Lengths(17, 17, 5, 0))
+    return sampler, lambda prompts, *key: sampler.generate(model.weights, prompts, sample_seeds(len(prompts), *key))
+
+
+def test_draws_follow_the_distribution():
+    logits = jnp.array([0.0, 1, -jnp.inf, 2, -1, -jnp.inf, -jnp.inf, -jnp.inf, 0.5, 1.5, -3])
+    keys = jax.random.split(jax.random.key(0), 40_000)
+    tokens, logprobs = jax.jit(jax.vmap(draw, (None, 0, None)))(logits, keys, False)
+    expected = torch.tensor(logits.tolist()).softmax(0).numpy()
+    error = np.sqrt(expected * (1 - expected) / len(keys))
+    assert (np.abs(np.bincount(tokens, minlength=11) / len(keys) - expected) <= 4 * error).all()
+    np.testing.assert_allclose(np.exp(logprobs), expected[np.asarray(tokens)], rtol=1e-5)
+
+
+def test_sampler_and_trainer_both_apply_the_temperature():
+    hidden, weight = jnp.ones((1, 1, 1)), jnp.array([[0.0], [1.0]])
+    sampled = draw(scaled_logits(hidden, weight, 0.5, None)[0, 0], jax.random.key(0), True)[1]
+    one = jnp.ones((1, 1), int)
+    trained = chunked_logprobs(hidden, weight, one, one > 0, temperature=0.5, cap=None, chunk=8)[0][0, 0]
+    np.testing.assert_allclose(np.exp([sampled, trained]), 0.881, atol=5e-4)
+
+
+@pytest.mark.parametrize(("top_k", "top_p"), [(5, None), (None, 0.7), (8, 0.6), (500, 1.0), (None, 1e-6)])
+def test_truncation_matches_transformers(top_k, top_p):
+    logits = np.random.default_rng(0).normal(size=(6, 50)).astype("f4")
+    expected = transformers.TopKLogitsWarper(top_k or 50)(None, torch.tensor(logits))
+    expected = transformers.TopPLogitsWarper(top_p or 1.0)(None, expected)
+    np.testing.assert_array_equal(truncate(logits, top_k, top_p), expected)
+
+
+def test_replies_end_at_any_stop_id_and_carry_the_logprobs_they_were_drawn_with(zoo):
+    replies = make(zoo(), temperature=0.7, top_k=60, top_p=0.9)[1](PROMPTS, 0)
+    theirs = load_torch(zoo())
+    for prompt, reply in zip(PROMPTS, replies, strict=True):
+        assert not set(reply.ids[:-1]) & set(STOPS)
+        assert reply.finished == (reply.ids[-1] in STOPS) and (reply.finished or len(reply.ids) == 10)
+        logits = torch.tensor(torch_logits(theirs, prompt + reply.ids)[len(prompt) - 1 : -1]) / 0.7
+        logits = transformers.TopPLogitsWarper(0.9)(None, transformers.TopKLogitsWarper(60)(None, logits))
+        np.testing.assert_allclose(reply.logprobs, logits.log_softmax(-1)[range(len(logits)), reply.ids], atol=1e-4)
+    assert len({reply.ids[-1] for reply in replies if reply.finished}) > 2
+    assert not all(reply.finished for reply in replies)
+
+
+def test_decoding_ends_when_all_rows_have(zoo):
+    sampler, generate = make(zoo(), range(150), max_new_tokens=200)
+    lengths = [len(reply.ids) for reply in generate(PROMPTS, 0)]
+    assert max(lengths) < 30
+    assert sampler.slot_use == sum(lengths) / (max(lengths) * len(lengths))
+
+
+def test_samples_differ_by_index_step_and_seed_and_a_rerun_repeats_them(zoo):
+    _, generate = make(zoo(), [])
+    runs = [generate(PROMPTS[:1] * 8, seed, step) for seed in (1, 2) for step in (1, 2)]
+    assert len({tuple(reply.ids) for replies in runs for reply in replies}) == 32
+    assert generate(PROMPTS[:1] * 8, 1, 1) == runs[0]
+
+
+@pytest.mark.parametrize(
+    ("mesh", "engine"),
+    [
+        (None, config.JaxSampler(slots=3)),
+        (config.Mesh(2, fsdp=2, tensor=2), config.JaxSampler()),
+        (config.Mesh(fsdp=4), config.JaxSampler(2, slots=4)),
+    ],
+)
+def test_samples_depend_on_neither_slots_nor_mesh(zoo, mesh, engine):
+    expected, found = make(zoo("gemma3"))[1](PROMPTS, 0), make(zoo("gemma3"), mesh=mesh, engine=engine)[1](PROMPTS, 0)
+    assert [reply.ids for reply in found] == [reply.ids for reply in expected]
+    for ours, theirs in zip(found, expected, strict=True):
+        np.testing.assert_allclose(ours.logprobs, theirs.logprobs, atol=1e-5)
+
+
+def test_refilled_slots_do_useful_work_on_long_tailed_lengths(zoo):
+    sampler, generate = make(
+        zoo(), range(100, 120), samples=400, max_new_tokens=128, engine=config.JaxSampler(slots=16)
+    )
+    lengths = np.array([len(reply.ids) for reply in generate(PROMPTS * 40, 0)])
+    assert lengths.reshape(-1, 16).sum() / (lengths.reshape(-1, 16).max(1).sum() * 16) < 0.4
+    assert sampler.slot_use > 0.8
+
+
+def test_a_tensor_size_that_does_not_divide_the_devices_is_refused(zoo):
+    with pytest.raises(UserError, match=r"engine\.tensor is 3.*1, 2, 4"):
+        make(zoo(), mesh=config.Mesh(fsdp=4), engine=config.JaxSampler(3))

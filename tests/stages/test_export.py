@@ -1,0 +1,220 @@
+"""What Transformers and PEFT make of our exports."""
+
+import dataclasses
+import json
+import shutil
+
+import jax
+import numpy as np
+import peft
+import pytest
+import safetensors
+import torch
+import transformers
+
+import jaxrlhf
+from jaxrlhf import UserError, config
+from jaxrlhf.hf import export
+from jaxrlhf.stages.exports import export_checkpoint
+from tests.harness import OPTIMIZER, distance, load, offline_config, online_config, our_logits, start, torch_logits
+from tests.stages.plain_torch import PlainOnline, policy_of
+from tests.tiny import DECODERS, END, VOCAB, edited_copy, load_torch, read_jsonl
+
+pytestmark = pytest.mark.usefixtures("few_devices")
+IDS = list(range(5, 45))
+
+
+@pytest.fixture
+def trained(monkeypatch):
+    """Runs a config, and gives its export and the model as it stood in memory at the end."""
+    from jaxrlhf.stages import loop
+
+    models, export_final = [], loop.export_final
+    monkeypatch.setattr(
+        loop, "export_final", lambda *arguments: models.append(arguments[1]) or export_final(*arguments)
+    )
+    return lambda settings: (jaxrlhf.run(settings), models[-1])
+
+
+def write(model, out):
+    out = export.epath.Path(out)
+    export.write_description(out / "description", model.folder, model.network.head.kind != "language")
+    export.write_model(out / "model", out / "description", model.folder, model.network, model.weights)
+    return out / "model"
+
+
+@pytest.mark.parametrize("name", DECODERS)
+def test_every_family_round_trips_and_its_rope_is_in_the_form_that_all_readers_know(zoo, tmp_path, name):
+    for head, ours in (("language", "language"), ("score", "linear")):
+        out = write(load(zoo(name, head), ours)[0], tmp_path / head)
+        theirs, original = load_torch(str(out), head), load_torch(zoo(name, head), head)
+        np.testing.assert_array_equal(torch_logits(theirs, IDS), torch_logits(original, IDS))
+        settings = json.loads((out / "config.json").read_text())
+        assert settings["architectures"] == [type(original).__name__]
+        assert "rope_parameters" not in settings and ("rope_theta" in settings) == (name != "gpt2")
+
+
+@pytest.mark.parametrize(("name", "resize"), [("llama", False), ("llama3", False), ("llama", True), ("gpt2", True)])
+def test_tied_untied_and_resized_embeddings_after_real_updates(zoo, tmp_path, trained, name, resize):
+    base = zoo(name, tokenizer={"pad": "[PAD]"})
+    model = config.Model(base, optimizer=OPTIMIZER, resize_embeddings=resize)
+    out, ours = trained(offline_config(config.SFT, zoo, tmp_path, model=model, steps=2))
+    logits = torch_logits(load_torch(out), IDS)
+    assert logits.shape[1] == VOCAB + resize > transformers.AutoTokenizer.from_pretrained(out).pad_token_id
+    np.testing.assert_allclose(our_logits(ours, [IDS])[0], logits, atol=1e-4)
+    assert np.abs(logits[:, :VOCAB] - torch_logits(load_torch(base), IDS)).max() > 0.1
+
+
+def test_a_base_model_trained_with_the_plain_template_needs_nothing_but_its_folder(zoo, tmp_path, trained):
+    turns = [{"role": "user", "content": "good cat"}, {"role": "assistant", "content": "blue bird sings"}]
+    model = config.Model(zoo(tokenizer={"template": None}), optimizer=config.Optimizer(2e-2))
+    _, ours = trained(offline_config(config.SFT, zoo, tmp_path, rows=[{"messages": turns}], model=model, steps=30))
+    export_checkpoint(tmp_path / "run", out := tmp_path / "half", dtype="bfloat16")
+    tokenizer, theirs = (
+        transformers.AutoTokenizer.from_pretrained(out),
+        transformers.AutoModelForCausalLM.from_pretrained(out),
+    )
+    prompt = tokenizer.apply_chat_template(turns[:1], add_generation_prompt=True, return_tensors="pt")
+    assert prompt["input_ids"][0].tolist() == ours.folder.tokenizer.encode(
+        ours.folder.tokenizer.render(turns[:1], for_reply=True)
+    )
+    reply = theirs.generate(**prompt, max_new_tokens=20)[0, prompt["input_ids"].shape[1] :].tolist()
+    assert reply[-1] == END and tokenizer.decode(reply[:-1]).strip() == "blue bird sings"
+    with safetensors.safe_open(out / "model.safetensors", "pt") as file:
+        assert {file.get_tensor(name).dtype for name in file.keys()} == {theirs.dtype} == {torch.bfloat16}  # noqa: SIM118
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "targets"),
+    [
+        (config.SFT, "llama", None),
+        (config.DPO, "gpt2", ["c_attn", "mlp.c_proj"]),
+        (config.RewardTraining, "qwen3", ["k_proj"]),
+    ],
+)
+def test_lora_in_jax_merged_and_in_peft_agree_and_differ_from_the_base(zoo, tmp_path, trained, kind, name, targets):
+    head = "score" if kind is config.RewardTraining else "language"
+    model = config.Model(zoo(name), optimizer=config.Optimizer(2e-2), lora=config.LoRA(4, alpha=10, targets=targets))
+    out, ours = trained(offline_config(kind, zoo, tmp_path, model=model, steps=3))
+    assert len(ours.network.adapters.modules) == len(targets or range(7))
+    export_checkpoint(tmp_path / "run", tmp_path / "adapter", as_adapter=True)
+    export_checkpoint(tmp_path / "run", tmp_path / "merged")
+    merged = torch_logits(load_torch(out, head), IDS)
+    np.testing.assert_array_equal(torch_logits(load_torch(tmp_path / "merged", head), IDS), merged)
+    auto = peft.AutoPeftModelForSequenceClassification if head == "score" else peft.AutoPeftModelForCausalLM
+    theirs = auto.from_pretrained(tmp_path / "adapter", **({"num_labels": 1} if head == "score" else {})).eval()
+    np.testing.assert_allclose(torch_logits(theirs, IDS), merged, atol=1e-4)
+    with theirs.disable_adapter():
+        assert np.abs(torch_logits(theirs, IDS) - merged).max() > 0.01
+    if head == "language":
+        np.testing.assert_allclose(our_logits(ours, [IDS])[0], merged, atol=1e-4)
+    else:  # The head is in the adapter too, and comes back with it.
+        reloaded = load(str(tmp_path / "adapter"), "linear")[0].weights["head.score.weight"]
+        assert reloaded.any() and (reloaded == ours.weights["head.score.weight"]).all()
+
+
+@pytest.mark.parametrize(("quantize", "least", "most"), [("int8", 1e-3, 0.2), ("nf4", 0.2, 3)])
+def test_the_export_of_a_quantised_base_is_the_model_that_was_trained(zoo, tmp_path, trained, quantize, least, most):
+    model = config.Model(zoo("gpt2"), optimizer=config.Optimizer(1e-5), lora=config.LoRA(4), quantize=quantize)
+    out, ours = trained(offline_config(config.SFT, zoo, tmp_path, model=model, steps=1))
+    logits = torch_logits(load_torch(out), IDS)
+    np.testing.assert_allclose(our_logits(ours, [IDS])[0], logits, atol=1e-4)
+    assert least < np.abs(logits - torch_logits(load_torch(model.path), IDS)).max() < most
+
+
+def make_peft_adapter(base, out, **options):
+    torch.manual_seed(0)
+    model = peft.get_peft_model(
+        load_torch(base), peft.LoraConfig(r=4, lora_alpha=6, init_lora_weights=False, **options)
+    )
+    model.save_pretrained(out)
+    return model
+
+
+def test_ppo_from_a_peft_adapter_shares_one_base_and_has_pytorchs_gradient(zoo, tmp_path):
+    theirs = make_peft_adapter(zoo(), tmp_path / "adapter", target_modules=["v_proj", "down_proj"], use_rslora=True)
+    actor = config.Model(tmp_path / "adapter", optimizer=OPTIMIZER)
+    settings = online_config(config.PPO, zoo, tmp_path, actor=actor, critic=config.Critic(optimizer=OPTIMIZER))
+    stage, _ = start(settings)
+    np.testing.assert_allclose(our_logits(stage.actor.model, [IDS])[0], torch_logits(theirs, IDS), atol=1e-4)
+    for name in ("embedding.weight", "layers.mlp.down.weight"):
+        assert stage.actor.model.weights[name] is stage.reference.weights[name] is stage.critic.model.weights[name]
+
+    stage, gradients = start(settings := online_config(config.GRPO, zoo, tmp_path, actor=actor))
+    plain = PlainOnline(dataclasses.replace(settings, actor=config.Model(zoo(), optimizer=OPTIMIZER)))
+    plain.actor.model, plain.reference = theirs, theirs
+    plain.step(1, stage.step(1).samples, [range(9)])
+    expected = {
+        name.removeprefix("base_model.model.").replace(".default", ""): g
+        for name, g in plain.actor.gradients[0].items()
+    }
+    assert distance(gradients["actor"][0], expected) < 1e-4
+
+
+def test_from_a_trained_adapter_kl_starts_at_0_and_the_reference_does_not_move_on_resume(zoo, tmp_path):
+    theirs = make_peft_adapter(zoo(), tmp_path / "adapter", target_modules="all-linear")
+    settings = online_config(config.GRPO, zoo, tmp_path, actor=config.Model(tmp_path / "adapter", optimizer=OPTIMIZER))
+    jaxrlhf.run(settings), jaxrlhf.run(dataclasses.replace(settings, steps=3))
+    metrics, samples = (
+        read_jsonl(tmp_path / "run/metrics.jsonl"),
+        read_jsonl(tmp_path / "run/rollouts/step_000003.jsonl"),
+    )
+
+    kl = [sum(s["logprobs"]) - policy_of(theirs, s["prompt_ids"], s["completion_ids"])[0].sum().item() for s in samples]
+    assert abs(metrics[0]["kl/mean"]) < 1e-5 and abs(np.mean(kl)) > 0.01
+    assert metrics[2]["kl/mean"] == pytest.approx(np.mean(kl), abs=1e-4)
+
+
+def test_adapters_and_bases_that_would_be_misread_are_refused(zoo, tmp_path):
+    make_peft_adapter(zoo(), tmp_path / "dora", target_modules=["v_proj"], use_dora=True)
+    make_peft_adapter(zoo(), tmp_path / "plain", target_modules=["v_proj"])
+    for path, options, message in (
+        (tmp_path / "dora", {}, "use_dora"),
+        (tmp_path / "plain", {"lora": config.LoRA(8)}, "its own rank"),
+        (zoo(), {"lora": config.LoRA(targets=["qproj"])}, "Did you mean 'q_proj'"),
+        (zoo(), {"quantize": "nf4"}, "cannot be trained"),
+    ):
+        with pytest.raises(UserError, match=message):
+            load(path, trained=True, **options)
+
+
+def test_any_checkpoint_and_the_critic_export_without_the_original_model(zoo, tmp_path, trained, monkeypatch):
+    base = edited_copy(zoo("gemma3"), tmp_path / "base")
+    models = {
+        "actor": config.Model(base, optimizer=OPTIMIZER),
+        "critic": config.Critic(num_layers=1, optimizer=OPTIMIZER),
+    }
+    settings = online_config(config.PPO, zoo, tmp_path, checkpoint=config.Checkpoint(1), **models)
+    out, ours = trained(dataclasses.replace(settings, steps=1, mesh=config.Mesh(fsdp=2)))
+    first = our_logits(ours, [IDS])[0]
+    np.testing.assert_allclose(torch_logits(load_torch(out), IDS), first, atol=1e-4)
+    assert np.abs(torch_logits(load_torch(jaxrlhf.run(settings)), IDS) - first).max() > 0.01
+    shutil.rmtree(base)
+    monkeypatch.setattr(export, "SHARD_BYTES", 30_000)
+    assert export_checkpoint(tmp_path / "run", tmp_path / "first", step=1) == 1
+    assert len(list((tmp_path / "first").glob("*.safetensors"))) > 2
+    np.testing.assert_allclose(torch_logits(load_torch(tmp_path / "first"), IDS), first, atol=1e-4)
+    assert export_checkpoint(tmp_path / "run", tmp_path / "critic", role="critic") == 2
+    critic = load_torch(tmp_path / "critic", "score")
+    assert len(critic.model.layers) == 1 and critic.score.weight.any()
+    for out, options, message in (
+        ("first", {}, "not an empty folder"),
+        ("new", {"step": 7}, "It has: 1, 2"),
+        ("new", {"step": "best"}, "keep_best"),
+        ("new", {"as_adapter": True}, "no adapter"),
+    ):
+        with pytest.raises(UserError, match=message):
+            export_checkpoint(tmp_path / "run", tmp_path / out, **options)
+
+
+def test_a_lora_export_needs_the_very_base_that_it_was_trained_on(zoo, tmp_path):
+    base = edited_copy(zoo(), tmp_path / "base")
+    out = jaxrlhf.run(offline_config(config.SFT, zoo, tmp_path, model=config.Model(base, lora=config.LoRA(4)), steps=1))
+    shutil.rmtree(base)
+    for path, message in ((None, "give --base"), (zoo(seed=2), "not the model")):
+        with pytest.raises(UserError, match=message):
+            export_checkpoint(tmp_path / "run", tmp_path / "out", base_path=path)
+    export_checkpoint(tmp_path / "run", tmp_path / "out", base_path=zoo())
+    jax.tree.map(
+        np.testing.assert_array_equal, *(torch_logits(load_torch(path), IDS) for path in (out, tmp_path / "out"))
+    )

@@ -1,0 +1,207 @@
+"""Whole online steps against the plain PyTorch version, option by option."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from jaxrlhf import config
+from tests.harness import OPTIMIZER, distance, odd_share, online_config, phrases, start
+from tests.stages.plain_torch import PlainOnline
+from tests.tiny import write_jsonl
+
+pytestmark = pytest.mark.usefixtures("few_devices")
+TOLERANCE = 1e-4  # Of the largest entry of a gradient.
+
+
+def run_ours(settings):
+    """The stage, its gradients, and for each step its outcome and what the plain version needs to follow it."""
+    stage, gradients = start(settings)
+    minibatches, texts, advantages = [], [], []
+
+    def spy(owner, name, note):
+        original = getattr(owner, name)
+        setattr(owner, name, lambda *args, **kwargs: (result := original(*args, **kwargs), note(result, kwargs))[0])
+
+    spy(stage, "_minibatches", lambda found, _: minibatches.extend(np.flatnonzero(m.weight.any(1)) for m in found))
+    spy(stage.actor, "learn", lambda _, inputs: advantages.append(inputs["advantages"]))
+    if settings.pretrain:
+        spy(stage.actor._pretraining._stream, "take", lambda rows, _: texts.append([row.ids.tolist() for row in rows]))
+    steps = []
+    for step in range(1, settings.steps + 1):
+        outcome = stage.step(step)
+        scored = [index for index, line in enumerate(outcome.samples) if not np.isnan(line["reward"])]
+        assert sorted(np.concatenate(minibatches)) == sorted(scored * settings.update_epochs)
+        assert len(minibatches) == settings.update_epochs * settings.minibatches
+        steps.append((outcome, list(minibatches), list(texts)))
+        minibatches.clear(), texts.clear()
+    return gradients, steps, advantages
+
+
+def run_plain(settings, steps):
+    plain = PlainOnline(settings)
+    for step, (outcome, minibatches, texts) in enumerate(steps, 1):
+        plain.step(step, outcome.samples, minibatches, texts)
+    return plain
+
+
+def worst_distance(gradients, plain):
+    pairs = [(gradients[role], getattr(plain, role).gradients) for role in gradients]
+    if any(len(ours) != len(theirs) for ours, theirs in pairs):
+        return np.inf
+    return max(distance(*update) for pair in pairs for update in zip(*pair, strict=True))
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2"])
+def test_a_whole_ppo_step(zoo, tmp_path, name):
+    models = {
+        "actor": config.Model(zoo(name), optimizer=OPTIMIZER),
+        "critic": config.Critic(zoo(name, "score", seed=1), optimizer=OPTIMIZER),
+        "reference": config.Model(zoo(name, seed=2)),
+    }
+    settings = online_config(config.PPO, zoo, tmp_path, steps=1, rollout={"temperature": 0.8}, **models)
+    gradients, steps, [advantages] = run_ours(settings)
+    plain, outcome = run_plain(settings, steps), steps[0][0]
+    assert len({len(line["completion_ids"]) for line in outcome.samples}) > 2
+    for index, expected in plain.advantages.items():
+        np.testing.assert_allclose(advantages[index, : len(expected)], expected, atol=1e-4)
+    found = [outcome.metrics[name] for name in ("actor/loss", "critic/loss", "kl/mean", "actor/entropy")]
+    np.testing.assert_allclose(found, [*plain.actor.losses, *plain.critic.losses, plain.kl, *plain.entropy], atol=1e-4)
+    assert worst_distance(gradients, plain) < TOLERANCE
+
+
+def some_unscored(completion_ids):
+    return [None if index == 1 else score for index, score in enumerate(odd_share(completion_ids))]
+
+
+SEVERAL_UPDATES = {"update_epochs": 2, "minibatches": 2}
+# Each case has settings that it needs, and options. Dropping any one option must change the plain version's result.
+CASES = {
+    "discounting": (config.PPO, {}, {"gamma": 0.9, "gae_lambda": 0.5, "loss_average": "sequence", "entropy_coef": 0.3}),
+    "shaping": (
+        config.PPO,
+        {"rewards": [config.RewardFunction(some_unscored)]},
+        {
+            "normalize_rewards": True,
+            "reward_clip": 0.8,
+            "unfinished_penalty": 0.7,
+            "overlong_tokens": 3,
+            "overlong_penalty": 2,
+        },
+    ),
+    "clipping": (
+        config.PPO,
+        SEVERAL_UPDATES,
+        {"clip_low": 0.05, "clip_high": 0.1, "dual_clip": 1.05, "value_clip": 0.02},
+    ),
+    "warm-up and early stop": (config.PPO, {"update_epochs": 6}, {"critic_warmup_steps": 1, "max_update_kl": 0.03}),
+    "adaptive k2": (config.PPO, {}, {"kl.coef": 0.3, "kl.target": 0.5, "kl.horizon": 10, "kl.estimator": "k2"}),
+    "kl in the loss": (config.PPO, {"rollout": {"top_k": 40, "samples_per_prompt": 2}}, {"kl.placement": "loss"}),
+    "truncated sampling": (config.PPO, {"rollout": {"top_p": 0.8}}, {"kl.estimator": "k3"}),
+    "optimiser": (
+        config.GRPO,
+        {"steps": 3},
+        {
+            f"actor.optimizer.{name}": value
+            for name, value in (("weight_decay", 2), ("beta1", 0.5), ("beta2", 0.6), ("max_grad_norm", 0.2))
+        },
+    ),
+    "dr_grpo": (config.GRPO, {}, {"advantage": "dr_grpo", "loss_average": "constant", "kl.estimator": "k2"}),
+    "rloo": (
+        config.GRPO,
+        {"rewards": [config.RewardFunction(some_unscored)]},
+        {"advantage": "rloo", "kl.placement": "reward"},
+    ),
+    "reinforce++": (
+        config.GRPO,
+        {"rollout": {"samples_per_prompt": 1}, "advantage": "reinforce++"},
+        {"kl.placement": "reward"},
+    ),
+    "gspo": (config.GRPO, SEVERAL_UPDATES, {"ratio": "sequence", "loss_average": "sequence"}),
+}
+
+
+def with_options(settings, options):
+    for path, value in options.items():
+        name, _, rest = path.partition(".")
+        settings = replace(settings, **{name: with_options(getattr(settings, name), {rest: value}) if rest else value})
+    return settings
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_each_option_acts_as_in_the_plain_version(zoo, tmp_path, case):
+    kind, needed, options = CASES[case]
+    base = online_config(kind, zoo, tmp_path, reference=config.Model(zoo(seed=2)), **needed)
+    gradients, steps, _ = run_ours(settings := with_options(base, options))
+    assert worst_distance(gradients, run_plain(settings, steps)) < TOLERANCE
+    for ignored in options:
+        without = with_options(base, {name: value for name, value in options.items() if name != ignored})
+        assert worst_distance(gradients, run_plain(without, steps)) > 10 * TOLERANCE, ignored
+
+
+def test_pretraining_loss_is_on_its_own_rows(zoo, tmp_path):
+    texts = write_jsonl(tmp_path / "texts.jsonl", [{"text": text} for text in phrases(7, seed=5, longest=20)])
+    pretrain = config.Pretrain([config.Source(texts)], weight=0.6, batch_size=3)
+    settings = online_config(config.PPO, zoo, tmp_path, pretrain=pretrain, minibatches=2, rollout={"temperature": 0.7})
+    gradients, steps, _ = run_ours(settings)
+    assert [len(rows) for _, _, texts in steps for rows in texts] == [3] * 4
+    assert worst_distance(gradients, run_plain(settings, steps)) < TOLERANCE
+    assert worst_distance(gradients, run_plain(replace(settings, pretrain=None), steps)) > 0.1
+    assert 4 < steps[0][0].metrics["pretrain/loss"] < 8
+
+
+def gradients_and_samples(settings):
+    stage, gradients = start(settings)
+    samples = stage.step(1).samples
+    return stage, {role: found[0] for role, found in gradients.items()}, [line["completion_ids"] for line in samples]
+
+
+@pytest.mark.parametrize("average", ["token", "sequence", "constant"])
+def test_microbatches_do_not_change_the_gradient(zoo, tmp_path, average):
+    settings = online_config(
+        config.PPO, zoo, tmp_path, loss_average=average, rollout={"max_new_tokens": 9, "samples_per_prompt": 3}
+    )
+    _, whole, samples = gradients_and_samples(settings)
+    stage, split, split_samples = gradients_and_samples(replace(settings, microbatch_tokens=16))
+    assert split_samples == samples and {1, 9} <= set(map(len, samples))
+    assert sum(map(len, samples)) > 2 * stage._shape.tokens
+    assert max(distance(split[role], whole[role]) for role in whole) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("mesh", "sizes", "parts"),
+    [
+        (config.Mesh(2, fsdp=2, tensor=2), {}, 4),
+        (config.Mesh(tensor=2), {"hidden_size": 24, "num_attention_heads": 3, "num_key_value_heads": 1}, 2),
+    ],
+)
+def test_meshes_split_the_state_and_do_not_change_the_gradient(zoo, tmp_path, mesh, sizes, parts):
+    models = {"actor": config.Model(zoo(**sizes)), "critic": config.Critic(zoo(head="score", seed=1, **sizes))}
+    settings = online_config(config.PPO, zoo, tmp_path, reference=config.Model(zoo(seed=2, **sizes)), **models)
+    _, expected, samples = gradients_and_samples(settings)
+    stage, found, found_samples = gradients_and_samples(replace(settings, mesh=mesh, microbatch_tokens=24))
+    assert found_samples == samples
+    assert max(distance(found[role], expected[role]) for role in expected) < 1e-5
+    trees = [learner.state[part] for learner in stage.learners.values() for part in ("weights", "mean", "variance")]
+    for tree in [*trees, stage.reference.weights]:
+        matrices = [array for name, array in tree.items() if "norm" not in name and "head." not in name]
+        assert len(matrices) >= 8
+        assert all(shard.data.size * parts == array.size for array in matrices for shard in array.addressable_shards)
+
+
+def test_rematerialisation_keeps_the_gradient_and_bfloat16_stays_near_it(zoo, tmp_path):
+    def gradient(**options):
+        actor = config.Model(zoo(), optimizer=OPTIMIZER, **options)
+        stage, found = start(online_config(config.GRPO, zoo, tmp_path, actor=actor))
+        if replies:
+            stage.experience.sampler.generate = lambda *_, **__: replies[0]
+        generate = stage.experience.sampler.generate
+        stage.experience.sampler.generate = lambda *a, **k: replies.append(generate(*a, **k)) or replies[-1]
+        assert stage.step(1).metrics["kl/mean"] == pytest.approx(0, abs=1e-5)
+        assert {str(array.dtype) for array in stage.learners["actor"].state["weights"].values()} == {"float32"}
+        return found["actor"][0]
+
+    replies = []
+    expected = gradient(remat=False)
+    assert distance(gradient(remat=True), expected) < 1e-5
+    assert 1e-4 < distance(gradient(dtype="bfloat16"), expected) < 0.05

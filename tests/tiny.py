@@ -1,0 +1,142 @@
+"""Tiny random models that Transformers builds and saves, and a tokenizer for them."""
+
+import functools
+import json
+import shutil
+
+import tokenizers
+import torch
+import transformers
+
+CHAT_TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}<|turn|>{{ m.role }}\n{{ m.content }}<|end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|turn|>assistant\n{% endif %}"
+)
+WORDS = ["red", "green", "blue", "cat", "dog", "bird", "runs", "sleeps", "sings", "good", "bad", "today", "user"]
+VOCAB = 320
+END, BOS, TURN, PAD = range(4)
+
+_DECODER = {
+    "hidden_size": 32,
+    "intermediate_size": 64,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 256,
+}
+_ENCODER = {name: value for name, value in _DECODER.items() if name != "num_key_value_heads"}
+_GEMMA = _DECODER | {"head_dim": 16, "query_pre_attn_scalar": 12, "sliding_window": 4, "final_logit_softcapping": 3.0}
+_LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 500.0,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+_YARN = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 4.0, "original_max_position_embeddings": 64}
+_GEMMA3_ROPE = {
+    "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
+    "full_attention": {"rope_type": "linear", "rope_theta": 5000.0, "factor": 4.0},
+}
+DECODERS = {
+    "llama": ("llama", _DECODER),
+    "llama3": ("llama", _DECODER | {"rope_parameters": _LLAMA3_ROPE, "tie_word_embeddings": True, "head_dim": 16}),
+    "llama_biased": ("llama", _DECODER | {"attention_bias": True, "mlp_bias": True, "num_key_value_heads": 4}),
+    "mistral": ("mistral", _DECODER | {"sliding_window": 4}),
+    "qwen2": ("qwen2", _DECODER | {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1}),
+    "qwen3": ("qwen3", _DECODER | {"head_dim": 16, "rope_parameters": _YARN}),
+    "gemma2": ("gemma2", _GEMMA | {"attn_logit_softcapping": 2.0}),
+    "gemma3": (
+        "gemma3_text",
+        _GEMMA | {"layer_types": ["sliding_attention", "full_attention"], "rope_parameters": _GEMMA3_ROPE},
+    ),
+    "gpt2": ("gpt2", {"n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 256}),
+}
+ENCODERS = {
+    "bert": ("bert", _ENCODER),
+    "roberta": ("roberta", _ENCODER),
+    "distilbert": ("distilbert", {"dim": 32, "hidden_dim": 64, "n_layers": 2, "n_heads": 4}),
+}
+
+
+@functools.cache
+def _byte_level_bpe(words):
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE())
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = tokenizers.decoders.ByteLevel()
+    trainer = tokenizers.trainers.BpeTrainer(
+        vocab_size=VOCAB,
+        special_tokens=["<|end|>", "<s>", "<|turn|>", "<pad>"],
+        initial_alphabet=tokenizers.pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    backend.train_from_iterator([" ".join(words), *words, "assistant"], trainer)
+    backend.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", BOS)])
+    return backend.to_str()
+
+
+def make_tokenizer(*, template=CHAT_TEMPLATE, pad="<pad>", words=tuple(WORDS)):
+    backend = tokenizers.Tokenizer.from_str(_byte_level_bpe(words))
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, bos_token="<s>", eos_token="<|end|>", pad_token=pad, chat_template=template
+    )
+
+
+class Zoo:
+    """Gives the folder of a tiny model, and builds it on first use."""
+
+    def __init__(self, root):
+        self._root, self._made = root, {}
+
+    def __call__(self, name="llama", head="language", *, seed=0, tokenizer=None, **settings):
+        key = repr((name, head, seed, tokenizer, settings))
+        if key not in self._made:
+            folder = self._made[key] = str(self._root / f"{name}-{len(self._made)}")
+            model_type, sizes = (DECODERS | ENCODERS)[name]
+            defaults = {"vocab_size": VOCAB, "bos_token_id": BOS, "eos_token_id": END, "pad_token_id": PAD}
+            defaults |= {"num_labels": 1} if head == "score" else {}
+            config = transformers.AutoConfig.for_model(
+                model_type, **json.loads(json.dumps(defaults | sizes | settings))
+            )
+            torch.manual_seed(seed)
+            model = _AUTO[head].from_config(config)
+            with torch.no_grad():  # Norms of 1 and biases of 0 would hide a missing one.
+                for parameter in model.parameters():
+                    parameter.add_(torch.randn_like(parameter) * (0.3 if parameter.ndim == 1 else 0.12))
+            model.save_pretrained(folder)
+            make_tokenizer(**tokenizer or {}).save_pretrained(folder)
+        return self._made[key]
+
+
+_AUTO = {
+    "language": transformers.AutoModelForCausalLM,
+    "score": transformers.AutoModelForSequenceClassification,
+    "none": transformers.AutoModel,
+}
+
+
+def load_torch(folder, head="language"):
+    """The model in Transformers, which must find every key that it wants and no other."""
+    model, report = _AUTO[head].from_pretrained(
+        folder, attn_implementation="eager", dtype=torch.float32, output_loading_info=True
+    )
+    assert not any(report.values()), report
+    return model.eval()
+
+
+def edited_copy(folder, out, *, without=(), **settings):
+    """A copy of a model folder with other settings in its config.json."""
+    shutil.copytree(folder, out)
+    config = json.loads((out / "config.json").read_text())
+    (out / "config.json").write_text(json.dumps({k: v for k, v in config.items() if k not in without} | settings))
+    return str(out)
+
+
+def write_jsonl(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return str(path)
+
+
+def read_jsonl(path):
+    return [json.loads(line) for line in path.read_text().split("\n")[:-1]]
