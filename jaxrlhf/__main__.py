@@ -6,7 +6,7 @@ import sys
 
 from jaxrlhf import cli
 
-COMMANDS = ("train", "preview", "export", "generate", "score")
+COMMANDS = ("train", "preview", "plan", "export", "generate", "score", "report")
 
 
 def main() -> int:

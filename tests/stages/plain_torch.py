@@ -1,4 +1,4 @@
-"""PPO and the GRPO family in plain PyTorch, one sample at a time, as the papers give them. It shares no code with ours."""
+"""PPO and the GRPO family in plain PyTorch, one sample at a time, as the papers give them."""
 
 import statistics
 

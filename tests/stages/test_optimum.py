@@ -65,11 +65,9 @@ def tilted(reference, coefficient):
 def test_the_policy_approaches_the_known_optimum(zoo, tmp_path, kind, options):
     kl = config.KL(0.4, estimator="k1", placement="reward")
     policy, reference, _ = train(kind, zoo, tmp_path, 200, kl=kl, **options)
-    print(
-        f"KL to the optimum: {divergence(reference, tilted(reference, 0.4)):.3f} -> {divergence(policy, tilted(reference, 0.4)):.4f}"
-    )
-    assert divergence(reference, tilted(reference, 0.4)) > 0.5
-    assert divergence(policy, tilted(reference, 0.4)) < 0.01
+    before, after = (divergence(one, tilted(reference, 0.4)) for one in (reference, policy))
+    print(f"KL to the optimum: {before:.3f} at the start, {after:.4f} at the end")
+    assert before > 0.5 and after < 0.01
     assert min(divergence(policy, tilted(reference, other)) for other in (0.3, 0.55)) > 0.03
 
 
