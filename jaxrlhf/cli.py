@@ -8,10 +8,10 @@ from typing import Any
 
 from jaxrlhf import config
 from jaxrlhf.config.loading import load_config
-from jaxrlhf.errors import Interrupted, RunError, UserError
+from jaxrlhf.errors import DoesNotFit, Interrupted, RunError, UserError
 from jaxrlhf.log import console, log_to_console, printable
 
-_EXIT_STATUS = {UserError: 2, RunError: 1, Interrupted: 75}
+_EXIT_STATUS = {UserError: 2, RunError: 1, DoesNotFit: 3, Interrupted: 75}
 
 
 def make_parser(command: str, description: str | None) -> argparse.ArgumentParser:
@@ -55,8 +55,8 @@ def run_command(command: Callable[[Sequence[str]], None], argv: Sequence[str] | 
     log_to_console()
     try:
         command(sys.argv[1:] if argv is None else argv)
-    except (UserError, RunError, Interrupted) as error:
-        prefix = "" if isinstance(error, Interrupted) else "Error: "
+    except (UserError, RunError, DoesNotFit, Interrupted) as error:
+        prefix = "" if isinstance(error, DoesNotFit | Interrupted) else "Error: "
         console.print(printable(f"{prefix}{error}"), soft_wrap=True)
         return next(status for kind, status in _EXIT_STATUS.items() if isinstance(error, kind))
     except BrokenPipeError:  # The reader, such as `head`, has all it wants.

@@ -12,6 +12,10 @@ class RunError(RuntimeError):
     """A run cannot go on, for a reason that the message gives in full. Commands exit with 1."""
 
 
+class DoesNotFit(Exception):
+    """A plan needs more memory than its devices have. Commands exit with 3."""
+
+
 class Interrupted(Exception):
     """A signal stopped the run, and its state is saved. Commands exit with 75."""
 

@@ -15,10 +15,21 @@ def main(argv: Sequence[str]) -> None:
     parser.add_argument(
         "--allow-changes", action="store_true", help="resume although settings, data or models have changed"
     )
+    group = parser.add_argument_group("several hosts", "TPU pods and Slurm's srun need none of these.")
+    group.add_argument("--coordinator", metavar="HOST:PORT", help="where process 0 listens")
+    group.add_argument("--num-processes", type=int, metavar="N")
+    group.add_argument("--process-id", type=int, metavar="I", help="from 0")
+    group.add_argument("--join-timeout", type=int, default=300, metavar="S", help="seconds to wait for all (300)")
     arguments, settings = cli.parse_with_config(parser, argv)
-    export = jaxrlhf.run(settings, allow_changes=arguments.allow_changes)
-    _show_replies(settings.run_dir)
-    print(f"The model is in {export}")
+
+    from jaxrlhf.runtime import cluster, hosts
+
+    cluster.join_cluster(arguments.coordinator, arguments.num_processes, arguments.process_id, arguments.join_timeout)
+    with hosts.ending_at_once_on_crash():
+        export = jaxrlhf.run(settings, allow_changes=arguments.allow_changes)
+    if hosts.is_leader():
+        _show_replies(settings.run_dir)
+        print(f"The model is in {export}")
 
 
 def _show_replies(run_dir: str) -> None:

@@ -8,6 +8,7 @@ from jaxrlhf.config.checks import Checked, Count, Natural, NonNegative, Positive
 from jaxrlhf.errors import UserError
 
 DType = Literal["float32", "bfloat16"]
+Kernel = Literal["auto", "plain", "splash", "cudnn"]
 Quantization = Literal["int8", "nf4"]
 
 
@@ -59,8 +60,8 @@ class _ModelOptions(Checked):
     """Train adapters in place of the weights. A PEFT adapter as `path` brings its own."""
     quantize: Quantization | None = None
     """Hold the frozen linear layers in 8 or 4 bits. A trained model needs `lora` with it."""
-    attention: Literal["auto", "plain"] = "auto"
-    """The attention kernel. The choice is logged."""
+    attention: Kernel = "auto"
+    """The kernel. "auto" is splash on TPU, cuDNN on a GPU where it applies, else plain. The choice is logged."""
     remat: bool | None = None
     """Recompute each layer in the backward pass, to save memory. None: where activations would be large."""
     tokenizer: str | None = None

@@ -5,7 +5,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from jaxrlhf.config.checks import Checked, Count, Natural, NonNegative, Positive
-from jaxrlhf.config.parts import DType, Quantization
+from jaxrlhf.config.parts import DType, Kernel, Quantization
 from jaxrlhf.errors import UserError
 
 
@@ -36,6 +36,8 @@ class RewardModel(Reward):
     """None: bfloat16 on accelerators, float32 on CPU."""
     quantize: Quantization | None = None
     """Hold the linear layers in 8 or 4 bits."""
+    attention: Kernel = "auto"
+    """The attention kernel, as for `Model`."""
     revision: str | None = None
     """A branch, tag or commit on the Hub."""
     trust_remote_code: bool = False
@@ -66,6 +68,8 @@ class SimilarityReward(Reward):
     """The weight of the overlap of the token sets."""
     dtype: DType | None = None
     """None: bfloat16 on accelerators, float32 on CPU."""
+    attention: Kernel = "auto"
+    """The attention kernel, as for `Model`."""
     revision: str | None = None
     """A branch, tag or commit on the Hub."""
 

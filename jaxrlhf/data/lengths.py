@@ -25,6 +25,11 @@ class Lengths:
         totals = lengths.reshape(len(lengths), -1).sum(1)
         return cls(int(lengths.max()), int(totals.max()), float(totals.mean()), float(totals.std()))
 
+    @classmethod
+    def within(cls, limit: int, sides: int = 1) -> "Lengths":
+        """A guess from the limit alone."""
+        return cls(limit, sides * limit, sides * limit / 2, sides * limit / 4)
+
     def ample(self, examples: int) -> float:
         """A number of tokens that few batches of this many examples exceed."""
         return min(examples * self.longest_example, examples * self.mean + 2 * math.sqrt(examples) * self.deviation)

@@ -18,6 +18,7 @@ class Family:
     transposed: bool = False  # The layers' weights are stored as [inputs, outputs].
     layers_setting: str = "num_hidden_layers"
     language_class: str | None = None  # Where it is not the prefix + "ForCausalLM".
+    config_type: str | None = None  # Where Transformers lacks the family: the one whose config has the same form.
 
 
 def _llama_like(s: Settings, activation: str = "hidden_act", **switches: Any) -> Architecture:
@@ -68,6 +69,11 @@ def _qwen2(s: Settings) -> Architecture:
 
 def _qwen3(s: Settings) -> Architecture:
     return _llama_like(s, qk_norm=True, **_biases(s), **_windows(s))
+
+
+def _internlm2(s: Settings) -> Architecture:
+    bias = s["bias"] is not False
+    return _llama_like(s, qkv="grouped", qkv_bias=bias, output_bias=bias)
 
 
 def _gemma(s: Settings, **switches: Any) -> Architecture:
@@ -192,6 +198,18 @@ _GEMMA = _LLAMA | _in_layers(
         "mlp_output_norm": "post_feedforward_layernorm",
     },
 )
+_INTERNLM2 = {**_LLAMA, "embedding": "{base}.tok_embeddings", "unembedding": "output"} | _in_layers(
+    "layers",
+    {
+        "attention_norm": "attention_norm",
+        "attention.qkv": "attention.wqkv",
+        "attention.output": "attention.wo",
+        "mlp_norm": "ffn_norm",
+        "mlp.gate": "feed_forward.w1",
+        "mlp.up": "feed_forward.w3",
+        "mlp.down": "feed_forward.w2",
+    },
+)
 _GPT2 = {
     "embedding": "{base}.wte",
     "position_embedding": "{base}.wpe",
@@ -250,6 +268,7 @@ FAMILIES = {  # By `model_type`.
     "qwen3": Family("Qwen3", _qwen3, _LLAMA),
     "gemma2": Family("Gemma2", _gemma2, _GEMMA),
     "gemma3_text": Family("Gemma3Text", _gemma3, _GEMMA, language_class="Gemma3ForCausalLM"),
+    "internlm2": Family("InternLM2", _internlm2, _INTERNLM2, config_type="llama"),
     "gpt2": Family(
         "GPT2",
         _gpt2,

@@ -17,6 +17,11 @@ def tensor_names(family: Family, network: Network, name: str) -> list[str]:
     return [pattern.format(base=family.base, layer=layer) for layer in layers]
 
 
+def tensor_shapes(family: Family, network: Network, name: str) -> dict[str, tuple[int, ...]]:
+    shape = network.shapes[name].shape[is_stacked(name) :]
+    return dict.fromkeys(tensor_names(family, network, name), shape[::-1] if is_transposed(family, name) else shape)
+
+
 def peft_name(tensor: str) -> str:
     return _PEFT_PREFIX + tensor
 

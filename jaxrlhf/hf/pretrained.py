@@ -16,6 +16,7 @@ from jaxrlhf.hf.folder import ModelFolder
 from jaxrlhf.hf.tensors import StoredTensor, list_tensors, read_tensors
 from jaxrlhf.log import logger
 from jaxrlhf.models.heads import Head
+from jaxrlhf.models.kernels import Pattern, check_kernel, choose_kernel
 from jaxrlhf.models.layers import ACTIVATIONS
 from jaxrlhf.models.network import Network, Weights, is_adapter, is_stacked, new_weight
 from jaxrlhf.models.quantization import quantize
@@ -56,10 +57,11 @@ class Pretrained:
             raise UserError(f"Quantised weights cannot be trained. Give the {role} `lora=config.LoRA()` as well.")
         dtype = jnp.dtype(options.dtype or ("float32" if platform(context.mesh) == "cpu" else "bfloat16"))
         remat = self._activations_are_large(dtype, longest) if options.remat is None else options.remat
+        kernel = choose_kernel(options.attention, a, dtype, context.mesh.devices.flat[0])
         self.network = Network(
             a,
             self._find_head(head, trained),
-            Compute(context.mesh, dtype, remat and trained),
+            Compute(context.mesh, dtype, remat and trained, kernel),
             trained=trained,
             adapters=adapters,
             quantize=options.quantize,
@@ -71,6 +73,7 @@ class Pretrained:
         """Reads the weights. A resumed run brings the trainable ones from its checkpoint."""
         network = self.network
         logger.info(f"Loading the {self.role}: {self.folder.name} ({self._summary()})")
+        self._check_kernel()
         self.weights = dict(trainable or {})
         for name, shape in network.shapes.items():
             if name in self.weights:
@@ -81,11 +84,15 @@ class Pretrained:
             elif name in network.trainable:
                 self.weights |= self._read(name)
             else:
-                origin = (tuple(self._stored(name)), shape.shape, shape.dtype, network.quantize)
-                if origin not in self._context.frozen_weights:
+                if (origin := self.origin(name)) not in self._context.frozen_weights:
                     self._context.frozen_weights[origin] = self._read(name)
                 self.weights |= self._context.frozen_weights[origin]
         self._check_tied_copy()
+
+    def origin(self, name: str) -> Any:
+        """Frozen weights of equal origin are the same array, in whatever roles."""
+        shape = self.network.frozen[name]
+        return name, tuple(self._stored(name)), shape.shape, shape.dtype
 
     def fingerprint(self) -> str:
         """Tells this model from another, by its config and by samples spread over its weight files."""
@@ -100,7 +107,7 @@ class Pretrained:
 
     def _summary(self) -> str:
         network = self.network
-        notes = [str(network.compute.dtype), "plain attention", network.quantize]
+        notes = [str(network.compute.dtype), f"{network.compute.kernel} attention", network.quantize]
         notes += [network.adapters and f"LoRA rank {network.adapters.rank}", network.compute.remat and "remat"]
         notes += ["new head" if "head.score.weight" in self._new else None]
         return ", ".join(str(note) for note in notes if note)
@@ -139,11 +146,8 @@ class Pretrained:
         # What the files should hold: the stored sizes, and nothing quantised.
         plain = Network(folder.stored, network.head, network.compute, trained=False, adapters=network.adapters)
         wanted = {}
-        for name, weight in plain.shapes.items():
-            if name not in self._new:
-                shape = weight.shape[is_stacked(name) :]
-                for tensor in names.tensor_names(folder.family, plain, name):
-                    wanted[tensor] = shape[::-1] if names.is_transposed(folder.family, name) else shape
+        for name in plain.shapes:
+            wanted |= {} if name in self._new else names.tensor_shapes(folder.family, plain, name)
         missing = [tensor for tensor in wanted if tensor not in self.tensors]
         unused = [self.tensors[name].name for name in self.tensors if name not in wanted and not self._may_skip(name)]
         problems = [f"lacks {_some(missing)}"] * bool(missing)
@@ -153,6 +157,14 @@ class Pretrained:
         for tensor, shape in wanted.items():
             if (stored := self.tensors[tensor]).shape != shape:
                 raise UserError(f"{folder.name}: {stored.name} has shape {stored.shape}, but its config gives {shape}.")
+
+    def _check_kernel(self) -> None:
+        a, compute = self.network.architecture, self.network.compute
+        for sliding in (
+            {layer in a.sliding_layers for layer in range(a.num_layers)} if compute.kernel != "plain" else ()
+        ):
+            sizes = (a.num_heads // a.num_kv_heads, a.head_dim, compute.dtype)
+            check_kernel(compute.kernel, Pattern.of(a, sliding), *sizes, compute.mesh.local_devices[0])
 
     def _check_tied_copy(self) -> None:
         """Some files hold a tied embedding twice. If the two differ, the config is wrong about the model."""

@@ -30,7 +30,7 @@ class Architecture:
 
     norm: Literal["rms", "rms_plus_one", "layer"] = "rms"
     gated_mlp: bool = True
-    qkv: Literal["separate", "fused"] = "separate"
+    qkv: Literal["separate", "fused", "grouped"] = "separate"  # Grouped: each key head's queries, key and value.
     qkv_bias: bool = False
     output_bias: bool = False
     mlp_bias: bool = False

@@ -150,6 +150,9 @@ class Attention(nnx.Module):
         a = self.architecture
         if a.qkv == "separate":
             return [self.query(x), self.key(x), self.value(x)]
+        if a.qkv == "grouped":
+            groups = self.qkv(x).reshape(*x.shape[:2], a.num_kv_heads, -1, a.head_dim)
+            return [groups[..., :-2, :], groups[..., -2, :], groups[..., -1, :]]
         queries, keys = a.num_heads * a.head_dim, a.num_kv_heads * a.head_dim
         return jnp.split(self.qkv(x), [queries, queries + keys], axis=-1)
 

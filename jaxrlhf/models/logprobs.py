@@ -52,11 +52,10 @@ def _forward(
     settings: Settings, hidden: jax.Array, weight: jax.Array, labels: jax.Array, chunks: jax.Array
 ) -> tuple[tuple[jax.Array, jax.Array], Any]:
     temperature, cap, chunk = settings
-    compute_weight = weight.astype(hidden.dtype)
 
     def add_chunk(index: jax.Array, results: jax.Array) -> jax.Array:
         part = _chunk_reader(index, chunk)
-        logits = scaled_logits(part(hidden), compute_weight, temperature, cap)
+        logits = scaled_logits(part(hidden), weight, temperature, cap)
         peak = logits.max(-1)
         shifted = logits - peak[..., None]
         exponentials = jnp.exp(shifted)
@@ -73,11 +72,10 @@ def _forward(
 def _backward(settings: Settings, kept: Any, cotangents: tuple[jax.Array, jax.Array]) -> tuple[Any, ...]:
     temperature, cap, chunk = settings
     hidden, weight, labels, chunks, entropy, log_totals = kept
-    compute_weight = weight.astype(hidden.dtype)
 
     def add_chunk(index: jax.Array, gradients: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         part = _chunk_reader(index, chunk)
-        logits = scaled_logits(part(hidden), compute_weight, temperature, cap)
+        logits = scaled_logits(part(hidden), weight, temperature, cap)
         d_logprob, d_entropy = (part(cotangent)[..., None] for cotangent in cotangents)
         all_logprobs = logits - part(log_totals)[..., None]
         is_label = part(labels)[..., None] == jnp.arange(logits.shape[-1])
@@ -86,7 +84,7 @@ def _backward(settings: Settings, kept: Any, cotangents: tuple[jax.Array, jax.Ar
         )
         slope = 1 if cap is None else 1 - jnp.square(logits * temperature / cap)
         d_logits = (d_logits * slope / temperature).astype(hidden.dtype)
-        d_hidden = jax.lax.dynamic_update_slice_in_dim(gradients[0], d_logits @ compute_weight, index * chunk, axis=1)
+        d_hidden = jax.lax.dynamic_update_slice_in_dim(gradients[0], d_logits @ weight, index * chunk, axis=1)
         d_weight = jnp.einsum("stv,sth->vh", d_logits, part(hidden), preferred_element_type=jnp.float32)
         return d_hidden, gradients[1] + d_weight
 

@@ -63,7 +63,9 @@ class ForwardPass(_Pass):
         def forward(weights: Weights, batch: Batch, inputs: PerTarget) -> PerTarget:
             return fn(network.bind(weights), batch, **inputs)
 
-        self.program = Program(name, forward, (network.shapes, *self._described), self._replicated)
+        self.program = Program(
+            name, forward, (network.shapes, *self._described), self._replicated, transient=self._described
+        )
 
     def __call__(self, weights: Weights, packed: Packed, **inputs: Any) -> Grids:
         """Each input is a grid, a value for each query, or one value for all."""
@@ -94,7 +96,14 @@ class GradientPass(_Pass):
             return jax.tree.map(jnp.add, total, gradients), outputs
 
         described = (network.trainable, network.shapes, *self._described)
-        self.program = Program(name, accumulate, described, (shardings_of(network.trainable), self._replicated), (0,))
+        self.program = Program(
+            name,
+            accumulate,
+            described,
+            (shardings_of(network.trainable), self._replicated),
+            (0,),
+            (network.trainable, self._described),
+        )
 
     def __call__(self, weights: Weights, gradients: Weights, packed: Packed, **inputs: Any) -> Grids:
         """Updates the dictionary `gradients` in place: its arrays are donated."""

@@ -11,8 +11,9 @@ from jax.sharding import Mesh
 
 from jaxrlhf.data.packing import Batch
 from jaxrlhf.models.architecture import Architecture, Rope
-from jaxrlhf.models.attention import Pattern, packed_attention, take_tokens
+from jaxrlhf.models.attention import packed_attention, take_tokens
 from jaxrlhf.models.heads import Head, ScoreHead
+from jaxrlhf.models.kernels import Pattern
 from jaxrlhf.models.layers import MLP, Attend, Attention, Embedding, Linear, Norm
 from jaxrlhf.models.logprobs import chunked_logprobs, scaled_logits
 from jaxrlhf.runtime.mesh import constrain, platform
@@ -25,6 +26,7 @@ class Compute:
     mesh: Mesh
     dtype: Any
     remat: bool = False
+    kernel: str = "plain"
 
 
 class Layer(nnx.Module):
@@ -69,10 +71,10 @@ class Transformer(nnx.Module):
 
     def logprobs(self, batch: Batch, temperature: float = 1.0) -> tuple[jax.Array, jax.Array]:
         """Each target's log-probability and entropy, both [shards, targets]."""
-        mesh = self.compute.mesh
+        mesh, weight = self.compute.mesh, self._output_weight().astype(self.compute.dtype)
         return chunked_logprobs(
             self.target_states(batch),
-            constrain(self._output_weight(), mesh, "vocab"),  # Gathered once, not for each chunk.
+            constrain(weight, mesh, "vocab"),  # Gathered once, not for each chunk.
             batch.target_labels,
             batch.target_mask,
             temperature=temperature,
@@ -108,7 +110,7 @@ class Transformer(nnx.Module):
         rotations = {sliding: self.rotation(batch.positions, sliding) for sliding in (False, True)}
 
         def attention(sliding: bool, *qkv: jax.Array) -> jax.Array:
-            return packed_attention(qkv[0], qkv[1], qkv[2], batch, self.pattern(sliding), mesh)
+            return packed_attention(qkv, batch, Pattern.of(a, sliding), self.compute.kernel, mesh)
 
         def run_layer(x: jax.Array, scanned: tuple[Layer, jax.Array]) -> tuple[jax.Array, Any]:
             layer, sliding = scanned
@@ -128,10 +130,6 @@ class Transformer(nnx.Module):
         x = constrain(self.embed(batch.token_ids, batch.positions), mesh, "batch")
         body = jax.checkpoint(run_layer, prevent_cse=False) if self.compute.remat else run_layer
         return jax.lax.scan(body, x, (self.layers, is_sliding))
-
-    def pattern(self, sliding: bool) -> Pattern:
-        a = self.architecture
-        return Pattern(not a.encoder, a.window if sliding else None, a.attention_softcap)
 
     def rotation(self, positions: jax.Array, sliding: bool) -> jax.Array | None:
         """RoPE's cosines and sines, [2, *positions.shape, head_dim / 2]."""

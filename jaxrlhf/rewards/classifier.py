@@ -23,7 +23,7 @@ def open_reward_model(options: config.RewardModel) -> ModelFolder:
 
 
 def _as_model(options: config.RewardModel) -> config.Model:
-    shared = ("dtype", "quantize", "revision", "trust_remote_code")
+    shared = ("dtype", "quantize", "attention", "revision", "trust_remote_code")
     return config.Model(options.path, **{name: getattr(options, name) for name in shared})
 
 

@@ -27,7 +27,7 @@ class SimilarityScorer:
         if not set(_SIGNS) & set(columns):
             raise UserError(f"The reward {name} needs a `good_answers` or `bad_answers` column in the data.")
         self._options, self._context, self._name = options, context, name
-        model = config.Model(options.path, dtype=options.dtype, revision=options.revision)
+        model = config.Model(options.path, dtype=options.dtype, attention=options.attention, revision=options.revision)
         self._folder = open_model(model)
         if not self._folder.architecture.encoder:
             raise UserError(f"{options.path} is a decoder. SimilarityReward needs a BERT, DistilBERT or RoBERTa model.")

@@ -15,7 +15,8 @@ from jax.sharding import Mesh
 
 from jaxrlhf import config
 from jaxrlhf.data.packing import Batch
-from jaxrlhf.models.attention import masked_attention, take_tokens
+from jaxrlhf.models.attention import take_tokens
+from jaxrlhf.models.kernels import masked_attention
 from jaxrlhf.models.network import Network, Shapes, Weights, is_stacked
 from jaxrlhf.rollout.choice import draw, truncate
 from jaxrlhf.runtime.mesh import batch_shards, constrain, describe

@@ -50,11 +50,14 @@ class Sampler:
         flag, count = (meshes.describe(decoding.mesh, (), dtype) for dtype in (bool, jnp.int32))
         prefill_inputs = (network.shapes, *state, network.describe_batch(shape), decoding.describe_arrivals())
         self._lay_out = Program("sampler weights", decoding.lay_out, (network.shapes,), shardings_of(weights))
-        self._empty = zeros_program("sampler cache", state)
-        self._prefill = Program("prefill", decoding.prefill, prefill_inputs, shardings_of(state), (1, 2))
-        self._decode = Program("decode", decoding.decode, (weights, *state, count, flag), shardings_of(state), (1, 2))
+        self._empty = zeros_program("sampler cache", state, weights)
+        both = (weights, state)
+        self._prefill = Program("prefill", decoding.prefill, prefill_inputs, shardings_of(state), (1, 2), both)
+        self._decode = Program(
+            "decode", decoding.decode, (weights, *state, count, flag), shardings_of(state), (1, 2), both
+        )
         replicated = meshes.sharding(decoding.mesh, (), ())
-        self._share = Program("sampler results", lambda slots: slots, (state[1],), replicated)
+        self._share = Program("sampler results", lambda slots: slots, (state[1],), replicated, transient=both)
         self.programs = [self._lay_out, self._empty, self._prefill, self._decode, self._share]
 
     def generate(
@@ -131,7 +134,7 @@ def _size_decoding(
         )
     for tensor in [engine.tensor] if engine.tensor else sizes:
         shards = len(devices) // tensor
-        mesh = meshes.make_mesh(config.Mesh(shards, fsdp=1, tensor=tensor), devices)
+        mesh = meshes.mesh_of(devices, (shards, 1, tensor))
         one_each = Decoding(network, mesh, rollout, tuple(stop_ids), shards, max(longest - 1, 1))
         if meshes.bytes_per_device(one_each.describe_weights()) <= _WEIGHTS_SHARE * context.device_bytes:
             break

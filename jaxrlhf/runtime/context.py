@@ -5,13 +5,15 @@ import contextlib
 import dataclasses
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
 from jax.sharding import Mesh
 
 from jaxrlhf import config
+from jaxrlhf.data.dataset import Dataset
+from jaxrlhf.data.lengths import Lengths
 from jaxrlhf.data.packing import BatchShape
 from jaxrlhf.runtime import mesh as meshes
 
@@ -44,11 +46,23 @@ class Context:
     # Frozen weights by origin, so that a LoRA actor, its critic and its reference hold one base between them.
     frozen_weights: dict[Any, dict[str, jax.Array]] = dataclasses.field(default_factory=dict)
 
+    # On CPU, where every padded token costs, shapes fit the data. Elsewhere they follow from the config, for `plan`.
+    shapes_fit_data: bool = False
+
     @classmethod
-    def on_devices(cls, sizes: config.Mesh | None = None, microbatch_tokens: int | None = None) -> "Context":
-        mesh = meshes.make_mesh(sizes or config.Mesh())
-        default_tokens = 768 if meshes.platform(mesh) == "cpu" else 4096
-        return cls(mesh, microbatch_tokens or default_tokens, meshes.device_bytes(mesh))
+    def on_devices(
+        cls, sizes: config.Mesh | None = None, microbatch_tokens: int | None = None, devices: Any = None
+    ) -> "Context":
+        mesh = meshes.make_mesh(sizes or config.Mesh(), devices)
+        on_cpu = meshes.platform(mesh) == "cpu"
+        tokens = microbatch_tokens or (768 if on_cpu else 4096)
+        return cls(mesh, tokens, meshes.device_bytes(mesh), shapes_fit_data=on_cpu)
+
+    def lengths(self, datasets: Sequence[Dataset], limit: int) -> Lengths:
+        """The lengths to size batches for, where `limit` is the config's bound on a sequence."""
+        if self.shapes_fit_data:
+            return Lengths.of(datasets)
+        return Lengths.within(limit, sides=datasets[0].lengths.ndim)
 
     def batch_shape(self, longest: int, *, batch_tokens: float | None = None, **sizing: Any) -> BatchShape:
         """`batch_tokens`, which few batches exceed, is split evenly, so that the last microbatch is not half empty."""
@@ -56,4 +70,5 @@ class Context:
         if batch_tokens:
             parts = shards * math.ceil(batch_tokens / (shards * tokens))
             tokens = min(tokens, math.ceil(batch_tokens / parts) + (longest // 2 if parts > 1 else 0))
-        return BatchShape.fitting(shards, tokens, longest, **sizing)
+        multiple = 8 if meshes.platform(self.mesh) == "cpu" else 128
+        return BatchShape.fitting(shards, tokens, longest, multiple=multiple, **sizing)

@@ -1,14 +1,18 @@
 """Keeps several hosts in agreement. With one host, all of it is trivial."""
 
+import contextlib
 import json
-from collections.abc import Callable
+import os
+import sys
+import traceback
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from jaxrlhf.errors import RunError, UserError
+from jaxrlhf.errors import Interrupted, RunError, UserError
 
 _SMALLEST_MESSAGE = 1 << 16  # Sizes are rounded up, as each new one is a compilation.
 
@@ -18,9 +22,13 @@ def is_leader() -> bool:
     return jax.process_index() == 0
 
 
+def count() -> int:
+    return jax.process_count()
+
+
 def gather(value: Any) -> list[Any]:
     """Every host's JSON value, in the hosts' order. All hosts must call it."""
-    if jax.process_count() == 1:
+    if count() == 1:
         return [value]
     message = json.dumps(value).encode()
     longest = int(multihost_utils.process_allgather(np.int32(len(message))).max())
@@ -30,7 +38,7 @@ def gather(value: Any) -> list[Any]:
 
 def gather_results(work: Callable[[], Any]) -> list[Any]:
     """Every host's result of `work`. If it raises one of our errors on any host, it is raised on all."""
-    if jax.process_count() == 1:
+    if count() == 1:
         return [work()]
     try:
         outcome = {"result": work()}
@@ -48,7 +56,20 @@ def on_leader(work: Callable[[], Any]) -> Any:
     return gather_results(lambda: work() if is_leader() else None)[0]
 
 
-def own_share(count: int) -> slice:
-    """This host's part of `count` items. It may be empty."""
-    host, hosts = jax.process_index(), jax.process_count()
-    return slice(count * host // hosts, count * (host + 1) // hosts)
+def own_share(items: int) -> slice:
+    """This host's part of so many items. It may be empty."""
+    host, hosts = jax.process_index(), count()
+    return slice(items * host // hosts, items * (host + 1) // hosts)
+
+
+@contextlib.contextmanager
+def ending_at_once_on_crash() -> Iterator[None]:
+    """At an ordinary exit JAX waits for the other hosts, which after a crash are waiting for this one."""
+    try:
+        yield
+    except (Exception, KeyboardInterrupt) as error:
+        if count() == 1 or isinstance(error, UserError | RunError | Interrupted):
+            raise
+        traceback.print_exc()
+        sys.stderr.flush()
+        os._exit(1)

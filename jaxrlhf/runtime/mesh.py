@@ -7,11 +7,13 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.experimental import mesh_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
 from jaxrlhf import config
 from jaxrlhf.errors import UserError
+from jaxrlhf.runtime.tpus import generation_of
 
 Axes = tuple[str | None, ...]
 
@@ -34,6 +36,20 @@ def make_mesh(sizes: config.Mesh, devices: Sequence[Any] | None = None) -> Mesh:
             f"mesh.data x mesh.fsdp x mesh.tensor is {' x '.join(map(str, shape))} = {math.prod(shape)}, "
             f"but JAX has {len(devices)} {devices[0].platform} device(s). The two must be equal."
         )
+    if devices[0].platform != "tpu":
+        return mesh_of(devices, shape)
+    slices = len({getattr(device, "slice_index", 0) for device in devices})
+    if sizes.data % slices:
+        raise UserError(f"Replicas span the {slices} slices, so mesh.data must be a multiple of {slices}.")
+    if slices == 1:
+        return mesh_of(mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True), shape)
+    within = (sizes.data // slices, *shape[1:])
+    arranged = mesh_utils.create_hybrid_device_mesh(within, (slices, 1, 1), devices, allow_split_physical_axes=True)
+    return mesh_of(arranged, shape)
+
+
+def mesh_of(devices: Any, shape: tuple[int, ...]) -> Mesh:
+    """Keeps the devices' order, so that one program can use arrays of two meshes made from them."""
     return Mesh(np.reshape(np.array(devices), shape), AXIS_NAMES)
 
 
@@ -64,10 +80,17 @@ def platform(mesh: Mesh) -> str:
     return mesh.devices.flat[0].platform
 
 
+def describe_devices(mesh: Mesh) -> str:
+    sizes = " x ".join(f"{name} {size}" for name, size in mesh.shape.items())
+    return f"{mesh.size} {mesh.devices.flat[0].device_kind} device(s) of {jax.process_count()} host(s): {sizes}"
+
+
 def device_bytes(mesh: Mesh) -> int:
     """The memory of one device. Virtual CPU devices share the machine's."""
     if platform(mesh) == "cpu":
         return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // jax.local_device_count()
+    if generation := generation_of(mesh.devices.flat[0].device_kind):  # The same figure for `plan` and `train`.
+        return int(generation.memory_gib * 2**30)
     return mesh.local_devices[0].memory_stats()["bytes_limit"]
 
 

@@ -14,13 +14,19 @@ class Program:
     """A jitted function with declared inputs. Other shapes are an error, so it can never recompile.
 
     `inputs` are trees of `ShapeDtypeStruct`s with shardings, and `outputs` a matching prefix tree of shardings.
+    `transient` describes all arrays that exist as it starts, other than models and optimisers.
     """
 
     def __init__(
-        self, name: str, fn: Callable[..., Any], inputs: tuple[Any, ...], outputs: Any, donate: tuple[int, ...] = ()
+        self,
+        name: str,
+        fn: Callable[..., Any],
+        inputs: tuple[Any, ...],
+        outputs: Any,
+        donate: tuple[int, ...] = (),
+        transient: Any = (),
     ) -> None:
-        self.name = name
-        self.inputs = inputs
+        self.name, self.inputs, self.transient = name, inputs, transient
         self._jitted = jax.jit(fn, out_shardings=outputs, donate_argnums=donate)
 
     def lower(self) -> jax.stages.Lowered:
@@ -46,11 +52,11 @@ def shardings_of(tree: Any) -> Any:
     return jax.tree.map(lambda leaf: leaf.sharding, tree)
 
 
-def zeros_program(name: str, shapes: Any) -> Program:
+def zeros_program(name: str, shapes: Any, transient: Any = ()) -> Program:
     def zeros() -> Any:
         return jax.tree.map(lambda leaf: jax.numpy.zeros(leaf.shape, leaf.dtype), shapes)
 
-    return Program(name, zeros, (), shardings_of(shapes))
+    return Program(name, zeros, (), shardings_of(shapes), transient=transient)
 
 
 def use_compilation_cache() -> None:

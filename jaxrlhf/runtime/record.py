@@ -14,11 +14,13 @@ from jaxrlhf.config.checks import Checked
 FORMAT_VERSION = 1
 _LIBRARIES = ("jaxrlhf", "jax", "flax", "optax", "orbax-checkpoint", "transformers", "numpy")
 
-# These change speed, memory, length or what is logged. Data and models are compared by content, wherever they lie.
+_PLACES = ("run_dir", "*.path")  # Data and models are compared by content, wherever they lie.
+# These change only speed, memory, length or what is logged.
 _MAY_CHANGE = (
-    *("run_dir", "steps", "epochs", "mesh", "microbatch_tokens", "checkpoint", "rollout.engine"),
+    *_PLACES,
+    *("steps", "epochs", "mesh", "microbatch_tokens", "checkpoint", "rollout.engine"),
     *("eval_data", "eval_every", "eval_greedy"),
-    *("*.path", "*.revision", "*.remat", "*.attention", "*.trust_remote_code", "*.max_bad_fraction"),
+    *("*.revision", "*.remat", "*.attention", "*.trust_remote_code", "*.max_bad_fraction"),
     *(f"rewards*.{name}" for name in ("name", "timeout", "retries", "batch_size", "concurrency", "token_env")),
 )
 
@@ -32,22 +34,22 @@ def make_record(settings: config.Stage, fingerprints: dict[str, str]) -> dict[st
     }
 
 
-def changes_between(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
+def changes_between(old: dict[str, Any], new: dict[str, Any], *, between_hosts: bool = False) -> list[str]:
     """What differs between two records in a way that shapes the result, in words."""
-    changes = list(_differences(old["config"], new["config"], ""))
+    changes = list(_differences(old["config"], new["config"], "", _PLACES if between_hosts else _MAY_CHANGE))
     was, now = old["fingerprints"], new["fingerprints"]
-    return changes + [f"the {name} is not the same" for name in was if was[name] != now.get(name, was[name])]
+    return changes + [f"the content of the {name} differs" for name in was if was[name] != now.get(name, was[name])]
 
 
-def _differences(old: Any, new: Any, path: str) -> Iterator[str]:
-    if any(fnmatch.fnmatchcase(path, pattern) for pattern in _MAY_CHANGE):
+def _differences(old: Any, new: Any, path: str, free: tuple[str, ...]) -> Iterator[str]:
+    if any(fnmatch.fnmatchcase(path, pattern) for pattern in free):
         return
     if isinstance(old, dict) and isinstance(new, dict) and old.get("type") == new.get("type"):
         for name in old:  # A field that a later version added has no old value to differ from.
-            yield from _differences(old[name], new.get(name), f"{path}.{name}".lstrip("."))
+            yield from _differences(old[name], new.get(name), f"{path}.{name}".lstrip("."), free)
     elif isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
         for index, items in enumerate(zip(old, new, strict=True)):
-            yield from _differences(*items, f"{path}[{index}]")
+            yield from _differences(*items, f"{path}[{index}]", free)
     elif old != new:
         yield f"{path or 'the stage'} was {_brief(old)} and is {_brief(new)}"
 

@@ -109,8 +109,8 @@ class _Pretraining:
         self._options, self._model = settings.pretrain, model
         weights, names = zip(*((source.weight, source.path) for source in self._options.data), strict=True)
         self._stream = Stream(texts, weights, seed=settings.seed, mixing=settings.mixing, names=names)
-        lengths = Lengths.of(texts)
-        model.folder.require_positions(lengths.longest, "The longest pretraining row (pretrain.max_tokens)")
+        lengths = context.lengths(texts, self._options.max_tokens)
+        model.folder.require_positions(Lengths.of(texts).longest, "The longest pretraining row (pretrain.max_tokens)")
         shape = context.batch_shape(
             lengths.longest, batch_tokens=lengths.ample(self._options.batch_size), typical=lengths.mean
         )

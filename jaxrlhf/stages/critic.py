@@ -35,7 +35,9 @@ class Critic:
             folder = dataclasses.replace(folder, tokenizer=actor.folder.tokenizer)
         folder.require_vocabulary_of(actor.folder, "critic")
         folder.require_positions(longest, "The longest prompt plus rollout.max_new_tokens")
-        self.model = Pretrained("critic", folder, options, context, head=options.head, trained=True, longest=longest)
+        self.model = Pretrained(
+            "critic", folder, options, context, head=options.head, trained=True, longest=shape.row_length
+        )
         self.learner = Learner(self.model, settings.steps)
         network, meter = self.model.network, context.meter
         inputs: tuple[str, ...] = ("weight", "rewards", "is_last")

@@ -9,7 +9,6 @@ import numpy as np
 
 from jaxrlhf import config
 from jaxrlhf.data.examples import Prompt
-from jaxrlhf.data.lengths import Lengths
 from jaxrlhf.data.order import Stream
 from jaxrlhf.data.packing import BatchShape, Packed, Query, consecutive, pack
 from jaxrlhf.data.stage_data import StageData
@@ -85,13 +84,13 @@ class Experience:
         weights, names = zip(*((source.weight, source.path) for source in settings.data), strict=True)
         self._stream = Stream(data.train, weights, seed=settings.seed, mixing=settings.mixing, names=names)
         datasets = [*data.train, *data.held_out]
-        lengths = Lengths.of(datasets)
+        lengths = context.lengths(datasets, rollout.max_prompt_tokens)
         reward_prompts = [source.reward_prompt or "" for source in (*settings.data, *settings.eval_data)]
         self.panel = Panel(
             settings.rewards,
             context,
             columns=[column for dataset in datasets for column in dataset.column_names],
-            prompt_tokens=lengths.longest + max(len(folder.tokenizer.encode(text)) for text in reward_prompts),
+            prompt_tokens=lengths.longest + max(map(len, reward_prompts)) // 2,
             reply_tokens=rollout.max_new_tokens,
             group_size=rollout.samples_per_prompt,
         )

@@ -40,8 +40,10 @@ class Learner:
         self.zero_gradients = zeros_program(f"{model.role} gradients", trainable)
         scalar = describe(mesh, (), jnp.float32)
         outputs = shardings_of((self.shapes, scalar))
-        self._apply = Program(f"{model.role} update", self._updated, (self.shapes, trainable, scalar), outputs, (0,))
-        self.programs = [self._start, self.zero_gradients, self._apply]
+        self._apply = Program(
+            f"{model.role} update", self._updated, (self.shapes, trainable, scalar), outputs, (0,), trainable
+        )
+        self.programs = [self.zero_gradients, self._apply]
 
     def load(self, seed: int, saved: TrainState | None) -> None:
         self.model.load(seed, saved["weights"] if saved else None)

@@ -1,8 +1,10 @@
 """The one training loop: resuming, stepping, evaluating, logging, saving and exporting."""
 
 import contextlib
+import logging
 import math
 import time
+import uuid
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +14,7 @@ from jaxrlhf.log import log_to_console, logger
 from jaxrlhf.runtime import hosts
 from jaxrlhf.runtime.checkpoints import Checkpoints
 from jaxrlhf.runtime.context import Context
+from jaxrlhf.runtime.mesh import describe_devices
 from jaxrlhf.runtime.programs import CompilationCounter, use_compilation_cache
 from jaxrlhf.runtime.record import changes_between, make_record
 from jaxrlhf.runtime.run_folder import RunFolder
@@ -44,11 +47,15 @@ def run(settings: config.Stage, *, allow_changes: bool = False) -> Path:
     use_compilation_cache()
     context = Context.on_devices(settings.mesh, settings.microbatch_tokens)
     folder = RunFolder(settings.run_dir)
+    if not hosts.is_leader():
+        logger.setLevel(logging.ERROR)
+    logger.info(f"Running on {describe_devices(context.mesh)}.")
     folder.read_record()  # Refuses a folder that is not ours, before the slower checks.
-    stage = make_stage(settings, context)
+    stage, record = _prepare_on_all_hosts(settings, context)
     with contextlib.ExitStack() as stack:
         hosts.on_leader(lambda: stack.enter_context(folder.locked()))
-        hosts.on_leader(lambda: _claim(folder, settings, stage, allow_changes))
+        _require_shared(folder)
+        hosts.on_leader(lambda: _claim(folder, record, stage, allow_changes))
         checkpoints = stack.enter_context(Checkpoints(folder.checkpoints, settings.checkpoint.keep))
         done = max(checkpoints.steps(), default=0)
         if done == stage.steps == exported_step(folder):
@@ -60,12 +67,38 @@ def run(settings: config.Stage, *, allow_changes: bool = False) -> Path:
     return folder.export if folder.is_remote else Path(folder.export)  # type: ignore[return-value]
 
 
-def _claim(folder: RunFolder, settings: config.Stage, stage: Stage, allow_changes: bool) -> None:
+def _prepare_on_all_hosts(settings: config.Stage, context: Context) -> tuple[Stage, dict[str, Any]]:
+    """The stage and its record. A mistake on any host is raised on all, and so is any difference between them."""
+    stages = []
+
+    def prepare() -> dict[str, Any]:
+        stages.append(stage := make_stage(settings, context))
+        fingerprints = {model.role: model.fingerprint() for model in stage.models}
+        return make_record(settings, fingerprints | {"data": stage.data.fingerprint})
+
+    records = hosts.gather_results(prepare)
+    for host, record in enumerate(records):
+        if changes := changes_between(records[0], record, between_hosts=True):
+            raise UserError(f"Host {host} has another run than host 0: {'; '.join(changes)}.")
+    return stages[0], records[0]
+
+
+def _require_shared(folder: RunFolder) -> None:
+    """Each host writes its own part of a checkpoint, so separate folders would each hold a useless part."""
+    if hosts.count() == 1:
+        return
+    probe = folder.path / f".shared-{hosts.on_leader(lambda: uuid.uuid4().hex)}"
+    hosts.on_leader(probe.touch)
+    seen = hosts.gather(probe.exists())
+    hosts.on_leader(probe.unlink)
+    if not all(seen):
+        raise UserError(
+            f"Host {seen.index(False)} does not see host 0's run folder. Use gs:// or a shared file system."
+        )
+
+
+def _claim(folder: RunFolder, record: dict[str, Any], stage: Stage, allow_changes: bool) -> None:
     """Writes the run's record, once it is sure that the folder's checkpoints belong to this run."""
-    models = [learner.model for learner in stage.learners.values()] + stage.frozen_models
-    roles = [f"{model.role} model" if model.role != "model" else "model" for model in models]
-    fingerprints = {role: model.fingerprint() for role, model in zip(roles, models, strict=True)}
-    record = make_record(settings, fingerprints | {"data": stage.data.fingerprint})
     done, old = Checkpoints.latest_step(folder.checkpoints), folder.read_record()
     if done and old:
         if (changes := changes_between(old, record)) and not allow_changes:
@@ -161,7 +194,7 @@ class _Loop:
         tracker.add_samples("evaluations", step, outcome.samples)
         tracker.show_evaluation(step, outcome.metrics)
         metrics = {prefix + name: value for name, value in outcome.metrics.items()}
-        return metrics | {"time/eval": time.perf_counter() - start}
+        return metrics | {f"time/{prefix[:-1]}": time.perf_counter() - start}
 
     def _is_best(self, step: int, metrics: Metrics) -> bool:
         counters: dict[str, Any] = self._stage.counters

@@ -40,9 +40,13 @@ class OfflineStage(Stage):
         self.data = load_stage_data(settings, folder.tokenizer, folder.vocab_size)
         self._epochs = Epochs(self.data.train, batch_size=settings.batch_size, seed=settings.seed)
         self.steps = settings.steps or math.ceil(settings.epochs * self._epochs.steps_per_epoch)
-        self._lengths = Lengths.of([*self.data.train, *self.data.held_out])
+        datasets = [*self.data.train, *self.data.held_out]
+        self._lengths, self._needed_positions = (
+            context.lengths(datasets, settings.max_tokens),
+            Lengths.of(datasets).longest,
+        )
         longest = self._lengths.longest
-        folder.require_positions(longest, "The longest example within max_tokens")
+        folder.require_positions(self._needed_positions, "The longest example within max_tokens")
         self.model = Pretrained(
             "model", folder, settings.model, context, head=self._head, trained=True, longest=longest
         )
@@ -162,7 +166,7 @@ class DPOStage(PairStage):
     def __init__(self, settings: config.DPO, context: Context) -> None:
         self._beta, self._kind = settings.beta, settings.loss
         super().__init__(settings, context)
-        self._reference = open_reference(settings.reference, self.model, context, self._lengths.longest)
+        self._reference = open_reference(settings.reference, self.model, context, self._needed_positions)
         self._read_reference = ForwardPass(
             "reference", self._reference.network, self._shape, read_logprobs, self._meter
         )

@@ -39,10 +39,12 @@ class OnlineStage(Stage):
         self._settings, self._meter, self.steps = settings, context.meter, settings.steps
         rollout, folder = settings.rollout, open_model(settings.actor)
         self.data = load_stage_data(settings, folder.tokenizer, folder.vocab_size)
-        prompts = Lengths.of([*self.data.train, *self.data.held_out])
+        datasets = [*self.data.train, *self.data.held_out]
+        prompts = context.lengths(datasets, rollout.max_prompt_tokens)
         prompt, reply = prompts.longest, rollout.max_new_tokens
         longest, group = prompt + reply, rollout.samples_per_prompt
-        folder.require_positions(longest, f"The longest prompt ({prompt}) plus rollout.max_new_tokens ({reply})")
+        needed = Lengths.of(datasets).longest + reply
+        folder.require_positions(needed, f"The longest prompt ({needed - reply}) plus rollout.max_new_tokens ({reply})")
         groups = math.ceil(rollout.prompts_per_step / settings.minibatches)
         self._shape = context.batch_shape(
             longest - 1,  # A reply's last token is a target, and never an input.
@@ -50,7 +52,7 @@ class OnlineStage(Stage):
             typical=prompts.mean + 0.9 * reply,
             reuse=group * (prompts.mean + reply) / (prompts.mean + group * reply),
         )
-        model = Pretrained("actor", folder, settings.actor, context, trained=True, longest=longest)
+        model = Pretrained("actor", folder, settings.actor, context, trained=True, longest=self._shape.row_length)
         self.experience = Experience(settings, model, self.data, context)
         self.actor = Actor(settings, model, self._shape, self.data.pretrain, context)
         self.stop_ids = self.experience.stop_ids
@@ -59,11 +61,11 @@ class OnlineStage(Stage):
         self.programs = [*self.experience.sampler.programs, *self.experience.panel.programs, *self.actor.programs]
         self.critic = self.reference = None
         if isinstance(settings, config.PPO):
-            self.critic = Critic(settings, model, self._shape, longest, context)
+            self.critic = Critic(settings, model, self._shape, needed, context)
             self.learners["critic"] = self.critic.learner
             self.programs += self.critic.programs
         if settings.kl.coef:
-            self.reference = open_reference(settings.reference, model, context, longest)
+            self.reference = open_reference(settings.reference, model, context, needed)
             read = functools.partial(read_logprobs, temperature=rollout.temperature)
             self._read_reference = ForwardPass("reference", self.reference.network, self._shape, read, self._meter)
             self.frozen_models.append(self.reference)

@@ -38,6 +38,10 @@ class Stage(abc.ABC):
     counters: dict[str, Any]
     stop_ids: Sequence[int] = ()
 
+    @property
+    def models(self) -> list[Pretrained]:
+        return [learner.model for learner in self.learners.values()] + self.frozen_models
+
     @abc.abstractmethod
     def step(self, step: int) -> Outcome:
         """Trains on the batch of a step, counted from 1."""

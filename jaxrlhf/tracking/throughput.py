@@ -8,22 +8,18 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
-# The makers' figures for dense bfloat16 products, in TFLOP/s, by a part of JAX's `device_kind`. The first match counts.
-_RATED = {
-    "TPU v4": 275,
-    "TPU v5 lite": 197,
-    "TPU v5": 459,
-    "TPU v6 lite": 918,
-    "A100": 312,
-    "H100 80GB HBM3": 989,
-    "H200": 989,
-}
+from jaxrlhf.runtime.tpus import generation_of
+
+# NVIDIA's figures for dense bfloat16 products, by a part of JAX's `device_kind`.
+_GPU_TERAFLOPS = {"A100": 312, "H100 80GB HBM3": 989, "H200": 989}
 
 
 def peak_flops(mesh: Mesh) -> float:
     """The whole mesh's rated speed, or else the measured speed of a large matrix product."""
     device = mesh.local_devices[0]
-    if rated := next((rate for kind, rate in _RATED.items() if kind in device.device_kind), None):
+    if generation := generation_of(device.device_kind):
+        return generation.teraflops * 1e12 * mesh.size
+    if rated := next((rate for kind, rate in _GPU_TERAFLOPS.items() if kind in device.device_kind), None):
         return rated * 1e12 * mesh.size
     # Virtual CPU devices share their host's cores.
     return measured_flops(device) * (jax.process_count() if device.platform == "cpu" else mesh.size)

@@ -1,0 +1,1 @@
+"""Tells whether a run fits a TPU slice, without the slice, the weights or the data."""

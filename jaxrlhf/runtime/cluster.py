@@ -1,0 +1,67 @@
+"""Joins the other hosts of a run. A cluster that was asked for and cannot be reached is an error."""
+
+import glob
+import importlib.util
+import os
+import socket
+import time
+from typing import Any
+
+import jax
+
+from jaxrlhf.errors import RunError, UserError
+
+
+def join_cluster(coordinator: str | None, processes: int | None, index: int | None, timeout: int) -> None:
+    """Joins the cluster that is named, or else that of a TPU pod or of `srun`. Without one, does nothing."""
+    given = [value is not None for value in (coordinator, processes, index)]
+    if any(given) and not all(given):
+        raise UserError("--coordinator, --num-processes and --process-id go together. Give all three, or none.")
+    if jax.distributed.is_initialized() or not (any(given) or _is_slurm_step() or _is_tpu_machine()):
+        return
+    options: dict[str, Any] = {}
+    if coordinator is not None and processes is not None and index is not None:
+        options = _named_cluster(coordinator, processes, index, timeout)
+    jax.config.update("jax_enable_preemption_service", False)  # It would take SIGTERM from us.
+    try:
+        jax.distributed.initialize(initialization_timeout=timeout, **options)
+    except (RuntimeError, ValueError, OSError) as error:
+        raise RunError(f"Cannot join the other hosts: {error}") from error
+
+
+def _named_cluster(coordinator: str, processes: int, index: int, timeout: int) -> dict[str, Any]:
+    host, _, port = coordinator.rpartition(":")
+    if not host or not port.isdecimal() or not 0 < int(port) < 65536:
+        raise UserError(f"--coordinator must be HOST:PORT, not {coordinator!r}.")
+    if not 0 <= index < processes:
+        raise UserError(f"--process-id must be at least 0 and below --num-processes ({processes}), not {index}.")
+    deadline = time.monotonic() + timeout
+    while index > 0:  # JAX would wait too, but then abort the process.
+        try:
+            socket.create_connection((host.strip("[]"), int(port)), timeout=5).close()
+            break
+        except OSError as error:
+            if time.monotonic() > deadline:
+                raise RunError(f"The coordinator {coordinator} did not answer within {timeout} s: {error}") from error
+            time.sleep(0.5)
+    is_loopback = host in ("localhost", "[::1]") or host.startswith("127.")
+    return {
+        "coordinator_address": coordinator,
+        "num_processes": processes,
+        "process_id": index,
+        "cluster_detection_method": "deactivate",
+        "coordinator_bind_address": coordinator if is_loopback else None,
+    }
+
+
+def _is_slurm_step() -> bool:
+    return "SLURM_STEP_NODELIST" in os.environ and int(os.environ.get("SLURM_NTASKS", "1")) > 1
+
+
+def _is_tpu_machine() -> bool:
+    """Told without asking the network."""
+    if "tpu" not in (jax.config.values["jax_platforms"] or "tpu") or importlib.util.find_spec("libtpu") is None:
+        return False
+    if "TPU_SKIP_MDS_QUERY" in os.environ:  # As in notebooks and on Kubernetes, which list the hosts themselves.
+        return "," in os.environ.get("TPU_WORKER_HOSTNAMES", "")
+    return bool(glob.glob("/dev/accel[0-9]*") or glob.glob("/dev/vfio/[0-9]*"))
