@@ -1,9 +1,11 @@
 """Small configs, and ways to look inside a step."""
 
 import os
+import pickle
 import random
 import subprocess
 import sys
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -12,14 +14,15 @@ import torch
 from jaxrlhf import config
 from jaxrlhf.data.examples import Tokens
 from jaxrlhf.data.packing import Query, consecutive, pack
-from jaxrlhf.hf import names
+from jaxrlhf.hf import export, names
 from jaxrlhf.hf.folder import open_model
 from jaxrlhf.hf.pretrained import Pretrained
 from jaxrlhf.models.network import is_stacked
 from jaxrlhf.models.passes import ForwardPass
 from jaxrlhf.runtime.context import Context
 from jaxrlhf.stages.loop import make_stage
-from tests.tiny import WORDS, write_jsonl
+from tests.functions import odd_share
+from tests.tiny import WORDS, read_jsonl, write_jsonl
 
 # Adam with a tiny epsilon turns rounding in near-zero gradients into whole steps, so that two right versions part.
 OPTIMIZER = config.Optimizer(3e-3, epsilon=1e-2)
@@ -31,10 +34,6 @@ def phrases(count, seed=0, longest=6):
     while len(found) < count:
         found[" ".join(rng.choices(WORDS, k=rng.randint(1, longest)))] = None
     return list(found)
-
-
-def odd_share(completion_ids):
-    return [1.7 * sum(token % 2 for token in ids) / len(ids) - 0.4 + 0.1 * len(ids) for ids in completion_ids]
 
 
 def online_config(kind, zoo, folder, *, rollout=None, **settings):
@@ -157,3 +156,32 @@ def command(name, *arguments, devices=1, wait=True, **options):
 
 def untimed(lines):
     return [{name: value for name, value in line.items() if not name.startswith(("time/", "perf/"))} for line in lines]
+
+
+def write_config(path, settings):
+    """A config file that gives these settings. Its functions must be in `tests.functions`."""
+    path.with_suffix(".pickle").write_bytes(pickle.dumps(settings))
+    path.write_text(
+        f"import pathlib, pickle, sys\nsys.path.append({str(Path(__file__).parent.parent)!r})\n"
+        "def get_config():\n    return pickle.loads(pathlib.Path(__file__).with_suffix('.pickle').read_bytes())\n"
+    )
+    return path
+
+
+def files_of(folder):
+    files = [file for file in folder.rglob("*") if file.is_file() and file.name != ".lock"]
+    return {str(file.relative_to(folder)): file.read_bytes() for file in files}
+
+
+def assert_same_run(one, other):
+    """Bit for bit, timings aside."""
+    assert untimed(read_jsonl(one / "metrics.jsonl")) == untimed(read_jsonl(other / "metrics.jsonl"))
+    assert files_of(one / "rollouts") == files_of(other / "rollouts")
+    assert (one / "export/model.safetensors").read_bytes() == (other / "export/model.safetensors").read_bytes()
+
+
+def write_export(model, out):
+    out = export.epath.Path(out)
+    export.write_description(out / "description", model.folder, model.network.head.kind != "language")
+    export.write_model(out / "model", out / "description", model.folder, model.network, model.weights)
+    return out / "model"

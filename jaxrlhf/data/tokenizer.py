@@ -54,7 +54,8 @@ class Tokenizer:
 
         try:
             # Left at None, trust_remote_code would ask on the terminal.
-            hf = AutoTokenizer.from_pretrained(path, revision=revision, trust_remote_code=bool(trust_remote_code))
+            options = {"revision": revision, "trust_remote_code": bool(trust_remote_code)}
+            hf = AutoTokenizer.from_pretrained(path, config=_config_without_code(path, revision), **options)
         except Exception as error:
             raise UserError(f"Cannot load a tokenizer from {path}: {error}") from error
         # Given a folder with only a model's config, Transformers makes a tokenizer that knows no words.
@@ -169,6 +170,16 @@ class Tokenizer:
         rules = self.hf.backend_tokenizer.to_str() if self.hf.is_fast else sorted(self.hf.get_vocab().items())
         settings = (self.hf.chat_template, self.hf.special_tokens_map, self.hf.split_special_tokens, self.start_ids)
         return hashlib.sha256(f"{type(self.hf).__name__}{settings}{rules}".encode()).hexdigest()
+
+
+def _config_without_code(path: str | os.PathLike[str], revision: str | None) -> Any:
+    """Trusting a tokenizer's code must not also run the code that the model's config names."""
+    from transformers import AutoConfig, PreTrainedConfig
+
+    try:
+        return AutoConfig.from_pretrained(path, revision=revision, trust_remote_code=False)
+    except (ValueError, OSError):
+        return PreTrainedConfig()
 
 
 def _read_template(template: str) -> str:

@@ -117,8 +117,8 @@ def _obstacle_to_cudnn(architecture: Architecture, dtype: Any, device: Any) -> s
 
 
 @functools.cache
-def check_kernel(name: str, pattern: Pattern, group: int, head_dim: int, dtype: Any, device: Any) -> None:
-    """Compares a fused kernel with the plain one on the real device, gradients included."""
+def check_kernel(name: str, pattern: Pattern, group: int, head_dim: int, dtype: Any, device: Any) -> float:
+    """Compares a fused kernel with the plain one on the real device, gradients included, and gives the difference."""
     random, length = np.random.default_rng(0), 2 * _TPU_LANES + 8
     pattern = Pattern(pattern.causal, pattern.window and min(pattern.window, 40), pattern.softcap)
     *qkv, direction = (random.normal(size=(2, heads, length, head_dim)) for heads in (2 * group, 2, 2, 2 * group))
@@ -142,3 +142,4 @@ def check_kernel(name: str, pattern: Pattern, group: int, head_dim: int, dtype: 
     error_size = max(float(np.nan_to_num(np.abs(a - b).max() / np.abs(b).max(), nan=np.inf)) for a, b in pairs)
     if error_size > (1e-4 if device.platform == "cpu" and dtype == jnp.float32 else 0.05):
         raise RunError(f"The {name} attention kernel differs from the plain one by {error_size:.1%} here. {advice}")
+    return error_size

@@ -16,7 +16,17 @@ import jaxrlhf
 from jaxrlhf import UserError, config
 from jaxrlhf.hf import export
 from jaxrlhf.stages.exports import export_checkpoint
-from tests.harness import OPTIMIZER, distance, load, offline_config, online_config, our_logits, start, torch_logits
+from tests.harness import (
+    OPTIMIZER,
+    distance,
+    load,
+    offline_config,
+    online_config,
+    our_logits,
+    start,
+    torch_logits,
+    write_export,
+)
 from tests.stages.plain_torch import PlainOnline, policy_of
 from tests.tiny import DECODERS, END, VOCAB, edited_copy, load_torch, read_jsonl
 
@@ -36,17 +46,10 @@ def trained(monkeypatch):
     return lambda settings: (jaxrlhf.run(settings), models[-1])
 
 
-def write(model, out):
-    out = export.epath.Path(out)
-    export.write_description(out / "description", model.folder, model.network.head.kind != "language")
-    export.write_model(out / "model", out / "description", model.folder, model.network, model.weights)
-    return out / "model"
-
-
 @pytest.mark.parametrize("name", DECODERS)
 def test_every_family_round_trips_and_its_rope_is_in_the_form_that_all_readers_know(zoo, tmp_path, name):
     for head, ours in (("language", "language"), ("score", "linear")):
-        out = write(load(zoo(name, head), ours)[0], tmp_path / head)
+        out = write_export(load(zoo(name, head), ours)[0], tmp_path / head)
         theirs, original = load_torch(str(out), head), load_torch(zoo(name, head), head)
         np.testing.assert_array_equal(torch_logits(theirs, IDS), torch_logits(original, IDS))
         settings = json.loads((out / "config.json").read_text())

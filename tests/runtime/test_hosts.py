@@ -1,0 +1,121 @@
+"""Two real processes of two devices each, on loopback."""
+
+import contextlib
+import socket
+import time
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import jaxrlhf
+from jaxrlhf import config
+from tests.functions import troubled
+from tests.harness import command, offline_config, online_config, pair_rows, torch_logits, untimed, write_config
+from tests.tiny import load_torch, read_jsonl, write_jsonl
+
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("few_devices")]
+MESH = config.Mesh(fsdp=2, tensor=2)
+
+
+def free_address():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return f"127.0.0.1:{probe.getsockname()[1]}"
+
+
+def on_two_hosts(folder, settings, *, second_settings=None, trouble=""):
+    """Each host's exit status and messages. The second host may get other settings, or trouble."""
+    address, hosts = free_address(), []
+    with contextlib.ExitStack() as stack:
+        for index, own in enumerate((settings, second_settings or settings)):
+            file = write_config(folder / f"host{index}.py", replace(own, mesh=MESH))
+            cluster = ("--coordinator", address, "--num-processes", 2, "--process-id", index)
+            env = {"CALLS": str(folder / f"calls{index}"), "TROUBLE": trouble * index}
+            hosts.append(command("train", "--config", file, *cluster, devices=2, wait=False, env=env))
+            stack.callback(hosts[-1].kill)
+        messages = [host.communicate(timeout=400)[1] for host in hosts]
+    return [host.returncode for host in hosts], messages
+
+
+def assert_alike(one, other):
+    for found, expected in zip(*(untimed(read_jsonl(run / "metrics.jsonl")) for run in (one, other)), strict=True):
+        expected = {name: value for name, value in expected.items() if name != "sampler/slot_use"}
+        assert {name: found[name] for name in expected} == pytest.approx(expected, rel=2e-3, abs=2e-5)
+    for file in other.glob("*/step_*.jsonl"):
+        found, expected = (
+            [line["completion_ids"] for line in read_jsonl(f)] for f in (one / file.relative_to(other), file)
+        )
+        assert found == expected
+
+
+def five_held_out_rows(folder):
+    return [config.Source(write_jsonl(folder / "held_out.jsonl", pair_rows(5, seed=7)))]
+
+
+@pytest.mark.parametrize("kind", [config.PPO, config.GRPO, config.SFT, config.RewardTraining])
+def test_two_hosts_give_the_samples_and_metrics_of_one(zoo, tmp_path, monkeypatch, kind):
+    options = {"steps": 3, "eval_data": five_held_out_rows(tmp_path)}
+    if is_online := issubclass(kind, config.Online):
+        rewards = [config.RewardFunction(troubled), config.RewardModel(zoo(head="score"))]
+        # With one prompt a step, the first host's share of the rewards is empty.
+        rollout = {"prompts_per_step": 1, "samples_per_prompt": 8} if kind is config.GRPO else {}
+        settings = online_config(kind, zoo, tmp_path, rewards=rewards, rollout=rollout, **options)
+    else:
+        settings = offline_config(kind, zoo, tmp_path, **options)
+    statuses, messages = on_two_hosts(tmp_path, settings)
+    assert statuses == [0, 0], messages
+    assert "step 3/3" in messages[0] and "step 3/3" not in messages[1]
+    monkeypatch.setenv("CALLS", str(tmp_path / "calls"))
+    alone = jaxrlhf.run(replace(settings, run_dir=tmp_path / "alone"))
+    assert_alike(tmp_path / "run", tmp_path / "alone")
+    assert read_jsonl(tmp_path / "run/metrics.jsonl")[-1]["eval/count"] == 5
+    head = "score" if kind is config.RewardTraining else "language"
+    np.testing.assert_allclose(
+        *(torch_logits(load_torch(e, head), [1, 7, 9]) for e in (tmp_path / "run/export", alone)), atol=1e-3
+    )
+    if is_online:
+        calls = [sum(map(int, (tmp_path / f"calls{host}").read_text().split())) for host in ("", 0, 1)]
+        assert calls[0] == calls[1] + calls[2] and min(calls) > 0
+        samples = [line for file in (tmp_path / "run/rollouts").iterdir() for line in read_jsonl(file)]
+        long_replies = [tuple(line["completion_ids"]) for line in samples if len(line["completion_ids"]) > 2]
+        assert len(set(long_replies)) == len(long_replies) > 5
+
+
+def test_a_signal_to_one_host_stops_both_at_one_step_and_one_host_can_go_on(zoo, tmp_path, monkeypatch):
+    settings = online_config(config.GRPO, zoo, tmp_path, steps=5, rewards=[config.RewardFunction(troubled)])
+    statuses, messages = on_two_hosts(tmp_path, settings, trouble="SIGTERM")
+    assert statuses == [75, 75] and all("saved after step 3" in text for text in messages), messages
+    monkeypatch.setenv("CALLS", str(tmp_path / "calls"))
+    jaxrlhf.run(settings), jaxrlhf.run(replace(settings, run_dir=tmp_path / "alone"))
+    assert_alike(tmp_path / "run", tmp_path / "alone")
+
+
+@pytest.mark.parametrize(("trouble", "words"), [("raise", "no score today"), ("hang", "within 2 s"), ("SIGKILL", "")])
+def test_trouble_on_one_host_ends_both_and_leaves_the_last_checkpoint(zoo, tmp_path, trouble, words):
+    rewards = [config.RewardFunction(troubled, timeout=2)]
+    settings = online_config(config.GRPO, zoo, tmp_path, steps=5, rewards=rewards, checkpoint=config.Checkpoint(1))
+    statuses, messages = on_two_hosts(tmp_path, settings, trouble=trouble)
+    assert all(statuses) and (tmp_path / "run/checkpoints/1").exists(), messages
+    if words:
+        assert statuses == [1, 1] and (tmp_path / "run/checkpoints/2").exists()
+        assert all(
+            "On host 1: The reward troubled" in text and words in text and "the reply" in text for text in messages
+        )
+
+
+@pytest.mark.parametrize("difference", ["run_dir", "seed"])
+def test_hosts_that_differ_are_refused_at_the_start(zoo, tmp_path, difference):
+    settings = offline_config(config.SFT, zoo, tmp_path)
+    other, words = {"run_dir": (tmp_path / "own", "does not see"), "seed": (1, "seed was 0 and is 1")}[difference]
+    statuses, messages = on_two_hosts(tmp_path, settings, second_settings=replace(settings, **{difference: other}))
+    assert statuses == [2, 2] and all(words in text and "Loading" not in text for text in messages), messages
+
+
+@pytest.mark.parametrize("index", [0, 1])
+def test_a_cluster_that_cannot_be_reached_is_never_a_local_run(zoo, tmp_path, index):
+    file, start = write_config(tmp_path / "c.py", offline_config(config.SFT, zoo, tmp_path)), time.monotonic()
+    cluster = ("--coordinator", free_address(), "--num-processes", 2, "--process-id", index, "--join-timeout", 2)
+    result = command("train", "--config", file, *cluster)
+    assert result.returncode != 0 and time.monotonic() - start < 120 and not (tmp_path / "run").exists()
+    assert index == 0 or (result.returncode == 1 and "did not answer within 2 s" in result.stderr)

@@ -1,0 +1,186 @@
+"""Checkpoints and resuming, within one process."""
+
+import json
+import os
+import shutil
+import signal
+import tarfile
+from dataclasses import replace
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+
+import jaxrlhf
+from jaxrlhf import Interrupted, RunError, UserError, config
+from jaxrlhf.runtime.checkpoints import Checkpoints
+from jaxrlhf.runtime.context import Context
+from jaxrlhf.runtime.run_folder import RunFolder
+from jaxrlhf.stages.exports import export_checkpoint
+from jaxrlhf.stages.loop import make_stage
+from tests.harness import (
+    assert_same_run,
+    files_of,
+    odd_share,
+    offline_config,
+    online_config,
+    pair_rows,
+    phrases,
+    torch_logits,
+)
+from tests.tiny import load_torch, read_jsonl, write_jsonl
+
+pytestmark = pytest.mark.usefixtures("few_devices")
+
+
+def test_a_resume_after_every_step_gives_the_unbroken_run(zoo, tmp_path):
+    settings = offline_config(config.SFT, zoo, tmp_path, epochs=3)
+    jaxrlhf.run(replace(settings, run_dir=tmp_path / "unbroken"))
+    for step in range(1, 10):
+        jaxrlhf.run(replace(settings, steps=step))
+    assert [line["step"] for line in read_jsonl(tmp_path / "run/metrics.jsonl")] == list(range(1, 10))
+    assert_same_run(tmp_path / "run", tmp_path / "unbroken")
+    assert sorted(path.name for path in (tmp_path / "run/checkpoints").iterdir()) == ["8", "9"]
+
+
+def test_twenty_ragged_ppo_steps_compile_once_and_survive_a_signal_and_a_failing_reward(zoo, tmp_path):
+    trouble = {}
+
+    def reward(completion_ids):
+        if len(completion_ids) != 3 and (action := trouble.get(len(list((tmp_path / "run").glob("rollouts/*"))) + 1)):
+            action()
+        return odd_share(completion_ids)
+
+    held_out = write_jsonl(tmp_path / "held_out.jsonl", [{"text": text} for text in phrases(3, seed=9, longest=9)])
+    settings = online_config(
+        config.PPO,
+        zoo,
+        tmp_path,
+        steps=20,
+        rewards=[config.RewardFunction(reward), config.RewardModel(zoo(head="score"))],
+        eval_data=[config.Source(held_out)],
+        eval_every=4,
+        kl=config.KL(0.1, target=0.01, horizon=20),
+        normalize_rewards=True,
+        minibatches=2,
+        microbatch_tokens=24,
+        checkpoint=config.Checkpoint(5, keep=1, keep_best=True),
+    )
+    jaxrlhf.run(replace(settings, run_dir=tmp_path / "unbroken"))
+    trouble[7] = lambda: os.kill(os.getpid(), signal.SIGTERM)
+    with pytest.raises(Interrupted, match="after step 7"):
+        jaxrlhf.run(settings)
+    trouble = {14: lambda: 1 / 0}
+    with pytest.raises(RunError, match="reward raised ZeroDivisionError"):
+        jaxrlhf.run(settings)
+    assert len(read_jsonl(tmp_path / "run/metrics.jsonl")) == 13
+    resumed_at = Checkpoints.latest_step(RunFolder(settings.run_dir).checkpoints) + 1
+    trouble = {}
+    jaxrlhf.run(settings)
+    assert_same_run(tmp_path / "run", tmp_path / "unbroken")
+
+    unbroken, lines = (read_jsonl(tmp_path / run / "metrics.jsonl") for run in ("unbroken", "run"))
+    assert [line["step"] for line in unbroken if line["perf/compilations"]] == [1]
+    assert [line["step"] for line in lines if line["perf/compilations"]] == [1, 8, resumed_at]
+    assert len({line["kl/coef"] for line in lines}) > 5 and len({line["completion/length"] for line in lines}) > 5
+
+    evaluated = {line["step"]: line for line in lines if "eval/reward" in line}
+    rewards = [sample["reward"] for sample in read_jsonl(tmp_path / "run/evaluations/step_000020.jsonl")]
+    assert list(evaluated) == [4, 8, 12, 16, 20] and lines[0]["initial/count"] == len(rewards) == 3
+    assert abs(lines[0]["initial/kl"]) < 1e-5
+    assert evaluated[20]["eval/reward"] == pytest.approx(np.mean(rewards))
+    assert evaluated[20]["eval/reward_stderr"] == pytest.approx(np.std(rewards, ddof=1) / 3**0.5)
+    best = max(evaluated, key=lambda step: evaluated[step]["eval/reward"])
+    assert export_checkpoint(tmp_path / "run", tmp_path / "best", step="best") == best
+    assert {int(path.name) for path in (tmp_path / "run/checkpoints").iterdir()} == {best, 20}
+
+
+def test_the_best_checkpoint_outlives_later_ones(zoo, tmp_path):
+    flipped = [row | {"chosen": row["rejected"], "rejected": row["chosen"]} for row in pair_rows(10)]
+    held_out = [config.Source(write_jsonl(tmp_path / "flipped.jsonl", flipped))]  # So that each step is worse.
+    options = {"eval_data": held_out, "eval_every": 1, "checkpoint": config.Checkpoint(1, keep=1, keep_best=True)}
+    settings = offline_config(config.RewardTraining, zoo, tmp_path, batch_size=10, steps=2, **options)
+    jaxrlhf.run(settings), jaxrlhf.run(replace(settings, steps=4))
+    assert sorted(path.name for path in (tmp_path / "run/checkpoints").iterdir()) == ["1", "4"]
+
+
+def test_what_would_make_it_another_run_is_refused_and_nothing_is_overwritten(zoo, tmp_path, log_lines):
+    settings = offline_config(config.SFT, zoo, tmp_path, steps=2)
+    jaxrlhf.run(settings)
+    before, longer = files_of(tmp_path / "run"), replace(settings, steps=3)
+    other_data = [config.Source(write_jsonl(tmp_path / "other.jsonl", pair_rows(10)[::-1]))]
+    for changed, message in (
+        (replace(longer, data=other_data), "content of the data differs"),
+        (replace(longer, model=replace(settings.model, path=zoo(seed=2))), "content of the model differs"),
+        (replace(longer, batch_size=5, seed=1), "seed was 0 and is 1; batch_size was 4 and is 5"),
+        (replace(settings, steps=1), "past the 1 steps"),
+        (offline_config(config.DPO, zoo, tmp_path), "the stage was SFT and is DPO"),
+    ):
+        with pytest.raises(UserError, match=message):
+            jaxrlhf.run(changed)
+    with pytest.raises(UserError, match="does not fit this config"):
+        jaxrlhf.run(replace(longer, model=replace(settings.model, lora=config.LoRA())), allow_changes=True)
+    with RunFolder(settings.run_dir).locked(), pytest.raises(UserError, match="Another process"):
+        jaxrlhf.run(longer)
+    assert files_of(tmp_path / "run") == before
+
+    log_lines.clear()
+    jaxrlhf.run(settings)
+    assert not any("Loading" in line for line in log_lines)
+    moved = [config.Source(shutil.copy(settings.data[0].path, tmp_path / "moved.jsonl"))]
+    jaxrlhf.run(replace(longer, data=moved))
+    jaxrlhf.run(replace(settings, steps=4, data=other_data), allow_changes=True)
+    assert len(read_jsonl(tmp_path / "run/metrics.jsonl")) == 4
+
+    record = json.loads((tmp_path / "run/config.json").read_text())
+    (tmp_path / "run/config.json").write_text(json.dumps(record | {"format_version": 2}))
+    for folder, message in ((tmp_path / "run", "has format 2"), (zoo(), "not the config.json of a jaxrlhf run")):
+        with pytest.raises(UserError, match=message):
+            jaxrlhf.run(replace(settings, run_dir=folder))
+
+
+def test_a_run_saved_on_4x2_devices_goes_on_on_other_meshes(zoo, tmp_path):
+    settings = offline_config(config.SFT, zoo, tmp_path, steps=1, mesh=config.Mesh(fsdp=4, tensor=2))
+    jaxrlhf.run(settings)
+    states, losses = [], []
+    for number, mesh in enumerate((settings.mesh, config.Mesh(fsdp=2, tensor=4), config.Mesh(fsdp=2), config.Mesh())):
+        copy = shutil.copytree(tmp_path / "run", tmp_path / f"copy{number}")
+        shapes = {"actor": make_stage(settings, Context.on_devices(mesh)).learners["actor"].shapes}
+        with Checkpoints(RunFolder(str(copy)).checkpoints) as checkpoints:
+            states.append(checkpoints.restore_arrays(1, shapes))
+        assert jax.tree.all(jax.tree.map(lambda array, shape: array.sharding == shape.sharding, states[-1], shapes))
+        jax.tree.map(np.testing.assert_array_equal, states[-1], states[0])
+        jaxrlhf.run(replace(settings, run_dir=copy, mesh=mesh, steps=3))
+        losses.append([line["loss"] for line in read_jsonl(copy / "metrics.jsonl")])
+    np.testing.assert_allclose(losses[1:], losses[:1] * 3, rtol=1e-5)
+
+
+def test_a_run_folder_of_format_1_opens_whole(tmp_path, monkeypatch):
+    """Never regenerate this fixture: it stands for the run folders that users have."""
+    with tarfile.open(Path(__file__).parent / "format_1.tar.gz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    monkeypatch.chdir(tmp_path)
+    expected = json.loads(Path("expected.json").read_text())
+    export_checkpoint("run", "exported", step=2)
+    np.testing.assert_allclose(torch_logits(load_torch("exported"), [1, 7, 9])[-1], expected["logits"], atol=1e-5)
+    assert load_torch(export_checkpoint("run", "critic", role="critic") and "critic", "score").score.weight.any()
+    jaxrlhf.run(format_1_config(steps=4))
+    for found, line in zip(read_jsonl(Path("run/metrics.jsonl")), expected["metrics"], strict=True):
+        assert {name: found[name] for name in line} == pytest.approx(line, rel=1e-3, abs=1e-5)
+
+
+def format_1_config(steps):
+    optimizer = config.Optimizer(3e-3, epsilon=1e-2)
+    return config.PPO(
+        "run",
+        steps=steps,
+        actor=config.Model("model", optimizer=optimizer),
+        critic=config.Critic(optimizer=optimizer, lora=config.LoRA(2)),
+        data=[config.Source("prompts.jsonl")],
+        rewards=[config.RewardFunction(odd_share)],
+        rollout=config.Rollout(4, max_new_tokens=4),
+        kl=config.KL(0.1, target=0.01, horizon=20),
+        normalize_rewards=True,
+        checkpoint=config.Checkpoint(keep=1),
+    )

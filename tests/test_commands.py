@@ -1,0 +1,175 @@
+"""The commands, as a user runs them."""
+
+import dataclasses
+import importlib
+import json
+import os
+import pty
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+
+import jaxrlhf
+from jaxrlhf import cli, config
+from jaxrlhf.config.loading import SHIPPED_CONFIGS, load_config
+from jaxrlhf.data.stage_data import load_stage_data
+from jaxrlhf.hf.folder import open_model
+from jaxrlhf.hf.pretrained import Pretrained
+from jaxrlhf.runtime.context import Context
+from jaxrlhf.stages.loop import make_stage
+from tests.harness import command, online_config, pair_rows, phrases, torch_logits, write_config
+from tests.tiny import END, load_torch, make_tokenizer, read_jsonl, write_jsonl
+
+pytestmark = pytest.mark.usefixtures("few_devices")
+
+
+def run_here(name, *arguments):
+    return cli.run_command(importlib.import_module(f"jaxrlhf.{name}").main, list(map(str, arguments)))
+
+
+def test_train_shows_its_progress_leaves_a_whole_run_folder_and_export_reads_it(zoo, tmp_path):
+    file = write_config(tmp_path / "c.py", online_config(config.PPO, zoo, tmp_path, steps=3))
+    ours, terminal = pty.openpty()
+    line = [sys.executable, "-m", "jaxrlhf", "train", "--config", file]
+    env = os.environ | {"JAX_NUM_CPU_DEVICES": "1", "TERM": "xterm", "COLUMNS": "200"}
+    with subprocess.Popen(line, stdout=subprocess.PIPE, stderr=terminal, text=True, env=env) as process:
+        os.close(terminal)
+        screen = b""
+        with pytest.raises(OSError):  # That is how a terminal tells that the other side has closed it.
+            while True:
+                screen += os.read(ours, 4096) or os.read(-1, 1)
+        output = process.stdout.read()
+    os.close(ours)
+    assert process.returncode == 0, screen
+    assert all(word in screen.decode() for word in ("━━━", "3/3", "reward ", "KL ", " left"))
+    assert output.count("Before (reward") == output.count("After  (reward") == 3
+    assert output.endswith(f"The model is in {tmp_path / 'run/export'}\n")
+
+    run = tmp_path / "run"
+    assert {"checkpoints", "tensorboard", "report.html", "export"} <= {path.name for path in run.iterdir()}
+    assert json.loads((run / "config.json").read_text()).keys() >= {"config", "versions", "format_version"}
+    sample = read_jsonl(run / "rollouts/step_000001.jsonl")[0]
+    assert sample.keys() >= {"prompt", "completion", "prompt_ids", "completion_ids", "logprobs", "reward", "finished"}
+    promised = """reward/mean reward/odd_share kl/mean kl/coef actor/loss actor/grad_norm actor/entropy
+        actor/clip_fraction critic/loss critic/grad_norm critic/explained_variance sampler/logprob_gap
+        completion/length time/step time/generate perf/tokens_per_second perf/mfu perf/compilations"""
+    metrics = read_jsonl(run / "metrics.jsonl")
+    assert all(np.isfinite(line[name]) for line in metrics for name in promised.split())
+    assert [line["perf/compilations"] > 0 for line in metrics] == [True, False, False]
+    assert run_here("export", "--run", run, "--out", tmp_path / "half", "--dtype", "float16") == 0
+    np.testing.assert_allclose(
+        *(torch_logits(load_torch(path), [1, 9]) for path in (tmp_path / "half", run / "export")), atol=0.02
+    )
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("rollout.max_tokens=3", "Did you mean 'max_new_tokens'?"),
+        ("data[0].path=absent.jsonl", "No data file matches absent.jsonl"),
+        ("critic.path=./absent", "There is no model folder ./absent"),
+        ("reference.path=no such/model", "is not a folder, and the Hub gave no such model"),
+        ("mesh.tensor=16", "JAX has 8 cpu device(s)"),
+        ("run_dir=/dev/null", "is a file"),
+    ],
+)
+def test_a_mistake_gets_one_message_and_status_2_before_any_weights_load(
+    zoo, tmp_path, capsys, monkeypatch, override, message
+):
+    monkeypatch.setattr(Pretrained, "load", lambda *_: pytest.fail("Weights were loaded."))
+    file = write_config(tmp_path / "c.py", online_config(config.PPO, zoo, tmp_path))
+    assert run_here("train", "--config", file, f"--config.{override}") == 2
+    printed = capsys.readouterr()
+    assert message in printed.err and printed.err.count("Error") == 1 and not printed.out
+    assert not (tmp_path / "run").exists()
+
+
+def test_help_and_config_mistakes_need_neither_jax_nor_transformers():
+    for arguments, status in ((["--help"], 0), (["--config", "pop"], 2)):
+        result = command("train", *arguments, env={"PYTHONPROFILEIMPORTTIME": "1"})
+        imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+        assert result.returncode == status and "jaxrlhf.cli" in imported and not imported & {"jax", "transformers"}
+
+
+def test_score_answers_every_row_in_order(zoo, tmp_path):
+    turns = [{"role": "user", "content": "red cat"}, {"role": "assistant", "content": "good dog sings"}]
+    rows = [
+        {"messages": turns},
+        {"nothing": 1},
+        {"text": "blue bird"},
+        {"prompt": "red cat", "chosen": "good dog sings", "rejected": "bad"},
+    ]
+    data, folder, tokenizer = write_jsonl(tmp_path / "in.jsonl", rows), zoo(head="score"), make_tokenizer()
+    assert run_here("score", "--model", folder, "--data", data, "--out", tmp_path / "out.jsonl") == 0
+    chat, bad, text, pair = read_jsonl(tmp_path / "out.jsonl")
+    expected = [
+        torch_logits(load_torch(folder, "score"), ids)[0]
+        for ids in (tokenizer.apply_chat_template(turns)["input_ids"], tokenizer.encode("blue bird"))
+    ]
+    assert [chat["score"], text["score"], pair["chosen_score"]] == pytest.approx([*expected, expected[0]], abs=1e-4)
+    assert bad["score"] is None and bad["error"] and abs(pair["rejected_score"] - pair["chosen_score"]) > 1e-3
+    assert run_here("score", "--model", folder, "--data", data, "--out", data) == 2
+
+
+def test_generate_matches_transformers_and_keeps_the_best_of_n(zoo, tmp_path):
+    texts, tokenizer = phrases(3), make_tokenizer()
+    data = write_jsonl(tmp_path / "in.jsonl", [{"text": text} for text in texts])
+    arguments = ("generate", "--model", zoo(), "--data", data, "--out", tmp_path / "out.jsonl", "--max-new-tokens", 5)
+    assert run_here(*arguments, "--temperature", 0) == 0
+    for text, line in zip(texts, read_jsonl(tmp_path / "out.jsonl"), strict=True):
+        ids = tokenizer.encode(text)
+        reply = load_torch(zoo()).generate(torch.tensor([ids]), max_new_tokens=5, eos_token_id=END)[0, len(ids) :]
+        assert (line["prompt"], line["completion"]) == (text, tokenizer.decode(reply, skip_special_tokens=True))
+    assert run_here(*arguments, "--samples", 4, "--reward-model", zoo(head="score")) == 0
+    judge = load_torch(zoo(head="score"), "score")
+    for line in read_jsonl(tmp_path / "out.jsonl"):
+        replies = [sample["completion"] for sample in line["samples"]]
+        scores = [torch_logits(judge, tokenizer.encode(line["prompt"] + reply))[0] for reply in replies]
+        assert len(set(replies)) == 4 and line["completion"] == replies[np.argmax(scores)]
+        assert line["score"] == pytest.approx(max(scores), abs=1e-4)
+
+
+def shrunk(value, zoo, rows):
+    """A config with tiny models and limits, and local rows in place of Hub data."""
+    if isinstance(value, tuple):
+        return [shrunk(item, zoo, rows) for item in value]
+    if not isinstance(value, config.checks.Checked):
+        return value
+    changes = {field.name: shrunk(getattr(value, field.name), zoo, rows) for field in dataclasses.fields(value)}
+    match value:
+        case config.Source() if not os.path.exists(value.path):
+            changes |= {"path": rows, "name": None, "split": None, "data_dir": None}
+        case config.Model():
+            changes["path"] = zoo()
+        case config.RewardModel() | config.Critic() if value.path:
+            changes |= {"path": zoo(head="score")} | ({"label": 0} if getattr(value, "label", None) else {})
+        case config.SimilarityReward():
+            changes["path"] = zoo("bert", "none")
+        case config.Rollout():
+            changes |= {"prompts_per_step": 4, "max_prompt_tokens": 200, "max_new_tokens": 4}
+    return dataclasses.replace(value, **changes)
+
+
+@pytest.mark.parametrize("name", sorted(path.stem for path in SHIPPED_CONFIGS.glob("*.py")))
+@pytest.mark.parametrize("runs", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_every_shipped_config_works_on_tiny_models(zoo, tmp_path, name, runs):
+    rows = write_jsonl(tmp_path / "rows.jsonl", [row | {"answer": "#### 4"} for row in pair_rows(20)])
+    settings = dataclasses.replace(shrunk(load_config(name), zoo, rows), run_dir=tmp_path / "run", steps=2)
+    if not runs:
+        assert make_stage(settings, Context.on_devices()).programs
+        return
+    jaxrlhf.run(settings)
+    assert [line["skipped_updates"] for line in read_jsonl(tmp_path / "run/metrics.jsonl")] == [0, 0]
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize("name", ["ppo", "grpo", "similarity"])
+def test_the_quick_starts_keep_all_their_prompts(name):
+    settings = load_config(name)
+    folder = open_model(settings.actor)
+    for source, dataset in load_stage_data(settings, folder.tokenizer, folder.vocab_size).whole:
+        with open(source.path) as file:
+            assert len(dataset) == len(file.readlines())
