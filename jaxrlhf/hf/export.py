@@ -1,6 +1,7 @@
 """Writes a model as a Hugging Face folder, or as a PEFT adapter."""
 
 import copy
+import dataclasses
 import functools
 import json
 import math
@@ -28,6 +29,15 @@ from jaxrlhf.runtime.mesh import sharding
 
 SHARD_BYTES = 2 << 30  # A host holds one shard at a time.
 _CLASSIFIER_SETTINGS = ("id2label", "label2id", "num_labels", "_num_labels", "problem_type", "reward_token_id")
+
+
+@dataclasses.dataclass(frozen=True)
+class UnreadWeight:
+    """Stands in for a weight that is still in its file. `read` takes a layer, or None for a weight that has none."""
+
+    shape: tuple[int, ...]
+    dtype: Any
+    read: Callable[[int | None], Any]
 
 
 def write_description(out: epath.Path, folder: ModelFolder, is_classifier: bool, stop_ids: Sequence[int] = ()) -> None:
@@ -108,7 +118,7 @@ Tensor = tuple[str, int, Callable[[], np.ndarray]]
 
 
 class HubTensors:
-    """A network's weights as Hugging Face tensors, gathered one at a time."""
+    """A network's weights as Hugging Face tensors, gathered or read one at a time."""
 
     def __init__(self, folder: ModelFolder, network: Network, dtype: str) -> None:
         self.folder, self.network, self._dtype = folder, network, jnp.dtype(dtype)
@@ -132,17 +142,22 @@ class HubTensors:
 
     def _each_layer(self, name: str, parts: Weights) -> Iterator[Tensor]:
         transposed = names.is_transposed(self.folder.family, name)
+        parts = {key: part for key, part in parts.items() if part is not None}
 
-        def fetch(layer: Any) -> np.ndarray:
-            return np.ascontiguousarray(self._gather(parts, layer, transposed))
+        def fetch(layer: int | None) -> np.ndarray:
+            if isinstance(parts.get("weight", parts.get("codes")), UnreadWeight):
+                tensor = self._gather({key: part.read(layer) for key, part in parts.items()}, None, transposed)
+            else:
+                tensor = self._gather(parts, None if layer is None else np.int32(layer), transposed)
+            return np.ascontiguousarray(tensor)
 
-        shape = self._gather.eval_shape(parts, np.int32(0) if is_stacked(name) else None, transposed).shape
+        shapes = {key: jax.ShapeDtypeStruct(part.shape[is_stacked(name) :], part.dtype) for key, part in parts.items()}
+        size = math.prod(self._gather.eval_shape(shapes, None, transposed).shape) * self._dtype.itemsize
         for layer, tensor in enumerate(names.tensor_names(self.folder.family, self.network, name)):
-            index = np.int32(layer) if is_stacked(name) else None
-            yield tensor, math.prod(shape) * self._dtype.itemsize, functools.partial(fetch, index)
+            yield tensor, size, functools.partial(fetch, layer if is_stacked(name) else None)
 
     def _compute(self, parts: Weights, layer: jax.Array | None, transposed: bool) -> jax.Array:
-        parts = {key: part if layer is None else part[layer] for key, part in parts.items() if part is not None}
+        parts = {key: part if layer is None else part[layer] for key, part in parts.items()}
         weight = dequantize(parts["codes"], parts["scales"], jnp.float32) if "codes" in parts else parts["weight"]
         if self.network.adapters and "lora_a" in parts:
             change = jnp.matmul(parts["lora_b"], parts["lora_a"], precision="highest")
@@ -159,7 +174,7 @@ def write_weights(out: epath.Path, tensors: Iterator[Tensor]) -> None:
     if len(shards) == 1:
         _write_safetensors(out / "model.safetensors", shards[0])
         return
-    files = {}
+    files: dict[str, str] = {}
     for number, shard in enumerate(shards, 1):
         file = f"model-{number:05}-of-{len(shards):05}.safetensors"
         _write_safetensors(out / file, shard)
@@ -189,10 +204,12 @@ def _write_safetensors(file: epath.Path, tensors: list[Tensor]) -> None:
             arrays[name] = array
 
     def write() -> None:
-        if "://" in str(file):
-            file.write_bytes(safetensors.numpy.save(arrays, {"format": "pt"}))
-        else:
+        if "://" not in str(file):
             safetensors.numpy.save_file(arrays, file, {"format": "pt"})
+            return
+        with tempfile.TemporaryDirectory() as scratch:  # An upload from memory would hold the shard three times.
+            safetensors.numpy.save_file(arrays, draft := epath.Path(scratch) / file.name, {"format": "pt"})
+            draft.copy(file, overwrite=True)
 
     hosts.on_leader(write)
 

@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import json
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from huggingface_hub.utils import tqdm
 
 from jaxrlhf.cache import cache_folder
 from jaxrlhf.errors import UserError
+from jaxrlhf.runtime.run_folder import open_folder
 
 _SMALL_FILES = ("*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken")
 _ON_PICKLES = (
@@ -35,7 +37,7 @@ class ModelFiles:
         self.name, self.commit = path, None
         patterns = (*_SMALL_FILES, "*.py") if with_code else _SMALL_FILES
         if "://" in path:
-            self.local = _copy_small_files(epath.Path(path), patterns)
+            self.local = _copy_small_files(open_folder(path), patterns)
         elif Path(path).expanduser().is_dir():
             self.local = Path(path).expanduser().resolve()
         else:
@@ -86,11 +88,16 @@ class ModelFiles:
 
 
 def _copy_small_files(remote: epath.Path, patterns: tuple[str, ...]) -> Path:
-    local = cache_folder("models") / hashlib.sha256(str(remote).encode()).hexdigest()[:16]
-    local.mkdir(exist_ok=True)
+    """The copy is named after its content, so it is never stale, and never changes under a process that reads it."""
     if not remote.is_dir():
         raise UserError(f"There is no model folder {remote}.")
-    for file in remote.iterdir():
-        if any(Path(file.name).match(pattern) for pattern in patterns):
-            (local / file.name).write_bytes(file.read_bytes())
+    wanted = [file for file in sorted(remote.iterdir()) if any(Path(file.name).match(one) for one in patterns)]
+    contents = {file.name: file.read_bytes() for file in wanted}
+    digests = [(name, hashlib.sha256(content).hexdigest()) for name, content in contents.items()]
+    local = cache_folder("models") / hashlib.sha256(repr(digests).encode()).hexdigest()[:16]
+    local.mkdir(exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=local.parent) as drafts:
+        for name, content in contents.items():
+            (Path(drafts) / name).write_bytes(content)
+            (Path(drafts) / name).replace(local / name)
     return local

@@ -4,11 +4,16 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import numpy as np
 import orbax.checkpoint as ocp
+import tensorstore
 from etils import epath
 from flax import traverse_util
 
-from jaxrlhf.errors import UserError
+from jaxrlhf.errors import RunError, UserError
+
+# Stacked matrices are stored in small chunks, cut between layers first, so that an export can read one layer alone.
+_CHUNKS = ocp.SaveArgs(chunk_byte_size=4 << 20, shard_axes=(0,))
 
 
 class _LatestAndBest:
@@ -52,7 +57,10 @@ class Checkpoints:
         """Returns once the arrays are copied to the host. Writing goes on in the background."""
         self.wait()
         self._policy.best_step = counters.get("best_step")
-        items = ocp.args.Composite(arrays=ocp.args.PyTreeSave(arrays), counters=ocp.args.JsonSave(dict(counters)))
+        chunks = jax.tree.map(lambda array: _CHUNKS if array.ndim > 2 else ocp.SaveArgs(), arrays)
+        items = ocp.args.Composite(
+            arrays=ocp.args.PyTreeSave(arrays, chunks), counters=ocp.args.JsonSave(dict(counters))
+        )
         self._manager.save(step, args=items, force=True)
 
     def wait(self) -> None:
@@ -77,3 +85,21 @@ class Checkpoints:
         wanted = jax.tree.map(lambda leaf: ocp.ArrayRestoreArgs(sharding=leaf.sharding, dtype=leaf.dtype), shapes)
         item = ocp.args.PyTreeRestore(shapes, restore_args=wanted, partial_restore=True)
         return self._manager.restore(step, args=ocp.args.Composite(arrays=item)).arrays
+
+    def read_array(self, step: int, keys: Sequence[str], index: int | None = None) -> np.ndarray:
+        """The array under `keys`, or `array[index]`. Orbax reads only whole arrays, so this asks its storage."""
+        folder = self._manager.directory / str(step) / "arrays"
+        base: dict[str, str] = {"driver": "file", "path": f"{folder}/"}
+        if str(folder).startswith("gs://"):
+            bucket, _, path = str(folder).removeprefix("gs://").partition("/")
+            base = {"driver": "gcs", "bucket": bucket, "path": f"{path}/"}
+        store = {"driver": "ocdbt", "base": base, "path": ".".join(keys)}
+        try:
+            # By default, a chunk that has been deleted would read as zeros.
+            array = tensorstore.open({"driver": "zarr", "kvstore": store, "fill_missing_data_reads": False}).result()
+            return (array if index is None else array[index]).read().result()
+        except ValueError as error:
+            raise RunError(
+                f"Cannot read {keys[-1]} from {folder.parent}. The checkpoint is damaged, out of reach, or has just "
+                "been deleted by a run that is still going."
+            ) from error

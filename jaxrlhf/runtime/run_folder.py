@@ -2,30 +2,61 @@
 
 import contextlib
 import json
+import logging
 import math
+import os
 import time
 from collections.abc import Iterator
 from typing import Any
 
-import filelock
 from etils import epath
+from etils.epath.backend import fsspec_backend
 
 from jaxrlhf.errors import UserError
+from jaxrlhf.runtime.lock import Lease, disk_lock
 from jaxrlhf.runtime.record import FORMAT_VERSION
 
-_SECONDS_BETWEEN_UPLOADS = 30
+SECONDS_BETWEEN_UPLOADS = 30
+
+
+def open_folder(path: str | os.PathLike[str]) -> epath.Path:
+    """A folder on a disk, or in a bucket that has just answered. The folder itself need not exist."""
+    scheme, is_remote, rest = os.fspath(path).partition("://")
+    if not is_remote:
+        return epath.Path(path).expanduser().resolve()
+    bucket, _, prefix = rest.partition("/")
+    if scheme != "gs" or not bucket:
+        raise UserError(f"Cannot use {path}: a remote folder must be given as gs://BUCKET/FOLDER.")
+    logging.getLogger("gcsfs").setLevel(logging.CRITICAL)  # It logs a traceback for each error that it also raises.
+    try:
+        client = fsspec_backend.fs(path)  # The one that epath and Orbax share.
+        client.call("GET", "b/{}/o", bucket, prefix=prefix, maxResults=1)
+    except ImportError as error:
+        raise UserError(f"{path} needs the package gcsfs: pip install 'jaxrlhf[gcs]'") from error
+    except FileNotFoundError as error:
+        raise UserError(f"Cannot use {path}: there is no bucket named {bucket}.") from error
+    except Exception as error:  # gcsfs's errors share no base class.
+        raise UserError(
+            f"Cannot reach {path} ({' '.join(str(error).split()) or type(error).__name__}). Check the network and this "
+            "machine's access to the bucket. Outside Google Cloud, run `gcloud auth application-default login`."
+        ) from error
+    # gcsfs would remember listings for ever, and so miss what TensorStore and other hosts write.
+    client.dircache.use_listings_cache = False
+    client.invalidate_cache()
+    return epath.Path(path)
 
 
 class RunFolder:
     """Only the leader may call the methods that write. A bucket can neither append nor rename, so nothing needs it."""
 
     def __init__(self, path: str) -> None:
-        self.is_remote = "://" in path
-        self.path = epath.Path(path) if self.is_remote else epath.Path(path).expanduser().resolve()
+        self.path = open_folder(path)
+        self.is_remote = "://" in str(self.path)
         self.checkpoints, self.export = self.path / "checkpoints", self.path / "export"
         self._metrics = self.path / "metrics.jsonl"
         self._lines: list[str] = []
-        self._uploaded_at = 0.0
+        self._lines_uploaded, self._uploaded_at = 0, 0.0
+        self._lease: Lease | None = None
 
     def description(self, role: str) -> epath.Path:
         """A trained model's config and tokenizer, as its export will have them."""
@@ -61,16 +92,15 @@ class RunFolder:
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        """The system frees the lock when its process ends, however it ends."""
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            lock = filelock.FileLock(self.path / ".lock").acquire(blocking=False)
-        except filelock.Timeout as error:
-            raise UserError(f"Another process is training in {self.path}. Stop it, or use another run_dir.") from error
-        except OSError as error:
-            raise UserError(f"Cannot write to the run folder {self.path}: {error}") from error
-        with lock:
-            yield
+        """Refuses a folder that another process is training in."""
+        with Lease(self.path) if self.is_remote else disk_lock(self.path) as self._lease:
+            try:
+                yield
+            finally:
+                if self.is_remote and len(self._lines) > self._lines_uploaded:
+                    with contextlib.suppress(Exception):  # The last steps may explain an error, but must not hide it.
+                        self._write_metrics()
+                self._lease = None
 
     def read_metrics(self) -> list[dict[str, Any]]:
         return _read_lines(self._metrics)
@@ -81,7 +111,7 @@ class RunFolder:
     def rewind(self, step: int) -> None:
         """Forgets the steps after a checkpoint's, which will be run again."""
         self._lines = [_to_line(line) for line in self.read_metrics() if line["step"] <= step]
-        self.write(self._metrics, "".join(self._lines))
+        self._write_metrics()
         for folder in (self.path / "rollouts", self.path / "evaluations"):
             for file in folder.glob("step_*.jsonl") if folder.exists() else ():
                 if int(file.stem.removeprefix("step_")) > step:
@@ -92,22 +122,27 @@ class RunFolder:
         if not self.is_remote:
             with self._metrics.open("a") as file:
                 file.write(self._lines[-1])
-        elif durably or time.monotonic() - self._uploaded_at > _SECONDS_BETWEEN_UPLOADS:
-            self.write(self._metrics, "".join(self._lines))
-            self._uploaded_at = time.monotonic()
+        elif durably or time.monotonic() - self._uploaded_at > SECONDS_BETWEEN_UPLOADS:
+            self._write_metrics()
 
     def write_samples(self, kind: str, step: int, samples: list[dict[str, Any]]) -> None:
         """`kind` is "rollouts" or "evaluations"."""
         if samples:
             self.write(self._samples(kind, step), "".join(map(_to_line, samples)))
 
-    def write(self, file: epath.Path, text: str) -> None:
+    def write(self, file: epath.Path, content: str | bytes) -> None:
         """All or nothing: a bucket's writes are so already."""
+        if self._lease:
+            self._lease.require_held()
         file.parent.mkdir(parents=True, exist_ok=True)
         draft = file if self.is_remote else file.parent / f".{file.name}.partial"
-        draft.write_bytes(text.encode(errors="backslashreplace"))
+        draft.write_bytes(content.encode(errors="backslashreplace") if isinstance(content, str) else content)
         if draft != file:
             draft.replace(file)
+
+    def _write_metrics(self) -> None:
+        self.write(self._metrics, "".join(self._lines))
+        self._lines_uploaded, self._uploaded_at = len(self._lines), time.monotonic()
 
     def _samples(self, kind: str, step: int) -> epath.Path:
         return self.path / kind / f"step_{step:06}.jsonl"

@@ -1,23 +1,28 @@
 """Exports a run's models: at its end, and later from any of its checkpoints."""
 
+import functools
 import json
 from typing import Any
 
+import jax
 import jax.numpy as jnp
-from etils import epath
 
 from jaxrlhf import config
 from jaxrlhf.errors import UserError
-from jaxrlhf.hf.export import write_description, write_json, write_model
+from jaxrlhf.hf import names
+from jaxrlhf.hf.export import UnreadWeight, write_description, write_json, write_model
 from jaxrlhf.hf.folder import open_model
 from jaxrlhf.hf.pretrained import Pretrained
+from jaxrlhf.hf.tensors import read_tensors
 from jaxrlhf.models.heads import Head
-from jaxrlhf.models.network import Network
+from jaxrlhf.models.network import Network, Weights
+from jaxrlhf.models.quantization import quantize
 from jaxrlhf.models.transformer import Compute
 from jaxrlhf.runtime import hosts
 from jaxrlhf.runtime.checkpoints import Checkpoints
 from jaxrlhf.runtime.context import Context
-from jaxrlhf.runtime.run_folder import RunFolder
+from jaxrlhf.runtime.mesh import make_mesh
+from jaxrlhf.runtime.run_folder import RunFolder, open_folder
 from jaxrlhf.stages.stage import Stage
 
 _STEP_FILE = "jaxrlhf.json"
@@ -53,8 +58,11 @@ def exported_step(run: RunFolder) -> int | None:
 def export_final(run: RunFolder, model: Pretrained, step: int) -> None:
     """Replaces `export/`. On a disk the old one stays until the new one is whole."""
     draft = run.export if run.is_remote else run.path / ".export.partial"
-    hosts.on_leader(lambda: draft.rmtree(missing_ok=True))
-    write_model(draft, run.description("actor"), model.folder, model.network, model.weights)
+
+    def clear() -> None:
+        for mark in (_STEP_FILE, "config.json"):  # These go first, so that what a crash leaves does not look whole.
+            (draft / mark).unlink(missing_ok=True)
+        draft.rmtree(missing_ok=True)
 
     def publish() -> None:
         write_json(draft / _STEP_FILE, {"step": step})
@@ -62,6 +70,8 @@ def export_final(run: RunFolder, model: Pretrained, step: int) -> None:
             run.export.rmtree(missing_ok=True)
             draft.rename(run.export)
 
+    hosts.on_leader(clear)
+    write_model(draft, run.description("actor"), model.folder, model.network, model.weights)
     hosts.on_leader(publish)
 
 
@@ -75,8 +85,11 @@ def export_checkpoint(
     as_adapter: bool = False,
     base_path: str | None = None,
 ) -> int:
-    """`step` is a number, "best", or None for the latest. Gives the step that was exported."""
-    run, target = RunFolder(run_dir), epath.Path(out)
+    """`step` is a number, "best", or None for the latest. Gives the step that was exported.
+
+    Weights are read one layer's tensor at a time, so memory holds one output shard and never the model.
+    """
+    run, target = RunFolder(run_dir), open_folder(out)
     recipe = run.require_record()["models"].get(role)
     if recipe is None:
         raise UserError(f"The run in {run.path} has no {role}.")
@@ -84,7 +97,8 @@ def export_checkpoint(
         raise UserError(f"{target} exists and is not an empty folder. Nothing is overwritten: choose another --out.")
     if not run.checkpoints.exists():
         raise UserError(f"{run.path} has no checkpoint yet.")
-    context, description = Context.on_devices(), str(run.description(role))
+    context = Context(make_mesh(config.Mesh(), jax.local_devices()[:1]), microbatch_tokens=0, device_bytes=0)
+    description = str(run.description(role))
     model = _open_base(recipe, description, base_path, context) if recipe["base"] else None
     if model:
         folder, network = model.folder, model.network
@@ -93,16 +107,37 @@ def export_checkpoint(
         network = Network(folder.architecture, Head(recipe["head"]), Compute(context.mesh, jnp.float32), trained=True)
     with Checkpoints(run.checkpoints) as checkpoints:
         chosen = _choose_step(checkpoints, step, run)
-        weights = checkpoints.restore_arrays(chosen, {role: {"weights": network.trainable}})[role]["weights"]
-    if model and not as_adapter:
-        model.load(trainable=weights)
-        weights = model.weights
-    write_model(target, run.description(role), folder, network, weights, dtype=dtype, as_adapter=as_adapter)
+
+        def read(name: str, layer: int | None) -> Any:
+            if model and name in network.frozen:
+                return model.read_layer(name, layer)
+            return checkpoints.read_array(chosen, (role, "weights", name), layer)
+
+        weights: Weights = {
+            name: UnreadWeight(weight.shape, weight.dtype, functools.partial(read, name))
+            for name, weight in network.shapes.items()
+        }
+        write_model(target, run.description(role), folder, network, weights, dtype=dtype, as_adapter=as_adapter)
     write_json(target / _STEP_FILE, {"step": chosen})
     return chosen
 
 
-def _open_base(recipe: dict[str, Any], description: str, path: str | None, context: Context) -> Pretrained:
+class _BaseModel(Pretrained):
+    """The frozen weights under an adapter, read piece by piece and never loaded."""
+
+    def read_layer(self, name: str, layer: int | None) -> jax.Array:
+        """What `load` would put in `weights[name][layer]`, rounded or quantised as it was in training."""
+        if layer is None:
+            return self._read(name)[name]
+        [weight] = read_tensors([self._stored(name)[layer]], self.network.mesh, ())
+        weight = weight.T if names.is_transposed(self.folder.family, name) else weight
+        if name.endswith((".codes", ".scales")):
+            codes, scales = jax.jit(quantize, static_argnums=1)(weight, self.network.quantize)
+            return codes if name.endswith(".codes") else scales
+        return weight.astype(self.network.shapes[name].dtype)
+
+
+def _open_base(recipe: dict[str, Any], description: str, path: str | None, context: Context) -> _BaseModel:
     base = dict(recipe["base"])
     fingerprint, lora = base.pop("fingerprint"), base.pop("lora")
     base |= {"path": path, "revision": None} if path else {}
@@ -113,7 +148,7 @@ def _open_base(recipe: dict[str, Any], description: str, path: str | None, conte
         folder = open_model(options)
     except UserError as error:
         raise UserError(f"{error} A LoRA run needs its base model; if that has moved, give --base.") from error
-    model = Pretrained("base model", folder, options, context, head=recipe["head"], trained=True)
+    model = _BaseModel("base model", folder, options, context, head=recipe["head"], trained=True)
     if model.fingerprint() != fingerprint:
         raise UserError(f"{options.path} is not the model that this adapter was trained on. Give that one as --base.")
     return model

@@ -1,0 +1,71 @@
+import time
+
+import pytest
+
+from jaxrlhf.errors import RunError, UserError
+from jaxrlhf.runtime import lock
+from jaxrlhf.runtime.run_folder import RunFolder
+from tests.buckets.server import Refusal
+
+RUN, LOCK = "gs://bucket/run", "run/.lock"
+
+
+@pytest.mark.parametrize("remote", [True, False])
+def test_a_second_run_is_refused_until_the_first_has_ended(store, tmp_path, remote):
+    path = RUN if remote else str(tmp_path)
+    with (first := RunFolder(path)).locked():
+        with pytest.raises(UserError, match="Another process is training"), RunFolder(path).locked():
+            pass
+        first.write_record({"format_version": 1})
+    assert LOCK not in store.objects
+    with (second := RunFolder(path)).locked():
+        assert second.read_record()
+
+
+def test_a_lease_is_taken_over_only_after_it_has_stood_still(store):
+    store.put(LOCK, b"", {"holder": "killed"})
+    start = time.monotonic()
+    with RunFolder(RUN).locked():
+        assert time.monotonic() - start >= lock.ABANDONED_SECONDS
+        assert store.objects[LOCK].metadata["holder"] != "killed"
+
+
+@pytest.mark.parametrize("abandoned", [False, True])
+def test_of_two_newcomers_the_slower_is_refused(store, abandoned):
+    if abandoned:
+        store.put(LOCK, b"", {"holder": "killed"})
+    store.before = lambda method, name: method == "PUT" and store.put(LOCK, b"", {"holder": "faster"})
+    with pytest.raises(UserError, match="Another process is training"), RunFolder(RUN).locked():
+        pass
+    assert store.objects[LOCK].metadata["holder"] == "faster"
+
+
+def test_a_holder_that_was_replaced_writes_nothing_and_leaves_the_new_lease(store):
+    with (folder := RunFolder(RUN)).locked():
+        store.put(LOCK, b"", {"holder": "newcomer"})
+        time.sleep(3 * lock.RENEW_SECONDS)
+        with pytest.raises(RunError, match="lost its lock"):
+            folder.add_metrics({"step": 1}, durably=True)
+    assert store.names("run/") == [".lock"] and store.objects[LOCK].metadata["holder"] == "newcomer"
+
+
+def test_renewal_outlives_a_failed_request(store):
+    def refuse_once(method, name):
+        if method == "PUT":
+            store.before = lambda method, name: None
+            raise Refusal(403)
+
+    with RunFolder(RUN).locked():
+        store.before = refuse_once
+        with pytest.raises(UserError, match="Another process is training"), RunFolder(RUN).locked():
+            pass
+
+
+def test_a_bucket_that_can_only_be_read_is_refused(store):
+    def read_only(method, name):
+        if method != "GET":
+            raise Refusal(403)
+
+    store.before = read_only
+    with pytest.raises(UserError, match=r"Cannot write to the run folder .*Forbidden"), RunFolder(RUN).locked():
+        pass
