@@ -12,7 +12,7 @@ def get_config() -> config.PPO:
         steps=30,
         seed=0,
         # The model to improve: a Hub name or a folder. A frozen copy of it is the reference.
-        actor=config.Model("distilbert/distilgpt2", optimizer=config.Optimizer(learning_rate=4e-5)),
+        actor=config.Model("distilbert/distilgpt2", optimizer=config.Optimizer(learning_rate=3e-5)),
         # Without a path, the critic starts from the actor.
         critic=config.Critic(optimizer=config.Optimizer(learning_rate=5e-5)),
         # JSON Lines with `text`, `prompt` or `messages`, in the working folder or beside this file.
@@ -20,7 +20,7 @@ def get_config() -> config.PPO:
         # The probability that prompt and reply are positive. config.RewardFunction takes your own function.
         rewards=[config.RewardModel("distilbert/distilbert-base-uncased-finetuned-sst-2-english", label="POSITIVE")],
         # The replies are cut off in mid-sentence on purpose. The run warns of it once.
-        rollout=config.Rollout(prompts_per_step=32, max_prompt_tokens=32, max_new_tokens=16),
+        rollout=config.Rollout(prompts_per_step=32, max_prompt_tokens=32, max_new_tokens=16, temperature=0.7),
         # Higher keeps the model closer to where it started.
-        kl=config.KL(coef=0.015),
+        kl=config.KL(coef=0.01),
     )

@@ -13,6 +13,6 @@ def run(stage: config.Stage, *, allow_changes: bool = False) -> Path:
 
     With `allow_changes`, a run resumes even though settings, data or models that shape its result have changed.
     """
-    from jaxrlhf.stages import loop  # Deferred, so that importing the package does not start JAX.
+    from jaxrlhf.stages.loop import run_stage  # Deferred, so that importing the package does not start JAX.
 
-    return loop.run(stage, allow_changes=allow_changes)
+    return run_stage(stage, allow_changes=allow_changes)

@@ -10,6 +10,7 @@ from jaxrlhf import config
 from jaxrlhf.config.loading import load_config
 from jaxrlhf.errors import DoesNotFit, Interrupted, RunError, UserError
 from jaxrlhf.log import console, log_to_console, printable
+from jaxrlhf.runtime.tpus import WITHOUT_A_TPU, has_tpu_devices
 
 _EXIT_STATUS = {UserError: 2, RunError: 1, DoesNotFit: 3, Interrupted: 75}
 
@@ -52,6 +53,8 @@ def model_options(arguments: argparse.Namespace) -> dict[str, Any]:
 def run_command(command: Callable[[Sequence[str]], None], argv: Sequence[str] | None = None) -> int:
     """Runs a command and gives its exit status."""
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # It would advise installing PyTorch.
+    if not has_tpu_devices():  # libtpu may be installed all the same, for `plan`.
+        os.environ.update({name: value for name, value in WITHOUT_A_TPU.items() if name not in os.environ})
     log_to_console()
     try:
         command(sys.argv[1:] if argv is None else argv)

@@ -8,26 +8,17 @@ from typing import TYPE_CHECKING
 
 from jaxrlhf import cli
 from jaxrlhf.errors import DoesNotFit
-from jaxrlhf.runtime.tpus import parse_slice
+from jaxrlhf.runtime.tpus import WITHOUT_A_TPU, parse_slice
 
 if TYPE_CHECKING:
     from jaxrlhf.planning.memory import Plan
-
-# Read when JAX and the TPU compiler load. They keep both from looking for a TPU or a cloud metadata server.
-OFFLINE = {
-    "JAX_PLATFORMS": "cpu",
-    "TPU_SKIP_MDS_QUERY": "1",
-    "TPU_ACCELERATOR_TYPE": "v5litepod-4",
-    "TPU_WORKER_HOSTNAMES": "localhost",
-    "ALLOW_MULTIPLE_LIBTPU_LOAD": "true",
-}
 
 
 def main(argv: Sequence[str]) -> None:
     parser = cli.make_parser("plan", __doc__)
     parser.add_argument("--topology", required=True, help="a v4, v5e, v5p or v6e slice, such as v5e-16")
     parser.add_argument("--json", action="store_true", help="print the result as one JSON object")
-    os.environ.update(OFFLINE)
+    os.environ.update(WITHOUT_A_TPU, JAX_PLATFORMS="cpu")
     arguments, settings = cli.parse_with_config(parser, argv)
     parse_slice(arguments.topology)
 

@@ -2,7 +2,6 @@
 
 import collections.abc
 import dataclasses
-import functools
 import math
 import numbers
 import os
@@ -57,7 +56,6 @@ class Checked:
         """Checks that span several fields."""
 
 
-@functools.cache
 def field_types(cls: type) -> dict[str, Any]:
     hints = typing.get_type_hints(cls, include_extras=True)
     return {field.name: hints[field.name] for field in dataclasses.fields(cls)}

@@ -67,11 +67,23 @@ def write_description(out: epath.Path, folder: ModelFolder, is_classifier: bool,
         settings["architectures"] = [family.language_class or f"{family.class_prefix}ForCausalLM"]
     with tempfile.TemporaryDirectory() as scratch:
         tokenizer.save(scratch)
+        if family.config_type:
+            settings["auto_map"] = _carry_model_code(folder, Path(scratch))
         _name_tokenizer_portably(Path(scratch) / "tokenizer_config.json")
         write_json(epath.Path(scratch) / "config.json", settings)
         if generation:
             write_json(epath.Path(scratch) / "generation_config.json", generation)
         copy_files(epath.Path(scratch), out)
+
+
+def _carry_model_code(folder: ModelFolder, out: Path) -> dict[str, str]:
+    """Transformers needs the maker's code for a family that it lacks. Copies it, or points to it on the Hub."""
+    classes = folder.settings.get("auto_map") or {}
+    if folder.files.commit:
+        return {auto: name if "--" in name else f"{folder.files.name}--{name}" for auto, name in classes.items()}
+    for file in folder.files.local.glob("*.py"):
+        (out / file.name).write_bytes(file.read_bytes())
+    return classes
 
 
 def _name_tokenizer_portably(file: Path) -> None:

@@ -89,6 +89,10 @@ class Pretrained:
                 self.weights |= self._context.frozen_weights[origin]
         self._check_tied_copy()
 
+    def read_layer(self, name: str, layer: int | None) -> jax.Array:
+        """What `load` would put in `weights[name][layer]`, without the other layers."""
+        return self._read(name)[name] if layer is None else self._read(name, slice(layer, layer + 1))[name][0]
+
     def origin(self, name: str) -> Any:
         """Frozen weights of equal origin are the same array, in whatever roles."""
         shape = self.network.frozen[name]
@@ -102,12 +106,12 @@ class Pretrained:
             with file.open("rb") as stream:
                 for part in range(32):
                     stream.seek(size * part // 32)
-                    digest.update(stream.read(1 << 15))  # type: ignore[arg-type]
+                    digest.update(stream.read(1 << 15))
         return digest.hexdigest()[:16]
 
     def _summary(self) -> str:
         network = self.network
-        notes = [str(network.compute.dtype), f"{network.compute.kernel} attention", network.quantize]
+        notes: list[object] = [str(network.compute.dtype), f"{network.compute.kernel} attention", network.quantize]
         notes += [network.adapters and f"LoRA rank {network.adapters.rank}", network.compute.remat and "remat"]
         notes += ["new head" if "head.score.weight" in self._new else None]
         return ", ".join(str(note) for note in notes if note)
@@ -145,7 +149,7 @@ class Pretrained:
         folder, network = self.folder, self.network
         # What the files should hold: the stored sizes, and nothing quantised.
         plain = Network(folder.stored, network.head, network.compute, trained=False, adapters=network.adapters)
-        wanted = {}
+        wanted: dict[str, tuple[int, ...]] = {}
         for name in plain.shapes:
             wanted |= {} if name in self._new else names.tensor_shapes(folder.family, plain, name)
         missing = [tensor for tensor in wanted if tensor not in self.tensors]
@@ -173,7 +177,7 @@ class Pretrained:
             return
         if copy := self.tensors.get(f"{modules['unembedding']}.weight"):
             both = read_tensors([copy, *self._stored("embedding.weight")], network.mesh, ("vocab", "hidden"))
-            if not jnp.array_equal(*both):
+            if not jnp.array_equal(both[0], both[1]):
                 raise UserError(
                     f"{self.folder.name} has an output head unlike its embedding, but its config.json sets "
                     "tie_word_embeddings. Set that to false."
@@ -192,16 +196,17 @@ class Pretrained:
             )
         return tensor.startswith((f"{modules['unembedding']}.", "score."))
 
-    def _read(self, name: str) -> Weights:
+    def _read(self, name: str, layers: slice = slice(None)) -> Weights:
         """One weight, or a quantised one's codes and scales together."""
         network, shapes = self.network, self.network.shapes
         transposed = names.is_transposed(self.folder.family, name)
         axes = network.axes[name][is_stacked(name) :]
-        parts = read_tensors(self._stored(name), network.mesh, axes[::-1] if transposed else axes)
+        parts = read_tensors(self._stored(name)[layers], network.mesh, axes[::-1] if transposed else axes)
         module, _, leaf = name.rpartition(".")
         if leaf not in ("codes", "scales"):
             wanted = shapes[name]
-            return {name: _placed(_assemble, wanted.sharding, (1, 2, 3))(parts, transposed, wanted.shape, wanted.dtype)}
+            shape = (len(parts), *wanted.shape[1:]) if is_stacked(name) else wanted.shape
+            return {name: _placed(_assemble, wanted.sharding, (1, 2, 3))(parts, transposed, shape, wanted.dtype)}
         quantized = [_quantize(part, transposed, network.quantize) for part in parts]
         return {
             name: _placed(jnp.stack, shapes[name].sharding, ())(list(pieces))

@@ -90,7 +90,11 @@ def _splash(pattern: Pattern, *arrays: jax.Array, interpret: bool) -> jax.Array:
 
 def kernel_function(name: str, pattern: Pattern, platform: str) -> Any:
     """Off a TPU, splash attention runs in Pallas's interpreter, which serves only to test it."""
-    kernels = {"plain": _plain, "cudnn": _cudnn, "splash": functools.partial(_splash, interpret=platform != "tpu")}
+    kernels: dict[str, Any] = {
+        "plain": _plain,
+        "cudnn": _cudnn,
+        "splash": functools.partial(_splash, interpret=platform != "tpu"),
+    }
     return functools.partial(kernels[name], pattern)
 
 

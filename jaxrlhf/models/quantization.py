@@ -28,7 +28,7 @@ def quantize(weight: jax.Array, kind: str) -> tuple[jax.Array, jax.Array]:
     if kind == "int8":
         return jnp.round(unit * 127).astype(jnp.int8), scales[..., 0] / 127
     midpoints = (NF4_LEVELS[1:] + NF4_LEVELS[:-1]) / 2
-    nearest = sum((unit > midpoint).astype(jnp.uint8) for midpoint in midpoints)
+    nearest = jnp.searchsorted(midpoints, unit, method="compare_all").astype(jnp.uint8)
     return nearest[..., 0::2] << 4 | nearest[..., 1::2], scales[..., 0]
 
 

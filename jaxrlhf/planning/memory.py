@@ -64,7 +64,8 @@ def describe_stage(settings: config.Stage, context: Context) -> Stage:
 
 
 def resident_bytes(stage: Stage) -> dict[str, int]:
-    resident, counted = {}, set()
+    resident: dict[str, int] = {}
+    counted: set[Any] = set()
     for model in stage.models:
         own = {model.origin(name): shape for name, shape in model.network.frozen.items()}
         unshared = [shape for origin, shape in own.items() if origin not in counted]

@@ -17,7 +17,7 @@ from jaxrlhf import config
 from jaxrlhf.data.packing import Batch
 from jaxrlhf.models.attention import take_tokens
 from jaxrlhf.models.kernels import masked_attention
-from jaxrlhf.models.network import Network, Shapes, Weights, is_stacked
+from jaxrlhf.models.network import Network, Weights, is_stacked
 from jaxrlhf.rollout.choice import draw, truncate
 from jaxrlhf.runtime.mesh import batch_shards, constrain, describe
 
@@ -93,7 +93,7 @@ class Decoding:
     def _per_slot(self, *shape: int, dtype: Any = jnp.int32) -> jax.ShapeDtypeStruct:
         return describe(self.mesh, (self.slots, *shape), dtype, ("batch",))
 
-    def lay_out(self, weights: Shapes) -> dict[str, Any]:
+    def lay_out(self, weights: Weights) -> dict[str, Any]:
         cast = {name: w.astype(self.network.compute_dtype(name, w.dtype)) for name, w in weights.items()}
         return {name: jnp.unstack(weight) if is_stacked(name) else weight for name, weight in cast.items()}
 

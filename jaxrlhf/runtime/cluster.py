@@ -1,6 +1,5 @@
 """Joins the other hosts of a run. A cluster that was asked for and cannot be reached is an error."""
 
-import glob
 import importlib.util
 import os
 import socket
@@ -10,6 +9,7 @@ from typing import Any
 import jax
 
 from jaxrlhf.errors import RunError, UserError
+from jaxrlhf.runtime.tpus import has_tpu_devices
 
 
 def join_cluster(coordinator: str | None, processes: int | None, index: int | None, timeout: int) -> None:
@@ -60,8 +60,8 @@ def _is_slurm_step() -> bool:
 
 def _is_tpu_machine() -> bool:
     """Told without asking the network."""
-    if "tpu" not in (jax.config.values["jax_platforms"] or "tpu") or importlib.util.find_spec("libtpu") is None:
+    wants_tpu = "tpu" in (jax.config.values["jax_platforms"] or "tpu")
+    if not (wants_tpu and has_tpu_devices() and importlib.util.find_spec("libtpu")):
         return False
-    if "TPU_SKIP_MDS_QUERY" in os.environ:  # As in notebooks and on Kubernetes, which list the hosts themselves.
-        return "," in os.environ.get("TPU_WORKER_HOSTNAMES", "")
-    return bool(glob.glob("/dev/accel[0-9]*") or glob.glob("/dev/vfio/[0-9]*"))
+    # Notebooks and Kubernetes set this, and list the hosts themselves.
+    return "TPU_SKIP_MDS_QUERY" not in os.environ or "," in os.environ.get("TPU_WORKER_HOSTNAMES", "")

@@ -1,5 +1,6 @@
 """What we know of each TPU generation."""
 
+import glob
 import math
 import re
 from typing import NamedTuple
@@ -21,6 +22,19 @@ GENERATIONS = {
     "v5p": Generation("TPU v5", "v5", 95.0, 459, True),
     "v6e": Generation("TPU v6 lite", "v6e", 31.25, 918, False),
 }
+
+
+# These keep libtpu from asking a cloud metadata server. On a pod they would keep the hosts from finding each other.
+WITHOUT_A_TPU = {
+    "TPU_SKIP_MDS_QUERY": "1",
+    "TPU_ACCELERATOR_TYPE": "v5litepod-4",
+    "TPU_WORKER_HOSTNAMES": "localhost",
+    "ALLOW_MULTIPLE_LIBTPU_LOAD": "true",
+}
+
+
+def has_tpu_devices() -> bool:
+    return bool(glob.glob("/dev/accel[0-9]*") or glob.glob("/dev/vfio/[0-9]*"))
 
 
 def generation_of(device_kind: str) -> Generation | None:

@@ -59,7 +59,8 @@ class Actor:
         self, step: int, minibatches: Sequence[Minibatch], counters: dict[str, Any], **inputs: Any
     ) -> tuple[Metrics, np.ndarray]:
         """Gives the metrics, and the log-probabilities that the first update saw."""
-        limit, updates, seen = self._settings.max_update_kl, [], []
+        limit, seen = self._settings.max_update_kl, []
+        updates: list[Metrics] = []
         inputs = {name: value for name, value in inputs.items() if name in self._inputs}
         for packed, weight in minibatches:
             gradients = self.learner.zero_gradients()

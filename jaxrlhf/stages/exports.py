@@ -9,14 +9,11 @@ import jax.numpy as jnp
 
 from jaxrlhf import config
 from jaxrlhf.errors import UserError
-from jaxrlhf.hf import names
 from jaxrlhf.hf.export import UnreadWeight, write_description, write_json, write_model
 from jaxrlhf.hf.folder import open_model
 from jaxrlhf.hf.pretrained import Pretrained
-from jaxrlhf.hf.tensors import read_tensors
 from jaxrlhf.models.heads import Head
 from jaxrlhf.models.network import Network, Weights
-from jaxrlhf.models.quantization import quantize
 from jaxrlhf.models.transformer import Compute
 from jaxrlhf.runtime import hosts
 from jaxrlhf.runtime.checkpoints import Checkpoints
@@ -122,22 +119,7 @@ def export_checkpoint(
     return chosen
 
 
-class _BaseModel(Pretrained):
-    """The frozen weights under an adapter, read piece by piece and never loaded."""
-
-    def read_layer(self, name: str, layer: int | None) -> jax.Array:
-        """What `load` would put in `weights[name][layer]`, rounded or quantised as it was in training."""
-        if layer is None:
-            return self._read(name)[name]
-        [weight] = read_tensors([self._stored(name)[layer]], self.network.mesh, ())
-        weight = weight.T if names.is_transposed(self.folder.family, name) else weight
-        if name.endswith((".codes", ".scales")):
-            codes, scales = jax.jit(quantize, static_argnums=1)(weight, self.network.quantize)
-            return codes if name.endswith(".codes") else scales
-        return weight.astype(self.network.shapes[name].dtype)
-
-
-def _open_base(recipe: dict[str, Any], description: str, path: str | None, context: Context) -> _BaseModel:
+def _open_base(recipe: dict[str, Any], description: str, path: str | None, context: Context) -> Pretrained:
     base = dict(recipe["base"])
     fingerprint, lora = base.pop("fingerprint"), base.pop("lora")
     base |= {"path": path, "revision": None} if path else {}
@@ -148,7 +130,7 @@ def _open_base(recipe: dict[str, Any], description: str, path: str | None, conte
         folder = open_model(options)
     except UserError as error:
         raise UserError(f"{error} A LoRA run needs its base model; if that has moved, give --base.") from error
-    model = _BaseModel("base model", folder, options, context, head=recipe["head"], trained=True)
+    model = Pretrained("base model", folder, options, context, head=recipe["head"], trained=True)
     if model.fingerprint() != fingerprint:
         raise UserError(f"{options.path} is not the model that this adapter was trained on. Give that one as --base.")
     return model

@@ -42,7 +42,7 @@ def make_stage(settings: config.Stage, context: Context) -> Stage:
     raise UserError(f"Cannot run a {type(settings).__name__}. Use config.PPO, GRPO, SFT, RewardTraining or DPO.")
 
 
-def run(settings: config.Stage, *, allow_changes: bool = False) -> Path:
+def run_stage(settings: config.Stage, *, allow_changes: bool = False) -> Path:
     log_to_console()
     use_compilation_cache()
     context = Context.on_devices(settings.mesh, settings.microbatch_tokens)
@@ -64,7 +64,7 @@ def run(settings: config.Stage, *, allow_changes: bool = False) -> Path:
             _load(stage, settings.seed, checkpoints, done)
             _Loop(settings, stage, context, folder, checkpoints).train(done)
             export_final(folder, stage.learners["actor"].model, stage.steps)
-    return folder.export if folder.is_remote else Path(folder.export)  # type: ignore[return-value]
+    return folder.export if folder.is_remote else Path(folder.export)
 
 
 def _prepare_on_all_hosts(settings: config.Stage, context: Context) -> tuple[Stage, dict[str, Any]]:

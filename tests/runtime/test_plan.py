@@ -9,11 +9,10 @@ import jax
 import pytest
 
 from jaxrlhf import UserError, config
-from jaxrlhf.plan import OFFLINE
 from jaxrlhf.planning.memory import absent_devices, describe_stage, make_plan, resident_bytes
 from jaxrlhf.runtime.context import Context
 from jaxrlhf.runtime.programs import Program
-from jaxrlhf.runtime.tpus import parse_slice
+from jaxrlhf.runtime.tpus import WITHOUT_A_TPU, parse_slice
 from jaxrlhf.stages.loop import make_stage
 from tests.harness import command, offline_config, online_config, pair_rows, write_config
 from tests.tiny import write_jsonl
@@ -114,7 +113,7 @@ def all_gathered_shapes(text):
 @needs_compiler
 @pytest.mark.slow
 def test_on_a_v5e_slice_splash_attention_is_used_and_the_decode_loop_gathers_no_weights(tmp_path, monkeypatch):
-    for name, value in OFFLINE.items():
+    for name, value in WITHOUT_A_TPU.items():
         monkeypatch.setenv(name, value)
     model_folder(tmp_path / "m-reward", 2, 512)
     rollout = config.Rollout(8, max_prompt_tokens=128, max_new_tokens=128, engine=config.JaxSampler(2))

@@ -164,7 +164,8 @@ def test_a_run_folder_of_format_1_opens_whole(tmp_path, monkeypatch):
     expected = json.loads(Path("expected.json").read_text())
     export_checkpoint("run", "exported", step=2)
     np.testing.assert_allclose(torch_logits(load_torch("exported"), [1, 7, 9])[-1], expected["logits"], atol=1e-5)
-    assert load_torch(export_checkpoint("run", "critic", role="critic") and "critic", "score").score.weight.any()
+    export_checkpoint("run", "critic", role="critic", base_path="model")
+    assert load_torch("critic", "score").score.weight.any()
     jaxrlhf.run(format_1_config(steps=4))
     for found, line in zip(read_jsonl(Path("run/metrics.jsonl")), expected["metrics"], strict=True):
         assert {name: found[name] for name in line} == pytest.approx(line, rel=1e-3, abs=1e-5)
