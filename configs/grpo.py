@@ -20,7 +20,7 @@ def names_only_the_answer(completions: list[str], answer: list[str], others: lis
 def get_config() -> config.GRPO:
     return config.GRPO(
         run_dir="runs/grpo",
-        steps=20,
+        steps=12,
         actor=config.Model("HuggingFaceTB/SmolLM2-135M-Instruct", optimizer=config.Optimizer(learning_rate=2e-5)),
         data=[config.Source("data/last_word.jsonl", system_prompt=SYSTEM)],
         eval_data=[config.Source("data/last_word_held_out.jsonl", system_prompt=SYSTEM)],

@@ -9,7 +9,7 @@ from jaxrlhf import config
 def get_config() -> config.PPO:
     return config.PPO(
         run_dir="runs/ppo",  # Running again resumes from here.
-        steps=30,
+        steps=20,
         seed=0,
         # The model to improve: a Hub name or a folder. A frozen copy of it is the reference.
         actor=config.Model("distilbert/distilgpt2", optimizer=config.Optimizer(learning_rate=3e-5)),

@@ -86,7 +86,7 @@ def test_data_is_looked_for_in_the_working_folder_and_then_beside_the_config(tmp
     ("overrides", "changes"),
     [
         ("steps=99 mesh.tensor=2 microbatch_tokens=9 rollout.engine.slots=2 eval_every=3 checkpoint.keep=5", []),
-        ("seed=1 kl.coef=0.5", ["seed was 0 and is 1", "kl.coef was 0.02 and is 0.5"]),
+        ("seed=1 kl.target=5", ["seed was 0 and is 1", "kl.target was None and is 5.0"]),
         (
             "actor.lora.rank=2 rewards[0].weight=2",
             ["actor.lora was None and is LoRA", "rewards[0].weight was 1.0 and is 2.0"],

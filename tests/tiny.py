@@ -72,6 +72,7 @@ def _byte_level_bpe(words):
         show_progress=False,
     )
     backend.train_from_iterator([" ".join(words), *words, "assistant"], trainer)
+    backend.add_tokens([f"<filler{index}>" for index in range(backend.get_vocab_size(), VOCAB)])
     backend.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", BOS)])
     return backend.to_str()
 
@@ -122,6 +123,7 @@ def load_torch(folder, head="language"):
         folder, attn_implementation="eager", dtype=torch.float32, output_loading_info=True
     )
     assert not any(report.values()), report
+    model.get_input_embeddings().padding_idx = None  # Or the row of a pad id that is also the end id never learns.
     return model.eval()
 
 

@@ -80,7 +80,7 @@ class BatchShape:
         row_length = _round_up(longest, multiple)
         typical = typical or longest / 2
         per_row = max(row_length / typical - 0.5, 1)  # Half a sequence's room is lost at the end of a row.
-        rows = max(math.ceil(reuse * tokens / typical / per_row), 2)
+        rows = max(math.ceil(1.1 * reuse * tokens / typical / per_row), 2)  # A spare row is cheaper than a microbatch.
         if reuse == 1 and rows * row_length**2 >= tokens**2:
             rows, row_length = 1, tokens  # One long row is then less work.
         return cls(shards, tokens, rows, row_length)

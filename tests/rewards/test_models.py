@@ -78,7 +78,8 @@ def plain_embedding(model, ids):
     positions = torch.tensor([[index if len(ids) <= limit else index * limit // len(ids) for index in range(len(ids))]])
     tokens = torch.tensor([ids])
     with torch.no_grad():
-        return model(tokens, position_ids=positions, token_type_ids=0 * tokens).last_hidden_state[0].mean(0)
+        # Without a mask, Transformers would take each repeated position for the start of another sequence.
+        return model(tokens, torch.ones_like(tokens), 0 * tokens, positions).last_hidden_state[0].mean(0)
 
 
 @pytest.mark.hub
