@@ -1,5 +1,6 @@
 """A Transformers tokenizer, with one rule for special tokens that every stage shares."""
 
+import datetime
 import functools
 import hashlib
 import os
@@ -14,6 +15,9 @@ from jaxrlhf.data.examples import Message
 from jaxrlhf.errors import UserError
 
 Span = tuple[int, int]  # From the first character to just past the last.
+
+# For templates that print the date, or ids would change overnight. Llama 3.1 has this one built in.
+_TODAY = datetime.datetime(2024, 7, 26)
 
 # Stands for a turn's content, to find where a template puts it. Private-use characters pass through text filters.
 PLACEHOLDER = "\U000f0a11"
@@ -87,7 +91,9 @@ class Tokenizer:
     def render(self, turns: Sequence[Message], *, for_reply: bool = False) -> str:
         """A conversation as the chat template writes it. `for_reply` adds the opening of an assistant turn."""
         try:
-            return self.hf.apply_chat_template(list(turns), tokenize=False, add_generation_prompt=for_reply)
+            return self.hf.apply_chat_template(
+                list(turns), tokenize=False, add_generation_prompt=for_reply, strftime_now=_TODAY.strftime
+            )
         except jinja2.TemplateSyntaxError as error:
             raise UserError(f"The chat template is not valid Jinja, at line {error.lineno}: {error}") from error
         except (jinja2.TemplateError, TypeError, ValueError, LookupError) as error:

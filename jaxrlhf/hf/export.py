@@ -28,7 +28,16 @@ from jaxrlhf.runtime import hosts
 from jaxrlhf.runtime.mesh import sharding
 
 SHARD_BYTES = 2 << 30  # A host holds one shard at a time.
-_CLASSIFIER_SETTINGS = ("id2label", "label2id", "num_labels", "_num_labels", "problem_type", "reward_token_id")
+_CLASSIFIER_SETTINGS = (
+    "value_head_prefix",
+    "normalize_reward",
+    "id2label",
+    "label2id",
+    "num_labels",
+    "_num_labels",
+    "problem_type",
+    "reward_token_id",
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -119,6 +128,8 @@ def write_model(
     def finish() -> None:
         # The config goes last: a folder that has one is complete.
         copy_files(description, out, skip="config.json")
+        if as_adapter:  # With a config beside it, Transformers would look for whole weights here.
+            return
         settings = json.loads((description / "config.json").read_text())
         write_json(out / "config.json", settings | {"dtype": dtype, "torch_dtype": dtype})
 

@@ -59,6 +59,8 @@ def _llama(s: Settings) -> Architecture:
 
 
 def _mistral(s: Settings) -> Architecture:
+    if s["layer_types"]:
+        return _llama_like(s, **_windows(s))
     sliding = range(s["num_hidden_layers"] if s["sliding_window"] else 0)
     return _llama_like(s, window=s["sliding_window"], sliding_layers=tuple(sliding))
 

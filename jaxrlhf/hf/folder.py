@@ -1,6 +1,7 @@
 """A model as its small files describe it: family, architecture, tokenizer and stop tokens. No weights, no JAX."""
 
 import dataclasses
+import re
 from typing import Any
 
 from jaxrlhf import config
@@ -11,6 +12,9 @@ from jaxrlhf.hf.files import ModelFiles
 from jaxrlhf.hf.settings import Settings
 from jaxrlhf.log import logger
 from jaxrlhf.models.architecture import Architecture
+
+# Models of one line give these other names, or a use, from version to version.
+_SPARE = re.compile(r"^[<\[].*(reserved|unused)", re.IGNORECASE)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,8 +48,10 @@ class ModelFolder:
     def require_vocabulary_of(self, other: "ModelFolder", role: str) -> None:
         """For models that read the other's token ids. Extra tokens here, such as a pad token, do no harm."""
         ours = self.tokenizer.hf.get_vocab()
+        spare = {index for token, index in ours.items() if _SPARE.search(token)}
         for token, index in other.tokenizer.hf.get_vocab().items():
-            if index < other.vocab_size and (ours.get(token) != index or index >= self.vocab_size):
+            agrees = ours.get(token) == index or index in spare or _SPARE.search(token)
+            if index < other.vocab_size and (not agrees or index >= self.vocab_size):
                 found = f"id {ours[token]}, with {self.vocab_size} embedding rows" if token in ours else "no such token"
                 raise UserError(
                     f"The {role} reads the token ids of {other.name}, so it needs the same vocabulary. "
@@ -68,7 +74,7 @@ def open_model(model: config.Model | config.Critic) -> ModelFolder:
     def nearest(file: str) -> ModelFiles:
         return adapter_files if adapter_files and (adapter_files.local / file).is_file() else files
 
-    if (settings := nearest("config.json").read_json("config.json")) is None:
+    if (settings := files.read_json("config.json")) is None:
         raise UserError(f"{files.name} has no config.json, so it is not a Hugging Face model folder.")
     family, stored = read_architecture(settings, model.path)
     source = nearest("tokenizer_config.json")

@@ -23,7 +23,8 @@ def read_rope(parameters: dict[str, Any], head_dim: int) -> Rope:
     if kind not in _PARAMETERS:
         raise unsupported("rope_type", kind)
     for name, value in parameters.items():
-        if name not in ("rope_type", "type", "rope_theta", *_PARAMETERS[kind]) and value is not None:
+        is_neutral = value is None or (name, value) == ("partial_rotary_factor", 1)
+        if name not in ("rope_type", "type", "rope_theta", *_PARAMETERS[kind]) and not is_neutral:
             raise unsupported(f"rope_parameters.{name}", value)
     theta, pairs = parameters["rope_theta"], np.arange(head_dim // 2)
     frequencies = theta ** (-2.0 * pairs / head_dim)

@@ -20,7 +20,7 @@ _MUST_BE = {
 # Notes on a model's origin and use, older spellings that Transformers converts, and training switches.
 _BOOKKEEPING = re.compile(
     r"^_|label|dtype|_task|^task_|architectures|auto_map|problem_type|^output_|^rope_|^is_llama|n_ctx|^tie_weights"
-    r"|transformers|checkpointing|implementation|token_id|sliding_window|dropout|^hidden_act|^use_mrope|^unsloth"
+    r"|transformers|checkpointing|implementation|token_id|sliding_window|dropout|^hidden_act|^use_mrope|^unsloth|^value_head_prefix|^normalize_reward"
 )
 
 

@@ -35,9 +35,8 @@ class ScoreHead(nnx.Module):
 
     def __call__(self, hidden: jax.Array) -> jax.Array:
         x = hidden.astype(jnp.float32)
-        with jax.default_matmul_precision("highest"):
-            if self.pooler is not None:
-                x = ACTIVATIONS[self.pooler_activation](self.pooler(x))
-            if self.gate is not None and self.up is not None:
-                x = jax.nn.silu(self.gate(x)) * self.up(x)
-            return self.score(x)
+        if self.pooler is not None:
+            x = ACTIVATIONS[self.pooler_activation](self.pooler(x))
+        if self.gate is not None and self.up is not None:
+            x = jax.nn.silu(self.gate(x)) * self.up(x)
+        return self.score(x)

@@ -13,7 +13,7 @@ import numpy as np
 
 from jaxrlhf.errors import RunError, UserError
 from jaxrlhf.models.architecture import Architecture
-from jaxrlhf.models.layers import softcap
+from jaxrlhf.models.layers import contract, softcap
 
 _TPU_LANES = 128
 
@@ -46,9 +46,9 @@ def masked_attention(
     """Grouped-query attention under a [rows, queries, keys] mask."""
     rows, _, length, head_dim = query.shape
     grouped = query.reshape(rows, key.shape[1], -1, length, head_dim)
-    scores = softcap(jnp.einsum("bhgqd,bhkd->bhgqk", grouped, key, preferred_element_type=jnp.float32), cap)
+    scores = softcap(contract("bhgqd,bhkd->bhgqk", grouped, key, jnp.float32), cap)
     weights = jax.nn.softmax(jnp.where(mask[:, None, None], scores, jnp.finfo(jnp.float32).min), axis=-1)
-    return jnp.einsum("bhgqk,bhkd->bhgqd", weights.astype(value.dtype), value).reshape(query.shape)
+    return contract("bhgqk,bhkd->bhgqd", weights.astype(value.dtype), value).reshape(query.shape)
 
 
 def _plain(pattern: Pattern, query: jax.Array, key: jax.Array, value: jax.Array, segment_ids: jax.Array) -> jax.Array:

@@ -68,7 +68,13 @@ class Linear(nnx.Module):
 
 def project(x: jax.Array, weight: jax.Array, result_dtype: DTypeLike | None = None) -> jax.Array:
     """[..., inputs] through an [outputs, inputs] weight, in the precision of `x`."""
-    return jnp.einsum("...i,oi->...o", x, weight.astype(x.dtype), preferred_element_type=result_dtype)
+    return contract("...i,oi->...o", x, weight.astype(x.dtype), result_dtype)
+
+
+def contract(formula: str, a: jax.Array, b: jax.Array, result_dtype: DTypeLike | None = None) -> jax.Array:
+    """An einsum in which float32 means float32. By default, accelerators round its inputs."""
+    precision = "highest" if a.dtype == jnp.float32 else None
+    return jnp.einsum(formula, a, b, precision=precision, preferred_element_type=result_dtype)
 
 
 @jax.checkpoint  # Or the backward pass would keep every layer's expanded weight.

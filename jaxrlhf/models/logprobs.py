@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxrlhf.models.layers import project, softcap
+from jaxrlhf.models.layers import contract, project, softcap
 
 
 def scaled_logits(hidden: jax.Array, weight: jax.Array, temperature: float, cap: float | None) -> jax.Array:
@@ -84,8 +84,9 @@ def _backward(settings: Settings, kept: Any, cotangents: tuple[jax.Array, jax.Ar
         )
         slope = 1 if cap is None else 1 - jnp.square(logits * temperature / cap)
         d_logits = (d_logits * slope / temperature).astype(hidden.dtype)
-        d_hidden = jax.lax.dynamic_update_slice_in_dim(gradients[0], d_logits @ weight, index * chunk, axis=1)
-        d_weight = jnp.einsum("stv,sth->vh", d_logits, part(hidden), preferred_element_type=jnp.float32)
+        d_chunk = contract("stv,vh->sth", d_logits, weight)
+        d_hidden = jax.lax.dynamic_update_slice_in_dim(gradients[0], d_chunk, index * chunk, axis=1)
+        d_weight = contract("stv,sth->vh", d_logits, part(hidden), jnp.float32)
         return d_hidden, gradients[1] + d_weight
 
     d_hidden, d_weight = jax.lax.fori_loop(0, chunks, add_chunk, (jnp.zeros_like(hidden), jnp.zeros(weight.shape)))

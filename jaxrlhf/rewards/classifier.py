@@ -8,14 +8,18 @@ import numpy as np
 from jaxrlhf import config
 from jaxrlhf.data.examples import Message
 from jaxrlhf.data.packing import Batch, Query, consecutive, pack
+from jaxrlhf.data.tokenizer import TemplateRefusal
 from jaxrlhf.errors import UserError, suggest
 from jaxrlhf.hf.classifier import last_unpadded
 from jaxrlhf.hf.folder import ModelFolder, open_model
 from jaxrlhf.hf.pretrained import Pretrained
+from jaxrlhf.log import logger
 from jaxrlhf.models.passes import ForwardPass, PerTarget
 from jaxrlhf.models.transformer import Transformer
 from jaxrlhf.rewards.samples import Sample
 from jaxrlhf.runtime.context import Context
+
+_OPENRLHF_SETTINGS = {"value_head_prefix", "normalize_reward"}
 
 
 def open_reward_model(options: config.RewardModel) -> ModelFolder:
@@ -43,6 +47,7 @@ class ClassifierScorer:
         self.max_tokens = options.max_tokens or min(ample_tokens, folder.architecture.max_positions)
         folder.require_positions(self.max_tokens, "RewardModel.max_tokens")
         self.truncated = 0  # In the last call.
+        self._has_warned = False
         shares_prompts = group_size > 1 and not folder.architecture.encoder
         self._group_size = group_size if shares_prompts else 1
         shape = context.batch_shape(self.max_tokens, typical=self.max_tokens / 3, reuse=2 if shares_prompts else 1)
@@ -58,10 +63,20 @@ class ClassifierScorer:
         return self.score_items([self._as_item(sample) for sample in samples])
 
     def score_items(self, items: Sequence[str | list[Message]]) -> np.ndarray:
+        """NaN for a conversation that the model's template refuses, as some do a system turn or a repeated role."""
         self.truncated = 0
-        queries = [self._query(item) for item in items]
-        packed = pack(queries, consecutive(len(items), self._group_size), self._pass.shape)
-        return self._pass(self.model.weights, packed)["score"][:, 0].astype(float)
+        queries, scores = {}, np.full(len(items), np.nan)
+        for index, item in enumerate(items):
+            try:
+                queries[index] = self._query(item)
+            except TemplateRefusal as refusal:
+                if not self._has_warned:
+                    logger.warning(f"{self._folder.name} gives some samples no score. {refusal}")
+                self._has_warned = True
+        if queries:
+            packed = pack(list(queries.values()), consecutive(len(queries), self._group_size), self._pass.shape)
+            scores[list(queries)] = self._pass(self.model.weights, packed)["score"][:, 0]
+        return scores
 
     def _as_item(self, sample: Sample) -> str | list[Message]:
         prompt = sample.prompt
@@ -76,7 +91,7 @@ class ClassifierScorer:
 
     def _query(self, item: str | list[Message]) -> Query:
         folder, tokenizer = self._folder, self._folder.tokenizer
-        ids = tokenizer.encode_scored(item) + self._suffix or folder.stop_ids()[:1]
+        ids = self._encode(item) + self._suffix or folder.stop_ids()[:1]
         tokenizer.check_ids(ids, folder.vocab_size)
         if len(ids) > self.max_tokens:  # The reply is what is judged, so the beginning goes, but not its BOS or CLS.
             self.truncated += 1
@@ -84,12 +99,28 @@ class ClassifierScorer:
             ids = ids[:kept] + ids[kept - self.max_tokens :]
         if folder.architecture.encoder:
             return Query.reading(ids, 0)
-        # Other tools read the last token by position, and Transformers the last that is not the pad id.
-        from_other_tool = self.model.tensors["score.weight"].name.startswith(("v_head.", "value_head.")) or (
-            folder.adapter_files is None and "SequenceClassification" not in str(folder.settings.get("architectures"))
-        )
-        pad_id = None if self._suffix or from_other_tool else folder.settings.get("pad_token_id")
-        return Query.reading(ids, last_unpadded(ids, pad_id))
+        return Query.reading(ids, last_unpadded(ids, self._skipped_id()))
+
+    def _encode(self, item: str | list[Message]) -> list[int]:
+        tokenizer, end = self._folder.tokenizer, self._folder.tokenizer.hf.eos_token
+        if not (self._folder.settings.keys() & _OPENRLHF_SETTINGS and end):
+            return tokenizer.encode_scored(item)
+        # OpenRLHF trains on text that ends in the end token, with no line break after it.
+        if not isinstance(item, str):
+            item = tokenizer.render(item) if tokenizer.has_template else "".join(turn["content"] for turn in item)
+        text = item.rstrip("\n")
+        return tokenizer.encode(text if text.endswith(end) else f"{text} {end}")
+
+    def _skipped_id(self) -> int | None:
+        """Transformers reads the last token that is not the pad id. Other tools read the very last."""
+        folder = self._folder
+        if self._suffix or self.model.tensors["score.weight"].name.startswith(("v_head.", "value_head.")):
+            return None
+        if folder.adapter_files:  # The base's config knows nothing of the pad id that the adapter was trained with.
+            return folder.tokenizer.hf.pad_token_id
+        is_classifier = "SequenceClassification" in str(folder.settings.get("architectures"))
+        is_from_openrlhf = folder.settings.keys() & _OPENRLHF_SETTINGS
+        return folder.settings.get("pad_token_id") if is_classifier and not is_from_openrlhf else None
 
     def _read_score(self, model: Transformer, batch: Batch) -> PerTarget:
         logits = model.scores(batch)

@@ -24,7 +24,8 @@ def join_cluster(coordinator: str | None, processes: int | None, index: int | No
         options = _named_cluster(coordinator, processes, index, timeout)
     jax.config.update("jax_enable_preemption_service", False)  # It would take SIGTERM from us.
     try:
-        jax.distributed.initialize(initialization_timeout=timeout, **options)
+        # A host that ends with an error of its own waits only briefly for the others, which then end too.
+        jax.distributed.initialize(initialization_timeout=timeout, shutdown_timeout_seconds=60, **options)
     except (RuntimeError, ValueError, OSError) as error:
         raise RunError(f"Cannot join the other hosts: {error}") from error
 

@@ -15,6 +15,7 @@ from jaxrlhf import config
 from jaxrlhf.data.dataset import Dataset
 from jaxrlhf.data.lengths import Lengths
 from jaxrlhf.data.packing import BatchShape
+from jaxrlhf.runtime import hosts
 from jaxrlhf.runtime import mesh as meshes
 
 
@@ -56,7 +57,8 @@ class Context:
         mesh = meshes.make_mesh(sizes or config.Mesh(), devices)
         on_cpu = meshes.platform(mesh) == "cpu"
         tokens = microbatch_tokens or (768 if on_cpu else 4096)
-        return cls(mesh, tokens, meshes.device_bytes(mesh), shapes_fit_data=on_cpu)
+        memory = min(hosts.gather(meshes.device_bytes(mesh)))  # It decides shapes, on which all hosts must agree.
+        return cls(mesh, tokens, memory, shapes_fit_data=on_cpu)
 
     def lengths(self, datasets: Sequence[Dataset], limit: int) -> Lengths:
         """The lengths to size batches for, where `limit` is the config's bound on a sequence."""

@@ -36,9 +36,10 @@ def make_record(settings: config.Stage, fingerprints: dict[str, str]) -> dict[st
 
 def changes_between(old: dict[str, Any], new: dict[str, Any], *, between_hosts: bool = False) -> list[str]:
     """What differs between two records in a way that shapes the result, in words."""
-    changes = list(_differences(old["config"], new["config"], "", _PLACES if between_hosts else _MAY_CHANGE))
-    was, now = old["fingerprints"], new["fingerprints"]
-    return changes + [f"the content of the {name} differs" for name in was if was[name] != now.get(name, was[name])]
+    free, was, now = _PLACES if between_hosts else _MAY_CHANGE, old["fingerprints"], new["fingerprints"]
+    differing = [name for name in was if name not in free and was[name] != now.get(name, was[name])]
+    contents = [f"the content of the {name} differs" for name in differing]
+    return [*_differences(old["config"], new["config"], "", free), *contents]
 
 
 def _differences(old: Any, new: Any, path: str, free: tuple[str, ...]) -> Iterator[str]:

@@ -149,6 +149,9 @@ def _describe(group: list[Sample], scores: np.ndarray | None) -> Line:
     """The best reply, or without scores the first, and then all of them if there are several."""
     replies: list[Line] = [{"completion": sample.completion, "finished": sample.finished} for sample in group]
     if scores is not None:
-        replies = [reply | {"score": score} for reply, score in zip(replies, scores.tolist(), strict=True)]
-    best = replies[0 if scores is None else int(scores.argmax())]
+        replies = [
+            reply | {"score": None if np.isnan(score) else score}
+            for reply, score in zip(replies, scores.tolist(), strict=True)
+        ]
+    best = replies[0 if scores is None else int(np.nan_to_num(scores, nan=-np.inf).argmax())]
     return {"prompt": group[0].prompt.content, **best} | ({"samples": replies} if len(replies) > 1 else {})

@@ -74,7 +74,8 @@ def _prepare_on_all_hosts(settings: config.Stage, context: Context) -> tuple[Sta
     def prepare() -> dict[str, Any]:
         stages.append(stage := make_stage(settings, context))
         fingerprints = {model.role: model.fingerprint() for model in stage.models}
-        return make_record(settings, fingerprints | {"data": stage.data.fingerprint})
+        held_out = "".join(dataset.fingerprint for dataset in stage.data.held_out)
+        return make_record(settings, fingerprints | {"data": stage.data.fingerprint, "eval_data": held_out})
 
     records = hosts.gather_results(prepare)
     for host, record in enumerate(records):
@@ -100,6 +101,10 @@ def _require_shared(folder: RunFolder) -> None:
 def _claim(folder: RunFolder, record: dict[str, Any], stage: Stage, allow_changes: bool) -> None:
     """Writes the run's record, once it is sure that the folder's checkpoints belong to this run."""
     done, old = Checkpoints.latest_step(folder.checkpoints), folder.read_record()
+    if not done and exported_step(folder):
+        raise UserError(
+            f"{folder.path} holds a finished run without checkpoints, which would be lost. Use another run_dir."
+        )
     if done and old:
         if (changes := changes_between(old, record)) and not allow_changes:
             raise UserError(

@@ -127,3 +127,14 @@ def test_stop_ids_come_from_the_generation_config(zoo, tmp_path):
     folder = Path(edited_copy(zoo(), tmp_path / "m"))
     (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [TURN, 77]}))
     assert open_model(config.Model(folder)).stop_ids() == [TURN, 77, END]
+
+
+def test_a_template_that_prints_the_date_gives_the_same_text_on_any_day(zoo):
+    tokenizer = open_model(config.Model(zoo(), chat_template="{{ strftime_now('%d %b %Y') }}")).tokenizer
+    assert tokenizer.render([{"role": "user", "content": "cat"}]) == "26 Jul 2024"
+
+
+def test_mistral_with_layer_types_and_a_neutral_rotary_factor(zoo, tmp_path):
+    settings = {"layer_types": ["full_attention", "sliding_attention"], "partial_rotary_factor": 1.0, "head_dim": 8}
+    folder = edited_copy(zoo("mistral"), tmp_path / "m", **settings)
+    np.testing.assert_allclose(our_logits(load(folder)[0], [IDS])[0], torch_logits(load_torch(folder), IDS), atol=1e-4)

@@ -124,3 +124,22 @@ def test_similarity_needs_examples_and_an_encoder(zoo):
     ):
         with pytest.raises(UserError, match=message):
             SimilarityScorer("test", config.SimilarityReward(path), Context.on_devices(), 8, columns)
+
+
+def test_an_openrlhf_model_reads_text_that_ends_in_the_end_token(zoo, tmp_path):
+    original, tokenizer = zoo(head="score", pad_token_id=END), make_tokenizer()
+    scorer = loaded(edited_copy(original, tmp_path / "m", value_head_prefix="score"))
+    texts = ["good cat <|end|>", "<s><|turn|>user\ncat<|end|>"]
+    ids = [tokenizer.encode(text, add_special_tokens=False) for text in texts]
+    expected = [scores_of(load_torch(original, "score"), one)[-1].item() for one in ids]
+    np.testing.assert_allclose(
+        scorer.score_items(["good cat\n", [{"role": "user", "content": "cat"}]]), expected, atol=1e-4
+    )
+
+
+def test_a_conversation_that_the_template_refuses_has_no_score(zoo, log_lines):
+    template = "{% if messages[0].role == 'system' %}{{ raise_exception('No system turn') }}{% endif %}{{ messages[0].content }}"
+    scores = loaded(zoo(head="score", tokenizer={"template": template})).score_items(
+        [[{"role": role, "content": "cat"}] for role in ("system", "user")]
+    )
+    assert np.isnan(scores).tolist() == [True, False] and "No system turn" in log_lines[-1]

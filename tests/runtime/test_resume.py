@@ -133,6 +133,10 @@ def test_what_would_make_it_another_run_is_refused_and_nothing_is_overwritten(zo
     jaxrlhf.run(replace(settings, steps=4, data=other_data), allow_changes=True)
     assert len(read_jsonl(tmp_path / "run/metrics.jsonl")) == 4
 
+    shutil.rmtree(tmp_path / "run/checkpoints")
+    with pytest.raises(UserError, match="finished run without checkpoints"):
+        jaxrlhf.run(settings)
+
     record = json.loads((tmp_path / "run/config.json").read_text())
     (tmp_path / "run/config.json").write_text(json.dumps(record | {"format_version": 2}))
     for folder, message in ((tmp_path / "run", "has format 2"), (zoo(), "not the config.json of a jaxrlhf run")):

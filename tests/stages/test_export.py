@@ -110,6 +110,8 @@ def test_lora_in_jax_merged_and_in_peft_agree_and_differ_from_the_base(zoo, tmp_
     with theirs.disable_adapter():
         assert np.abs(torch_logits(theirs, IDS) - merged).max() > 0.01
     if head == "language":
+        by_transformers = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "adapter")
+        np.testing.assert_allclose(torch_logits(by_transformers, IDS), merged, atol=1e-4)
         np.testing.assert_allclose(our_logits(ours, [IDS])[0], merged, atol=1e-4)
     else:  # The head is in the adapter too, and comes back with it.
         reloaded = load(str(tmp_path / "adapter"), "linear")[0].weights["head.score.weight"]

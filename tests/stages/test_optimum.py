@@ -35,8 +35,8 @@ def divergence(p, q):
     return float((p * np.log(p / q)).sum())
 
 
-def train(kind, zoo, folder, steps, **options):
-    path, optimizer = zoo(vocab_size=TOKENS, num_hidden_layers=1), config.Optimizer(4e-3, schedule="linear")
+def train(kind, zoo, folder, steps, optimizer, **options):
+    path = zoo(vocab_size=TOKENS, num_hidden_layers=1)
     group = 1 if kind is config.PPO else 8
     settings = kind(
         folder / "run",
@@ -64,7 +64,7 @@ def tilted(reference, coefficient):
 @pytest.mark.parametrize(("kind", "options"), [(config.PPO, {}), (config.GRPO, {"advantage": "rloo"})])
 def test_the_policy_approaches_the_known_optimum(zoo, tmp_path, kind, options):
     kl = config.KL(0.4, estimator="k1", placement="reward")
-    policy, reference, _ = train(kind, zoo, tmp_path, 200, kl=kl, **options)
+    policy, reference, _ = train(kind, zoo, tmp_path, 200, config.Optimizer(4e-3, schedule="linear"), kl=kl, **options)
     before, after = (divergence(one, tilted(reference, 0.4)) for one in (reference, policy))
     print(f"KL to the optimum: {before:.3f} at the start, {after:.4f} at the end")
     assert before > 0.5 and after < 0.01
@@ -74,8 +74,9 @@ def test_the_policy_approaches_the_known_optimum(zoo, tmp_path, kind, options):
 @pytest.mark.parametrize("first", [0.15, 2.0])
 def test_adaptive_kl_settles_on_its_target_from_either_side(zoo, tmp_path, first):
     kl = config.KL(first, target=0.5, horizon=400)
-    policy, reference, metrics = train(config.PPO, zoo, tmp_path, 300, kl=kl)
-    print(f"KL {divergence(policy, reference):.3f} at coefficient {metrics[-1]['kl/coef']:.3f}")
-    assert abs(divergence(tilted(reference, first), reference) - 0.5) > 0.4
-    assert divergence(policy, reference) == pytest.approx(0.5, rel=0.15)
-    assert np.mean([line["kl/mean"] for line in metrics[-50:]]) == pytest.approx(0.5, rel=0.15)
+    _, reference, metrics = train(config.PPO, zoo, tmp_path, 400, config.Optimizer(1e-3), kl=kl)
+    reached, coefficient = (np.mean([line[name] for line in metrics[-150:]]) for name in ("kl/mean", "kl/coef"))
+    right = min(np.linspace(0.1, 2, 200), key=lambda guess: abs(divergence(tilted(reference, guess), reference) - 0.5))
+    print(f"KL {reached:.3f} at coefficient {coefficient:.3f}; in theory {right:.3f}")
+    assert not 0.5 < first / right < 2
+    assert reached == pytest.approx(0.5, rel=0.1) and coefficient == pytest.approx(right, rel=0.15)
