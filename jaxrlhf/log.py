@@ -16,6 +16,11 @@ def printable(text: str) -> str:
     return _CONTROL_CHARACTERS.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
 
 
+def mute_orbax(*phrases: str) -> None:
+    """Drops Orbax's warnings about what we do on purpose. Call it after importing Orbax, which makes that logger."""
+    logging.getLogger("absl").addFilter(lambda record: not any(phrase in str(record.msg) for phrase in phrases))
+
+
 class _ConsoleHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         is_warning = record.levelno >= logging.WARNING

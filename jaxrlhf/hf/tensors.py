@@ -12,7 +12,10 @@ from jaxrlhf.errors import UserError
 from jaxrlhf.hf.families import Family
 from jaxrlhf.hf.files import ModelFiles
 from jaxrlhf.hf.names import is_buffer, standard_name
+from jaxrlhf.log import mute_orbax
 from jaxrlhf.runtime.mesh import Axes, describe
+
+mute_orbax("over-read")  # One small tensor from each layer is a scattered read.
 
 
 class StoredTensor(NamedTuple):

@@ -161,7 +161,9 @@ class Decoding:
             x, kept = model.layers(x, rotations[layer in a.sliding_layers], functools.partial(attend, layer))
             written.append(kept)
         keys, values = zip(*written, strict=True)
-        logits = constrain(models[0].logits(x[:, 0], self.rollout.temperature), self.mesh, "batch")
+        # Split first, so that the compiler gathers the logits and not the output weight.
+        logits = constrain(models[0].logits(x[:, 0], self.rollout.temperature), self.mesh, "batch", "vocab")
+        logits = constrain(logits, self.mesh, "batch")
         return Cache(keys, values, positions, cache.clock + 1), logits
 
     def _append(self, slots: Slots, logits: jax.Array, greedy: jax.Array) -> Slots:

@@ -11,6 +11,9 @@ from etils import epath
 from flax import traverse_util
 
 from jaxrlhf.errors import RunError, UserError
+from jaxrlhf.log import mute_orbax
+
+mute_orbax("read_only=True", "is read only")
 
 # Stacked matrices are stored in small chunks, cut between layers first, so that an export can read one layer alone.
 _CHUNKS = ocp.SaveArgs(chunk_byte_size=4 << 20, shard_axes=(0,))

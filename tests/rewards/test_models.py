@@ -138,7 +138,7 @@ def test_an_openrlhf_model_reads_text_that_ends_in_the_end_token(zoo, tmp_path):
 
 
 def test_a_conversation_that_the_template_refuses_has_no_score(zoo, log_lines):
-    template = "{% if messages[0].role == 'system' %}{{ raise_exception('No system turn') }}{% endif %}{{ messages[0].content }}"
+    template = "{{ raise_exception('No system turn') if messages[0].role == 'system' else messages[0].content }}"
     scores = loaded(zoo(head="score", tokenizer={"template": template})).score_items(
         [[{"role": role, "content": "cat"}] for role in ("system", "user")]
     )
