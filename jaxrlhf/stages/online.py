@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxrlhf import config
 from jaxrlhf.data.lengths import Lengths
-from jaxrlhf.data.packing import Packed
+from jaxrlhf.data.packing import BatchShape, Packed
 from jaxrlhf.data.stage_data import load_stage_data
 from jaxrlhf.hf.folder import open_model
 from jaxrlhf.hf.pretrained import Pretrained
@@ -40,18 +40,10 @@ class OnlineStage(Stage):
         rollout, folder = settings.rollout, open_model(settings.actor)
         self.data = load_stage_data(settings, folder.tokenizer, folder.vocab_size)
         datasets = [*self.data.train, *self.data.held_out]
-        prompts = context.lengths(datasets, rollout.max_prompt_tokens)
-        prompt, reply = prompts.longest, rollout.max_new_tokens
-        longest, group = prompt + reply, rollout.samples_per_prompt
-        needed = Lengths.of(datasets).longest + reply
-        folder.require_positions(needed, f"The longest prompt ({needed - reply}) plus rollout.max_new_tokens ({reply})")
-        groups = math.ceil(rollout.prompts_per_step / settings.minibatches)
-        self._shape = context.batch_shape(
-            longest - 1,  # A reply's last token is a target, and never an input.
-            batch_tokens=prompts.ample(groups) + groups * group * (reply - 1),
-            typical=prompts.mean + 0.9 * reply,
-            reuse=group * (prompts.mean + reply) / (prompts.mean + group * reply),
-        )
+        prompt, reply = Lengths.of(datasets).longest, rollout.max_new_tokens
+        needed = prompt + reply
+        folder.require_positions(needed, f"The longest prompt ({prompt}) plus rollout.max_new_tokens ({reply})")
+        self._shape = _batch_shape(settings, context.lengths(datasets, rollout.max_prompt_tokens), context)
         model = Pretrained("actor", folder, settings.actor, context, trained=True, longest=self._shape.row_length)
         self.experience = Experience(settings, model, self.data, context)
         self.actor = Actor(settings, model, self._shape, self.data.pretrain, context)
@@ -81,10 +73,10 @@ class OnlineStage(Stage):
         packed = rollouts.pack(self._shape)
         with phase("logprobs"):
             reference = self._reference_logprobs(packed)
-            needs_old_pass = not (settings.updates_once and self.actor.trains_at(step)) or (
-                kl_in_reward and settings.rollout.truncates
-            )
-            old = self.actor.logprobs(packed) if needs_old_pass else rollouts.sampler_logprobs
+            # A single update finds the old log-probabilities itself. Until then, the sampler's can stand in.
+            single_update = settings.updates_once and self.actor.trains_at(step)
+            sampler_will_do = single_update and not (kl_in_reward and settings.rollout.truncates)
+            old = rollouts.sampler_logprobs if sampler_will_do else self.actor.logprobs(packed)
         with phase("reward"):
             scores = rollouts.scores().total
 
@@ -107,7 +99,8 @@ class OnlineStage(Stage):
                 inputs = {"advantages": advantages, "old_logprobs": old, "reference_logprobs": reference}
                 with phase("actor"):
                     learned, seen = self.actor.learn(step, minibatches, self.counters, kl_coef=kl_coef, **inputs)
-                metrics, old = metrics | learned, seen if settings.updates_once else old
+                metrics |= learned
+                old = seen if single_update else old
 
         gaps = np.abs(old - rollouts.sampler_logprobs)[rollouts.mask]
         metrics |= {"sampler/logprob_gap": float(gaps.mean()), "sampler/logprob_gap_max": float(gaps.max())}
@@ -194,3 +187,16 @@ class OnlineStage(Stage):
             metrics["groups/no_signal"] = 1 - mean([drawn.has_signal() for drawn in rounds])
             metrics["groups/rounds"] = len(rounds)
         return metrics
+
+
+def _batch_shape(settings: config.Online, prompts: Lengths, context: Context) -> BatchShape:
+    """Sized for one minibatch of full-length replies."""
+    rollout = settings.rollout
+    groups, group = math.ceil(rollout.prompts_per_step / settings.minibatches), rollout.samples_per_prompt
+    reply = rollout.max_new_tokens
+    return context.batch_shape(
+        prompts.longest + reply - 1,  # A reply's last token is a target, and never an input.
+        batch_tokens=prompts.ample(groups) + groups * group * (reply - 1),
+        typical=prompts.mean + 0.9 * reply,
+        reuse=group * (prompts.mean + reply) / (prompts.mean + group * reply),
+    )

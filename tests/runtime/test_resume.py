@@ -68,7 +68,7 @@ def test_twenty_ragged_ppo_steps_compile_once_and_survive_a_signal_and_a_failing
         checkpoint=config.Checkpoint(5, keep=1, keep_best=True),
     )
     jaxrlhf.run(replace(settings, run_dir=tmp_path / "unbroken"))
-    trouble[7] = lambda: os.kill(os.getpid(), signal.SIGTERM)
+    trouble[7] = lambda: os.kill(os.getpid(), signal.SIGINT)
     with pytest.raises(Interrupted, match="after step 7"):
         jaxrlhf.run(settings)
     trouble = {14: lambda: 1 / 0}

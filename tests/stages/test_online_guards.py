@@ -283,3 +283,35 @@ def test_each_source_brings_its_share_its_system_prompt_and_its_reward_prompt(zo
             "input_ids"
         ]
         assert ids[-1] != PAD and line["rewards"]["model"] == pytest.approx(torch_logits(theirs, ids)[0], abs=1e-4)
+
+
+def test_evaluation_repeats_its_samples_or_takes_the_likeliest_tokens(zoo, tmp_path):
+    held_out = [config.Source(write_jsonl(tmp_path / "held_out.jsonl", [{"text": text} for text in ("cat", "dog")]))]
+    for greedy in (False, True):
+        stage, _ = start(
+            online_config(config.GRPO, zoo, tmp_path, eval_data=held_out, eval_greedy=greedy, kl=config.KL(0))
+        )
+        lines = stage.evaluate().samples
+        assert [line["prompt"] for line in lines] == ["cat", "dog"] and lines == stage.evaluate().samples
+        likeliest = [torch_logits(load_torch(zoo()), line["prompt_ids"])[-1].argmax() for line in lines]
+        assert ([line["completion_ids"][0] for line in lines] == likeliest) == greedy
+
+
+@pytest.mark.parametrize("mixing", ["batch", "stream"])
+def test_sources_keep_their_shares_in_each_batch_or_only_over_the_stream(zoo, tmp_path, mixing):
+    data = [config.Source(write_jsonl(tmp_path / f"{name}.jsonl", [{"text": name}])) for name in ("cat", "dog")]
+    stream = describe(online_config(config.GRPO, zoo, tmp_path, data=data, mixing=mixing)).experience._stream
+    cats = [sum(prompt.content == "cat" for prompt in stream.take(4 * step, 4)) for step in range(100)]
+    assert (set(cats) == {2}) == (mixing == "batch") and np.mean(cats) == pytest.approx(2, abs=0.3)
+
+
+def test_the_actors_schedule_begins_after_the_critics_warm_up(zoo, tmp_path):
+    actor = config.Model(zoo(), optimizer=config.Optimizer(1e-3, warmup_steps=2, schedule="linear"))
+    stage, _ = start(online_config(config.PPO, zoo, tmp_path, actor=actor, critic_warmup_steps=1, steps=5))
+    stage.step(1)
+    before = np.array(stage.actor.model.weights["norm.weight"])
+    rates = [stage.step(2).metrics["actor/learning_rate"]]
+    # Adam's first step moves a weight by the rate itself.
+    np.testing.assert_allclose(np.abs(stage.actor.model.weights["norm.weight"] - before), 5e-4, rtol=1e-2)
+    rates += [stage.step(step).metrics["actor/learning_rate"] for step in (3, 4, 5)]
+    assert rates == pytest.approx([5e-4, 1e-3, 1e-3, 5e-4])
