@@ -69,13 +69,12 @@ class Panel:
                 self._on_hosts[name] = RemoteScorer(name, reward)
             else:
                 raise UserError("config.Reward is only a base class. Use RewardModel or RewardFunction, for example.")
-        self._group_size = group_size
         self.models = [scorer.model for scorer in self._on_devices.values()]
         self.programs = [program for scorer in self._on_devices.values() for program in scorer.programs]
 
-    def start(self, samples: Sequence[Sample]) -> Callable[[], Scores]:
+    def start(self, samples: Sequence[Sample], group_size: int = 1) -> Callable[[], Scores]:
         """Sets the functions and services going. The function that it gives runs the models and waits for the rest."""
-        groups = consecutive(len(samples), self._group_size)
+        groups = consecutive(len(samples), group_size)  # A function may compare the replies to one prompt.
         own = [samples[index] for group in groups[hosts.own_share(len(groups))] for index in group]
         calls = {
             name: in_background(functools.partial(scorer.score, own) if own else list)

@@ -128,7 +128,7 @@ class Experience:
             for prompt, reply in zip(repeated, replies, strict=True)
         ]
         self._meter.tokens += sum(len(sample.prompt.ids) + len(sample.completion_ids) for sample in samples)
-        return Rollouts(samples, replies, each, self._settings.rollout.max_new_tokens, self.panel.start(samples))
+        return Rollouts(samples, replies, each, self._settings.rollout.max_new_tokens, self.panel.start(samples, each))
 
     def describe(self, rollouts: Rollouts) -> list[dict[str, Any]]:
         """A line for each sample, as the run folder keeps it."""

@@ -32,7 +32,7 @@ def test_a_run_that_is_killed_at_random_moments_ends_bit_for_bit_as_an_unbroken_
         config.PPO,
         zoo,
         tmp_path,
-        steps=6 * KILLS + 6,
+        steps=6 * KILLS + 10,
         kl=config.KL(0.1, target=0.01, horizon=20),
         normalize_rewards=True,
         critic_warmup_steps=2,
@@ -45,21 +45,25 @@ def test_a_run_that_is_killed_at_random_moments_ends_bit_for_bit_as_an_unbroken_
     def half_saved():
         return any(run.glob("checkpoints/*tmp*"))
 
-    during_saves, steps = 0, []
+    during_saves, saved = 0, [0]
     for kill in range(KILLS):
         with command("train", "--config", file, wait=False) as process:
             try:
-                assert any(line.startswith("step ") for line in process.stderr), "It ended before its first step."
-                time.sleep(rng.uniform(0, 0.6))
-                if kill % 2:
-                    wait_for(process, half_saved)
+                if kill % 5 == 4:  # While it starts or restores.
+                    time.sleep(rng.uniform(2, 6))
+                else:  # A save waits for the one before it, so by this step the run has got further.
+                    target = f"step {saved[-1] + rng.randint(5, 7)}/"
+                    assert any(line.startswith(target) for line in process.stderr), "It ended too early."
+                    time.sleep(rng.uniform(0, 0.3))
+                    if kill % 2:
+                        wait_for(process, half_saved)
             finally:
                 process.kill()
         assert process.returncode == -signal.SIGKILL
         during_saves += half_saved()
-        steps.append(len(read_jsonl(run / "metrics.jsonl")))
-    print(f"Killed after steps {steps}, {during_saves} times during a save.")
-    assert during_saves
+        saved.append(max([0, *(int(path.name) for path in run.glob("checkpoints/*") if path.name.isdecimal())]))
+    print(f"The latest checkpoints after each kill: {saved[1:]}. {during_saves} kills left one half written.")
+    assert during_saves and len(set(saved)) > KILLS / 2
     assert command("train", "--config", file).returncode == 0
     assert_same_run(run, tmp_path / "unbroken")
 
