@@ -4,6 +4,7 @@ import datetime
 import functools
 import hashlib
 import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Self
@@ -91,8 +92,9 @@ class Tokenizer:
     def render(self, turns: Sequence[Message], *, for_reply: bool = False) -> str:
         """A conversation as the chat template writes it. `for_reply` adds the opening of an assistant turn."""
         try:
+            template = _with_fixed_date(self.hf.get_chat_template())
             return self.hf.apply_chat_template(
-                list(turns), tokenize=False, add_generation_prompt=for_reply, strftime_now=_TODAY.strftime
+                list(turns), chat_template=template, tokenize=False, add_generation_prompt=for_reply
             )
         except jinja2.TemplateSyntaxError as error:
             raise UserError(f"The chat template is not valid Jinja, at line {error.lineno}: {error}") from error
@@ -176,6 +178,11 @@ class Tokenizer:
         rules = self.hf.backend_tokenizer.to_str() if self.hf.is_fast else sorted(self.hf.get_vocab().items())
         settings = (self.hf.chat_template, self.hf.special_tokens_map, self.hf.split_special_tokens, self.start_ids)
         return hashlib.sha256(f"{type(self.hf).__name__}{settings}{rules}".encode()).hexdigest()
+
+
+@functools.cache
+def _with_fixed_date(template: str) -> str:
+    return re.sub(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""", lambda call: repr(_TODAY.strftime(call[2])), template)
 
 
 def _config_without_code(path: str | os.PathLike[str], revision: str | None) -> Any:

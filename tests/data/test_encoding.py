@@ -8,6 +8,7 @@ from jaxrlhf.data import encoding
 from jaxrlhf.data.layouts import parse_row
 from jaxrlhf.data.skipping import BadRow
 from jaxrlhf.data.tokenizer import Tokenizer
+from jaxrlhf.errors import UserError
 from tests.data.helpers import chat, seeded, targets, template_ids, tiny_tokenizer
 
 pieces = st.sampled_from(["the", "cat", "hello", "assistant", "user", " ", "\n", "\n\n", ",", "é", "猫"])
@@ -155,7 +156,12 @@ def test_what_a_prompt_carries_for_rewards():
     assert prompt_of(chat("a"), tokenizer, system_prompt="actor").reward_turns == chat("a", system="actor")
     assert prompt_of({"prompt": "a"}, tiny_tokenizer()).reward_turns == chat("a")
     assert prompt_of({"prompt": "a", "chosen": "b", "rejected": "c"}, tokenizer).columns == {}
-    for raw in (prompt_of({"text": "a"}, tokenizer, **options), prompt_of({"prompt": "a"}, tokenizer, chat=False)):
+    with pytest.raises(UserError, match="raw text has no turns"):
+        prompt_of({"text": "a"}, tokenizer, **options)
+    for raw in (
+        prompt_of({"text": "a"}, tokenizer, system_prompt="Be kind."),
+        prompt_of({"prompt": "a"}, tokenizer, chat=False),
+    ):
         assert (raw.ids, raw.reward_turns) == (tokenizer.hf("a").input_ids, None)
 
 

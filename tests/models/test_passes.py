@@ -111,7 +111,8 @@ def test_a_4_bit_base_stays_under_a_third_of_bfloat16_during_the_step(zoo, remat
     in_bfloat16 = 2 * 2 * bytes_per_device(codes)
     assert in_bfloat16 == 2 * 160 * 512 * (3 * 2048 + 2 * 512 + 2 * 256)
     memory = compiled.memory_analysis()
-    assert memory.argument_size_in_bytes + memory.temp_size_in_bytes < in_bfloat16 / 3
+    adapters_and_accumulator = 2 * bytes_per_device(network.trainable)
+    assert memory.argument_size_in_bytes - adapters_and_accumulator + memory.temp_size_in_bytes < in_bfloat16 / 3
 
 
 def test_nf4_takes_the_nearest_level_in_each_block_of_64():

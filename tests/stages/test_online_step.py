@@ -49,7 +49,13 @@ def worst_distance(gradients, plain):
     pairs = [(gradients[role], getattr(plain, role).gradients) for role in gradients]
     if any(len(ours) != len(theirs) for ours, theirs in pairs):
         return np.inf
-    return max(distance(*update) for pair in pairs for update in zip(*pair, strict=True))
+    updates = [update for pair in pairs for update in zip(*pair, strict=True)]
+    # Where every token is clipped, the gradient is 0 and has no scale to measure by.
+    return max(distance(ours, theirs) if has_any(theirs) else float(has_any(ours)) for ours, theirs in updates)
+
+
+def has_any(gradient):
+    return any(array.any() for array in gradient.values())
 
 
 @pytest.mark.parametrize("name", ["llama", "gpt2"])
