@@ -32,7 +32,7 @@ def test_a_run_that_is_killed_at_random_moments_ends_bit_for_bit_as_an_unbroken_
         config.PPO,
         zoo,
         tmp_path,
-        steps=6 * KILLS + 10,
+        steps=10 * KILLS + 10,
         kl=config.KL(0.1, target=0.01, horizon=20),
         normalize_rewards=True,
         critic_warmup_steps=2,
