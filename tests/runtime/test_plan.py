@@ -9,8 +9,9 @@ import jax
 import pytest
 
 from jaxrlhf import UserError, config
-from jaxrlhf.planning.memory import absent_devices, describe_stage, make_plan, resident_bytes
+from jaxrlhf.planning.memory import _working_bytes, absent_devices, describe_stage, make_plan, resident_bytes
 from jaxrlhf.runtime.context import Context
+from jaxrlhf.runtime.mesh import describe
 from jaxrlhf.runtime.programs import Program
 from jaxrlhf.runtime.tpus import WITHOUT_A_TPU, parse_slice
 from jaxrlhf.stages.loop import make_stage
@@ -149,3 +150,14 @@ def test_a_model_that_is_too_large_exits_with_3(tmp_path):
     assert not found["fits"] and found["peak_bytes_per_chip"] == pytest.approx(
         parameters * (12 + 12 + 2 + 2) / 8, rel=0.01
     )
+
+
+@needs_compiler
+@pytest.mark.parametrize("topology", ["v4-16", "v5e-4"])
+def test_a_program_that_the_compiler_refuses_still_gets_its_size(monkeypatch, topology):
+    for name, value in WITHOUT_A_TPU.items():
+        monkeypatch.setenv(name, value)
+    rows = describe(Context.on_devices(None, None, absent_devices(topology)).mesh, (110_000, 128), "float32")
+    program = Program("too large", lambda x: jax.numpy.sort(x @ x.T).sum(0), (rows,), rows.sharding)
+    product = 110_000**2 * 4
+    assert product <= _working_bytes(program)[0] <= 3 * product
