@@ -15,6 +15,7 @@ from jaxrlhf.config.parts import (
 )
 from jaxrlhf.config.rewards import RemoteReward, Reward, RewardFunction, RewardModel, SimilarityReward
 from jaxrlhf.config.stages import DPO, GRPO, PPO, SFT, Offline, Online, RewardTraining, Stage
+from jaxrlhf.config.tracking import WandB
 
 __all__ = [
     "DPO",
@@ -41,4 +42,5 @@ __all__ = [
     "SimilarityReward",
     "Source",
     "Stage",
+    "WandB",
 ]

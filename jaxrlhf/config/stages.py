@@ -7,6 +7,7 @@ from typing import ClassVar, Literal
 from jaxrlhf.config.checks import AboveOne, Checked, Count, Natural, NonNegative, Positive, ProperShare, Seed, Share
 from jaxrlhf.config.parts import KL, Checkpoint, Critic, Mesh, Model, Pretrain, Rollout, Source
 from jaxrlhf.config.rewards import Reward
+from jaxrlhf.config.tracking import WandB
 from jaxrlhf.errors import UserError
 
 
@@ -34,6 +35,8 @@ class Stage(_Located):
     """How devices share the work."""
     checkpoint: Checkpoint = Checkpoint()
     """When the state is saved."""
+    wandb: WandB | None = None
+    """Also send the metrics to Weights & Biases."""
 
     def _check(self) -> None:
         if not self.data:

@@ -1,13 +1,18 @@
 """Programs that are compiled once, for shapes known before any array exists."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
+from etils import epath
 
 from jaxrlhf.cache import cache_folder
+from jaxrlhf.log import logger
 
 
 class Program:
@@ -38,7 +43,11 @@ class Program:
 
     def __call__(self, *arguments: Any) -> Any:
         """Host values, which must be the same on every host, are placed as the inputs declare."""
-        return self.compiled(*jax.tree.map(_place, self.inputs, arguments))
+        try:
+            return self.compiled(*jax.tree.map(_place, self.inputs, arguments))
+        except jax.errors.JaxRuntimeError as error:
+            error.add_note(f"In the program: {self.name}")
+            raise
 
 
 def _place(wanted: jax.ShapeDtypeStruct, value: Any) -> jax.Array:
@@ -64,6 +73,21 @@ def use_compilation_cache() -> None:
     if jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", str(cache_folder("programs")))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+
+
+@contextlib.contextmanager
+def traced(folder: epath.Path) -> Iterator[None]:
+    """Writes a trace of the devices and of the step's phases, for XProf and Perfetto."""
+    options = jax.profiler.ProfileOptions()
+    options.python_tracer_level = 0  # Every Python call would bury the rest.
+    with tempfile.TemporaryDirectory() as scratch:  # The profiler cannot write to a bucket.
+        with jax.profiler.trace(scratch, profiler_options=options):
+            yield
+        for file in Path(scratch).rglob("*.*"):
+            target = folder / file.relative_to(scratch)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            target.write_bytes(file.read_bytes())
+    logger.info(f"The step's trace is in {folder}.")
 
 
 class CompilationCounter:

@@ -19,7 +19,7 @@ _PLACES = ("run_dir", "*.path")  # Data and models are compared by content, wher
 _MAY_CHANGE = (
     *_PLACES,
     *("steps", "epochs", "mesh", "microbatch_tokens", "checkpoint", "rollout.engine"),
-    *("eval_data", "eval_every", "eval_greedy"),
+    *("eval_data", "eval_every", "eval_greedy", "wandb"),
     *("*.revision", "*.remat", "*.attention", "*.trust_remote_code", "*.max_bad_fraction"),
     *(f"rewards*.{name}" for name in ("name", "timeout", "retries", "batch_size", "concurrency", "token_env")),
 )

@@ -15,7 +15,7 @@ from jaxrlhf.runtime import hosts
 from jaxrlhf.runtime.checkpoints import Checkpoints
 from jaxrlhf.runtime.context import Context
 from jaxrlhf.runtime.mesh import describe_devices
-from jaxrlhf.runtime.programs import CompilationCounter, use_compilation_cache
+from jaxrlhf.runtime.programs import CompilationCounter, traced, use_compilation_cache
 from jaxrlhf.runtime.record import changes_between, make_record
 from jaxrlhf.runtime.run_folder import RunFolder
 from jaxrlhf.runtime.signals import StopRequest
@@ -42,7 +42,7 @@ def make_stage(settings: config.Stage, context: Context) -> Stage:
     raise UserError(f"Cannot run a {type(settings).__name__}. Use config.PPO, GRPO, SFT, RewardTraining or DPO.")
 
 
-def run_stage(settings: config.Stage, *, allow_changes: bool = False) -> Path:
+def run_stage(settings: config.Stage, *, allow_changes: bool = False, profile: bool = False) -> Path:
     log_to_console()
     use_compilation_cache()
     context = Context.on_devices(settings.mesh, settings.microbatch_tokens)
@@ -62,7 +62,7 @@ def run_stage(settings: config.Stage, *, allow_changes: bool = False) -> Path:
             logger.info(f"This run has finished its {done} steps. Raise `steps` to go on.")
         else:
             _load(stage, settings.seed, checkpoints, done)
-            _Loop(settings, stage, context, folder, checkpoints).train(done)
+            _Loop(settings, stage, context, folder, checkpoints).train(done, profile)
             export_final(folder, stage.learners["actor"].model, stage.steps)
     return folder.export if folder.is_remote else Path(folder.export)
 
@@ -145,14 +145,16 @@ class _Loop:
         self._folder, self._checkpoints = folder, checkpoints
         self._peak_flops = peak_flops(context.mesh)
 
-    def train(self, done: int) -> None:
+    def train(self, done: int, profile: bool) -> None:
         settings, stage = self._settings, self._stage
-        tracker = Tracker(self._folder, done, stage.steps, writes=hosts.is_leader())
+        profiled = min(done + 2, stage.steps) if profile else None  # The first step compiles.
+        tracker = Tracker(self._folder, done, stage.steps, writes=hosts.is_leader(), settings=settings)
         with tracker, StopRequest() as stop, CompilationCounter() as compilations:
             for step in range(done + 1, stage.steps + 1):
                 compilations.count, is_last = 0, step == stage.steps
                 metrics = self._evaluate(0, "initial/", tracker) if step == 1 else {}
-                metrics |= self._step(step, tracker)
+                with traced(self._folder.path / "profile") if step == profiled else contextlib.nullcontext():
+                    metrics |= self._step(step, tracker)
                 if is_last or (settings.eval_every and step % settings.eval_every == 0):
                     metrics |= self._evaluate(step, "eval/", tracker)
                 is_best, stopping = self._is_best(step, metrics), stop.on_any_host()

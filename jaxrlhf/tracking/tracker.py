@@ -10,6 +10,7 @@ from typing import Any
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
+from jaxrlhf import config
 from jaxrlhf.log import console, logger
 from jaxrlhf.runtime.run_folder import RunFolder
 from jaxrlhf.tracking.board import Board
@@ -22,7 +23,7 @@ _SECONDS_BETWEEN_REPORTS = 60
 class Tracker:
     """With `writes=False`, as on all hosts but the leader, it does nothing."""
 
-    def __init__(self, folder: RunFolder, done: int, steps: int, *, writes: bool) -> None:
+    def __init__(self, folder: RunFolder, done: int, steps: int, *, writes: bool, settings: config.Stage) -> None:
         self._folder, self._done, self._steps, self._writes = folder, done, steps, writes
         self._watch = Watch()
         self._seconds: collections.deque[float] = collections.deque(maxlen=20)

@@ -1,0 +1,18 @@
+"""Stage 1 of scripts/three_stages.sh: a base model learns the form of a conversation. Sized for a laptop."""
+
+from jaxrlhf import config
+
+
+def get_config() -> config.SFT:
+    return config.SFT(
+        run_dir="runs/recipe/sft",
+        steps=40,
+        model=config.Model(
+            "HuggingFaceTB/SmolLM2-135M", optimizer=config.Optimizer(1e-4, schedule="cosine", warmup_steps=4)
+        ),
+        # The chosen side of each pair. Some of this text is offensive.
+        data=[config.Source("Anthropic/hh-rlhf", data_dir="harmless-base")],
+        eval_data=[config.Source("Anthropic/hh-rlhf", data_dir="harmless-base", split="test[:500]")],
+        batch_size=16,
+        max_tokens=96,
+    )
