@@ -1,0 +1,1 @@
+"""The speed benchmark: jaxrlhf beside TRL and Tunix on the same work. See `python -m benchmarks.speed --help`."""

@@ -1,0 +1,132 @@
+"""The workloads' models as local folders, so that no tool's time includes a download."""
+
+import contextlib
+import hashlib
+import json
+import math
+import shutil
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+import safetensors
+import safetensors.numpy
+import tokenizers
+
+from jaxrlhf.hf.files import ModelFiles
+
+_POOL = 1_000_003  # Random numbers that a matrix repeats. A prime, so that its rows differ.
+
+
+@dataclass(frozen=True)
+class Shape:
+    """The sizes of a Qwen2 model with tied embeddings."""
+
+    hidden: int
+    mlp: int
+    layers: int
+    heads: int
+    kv_heads: int
+    vocabulary: int = 151_936
+
+
+def downloaded(name: str) -> str:
+    files = ModelFiles(name)
+    return str(files.weight_files[0].parent)
+
+
+def reward_model(model: str, root: Path) -> str:
+    """A copy of a language model with a random scalar head. Being a copy, it shares no memory with the reference."""
+    folder = root / f"reward-{hashlib.sha256(model.encode()).hexdigest()[:8]}"
+    if folder.exists():
+        return str(folder)
+    with _drafted(folder) as draft:
+        settings = json.loads(Path(model, "config.json").read_text())
+        for file in Path(model).iterdir():
+            if file.suffix in (".json", ".txt", ".jinja", ".model"):
+                shutil.copyfile(file, draft / file.name)
+            elif file.suffix == ".safetensors":
+                shutil.copyfile(file, draft / f"base-{file.name}")
+        width = settings.get("hidden_size") or settings["n_embd"]
+        head = np.random.default_rng(0).normal(0, width**-0.5, (1, width)).astype(np.float32)
+        safetensors.numpy.save_file({"score.weight": head}, draft / "head.safetensors", {"format": "pt"})
+        places = {}
+        for file in draft.glob("*.safetensors"):
+            with safetensors.safe_open(file, "numpy") as tensors:
+                places |= dict.fromkeys(tensors.keys(), file.name)
+        (draft / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": places}))
+        classifier = settings["architectures"][0].removesuffix("LMHeadModel").removesuffix("ForCausalLM")
+        settings |= {"architectures": [f"{classifier}ForSequenceClassification"], "id2label": {"0": "LABEL_0"}}
+        (draft / "config.json").write_text(json.dumps(settings))
+    return str(folder)
+
+
+def random_model(shape: Shape, root: Path) -> str:
+    """Random bfloat16 weights, and a tokenizer whose words are w1, w2 and so on. Id 0 ends a reply."""
+    folder = root / "-".join(["random", *map(str, vars(shape).values())])
+    if folder.exists():
+        return str(folder)
+    settings = {
+        "model_type": "qwen2",
+        "architectures": ["Qwen2ForCausalLM"],
+        "hidden_size": shape.hidden,
+        "intermediate_size": shape.mlp,
+        "num_hidden_layers": shape.layers,
+        "num_attention_heads": shape.heads,
+        "num_key_value_heads": shape.kv_heads,
+        "vocab_size": shape.vocabulary,
+        "rope_theta": 1e6,
+        "tie_word_embeddings": True,
+        "eos_token_id": 0,
+    }
+    with _drafted(folder) as draft:
+        (draft / "config.json").write_text(json.dumps(settings))
+        safetensors.numpy.save_file(_random_weights(shape), draft / "model.safetensors", {"format": "pt"})
+        words = {f"w{token}": token for token in range(1, shape.vocabulary)}
+        tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({"<end>": 0} | words, "<end>"))
+        tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+        tokenizer.save(str(draft / "tokenizer.json"))
+        described = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "<end>"}
+        (draft / "tokenizer_config.json").write_text(json.dumps(described))
+    return str(folder)
+
+
+def random_prompts(shape: Shape, length: int, root: Path) -> str:
+    """A JSON Lines file for `random_model`. It leaves the last word free, to serve as a pad token."""
+    file = root / f"prompts-{shape.vocabulary}-{length}.jsonl"
+    rows = np.random.default_rng(0).integers(1, shape.vocabulary - 1, (256, length))
+    file.write_text("".join(json.dumps({"text": " ".join(f"w{token}" for token in row)}) + "\n" for row in rows))
+    return str(file)
+
+
+def _random_weights(shape: Shape) -> dict[str, np.ndarray]:
+    random, hidden, keys = np.random.default_rng(0), shape.hidden, shape.hidden // shape.heads * shape.kv_heads
+    pool = random.normal(0, 0.02, _POOL).astype(ml_dtypes.bfloat16)
+
+    def drawn(*sizes: int) -> np.ndarray:
+        return np.resize(np.roll(pool, random.integers(_POOL))[: math.prod(sizes)], sizes)
+
+    ones = np.ones(hidden, ml_dtypes.bfloat16)
+    weights = {"embed_tokens.weight": drawn(shape.vocabulary, hidden), "norm.weight": ones}
+    for index in range(shape.layers):
+        layer = {"input_layernorm.weight": ones, "post_attention_layernorm.weight": ones}
+        for name, rows in (("q", hidden), ("k", keys), ("v", keys)):
+            layer[f"self_attn.{name}_proj.weight"] = drawn(rows, hidden)
+            layer[f"self_attn.{name}_proj.bias"] = drawn(rows)
+        layer["self_attn.o_proj.weight"] = drawn(hidden, hidden)
+        layer |= {f"mlp.{name}_proj.weight": drawn(shape.mlp, hidden) for name in ("gate", "up")}
+        layer["mlp.down_proj.weight"] = drawn(hidden, shape.mlp)
+        weights |= {f"layers.{index}.{name}": weight for name, weight in layer.items()}
+    return {f"model.{name}": weight for name, weight in weights.items()}
+
+
+@contextlib.contextmanager
+def _drafted(folder: Path) -> Iterator[Path]:
+    """The folder appears only once it is whole."""
+    draft = folder.with_name(f"{folder.name}.partial")
+    shutil.rmtree(draft, ignore_errors=True)
+    draft.mkdir(parents=True)
+    yield draft
+    draft.rename(folder)

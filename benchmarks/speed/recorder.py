@@ -1,0 +1,86 @@
+"""Measures a job's steps from inside the tool's process."""
+
+import collections
+import dataclasses
+import functools
+import importlib.metadata
+import json
+import resource
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from benchmarks.speed.flops import Sample, offline_work, online_work
+from benchmarks.speed.job import Job
+
+_REWARD_WINDOW = 3
+
+
+class Recorder:
+    """`started` is when the process was started. `wait` returns once the device has done all queued work."""
+
+    def __init__(self, job: Job, started: float) -> None:
+        self._job, self._started, self._step_started = job, started, started
+        self.wait: Callable[[], object] = lambda: None
+        self.samples: list[Sample] = []
+        self.phases: dict[str, float] = collections.defaultdict(float)
+        self.steps: list[dict[str, Any]] = []
+
+    def begin(self) -> None:
+        self._step_started = time.time()
+
+    def time_calls(self, owner: Any, name: str, phase: str, wait_for: Callable[[Any], object] | None = None) -> None:
+        """Adds the time in `owner.name` to a phase."""
+        original = getattr(owner, name)
+
+        @functools.wraps(original)
+        def timed(*arguments: Any, **options: Any) -> Any:
+            self.wait()
+            start = time.perf_counter()
+            result = original(*arguments, **options)
+            wait_for(result) if wait_for else self.wait()
+            self.phases[phase] += time.perf_counter() - start
+            return result
+
+        setattr(owner, name, timed)
+
+    def end_step(self, at_least: float = 0.0, **figures: Any) -> None:
+        """A step lasts from the end of the one before, so that nothing between steps goes uncounted."""
+        self.wait()
+        job, now, batch = self._job, time.time(), self._job.batches[len(self.steps)]
+        if job.new_tokens:
+            wanted = [example["input_ids"] for example in batch] * job.group_size
+            if sorted(prompt for prompt, _ in self.samples) != sorted(wanted):
+                raise RuntimeError(f"{job.tool} did not get the planned prompts in step {len(self.steps) + 1}.")
+        work = online_work(job, self.samples) if job.new_tokens else offline_work(job, batch)
+        step = {"seconds": max(now - self._step_started, at_least), "ended": now - self._started, **figures}
+        step |= {"phases": dict(self.phases), "lengths": [length for _, length in self.samples]}
+        self.steps.append(step | dataclasses.asdict(work))
+        print(f"Step {len(self.steps)}: {step['seconds']:.2f} s, {work.tokens} tokens, {figures}", flush=True)
+        self._step_started, self.samples = now, []
+        self.phases.clear()
+
+    @property
+    def at_target(self) -> bool:
+        if self._job.target is None or len(self.steps) < _REWARD_WINDOW:
+            return False
+        return statistics.mean(step["reward"] for step in self.steps[-_REWARD_WINDOW:]) >= self._job.target
+
+    def save(self, packages: list[str], device_peak: int | None = None) -> None:
+        versions = {name: importlib.metadata.version(name) for name in packages}
+        figures = {"steps": self.steps, "at_target": self.at_target, "peak_bytes": device_peak or _peak_resident()}
+        save_figures(self._job, figures | {"versions": versions | {"Python": sys.version.split()[0]}})
+
+
+def save_figures(job: Job, figures: dict[str, Any]) -> None:
+    (Path(job.folder) / "figures.json").write_text(json.dumps(figures))
+
+
+def _peak_resident() -> int:
+    if sys.platform != "linux":
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    # On Linux, getrusage would start from the parent's peak.
+    return 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])

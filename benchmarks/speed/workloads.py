@@ -1,0 +1,138 @@
+"""What is measured, and which tools run it."""
+
+import dataclasses
+from dataclasses import dataclass
+from pathlib import Path
+
+from benchmarks.speed import models
+from benchmarks.speed.job import OURS, Job
+from benchmarks.speed.models import Shape
+from jaxrlhf.config.loading import load_config
+
+ROOT = Path(__file__).resolve().parents[2]
+CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+HH = {"path": "Anthropic/hh-rlhf", "data_dir": "harmless-base", "split": "test"}
+OPENINGS = {"path": str(ROOT / "configs/data/review_openings.jsonl")}
+TINY = Shape(32, 64, 1, 2, 1, 256)
+GPU_SHAPES = {"gpu_0.5b": Shape(896, 4864, 24, 14, 2), "gpu_1.5b": Shape(1536, 8960, 28, 12, 2)}
+_MOST_QUICKSTART_STEPS = 40
+
+# Each workload's tools, and for each the module in `runners` that runs it.
+CPU_WORKLOADS = {
+    "ppo": {OURS: "ours", "trl": "trl_ppo"},
+    "ppo_function": {OURS: "ours", "tunix": "tunix_rl"},
+    "grpo": {OURS: "ours", "trl": "trl_grpo", "tunix": "tunix_rl"},
+    "quickstart": {OURS: "ours", "trl": "trl_ppo"},
+    "sft": {OURS: "ours", "trl": "trl_offline"},
+    "reward": {OURS: "ours", "trl": "trl_offline"},
+    "scaling_1x": {OURS: "ours"},
+    "scaling_10x": {OURS: "ours"},
+    "sharing_grpo": {OURS: "sharing"},
+    "sharing_pairs": {OURS: "sharing"},
+    "sharing_slots": {OURS: "ours"},
+}
+GPU_WORKLOADS = {"gpu_check": {OURS: "gpu_check"}} | {name: {OURS: "ours", "trl": "trl_ppo"} for name in GPU_SHAPES}
+
+
+@dataclass(frozen=True)
+class Workloads:
+    """Makes jobs, and keeps the models that they need in `folder`."""
+
+    folder: Path
+    source: dict[str, str]
+    model: str | None = None  # In place of every real language model.
+    tiny: bool = False
+
+    def job(self, name: str) -> Job:
+        self.folder.mkdir(parents=True, exist_ok=True)
+        if name in GPU_WORKLOADS:
+            return self._on_gpu_shapes(name)
+        if name == "sharing_slots":
+            return self._long_tail(name)
+        if name == "quickstart" or name.startswith("scaling"):
+            return self._on_openings(name)
+        return self._on_conversations(name)
+
+    def _on_conversations(self, name: str) -> Job:
+        model = models.downloaded(self.model or CHAT_MODEL)
+        common = {"workload": name, "model": model, "source": self.source}
+        online = common | {"max_tokens": 128, "new_tokens": 48}
+        match name:
+            case "ppo":
+                return Job(**online, kind="ppo", batch_size=16, reward_model=models.reward_model(model, self.folder))
+            case "ppo_function":
+                return Job(**online, kind="ppo", batch_size=16)
+            case "grpo" | "sharing_grpo":
+                return Job(**online, kind="grpo", batch_size=4, group_size=8, microbatch=8)
+            case "sft":
+                return Job(**common, kind="sft", batch_size=8, max_tokens=512, steps=4)
+            case "reward":
+                return Job(**common, kind="reward", batch_size=4, max_tokens=512, steps=4, microbatch=1)
+            case "sharing_pairs":
+                return Job(**common, kind="reward", batch_size=32, max_tokens=512)
+        raise ValueError(f"There is no workload {name}.")
+
+    def _on_openings(self, name: str) -> Job:
+        """The shipped quick start, read from its config so that the two cannot drift apart."""
+        shipped = load_config(str(ROOT / "configs/ppo.py"))
+        rollout, [classifier] = shipped.rollout, shipped.rewards
+        job = Job(
+            workload=name,
+            kind="ppo",
+            model=models.downloaded(self.model or shipped.actor.path),
+            source=OPENINGS,
+            batch_size=rollout.prompts_per_step,
+            max_tokens=rollout.max_prompt_tokens,
+            new_tokens=rollout.max_new_tokens,
+            temperature=rollout.temperature,
+            kl=shipped.kl.coef,
+            rate=shipped.actor.optimizer.learning_rate,
+            critic_rate=shipped.critic.optimizer.learning_rate,
+        )
+        if name != "quickstart":
+            return dataclasses.replace(job, batch_size=8 if name == "scaling_1x" else 80, slots=8, microbatch_tokens=96)
+        return dataclasses.replace(
+            job,
+            reward_model=models.downloaded(classifier.path),
+            reward_label=classifier.label,
+            target=0.9,
+            steps=_MOST_QUICKSTART_STEPS,
+            microbatch=job.batch_size,
+            microbatch_tokens=shipped.microbatch_tokens,
+        )
+
+    def _long_tail(self, name: str) -> Job:
+        """One token in sixteen stops a reply, so lengths are geometric."""
+        return Job(
+            workload=name,
+            kind="grpo",
+            model=models.random_model(TINY, self.folder),
+            source={"path": models.random_prompts(TINY, 8, self.folder)},
+            batch_size=50,
+            group_size=8,
+            max_tokens=8,
+            new_tokens=128,
+            stop_ids=list(range(TINY.vocabulary // 16)),
+            slots=16,
+            warmup=0,
+            steps=1,
+        )
+
+    def _on_gpu_shapes(self, name: str) -> Job:
+        if name == "gpu_check":  # The layers are the real ones. Few of them, and few words, keep it short.
+            shape, prompts = dataclasses.replace(GPU_SHAPES["gpu_0.5b"], layers=2, vocabulary=4096), 8
+        else:
+            shape, prompts = GPU_SHAPES[name], 32
+        shape, prompts, length = (TINY, 4, 8) if self.tiny else (shape, prompts, 512)
+        model = models.random_model(shape, self.folder)
+        return Job(
+            workload=name,
+            kind="ppo",
+            model=model,
+            source={"path": models.random_prompts(shape, length, self.folder)},
+            batch_size=prompts,
+            max_tokens=length,
+            new_tokens=length,
+            reward_model=models.reward_model(model, self.folder),
+            dtype="bfloat16",
+        )
