@@ -1,8 +1,10 @@
 """Reward functions that other processes import too, so this module must stay light."""
 
+import contextlib
 import os
 import signal
 import time
+from pathlib import Path
 
 
 def odd_share(completion_ids):
@@ -25,3 +27,25 @@ def troubled(completion_ids):
     if trouble in ("SIGTERM", "SIGINT", "SIGKILL"):
         os.kill(os.getpid(), getattr(signal, trouble))
     return odd_share(completion_ids)
+
+
+def sabotage(completion_ids):
+    """In the run at $SABOTAGE, kills the managed vLLM server in step 2 and the trainer in step 5."""
+    if run := os.environ.get("SABOTAGE"):
+        step = 1 + len(Path(run, "metrics.jsonl").read_text().splitlines())
+        if step == 2 and not Path(run, "killed").exists():
+            Path(run, "killed").touch()
+            for server in (child for keeper in _children(os.getpid()) for child in _children(keeper)):
+                os.kill(server, signal.SIGKILL)
+        if step == 5:
+            os.kill(os.getpid(), signal.SIGKILL)
+    return odd_share(completion_ids)
+
+
+def _children(process):
+    found = []
+    for file in Path("/proc").glob("[0-9]*/stat"):
+        with contextlib.suppress(OSError):
+            if int(file.read_text().rpartition(")")[2].split()[1]) == process:
+                found.append(int(file.parent.name))
+    return found

@@ -1,10 +1,13 @@
 """Small configs, and ways to look inside a step."""
 
+import contextlib
 import os
 import pickle
 import random
+import socket
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import jax
@@ -26,6 +29,7 @@ from tests.tiny import WORDS, read_jsonl, write_jsonl
 
 # Adam with a tiny epsilon turns rounding in near-zero gradients into whole steps, so that two right versions part.
 OPTIMIZER = config.Optimizer(3e-3, epsilon=1e-2)
+MESH = config.Mesh(fsdp=2, tensor=2)  # Of two hosts.
 
 
 def phrases(count, seed=0, longest=6):
@@ -152,6 +156,26 @@ def command(name, *arguments, devices=1, wait=True, **options):
     if wait:
         return subprocess.run(line, capture_output=True, timeout=600, **options)
     return subprocess.Popen(line, stdout=subprocess.PIPE, stderr=subprocess.PIPE, **options)
+
+
+def free_address():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return f"127.0.0.1:{probe.getsockname()[1]}"
+
+
+def on_two_hosts(folder, settings, *, second_settings=None, trouble=""):
+    """Each host's exit status and messages. The second host may get other settings, or trouble."""
+    address, hosts = free_address(), []
+    with contextlib.ExitStack() as stack:
+        for index, own in enumerate((settings, second_settings or settings)):
+            file = write_config(folder / f"host{index}.py", replace(own, mesh=MESH))
+            cluster = ("--coordinator", address, "--num-processes", 2, "--process-id", index)
+            env = {"CALLS": str(folder / f"calls{index}"), "TROUBLE": trouble * index}
+            hosts.append(command("train", "--config", file, *cluster, devices=2, wait=False, env=env))
+            stack.callback(hosts[-1].kill)
+        messages = [host.communicate(timeout=400)[1] for host in hosts]
+    return [host.returncode for host in hosts], messages
 
 
 def untimed(lines):

@@ -4,6 +4,8 @@ import functools
 import json
 import shutil
 
+import numpy as np
+import safetensors.numpy
 import tokenizers
 import torch
 import transformers
@@ -133,6 +135,36 @@ def edited_copy(folder, out, *, without=(), **settings):
     config = json.loads((out / "config.json").read_text())
     (out / "config.json").write_text(json.dumps({k: v for k, v in config.items() if k not in without} | settings))
     return str(out)
+
+
+def as_internlm2(llama, folder, **settings):
+    """Writes a tiny Llama in InternLM2's layout, and gives its tensors."""
+    unused = ["attention_bias", "mlp_bias", "head_dim", "rope_parameters"]
+    rope = {"rope_theta": 10_000, "rope_scaling": {"type": "dynamic", "factor": 2.0}}
+    edited_copy(llama, folder, without=unused, model_type="internlm2", bias=False, **rope, **settings)
+    arrays = {name: tensor.numpy() for name, tensor in load_torch(llama).state_dict().items()}
+    for layer in range(2):
+        q, k, v = (arrays.pop(f"model.layers.{layer}.self_attn.{part}_proj.weight") for part in "qkv")
+        size = len(k) // 2
+        groups = [
+            (q[2 * size * g : 2 * size * (g + 1)], k[size * g : size * (g + 1)], v[size * g : size * (g + 1)])
+            for g in range(2)
+        ]
+        arrays[f"model.layers.{layer}.attention.wqkv.weight"] = np.concatenate([part for g in groups for part in g])
+    renamed = {
+        "embed_tokens": "tok_embeddings",
+        "lm_head": "output",
+        "self_attn.o_proj": "attention.wo",
+        "input_layernorm": "attention_norm",
+        "post_attention_layernorm": "ffn_norm",
+        "mlp.gate_proj": "feed_forward.w1",
+        "mlp.down_proj": "feed_forward.w2",
+        "mlp.up_proj": "feed_forward.w3",
+    }
+    for old, new in renamed.items():
+        arrays = {name.replace(old, new): array for name, array in arrays.items()}
+    safetensors.numpy.save_file(arrays, folder / "model.safetensors")
+    return arrays
 
 
 def write_jsonl(path, rows):

@@ -1,10 +1,10 @@
 """Frozen, typed configs. A config file's `get_config()` returns one of the stages."""
 
+from jaxrlhf.config.engines import VLLM, JaxSampler
 from jaxrlhf.config.parts import (
     KL,
     Checkpoint,
     Critic,
-    JaxSampler,
     LoRA,
     Mesh,
     Model,
@@ -23,6 +23,7 @@ __all__ = [
     "KL",
     "PPO",
     "SFT",
+    "VLLM",
     "Checkpoint",
     "Critic",
     "JaxSampler",

@@ -86,7 +86,7 @@ def _conform(value: Any, hint: Any) -> Any:
             return number
     elif origin is Literal:
         if value in arguments:
-            return value
+            return arguments[arguments.index(value)]
     elif origin is collections.abc.Sequence:
         if isinstance(value, list | tuple):
             return tuple(_conform(item, arguments[0]) for item in value)

@@ -73,7 +73,7 @@ def _parse(text: str, hint: Any, path: str) -> Any:
     options = alternatives(hint)
     if text == "None" and type(None) in options:
         return None
-    takes_text = any(option is str or typing.get_origin(option) is Literal for option in options)
+    takes_text = any(option is str or _is_choice_of_words(option) for option in options)
     takes_number = any(typing.get_args(option)[:1] == (int,) for option in options)
     if takes_text and not (takes_number and text.isdecimal()):
         return text
@@ -83,6 +83,10 @@ def _parse(text: str, hint: Any, path: str) -> Any:
         raise
     except (SyntaxError, ValueError, TypeError):
         return text  # The field's own check then says what it takes.
+
+
+def _is_choice_of_words(hint: Any) -> bool:
+    return typing.get_origin(hint) is Literal and isinstance(typing.get_args(hint)[0], str)
 
 
 def _evaluate(node: ast.expr, path: str) -> Any:

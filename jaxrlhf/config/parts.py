@@ -5,6 +5,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
 
 from jaxrlhf.config.checks import Checked, Count, Natural, NonNegative, Positive, PositiveShare, ProperShare, Share
+from jaxrlhf.config.engines import VLLM, JaxSampler
 from jaxrlhf.errors import UserError
 
 DType = Literal["float32", "bfloat16"]
@@ -73,7 +74,7 @@ class _ModelOptions(Checked):
     revision: str | None = None
     """A branch, tag or commit on the Hub."""
     trust_remote_code: bool = False
-    """Allow the tokenizer to run code from the model's folder. Model code is never run."""
+    """Allow the tokenizer, and a vLLM server, to run code from the model's folder. The trainer runs no model code."""
 
 
 @dataclass(frozen=True)
@@ -125,17 +126,6 @@ class Source(Checked):
 
 
 @dataclass(frozen=True)
-class JaxSampler(Checked):
-    """Generate on the training devices."""
-
-    tensor: Count | None = None
-    """Devices that share one copy of the weights. None: as few as memory allows."""
-    _: KW_ONLY
-    slots: Count | None = None
-    """Replies decoded at once. None: as many as memory allows."""
-
-
-@dataclass(frozen=True)
 class Rollout(Checked):
     """How replies are sampled. The model's own generation settings are ignored, but for its stop tokens."""
 
@@ -156,12 +146,17 @@ class Rollout(Checked):
     """Sample among the likeliest tokens that together have this probability."""
     stop_token_ids: Sequence[Natural] | None = None
     """Any of these ends a reply. None: the model's."""
-    engine: JaxSampler = JaxSampler()
+    engine: JaxSampler | VLLM = JaxSampler()
     """What generates."""
 
     @property
-    def truncates(self) -> bool:
-        return self.top_k is not None or self.top_p not in (None, 1)
+    def max_staleness(self) -> int:
+        return self.engine.max_staleness if isinstance(self.engine, VLLM) else 0
+
+    @property
+    def matches_trainer(self) -> bool:
+        """Whether the sampler's log-probabilities are the trainer's own, but for rounding."""
+        return isinstance(self.engine, JaxSampler) and self.top_k is None and self.top_p in (None, 1)
 
 
 @dataclass(frozen=True)

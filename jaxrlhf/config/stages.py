@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import ClassVar, Literal
 
 from jaxrlhf.config.checks import AboveOne, Checked, Count, Natural, NonNegative, Positive, ProperShare, Seed, Share
+from jaxrlhf.config.engines import VLLM
 from jaxrlhf.config.parts import KL, Checkpoint, Critic, Mesh, Model, Pretrain, Rollout, Source
 from jaxrlhf.config.rewards import Reward
 from jaxrlhf.config.tracking import WandB
@@ -83,6 +84,10 @@ class Online(Stage):
     """Caps the ratio where the advantage is negative."""
     ratio: Literal["token", "sequence"] = "token"
     """Clip each token's ratio, or each reply's geometric mean of them (GSPO)."""
+    importance_correction: bool | None = None
+    """Weigh each token by the trainer's probability over the sampler's. None: with vLLM only."""
+    importance_cap: AboveOne = 2.0
+    """The most that this weight can be."""
     entropy_coef: NonNegative = 0.0
     """The weight of the entropy bonus."""
     loss_average: Literal["token", "sequence", "constant"] = "token"
@@ -101,6 +106,11 @@ class Online(Stage):
     @property
     def updates_once(self) -> bool:
         return self.update_epochs == self.minibatches == 1
+
+    @property
+    def corrects_for_sampler(self) -> bool:
+        wanted = self.importance_correction
+        return isinstance(self.rollout.engine, VLLM) if wanted is None else wanted
 
     @property
     def kl_placement(self) -> Literal["reward", "loss"]:

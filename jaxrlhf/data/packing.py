@@ -31,6 +31,11 @@ class Query:
         return cls(tokens.ids[: targets[-1]], targets - 1, tokens.ids[targets])
 
     @classmethod
+    def replying(cls, prompt: list[int], reply: list[int]) -> "Query":
+        """Reads just before each of the reply's tokens."""
+        return cls(np.array(prompt + reply[:-1]), np.arange(len(reply)) + len(prompt) - 1, np.array(reply))
+
+    @classmethod
     def reading(cls, ids: Sequence[int] | np.ndarray, index: int) -> "Query":
         """Reads at one token, as a classifier does."""
         return cls(np.asarray(ids, np.int32), np.array([index]), np.zeros(1, np.int32))

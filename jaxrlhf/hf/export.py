@@ -118,6 +118,10 @@ def write_model(
     """Writes the weights, then the files in `description`. All hosts call it, and the leader writes."""
     if network.head.kind == "mlp":
         raise UserError("Transformers has no classifier with an MLP head. Only head='linear' can be exported.")
+    if as_adapter and network.adapters and folder.architecture != folder.stored:
+        raise UserError(
+            "With resized embeddings or fewer layers, the adapter would not fit its base. Export it merged."
+        )
     hosts.on_leader(lambda: out.mkdir(parents=True, exist_ok=True))
     tensors = HubTensors(folder, network, dtype)
     if as_adapter:
@@ -195,12 +199,12 @@ def write_weights(out: epath.Path, tensors: Iterator[Tensor]) -> None:
             shards.append([])
         shards[-1].append(tensor)
     if len(shards) == 1:
-        _write_safetensors(out / "model.safetensors", shards[0])
+        write_safetensors(out / "model.safetensors", shards[0])
         return
     files: dict[str, str] = {}
     for number, shard in enumerate(shards, 1):
         file = f"model-{number:05}-of-{len(shards):05}.safetensors"
-        _write_safetensors(out / file, shard)
+        write_safetensors(out / file, shard)
         files |= {name: file for name, _, _ in shard}
     index = {"metadata": {"total_size": sum(size for shard in shards for _, size, _ in shard)}, "weight_map": files}
     hosts.on_leader(lambda: write_json(out / "model.safetensors.index.json", index))
@@ -210,16 +214,12 @@ def write_adapter(out: epath.Path, tensors: HubTensors, weights: Weights) -> Non
     folder, network = tensors.folder, tensors.network
     if network.adapters is None:
         raise UserError("This model was trained in full, so it has no adapter to export.")
-    if folder.architecture != folder.stored:
-        raise UserError(
-            "With resized embeddings or fewer layers, the adapter would not fit its base. Export it merged."
-        )
-    _write_safetensors(out / "adapter_model.safetensors", list(tensors.adapter(weights)))
+    write_safetensors(out / "adapter_model.safetensors", list(tensors.adapter(weights)))
     settings = peft_settings(folder, network.adapters, is_classifier=network.head.kind != "language")
     hosts.on_leader(lambda: write_json(out / "adapter_config.json", settings))
 
 
-def _write_safetensors(file: epath.Path, tensors: list[Tensor]) -> None:
+def write_safetensors(file: epath.Path, tensors: list[Tensor]) -> None:
     arrays = {}
     for name, _, fetch in tensors:
         array = fetch()

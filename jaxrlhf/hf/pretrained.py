@@ -109,6 +109,17 @@ class Pretrained:
                     digest.update(stream.read(1 << 15))
         return digest.hexdigest()[:16]
 
+    def language_tensors(self) -> set[str]:
+        """The tensors of the whole language model, by its files' own account, with the output head even if tied."""
+        stored = {name for name in self.tensors if not self._may_skip(name) and ".lora_" not in name}
+        return stored | {f"{self.folder.family.modules['unembedding']}.weight"}
+
+    def files_hold_just_the_model(self) -> bool:
+        """Whether another program could load the base weights as they are stored."""
+        stored = {name for name, tensor in self.tensors.items() if ".lora_" not in name}
+        is_wrapped = any(tensor.name.startswith("pretrained_model.") for tensor in self.tensors.values())
+        return self.folder.architecture == self.folder.stored and stored <= self.language_tensors() and not is_wrapped
+
     def _summary(self) -> str:
         network = self.network
         notes: list[object] = [str(network.compute.dtype), f"{network.compute.kernel} attention", network.quantize]

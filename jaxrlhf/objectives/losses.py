@@ -37,6 +37,12 @@ def clipped_policy_loss(
     )
 
 
+def importance_weights(old_logprobs: jax.Array, sampler_logprobs: jax.Array, cap: float) -> jax.Array:
+    """min(trainer's probability / sampler's, cap): truncated importance sampling (Ionides, 2008)."""
+    chex.assert_equal_shape([old_logprobs, sampler_logprobs])
+    return jnp.exp(jnp.minimum(old_logprobs - sampler_logprobs, jnp.log(cap)))
+
+
 def sequence_log_ratio(log_ratio: jax.Array, sequence_ids: jax.Array, mask: jax.Array) -> jax.Array:
     """GSPO (Zheng et al., 2025) in its token form: the value is the sequence's mean, the gradient each token's own."""
     means = sum_by_sequence(log_ratio, sequence_ids, mask) / jnp.maximum(sum_by_sequence(1.0, sequence_ids, mask), 1)

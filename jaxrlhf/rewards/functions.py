@@ -4,32 +4,18 @@ import asyncio
 import concurrent.futures
 import inspect
 import math
-import threading
 import time
 import traceback
-from collections.abc import Awaitable, Callable, Collection, Sequence
+from collections.abc import Awaitable, Collection, Sequence
 from typing import Any
 
 from jaxrlhf import config
 from jaxrlhf.errors import RunError, UserError
 from jaxrlhf.rewards.samples import Sample
+from jaxrlhf.threads import in_background
 
 Scores = list[float | None]
 _ALWAYS_GIVEN = ("prompts", "completions", "completion_ids")
-
-
-def in_background(work: Callable[[], Any]) -> concurrent.futures.Future:
-    """Runs in a daemon thread, so that work that hangs cannot keep the process from ending."""
-    future: concurrent.futures.Future = concurrent.futures.Future()
-
-    def run() -> None:
-        try:
-            future.set_result(work())
-        except BaseException as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return future
 
 
 class FunctionScorer:

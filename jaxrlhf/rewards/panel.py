@@ -12,12 +12,13 @@ from jaxrlhf import config
 from jaxrlhf.data.packing import consecutive
 from jaxrlhf.errors import UserError
 from jaxrlhf.rewards.classifier import ClassifierScorer
-from jaxrlhf.rewards.functions import FunctionScorer, in_background
+from jaxrlhf.rewards.functions import FunctionScorer
 from jaxrlhf.rewards.remote import RemoteScorer
 from jaxrlhf.rewards.samples import Sample
 from jaxrlhf.rewards.similarity import SimilarityScorer
 from jaxrlhf.runtime import hosts
 from jaxrlhf.runtime.context import Context
+from jaxrlhf.threads import in_background
 
 _OTHER_METRICS = ("mean", "std", "unscored", "truncated")  # These stand under `reward/` too.
 
@@ -36,7 +37,8 @@ class Scores:
         return cls(np.concatenate([part.total for part in parts]), by_name, sum(part.truncated for part in parts))
 
     def select(self, indices: np.ndarray) -> "Scores":
-        return Scores(self.total[indices], {name: values[indices] for name, values in self.by_name.items()})
+        by_name = {name: values[indices] for name, values in self.by_name.items()}
+        return Scores(self.total[indices], by_name, self.truncated)
 
 
 class Panel:

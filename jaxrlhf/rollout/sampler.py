@@ -1,8 +1,9 @@
 """The JAX sampler's host side: it keeps the slots filled from a queue of prompts, and collects finished replies."""
 
+import contextlib
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -12,9 +13,10 @@ from jaxrlhf import config
 from jaxrlhf.data.lengths import Lengths
 from jaxrlhf.data.packing import Batch, Query, consecutive, pack
 from jaxrlhf.errors import UserError
+from jaxrlhf.hf.pretrained import Pretrained
 from jaxrlhf.models.network import Network, Weights
 from jaxrlhf.rollout.decoding import Arrivals, Decoding
-from jaxrlhf.rollout.replies import Reply
+from jaxrlhf.rollout.replies import Order, Reply, Waves
 from jaxrlhf.runtime import mesh as meshes
 from jaxrlhf.runtime.context import Context
 from jaxrlhf.runtime.programs import Program, shardings_of, zeros_program
@@ -120,11 +122,33 @@ class Sampler:
         return list(zip(batches, arrivals, strict=True))
 
 
+class JaxEngine:
+    """The sampler as an `Engine`. It has the training devices to itself, so all replies come at once."""
+
+    def __init__(self, actor: Pretrained, sampler: Sampler) -> None:
+        self._actor, self.sampler, self.programs = actor, sampler, sampler.programs
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        return {"sampler/slot_use": self.sampler.slot_use}
+
+    def running(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+    def start(self, order: Order, version: int) -> Callable[[int], Waves]:
+        def waves(version: int) -> Waves:
+            replies = self.sampler.generate(self._actor.weights, order.prompts, order.seeds, greedy=order.greedy)
+            yield {index: dataclasses.replace(reply, version=version) for index, reply in enumerate(replies)}
+
+        return waves
+
+
 def _size_decoding(
     network: Network, rollout: config.Rollout, stop_ids: Sequence[int], context: Context, samples: int, longest: int
 ) -> Decoding:
     """Picks the tensor size and the number of slots, where the config leaves them open."""
     engine, devices = rollout.engine, list(context.mesh.devices.flat)
+    assert isinstance(engine, config.JaxSampler)
     step = context.mesh.shape["tensor"]
     sizes = [size for size in range(step, len(devices) + 1, step) if len(devices) % size == 0]
     if engine.tensor and engine.tensor not in sizes:

@@ -32,10 +32,13 @@ class Meter:
 
     @contextlib.contextmanager
     def phase(self, name: str) -> Iterator[None]:
-        start = time.perf_counter()
-        with jax.profiler.TraceAnnotation(name):
-            yield
-        self.seconds[name] += time.perf_counter() - start
+        """A phase within another counts only for itself."""
+        start, counted = time.perf_counter(), sum(self.seconds.values())
+        try:
+            with jax.profiler.TraceAnnotation(name):
+                yield
+        finally:
+            self.seconds[name] += time.perf_counter() - start - (sum(self.seconds.values()) - counted)
 
 
 @dataclasses.dataclass

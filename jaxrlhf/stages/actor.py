@@ -17,7 +17,7 @@ from jaxrlhf.models.network import Weights
 from jaxrlhf.models.passes import ForwardPass, GradientPass, PerTarget
 from jaxrlhf.models.transformer import Transformer
 from jaxrlhf.objectives.kl import kl_estimate
-from jaxrlhf.objectives.losses import clipped_policy_loss, sequence_log_ratio
+from jaxrlhf.objectives.losses import clipped_policy_loss, importance_weights, sequence_log_ratio
 from jaxrlhf.runtime.context import Context
 from jaxrlhf.stages.language import language_loss, pack_demonstrations, read_logprobs
 from jaxrlhf.stages.learner import Learner
@@ -43,6 +43,7 @@ class Actor:
         inputs: tuple[str, ...] = ("weight", "advantages")
         inputs += () if settings.updates_once else ("old_logprobs",)
         inputs += ("reference_logprobs", "kl_coef") if settings.kl.coef and settings.kl_placement == "loss" else ()
+        inputs += ("sampler_logprobs",) if settings.corrects_for_sampler else ()
         self._inputs = inputs
         self._train = GradientPass("actor gradient", model.network, shape, self._loss, context.meter, inputs)
         self._pretraining = _Pretraining(settings, model, texts, context) if settings.pretrain else None
@@ -90,6 +91,8 @@ class Actor:
         loss, clipped = clipped_policy_loss(
             log_ratio, advantages, settings.clip_low, settings.clip_high, settings.dual_clip
         )
+        if "sampler_logprobs" in given:
+            loss *= importance_weights(old_logprobs, given["sampler_logprobs"], settings.importance_cap)
         loss -= settings.entropy_coef * entropy
         if "kl_coef" in given:
             loss += given["kl_coef"] * kl_estimate(logprobs, given["reference_logprobs"], settings.kl_estimator)

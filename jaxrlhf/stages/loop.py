@@ -11,6 +11,7 @@ from typing import Any
 from jaxrlhf import config
 from jaxrlhf.errors import Interrupted, RunError, UserError
 from jaxrlhf.log import log_to_console, logger
+from jaxrlhf.rollout.vllm.gpus import leave_room_for_vllm
 from jaxrlhf.runtime import hosts
 from jaxrlhf.runtime.checkpoints import Checkpoints
 from jaxrlhf.runtime.context import Context
@@ -45,6 +46,7 @@ def make_stage(settings: config.Stage, context: Context) -> Stage:
 def run_stage(settings: config.Stage, *, allow_changes: bool = False, profile: bool = False) -> Path:
     log_to_console()
     use_compilation_cache()
+    leave_room_for_vllm(settings)
     context = Context.on_devices(settings.mesh, settings.microbatch_tokens)
     folder = RunFolder(settings.run_dir)
     if not hosts.is_leader():
@@ -61,8 +63,9 @@ def run_stage(settings: config.Stage, *, allow_changes: bool = False, profile: b
         if done == stage.steps == exported_step(folder):
             logger.info(f"This run has finished its {done} steps. Raise `steps` to go on.")
         else:
-            _load(stage, settings.seed, checkpoints, done)
-            _Loop(settings, stage, context, folder, checkpoints).train(done, profile)
+            with stage.running():
+                _load(stage, settings.seed, checkpoints, done)
+                _Loop(settings, stage, context, folder, checkpoints).train(done, profile)
             export_final(folder, stage.learners["actor"].model, stage.steps)
     return folder.export if folder.is_remote else Path(folder.export)
 
@@ -197,7 +200,7 @@ class _Loop:
         if not self._stage.data.held_out:
             return {}
         start = time.perf_counter()
-        outcome = self._stage.evaluate()
+        outcome = self._stage.evaluate(step)
         tracker.add_samples("evaluations", step, outcome.samples)
         tracker.show_evaluation(step, outcome.metrics)
         metrics = {prefix + name: value for name, value in outcome.metrics.items()}

@@ -67,7 +67,7 @@ class OfflineStage(Stage):
         metrics |= {name: mean(values) for name, values in self._per_example(found).items()}
         return Outcome(metrics | {"epoch": step / self._epochs.steps_per_epoch})
 
-    def evaluate(self) -> Outcome:
+    def evaluate(self, step: int) -> Outcome:
         examples = itertools.chain.from_iterable(self.data.held_out)
         loss, total, parts = 0.0, 0, []
         while batch := list(itertools.islice(examples, _EVALUATION_EXAMPLES)):

@@ -1,8 +1,10 @@
 """The step of PPO and of the GRPO family. They differ only in where advantages come from."""
 
+import contextlib
 import functools
 import itertools
 import math
+from typing import Any
 
 import jax
 import numpy as np
@@ -22,8 +24,9 @@ from jaxrlhf.rewards.panel import Scores
 from jaxrlhf.runtime.context import Context
 from jaxrlhf.stages.actor import Actor, Minibatch
 from jaxrlhf.stages.critic import Critic
-from jaxrlhf.stages.experience import Experience, Rollouts
+from jaxrlhf.stages.experience import Experience
 from jaxrlhf.stages.language import read_logprobs
+from jaxrlhf.stages.rollouts import Rollouts
 from jaxrlhf.stages.stage import Metrics, Outcome, Stage, mean, mean_with_error, open_reference
 
 _EVALUATION_PROMPTS = 1024  # At a time, which bounds host memory.
@@ -50,7 +53,7 @@ class OnlineStage(Stage):
         self.stop_ids = self.experience.stop_ids
         self.learners = {"actor": self.actor.learner}
         self.frozen_models = list(self.experience.panel.models)
-        self.programs = [*self.experience.sampler.programs, *self.experience.panel.programs, *self.actor.programs]
+        self.programs = [*self.experience.engine.programs, *self.experience.panel.programs, *self.actor.programs]
         self.critic = self.reference = None
         if isinstance(settings, config.PPO):
             self.critic = Critic(settings, model, self._shape, needed, context)
@@ -64,6 +67,9 @@ class OnlineStage(Stage):
             self.programs.append(self._read_reference.program)
         self.counters = {"prompts": 0, "pretrain_rows": 0, "kl_factor": 1.0, "reward_moments": list(Moments())}
 
+    def running(self) -> contextlib.AbstractContextManager[None]:
+        return self.experience.engine.running()
+
     def step(self, step: int) -> Outcome:
         settings, phase = self._settings, self._meter.phase
         kl_coef = settings.kl.coef * self.counters["kl_factor"]
@@ -73,9 +79,9 @@ class OnlineStage(Stage):
         packed = rollouts.pack(self._shape)
         with phase("logprobs"):
             reference = self._reference_logprobs(packed)
-            # A single update finds the old log-probabilities itself. Until then, the sampler's can stand in.
+            # A single update finds the old log-probabilities itself. Only KL in the reward needs them sooner.
             single_update = settings.updates_once and self.actor.trains_at(step)
-            sampler_will_do = single_update and not (kl_in_reward and settings.rollout.truncates)
+            sampler_will_do = single_update and (settings.rollout.matches_trainer or not kl_in_reward)
             old = rollouts.sampler_logprobs if sampler_will_do else self.actor.logprobs(packed)
         with phase("reward"):
             scores = rollouts.scores().total
@@ -96,32 +102,36 @@ class OnlineStage(Stage):
             else:
                 advantages = self._advantages_without_critic(rewards, mask)
             if self.actor.trains_at(step):
-                inputs = {"advantages": advantages, "old_logprobs": old, "reference_logprobs": reference}
+                inputs: dict[str, Any] = {
+                    "advantages": advantages,
+                    "old_logprobs": old,
+                    "reference_logprobs": reference,
+                }
+                inputs |= {"sampler_logprobs": rollouts.sampler_logprobs, "kl_coef": kl_coef}
                 with phase("actor"):
-                    learned, seen = self.actor.learn(step, minibatches, self.counters, kl_coef=kl_coef, **inputs)
+                    learned, seen = self.actor.learn(step, minibatches, self.counters, **inputs)
                 metrics |= learned
                 old = seen if single_update else old
 
-        gaps = np.abs(old - rollouts.sampler_logprobs)[rollouts.mask]
-        metrics |= {"sampler/logprob_gap": float(gaps.mean()), "sampler/logprob_gap_max": float(gaps.max())}
+        metrics |= self._compare_with_sampler(step, rollouts, old)
         if reference is not None:
             metrics |= {"kl/mean": float((old - reference).sum(1).mean()), "kl/coef": kl_coef}
         if not any(learner.skipped_updates for learner in self.learners.values()):
             self._adapt(metrics, moments, len(scores))
-        return Outcome(self._describe(rounds) | metrics, self.experience.describe(rollouts))
+        return Outcome(self._describe(rounds) | metrics, rollouts.lines())
 
-    def evaluate(self) -> Outcome:
+    def evaluate(self, step: int) -> Outcome:
         prompts = itertools.chain.from_iterable(self.data.held_out)
         lines, scores, kl = [], [], []
         for part in itertools.count():
             if not (batch := list(itertools.islice(prompts, _EVALUATION_PROMPTS))):
                 break
-            rollouts = self.experience.held_out(batch, part)
+            rollouts = self.experience.held_out(batch, part, step)
             if self.reference:
                 packed = rollouts.pack(self._shape)
                 kl.append((self.actor.logprobs(packed) - self._reference_logprobs(packed)).sum(1))
             scores.append(rollouts.scores())
-            lines += self.experience.describe(rollouts)
+            lines += rollouts.lines()
         joined = Scores.joined(scores)
         measured = {"reward": joined.total, **{f"reward/{name}": values for name, values in joined.by_name.items()}}
         measured["length"] = np.array([len(line["completion_ids"]) for line in lines], float)
@@ -170,6 +180,20 @@ class OnlineStage(Stage):
             share = samples / kl.horizon
             counters["kl_factor"] = adapted_coefficient(counters["kl_factor"], metrics["kl/mean"], kl.target, share)
 
+    def _compare_with_sampler(self, step: int, rollouts: Rollouts, old: np.ndarray) -> Metrics:
+        log_ratios = (old - rollouts.sampler_logprobs)[rollouts.mask]
+        gaps = np.abs(log_ratios)
+        metrics = {
+            "sampler/logprob_gap": float(gaps.mean()),
+            "sampler/logprob_gap_p99": float(np.quantile(gaps, 0.99)),
+            "sampler/logprob_gap_max": float(gaps.max()),
+        }
+        if self._settings.corrects_for_sampler:
+            metrics["sampler/capped"] = mean(log_ratios > math.log(self._settings.importance_cap))
+        if self._settings.rollout.max_staleness:
+            metrics["sampler/staleness"] = mean([step - 1 - reply.version for reply in rollouts.replies])
+        return metrics | self.experience.engine.metrics
+
     def _describe(self, rounds: list[Rollouts]) -> Metrics:
         """Over all that was drawn, so that resampling does not bias the figures."""
         scores = Scores.joined([drawn.scores() for drawn in rounds])
@@ -181,7 +205,6 @@ class OnlineStage(Stage):
             "reward/truncated": scores.truncated,
             "completion/length": mean([drawn.lengths for drawn in rounds]),
             "completion/finished": mean([drawn.finished for drawn in rounds]),
-            "sampler/slot_use": self.experience.sampler.slot_use,
         }
         if isinstance(self._settings, config.GRPO) and rounds[0].group_size > 1:
             metrics["groups/no_signal"] = 1 - mean([drawn.has_signal() for drawn in rounds])

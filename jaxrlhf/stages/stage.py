@@ -1,6 +1,7 @@
 """What the training loop asks of a stage."""
 
 import abc
+import contextlib
 import dataclasses
 from collections.abc import Sequence
 from typing import Any
@@ -42,13 +43,17 @@ class Stage(abc.ABC):
     def models(self) -> list[Pretrained]:
         return [learner.model for learner in self.learners.values()] + self.frozen_models
 
+    def running(self) -> contextlib.AbstractContextManager[None]:
+        """Holds what the steps need outside this process."""
+        return contextlib.nullcontext()
+
     @abc.abstractmethod
     def step(self, step: int) -> Outcome:
         """Trains on the batch of a step, counted from 1."""
 
     @abc.abstractmethod
-    def evaluate(self) -> Outcome:
-        """Measures the model on the held-out data. The metrics' names lack their `eval/`."""
+    def evaluate(self, step: int) -> Outcome:
+        """Measures the model after so many steps on the held-out data. The metrics' names lack their `eval/`."""
 
 
 def open_reference(given: config.Model | None, policy: Pretrained, context: Context, longest: int) -> Pretrained:

@@ -16,7 +16,7 @@ from jaxrlhf.rollout.replies import sample_seeds
 from jaxrlhf.rollout.sampler import Sampler
 from jaxrlhf.runtime.context import Context
 from tests.harness import forward, load, our_logits, torch_logits, write_export
-from tests.tiny import DECODERS, ENCODERS, VOCAB, edited_copy, load_torch
+from tests.tiny import DECODERS, ENCODERS, VOCAB, as_internlm2, load_torch
 
 pytestmark = pytest.mark.usefixtures("few_devices")
 SEQUENCES = [np.random.default_rng(length).integers(4, VOCAB, length).tolist() for length in (23, 1, 9)]
@@ -83,28 +83,8 @@ def test_real_sentiment_classifier():
 def test_internlm2_is_llama_with_grouped_projections_and_its_model_code_is_never_run(zoo, tmp_path):
     llama, folder = load_torch(zoo()), tmp_path / "m"
     code = {"AutoConfig": "trap.Config", "AutoModelForCausalLM": "trap.Model"}
-    unused = ["attention_bias", "mlp_bias", "head_dim", "rope_parameters"]
-    rope = {"rope_theta": 10_000, "rope_scaling": {"type": "dynamic", "factor": 2.0}}
-    edited_copy(zoo(), folder, without=unused, model_type="internlm2", bias=False, auto_map=code, **rope)
+    arrays = as_internlm2(zoo(), folder, auto_map=code)
     (folder / "trap.py").write_text("raise SystemExit('Model code was run.')\n")
-    arrays = {name: tensor.numpy() for name, tensor in llama.state_dict().items()}
-    for layer in range(2):
-        q, k, v = (arrays.pop(f"model.layers.{layer}.self_attn.{part}_proj.weight") for part in "qkv")
-        groups = [(q[16 * g : 16 * g + 16], k[8 * g : 8 * g + 8], v[8 * g : 8 * g + 8]) for g in range(2)]
-        arrays[f"model.layers.{layer}.attention.wqkv.weight"] = np.concatenate([part for g in groups for part in g])
-    renamed = {
-        "embed_tokens": "tok_embeddings",
-        "lm_head": "output",
-        "self_attn.o_proj": "attention.wo",
-        "input_layernorm": "attention_norm",
-        "post_attention_layernorm": "ffn_norm",
-        "mlp.gate_proj": "feed_forward.w1",
-        "mlp.down_proj": "feed_forward.w2",
-        "mlp.up_proj": "feed_forward.w3",
-    }
-    for old, new in renamed.items():
-        arrays = {name.replace(old, new): array for name, array in arrays.items()}
-    safetensors.numpy.save_file(arrays, folder / "model.safetensors")
     for trust in (False, True):
         model, context = load(str(folder), trust_remote_code=trust)
     np.testing.assert_allclose(our_logits(model, SEQUENCES[:1])[0], torch_logits(llama, SEQUENCES[0]), atol=1e-4)

@@ -1,7 +1,5 @@
 """Two real processes of two devices each, on loopback."""
 
-import contextlib
-import socket
 import time
 from dataclasses import replace
 
@@ -11,31 +9,20 @@ import pytest
 import jaxrlhf
 from jaxrlhf import config
 from tests.functions import troubled
-from tests.harness import command, offline_config, online_config, pair_rows, torch_logits, untimed, write_config
+from tests.harness import (
+    command,
+    free_address,
+    offline_config,
+    on_two_hosts,
+    online_config,
+    pair_rows,
+    torch_logits,
+    untimed,
+    write_config,
+)
 from tests.tiny import load_torch, read_jsonl, write_jsonl
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("few_devices")]
-MESH = config.Mesh(fsdp=2, tensor=2)
-
-
-def free_address():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return f"127.0.0.1:{probe.getsockname()[1]}"
-
-
-def on_two_hosts(folder, settings, *, second_settings=None, trouble=""):
-    """Each host's exit status and messages. The second host may get other settings, or trouble."""
-    address, hosts = free_address(), []
-    with contextlib.ExitStack() as stack:
-        for index, own in enumerate((settings, second_settings or settings)):
-            file = write_config(folder / f"host{index}.py", replace(own, mesh=MESH))
-            cluster = ("--coordinator", address, "--num-processes", 2, "--process-id", index)
-            env = {"CALLS": str(folder / f"calls{index}"), "TROUBLE": trouble * index}
-            hosts.append(command("train", "--config", file, *cluster, devices=2, wait=False, env=env))
-            stack.callback(hosts[-1].kill)
-        messages = [host.communicate(timeout=400)[1] for host in hosts]
-    return [host.returncode for host in hosts], messages
 
 
 def assert_alike(one, other):

@@ -74,7 +74,7 @@ def test_a_plan_has_the_programs_and_the_resident_bytes_of_the_real_run(zoo, tmp
     monkeypatch.setattr(
         Program, "__call__", lambda self, *arguments: call(called.setdefault(self.name, self), *arguments)
     )
-    stage.step(1), stage.evaluate()
+    stage.step(1), stage.evaluate(1)
     assert {program.name: program.lower().as_text() for program in planned.programs} == {
         name: program.lower().as_text() for name, program in called.items()
     }

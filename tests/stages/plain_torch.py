@@ -134,11 +134,17 @@ class PlainOnline:
             if s.max_update_kl and (moved.exp() - 1 - moved).mean() > s.max_update_kl:
                 break
             self.entropy.append(torch.cat([entropy for _, entropy in found.values()]).mean().item())
-            loss = self.average([self.policy_loss(*found[i], old[i], reference[i], self.advantages[i]) for i in chosen])
+            weighted = {i: self.advantages[i] * self.importance(old[i], lines[i]) for i in chosen}
+            loss = self.average([self.policy_loss(*found[i], old[i], reference[i], weighted[i]) for i in chosen])
             self.actor.update(loss, s.pretrain.weight * self.language_loss(texts[number]) if s.pretrain else 0)
         self.kl = statistics.mean((a - b).sum().item() for a, b in zip(old, reference, strict=True))
         if s.kl.target:
             self.kl_coef *= 1 + max(-0.2, min(0.2, self.kl / s.kl.target - 1)) * len(samples) / s.kl.horizon
+
+    def importance(self, old, line):
+        s = self.s
+        is_on = s.importance_correction or (s.importance_correction is None and hasattr(s.rollout.engine, "urls"))
+        return (old.exp() / torch.tensor(line["logprobs"]).exp()).clamp(max=s.importance_cap) if is_on else 1
 
     def language_loss(self, texts):
         return -torch.cat([policy_of(self.actor.model, ids[:1], ids[1:])[0] for ids in texts]).mean()

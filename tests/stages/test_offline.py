@@ -36,7 +36,7 @@ def check_two_steps(settings, theirs, loss_of):
     stage, gradients = start(settings)
     plain = Trained(theirs, OPTIMIZER)
     for step in (1, 2):
-        assert stage.evaluate().metrics["loss"] == pytest.approx(loss_of(theirs).item(), rel=1e-4)
+        assert stage.evaluate(0).metrics["loss"] == pytest.approx(loss_of(theirs).item(), rel=1e-4)
         plain.update(loss_of(theirs))
         assert stage.step(step).metrics["loss"] == pytest.approx(plain.losses[-1], rel=1e-4)
         assert distance(gradients["actor"][-1], plain.gradients[-1]) < 1e-4

@@ -28,7 +28,7 @@ def describe(settings):
 def with_replies(stage, replies):
     """Makes the sampler give these ids."""
     made = [Reply(ids, [0.0] * len(ids), ids[-1] in stage.stop_ids) for ids in replies]
-    stage.experience.sampler.generate = lambda *_, **__: made
+    stage.experience.engine.sampler.generate = lambda *_, **__: made
 
 
 def test_the_sampled_ids_are_trained_on_with_their_terminator_even_where_it_is_the_pad_id(zoo, tmp_path):
@@ -291,8 +291,8 @@ def test_evaluation_repeats_its_samples_or_takes_the_likeliest_tokens(zoo, tmp_p
         stage, _ = start(
             online_config(config.GRPO, zoo, tmp_path, eval_data=held_out, eval_greedy=greedy, kl=config.KL(0))
         )
-        lines = stage.evaluate().samples
-        assert [line["prompt"] for line in lines] == ["cat", "dog"] and lines == stage.evaluate().samples
+        lines = stage.evaluate(0).samples
+        assert [line["prompt"] for line in lines] == ["cat", "dog"] and lines == stage.evaluate(0).samples
         likeliest = [torch_logits(load_torch(zoo()), line["prompt_ids"])[-1].argmax() for line in lines]
         assert ([line["completion_ids"][0] for line in lines] == likeliest) == greedy
 

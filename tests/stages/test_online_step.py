@@ -7,55 +7,11 @@ import pytest
 
 from jaxrlhf import config
 from tests.harness import OPTIMIZER, distance, odd_share, online_config, phrases, start
-from tests.stages.plain_torch import PlainOnline
+from tests.stages.following import run_ours, run_plain, worst_distance
 from tests.tiny import write_jsonl
 
 pytestmark = pytest.mark.usefixtures("few_devices")
 TOLERANCE = 1e-4  # Of the largest entry of a gradient.
-
-
-def run_ours(settings):
-    """The stage, its gradients, and for each step its outcome and what the plain version needs to follow it."""
-    stage, gradients = start(settings)
-    minibatches, texts, advantages = [], [], []
-
-    def spy(owner, name, note):
-        original = getattr(owner, name)
-        setattr(owner, name, lambda *args, **kwargs: (result := original(*args, **kwargs), note(result, kwargs))[0])
-
-    spy(stage, "_minibatches", lambda found, _: minibatches.extend(np.flatnonzero(m.weight.any(1)) for m in found))
-    spy(stage.actor, "learn", lambda _, inputs: advantages.append(inputs["advantages"]))
-    if settings.pretrain:
-        spy(stage.actor._pretraining._stream, "take", lambda rows, _: texts.append([row.ids.tolist() for row in rows]))
-    steps = []
-    for step in range(1, settings.steps + 1):
-        outcome = stage.step(step)
-        scored = [index for index, line in enumerate(outcome.samples) if not np.isnan(line["reward"])]
-        assert sorted(np.concatenate(minibatches)) == sorted(scored * settings.update_epochs)
-        assert len(minibatches) == settings.update_epochs * settings.minibatches
-        steps.append((outcome, list(minibatches), list(texts)))
-        minibatches.clear(), texts.clear()
-    return gradients, steps, advantages
-
-
-def run_plain(settings, steps):
-    plain = PlainOnline(settings)
-    for step, (outcome, minibatches, texts) in enumerate(steps, 1):
-        plain.step(step, outcome.samples, minibatches, texts)
-    return plain
-
-
-def worst_distance(gradients, plain):
-    pairs = [(gradients[role], getattr(plain, role).gradients) for role in gradients]
-    if any(len(ours) != len(theirs) for ours, theirs in pairs):
-        return np.inf
-    updates = [update for pair in pairs for update in zip(*pair, strict=True)]
-    # Where every token is clipped, the gradient is 0 and has no scale to measure by.
-    return max(distance(ours, theirs) if has_any(theirs) else float(has_any(ours)) for ours, theirs in updates)
-
-
-def has_any(gradient):
-    return any(array.any() for array in gradient.values())
 
 
 @pytest.mark.parametrize("name", ["llama", "gpt2"])
@@ -200,9 +156,9 @@ def test_rematerialisation_keeps_the_gradient_and_bfloat16_stays_near_it(zoo, tm
         actor = config.Model(zoo(), optimizer=OPTIMIZER, **options)
         stage, found = start(online_config(config.GRPO, zoo, tmp_path, actor=actor))
         if replies:
-            stage.experience.sampler.generate = lambda *_, **__: replies[0]
-        generate = stage.experience.sampler.generate
-        stage.experience.sampler.generate = lambda *a, **k: replies.append(generate(*a, **k)) or replies[-1]
+            stage.experience.engine.sampler.generate = lambda *_, **__: replies[0]
+        generate = stage.experience.engine.sampler.generate
+        stage.experience.engine.sampler.generate = lambda *a, **k: replies.append(generate(*a, **k)) or replies[-1]
         assert stage.step(1).metrics["kl/mean"] == pytest.approx(0, abs=1e-5)
         assert {str(array.dtype) for array in stage.learners["actor"].state["weights"].values()} == {"float32"}
         return found["actor"][0]

@@ -1,0 +1,64 @@
+"""What generates the replies of PPO and GRPO."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Literal
+
+from jaxrlhf.config.checks import Checked, Count, Natural, Positive, PositiveShare
+from jaxrlhf.errors import UserError
+
+
+@dataclass(frozen=True)
+class JaxSampler(Checked):
+    """Generate on the training devices."""
+
+    tensor: Count | None = None
+    """Devices that share one copy of the weights. None: as few as memory allows."""
+    _: KW_ONLY
+    slots: Count | None = None
+    """Replies decoded at once. None: as many as memory allows."""
+
+
+@dataclass(frozen=True)
+class VLLM(Checked):
+    """Generate on vLLM: on servers that the run starts and stops itself, or on running ones at `urls`."""
+
+    python: str | None = None
+    """The interpreter of the environment that has vLLM. None: this one."""
+    _: KW_ONLY
+    urls: Sequence[str] = ()
+    """Running servers to use, such as "http://127.0.0.1:8000". The run replaces their weights."""
+    gpus: Sequence[Natural] | None = None
+    """GPUs that vLLM has to itself, unless they are all there are. None: it shares the first ones with JAX."""
+    tensor_parallel: Count = 1
+    """GPUs in each server."""
+    data_parallel: Count = 1
+    """The number of servers."""
+    memory_share: PositiveShare | None = None
+    """vLLM's share of each of its GPUs. None: 0.9 of its own, and 0.3 of one that JAX uses too."""
+    arguments: Sequence[str] = ()
+    """More command-line arguments for the servers."""
+    max_staleness: Literal[0, 1] = 0
+    """At 1, the next step's replies are generated while this step trains, so by weights that are one step old."""
+    sync_dir: str | None = None
+    """A folder for weights in transit, which the servers see under the same path. None: shared memory."""
+    max_probe_gap: Positive | None = None
+    """Stop if log-probabilities differ from the trainer's by this on average. None: 0.002 in float32, else 0.15."""
+    timeout: Positive = 900.0
+    """Seconds that a server may take to start, or to answer one request."""
+    retries: Natural = 2
+    """How often in a row a failed server is tried again."""
+
+    def _check(self) -> None:
+        for url in self.urls:
+            if not re.fullmatch(r"https?://[^\s/@?#]+(/[^\s?#]*)?", url):
+                raise UserError("VLLM.urls must look like http://HOST:PORT. A key goes in the variable VLLM_API_KEY.")
+        if len(set(self.urls)) < len(self.urls):
+            raise UserError("VLLM.urls names a server twice.")
+        for name in ("python", "gpus", "tensor_parallel", "data_parallel", "memory_share", "arguments"):
+            if self.urls and getattr(self, name) != getattr(VLLM, name):
+                raise UserError(f"VLLM.{name} is for servers that the run starts itself, so it cannot go with `urls`.")
+        needed = self.tensor_parallel * self.data_parallel
+        if self.gpus is not None and not len(set(self.gpus)) == len(self.gpus) == needed:
+            raise UserError(f"VLLM.gpus must name tensor_parallel x data_parallel = {needed} different GPU(s).")

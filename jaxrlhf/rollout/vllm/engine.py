@@ -1,0 +1,197 @@
+"""Generation on vLLM: keeps the servers on the actor's weights, proves that they are, and outlasts their failures."""
+
+import contextlib
+import dataclasses
+import functools
+import math
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxrlhf import config
+from jaxrlhf.data.packing import consecutive
+from jaxrlhf.errors import RunError
+from jaxrlhf.hf.pretrained import Pretrained
+from jaxrlhf.log import logger
+from jaxrlhf.models.network import Weights
+from jaxrlhf.rollout.replies import Order, Reply, Waves
+from jaxrlhf.rollout.vllm.fleet import Fleet
+from jaxrlhf.rollout.vllm.generation import Generation, Request
+from jaxrlhf.rollout.vllm.probes import Probes
+from jaxrlhf.rollout.vllm.requirements import Requirements
+from jaxrlhf.rollout.vllm.server import Sampling, Server, ServerDown
+from jaxrlhf.rollout.vllm.transfer import Transfer
+from jaxrlhf.runtime import hosts
+from jaxrlhf.runtime.context import Context
+from jaxrlhf.threads import in_background
+
+_FLOAT32_GAP, _ROUNDED_GAP = 0.002, 0.15
+_WAVES = 4  # Each wave is scored by itself, and may leave a microbatch part empty.
+
+
+class VLLMEngine:
+    """A version is the number of steps that the actor's weights have been through."""
+
+    def __init__(
+        self,
+        actor: Pretrained,
+        rollout: config.Rollout,
+        stop_ids: Sequence[int],
+        context: Context,
+        *,
+        longest_prompt: int,
+        probe_prompts: Sequence[list[int]],
+    ) -> None:
+        assert isinstance(rollout.engine, config.VLLM)
+        self._actor, self._options, self._meter = actor, rollout.engine, context.meter
+        self._sampling = Sampling(rollout.max_new_tokens, rollout.temperature, stop_ids, rollout.top_k, rollout.top_p)
+        self.transfer = Transfer(actor, lambda work: self.fleet.on_each(work))
+        network = actor.network
+        rank = network.adapters.rank if network.adapters and self.transfer.sends_adapter else None
+        tokens = longest_prompt + rollout.max_new_tokens
+        self.fleet = Fleet(self._options, actor, Requirements(actor.folder, str(network.compute.dtype), tokens, rank))
+        self.probes = Probes(network, probe_prompts, rollout.max_new_tokens, context)
+        self.programs = self.probes.programs
+        self._run = uuid.uuid4().hex[:8]  # Tells our stamps from those of another run.
+        self._version = 0  # The actor's, when it was last heard of.
+        self._served: int | None = None  # None: the servers may hold anything.
+        self._proven = False
+        self._generations: list[Generation] = []
+        self._most_gap, self._probe_gap, self._retries = math.nan, math.nan, 0
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        with self.fleet.running() as self.transfer.folder:
+            hosts.on_leader(self.transfer.require_room)
+            try:
+                yield
+            finally:
+                for generation in self._generations:
+                    generation.cancel()
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        return {"sampler/probe_gap": self._probe_gap, "sampler/retries": self._retries}
+
+    def start(self, order: Order, version: int) -> Callable[[int], Waves]:
+        """Sets the servers generating with the actor as it is now."""
+        self._version = version
+        self._persistently(self._sync)
+        sampling = dataclasses.replace(self._sampling, temperature=0) if order.greedy else self._sampling
+        requests = [Request(prompt, int(seed)) for prompt, seed in zip(order.prompts, order.seeds, strict=True)]
+        groups = {group.start: requests[group.start : group.stop] for group in consecutive(len(requests), order.each)}
+        wave = math.ceil(len(groups) / _WAVES)
+        generation, made_by = self._generate(groups, sampling), version
+
+        def take() -> dict[int, Reply]:
+            nonlocal generation, made_by
+            if generation is None:  # After a failure. The weights that began the batch may be gone by now.
+                self._sync()
+                generation, made_by = self._generate(groups, sampling), self._version
+            taking, generation = generation, None
+            taken = self.fleet.on_leader(lambda: _take(taking, min(wave, len(groups))))
+            generation = taking
+            for first, _ in taken:
+                del groups[first]
+            return {
+                first + member: Reply(*reply, version=made_by)
+                for first, replies in taken
+                for member, reply in enumerate(replies)
+            }
+
+        def waves(version: int) -> Waves:
+            self._version = version
+            while groups:
+                yield self._persistently(take)
+
+        return waves
+
+    def _generate(self, groups: dict[int, list[Request]], sampling: Sampling) -> Generation:
+        self._generations.append(Generation(self.fleet.servers if hosts.is_leader() else [], dict(groups), sampling))
+        return self._generations[-1]
+
+    def _persistently(self, work: Callable[[], Any]) -> Any:
+        """Brings failed servers back and tries again, a bounded number of times."""
+        for attempt in range(self._options.retries + 1):
+            try:
+                if attempt:
+                    self.fleet.revive()
+                return work()
+            except ServerDown as error:
+                self._served, failure = None, error
+                if attempt < self._options.retries:
+                    self._retries += 1
+                    logger.warning(f"{error} Trying again ({attempt + 1} of {self._options.retries}).")
+        raise RunError(f"{failure} The last checkpoint is intact. {self.fleet.last_words()}")
+
+    def _sync(self) -> None:
+        if self._served == self._version:
+            return
+        with self._meter.phase("generate"):  # No reply may span two versions.
+            while self._generations:
+                self._generations[-1].wait()
+                self._generations.pop()
+        with self._meter.phase("sync"):
+            with_base, self._served = self._served is None, None
+            if not self._proven:
+                self._prove_transfer()
+                self._proven, with_base = True, False
+            self._send(self._actor.weights, f"step {self._version}", with_base)
+            self._require_agreement()
+            self._served = self._version
+
+    def _send(self, weights: Weights, name: str, with_base: bool) -> None:
+        self.transfer.send(weights, f"{self._run}: {name}", with_base=with_base)
+
+    def _prove_transfer(self) -> None:
+        """One update may be smaller than the noise of bfloat16, so first sends a change that cannot be missed."""
+        dtypes = {str(self._actor.network.compute.dtype), *self.fleet.wait_until_up()}
+        self._most_gap = self._options.max_probe_gap or (_FLOAT32_GAP if dtypes == {"float32"} else _ROUNDED_GAP)
+        self.fleet.on_each(lambda server: server.call("POST", "/resume"))  # A run may have died in a sync.
+        weights = self._actor.weights
+        changed = self.probes.visibly_changed(weights, self._probe()[0], max(3 * self._most_gap, 0.1))
+        self._send(changed, "a test", with_base=True)
+        for server, replies in zip(self.fleet.servers, self._probe(), strict=True):
+            to_changed, to_actor = self.probes.gap(changed, replies), self.probes.gap(weights, replies)
+            if not to_changed < min(2 * self._most_gap, to_actor / 2):
+                self._send(weights, "the start", with_base=False)
+                raise RunError(
+                    f"{server} did not take on weights that were changed as a test: its log-probabilities are "
+                    f"{to_changed:.2g} from theirs, and {to_actor:.2g} from the actor's. Check that it runs the "
+                    "actor's architecture, unquantised, and that it sees this machine's VLLM.sync_dir."
+                )
+
+    def _require_agreement(self) -> None:
+        gaps = [self.probes.gap(self._actor.weights, replies) for replies in self._probe()]
+        self._probe_gap = max(gaps)
+        if self._probe_gap > self._most_gap:
+            raise RunError(
+                f"{self.fleet.servers[np.argmax(gaps)]} does not agree with the actor after step {self._version}: "
+                f"log-probabilities differ by {self._probe_gap:.2g} on average, above VLLM.max_probe_gap "
+                f"({self._most_gap:g}). Nothing was trained on its replies."
+            )
+
+    def _probe(self) -> list[list[Reply]]:
+        """Each server's replies to the probes."""
+
+        def ask(server: Server) -> list[tuple[Any, ...]]:
+            calls = [
+                in_background(functools.partial(server.complete, *r, self.probes.sampling))
+                for r in self.probes.requests
+            ]
+            return [_plain(call.result()) for call in calls]
+
+        return [[Reply(*reply) for reply in replies] for replies in self.fleet.on_each(ask)]
+
+
+def _take(generation: Generation, count: int) -> list[tuple[int, list[tuple[Any, ...]]]]:
+    """Complete groups, as JSON for the other hosts. An error is raised only once nothing else is left to take."""
+    if not (complete := generation.take(count)):
+        raise next(iter(generation.errors.values()))
+    return [(first, list(map(_plain, replies))) for first, replies in sorted(complete.items())]
+
+
+def _plain(reply: Reply) -> tuple[Any, ...]:
+    return reply.ids, reply.logprobs, reply.finished

@@ -1,0 +1,63 @@
+"""Divides a machine's GPUs between JAX and the vLLM servers that a run starts."""
+
+import os
+import shutil
+import subprocess
+from dataclasses import dataclass
+
+import jax
+
+from jaxrlhf import config
+from jaxrlhf.errors import UserError
+
+_USABLE_SHARE = 0.9  # The rest is for CUDA itself, and for the buffers of collectives.
+_SHARE_BESIDE_JAX = 0.3
+_JAX_SHARE_VARIABLES = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
+
+
+@dataclass(frozen=True)
+class Division:
+    servers: list[list[str]]  # Each server's GPUs, as CUDA_VISIBLE_DEVICES names them. None on a machine without any.
+    vllm_share: float
+    jax_gpus: list[int] | None = None  # None: all.
+    jax_share: float | None = None  # None: its default.
+
+
+def visible_gpus() -> list[str]:
+    """Told without starting CUDA."""
+    if (named := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        return [name.strip() for name in named.split(",") if name.strip() not in ("", "-1")]
+    if not shutil.which("nvidia-smi"):
+        return []
+    listing = subprocess.run(["nvidia-smi", "--list-gpus"], capture_output=True, text=True).stdout
+    return [str(number) for number in range(sum(line.startswith("GPU ") for line in listing.splitlines()))]
+
+
+def divide(engine: config.VLLM, visible: list[str]) -> Division:
+    size, needed = engine.tensor_parallel, engine.tensor_parallel * engine.data_parallel
+    if not visible and engine.gpus is None:
+        return Division([[]] * engine.data_parallel, 0)
+    chosen = list(range(needed) if engine.gpus is None else engine.gpus)
+    if max(chosen) >= len(visible):
+        raise UserError(f"rollout.engine needs GPU {max(chosen)}, counted from 0, but {len(visible)} are visible.")
+    servers = [[visible[gpu] for gpu in chosen[start : start + size]] for start in range(0, needed, size)]
+    if engine.gpus is not None and (others := [gpu for gpu in range(len(visible)) if gpu not in chosen]):
+        return Division(servers, engine.memory_share or _USABLE_SHARE, jax_gpus=others)
+    share = engine.memory_share or _SHARE_BESIDE_JAX
+    if share >= _USABLE_SHARE:
+        raise UserError(f"VLLM.memory_share is {share}, which leaves JAX nothing on the GPUs that the two share.")
+    return Division(servers, share, jax_share=round(_USABLE_SHARE - share, 4))
+
+
+def leave_room_for_vllm(settings: config.Stage) -> None:
+    """Call it before JAX first looks for devices: it then takes most of every GPU that it sees."""
+    engine = settings.rollout.engine if isinstance(settings, config.Online) else None
+    if not isinstance(engine, config.VLLM) or engine.urls:
+        return
+    division = divide(engine, visible_gpus())
+    if division.jax_share and not any(name in os.environ for name in _JAX_SHARE_VARIABLES):
+        os.environ[_JAX_SHARE_VARIABLES[0]] = str(division.jax_share)
+    if division.jax_gpus:
+        jax.config.update("jax_cuda_visible_devices", listed := ",".join(map(str, division.jax_gpus)))
+        if jax.default_backend() == "gpu" and jax.local_device_count() > len(division.jax_gpus):
+            raise UserError(f"JAX has started already, on vLLM's GPUs too. Set JAX_CUDA_VISIBLE_DEVICES={listed}.")

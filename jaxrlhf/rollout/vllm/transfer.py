@@ -1,0 +1,141 @@
+"""Sends the actor's weights to vLLM, through files in shared memory or in a shared folder."""
+
+import itertools
+import re
+import shutil
+import uuid
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+from etils import epath
+
+from jaxrlhf.errors import RunError, UserError
+from jaxrlhf.hf import names
+from jaxrlhf.hf.export import HubTensors, Tensor, write_adapter, write_safetensors
+from jaxrlhf.hf.pretrained import Pretrained
+from jaxrlhf.models.network import Weights, is_adapter
+from jaxrlhf.rollout.vllm.requirements import LORA_RANKS
+from jaxrlhf.rollout.vllm.server import Refused, Server
+from jaxrlhf.runtime import hosts
+
+PIECE_BYTES = 2 << 30  # The host holds one piece at a time: as arrays and as a file.
+
+# Runs a function on every server, from the leader. All hosts call it.
+OnServers = Callable[[Callable[[Server], None]], None]
+
+
+class Transfer:
+    """`folder` must be set before anything is sent."""
+
+    def __init__(self, actor: Pretrained, on_servers: OnServers) -> None:
+        self._actor, self._on_servers = actor, on_servers
+        network = actor.network
+        self._tensors = HubTensors(actor.folder, network, str(network.compute.dtype))
+        # vLLM has no adapters for GPT-2, or above its largest rank. Those are merged and sent whole.
+        has_support = actor.folder.settings["model_type"] != "gpt2"
+        self.sends_adapter = bool(network.adapters and has_support and network.adapters.rank <= LORA_RANKS[-1])
+        self.folder = Path()
+        self.bytes_sent = 0  # By the last call of `send`.
+
+    def require_room(self) -> None:
+        needed = max(map(_size, pieces(self._whole_model(self._actor.network.shapes))))
+        if (free := shutil.disk_usage(self.folder).free) < needed:
+            raise UserError(
+                f"Weights pass through {self.folder.parent} in pieces of {needed >> 20} MiB, but it has {free >> 20} "
+                "MiB free. Set VLLM.sync_dir to another folder, or in Docker raise --shm-size."
+            )
+
+    def send(self, weights: Weights, stamp: str, *, with_base: bool) -> None:
+        """`with_base` is for servers that may not hold the frozen weights under the adapter."""
+        self.bytes_sent = 0
+        self._on_servers(lambda server: server.set_stamp("changing"))
+        if not self.sends_adapter:
+            self._send_model(weights)
+        else:
+            if with_base:
+                self._send_model({name: weight for name, weight in weights.items() if not is_adapter(name)})
+            self._send_adapter(weights)
+        self._on_servers(lambda server: server.set_stamp(stamp))
+
+    def _send_model(self, weights: Weights) -> None:
+        tensors = self._whole_model(weights)
+        require_complete(tensors, self._actor.language_tensors())
+        # A pause also empties the prefix cache, which holds the old weights' keys and values.
+        self._on_servers(lambda server: server.call("POST", "/pause?mode=wait"))
+        file = self.folder / "piece" / "model.safetensors"
+        reload = {"method": "reload_weights", "kwargs": {"weights_path": str(file.parent)}}
+        hosts.on_leader(lambda: file.parent.mkdir(exist_ok=True))
+        for piece in pieces(tensors):
+            write_safetensors(epath.Path(file), piece)
+            hosts.on_leader(lambda: file.chmod(0o644))
+            self._on_servers(lambda server: server.call("POST", "/collective_rpc", reload))
+            hosts.on_leader(file.unlink)
+            self.bytes_sent += _size(piece)
+        self._on_servers(lambda server: server.call("POST", "/resume"))
+
+    def _whole_model(self, weights: Weights) -> list[Tensor]:
+        tensors = list(self._tensors.merged(weights))
+        if self._actor.network.architecture.tied_embeddings:  # Unless it is sent too, vLLM keeps the old output head.
+            family = self._actor.folder.family
+            [embedding] = names.tensor_names(family, self._actor.network, "embedding.weight")
+            tensors += [
+                (f"{family.modules['unembedding']}.weight", *rest) for name, *rest in tensors if name == embedding
+            ]
+        return tensors
+
+    def _send_adapter(self, weights: Weights) -> None:
+        network, family = self._actor.network, self._actor.folder.family
+        tensors = list(self._tensors.adapter(weights))
+        trained = [tensor for name in network.trainable for tensor in names.tensor_names(family, network, name)]
+        require_complete(tensors, map(names.peft_name, trained))
+        # A new name each time: the prefix cache tells adapters apart by name.
+        folder = self.folder / f"adapter-{hosts.on_leader(lambda: uuid.uuid4().hex)}"
+        hosts.on_leader(folder.mkdir)
+        write_adapter(epath.Path(folder), self._tensors, weights)
+        hosts.on_leader(lambda: (folder / "adapter_model.safetensors").chmod(0o644))
+
+        def load(server: Server) -> None:
+            unload_adapter(server)
+            server.call("POST", "/v1/load_lora_adapter", {"lora_name": folder.name, "lora_path": str(folder)})
+            server.adapter = folder.name
+
+        self._on_servers(load)
+        # The newest stays, as vLLM may read it again.
+        hosts.on_leader(lambda: [shutil.rmtree(old) for old in self.folder.glob("adapter-*") if old != folder])
+        self.bytes_sent += _size(tensors)
+
+
+def unload_adapter(server: Server) -> None:
+    adapter, server.adapter = server.adapter, None
+    try:
+        if adapter:
+            server.call("POST", "/v1/unload_lora_adapter", {"lora_name": adapter})
+    except Refused as error:
+        if error.status != 404:  # A server that has restarted has lost it already.
+            raise
+
+
+def require_complete(tensors: list[Tensor], expected: Iterable[str]) -> None:
+    if missing := sorted(set(expected) - {name for name, _, _ in tensors}):
+        raise RunError(f"The weights for vLLM lack {len(missing)} tensor(s), such as {missing[0]}. None was sent.")
+
+
+def pieces(tensors: list[Tensor]) -> list[list[Tensor]]:
+    """Whole layers only. vLLM keeps a module that a reload leaves out, but ruins one of which it gets a part."""
+
+    def layer(tensor: Tensor) -> int:
+        number = re.search(r"\.(\d+)\.", tensor[0])
+        return int(number[1]) if number else -1
+
+    found: list[list[Tensor]] = []
+    for _, members in itertools.groupby(sorted(tensors, key=layer), layer):
+        whole = list(members)
+        if found and _size(found[-1]) + _size(whole) <= PIECE_BYTES:
+            found[-1] += whole
+        else:
+            found.append(whole)
+    return found
+
+
+def _size(tensors: list[Tensor]) -> int:
+    return sum(size for _, size, _ in tensors)

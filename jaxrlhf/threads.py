@@ -1,0 +1,20 @@
+"""Work in the background."""
+
+import concurrent.futures
+import threading
+from collections.abc import Callable
+from typing import Any
+
+
+def in_background(work: Callable[[], Any]) -> concurrent.futures.Future:
+    """Runs in a daemon thread, so that work that hangs cannot keep the process from ending."""
+    future: concurrent.futures.Future = concurrent.futures.Future()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return future

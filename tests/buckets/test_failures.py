@@ -1,0 +1,34 @@
+"""Storage that fails in the middle of a run."""
+
+import pytest
+
+from jaxrlhf import config
+from jaxrlhf.runtime.run_folder import explaining_storage_failures
+from tests.buckets.server import Refusal
+from tests.harness import command, offline_config, write_config
+from tests.test_commands import run_here
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("few_devices")
+@pytest.mark.parametrize("refused", ["metrics.jsonl", "checkpoints/2/arrays/", "checkpoints/2/counters", "export/"])
+def test_a_bucket_that_refuses_a_write_gives_one_message_and_the_run_resumes(store, zoo, tmp_path, refused):
+    def refuse(method, name):
+        is_under_way = "run/checkpoints/1/commit_success.txt" in store.objects
+        if is_under_way and method == "PUT" and name.startswith(f"run/{refused}"):
+            raise Refusal(403)
+
+    options = {"run_dir": "gs://bucket/run", "steps": 3, "checkpoint": config.Checkpoint(1, keep=3)}
+    file = write_config(tmp_path / "c.py", offline_config(config.SFT, zoo, tmp_path, **options))
+    store.before = refuse
+    result = command("train", "--config", file)
+    assert result.returncode == 1 and "Traceback" not in result.stderr, result.stderr
+    assert result.stderr.count("Error: A disk or bucket has failed") == 1
+    store.before = lambda method, name: None
+    assert run_here("train", "--config", file) == 0
+    assert "run/export/model.safetensors" in store.objects
+
+
+def test_an_error_from_elsewhere_keeps_its_traceback(tmp_path):
+    with pytest.raises(FileNotFoundError), explaining_storage_failures():
+        (tmp_path / "absent").read_text()

@@ -1,0 +1,198 @@
+"""PPO and GRPO through running servers."""
+
+import threading
+from dataclasses import replace
+
+import httpx
+import numpy as np
+import pytest
+
+import jaxrlhf
+from jaxrlhf import config
+from jaxrlhf.rollout.vllm import transfer
+from jaxrlhf.rollout.vllm.server import Sampling, Server
+from tests.functions import odd_share, troubled
+from tests.harness import OPTIMIZER, on_two_hosts, pair_rows
+from tests.stages.following import run_ours, run_plain, worst_distance
+from tests.stages.plain_torch import policy_of
+from tests.tiny import load_torch, read_jsonl, write_jsonl
+from tests.vllm.helpers import BOLD, attached, model, running, vllm_config
+
+pytestmark = [pytest.mark.vllm, pytest.mark.usefixtures("few_devices")]
+LORA = config.LoRA(4, alpha=6)
+
+
+def samples_of(folder, step):
+    return read_jsonl(folder / f"run/rollouts/step_{step:06}.jsonl")
+
+
+def assert_on_policy(folder, steps):
+    lines = read_jsonl(folder / "run/metrics.jsonl")
+    assert [line["step"] for line in lines] == list(range(1, steps + 1))
+    assert all(0 < line["sampler/logprob_gap"] < 1e-3 for line in lines), lines
+    assert abs(lines[-1]["kl/mean"]) > 0.3  # The weights have moved a lot.
+    for step in range(1, steps + 1):
+        assert {line["weights_version"] for line in samples_of(folder, step)} == {step - 1}
+
+
+def assert_holds(server, export):
+    """The server's samples have the log-probabilities that PyTorch gives them under the export."""
+    reply = server.complete(prompt := [1, 70, 80, 90], 0, Sampling(8, 1.0))
+    np.testing.assert_allclose(reply.logprobs, policy_of(load_torch(export), prompt, reply.ids)[0].detach(), atol=1e-3)
+
+
+@pytest.mark.parametrize("kind", [config.PPO, config.GRPO])
+@pytest.mark.parametrize("variant", ["tied", "untied", "lora"])
+def test_the_gap_stays_small_while_the_weights_move_and_after_a_resume(request, zoo, tmp_path, kind, variant):
+    server = request.getfixturevalue("tied_pair")[0] if variant == "tied" else request.getfixturevalue("untied")
+    options = {"tied": variant == "tied", "lora": LORA if variant == "lora" else None}
+    settings = vllm_config(kind, zoo, tmp_path, attached(server), **options)
+    jaxrlhf.run(settings)
+    jaxrlhf.run(replace(settings, steps=5))
+    assert_on_policy(tmp_path, 5)
+    assert len(server.call("GET", "/v1/models")["data"]) == 1  # No adapter is left behind.
+
+
+def test_only_the_adapter_travels_even_over_a_quantised_base(zoo, tmp_path, untied):
+    actor = config.Model(model(zoo), optimizer=BOLD, lora=LORA, quantize="int8")
+    with running(vllm_config(config.GRPO, zoo, tmp_path, attached(untied), actor=actor)) as stage:
+        gaps = [stage.step(step).metrics["sampler/logprob_gap"] for step in (1, 2, 3)]
+        adapter = stage.actor.model.network.trainable.values()
+        assert stage.experience.engine.transfer.bytes_sent == sum(4 * weight.size for weight in adapter)
+        assert len(untied.call("GET", "/v1/models")["data"]) == 2
+    assert max(gaps) < 1e-3
+
+
+def test_weights_pass_through_shared_memory_a_piece_at_a_time(zoo, tmp_path, tied_pair, monkeypatch):
+    monkeypatch.setattr(transfer, "PIECE_BYTES", 1)
+    held, call = [], Server.call
+
+    def measuring(server, method, route, *arguments, **options):
+        if route == "/collective_rpc":
+            held.append(sum(file.stat().st_size for file in sender.folder.rglob("*.*")))
+        return call(server, method, route, *arguments, **options)
+
+    monkeypatch.setattr(Server, "call", measuring)
+    with running(vllm_config(config.GRPO, zoo, tmp_path, attached(tied_pair[0]), tied=True)) as stage:
+        sender = stage.experience.engine.transfer
+        assert max(stage.step(step).metrics["sampler/logprob_gap"] for step in (1, 2, 3)) < 1e-3
+    assert max(held) < 0.4 * sender.bytes_sent
+    assert sender.folder.is_relative_to("/dev/shm") and not sender.folder.exists()
+
+
+def requests_answered(server):
+    lines = httpx.get(f"{server.url}/metrics", trust_env=False).text.splitlines()
+    return sum(float(line.split()[-1]) for line in lines if line.startswith("vllm:request_success_total"))
+
+
+def test_two_servers_both_get_work_and_new_weights(zoo, tmp_path, tied_pair):
+    before = np.array([requests_answered(server) for server in tied_pair])
+    held_out = [config.Source(write_jsonl(tmp_path / "held_out.jsonl", pair_rows(2)))]
+    rollout = {"prompts_per_step": 4, "samples_per_prompt": 8}
+    engine = attached(*tied_pair)
+    export = jaxrlhf.run(
+        vllm_config(config.GRPO, zoo, tmp_path, engine, tied=True, rollout=rollout, eval_data=held_out)
+    )
+    first, second = [requests_answered(server) for server in tied_pair] - before
+    assert min(first, second) >= 3 * 16 + 6 * 4  # Half of each batch, and the probes.
+    assert_on_policy(tmp_path, 3)
+    for server in tied_pair:
+        assert_holds(server, export)
+
+
+def test_a_trainer_of_two_hosts(zoo, tmp_path, tied_pair):
+    rewards = [config.RewardFunction(troubled), config.RewardModel(zoo(head="score"))]
+    settings = vllm_config(config.GRPO, zoo, tmp_path, attached(*tied_pair), tied=True, rewards=rewards)
+    statuses, messages = on_two_hosts(tmp_path, settings)
+    assert statuses == [0, 0], messages
+    assert_on_policy(tmp_path, 3)
+
+
+@pytest.mark.parametrize("kind", [config.PPO, config.GRPO])
+@pytest.mark.parametrize("mismatch", ["top_p", "staleness"])
+def test_the_samplers_logprobs_only_weigh_the_loss(zoo, tmp_path, untied, kind, mismatch):
+    """The plain version takes its old log-probabilities from PyTorch, and the sampler's only for capped weights."""
+    engine = attached(untied, max_staleness=int(mismatch == "staleness"))
+    actor = config.Model(model(zoo), optimizer=replace(OPTIMIZER, learning_rate=0.03))
+    rollout = {"top_p": 0.6} if mismatch == "top_p" else {}
+    settings = vllm_config(kind, zoo, tmp_path, engine, actor=actor, rollout=rollout, importance_cap=1.1, steps=2)
+    gradients, steps, _ = run_ours(settings)
+    assert worst_distance(gradients, run_plain(settings, steps)) < 3e-4
+    assert worst_distance(gradients, run_plain(replace(settings, importance_correction=False), steps)) > 0.01
+    metrics = steps[-1][0].metrics
+    assert 0.02 < metrics["sampler/logprob_gap"] <= metrics["sampler/logprob_gap_p99"]
+    assert metrics["actor/clip_fraction"] == 0 and (metrics["sampler/capped"] > 0) == (mismatch == "staleness")
+
+
+def test_a_stale_run_resumes_with_the_batch_that_was_in_flight(zoo, tmp_path, untied):
+    def prompts(folder):
+        return [[line["prompt"] for line in samples_of(folder, step)] for step in range(1, 6)]
+
+    def failing_once(completion_ids):
+        if len(read_jsonl(tmp_path / "run/metrics.jsonl")) == 2 and not resumed:
+            raise ValueError("no score today")
+        return odd_share(completion_ids)
+
+    held_out = [config.Source(write_jsonl(tmp_path / "held_out.jsonl", pair_rows(2)))]
+    options = {"steps": 5, "checkpoint": config.Checkpoint(1), "eval_data": held_out, "eval_every": 4}
+    engine, rewards, resumed = attached(untied, max_staleness=1), [config.RewardFunction(failing_once)], False
+    settings = vllm_config(config.GRPO, zoo, tmp_path, engine, rewards=rewards, **options)
+    with pytest.raises(jaxrlhf.RunError, match="no score today"):
+        jaxrlhf.run(settings)
+    resumed = True
+    jaxrlhf.run(settings)
+    (other := tmp_path / "other").mkdir()
+    jaxrlhf.run(vllm_config(config.GRPO, zoo, other, config.JaxSampler(), steps=5))
+    assert prompts(tmp_path) == prompts(other)
+    versions = [{line["weights_version"] for line in samples_of(tmp_path, step)} for step in range(1, 6)]
+    assert versions == [{0}, {0}, {2}, {2}, {3}]
+    lines = read_jsonl(tmp_path / "run/metrics.jsonl")
+    assert [line["sampler/staleness"] for line in lines] == [0, 1, 0, 1, 1]
+    assert [line["sampler/logprob_gap"] < 1e-3 for line in lines] == [True, False, True, False, False]
+    assert {line["weights_version"] for line in read_jsonl(tmp_path / "run/evaluations/step_000004.jsonl")} == {4}
+
+
+def test_the_next_batch_is_generated_while_a_step_trains(zoo, tmp_path, untied):
+    with running(vllm_config(config.GRPO, zoo, tmp_path, attached(untied, max_staleness=1))) as stage:
+        learn, answered = stage.actor.learn, []
+
+        def learn_once_the_server_is_idle(*arguments, **inputs):
+            stage.experience.engine._generations[-1].wait()
+            answered.append(requests_answered(untied))
+            return learn(*arguments, **inputs)
+
+        stage.actor.learn = learn_once_the_server_is_idle
+        before = requests_answered(untied)
+        stage.step(1)
+    assert answered == [before + 3 * 4 + 2 * 9]  # Three rounds of probes, and two batches.
+
+
+def test_scoring_starts_while_replies_are_still_to_come(zoo, tmp_path, untied, monkeypatch):
+    scored, complete, late = threading.Event(), Server.complete, []
+
+    def reward(completion_ids):
+        scored.set()
+        return odd_share(completion_ids)
+
+    def holding_one_back(server, prompt, seed, sampling):
+        if sampling.stop_ids and not late:
+            late.append(prompt)
+            assert scored.wait(60)
+        return complete(server, prompt, seed, sampling)
+
+    monkeypatch.setattr(Server, "complete", holding_one_back)
+    rewards = [config.RewardFunction(reward)]
+    with running(vllm_config(config.GRPO, zoo, tmp_path, attached(untied), rewards=rewards)) as stage:
+        lines = stage.step(1).samples
+    assert late and [line["reward"] for line in lines] == odd_share([line["completion_ids"] for line in lines])
+
+
+def test_only_the_runs_stop_tokens_end_a_reply_and_any_of_them_does(zoo, tmp_path, untied):
+    stops = list(range(200, 230))  # The model's own end token, 0, is not among them.
+    rollout = {"stop_token_ids": stops, "max_new_tokens": 24, "samples_per_prompt": 40, "temperature": 5.0}
+    with running(vllm_config(config.GRPO, zoo, tmp_path, attached(untied), rollout=rollout)) as stage:
+        lines = stage.step(1).samples
+    replies = [line["completion_ids"] for line in lines]
+    assert [line["finished"] for line in lines] == [ids[-1] in stops for ids in replies]
+    assert not any(token in stops for ids in replies for token in ids[:-1])
+    assert len({ids[-1] for ids in replies} & set(stops)) > 10 and any(0 in ids[:-1] for ids in replies)
