@@ -1,13 +1,18 @@
 """What all commands share: argument parsing, and errors as one message and an exit status."""
 
 import argparse
+import ast
+import itertools
 import os
+import shutil
 import sys
-from collections.abc import Callable, Sequence
+import textwrap
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from jaxrlhf import config
-from jaxrlhf.config.loading import load_config
+from jaxrlhf.config.describing import all_fields, settings_of
+from jaxrlhf.config.loading import SHIPPED_CONFIGS, load_config
 from jaxrlhf.errors import DoesNotFit, Interrupted, RunError, UserError
 from jaxrlhf.log import console, log_to_console, printable
 from jaxrlhf.runtime.tpus import WITHOUT_A_TPU, has_tpu_devices
@@ -23,8 +28,47 @@ def parse_with_config(parser: argparse.ArgumentParser, argv: Sequence[str]) -> t
     """Adds `--config` and its overrides to a parser, and gives the arguments and the loaded config."""
     parser.add_argument("--config", required=True, metavar="FILE", help="a config file, or a shipped config's name")
     parser.epilog = "Override any field as --config.steps=10 or --config.data[0].path=mine.jsonl."
+    if {"-h", "--help"} & set(argv):
+        print(parser.format_help(), printable(_config_help(parser.prog, argv)), sep="\n", flush=True)
+        parser.exit()
     arguments, overrides = parser.parse_known_args(argv)
     return arguments, load_config(arguments.config, overrides)
+
+
+def _config_help(command: str, argv: Sequence[str]) -> str:
+    """The fields of the config that `argv` names, or without one, the shipped configs and the common fields."""
+    finder = argparse.ArgumentParser(command, add_help=False, allow_abbrev=False)
+    finder.add_argument("--config")
+    found, others = finder.parse_known_args(argv)
+    if found.config:
+        overrides = [
+            word
+            for before, word in itertools.pairwise(["", *others])
+            if word.startswith("--config.") or (before.startswith("--config.") and "=" not in before)
+        ]
+        stage = load_config(found.config, overrides)
+        entries = [(f"--config{path}={value}", meaning) for path, value, meaning in settings_of(stage)]
+        return _section(f"fields of {found.config} ({type(stage).__name__}), with their values", entries)
+    shipped = [
+        (file.stem, (ast.get_docstring(ast.parse(file.read_bytes())) or "").partition("\n")[0])
+        for file in sorted(SHIPPED_CONFIGS.glob("*.py"))
+    ]
+    common = [
+        (f"--config.{name}" + (f"={default}" if default else ""), meaning)
+        for name, (default, meaning) in all_fields(config.Stage).items()
+    ]
+    sections = [_section("shipped configs", shipped), _section("fields of every config, with their defaults", common)]
+    return "\n\n".join([*sections, f"`{command} --config ppo --help` shows all the fields of that config."])
+
+
+def _section(title: str, entries: Iterable[tuple[str, str]]) -> str:
+    """Laid out as argparse lays out options."""
+    width, margin = max(shutil.get_terminal_size().columns - 2, 60), " " * 24
+    lines = [f"{title}:"]
+    for name, meaning in entries:
+        text = textwrap.fill(meaning, width, initial_indent=margin, subsequent_indent=margin)
+        lines.append(f"  {name}{text[len(name) + 2 :]}" if len(name) + 4 <= len(margin) else f"  {name}\n{text}")
+    return "\n".join(lines)
 
 
 def add_file_arguments(parser: argparse.ArgumentParser) -> None:
@@ -50,6 +94,13 @@ def model_options(arguments: argparse.Namespace) -> dict[str, Any]:
     return {name: getattr(arguments, name) for name in ("dtype", "quantize", "trust_remote_code")}
 
 
+def report_error(error: UserError | RunError | DoesNotFit | Interrupted) -> int:
+    """Prints the message, and gives the exit status."""
+    prefix = "" if isinstance(error, DoesNotFit | Interrupted) else "Error: "
+    console.print(printable(f"{prefix}{error}"), soft_wrap=True)
+    return next(status for kind, status in _EXIT_STATUS.items() if isinstance(error, kind))
+
+
 def run_command(command: Callable[[Sequence[str]], None], argv: Sequence[str] | None = None) -> int:
     """Runs a command and gives its exit status."""
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # It would advise installing PyTorch.
@@ -59,9 +110,7 @@ def run_command(command: Callable[[Sequence[str]], None], argv: Sequence[str] | 
     try:
         command(sys.argv[1:] if argv is None else argv)
     except (UserError, RunError, DoesNotFit, Interrupted) as error:
-        prefix = "" if isinstance(error, DoesNotFit | Interrupted) else "Error: "
-        console.print(printable(f"{prefix}{error}"), soft_wrap=True)
-        return next(status for kind, status in _EXIT_STATUS.items() if isinstance(error, kind))
+        return report_error(error)
     except BrokenPipeError:  # The reader, such as `head`, has all it wants.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except KeyboardInterrupt:

@@ -1,0 +1,73 @@
+"""What the config's fields mean. Python keeps no docstrings of fields, so they are read from the source."""
+
+import ast
+import dataclasses
+import functools
+import inspect
+import itertools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from jaxrlhf.config.checks import Checked, alternatives, field_types
+
+
+class Field(NamedTuple):
+    default: str | None
+    """As the source has it, or None if the field is required."""
+    meaning: str
+
+
+class Setting(NamedTuple):
+    path: str
+    """As in an override, without `--config`."""
+    value: str
+    meaning: str
+
+
+@functools.cache
+def declared_fields(cls: type) -> dict[str, Field]:
+    """The fields that a class declares itself."""
+    [definition] = ast.parse(inspect.getsource(cls)).body
+    assert isinstance(definition, ast.ClassDef)
+    found = {}
+    for line, following in itertools.pairwise(definition.body):
+        if isinstance(line, ast.AnnAssign) and isinstance(following, ast.Expr):
+            default = None if line.value is None else ast.unparse(line.value)
+            found[ast.unparse(line.target)] = Field(default, " ".join(ast.literal_eval(following.value).split()))
+    return found
+
+
+def all_fields(cls: type) -> dict[str, Field]:
+    """With the inherited ones, and the positional one first."""
+    found: dict[str, Field] = {}
+    for base in reversed(cls.__mro__):
+        if base.__module__.startswith(f"{__package__}."):  # A user's subclass may have no source to read.
+            found |= declared_fields(base)
+    fields = sorted(dataclasses.fields(cls), key=lambda field: bool(field.kw_only))
+    return {field.name: found.get(field.name, Field(None, "")) for field in fields}
+
+
+def settings_of(part: Checked, path: str = "") -> Iterator[Setting]:
+    """Every field of a config and of the parts in it."""
+    hints = field_types(type(part))
+    for name, field in all_fields(type(part)).items():
+        value, place = getattr(part, name), f"{path}.{name}"
+        yield Setting(place, _brief(value), field.meaning + (_absent_fields(hints[name]) if value is None else ""))
+        if isinstance(value, Checked):
+            yield from settings_of(value, place)
+        for index, item in enumerate(value if isinstance(value, tuple) else ()):
+            if isinstance(item, Checked):
+                yield from settings_of(item, f"{place}[{index}]")
+
+
+def _absent_fields(hint: Any) -> str:
+    parts = (option for option in alternatives(hint) if isinstance(option, type) and issubclass(option, Checked))
+    return "".join(f" A {part.__name__} has {', '.join(all_fields(part))}." for part in parts)
+
+
+def _brief(value: Any) -> str:
+    if isinstance(value, tuple):
+        return f"[{', '.join(map(_brief, value))}]"
+    if isinstance(value, Checked):
+        return f"{type(value).__name__}(...)"
+    return getattr(value, "__qualname__", repr(value)) if callable(value) else repr(value)
