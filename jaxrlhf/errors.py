@@ -12,6 +12,10 @@ class RunError(RuntimeError):
     """A run cannot go on, for a reason that the message gives in full. Commands exit with 1."""
 
 
+class HostError(RunError):
+    """A `RunError` that other hosts may not have met, so that they may be waiting for this one."""
+
+
 class DoesNotFit(Exception):
     """A plan needs more memory than its devices have. Commands exit with 3."""
 

@@ -21,17 +21,19 @@ def main(argv: Sequence[str]) -> None:
     parser.add_argument("--base", metavar="PATH", help="where a LoRA run's base model is, if it has moved")
     arguments = parser.parse_args(argv)
 
+    from jaxrlhf.runtime.run_folder import explaining_storage_failures
     from jaxrlhf.stages.exports import export_checkpoint
 
-    exported = export_checkpoint(
-        arguments.run,
-        arguments.out,
-        step=arguments.step,
-        role=arguments.role,
-        dtype=arguments.dtype,
-        as_adapter=arguments.adapter,
-        base_path=arguments.base,
-    )
+    with explaining_storage_failures():
+        exported = export_checkpoint(
+            arguments.run,
+            arguments.out,
+            step=arguments.step,
+            role=arguments.role,
+            dtype=arguments.dtype,
+            as_adapter=arguments.adapter,
+            base_path=arguments.base,
+        )
     print(f"Step {exported} is in {arguments.out}")
 
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from jaxrlhf import cli, config
 from jaxrlhf.errors import UserError
+from jaxrlhf.runtime.out_of_memory import FOR_GENERATE, explaining_out_of_memory
 
 
 def main(argv: Sequence[str]) -> None:
@@ -33,7 +34,8 @@ def main(argv: Sequence[str]) -> None:
     from jaxrlhf.stages.inference import generate_file
 
     model, source = config.Model(arguments.model, **options), cli.source_of(arguments)
-    count = generate_file(model, source, arguments.out, rollout, reward, seed=arguments.seed, greedy=greedy)
+    with explaining_out_of_memory(FOR_GENERATE):
+        count = generate_file(model, source, arguments.out, rollout, reward, seed=arguments.seed, greedy=greedy)
     print(f"{count:,} lines are in {arguments.out}")
 
 

@@ -4,6 +4,7 @@ import sys
 from collections.abc import Sequence
 
 from jaxrlhf import cli, config
+from jaxrlhf.runtime.out_of_memory import FOR_SCORE, explaining_out_of_memory
 
 
 def main(argv: Sequence[str]) -> None:
@@ -22,7 +23,9 @@ def main(argv: Sequence[str]) -> None:
 
     from jaxrlhf.stages.inference import score_file
 
-    print(f"{score_file(reward, cli.source_of(arguments), arguments.out):,} lines are in {arguments.out}")
+    with explaining_out_of_memory(FOR_SCORE):
+        count = score_file(reward, cli.source_of(arguments), arguments.out)
+    print(f"{count:,} lines are in {arguments.out}")
 
 
 if __name__ == "__main__":

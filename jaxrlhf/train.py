@@ -1,10 +1,12 @@
 """Runs the stage that the config's type names. The same command again resumes."""
 
+import os
 import sys
 from collections.abc import Sequence
 
 import jaxrlhf
 from jaxrlhf import cli
+from jaxrlhf.errors import HostError
 from jaxrlhf.log import printable
 
 _REPLIES_SHOWN, _CHARACTERS_SHOWN = 3, 200
@@ -15,6 +17,7 @@ def main(argv: Sequence[str]) -> None:
     parser.add_argument(
         "--allow-changes", action="store_true", help="resume although settings, data or models have changed"
     )
+    parser.add_argument("--profile", action="store_true", help="write a trace of the second step to RUN_DIR/profile")
     group = parser.add_argument_group("several hosts", "TPU pods and Slurm's srun need none of these.")
     group.add_argument("--coordinator", metavar="HOST:PORT", help="where process 0 listens")
     group.add_argument("--num-processes", type=int, metavar="N")
@@ -26,7 +29,12 @@ def main(argv: Sequence[str]) -> None:
 
     cluster.join_cluster(arguments.coordinator, arguments.num_processes, arguments.process_id, arguments.join_timeout)
     with hosts.ending_at_once_on_crash():
-        export = jaxrlhf.run(settings, allow_changes=arguments.allow_changes)
+        try:
+            export = jaxrlhf.run(settings, allow_changes=arguments.allow_changes, profile=arguments.profile)
+        except HostError as error:
+            if hosts.count() > 1:  # An ordinary exit would wait for the others, which are waiting for this host.
+                os._exit(cli.report_error(error))
+            raise
     if hosts.is_leader():
         _show_replies(settings.run_dir)
         print(f"The model is in {export}")

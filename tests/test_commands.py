@@ -8,19 +8,22 @@ import pty
 import subprocess
 import sys
 
+import jax
 import numpy as np
 import pytest
 import torch
 
 import jaxrlhf
 from jaxrlhf import cli, config
+from jaxrlhf.config.describing import settings_of
 from jaxrlhf.config.loading import SHIPPED_CONFIGS, load_config
+from jaxrlhf.config.overrides import apply_overrides
 from jaxrlhf.data.stage_data import load_stage_data
 from jaxrlhf.hf.folder import open_model
 from jaxrlhf.hf.pretrained import Pretrained
 from jaxrlhf.runtime.context import Context
 from jaxrlhf.stages.loop import make_stage
-from tests.harness import command, online_config, pair_rows, phrases, torch_logits, write_config
+from tests.harness import command, offline_config, online_config, pair_rows, phrases, torch_logits, write_config
 from tests.tiny import END, load_torch, make_tokenizer, read_jsonl, write_jsonl
 
 pytestmark = pytest.mark.usefixtures("few_devices")
@@ -88,10 +91,51 @@ def test_a_mistake_gets_one_message_and_status_2_before_any_weights_load(
 
 
 def test_help_and_config_mistakes_need_neither_jax_nor_transformers():
-    for arguments, status in ((["--help"], 0), (["--config", "pop"], 2)):
+    for arguments, status in ((["--help"], 0), (["--config", "ppo", "--help"], 0), (["--config", "pop"], 2)):
         result = command("train", *arguments, env={"PYTHONPROFILEIMPORTTIME": "1"})
         imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
         assert result.returncode == status and "jaxrlhf.cli" in imported and not imported & {"jax", "transformers"}
+
+
+def help_of(capsys, *arguments):
+    with pytest.raises(SystemExit, match="0"):
+        run_here(*arguments)
+    return " ".join(capsys.readouterr().out.split())
+
+
+def test_help_alone_lists_the_shipped_configs_and_the_common_fields(capsys):
+    text = help_of(capsys, "train", "--help")
+    assert all(f" {path.stem} " in text for path in SHIPPED_CONFIGS.glob("*.py"))
+    assert all(f"--config.{field.name}" in text for field in dataclasses.fields(config.Stage))
+    assert "--config.seed=0 Decides data order" in text and "train --config ppo --help" in text
+
+
+@pytest.mark.parametrize("line", [["train", "--join-timeout", "5"], ["plan"]])
+def test_help_with_a_config_shows_each_field_with_its_value_and_meaning(capsys, line):
+    text = help_of(capsys, *line, "-h", "--config", "ppo", "--config.steps", "7", "--config.critic.lora.rank=3")
+    for shown in (
+        "--config.steps=7 Rounds of sampling",
+        "--config.critic.lora.rank=3 The adapters' rank.",
+        "--config.rewards[0].label='POSITIVE' Give this class's probability.",
+        "A Pretrain has data, weight,",
+    ):
+        assert shown in text
+
+
+@pytest.mark.parametrize("name", sorted(path.stem for path in SHIPPED_CONFIGS.glob("*.py")))
+def test_every_field_in_the_help_has_a_meaning_and_a_path_that_overrides_take(name):
+    settings = load_config(name)
+    for path, value, meaning in settings_of(settings):
+        assert meaning, path
+        if value == "None" or value[0].isdigit():
+            assert apply_overrides(settings, [f"--config{path}={value}"]) == settings
+
+
+def test_profile_leaves_a_trace(zoo, tmp_path):
+    file = write_config(tmp_path / "c.py", offline_config(config.SFT, zoo, tmp_path, steps=2))
+    assert run_here("train", "--config", file, "--profile") == 0
+    [trace] = (tmp_path / "run/profile").rglob("*.xplane.pb")
+    assert list(jax.profiler.ProfileData.from_file(str(trace)).planes)
 
 
 def test_score_answers_every_row_in_order(zoo, tmp_path):

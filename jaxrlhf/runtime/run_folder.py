@@ -5,18 +5,30 @@ import json
 import logging
 import math
 import os
+import re
+import sys
 import time
+import traceback
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from etils import epath
 from etils.epath.backend import fsspec_backend
 
-from jaxrlhf.errors import UserError
+from jaxrlhf.errors import HostError, UserError
 from jaxrlhf.runtime.lock import Lease, disk_lock
 from jaxrlhf.runtime.record import FORMAT_VERSION
 
 SECONDS_BETWEEN_UPLOADS = 30
+_STORING_MODULES = ("etils.epath", "jaxrlhf.runtime.checkpoints", "jaxrlhf.runtime.lock", "jaxrlhf.hf.export")
+_BUCKET_CLIENTS = ("gcsfs", "aiohttp", "google", "requests")
+
+
+class Bookmark(NamedTuple):
+    """How far the metrics have been read."""
+
+    end: int = 0
+    last_line: bytes = b""
 
 
 def open_folder(path: str | os.PathLike[str]) -> epath.Path:
@@ -44,6 +56,50 @@ def open_folder(path: str | os.PathLike[str]) -> epath.Path:
     client.dircache.use_listings_cache = False
     client.invalidate_cache()
     return epath.Path(path)
+
+
+@contextlib.contextmanager
+def explaining_storage_failures() -> Iterator[None]:
+    """Turns a full disk, or a bucket that stops answering, into one message."""
+    try:
+        with _without_orbax_tracebacks():
+            yield
+    except Exception as error:
+        modules = [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)]
+        if not (_is_from_storage(error) and any(module.startswith(_STORING_MODULES) for module in modules)):
+            raise
+        cause = " ".join(re.split(r" \[[\w ]+='", str(error))[0].split())[:400]  # Without TensorStore's attachments.
+        raise HostError(
+            f"A disk or bucket has failed ({type(error).__name__}: {cause}). Check its space, this machine's access "
+            "and the network, and run the same command again. Finished checkpoints are unharmed."
+        ) from error
+
+
+@contextlib.contextmanager
+def _without_orbax_tracebacks() -> Iterator[None]:
+    """A failed save is raised by the next one. Until then, each of its threads and pending writes would print it."""
+
+    def is_news(record: logging.LogRecord) -> bool:
+        return not (record.exc_info and _is_from_storage(record.exc_info[1]))
+
+    def report_unraisable(event: "sys.UnraisableHookArgs") -> None:
+        if str(event.exc_value) != "Event loop is closed":
+            usual_hook(event)
+
+    logging.getLogger("absl").addFilter(is_news)
+    usual_hook, sys.unraisablehook = sys.unraisablehook, report_unraisable
+    try:
+        yield
+    finally:
+        sys.unraisablehook = usual_hook
+        logging.getLogger("absl").removeFilter(is_news)
+
+
+def _is_from_storage(error: BaseException | None) -> bool:
+    """The clients' errors share no base class, and TensorStore's are plain ValueErrors that begin with a status."""
+    if type(error) is ValueError:
+        return bool(re.match(r"[A-Z_]+: .*Error (writing|reading|opening)", str(error)))
+    return isinstance(error, OSError) or type(error).__module__.partition(".")[0] in _BUCKET_CLIENTS
 
 
 class RunFolder:
@@ -103,10 +159,22 @@ class RunFolder:
                 self._lease = None
 
     def read_metrics(self) -> list[dict[str, Any]]:
-        return _read_lines(self._metrics)
+        return [line for line, _ in self.metrics_after(Bookmark())]
+
+    def metrics_after(self, mark: Bookmark) -> Iterator[tuple[dict[str, Any], Bookmark]]:
+        """Each later line, with the bookmark after it."""
+        return _lines_after(self._metrics, mark)
+
+    def still_has(self, mark: Bookmark) -> bool:
+        """False once a resume has rewound the metrics, as a step that is run again never takes the same time."""
+        if not self._metrics.exists():
+            return False
+        with self._metrics.open("rb") as file:
+            file.seek(mark.end - len(mark.last_line))
+            return file.read(len(mark.last_line)) == mark.last_line
 
     def read_samples(self, kind: str, step: int) -> list[dict[str, Any]]:
-        return _read_lines(self._samples(kind, step))
+        return [line for line, _ in _lines_after(self._samples(kind, step), Bookmark())]
 
     def rewind(self, step: int) -> None:
         """Forgets the steps after a checkpoint's, which will be run again."""
@@ -148,9 +216,16 @@ class RunFolder:
         return self.path / kind / f"step_{step:06}.jsonl"
 
 
-def _read_lines(file: epath.Path) -> list[dict[str, Any]]:
-    """Leaves out a last line that a crash cut short."""
-    return [json.loads(line) for line in file.read_bytes().split(b"\n")[:-1]] if file.exists() else []
+def _lines_after(file: epath.Path, mark: Bookmark) -> Iterator[tuple[dict[str, Any], Bookmark]]:
+    """Leaves out a last line that is half written, or that a crash cut short."""
+    if not file.exists():
+        return
+    with file.open("rb") as stream:
+        stream.seek(mark.end)
+        texts = stream.read().split(b"\n")[:-1]
+    for text in texts:
+        mark = Bookmark(mark.end + len(text) + 1, text + b"\n")
+        yield json.loads(text), mark
 
 
 def _to_line(value: Any) -> str:

@@ -1,14 +1,12 @@
 """Writes a run's metrics as TensorBoard's event files, on a disk or in a bucket."""
 
-import contextlib
 import re
 import struct
 import time
-from collections.abc import Iterator
 from typing import Any
 
-from jaxrlhf.log import logger
 from jaxrlhf.runtime.run_folder import SECONDS_BETWEEN_UPLOADS, RunFolder
+from jaxrlhf.tracking.failures import Fuse
 
 _PREFIX = "events.out.tfevents."
 _FILE_BYTES = 1 << 20  # A bucket cannot append, so each upload sends the current file whole.
@@ -19,9 +17,9 @@ class Board:
 
     def __init__(self, folder: RunFolder, first_step: int) -> None:
         self._folder, self._path = folder, folder.path / "tensorboard"
-        self._failed = False
+        self._fuse = Fuse("TensorBoard")
         self._content, self._bytes_written, self._written_at = bytearray(), 0, 0.0
-        with self._forgiving():
+        with self._fuse.catching():
             # TensorBoard reads files in the order of their names. Counting keeps that right where clocks differ.
             names = [file.name for file in self._path.iterdir()] if self._path.exists() else []
             self._number = max((int(found[0]) for name in names if (found := re.search(r"\d+", name))), default=0)
@@ -32,9 +30,9 @@ class Board:
 
     def add(self, step: int, values: dict[str, float], *, durably: bool = False) -> None:
         """A bucket gets the step with the next upload, or with `durably` at once."""
-        if self._failed:
+        if self._fuse.blown:
             return
-        with self._forgiving():
+        with self._fuse.catching():
             if self._bytes_written > _FILE_BYTES:
                 self._write()
                 self._start_file()
@@ -44,8 +42,8 @@ class Board:
                 self._write()
 
     def close(self) -> None:
-        if not self._failed:
-            with self._forgiving():
+        if not self._fuse.blown:
+            with self._fuse.catching():
                 self._write()
 
     def _start_file(self) -> None:
@@ -63,14 +61,6 @@ class Board:
             with open(file, "ab") as stream:
                 stream.write(self._content[self._bytes_written :])
         self._bytes_written, self._written_at = len(self._content), time.monotonic()
-
-    @contextlib.contextmanager
-    def _forgiving(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            self._failed = True
-            logger.warning(f"TensorBoard logging has stopped: {type(error).__name__}: {error}")
 
 
 def _record(**fields: Any) -> bytes:

@@ -1,4 +1,4 @@
-"""Sends each step to the run folder, the terminal, TensorBoard and the report."""
+"""Sends each step to the run folder, the terminal, TensorBoard, Weights & Biases and the report."""
 
 import collections
 import concurrent.futures
@@ -11,9 +11,11 @@ from typing import Any
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from jaxrlhf import config
+from jaxrlhf.errors import Interrupted
 from jaxrlhf.log import console, logger
 from jaxrlhf.runtime.run_folder import RunFolder
 from jaxrlhf.tracking.board import Board
+from jaxrlhf.tracking.wandb_run import WandBRun
 from jaxrlhf.tracking.warnings import Watch
 
 _SHOWN = {"reward/mean": "reward", "kl/mean": "KL", "loss": "loss", "accuracy": "accuracy"}
@@ -25,7 +27,8 @@ class Tracker:
 
     def __init__(self, folder: RunFolder, done: int, steps: int, *, writes: bool, settings: config.Stage) -> None:
         self._folder, self._done, self._steps, self._writes = folder, done, steps, writes
-        self._watch = Watch()
+        self._settings, self._watch = settings, Watch()
+        self._wandb: WandBRun | None = None
         self._seconds: collections.deque[float] = collections.deque(maxlen=20)
         self._last_step_at = self._last_report_at = time.monotonic()
         self._reporter = concurrent.futures.ThreadPoolExecutor(1)
@@ -38,15 +41,19 @@ class Tracker:
             for line in self._folder.read_metrics():
                 self._watch.add(line)
             self._board = Board(self._folder, self._done + 1)
+            if self._settings.wandb:
+                self._wandb = WandBRun(self._folder, self._done + 1, self._settings.wandb)
             self._bar.start()
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if not self._bar.disable:
             self._bar.stop()
         if self._writes:
             self._board.close()
             self._reporter.submit(self._write_report)
+        if self._wandb:
+            self._wandb.close(failed=not isinstance(error, Interrupted | None))
         self._reporter.shutdown()
 
     def add_samples(self, kind: str, step: int, samples: list[dict[str, Any]]) -> None:
@@ -60,7 +67,10 @@ class Tracker:
         known = {name: value for name, value in line.items() if math.isfinite(value)}
         for warning in self._watch.add(dict.fromkeys(line) | known):
             logger.warning(warning)
-        self._board.add(known.pop("step"), known, durably=durably)
+        step = known.pop("step")
+        self._board.add(step, known, durably=durably)
+        if self._wandb:
+            self._wandb.add(step, known)
         self._show_progress(line)
         if time.monotonic() - self._last_report_at > _SECONDS_BETWEEN_REPORTS:
             self._last_report_at = time.monotonic()

@@ -2,13 +2,12 @@
 
 import dataclasses
 import itertools
-import json
 import threading
 from collections.abc import Iterable
 
 import numpy as np
 
-from jaxrlhf.runtime.run_folder import RunFolder
+from jaxrlhf.runtime.run_folder import Bookmark, RunFolder
 from jaxrlhf.tracking.warnings import Watch
 
 _LINES_AT_A_TIME = 1000  # Parsed lines take ten times the memory of columns.
@@ -48,49 +47,40 @@ class History:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Bookmark:
-    """How far a metrics file has been read, and what it held up to there."""
+class _Reading:
+    """What a run's metrics held up to a bookmark."""
 
     history: History = dataclasses.field(default_factory=History)
     watch: Watch = dataclasses.field(default_factory=Watch)
-    last_line: bytes = b""
-    end: int = 0
+    mark: Bookmark = Bookmark()
 
 
 # Parsing a long run takes seconds, and training asks for a report again and again. So only new lines are parsed.
-_bookmarks: dict[str, _Bookmark] = {}
+_readings: dict[str, _Reading] = {}
 _lock = threading.Lock()
 
 
 def read_history(run: RunFolder) -> History:
-    path = run.path / "metrics.jsonl"
-    if not path.exists():
-        return History()
-    with _lock, path.open("rb") as file:
-        mark = _bookmarks.pop(str(path), _Bookmark())
-        file.seek(mark.end - len(mark.last_line))
-        if file.read(len(mark.last_line)) != mark.last_line:  # A step that is run again never takes the same time.
-            mark = _Bookmark()
-            file.seek(0)
-        mark = _bookmarks[str(path)] = _read_on(mark, file)
-        if len(_bookmarks) > _RUNS_REMEMBERED:
-            del _bookmarks[next(iter(_bookmarks))]
-    return mark.history
+    with _lock:
+        earlier = _readings.pop(str(run.path), None)
+        reading = _read_on(earlier if earlier and run.still_has(earlier.mark) else _Reading(), run)
+        _readings[str(run.path)] = reading
+        if len(_readings) > _RUNS_REMEMBERED:
+            del _readings[next(iter(_readings))]
+    return reading.history
 
 
-def _read_on(mark: _Bookmark, file: Iterable[bytes]) -> _Bookmark:
-    parts, warnings = [mark.history], list(mark.history.warnings)
-    last_line, end = mark.last_line, mark.end
-    whole_lines = itertools.takewhile(lambda text: text.endswith(b"\n"), file)  # The last may be half written.
-    while texts := list(itertools.islice(whole_lines, _LINES_AT_A_TIME)):
-        lines = [json.loads(text) for text in texts]
+def _read_on(reading: _Reading, run: RunFolder) -> _Reading:
+    parts, warnings, mark = [reading.history], list(reading.history.warnings), reading.mark
+    unread = run.metrics_after(mark)
+    while marked := list(itertools.islice(unread, _LINES_AT_A_TIME)):
+        lines, mark = [line for line, _ in marked], marked[-1][1]
         for line in lines:
             step = int(line["step"])
-            warnings += [(step, message) for message in mark.watch.add(line)]
+            warnings += [(step, message) for message in reading.watch.add(line)]
         parts.append(History({name: np.array([line.get(name) for line in lines], float) for name in _names(lines)}))
-        last_line, end = texts[-1], end + sum(map(len, texts))
     columns = {name: np.concatenate([part.column(name) for part in parts]) for name in _names(p.columns for p in parts)}
-    return _Bookmark(History(columns, tuple(warnings)), mark.watch, last_line, end)
+    return _Reading(History(columns, tuple(warnings)), reading.watch, mark)
 
 
 def _names(tables: Iterable[Iterable[str]]) -> list[str]:

@@ -1,0 +1,79 @@
+"""Turns a failed allocation into one message that names the setting to change."""
+
+import contextlib
+import re
+import traceback
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from jaxrlhf.errors import HostError
+
+
+class Advice(NamedTuple):
+    """What to change, by where the memory ran out."""
+
+    generation: str
+    passes: str
+    state: str
+
+
+FOR_TRAIN = Advice(
+    generation="Lower rollout.engine.slots or rollout.max_new_tokens, or raise rollout.engine.tensor.",
+    passes="Lower microbatch_tokens, set remat=True on the trained model, or allow fewer tokens in a sequence.",
+    state="Train with `lora`, `quantize` the frozen weights, or split them over more devices with mesh.fsdp.",
+)
+_SMALLER_WEIGHTS = "Use --quantize or --dtype bfloat16."
+FOR_GENERATE = Advice("Lower --max-new-tokens or --samples.", "Lower --max-new-tokens.", _SMALLER_WEIGHTS)
+FOR_SCORE = Advice("", "Lower --max-tokens.", _SMALLER_WEIGHTS)
+
+_ACTIVITIES = {"generation": "generating", "passes": "running a model", "state": "placing weights or optimisers"}
+# The status alone does not tell: a full disk is RESOURCE_EXHAUSTED too, and a late failure on CPU is INTERNAL.
+_SIGNS = re.compile(
+    r"out of memory(?! in memory space [sv]mem)"  # Those two are a TPU kernel's scratch space, which no setting sizes.
+    r"|RESOURCE_EXHAUSTED.*(allocat|attempting to reserve|hbm)(?!.*[sv]mem)",
+    re.IGNORECASE,
+)
+_PROGRAM_NOTE = "In the program: "
+_PLACES_OF_MODULES = {
+    "jaxrlhf.rollout.": "generation",
+    "jaxrlhf.models.passes": "passes",
+    "jaxrlhf.stages.learner": "state",
+    "jaxrlhf.hf.": "state",
+    "jaxrlhf.runtime.checkpoints": "state",
+}
+
+
+@contextlib.contextmanager
+def explaining_out_of_memory(advice: Advice) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, ValueError, MemoryError) as error:  # JAX raises each of the first two, by the call.
+        notes = [note for note in getattr(error, "__notes__", ()) if note.startswith(_PROGRAM_NOTE)]
+        program = notes[0].removeprefix(_PROGRAM_NOTE) if notes else None
+        place = _place_of_program(program) if program else _place_of_traceback(error)
+        if not (place if isinstance(error, MemoryError) else _is_from_a_device(error)):
+            raise
+        where = (f" while {_ACTIVITIES[place]}" if place else "") + (f" (the program {program!r})" if program else "")
+        remedy = (place and getattr(advice, place)) or " ".join(filter(None, advice))
+        cause = str(error).strip().partition("\n")[0][:300]  # XLA goes on to list every buffer.
+        raise HostError(f"Out of memory{where}. {remedy} The allocator said: {cause or 'nothing'}") from error
+
+
+def _is_from_a_device(error: Exception) -> bool:
+    """Our own errors are left alone, though they may quote a reward function or a server that ran out of memory."""
+    text = str(error)
+    is_xla_error = type(error).__name__ == "JaxRuntimeError" or text.startswith("RESOURCE_EXHAUSTED")
+    return is_xla_error and "Error writing" not in text and bool(_SIGNS.search(text))
+
+
+def _place_of_program(name: str) -> str:
+    if name.startswith(("sampler", "prefill", "decode")):
+        return "generation"
+    return "state" if name.endswith((" optimiser", " gradients", " update")) else "passes"
+
+
+def _place_of_traceback(error: BaseException) -> str | None:
+    """Programs run asynchronously, so a failure may surface only where its result is read, which is near."""
+    modules = [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)]
+    places = (place for name in modules[::-1] for start, place in _PLACES_OF_MODULES.items() if name.startswith(start))
+    return next(places, None)

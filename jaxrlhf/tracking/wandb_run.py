@@ -1,0 +1,66 @@
+"""Sends a run's metrics to Weights & Biases."""
+
+import importlib.util
+import uuid
+from typing import Any
+
+from jaxrlhf import config
+from jaxrlhf.errors import UserError
+from jaxrlhf.log import logger
+from jaxrlhf.runtime.run_folder import RunFolder
+from jaxrlhf.tracking.failures import Fuse
+
+_SECONDS_TO_FINISH = 60  # By default wandb waits for the network for ever, and the export would wait with it.
+
+
+def require_wandb() -> None:
+    # wandb leaves a folder of its name where it runs, which Python would take for a package without an origin.
+    if not getattr(importlib.util.find_spec("wandb"), "origin", None):
+        raise UserError("The config sets `wandb`, which needs the package wandb: pip install 'jaxrlhf[wandb]'")
+
+
+class WandBRun:
+    """Never raises: after a failure it warns once, and sends no more."""
+
+    def __init__(self, folder: RunFolder, first_step: int, options: config.WandB) -> None:
+        self._fuse = Fuse("Weights & Biases")
+        self._run: Any = None
+        with self._fuse.catching():
+            import wandb
+
+            self._run = wandb.init(
+                project=options.project,
+                entity=options.entity,
+                name=options.name or folder.path.name,
+                mode=options.mode,
+                id=_run_id(folder, resuming=first_step > 1),
+                resume="allow",
+                dir=None if folder.is_remote else str(folder.path),
+                config=folder.require_record()["config"],  # The record has no passwords in it.
+                allow_val_change=True,
+                reinit="create_new",  # The calling program may have a run of its own.
+                # Capturing the console would break the progress bar.
+                settings=wandb.Settings(console="off", silent=True, finish_timeout=_SECONDS_TO_FINISH),
+            )
+            self._first_new_step = self._run.step
+            place = f"offline, in {self._run.settings.sync_dir}" if self._run.offline else self._run.url
+            logger.info(f"Weights & Biases: {place}")
+
+    def add(self, step: int, values: dict[str, float]) -> None:
+        # W&B cannot rewind, so a step that is run again keeps its first values.
+        if not self._fuse.blown and step >= self._first_new_step:
+            with self._fuse.catching():
+                self._run.log(values, step=step, commit=True)
+
+    def close(self, *, failed: bool = False) -> None:
+        if self._run is not None:
+            with self._fuse.catching():
+                self._run.finish(exit_code=int(failed))
+
+
+def _run_id(folder: RunFolder, *, resuming: bool) -> str:
+    """A start from step 1 may have other settings than the folder's last one, so it is a new run."""
+    file = folder.path / "wandb_id"
+    if not (resuming and file.exists()):
+        folder.write(file, uuid.uuid4().hex[:12])
+    return file.read_text().strip()
