@@ -1,11 +1,20 @@
+import argparse
 import dataclasses
 import re
+import shlex
+import shutil
 from pathlib import Path
 
 import pytest
 
-from jaxrlhf import config
+import jaxrlhf
+from jaxrlhf import cli, config
+from jaxrlhf.config.describing import settings_of
+from jaxrlhf.config.loading import SHIPPED_CONFIGS, load_config
 from scripts import config_reference
+from tests.harness import online_config, pair_rows
+from tests.test_commands import run_here, shrunk
+from tests.tiny import write_jsonl
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -27,3 +36,81 @@ def test_links_lead_somewhere_and_python_examples_run(page):
     for example in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
         exec(example, names := {"config": config})
         assert "get_config" not in names or isinstance(names["get_config"](), config.Stage)
+
+
+def shell_commands():
+    """The words of each command of ours in a `sh` block, from the command's name on."""
+    for page in PAGES:
+        for block in re.findall(r"```sh\n(.*?)```", page.read_text(), re.DOTALL):
+            for line in block.replace("\\\n", " ").splitlines():
+                if found := re.match(r"(?:\w+=\S+ )*(?:jaxrlhf |python -m jaxrlhf[. ])(.*)", line.strip()):
+                    words = shlex.split(found[1], comments=True)
+                    yield pytest.param(words, id=f"{page.stem}: {' '.join(words)}")
+
+
+COMMANDS = list(shell_commands())
+
+
+def values_of(flag, words):
+    return [words[index + 1] for index, word in enumerate(words) if word == flag]
+
+
+@pytest.fixture
+def readers_folder(words, tmp_path, monkeypatch):
+    """A working folder in which a config file of the reader's own is a copy of the quick start."""
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(SHIPPED_CONFIGS, "configs")
+    for name in values_of("--config", words):
+        if name.endswith(".py") and not name.startswith(("configs/", "/", "~")):
+            Path(name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy("configs/ppo.py", name)
+
+
+@pytest.mark.parametrize("words", COMMANDS)
+@pytest.mark.usefixtures("readers_folder")
+def test_shell_commands_parse_and_their_configs_load(words, monkeypatch, capsys):
+    def then_exit(parse):
+        def parse_and_exit(*arguments):
+            parse(*arguments)
+            raise SystemExit(0)
+
+        return parse_and_exit
+
+    monkeypatch.setattr(cli, "parse_with_config", then_exit(cli.parse_with_config))
+    monkeypatch.setattr(argparse.ArgumentParser, "parse_args", then_exit(argparse.ArgumentParser.parse_args))
+    with pytest.raises(SystemExit, match="0"):
+        run_here(*words)
+        pytest.fail(capsys.readouterr().err)
+
+
+def runs_anywhere(words):
+    """Those that need other hosts, a bucket, a service or the TPU compiler are only parsed."""
+    elsewhere = re.search(r"--coordinator|--help|://|vllm|engine|wandb|mesh|run_dir=[/~]", " ".join(words), re.I)
+    return words[0] in ("train", "preview", "export", "report") and not elsewhere
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("words", [command for command in COMMANDS if runs_anywhere(*command.values)])
+@pytest.mark.usefixtures("readers_folder", "few_devices")
+def test_shell_commands_run_on_tiny_models(words, zoo, tmp_path, monkeypatch, capsys):
+    def load_tiny(name, overrides):
+        settings = shrunk(load_config(name, overrides), zoo, rows)
+        if isinstance(settings, config.Online) and not isinstance(settings.rollout.engine, config.JaxSampler):
+            pytest.skip("It needs a vLLM server.")
+        return dataclasses.replace(settings, steps=2)
+
+    rows = write_jsonl(tmp_path / "rows.jsonl", [row | {"answer": "#### 4"} for row in pair_rows(20)])
+    monkeypatch.setattr(cli, "load_config", load_tiny)
+    for run in values_of("--run", words):
+        jaxrlhf.run(online_config(config.PPO, zoo, tmp_path, run_dir=run, steps=1))
+    assert run_here(*words) == 0
+    assert capsys.readouterr().out and all(map(Path.exists, map(Path, values_of("--out", words))))
+
+
+def test_our_settings_in_the_migration_tables_exist():
+    stages = [load_config(name) for name in ("ppo_chat", "grpo", "reward", "dpo")]
+    known = {setting.path[1:] for stage in stages for setting in settings_of(stage)}
+    known |= {field.name for name in config.__all__ for field in dataclasses.fields(getattr(config, name))}
+    first_cells = re.findall(r"^\| (`.*?) \|", (ROOT / "docs/migrating.md").read_text(), re.MULTILINE)
+    named = set(re.findall("`(.*?)`", " ".join(first_cells)))
+    assert len(named) > 40 and not named - known
