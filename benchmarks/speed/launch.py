@@ -58,9 +58,11 @@ def launch(job: Job, runner: str, interpreter: Interpreter, work_dir: Path) -> b
 def _environment(job: Job, interpreter: Interpreter) -> dict[str, str]:
     environment = os.environ | {
         "JAX_PLATFORMS": "cuda,cpu" if job.on_gpu else "cpu",
-        "JAXRLHF_CACHE": str(Path(job.folder) / "cache"),  # Empty: no compiled programs, and no prepared data.
         "PYTHONPATH": os.pathsep.join(filter(None, [*interpreter.paths, os.environ.get("PYTHONPATH")])),
     }
-    if job.target is not None:
+    if job.target is not None:  # A first run: no compiled programs, and no prepared data.
         environment.pop("JAX_COMPILATION_CACHE_DIR", None)
+        environment["JAXRLHF_CACHE"] = str(Path(job.folder) / "cache")
+    elif "JAX_COMPILATION_CACHE_DIR" not in environment:  # Only the data is kept, as the peers get theirs tokenised.
+        environment["JAX_ENABLE_COMPILATION_CACHE"] = "false"
     return environment

@@ -2,9 +2,11 @@
 
 import contextlib
 import hashlib
+import itertools
 import json
 import math
 import shutil
+import string
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,6 +20,8 @@ import tokenizers
 from jaxrlhf.hf.files import ModelFiles
 
 _POOL = 1_000_003  # Random numbers that a matrix repeats. A prime, so that its rows differ.
+_SPACE, _LETTERS = "Ġ", string.ascii_lowercase  # Byte-level BPE writes a space so.
+_FIRST_WORD = 2 + len(_LETTERS)
 
 
 @dataclass(frozen=True)
@@ -64,7 +68,7 @@ def reward_model(model: str, root: Path) -> str:
 
 
 def random_model(shape: Shape, root: Path) -> str:
-    """Random bfloat16 weights, and a tokenizer whose words are w1, w2 and so on. Id 0 ends a reply."""
+    """Random bfloat16 weights, and a tokenizer of made-up words. Id 0 ends a reply."""
     folder = root / "-".join(["random", *map(str, vars(shape).values())])
     if folder.exists():
         return str(folder)
@@ -84,21 +88,30 @@ def random_model(shape: Shape, root: Path) -> str:
     with _drafted(folder) as draft:
         (draft / "config.json").write_text(json.dumps(settings))
         safetensors.numpy.save_file(_random_weights(shape), draft / "model.safetensors", {"format": "pt"})
-        words = {f"w{token}": token for token in range(1, shape.vocabulary)}
-        tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({"<end>": 0} | words, "<end>"))
-        tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+        words = _vocabulary(shape.vocabulary)
+        merges = [(word[:-1], word[-1]) for word in words[_FIRST_WORD:]]
+        tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({word: i for i, word in enumerate(words)}, merges))
+        tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+        tokenizer.decoder = tokenizers.decoders.ByteLevel()
         tokenizer.save(str(draft / "tokenizer.json"))
-        described = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "<end>"}
-        (draft / "tokenizer_config.json").write_text(json.dumps(described))
+        (draft / "tokenizer_config.json").write_text(json.dumps({"eos_token": words[0]}))
     return str(folder)
 
 
 def random_prompts(shape: Shape, length: int, root: Path) -> str:
-    """A JSON Lines file for `random_model`. It leaves the last word free, to serve as a pad token."""
-    file = root / f"prompts-{shape.vocabulary}-{length}.jsonl"
-    rows = np.random.default_rng(0).integers(1, shape.vocabulary - 1, (256, length))
-    file.write_text("".join(json.dumps({"text": " ".join(f"w{token}" for token in row)}) + "\n" for row in rows))
+    """Prompts of exactly `length` tokens for `random_model`. The last word stays free, to serve as a pad token."""
+    file, words = root / f"prompts-{shape.vocabulary}-{length}.jsonl", _vocabulary(shape.vocabulary)
+    rows = np.random.default_rng(0).integers(_FIRST_WORD, shape.vocabulary - 1, (256, length))
+    texts = ("".join(words[token] for token in row).replace(_SPACE, " ") for row in rows)
+    file.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
     return str(file)
+
+
+def _vocabulary(size: int) -> list[str]:
+    """Transformers takes only byte-level BPE for a Qwen2. Here each word is a shorter word and one more letter."""
+    spellings = (letters for count in itertools.count(1) for letters in itertools.product(_LETTERS, repeat=count))
+    words = (_SPACE + "".join(letters) for letters in spellings)
+    return ["<|endoftext|>", _SPACE, *_LETTERS, *itertools.islice(words, size - _FIRST_WORD)]
 
 
 def _random_weights(shape: Shape) -> dict[str, np.ndarray]:

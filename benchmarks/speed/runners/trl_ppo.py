@@ -34,7 +34,7 @@ def run(job: Job, recorder: Recorder) -> None:
     actor, reference = load(_LANGUAGE, job.model, job), load(_LANGUAGE, job.model, job)
     critic, judge = load(_CLASSIFIER, job.model, job, num_labels=1), load(_CLASSIFIER, job.reward_model, job)
     torch.nn.init.zeros_(critic.score.weight)  # As ours starts. A random head's noise would slow its learning.
-    actor.to(options.device), critic.to(options.device)
+    actor, critic = actor.to(options.device), critic.to(options.device)
     groups = [{"params": actor.parameters(), "lr": job.rate}, {"params": critic.parameters(), "lr": job.critic_rate}]
     trainer = PPOTrainer(
         options,
@@ -54,6 +54,8 @@ def run(job: Job, recorder: Recorder) -> None:
     recorder.time_calls(ppo_trainer, "batch_generation", "generate")
     recorder.time_calls(ppo_trainer, "get_reward", "values and reward")
     recorder.time_calls(reference, "forward", "reference")
+    recorder.time_calls(trainer.model, "forward", "update forward")
+    recorder.time_calls(trainer.accelerator, "backward", "update backward")
     with contextlib.suppress(TargetReached):
         trainer.train()
     if job.target is not None:
