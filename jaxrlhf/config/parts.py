@@ -149,6 +149,10 @@ class Rollout(Checked):
     engine: JaxSampler | VLLM = JaxSampler()
     """What generates."""
 
+    def _check(self) -> None:
+        if isinstance(self.engine, VLLM) and not 0.01 <= self.temperature <= 2:
+            raise UserError(f"vLLM samples at temperatures from 0.01 to 2, not {self.temperature:g}.")
+
     @property
     def max_staleness(self) -> int:
         return self.engine.max_staleness if isinstance(self.engine, VLLM) else 0

@@ -189,7 +189,7 @@ def test_scoring_starts_while_replies_are_still_to_come(zoo, tmp_path, untied, m
 
 def test_only_the_runs_stop_tokens_end_a_reply_and_any_of_them_does(zoo, tmp_path, untied):
     stops = list(range(200, 230))  # The model's own end token, 0, is not among them.
-    rollout = {"stop_token_ids": stops, "max_new_tokens": 24, "samples_per_prompt": 40, "temperature": 5.0}
+    rollout = {"stop_token_ids": stops, "max_new_tokens": 24, "samples_per_prompt": 40, "temperature": 2.0}
     with running(vllm_config(config.GRPO, zoo, tmp_path, attached(untied), rollout=rollout)) as stage:
         lines = stage.step(1).samples
     replies = [line["completion_ids"] for line in lines]

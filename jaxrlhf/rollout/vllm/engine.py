@@ -31,6 +31,22 @@ _FLOAT32_GAP, _ROUNDED_GAP = 0.002, 0.15
 _WAVES = 4  # Each wave is scored by itself, and may leave a microbatch part empty.
 
 
+@dataclasses.dataclass
+class _Batch:
+    missing: dict[int, list[Request]]  # Groups, by their first sample's place in the order.
+    sampling: Sampling
+    wave: int  # Groups to wait for at a time.
+    generation: Generation | None = None
+    version: int = 0
+
+    def take(self) -> list[tuple[int, list[tuple[Any, ...]]]]:
+        """Complete groups, as JSON for the other hosts. An error is raised only once nothing else is left to take."""
+        assert self.generation
+        if not (complete := self.generation.take(min(self.wave, len(self.missing)))):
+            raise next(iter(self.generation.errors.values()))
+        return [(first, list(map(_plain, replies))) for first, replies in sorted(complete.items())]
+
+
 class VLLMEngine:
     """A version is the number of steps that the actor's weights have been through."""
 
@@ -82,35 +98,36 @@ class VLLMEngine:
         sampling = dataclasses.replace(self._sampling, temperature=0) if order.greedy else self._sampling
         requests = [Request(prompt, int(seed)) for prompt, seed in zip(order.prompts, order.seeds, strict=True)]
         groups = {group.start: requests[group.start : group.stop] for group in consecutive(len(requests), order.each)}
-        wave = math.ceil(len(groups) / _WAVES)
-        generation, made_by = self._generate(groups, sampling), version
+        batch = _Batch(groups, sampling, wave=math.ceil(len(groups) / _WAVES))
+        self._generate(batch)
+        return functools.partial(self._waves, batch)
 
-        def take() -> dict[int, Reply]:
-            nonlocal generation, made_by
-            if generation is None:  # After a failure. The weights that began the batch may be gone by now.
+    def _waves(self, batch: _Batch, version: int) -> Waves:
+        self._version = version
+        while batch.missing:
+            yield self._persistently(lambda: self._next_wave(batch))
+
+    def _next_wave(self, batch: _Batch) -> dict[int, Reply]:
+        try:
+            if batch.generation is None:  # After a failure. The weights that began the batch may be gone by now.
                 self._sync()
-                generation, made_by = self._generate(groups, sampling), self._version
-            taking, generation = generation, None
-            taken = self.fleet.on_leader(lambda: _take(taking, min(wave, len(groups))))
-            generation = taking
-            for first, _ in taken:
-                del groups[first]
-            return {
-                first + member: Reply(*reply, version=made_by)
-                for first, replies in taken
-                for member, reply in enumerate(replies)
-            }
+                self._generate(batch)
+            taken = self.fleet.on_leader(batch.take)
+        except ServerDown:
+            batch.generation = None
+            raise
+        for first, _ in taken:
+            del batch.missing[first]
+        return {
+            first + member: Reply(ids, logprobs, finished, batch.version)
+            for first, replies in taken
+            for member, (ids, logprobs, finished) in enumerate(replies)
+        }
 
-        def waves(version: int) -> Waves:
-            self._version = version
-            while groups:
-                yield self._persistently(take)
-
-        return waves
-
-    def _generate(self, groups: dict[int, list[Request]], sampling: Sampling) -> Generation:
-        self._generations.append(Generation(self.fleet.servers if hosts.is_leader() else [], dict(groups), sampling))
-        return self._generations[-1]
+    def _generate(self, batch: _Batch) -> None:
+        servers = self.fleet.servers if hosts.is_leader() else []
+        batch.generation, batch.version = Generation(servers, dict(batch.missing), batch.sampling), self._version
+        self._generations.append(batch.generation)
 
     def _persistently(self, work: Callable[[], Any]) -> Any:
         """Brings failed servers back and tries again, a bounded number of times."""
@@ -184,13 +201,6 @@ class VLLMEngine:
             return [_plain(call.result()) for call in calls]
 
         return [[Reply(*reply) for reply in replies] for replies in self.fleet.on_each(ask)]
-
-
-def _take(generation: Generation, count: int) -> list[tuple[int, list[tuple[Any, ...]]]]:
-    """Complete groups, as JSON for the other hosts. An error is raised only once nothing else is left to take."""
-    if not (complete := generation.take(count)):
-        raise next(iter(generation.errors.values()))
-    return [(first, list(map(_plain, replies))) for first, replies in sorted(complete.items())]
 
 
 def _plain(reply: Reply) -> tuple[Any, ...]:

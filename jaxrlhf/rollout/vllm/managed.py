@@ -22,6 +22,7 @@ ENTRY_POINT = "vllm.entrypoints.launchers.api_server.entry"
 ENVIRONMENT = {
     "VLLM_SERVER_DEV_MODE": "1",
     "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1",
+    "VLLM_RELOAD_MODE": "layerwise",  # The other mode refuses weights that come in pieces.
     "VLLM_NO_USAGE_STATS": "1",
     "DO_NOT_TRACK": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",

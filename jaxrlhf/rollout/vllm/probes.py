@@ -49,7 +49,8 @@ class Probes:
 
     def visibly_changed(self, weights: Weights, replies: Sequence[Reply], gap: float) -> Weights:
         """The weights under the weakest noise that moves these replies' log-probabilities by `gap`."""
-        before, changed = self.logprobs(weights, replies), {}
+        before = self.logprobs(weights, replies)
+        changed: Weights = {}
         for strength in _STRENGTHS:
             changed.clear()  # So that there is never more than one copy.
             changed = weights | self._perturb({name: weights[name] for name in self._network.trainable}, strength)

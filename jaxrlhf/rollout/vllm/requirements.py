@@ -58,7 +58,10 @@ class Requirements:
     def missing(self, info: dict) -> list[str]:
         """The flags that a server with this `/server_info` lacks."""
         model, lora = info["vllm_config"]["model_config"], info["vllm_config"]["lora_config"]
+        mode = info["vllm_env"].get("VLLM_RELOAD_MODE", "layerwise")
+        takes_pieces = mode == "layerwise" or (mode == "auto" and not info["vllm_config"]["weight_transfer_config"])
         has = {
+            "VLLM_RELOAD_MODE=layerwise": takes_pieces,
             f"--model {self.folder.files.address} (it runs {model['model']})": self._is_ours(model),
             f"--max-model-len {self.tokens} or more": model["max_model_len"] >= self.tokens,
             "--logprobs-mode processed_logprobs": model["logprobs_mode"] == "processed_logprobs",

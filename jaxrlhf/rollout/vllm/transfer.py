@@ -21,7 +21,7 @@ from jaxrlhf.runtime import hosts
 PIECE_BYTES = 2 << 30  # The host holds one piece at a time: as arrays and as a file.
 
 # Runs a function on every server, from the leader. All hosts call it.
-OnServers = Callable[[Callable[[Server], None]], None]
+OnServers = Callable[[Callable[[Server], None]], object]
 
 
 class Transfer:
@@ -78,9 +78,8 @@ class Transfer:
         if self._actor.network.architecture.tied_embeddings:  # Unless it is sent too, vLLM keeps the old output head.
             family = self._actor.folder.family
             [embedding] = names.tensor_names(family, self._actor.network, "embedding.weight")
-            tensors += [
-                (f"{family.modules['unembedding']}.weight", *rest) for name, *rest in tensors if name == embedding
-            ]
+            head = f"{family.modules['unembedding']}.weight"
+            tensors += [(head, size, fetch) for name, size, fetch in tensors if name == embedding]
         return tensors
 
     def _send_adapter(self, weights: Weights) -> None:
@@ -100,8 +99,9 @@ class Transfer:
             server.adapter = folder.name
 
         self._on_servers(load)
-        # The newest stays, as vLLM may read it again.
-        hosts.on_leader(lambda: [shutil.rmtree(old) for old in self.folder.glob("adapter-*") if old != folder])
+        for old in self.folder.glob("adapter-*") if hosts.is_leader() else ():
+            if old != folder:  # The newest stays, as vLLM may read it again.
+                shutil.rmtree(old)
         self.bytes_sent += _size(tensors)
 
 

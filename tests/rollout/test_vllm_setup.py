@@ -1,0 +1,109 @@
+"""What is decided about vLLM before any server runs. tests/vllm has the tests against a real one."""
+
+import subprocess
+import sys
+import time
+
+import pytest
+
+import jaxrlhf
+from jaxrlhf import config
+from jaxrlhf.config.loading import load_config
+from jaxrlhf.rollout.vllm import gpus, transfer
+from jaxrlhf.rollout.vllm.gpus import Division
+from tests.harness import online_config
+from tests.vllm.helpers import processes_marked
+
+EIGHT = list("abcdefgh")
+
+
+@pytest.mark.parametrize(
+    ("options", "visible", "expected"),
+    [
+        ({"gpus": [6, 7], "data_parallel": 2}, EIGHT, Division([["g"], ["h"]], 0.9, jax_gpus=[0, 1, 2, 3, 4, 5])),
+        ({"gpus": [3, 0], "tensor_parallel": 2}, EIGHT[:4], Division([["d", "a"]], 0.9, jax_gpus=[1, 2])),
+        ({"tensor_parallel": 2, "data_parallel": 2}, EIGHT, Division([["a", "b"], ["c", "d"]], 0.3, jax_share=0.6)),
+        ({"gpus": [0], "memory_share": 0.5}, ["a"], Division([["a"]], 0.5, jax_share=0.4)),
+        ({"data_parallel": 2}, [], Division([[], []], 0)),
+    ],
+)
+def test_gpus_and_their_memory_are_divided(options, visible, expected):
+    assert gpus.divide(config.VLLM(**options), visible) == expected
+
+
+def test_jax_is_told_its_share_before_it_starts():
+    script = """
+import os, sys, jax
+from jaxrlhf.config.loading import load_config
+from jaxrlhf.rollout.vllm.gpus import leave_room_for_vllm
+leave_room_for_vllm(load_config("ppo_vllm"))
+print(jax.config.values["jax_cuda_visible_devices"], os.environ.get("XLA_CLIENT_MEM_FRACTION"))
+leave_room_for_vllm(load_config("ppo_vllm", ["--config.rollout.engine=VLLM()"]))
+print(os.environ["XLA_CLIENT_MEM_FRACTION"])
+"""
+    env = {"CUDA_VISIBLE_DEVICES": "0,1,2,3,4,5,6,7", "JAX_PLATFORMS": "cpu", "TPU_SKIP_MDS_QUERY": "1"}
+    output = subprocess.check_output([sys.executable, "-c", script], env=env, text=True)
+    assert output.split() == ["0,1,2,3,4,5", "None", "0.6"]
+
+
+@pytest.mark.parametrize(
+    ("engine", "message"),
+    [
+        ("VLLM(urls=['localhost:8000'])", "must look like http://HOST:PORT"),
+        ("VLLM(urls=['http://127.0.0.1:1'], data_parallel=2)", "cannot go with `urls`"),
+        ("VLLM(gpus=[0, 0], data_parallel=2)", "2 different GPU"),
+        ("VLLM(max_staleness=2)", "must be 0 or 1"),
+    ],
+)
+def test_mistakes_in_the_config(engine, message):
+    with pytest.raises(jaxrlhf.UserError, match=message):
+        load_config("ppo", [f"--config.rollout.engine={engine}"])
+
+
+def test_staleness_can_be_overridden():
+    assert load_config("ppo_vllm", ["--config.rollout.engine.max_staleness=0"]).rollout.max_staleness == 0
+
+
+@pytest.mark.usefixtures("few_devices")
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({}, "has no vLLM. Install the extra"),
+        ({"python": "/no/such/python"}, "cannot be run"),
+        ({"gpus": [3]}, "needs GPU 3, counted from 0, but 0 are visible"),
+        ({"urls": ["http://elsewhere.invalid:8000"]}, "set VLLM.sync_dir"),
+    ],
+)
+def test_mistakes_show_before_weights_are_loaded(zoo, tmp_path, monkeypatch, log_lines, options, message):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    with pytest.raises(jaxrlhf.UserError, match=message):
+        jaxrlhf.run(online_config(config.GRPO, zoo, tmp_path, rollout={"engine": config.VLLM(**options)}))
+    assert not any("Loading" in line for line in log_lines)
+
+
+def test_pieces_hold_whole_layers(monkeypatch):
+    monkeypatch.setattr(transfer, "PIECE_BYTES", 45)
+    names = ["embed", *(f"model.layers.{layer}.{part}" for part in "qk" for layer in (0, 1, 10)), "head"]
+    found = [[name for name, _, _ in piece] for piece in transfer.pieces([(name, 10, None) for name in names])]
+    assert found == [
+        ["embed", "head", "model.layers.0.q", "model.layers.0.k"],
+        ["model.layers.1.q", "model.layers.1.k", "model.layers.10.q", "model.layers.10.k"],
+    ]
+
+
+def test_nothing_outlives_a_killed_trainer_not_even_grandchildren_that_ignore_sigterm(tmp_path):
+    (folder := tmp_path / "scratch").mkdir()
+    script = f"""
+import sys, time
+from jaxrlhf.rollout.vllm.managed import Kept
+Kept({str(folder)!r}, ["/bin/sh", "-c", "(trap '' TERM; echo up; sleep 600) & wait"])
+time.sleep(600)
+"""
+    env = {"MARK": (mark := str(tmp_path)), "PATH": "/usr/bin:/bin"}
+    with subprocess.Popen([sys.executable, "-c", script], env=env, stdout=subprocess.PIPE) as trainer:
+        assert trainer.stdout.readline() == b"up\n" and len(processes_marked(mark)) >= 4
+        trainer.kill()
+    deadline = time.monotonic() + 30
+    while processes_marked(mark) and time.monotonic() < deadline:
+        time.sleep(0.1)
+    assert not processes_marked(mark) and not folder.exists()
