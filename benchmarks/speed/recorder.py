@@ -70,13 +70,17 @@ class Recorder:
         return statistics.mean(step["reward"] for step in self.steps[-_REWARD_WINDOW:]) >= self._job.target
 
     def save(self, packages: list[str], device_peak: int | None = None) -> None:
-        versions = {name: importlib.metadata.version(name) for name in packages}
+        versions = {name: _version(name) for name in packages}
         figures = {"steps": self.steps, "at_target": self.at_target, "peak_bytes": device_peak or _peak_resident()}
         save_figures(self._job, figures | {"versions": versions | {"Python": sys.version.split()[0]}})
 
 
 def save_figures(job: Job, figures: dict[str, Any]) -> None:
     (Path(job.folder) / "figures.json").write_text(json.dumps(figures))
+
+
+def _version(package: str) -> str:
+    return next((found.version for found in importlib.metadata.distributions(name=package)), "from source")
 
 
 def _peak_resident() -> int:
