@@ -23,4 +23,5 @@ def get_config() -> config.PPO:
         rollout=config.Rollout(prompts_per_step=32, max_prompt_tokens=32, max_new_tokens=16, temperature=0.7),
         # Higher keeps the model closer to where it started.
         kl=config.KL(coef=0.01),
+        microbatch_tokens=1024,  # Changes speed and memory only. A step's samples fit in one pass.
     )

@@ -31,7 +31,7 @@ class Stage(_Located):
     seed: Seed = 0
     """Decides data order, samples and new weights."""
     microbatch_tokens: Count | None = None
-    """Tokens in one pass of each data-parallel shard. Changes memory and speed only. None: 768 on CPU, else 4096."""
+    """Tokens in one pass of each data-parallel shard. Changes memory and speed only. None: 448 on CPU, else 4096."""
     mesh: Mesh = Mesh()
     """How devices share the work."""
     checkpoint: Checkpoint = Checkpoint()
@@ -115,6 +115,10 @@ class Online(Stage):
     @property
     def kl_placement(self) -> Literal["reward", "loss"]:
         return self.kl.placement or self._default_kl_placement
+
+    @property
+    def kl_in_reward(self) -> bool:
+        return self.kl.coef > 0 and self.kl_placement == "reward"
 
     @property
     def kl_estimator(self) -> Literal["k1", "k2", "k3"]:

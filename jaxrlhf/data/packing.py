@@ -75,6 +75,7 @@ class BatchShape:
         reuse: float = 1,
         longest_group: int = 0,
         multiple: int = 8,
+        is_plain: bool = False,
     ) -> "BatchShape":
         """About `tokens` a shard, and at least the longest sequence, or the longest group that must stay together.
 
@@ -88,6 +89,8 @@ class BatchShape:
         rows = max(math.ceil(1.1 * reuse * tokens / typical / per_row), 2)  # A spare row is cheaper than a microbatch.
         if reuse == 1 and rows * row_length**2 >= tokens**2:
             rows, row_length = 1, tokens  # One long row is then less work.
+        elif is_plain and line_is_cheaper(tokens, rows, row_length):
+            rows *= 3  # They only describe the mask then, and should never be what fills up.
         return cls(shards, tokens, rows, row_length)
 
     def empty(self) -> Batch:
@@ -106,6 +109,11 @@ class BatchShape:
             target_queries=zeros(line),
             target_mask=zeros(line, dtype=bool),
         )
+
+
+def line_is_cheaper(tokens: int, rows: int, row_length: int) -> bool:
+    """Whether attention under a free mask is less work on the line itself, of which it skips about a third."""
+    return 2 * tokens**2 <= 3 * rows * row_length**2
 
 
 @dataclass(frozen=True)
@@ -150,21 +158,13 @@ def pack(
     `together`, a group stays in one shard, in order; otherwise it is split where that fills space. Grids are at least
     `width` targets wide.
     """
-    shards: list[_Shard] = []
-    for group in sorted(groups, key=lambda group: -sum(len(queries[index].ids) for index in group)):
-        members = [(index, queries[index]) for index in group]
-        shared = _common_length([query.ids for _, query in members])
-        if any(shard.add(members, shared) for shard in shards):
-            continue
-        while members:
-            shards.append(shard := _Shard(shape))
-            counts = [len(members)] if together else range(len(members), 0, -1)
-            placed = next((count for count in counts if shard.add(members[:count], shared)), 0)
-            if not placed:
-                raise ValueError(f"Queries of {[len(query.ids) for _, query in members]} tokens do not fit {shape}.")
-            members = members[placed:]
-            if members and any(shard.add(members, shared) for shard in shards):
-                break
+    ordered = sorted(groups, key=lambda group: -sum(len(queries[index].ids) for index in group))
+    members = [[(index, queries[index]) for index in group] for group in ordered]
+    shards = _fill(members, shape, together, into_gaps=False)
+    if not together and len(shards) > shape.shards and any(len(group) > 1 for group in groups):
+        # Splitting a group repeats its prompt, which is worth it only if that saves a microbatch.
+        tight = _fill(members, shape, together, into_gaps=True)
+        shards = min(shards, tight, key=lambda shards: math.ceil(len(shards) / shape.shards))
     return Packed(
         [_write(shards[start : start + shape.shards], shape) for start in range(0, len(shards), shape.shards)],
         (len(queries), max([width, *(len(query.read_at) for query in queries)])),
@@ -214,6 +214,25 @@ class _Shard:
         self.tokens, self.targets, self.row_ends = tokens, targets, row_ends
         self.placements += placements
         return True
+
+    def add_some(self, members: list[tuple[int, Query]], shared: int) -> int:
+        """Takes as many of the first queries as fit, and gives their number."""
+        return next((count for count in range(len(members), 0, -1) if self.add(members[:count], shared)), 0)
+
+
+def _fill(groups: list[list[tuple[int, Query]]], shape: BatchShape, together: bool, into_gaps: bool) -> list[_Shard]:
+    shards: list[_Shard] = []
+    for members in groups:
+        shared = _common_length([query.ids for _, query in members])
+        while members and not any(shard.add(members, shared) for shard in shards):
+            placed = shards[-1].add_some(members, shared) if into_gaps and shards else 0
+            if not placed:
+                shards.append(shard := _Shard(shape))
+                placed = len(members) * shard.add(members, shared) if together else shard.add_some(members, shared)
+            if not placed:
+                raise ValueError(f"Queries of {[len(query.ids) for _, query in members]} tokens do not fit {shape}.")
+            members = members[placed:]
+    return shards
 
 
 def _write(shards: list[_Shard], shape: BatchShape) -> Microbatch:

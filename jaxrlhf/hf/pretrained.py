@@ -129,7 +129,7 @@ class Pretrained:
 
     def _activations_are_large(self, dtype: Any, longest: int) -> bool:
         a, context = self.folder.architecture, self._context
-        per_token = (12 * a.hidden_size + 5 * a.mlp_size) * dtype.itemsize + 12 * a.num_heads * longest
+        per_token = (5 * a.hidden_size + 2 * a.mlp_size) * dtype.itemsize  # The linear layers' outputs.
         total = max(context.microbatch_tokens, longest) * a.num_layers * per_token / context.mesh.shape["tensor"]
         return total > 0.15 * context.device_bytes
 

@@ -46,7 +46,12 @@ def masked_attention(
     """Grouped-query attention under a [rows, queries, keys] mask."""
     rows, _, length, head_dim = query.shape
     grouped = query.reshape(rows, key.shape[1], -1, length, head_dim)
-    scores = softcap(contract("bhgqd,bhkd->bhgqk", grouped, key, jnp.float32), cap)
+    if length == 1 and key.dtype == jnp.float32:  # As in `project`: a CPU would repack the whole cache.
+        turned = jax.lax.optimization_barrier(contract("bhkd,bhgd->bhkg", key, grouped[:, :, :, 0]))
+        scores = turned.swapaxes(2, 3)[:, :, :, None]
+    else:
+        scores = contract("bhgqd,bhkd->bhgqk", grouped, key, jnp.float32)
+    scores = softcap(scores, cap)
     weights = jax.nn.softmax(jnp.where(mask[:, None, None], scores, jnp.finfo(jnp.float32).min), axis=-1)
     return contract("bhgqk,bhkd->bhgqd", weights.astype(value.dtype), value).reshape(query.shape)
 

@@ -17,6 +17,8 @@ from jaxrlhf.models.architecture import Architecture
 from jaxrlhf.models.quantization import dequantize, quantize
 from jaxrlhf.runtime.mesh import Axes
 
+_FEW_TOKENS = 64
+
 Stack = tuple[int, ...]
 
 # Turns queries, keys and values, each [batch, tokens, heads, head_dim], into the heads' outputs and something to keep.
@@ -68,7 +70,16 @@ class Linear(nnx.Module):
 
 def project(x: jax.Array, weight: jax.Array, result_dtype: DTypeLike | None = None) -> jax.Array:
     """[..., inputs] through an [outputs, inputs] weight, in the precision of `x`."""
-    return contract("...i,oi->...o", x, weight.astype(x.dtype), result_dtype)
+    weight = weight.astype(x.dtype)
+    if x.dtype != jnp.float32:
+        return contract("...i,oi->...o", x, weight, result_dtype)
+    # The rest is for CPUs, which are what runs float32. The barriers keep XLA from undoing it.
+    if x.size <= _FEW_TOKENS * x.shape[-1]:
+        # The kernel repacks its right operand, which for a weight takes as long as so small a product.
+        turned = jax.lax.optimization_barrier(contract("oi,ti->ot", weight, x.reshape(-1, x.shape[-1])))
+        return turned.T.reshape(*x.shape[:-1], -1)
+    # The backward pass transposes this result's gradient, which is ten times slower if fused with making it.
+    return jax.lax.optimization_barrier(contract("...i,oi->...o", x, weight))
 
 
 def contract(formula: str, a: jax.Array, b: jax.Array, result_dtype: DTypeLike | None = None) -> jax.Array:

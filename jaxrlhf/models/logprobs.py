@@ -84,6 +84,8 @@ def _backward(settings: Settings, kept: Any, cotangents: tuple[jax.Array, jax.Ar
         )
         slope = 1 if cap is None else 1 - jnp.square(logits * temperature / cap)
         d_logits = (d_logits * slope / temperature).astype(hidden.dtype)
+        if hidden.dtype == jnp.float32:  # As in `project`.
+            d_logits = jax.lax.optimization_barrier(d_logits)
         d_chunk = contract("stv,vh->sth", d_logits, weight)
         d_hidden = jax.lax.dynamic_update_slice_in_dim(gradients[0], d_chunk, index * chunk, axis=1)
         d_weight = contract("stv,sth->vh", d_logits, part(hidden), jnp.float32)

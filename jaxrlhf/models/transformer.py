@@ -79,7 +79,7 @@ class Transformer(nnx.Module):
             batch.target_mask,
             temperature=temperature,
             cap=self.architecture.logit_softcap,
-            chunk=128 if platform(mesh) == "cpu" else 1024,
+            chunk=192 if platform(mesh) == "cpu" else 1024,
         )
 
     def scores(self, batch: Batch) -> jax.Array:
@@ -109,8 +109,10 @@ class Transformer(nnx.Module):
         a, mesh = self.architecture, self.compute.mesh
         rotations = {sliding: self.rotation(batch.positions, sliding) for sliding in (False, True)}
 
+        kernels = {kind: packed_attention(batch, Pattern.of(a, kind), self.compute.kernel, mesh) for kind in rotations}
+
         def attention(sliding: bool, *qkv: jax.Array) -> jax.Array:
-            return packed_attention(qkv, batch, Pattern.of(a, sliding), self.compute.kernel, mesh)
+            return kernels[sliding](*qkv)
 
         def run_layer(x: jax.Array, scanned: tuple[Layer, jax.Array]) -> tuple[jax.Array, Any]:
             layer, sliding = scanned
@@ -128,7 +130,9 @@ class Transformer(nnx.Module):
 
         is_sliding = jnp.array([index in a.sliding_layers for index in range(a.num_layers)])
         x = constrain(self.embed(batch.token_ids, batch.positions), mesh, "batch")
-        body = jax.checkpoint(run_layer, prevent_cse=False) if self.compute.remat else run_layer
+        # Even without remat, only the linear layers' outputs are kept: the rest is cheaper to redo than to store.
+        kept = None if self.compute.remat else jax.checkpoint_policies.dots_with_no_batch_dims_saveable
+        body = jax.checkpoint(run_layer, prevent_cse=False, policy=kept)
         return jax.lax.scan(body, x, (self.layers, is_sliding))
 
     def rotation(self, positions: jax.Array, sliding: bool) -> jax.Array | None:

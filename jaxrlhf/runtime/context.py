@@ -59,7 +59,7 @@ class Context:
     ) -> "Context":
         mesh = meshes.make_mesh(sizes or config.Mesh(), devices)
         on_cpu = meshes.platform(mesh) == "cpu"
-        tokens = microbatch_tokens or (768 if on_cpu else 4096)
+        tokens = microbatch_tokens or (448 if on_cpu else 4096)
         memory = min(hosts.gather(meshes.device_bytes(mesh)))  # It decides shapes, on which all hosts must agree.
         return cls(mesh, tokens, memory, shapes_fit_data=on_cpu)
 
@@ -75,5 +75,5 @@ class Context:
         if batch_tokens:
             parts = shards * math.ceil(batch_tokens / (shards * tokens))
             tokens = min(tokens, math.ceil(batch_tokens / parts) + (longest // 2 if parts > 1 else 0))
-        multiple = 8 if meshes.platform(self.mesh) == "cpu" else 128
-        return BatchShape.fitting(shards, tokens, longest, multiple=multiple, **sizing)
+        on_cpu = meshes.platform(self.mesh) == "cpu"
+        return BatchShape.fitting(shards, tokens, longest, multiple=8 if on_cpu else 128, is_plain=on_cpu, **sizing)

@@ -1,9 +1,11 @@
 """Programs that are compiled once, for shapes known before any array exists."""
 
+import concurrent.futures
 import contextlib
-import functools
+import os
 import tempfile
-from collections.abc import Callable, Iterator
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +15,7 @@ from etils import epath
 
 from jaxrlhf.cache import cache_folder
 from jaxrlhf.log import logger
+from jaxrlhf.runtime.mesh import platform
 
 
 class Program:
@@ -33,13 +36,23 @@ class Program:
     ) -> None:
         self.name, self.inputs, self.transient = name, inputs, transient
         self._jitted = jax.jit(fn, out_shardings=outputs, donate_argnums=donate)
+        self._compiled: jax.stages.Compiled | None = None
+        self._compiling = threading.Lock()
 
     def lower(self) -> jax.stages.Lowered:
         return self._jitted.lower(*self.inputs)
 
-    @functools.cached_property
+    @property
     def compiled(self) -> jax.stages.Compiled:
-        return self.lower().compile()
+        with self._compiling:
+            self._compiled = self._compiled or self._compile()
+        return self._compiled
+
+    def _compile(self) -> jax.stages.Compiled:
+        # The CPU compiler would drop optimisation barriers before they had any effect.
+        on_cpu = all(platform(leaf.sharding.mesh) == "cpu" for leaf in jax.tree.leaves(self.inputs))
+        options = {"xla_disable_hlo_passes": "cse_barrier_expander"} if self.inputs and on_cpu else None
+        return self.lower().compile(options)
 
     def __call__(self, *arguments: Any) -> Any:
         """Host values, which must be the same on every host, are placed as the inputs declare."""
@@ -66,6 +79,19 @@ def zeros_program(name: str, shapes: Any, transient: Any = ()) -> Program:
         return jax.tree.map(lambda leaf: jax.numpy.zeros(leaf.shape, leaf.dtype), shapes)
 
     return Program(name, zeros, (), shardings_of(shapes), transient=transient)
+
+
+@contextlib.contextmanager
+def compiling_ahead(programs: Sequence[Program]) -> Iterator[None]:
+    """Compiles on spare cores. An error is left for the program's first call to meet again."""
+    pool = concurrent.futures.ThreadPoolExecutor(min(os.cpu_count() or 1, 4))
+    # Several hosts may tune kernels together, and so must compile in one order.
+    for program in programs if jax.process_count() == 1 else ():
+        pool.submit(getattr, program, "compiled")
+    try:
+        yield
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
 
 
 def use_compilation_cache() -> None:

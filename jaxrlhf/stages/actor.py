@@ -39,7 +39,7 @@ class Actor:
         self._waits = settings.critic_warmup_steps if isinstance(settings, config.PPO) else 0
         self.learner = Learner(model, settings.steps - self._waits)
         read = functools.partial(read_logprobs, temperature=settings.rollout.temperature)
-        self._read = ForwardPass("actor logprobs", model.network, shape, read, context.meter)
+        self.read = ForwardPass("actor logprobs", model.network, shape, read, context.meter)
         inputs: tuple[str, ...] = ("weight", "advantages")
         inputs += () if settings.updates_once else ("old_logprobs",)
         inputs += ("reference_logprobs", "kl_coef") if settings.kl.coef and settings.kl_placement == "loss" else ()
@@ -47,14 +47,14 @@ class Actor:
         self._inputs = inputs
         self._train = GradientPass("actor gradient", model.network, shape, self._loss, context.meter, inputs)
         self._pretraining = _Pretraining(settings, model, texts, context) if settings.pretrain else None
-        self.programs = [*self.learner.programs, self._read.program, self._train.program]
+        self.programs = [*self.learner.programs, self._train.program]
         self.programs += [self._pretraining.train.program] if self._pretraining else []
 
     def trains_at(self, step: int) -> bool:
         return step > self._waits
 
     def logprobs(self, packed: Packed) -> np.ndarray:
-        return self._read(self.model.weights, packed)["logprobs"]
+        return self.read(self.model.weights, packed)["logprobs"]
 
     def learn(
         self, step: int, minibatches: Sequence[Minibatch], counters: dict[str, Any], **inputs: Any

@@ -13,10 +13,11 @@ from jaxrlhf.errors import Interrupted, RunError, UserError
 from jaxrlhf.log import log_to_console, logger
 from jaxrlhf.rollout.vllm.gpus import leave_room_for_vllm
 from jaxrlhf.runtime import hosts
+from jaxrlhf.runtime.allocator import keep_freed_memory
 from jaxrlhf.runtime.checkpoints import Checkpoints
 from jaxrlhf.runtime.context import Context
 from jaxrlhf.runtime.mesh import describe_devices
-from jaxrlhf.runtime.programs import CompilationCounter, traced, use_compilation_cache
+from jaxrlhf.runtime.programs import CompilationCounter, compiling_ahead, traced, use_compilation_cache
 from jaxrlhf.runtime.record import changes_between, make_record
 from jaxrlhf.runtime.run_folder import RunFolder
 from jaxrlhf.runtime.signals import StopRequest
@@ -46,6 +47,7 @@ def make_stage(settings: config.Stage, context: Context) -> Stage:
 def run_stage(settings: config.Stage, *, allow_changes: bool = False, profile: bool = False) -> Path:
     log_to_console()
     use_compilation_cache()
+    keep_freed_memory()
     leave_room_for_vllm(settings)
     context = Context.on_devices(settings.mesh, settings.microbatch_tokens)
     folder = RunFolder(settings.run_dir)
@@ -63,7 +65,7 @@ def run_stage(settings: config.Stage, *, allow_changes: bool = False, profile: b
         if done == stage.steps == exported_step(folder):
             logger.info(f"This run has finished its {done} steps. Raise `steps` to go on.")
         else:
-            with stage.running():
+            with stage.running(), compiling_ahead(stage.programs):
                 _load(stage, settings.seed, checkpoints, done)
                 _Loop(settings, stage, context, folder, checkpoints).train(done, profile)
             export_final(folder, stage.learners["actor"].model, stage.steps)

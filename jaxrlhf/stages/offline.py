@@ -55,7 +55,8 @@ class OfflineStage(Stage):
         arguments = (self.model.network, self._shape, self._loss, context.meter, self._inputs)
         self._train, self._measure = GradientPass("gradient", *arguments), ForwardPass("evaluation", *arguments)
         self.learners, self.frozen_models, self.counters = {"actor": self._learner}, [], {}
-        self.programs = [*self._learner.programs, self._train.program, self._measure.program]
+        self.programs = [*self._learner.programs, self._train.program]
+        self.programs += [self._measure.program] if self.data.held_out else []
 
     def step(self, step: int) -> Outcome:
         packed, inputs, count = self._prepare(self._epochs.batch(step - 1))

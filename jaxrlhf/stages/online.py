@@ -65,6 +65,8 @@ class OnlineStage(Stage):
             self._read_reference = ForwardPass("reference", self.reference.network, self._shape, read, self._meter)
             self.frozen_models.append(self.reference)
             self.programs.append(self._read_reference.program)
+        if not self._sampler_will_do(1) or (self.reference and self.data.held_out):
+            self.programs.append(self.actor.read.program)
         self.counters = {"prompts": 0, "pretrain_rows": 0, "kl_factor": 1.0, "reward_moments": list(Moments())}
 
     def running(self) -> contextlib.AbstractContextManager[None]:
@@ -73,16 +75,12 @@ class OnlineStage(Stage):
     def step(self, step: int) -> Outcome:
         settings, phase = self._settings, self._meter.phase
         kl_coef = settings.kl.coef * self.counters["kl_factor"]
-        kl_in_reward = self.reference is not None and settings.kl_placement == "reward"
 
         rollouts, rounds = self.experience.collect(step, self.counters)  # Functions and services score meanwhile.
         packed = rollouts.pack(self._shape)
         with phase("logprobs"):
             reference = self._reference_logprobs(packed)
-            # A single update finds the old log-probabilities itself. Only KL in the reward needs them sooner.
-            single_update = settings.updates_once and self.actor.trains_at(step)
-            sampler_will_do = single_update and (settings.rollout.matches_trainer or not kl_in_reward)
-            old = rollouts.sampler_logprobs if sampler_will_do else self.actor.logprobs(packed)
+            old = rollouts.sampler_logprobs if self._sampler_will_do(step) else self.actor.logprobs(packed)
         with phase("reward"):
             scores = rollouts.scores().total
 
@@ -90,7 +88,7 @@ class OnlineStage(Stage):
         mask = rollouts.mask & ~np.isnan(scores)[:, None]
         moments = Moments(*self.counters["reward_moments"]).including(scores)
         rewards = np.where(rollouts.is_last & mask, self._shaped(scores, rollouts, moments)[:, None], 0)
-        if kl_in_reward:
+        if settings.kl_in_reward:
             rewards -= kl_coef * mask * np.asarray(_kl_estimate(old, reference, settings.kl_estimator))
 
         metrics: Metrics = {}
@@ -111,7 +109,7 @@ class OnlineStage(Stage):
                 with phase("actor"):
                     learned, seen = self.actor.learn(step, minibatches, self.counters, **inputs)
                 metrics |= learned
-                old = seen if single_update else old
+                old = seen if settings.updates_once else old
 
         metrics |= self._compare_with_sampler(step, rollouts, old)
         if reference is not None:
@@ -138,6 +136,12 @@ class OnlineStage(Stage):
         measured |= {"kl": np.concatenate(kl)} if kl else {}
         metrics = {key: value for item in measured.items() for key, value in mean_with_error(*item).items()}
         return Outcome(metrics | {"count": len(lines)}, lines)
+
+    def _sampler_will_do(self, step: int) -> bool:
+        """A single update finds the old log-probabilities itself. Only KL in the reward needs them sooner."""
+        settings = self._settings
+        single_update = settings.updates_once and self.actor.trains_at(step)
+        return single_update and (settings.rollout.matches_trainer or not settings.kl_in_reward)
 
     def _reference_logprobs(self, packed: Packed) -> np.ndarray | None:
         return self._read_reference(self.reference.weights, packed)["logprobs"] if self.reference else None

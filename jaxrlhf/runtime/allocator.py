@@ -1,0 +1,24 @@
+"""Tunes the C library's allocator for training on a CPU."""
+
+import ctypes
+import os
+import platform
+
+import jax
+
+from jaxrlhf.runtime.tpus import has_tpu_devices
+
+_TRIM_THRESHOLD, _MMAP_MAX, _ARENA_MAX = -1, -4, -8  # From glibc's malloc.h.
+
+
+def keep_freed_memory() -> None:
+    """XLA allocates a program's working memory at each call, and glibc would fetch every page from the kernel anew.
+
+    Call it before JAX starts its threads. It defers to a user who has tuned the allocator.
+    """
+    has_accelerator = has_tpu_devices() or os.path.exists("/dev/nvidiactl")
+    on_cpu = jax.config.values["jax_platforms"] == "cpu" or not has_accelerator
+    is_tuned = any(name.startswith("MALLOC_") or name == "GLIBC_TUNABLES" for name in os.environ)
+    if on_cpu and not is_tuned and platform.libc_ver()[0] == "glibc":
+        for option, value in ((_ARENA_MAX, 1), (_MMAP_MAX, 0), (_TRIM_THRESHOLD, 2**31 - 1)):
+            ctypes.CDLL(None).mallopt(option, value)
