@@ -3,8 +3,8 @@
     python benchmarks/length_effect.py RUN_DIR
 
 It compares the first evaluation with the last, prompt by prompt. The part that length explains is what the first
-evaluation's replies would gain if they had the last one's lengths: mean rewards within ranges of length, weighted by how
-many replies each range has before and after. Standard errors come from resampling the prompts.
+evaluation's replies would gain if they had the last one's lengths: mean rewards within ranges of length, weighted by
+how many replies each range has before and after. Standard errors come from resampling the prompts.
 """
 
 import json

@@ -16,7 +16,7 @@ def run(stage: config.Stage, *, allow_changes: bool = False, profile: bool = Fal
     """
     # Deferred, so that importing the package does not start JAX.
     from jaxrlhf.runtime.out_of_memory import FOR_TRAIN, explaining_out_of_memory
-    from jaxrlhf.runtime.run_folder import explaining_storage_failures
+    from jaxrlhf.runtime.storage_failures import explaining_storage_failures
     from jaxrlhf.stages.loop import run_stage
     from jaxrlhf.tracking.wandb_run import require_wandb
 

@@ -21,7 +21,7 @@ def main(argv: Sequence[str]) -> None:
     parser.add_argument("--base", metavar="PATH", help="where a LoRA run's base model is, if it has moved")
     arguments = parser.parse_args(argv)
 
-    from jaxrlhf.runtime.run_folder import explaining_storage_failures
+    from jaxrlhf.runtime.storage_failures import explaining_storage_failures
     from jaxrlhf.stages.exports import export_checkpoint
 
     with explaining_storage_failures():

@@ -15,9 +15,11 @@ import numpy as np
 import torch
 
 from jaxrlhf import config
+from jaxrlhf.data.batches import Query
 from jaxrlhf.data.examples import Tokens
-from jaxrlhf.data.packing import Query, consecutive, pack
+from jaxrlhf.data.packing import consecutive, pack
 from jaxrlhf.hf import export, names
+from jaxrlhf.hf.description import write_description
 from jaxrlhf.hf.folder import open_model
 from jaxrlhf.hf.pretrained import Pretrained
 from jaxrlhf.models.network import is_stacked
@@ -206,6 +208,6 @@ def assert_same_run(one, other):
 
 def write_export(model, out):
     out = export.epath.Path(out)
-    export.write_description(out / "description", model.folder, model.network.head.kind != "language")
+    write_description(out / "description", model.folder, model.network.head.kind != "language")
     export.write_model(out / "model", out / "description", model.folder, model.network, model.weights)
     return out / "model"

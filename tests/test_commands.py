@@ -194,6 +194,9 @@ def shrunk(value, zoo, rows):
             changes["path"] = zoo("bert", "none")
         case config.Rollout():
             changes |= {"prompts_per_step": 4, "max_prompt_tokens": 200, "max_new_tokens": 4}
+            changes["engine"] = config.JaxSampler()  # tests/vllm runs the config that has another.
+        case config.Mesh():
+            return config.Mesh()
     return dataclasses.replace(value, **changes)
 
 

@@ -40,6 +40,15 @@ class ModelFolder:
         ids += self.tokenizer.turn_end_ids()
         return list(dict.fromkeys(token for token in ids if token is not None and 0 <= token < self.vocab_size))
 
+    def first_layers(self, count: int | None) -> "ModelFolder":
+        if count is None:
+            return self
+        if count > self.stored.num_layers:
+            raise UserError(f"critic.num_layers is {count}, but {self.name} has {self.stored.num_layers}.")
+        sliding = tuple(index for index in self.architecture.sliding_layers if index < count)
+        architecture = dataclasses.replace(self.architecture, num_layers=count, sliding_layers=sliding)
+        return dataclasses.replace(self, architecture=architecture)
+
     def require_positions(self, tokens: int, setting: str) -> None:
         if tokens > self.architecture.max_positions:
             limit = self.architecture.max_positions
@@ -87,12 +96,11 @@ def open_model(model: config.Model | config.Critic) -> ModelFolder:
     if model.resize_embeddings:
         rows = max(stored.vocab_size, max(tokenizer.hf.get_vocab().values()) + 1)
         architecture = dataclasses.replace(stored, vocab_size=rows)
-    if isinstance(model, config.Critic) and model.num_layers:
-        if model.num_layers > stored.num_layers:
-            raise UserError(f"critic.num_layers is {model.num_layers}, but {model.path} has {stored.num_layers}.")
-        architecture = first_layers(architecture, model.num_layers)
     generation = nearest("generation_config.json").read_json("generation_config.json") or {}
-    return ModelFolder(model.path, files, adapter_files, settings, generation, family, stored, architecture, tokenizer)
+    folder = ModelFolder(
+        model.path, files, adapter_files, settings, generation, family, stored, architecture, tokenizer
+    )
+    return folder.first_layers(model.num_layers) if isinstance(model, config.Critic) else folder
 
 
 def read_architecture(settings: dict[str, Any], name: str) -> tuple[Family, Architecture]:
@@ -108,8 +116,3 @@ def read_architecture(settings: dict[str, Any], name: str) -> tuple[Family, Arch
     if undeclared := complete.undeclared():
         logger.warning(f"{name}: as in Transformers, these settings have no effect: {', '.join(undeclared)}.")
     return FAMILIES[model_type], architecture
-
-
-def first_layers(architecture: Architecture, count: int) -> Architecture:
-    sliding = tuple(index for index in architecture.sliding_layers if index < count)
-    return dataclasses.replace(architecture, num_layers=count, sliding_layers=sliding)

@@ -1,9 +1,8 @@
 """A Hugging Face model in one of a run's roles: checked against its files first, and loaded into its shards later."""
 
 import functools
-import hashlib
 import zlib
-from typing import Any, Literal
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,18 +12,17 @@ from jaxrlhf.errors import UserError
 from jaxrlhf.hf import names
 from jaxrlhf.hf.adapters import new_adapters, stored_adapters
 from jaxrlhf.hf.folder import ModelFolder
-from jaxrlhf.hf.tensors import StoredTensor, list_tensors, read_tensors
+from jaxrlhf.hf.inventory import Inventory
+from jaxrlhf.hf.tensors import read_tensors
 from jaxrlhf.log import logger
-from jaxrlhf.models.heads import Head
+from jaxrlhf.models.heads import HeadKind
 from jaxrlhf.models.kernels import Pattern, check_kernel, choose_kernel
 from jaxrlhf.models.layers import ACTIVATIONS
-from jaxrlhf.models.network import Network, Weights, is_adapter, is_stacked, new_weight
+from jaxrlhf.models.network import Network, Weights, is_stacked, new_weight
 from jaxrlhf.models.quantization import quantize
 from jaxrlhf.models.transformer import Compute
 from jaxrlhf.runtime.context import Context
 from jaxrlhf.runtime.mesh import platform
-
-HeadKind = Literal["language", "linear", "mlp", "none"]
 
 
 class Pretrained:
@@ -48,11 +46,10 @@ class Pretrained:
             raise UserError(f"{folder.name} is an encoder, which can only score. The {role} must be a decoder.")
         if a.activation not in ACTIVATIONS:
             raise UserError(f"{folder.name}: the activation {a.activation!r} in its config.json is not supported.")
-        self.tensors = list_tensors(folder.files, folder.family)
+        self.inventory = Inventory(folder)
         adapters = new_adapters(folder, options.lora) if options.lora and trained else None
         if folder.adapter_files:
-            self.tensors |= list_tensors(folder.adapter_files, folder.family)
-            adapters = stored_adapters(folder, self.tensors, options.lora)
+            adapters = stored_adapters(folder, self.inventory.tensors, options.lora)
         if trained and options.quantize and not adapters:
             raise UserError(f"Quantised weights cannot be trained. Give the {role} `lora=config.LoRA()` as well.")
         dtype = jnp.dtype(options.dtype or ("float32" if platform(context.mesh) == "cpu" else "bfloat16"))
@@ -60,14 +57,14 @@ class Pretrained:
         kernel = choose_kernel(options.attention, a, dtype, context.mesh.devices.flat[0])
         self.network = Network(
             a,
-            self._find_head(head, trained),
+            self.inventory.find_head(head, trained),
             Compute(context.mesh, dtype, remat and trained, kernel),
             trained=trained,
             adapters=adapters,
             quantize=options.quantize,
         )
-        self._new = {name for name in self.network.shapes if self._starts_new(name)}
-        self._check_tensors()
+        self._new = {name for name in self.network.shapes if self.inventory.starts_new(self.network, name)}
+        self.inventory.check(self.network, role)
 
     def load(self, seed: int = 0, trainable: Weights | None = None) -> None:
         """Reads the weights. A resumed run brings the trainable ones from its checkpoint."""
@@ -87,7 +84,7 @@ class Pretrained:
                 if (origin := self.origin(name)) not in self._context.frozen_weights:
                     self._context.frozen_weights[origin] = self._read(name)
                 self.weights |= self._context.frozen_weights[origin]
-        self._check_tied_copy()
+        self.inventory.check_tied_copy(network)
 
     def read_layer(self, name: str, layer: int | None) -> jax.Array:
         """What `load` would put in `weights[name][layer]`, without the other layers."""
@@ -96,29 +93,7 @@ class Pretrained:
     def origin(self, name: str) -> Any:
         """Frozen weights of equal origin are the same array, in whatever roles."""
         shape = self.network.frozen[name]
-        return name, tuple(self._stored(name)), shape.shape, shape.dtype
-
-    def fingerprint(self) -> str:
-        """Tells this model from another, by its config and by samples spread over its weight files."""
-        digest = hashlib.sha256(repr(sorted(self.folder.settings.items())).encode())
-        for file in sorted({tensor.file for tensor in self.tensors.values()}):
-            size = file.stat().length
-            with file.open("rb") as stream:
-                for part in range(32):
-                    stream.seek(size * part // 32)
-                    digest.update(stream.read(1 << 15))
-        return digest.hexdigest()[:16]
-
-    def language_tensors(self) -> set[str]:
-        """The tensors of the whole language model, by its files' own account, with the output head even if tied."""
-        stored = {name for name in self.tensors if not self._may_skip(name) and ".lora_" not in name}
-        return stored | {f"{self.folder.family.modules['unembedding']}.weight"}
-
-    def files_hold_just_the_model(self) -> bool:
-        """Whether another program could load the base weights as they are stored."""
-        stored = {name for name, tensor in self.tensors.items() if ".lora_" not in name}
-        is_wrapped = any(tensor.name.startswith("pretrained_model.") for tensor in self.tensors.values())
-        return self.folder.architecture == self.folder.stored and stored <= self.language_tensors() and not is_wrapped
+        return name, tuple(self.inventory.of(self.network, name)), shape.shape, shape.dtype
 
     def _summary(self) -> str:
         network = self.network
@@ -133,46 +108,6 @@ class Pretrained:
         total = max(context.microbatch_tokens, longest) * a.num_layers * per_token / context.mesh.shape["tensor"]
         return total > 0.15 * context.device_bytes
 
-    def _find_head(self, kind: HeadKind, trained: bool) -> Head:
-        score = self.folder.family.modules["head.score"]
-        stored = self.tensors.get(f"{score}.weight")
-        if kind != "linear" or trained:
-            return Head(kind)
-        if stored is None:
-            raise UserError(
-                f"{self.folder.name} has no trained head ({score}.weight), so its scores would be random. "
-                "Use a ...ForSequenceClassification model, or train one with config.RewardTraining."
-            )
-        return Head(kind, stored.shape[0], bias=f"{score}.bias" in self.tensors)
-
-    def _starts_new(self, name: str) -> bool:
-        if is_adapter(name):
-            return self.folder.adapter_files is None
-        if not name.startswith("head.") or name not in self.network.trainable:
-            return False
-        stored = self.tensors.get("score.weight")
-        return self.network.head.kind == "mlp" or stored is None or stored.shape[0] != 1
-
-    def _stored(self, name: str) -> list[StoredTensor]:
-        return [self.tensors[tensor] for tensor in names.tensor_names(self.folder.family, self.network, name)]
-
-    def _check_tensors(self) -> None:
-        folder, network = self.folder, self.network
-        # What the files should hold: the stored sizes, and nothing quantised.
-        plain = Network(folder.stored, network.head, network.compute, trained=False, adapters=network.adapters)
-        wanted: dict[str, tuple[int, ...]] = {}
-        for name in plain.shapes:
-            wanted |= {} if name in self._new else names.tensor_shapes(folder.family, plain, name)
-        missing = [tensor for tensor in wanted if tensor not in self.tensors]
-        unused = [self.tensors[name].name for name in self.tensors if name not in wanted and not self._may_skip(name)]
-        problems = [f"lacks {_some(missing)}"] * bool(missing)
-        problems += [f"has {_some(unused)}, which its config has no use for"] * bool(unused)
-        if problems:
-            raise UserError(f"{folder.name} cannot be the {self.role}: it {', and '.join(problems)}.")
-        for tensor, shape in wanted.items():
-            if (stored := self.tensors[tensor]).shape != shape:
-                raise UserError(f"{folder.name}: {stored.name} has shape {stored.shape}, but its config gives {shape}.")
-
     def _check_kernel(self) -> None:
         a, compute = self.network.architecture, self.network.compute
         for sliding in (
@@ -181,38 +116,14 @@ class Pretrained:
             sizes = (a.num_heads // a.num_kv_heads, a.head_dim, compute.dtype)
             check_kernel(compute.kernel, Pattern.of(a, sliding), *sizes, compute.mesh.local_devices[0])
 
-    def _check_tied_copy(self) -> None:
-        """Some files hold a tied embedding twice. If the two differ, the config is wrong about the model."""
-        network, modules = self.network, self.folder.family.modules
-        if network.head.kind != "language" or not network.architecture.tied_embeddings:
-            return
-        if copy := self.tensors.get(f"{modules['unembedding']}.weight"):
-            both = read_tensors([copy, *self._stored("embedding.weight")], network.mesh, ("vocab", "hidden"))
-            if not jnp.array_equal(both[0], both[1]):
-                raise UserError(
-                    f"{self.folder.name} has an output head unlike its embedding, but its config.json sets "
-                    "tie_word_embeddings. Set that to false."
-                )
-
-    def _may_skip(self, tensor: str) -> bool:
-        """Heads that serve another purpose than this role's, and the copy of a tied embedding."""
-        modules, a = self.folder.family.modules, self.folder.architecture
-        if self.network.head.kind == "language":
-            is_value_head = self.tensors[tensor].name.startswith(("v_head.", "value_head."))
-            return is_value_head or (a.tied_embeddings and tensor == f"{modules['unembedding']}.weight")
-        if a.encoder:
-            return (
-                tensor.startswith(("cls.", "lm_head.", "vocab_", "classifier.", "pre_classifier."))
-                or ".pooler." in tensor
-            )
-        return tensor.startswith((f"{modules['unembedding']}.", "score."))
-
     def _read(self, name: str, layers: slice = slice(None)) -> Weights:
         """One weight, or a quantised one's codes and scales together."""
         network, shapes = self.network, self.network.shapes
         transposed = names.is_transposed(self.folder.family, name)
         axes = network.axes[name][is_stacked(name) :]
-        parts = read_tensors(self._stored(name)[layers], network.mesh, axes[::-1] if transposed else axes)
+        parts = read_tensors(
+            self.inventory.of(self.network, name)[layers], network.mesh, axes[::-1] if transposed else axes
+        )
         module, _, leaf = name.rpartition(".")
         if leaf not in ("codes", "scales"):
             wanted = shapes[name]
@@ -242,7 +153,3 @@ def _assemble(parts: list[jax.Array], transposed: bool, shape: tuple[int, ...], 
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def _quantize(weight: jax.Array, transposed: bool, kind: str) -> tuple[jax.Array, jax.Array]:
     return quantize(weight.T if transposed else weight, kind)
-
-
-def _some(tensors: list[str]) -> str:
-    return ", ".join(tensors[:3]) + (f" and {len(tensors) - 3} more tensors" if len(tensors) > 3 else "")

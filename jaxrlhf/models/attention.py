@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
-from jaxrlhf.data.packing import Batch, line_is_cheaper
+from jaxrlhf.data.batches import Batch, line_is_cheaper
 from jaxrlhf.models.kernels import Pattern, kernel_function, masked_attention
 from jaxrlhf.runtime.mesh import constrain, platform, sharding
 

@@ -10,12 +10,14 @@ from flax import nnx
 from jaxrlhf.models.architecture import Architecture
 from jaxrlhf.models.layers import ACTIVATIONS, Linear
 
+HeadKind = Literal["language", "linear", "mlp", "none"]
+
 
 @dataclass(frozen=True)
 class Head:
     """What a network ends in: next-token logits, scores from a linear layer or a gated MLP, or its hidden states."""
 
-    kind: Literal["language", "linear", "mlp", "none"]
+    kind: HeadKind
     outputs: int = 1
     bias: bool = False
 

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx, traverse_util
 
-from jaxrlhf.data.packing import Batch, BatchShape
+from jaxrlhf.data.batches import Batch, BatchShape
 from jaxrlhf.models.architecture import Architecture
 from jaxrlhf.models.heads import Head
 from jaxrlhf.models.layers import Linear

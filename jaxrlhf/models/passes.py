@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrlhf.data.packing import Batch, BatchShape, Microbatch, Packed
+from jaxrlhf.data.batches import Batch, BatchShape, Microbatch, Packed
 from jaxrlhf.models.network import Network, Weights
 from jaxrlhf.runtime.context import Meter
 from jaxrlhf.runtime.mesh import describe, sharding

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.sharding import Mesh
 
-from jaxrlhf.data.packing import Batch
+from jaxrlhf.data.batches import Batch
 from jaxrlhf.models.architecture import Architecture, Rope
 from jaxrlhf.models.attention import packed_attention, take_tokens
 from jaxrlhf.models.heads import Head, ScoreHead

@@ -6,8 +6,9 @@ import jax
 import numpy as np
 
 from jaxrlhf import config
+from jaxrlhf.data.batches import Batch, Query
 from jaxrlhf.data.examples import Message
-from jaxrlhf.data.packing import Batch, Query, consecutive, pack
+from jaxrlhf.data.packing import consecutive, pack
 from jaxrlhf.data.tokenizer import TemplateRefusal
 from jaxrlhf.errors import UserError, suggest
 from jaxrlhf.hf.classifier import last_unpadded
@@ -114,7 +115,7 @@ class ClassifierScorer:
     def _skipped_id(self) -> int | None:
         """Transformers reads the last token that is not the pad id. Other tools read the very last."""
         folder = self._folder
-        if self._suffix or self.model.tensors["score.weight"].name.startswith(("v_head.", "value_head.")):
+        if self._suffix or self.model.inventory.tensors["score.weight"].name.startswith(("v_head.", "value_head.")):
             return None
         if folder.adapter_files:  # The base's config knows nothing of the pad id that the adapter was trained with.
             return folder.tokenizer.hf.pad_token_id

@@ -7,7 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrlhf import config
-from jaxrlhf.data.packing import Batch, Query, pack
+from jaxrlhf.data.batches import Batch, Query
+from jaxrlhf.data.packing import pack
 from jaxrlhf.errors import UserError
 from jaxrlhf.hf.folder import open_model
 from jaxrlhf.hf.pretrained import Pretrained

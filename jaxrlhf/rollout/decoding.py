@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 
 from jaxrlhf import config
-from jaxrlhf.data.packing import Batch
+from jaxrlhf.data.batches import Batch
 from jaxrlhf.models.attention import take_tokens
 from jaxrlhf.models.kernels import masked_attention
 from jaxrlhf.models.network import Network, Weights, is_stacked

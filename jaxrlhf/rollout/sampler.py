@@ -10,8 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrlhf import config
+from jaxrlhf.data.batches import Batch, Query
 from jaxrlhf.data.lengths import Lengths
-from jaxrlhf.data.packing import Batch, Query, consecutive, pack
+from jaxrlhf.data.packing import consecutive, pack
 from jaxrlhf.errors import UserError
 from jaxrlhf.hf.pretrained import Pretrained
 from jaxrlhf.models.network import Network, Weights

@@ -35,7 +35,7 @@ _SIGNS = re.compile(
 )
 _PROGRAM_NOTE = "In the program: "
 _PLACES_OF_MODULES = {
-    "jaxrlhf.rollout.": "generation",
+    "jaxrlhf.rollout.sampler": "generation",
     "jaxrlhf.models.passes": "passes",
     "jaxrlhf.stages.learner": "state",
     "jaxrlhf.hf.": "state",
@@ -69,7 +69,7 @@ def _is_from_a_device(error: Exception) -> bool:
 def _place_of_program(name: str) -> str:
     if name.startswith(("sampler", "prefill", "decode")):
         return "generation"
-    return "state" if name.endswith((" optimiser", " gradients", " update")) else "passes"
+    return "state" if name.endswith((" optimiser", " gradients", " update", "perturbation")) else "passes"
 
 
 def _place_of_traceback(error: BaseException) -> str | None:

@@ -5,23 +5,18 @@ import json
 import logging
 import math
 import os
-import re
-import sys
 import time
-import traceback
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from etils import epath
 from etils.epath.backend import fsspec_backend
 
-from jaxrlhf.errors import HostError, UserError
+from jaxrlhf.errors import UserError
 from jaxrlhf.runtime.lock import Lease, disk_lock
 from jaxrlhf.runtime.record import FORMAT_VERSION
 
 SECONDS_BETWEEN_UPLOADS = 30
-_STORING_MODULES = ("etils.epath", "jaxrlhf.runtime.checkpoints", "jaxrlhf.runtime.lock", "jaxrlhf.hf.export")
-_BUCKET_CLIENTS = ("gcsfs", "aiohttp", "google", "requests")
 
 
 class Bookmark(NamedTuple):
@@ -56,50 +51,6 @@ def open_folder(path: str | os.PathLike[str]) -> epath.Path:
     client.dircache.use_listings_cache = False
     client.invalidate_cache()
     return epath.Path(path)
-
-
-@contextlib.contextmanager
-def explaining_storage_failures() -> Iterator[None]:
-    """Turns a full disk, or a bucket that stops answering, into one message."""
-    try:
-        with _without_orbax_tracebacks():
-            yield
-    except Exception as error:
-        modules = [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)]
-        if not (_is_from_storage(error) and any(module.startswith(_STORING_MODULES) for module in modules)):
-            raise
-        cause = " ".join(re.split(r" \[[\w ]+='", str(error))[0].split())[:400]  # Without TensorStore's attachments.
-        raise HostError(
-            f"A disk or bucket has failed ({type(error).__name__}: {cause}). Check its space, this machine's access "
-            "and the network, and run the same command again. Finished checkpoints are unharmed."
-        ) from error
-
-
-@contextlib.contextmanager
-def _without_orbax_tracebacks() -> Iterator[None]:
-    """A failed save is raised by the next one. Until then, each of its threads and pending writes would print it."""
-
-    def is_news(record: logging.LogRecord) -> bool:
-        return not (record.exc_info and _is_from_storage(record.exc_info[1]))
-
-    def report_unraisable(event: "sys.UnraisableHookArgs") -> None:
-        if str(event.exc_value) != "Event loop is closed":
-            usual_hook(event)
-
-    logging.getLogger("absl").addFilter(is_news)
-    usual_hook, sys.unraisablehook = sys.unraisablehook, report_unraisable
-    try:
-        yield
-    finally:
-        sys.unraisablehook = usual_hook
-        logging.getLogger("absl").removeFilter(is_news)
-
-
-def _is_from_storage(error: BaseException | None) -> bool:
-    """The clients' errors share no base class, and TensorStore's are plain ValueErrors that begin with a status."""
-    if type(error) is ValueError:
-        return bool(re.match(r"[A-Z_]+: .*Error (writing|reading|opening)", str(error)))
-    return isinstance(error, OSError) or type(error).__module__.partition(".")[0] in _BUCKET_CLIENTS
 
 
 class RunFolder:

@@ -8,10 +8,10 @@ import jax
 import numpy as np
 
 from jaxrlhf import config
+from jaxrlhf.data.batches import Batch, BatchShape, Packed
 from jaxrlhf.data.dataset import Dataset
 from jaxrlhf.data.lengths import Lengths
 from jaxrlhf.data.order import Stream
-from jaxrlhf.data.packing import Batch, BatchShape, Packed
 from jaxrlhf.hf.pretrained import Pretrained
 from jaxrlhf.models.network import Weights
 from jaxrlhf.models.passes import ForwardPass, GradientPass, PerTarget

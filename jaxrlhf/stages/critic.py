@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from jaxrlhf import config
-from jaxrlhf.data.packing import Batch, BatchShape, Packed
+from jaxrlhf.data.batches import Batch, BatchShape, Packed
 from jaxrlhf.hf.folder import open_model
 from jaxrlhf.hf.pretrained import Pretrained
 from jaxrlhf.models.passes import ForwardPass, GradientPass, PerTarget
@@ -30,10 +30,10 @@ class Critic:
         if options.path is None:
             shared = ("path", "revision", "tokenizer", "trust_remote_code", "resize_embeddings")
             options = dataclasses.replace(options, **{name: getattr(actor.options, name) for name in shared})
-        folder = open_model(options)
-        if settings.critic.path is None:
-            folder = dataclasses.replace(folder, tokenizer=actor.folder.tokenizer)
-        folder.require_vocabulary_of(actor.folder, "critic")
+            folder = actor.folder.first_layers(options.num_layers)
+        else:
+            folder = open_model(options)
+            folder.require_vocabulary_of(actor.folder, "critic")
         folder.require_positions(longest, "The longest prompt plus rollout.max_new_tokens")
         self.model = Pretrained(
             "critic", folder, options, context, head=options.head, trained=True, longest=shape.row_length

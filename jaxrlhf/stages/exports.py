@@ -9,7 +9,8 @@ import jax.numpy as jnp
 
 from jaxrlhf import config
 from jaxrlhf.errors import UserError
-from jaxrlhf.hf.export import UnreadWeight, write_description, write_json, write_model
+from jaxrlhf.hf.description import write_description, write_json
+from jaxrlhf.hf.export import UnreadWeight, write_model
 from jaxrlhf.hf.folder import open_model
 from jaxrlhf.hf.pretrained import Pretrained
 from jaxrlhf.models.heads import Head
@@ -35,7 +36,7 @@ def describe_models(run: RunFolder, stage: Stage) -> dict[str, Any]:
         base = {
             "path": files.address,
             "revision": files.commit,
-            "fingerprint": model.fingerprint(),
+            "fingerprint": model.inventory.fingerprint(),
             "lora": lora and {"rank": lora.rank, "alpha": lora.alpha, "targets": lora.targets},
             "dtype": str(network.compute.dtype),
             "quantize": network.quantize,
@@ -131,7 +132,7 @@ def _open_base(recipe: dict[str, Any], description: str, path: str | None, conte
     except UserError as error:
         raise UserError(f"{error} A LoRA run needs its base model; if that has moved, give --base.") from error
     model = Pretrained("base model", folder, options, context, head=recipe["head"], trained=True)
-    if model.fingerprint() != fingerprint:
+    if model.inventory.fingerprint() != fingerprint:
         raise UserError(f"{options.path} is not the model that this adapter was trained on. Give that one as --base.")
     return model
 

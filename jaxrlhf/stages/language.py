@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 import jax
 
+from jaxrlhf.data.batches import Batch, BatchShape, Packed, Query
 from jaxrlhf.data.examples import Tokens
-from jaxrlhf.data.packing import Batch, BatchShape, Packed, Query, consecutive, pack
+from jaxrlhf.data.packing import consecutive, pack
 from jaxrlhf.models.passes import PerTarget
 from jaxrlhf.models.transformer import Transformer
 

@@ -78,7 +78,7 @@ def _prepare_on_all_hosts(settings: config.Stage, context: Context) -> tuple[Sta
 
     def prepare() -> dict[str, Any]:
         stages.append(stage := make_stage(settings, context))
-        fingerprints = {model.role: model.fingerprint() for model in stage.models}
+        fingerprints = {model.role: model.inventory.fingerprint() for model in stage.models}
         held_out = "".join(dataset.fingerprint for dataset in stage.data.held_out)
         return make_record(settings, fingerprints | {"data": stage.data.fingerprint, "eval_data": held_out})
 

@@ -11,13 +11,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrlhf import config
+from jaxrlhf.data.batches import Batch, BatchShape, Packed, Query
 from jaxrlhf.data.examples import Pair, Tokens
 from jaxrlhf.data.lengths import Lengths
 from jaxrlhf.data.order import Epochs
-from jaxrlhf.data.packing import Batch, BatchShape, Packed, Query, consecutive, pack
+from jaxrlhf.data.packing import consecutive, pack
 from jaxrlhf.data.stage_data import load_stage_data
 from jaxrlhf.hf.folder import open_model
-from jaxrlhf.hf.pretrained import HeadKind, Pretrained
+from jaxrlhf.hf.pretrained import Pretrained
+from jaxrlhf.models.heads import HeadKind
 from jaxrlhf.models.passes import ForwardPass, GradientPass, Grids, PerTarget
 from jaxrlhf.models.transformer import Transformer
 from jaxrlhf.objectives.losses import preference_loss, ranking_loss, sum_by_sequence

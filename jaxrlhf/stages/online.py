@@ -10,8 +10,8 @@ import jax
 import numpy as np
 
 from jaxrlhf import config
+from jaxrlhf.data.batches import BatchShape, Packed
 from jaxrlhf.data.lengths import Lengths
-from jaxrlhf.data.packing import BatchShape, Packed
 from jaxrlhf.data.stage_data import load_stage_data
 from jaxrlhf.hf.folder import open_model
 from jaxrlhf.hf.pretrained import Pretrained

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxrlhf.data.packing import BatchShape, Packed, Query, consecutive, pack
+from jaxrlhf.data.batches import BatchShape, Packed, Query
+from jaxrlhf.data.packing import consecutive, pack
 from jaxrlhf.rewards.panel import Scores
 from jaxrlhf.rewards.samples import Sample
 from jaxrlhf.rollout.replies import Reply

@@ -3,7 +3,7 @@
 import pytest
 
 from jaxrlhf import config
-from jaxrlhf.runtime.run_folder import explaining_storage_failures
+from jaxrlhf.runtime.storage_failures import explaining_storage_failures
 from tests.buckets.server import Refusal
 from tests.harness import command, offline_config, write_config
 from tests.test_commands import run_here

@@ -3,8 +3,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from jaxrlhf.data.batches import BatchShape, Query
 from jaxrlhf.data.examples import Tokens
-from jaxrlhf.data.packing import BatchShape, Query, consecutive, pack
+from jaxrlhf.data.packing import consecutive, pack
 
 # Few kinds of token, so that replies often begin alike.
 tokens = st.lists(st.integers(0, 2), min_size=1, max_size=8)
@@ -52,6 +53,13 @@ def test_every_target_appears_once_and_sees_exactly_its_own_context(groups, shar
 def test_a_group_holds_its_prompt_once():
     queries = [as_query(list(range(50)), [100 + reply] * 5) for reply in range(8)]
     assert pack(queries, consecutive(8, 8), BatchShape(1, 128, 8, 56)).token_count == 50 + 8 * 4
+
+
+def test_a_group_is_split_only_where_that_saves_a_microbatch():
+    queries = [as_query([group] * 10, [100 + reply] * 11) for group in range(3) for reply in range(5)]
+    tight, roomy = (pack(queries, consecutive(15, 5), BatchShape(1, tokens, 16, 24)) for tokens in (100, 80))
+    assert (len(tight.microbatches), tight.token_count) == (2, 3 * 60 + 10)
+    assert (len(roomy.microbatches), roomy.token_count) == (3, 3 * 60)
 
 
 def test_values_go_to_the_targets_and_back():

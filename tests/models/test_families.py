@@ -9,8 +9,8 @@ import torch
 import transformers
 
 from jaxrlhf import config
+from jaxrlhf.data.batches import Query
 from jaxrlhf.data.lengths import Lengths
-from jaxrlhf.data.packing import Query
 from jaxrlhf.rewards.classifier import ClassifierScorer
 from jaxrlhf.rollout.replies import sample_seeds
 from jaxrlhf.rollout.sampler import Sampler

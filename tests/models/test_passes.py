@@ -10,7 +10,8 @@ import pytest
 import torch
 
 from jaxrlhf import config
-from jaxrlhf.data.packing import BatchShape, consecutive, pack
+from jaxrlhf.data.batches import BatchShape, Query, line_is_cheaper
+from jaxrlhf.data.packing import consecutive, pack
 from jaxrlhf.hf.folder import open_model
 from jaxrlhf.models.heads import Head
 from jaxrlhf.models.logprobs import chunked_logprobs
@@ -21,8 +22,9 @@ from jaxrlhf.models.transformer import Compute
 from jaxrlhf.runtime.context import Context
 from jaxrlhf.runtime.mesh import bytes_per_device
 from jaxrlhf.stages.language import language_loss
-from tests.harness import load, next_token_query
-from tests.tiny import VOCAB
+from tests.harness import by_hub_name, distance, load, next_token_query
+from tests.stages.plain_torch import policy_of
+from tests.tiny import VOCAB, load_torch
 
 pytestmark = pytest.mark.usefixtures("few_devices")
 
@@ -54,6 +56,25 @@ def test_a_row_scores_the_same_alone_and_packed_among_junk(zoo, name, head):
         array[unused] = random.integers(limit, size=unused.sum())
     assert np.count_nonzero(alone) == 21
     np.testing.assert_allclose(run(model.weights, packed)["found"], alone, atol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["llama", "mistral"])
+def test_attention_along_the_line_and_in_rows_give_pytorchs_gradient(zoo, name):
+    model, context = load(zoo(name), trained=True)
+    random = np.random.default_rng(0)
+    prompts = [random.integers(VOCAB, size=size).tolist() for size in (20, 3, 14, 17)]
+    pairs = [(prompt, random.integers(VOCAB, size=size).tolist()) for prompt in prompts for size in (20, 9, 17, 21, 2)]
+    theirs = load_torch(zoo(name))
+    (-sum(policy_of(theirs, *pair)[0].sum() for pair in pairs)).backward()
+    expected = {name: parameter.grad.numpy() for name, parameter in theirs.named_parameters()}
+    for shape, on_the_line in ((BatchShape(1, 392, 20, 40), False), (BatchShape(1, 392, 80, 40), True)):
+        assert line_is_cheaper(shape.tokens, shape.rows, shape.row_length) == on_the_line
+        packed = pack([Query.replying(*pair) for pair in pairs], consecutive(20, 5), shape)
+        assert len(packed.microbatches) == 1 and packed.token_count > 2 * 392 / 3  # All three blocks have tokens.
+        gradients = {name: jnp.zeros_like(weight) for name, weight in model.weights.items()}
+        run = GradientPass("test", model.network, shape, language_loss, context.meter, ("weight",))
+        run(model.weights, gradients, packed, weight=1.0)
+        assert distance(by_hub_name(model, gradients), expected) < 1e-4
 
 
 @pytest.mark.parametrize(("cap", "temperature"), [(None, 1.0), (2.0, 0.7)])

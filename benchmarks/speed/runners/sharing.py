@@ -6,7 +6,8 @@ from benchmarks.speed.flops import Sizes
 from benchmarks.speed.job import Job
 from benchmarks.speed.recorder import Recorder, save_figures
 from benchmarks.speed.settings import to_config
-from jaxrlhf.data.packing import Query, consecutive, pack
+from jaxrlhf.data.batches import Query
+from jaxrlhf.data.packing import consecutive, pack
 from jaxrlhf.runtime.context import Context
 from jaxrlhf.stages.loop import make_stage
 

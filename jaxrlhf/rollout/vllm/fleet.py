@@ -16,7 +16,8 @@ from etils import epath
 
 from jaxrlhf import config
 from jaxrlhf.errors import RunError, UserError
-from jaxrlhf.hf.export import HubTensors, write_description, write_weights
+from jaxrlhf.hf.description import write_description
+from jaxrlhf.hf.export import HubTensors, write_weights
 from jaxrlhf.hf.pretrained import Pretrained
 from jaxrlhf.log import logger
 from jaxrlhf.models.network import is_adapter
@@ -146,7 +147,7 @@ class Fleet:
         actor, out = self._actor, self._scratch(None)
         folder = actor.folder
         write_description(epath.Path(out), folder, is_classifier=False)
-        if actor.files_hold_just_the_model() and "://" not in folder.files.address:
+        if actor.inventory.is_just_the_model() and "://" not in folder.files.address:
             for file in folder.files.weight_files:
                 (out / file.name).symlink_to(file)
         else:

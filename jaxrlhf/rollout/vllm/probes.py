@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrlhf.data.packing import Batch, Query, consecutive, pack
+from jaxrlhf.data.batches import Batch, Query
+from jaxrlhf.data.packing import consecutive, pack
 from jaxrlhf.models.network import Network, Weights
 from jaxrlhf.models.passes import ForwardPass, PerTarget
 from jaxrlhf.models.transformer import Transformer

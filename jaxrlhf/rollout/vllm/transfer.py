@@ -59,7 +59,7 @@ class Transfer:
 
     def _send_model(self, weights: Weights) -> None:
         tensors = self._whole_model(weights)
-        require_complete(tensors, self._actor.language_tensors())
+        require_complete(tensors, self._actor.inventory.language_tensors())
         # A pause also empties the prefix cache, which holds the old weights' keys and values.
         self._on_servers(lambda server: server.call("POST", "/pause?mode=wait"))
         file = self.folder / "piece" / "model.safetensors"

@@ -1,0 +1,94 @@
+"""Writes all of a Hugging Face folder but its weights."""
+
+import copy
+import json
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from etils import epath
+
+from jaxrlhf.hf.classifier import harmless_pad_id
+from jaxrlhf.hf.folder import ModelFolder
+from jaxrlhf.hf.rope import portable_rope
+
+_CLASSIFIER_SETTINGS = (
+    "value_head_prefix",
+    "normalize_reward",
+    "id2label",
+    "label2id",
+    "num_labels",
+    "_num_labels",
+    "problem_type",
+    "reward_token_id",
+)
+
+
+def write_description(out: epath.Path, folder: ModelFolder, is_classifier: bool, stop_ids: Sequence[int] = ()) -> None:
+    """Writes all but the weights: the config, the generation config and the tokenizer."""
+    a, family = folder.architecture, folder.family
+    settings = {name: value for name, value in portable_rope(folder.settings).items() if name != "_name_or_path"}
+    settings = {name: value for name, value in settings.items() if name not in (*_CLASSIFIER_SETTINGS, "auto_map")}
+    settings |= {"vocab_size": a.vocab_size, family.layers_setting: a.num_layers}
+    if settings.get("layer_types"):
+        settings["layer_types"] = settings["layer_types"][: a.num_layers]
+    tokenizer = copy.deepcopy(folder.tokenizer)
+    generation = None
+    if is_classifier:
+        tokenizer.hf.pad_token = tokenizer.hf.convert_ids_to_tokens(pad_id := harmless_pad_id(folder))
+        tokenizer.hf.padding_side = "right"  # Left padding would shift learned positions.
+        settings |= {"id2label": {"0": "LABEL_0"}, "label2id": {"LABEL_0": 0}, "pad_token_id": pad_id}
+        settings["architectures"] = [f"{family.class_prefix}ForSequenceClassification"]
+    else:
+        stop_ids = list(stop_ids or folder.stop_ids())
+        if (tokenizer.hf.pad_token_id or 0) >= a.vocab_size:  # A padded batch would index past the embedding.
+            tokenizer.hf.pad_token = tokenizer.hf.eos_token
+        if (settings.get("pad_token_id") or 0) >= a.vocab_size:
+            settings["pad_token_id"] = tokenizer.hf.pad_token_id
+        generation = {name: settings.get(name) for name in ("bos_token_id", "pad_token_id")} | folder.generation
+        generation.pop("_from_model_config", None)  # With it, Transformers would prefer the config's stop ids.
+        generation["eos_token_id"] = stop_ids[0] if len(stop_ids) == 1 else stop_ids or None
+        settings["architectures"] = [family.language_class or f"{family.class_prefix}ForCausalLM"]
+    with tempfile.TemporaryDirectory() as scratch:
+        tokenizer.save(scratch)
+        if family.config_type:
+            settings["auto_map"] = _carry_model_code(folder, Path(scratch))
+        _name_tokenizer_portably(Path(scratch) / "tokenizer_config.json")
+        write_json(epath.Path(scratch) / "config.json", settings)
+        if generation:
+            write_json(epath.Path(scratch) / "generation_config.json", generation)
+        copy_files(epath.Path(scratch), out)
+
+
+def _carry_model_code(folder: ModelFolder, out: Path) -> dict[str, str]:
+    """Transformers needs the maker's code for a family that it lacks. Copies it, or points to it on the Hub."""
+    classes = folder.settings.get("auto_map") or {}
+    if folder.files.commit:
+        return {auto: name if "--" in name else f"{folder.files.name}--{name}" for auto, name in classes.items()}
+    for file in folder.files.local.glob("*.py"):
+        (out / file.name).write_bytes(file.read_bytes())
+    return classes
+
+
+def _name_tokenizer_portably(file: Path) -> None:
+    """Spells two entries of the tokenizer's config as both Transformers 4 and 5 read them."""
+    settings = json.loads(file.read_text(encoding="utf-8"))
+    if settings.get("tokenizer_class") == "TokenizersBackend":
+        settings["tokenizer_class"] = "PreTrainedTokenizerFast"
+    if isinstance(settings.get("extra_special_tokens"), list):
+        settings["additional_special_tokens"] = settings.pop("extra_special_tokens")
+    write_json(epath.Path(file), settings)
+
+
+def write_json(file: epath.Path, value: Any) -> None:
+    file.write_text(json.dumps(value, indent=2) + "\n")
+
+
+def copy_files(source: epath.Path, out: epath.Path, skip: str | None = None) -> None:
+    out.mkdir(parents=True, exist_ok=True)
+    for file in source.iterdir():
+        if file.is_dir():
+            copy_files(file, out / file.name)
+        elif file.name != skip:
+            (out / file.name).write_bytes(file.read_bytes())
