@@ -99,7 +99,7 @@ class GradientPass(_Pass):
             # Each layer's gradient is added where it belongs as soon as it is made.
             _, pull_back, outputs = jax.vjp(loss, trainable, has_aux=True)
             sums = {name: jax.new_ref(array) for name, array in total.items()}
-            pull_back.with_refs(sums)(jnp.ones(()))
+            pull_back.with_refs(sums)(jnp.ones(()))  # type: ignore[attr-defined]
             return {name: jax.ref.freeze(ref) for name, ref in sums.items()}, outputs
 
         described = (network.trainable, network.shapes, *self._described)

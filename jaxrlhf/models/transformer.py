@@ -79,7 +79,7 @@ class Transformer(nnx.Module):
             batch.target_mask,
             temperature=temperature,
             cap=self.architecture.logit_softcap,
-            chunk=192 if platform(mesh) == "cpu" else 1024,
+            chunk=128 if platform(mesh) == "cpu" else 1024,
         )
 
     def scores(self, batch: Batch) -> jax.Array:

@@ -51,8 +51,8 @@ class Program:
     def _compile(self) -> jax.stages.Compiled:
         # The CPU compiler would drop optimisation barriers before they had any effect.
         on_cpu = all(platform(leaf.sharding.mesh) == "cpu" for leaf in jax.tree.leaves(self.inputs))
-        options = {"xla_disable_hlo_passes": "cse_barrier_expander"} if self.inputs and on_cpu else None
-        return self.lower().compile(options)
+        keep_barriers: dict[str, Any] = {"xla_disable_hlo_passes": "cse_barrier_expander"}
+        return self.lower().compile(keep_barriers if self.inputs and on_cpu else None)
 
     def __call__(self, *arguments: Any) -> Any:
         """Host values, which must be the same on every host, are placed as the inputs declare."""

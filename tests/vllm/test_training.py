@@ -9,12 +9,14 @@ import pytest
 
 import jaxrlhf
 from jaxrlhf import config
+from jaxrlhf.config.loading import load_config
 from jaxrlhf.rollout.vllm import transfer
 from jaxrlhf.rollout.vllm.server import Sampling, Server
 from tests.functions import odd_share, troubled
 from tests.harness import OPTIMIZER, on_two_hosts, pair_rows
 from tests.stages.following import run_ours, run_plain, worst_distance
 from tests.stages.plain_torch import policy_of
+from tests.test_commands import shrunk
 from tests.tiny import load_torch, read_jsonl, write_jsonl
 from tests.vllm.helpers import BOLD, attached, model, running, vllm_config
 
@@ -51,6 +53,15 @@ def test_the_gap_stays_small_while_the_weights_move_and_after_a_resume(request, 
     jaxrlhf.run(replace(settings, steps=5))
     assert_on_policy(tmp_path, 5)
     assert len(server.call("GET", "/v1/models")["data"]) == 1  # No adapter is left behind.
+
+
+def test_the_shipped_config_runs_on_tiny_models(zoo, tmp_path, untied):
+    shipped = load_config("ppo_vllm")
+    small = shrunk(shipped, zoo, write_jsonl(tmp_path / "rows.jsonl", pair_rows(20)))
+    rollout = replace(small.rollout, engine=attached(untied, max_staleness=shipped.rollout.max_staleness))
+    actor = replace(small.actor, path=model(zoo))
+    jaxrlhf.run(replace(small, run_dir=tmp_path / "run", steps=2, actor=actor, rollout=rollout))
+    assert [line["sampler/staleness"] for line in read_jsonl(tmp_path / "run/metrics.jsonl")] == [0, 1]
 
 
 def test_only_the_adapter_travels_even_over_a_quantised_base(zoo, tmp_path, untied):
