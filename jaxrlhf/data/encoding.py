@@ -6,9 +6,9 @@ import numpy as np
 
 from jaxrlhf.config import Source
 from jaxrlhf.data.examples import Message, Pair, Prompt, Tokens
-from jaxrlhf.data.layouts import Row, normal_key, with_system
+from jaxrlhf.data.layouts import Row, with_system
 from jaxrlhf.data.masks import make_tokens, mask_completion, mask_conversation, with_end
-from jaxrlhf.data.messages import turn
+from jaxrlhf.data.messages import normal_key, turn
 from jaxrlhf.data.skipping import BadRow, Skipped
 from jaxrlhf.data.tokenizer import Tokenizer
 from jaxrlhf.errors import UserError

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from jaxrlhf.data import text_files
-from jaxrlhf.data.layouts import LAYOUT_KEYS, normal_key
-from jaxrlhf.data.messages import WrittenFloat, is_message
+from jaxrlhf.data.layouts import LAYOUT_KEYS
+from jaxrlhf.data.messages import WrittenFloat, is_message, normal_key
 from jaxrlhf.data.skipping import BadRow
 from jaxrlhf.data.text_files import MAX_NESTING, MAX_ROW_CHARACTERS, Record
 from jaxrlhf.errors import UserError

@@ -5,7 +5,15 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from jaxrlhf.data.examples import Message
-from jaxrlhf.data.messages import as_text, is_transcript, parse_messages, parse_transcript, shared_length, turn
+from jaxrlhf.data.messages import (
+    as_text,
+    is_transcript,
+    normal_key,
+    parse_messages,
+    parse_transcript,
+    shared_length,
+    turn,
+)
 from jaxrlhf.data.skipping import BadRow
 
 # Where a row has several keys of one kind, the first of them here counts.
@@ -28,10 +36,6 @@ class Row:
     """None, one, or the chosen and the rejected. A side of a pair can run over several turns."""
     columns: dict[str, Any] = field(default_factory=dict)
     """The other columns. One that holds a single reply is among them, as rewards may check against it."""
-
-
-def normal_key(key: Any) -> str:
-    return str(key).strip().lower()
 
 
 class _Fields:

@@ -30,6 +30,10 @@ class WrittenFloat(float):
         return number
 
 
+def normal_key(key: Any) -> str:
+    return str(key).strip().lower()
+
+
 def turn(role: str, content: str) -> Message:
     return {"role": role, "content": content}
 
@@ -57,7 +61,7 @@ def as_text(value: Any, key: str) -> str:
 def is_message(value: Any) -> bool:
     if not isinstance(value, Mapping):
         return False
-    return {_KEY_NAMES.get(str(key).strip().lower()) for key in value} >= {"role", "content"}
+    return {_KEY_NAMES.get(normal_key(key)) for key in value} >= {"role", "content"}
 
 
 def parse_messages(value: Any, key: str) -> list[Message]:
@@ -72,13 +76,11 @@ def _parse_message(value: Any, key: str) -> Message:
     if not isinstance(value, Mapping):
         raise BadRow(f"`{key}` is not a list of messages", f"it holds {value!r:.60}")
     # Arrow gives each message the keys of all the others, as nulls.
-    message = {
-        _KEY_NAMES.get(str(name).strip().lower(), str(name)): item for name, item in value.items() if item is not None
-    }
+    message = {_KEY_NAMES.get(normal_key(name), str(name)): item for name, item in value.items() if item is not None}
     if "role" not in message or not ("content" in message or "tool_calls" in message):
         raise BadRow("a message lacks its role or its content", f"{dict(value)!r:.100}")
     role, content = message.pop("role"), message.pop("content", "")
-    if (known_role := _ROLES.get(str(role).strip().lower())) is None:
+    if (known_role := _ROLES.get(normal_key(role))) is None:
         raise BadRow("a message has an unknown role", f"{role!r:.60}")
     if isinstance(content, list) and all(isinstance(part, Mapping) and part.get("type") == "text" for part in content):
         content = "".join(as_text(part.get("text"), "content") for part in content)

@@ -22,8 +22,6 @@ from jaxrlhf.data.tokenizer import TemplateRefusal, Tokenizer
 from jaxrlhf.errors import RunError, UserError
 from jaxrlhf.log import logger
 
-__all__ = ["Dataset", "Kind", "load_prepared", "prepare"]
-
 Kind = Literal["prompts", "demonstrations", "reward_pairs", "dpo_pairs"]
 
 _GIVE_UP_AFTER = 1000  # If so many rows at the start are all malformed, the rest are not worth the wait.

@@ -12,7 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from jaxrlhf.data import text_files
-from jaxrlhf.data.layouts import LAYOUT_KEYS, normal_key
+from jaxrlhf.data.layouts import LAYOUT_KEYS
+from jaxrlhf.data.messages import normal_key
 from jaxrlhf.data.skipping import BadRow
 from jaxrlhf.data.text_files import MAX_ROW_CHARACTERS, Record
 from jaxrlhf.errors import UserError

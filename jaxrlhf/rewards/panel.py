@@ -19,8 +19,7 @@ from jaxrlhf.rewards.similarity import SimilarityScorer
 from jaxrlhf.runtime import hosts
 from jaxrlhf.runtime.context import Context
 from jaxrlhf.threads import in_background
-
-_OTHER_METRICS = ("mean", "std", "unscored", "truncated")  # These stand under `reward/` too.
+from jaxrlhf.tracking.names import REWARD_STATISTICS
 
 
 @dataclass(frozen=True)
@@ -99,13 +98,13 @@ class Panel:
 
 def _names(rewards: Sequence[config.Reward]) -> list[str]:
     given = collections.Counter(reward.name for reward in rewards if reward.name)
-    if taken := [name for name, count in given.items() if count > 1 or name in _OTHER_METRICS]:
+    if taken := [name for name, count in given.items() if count > 1 or name in REWARD_STATISTICS]:
         raise UserError(f"The metric reward/{taken[0]} is taken. Give each reward a name of its own.")
     names: list[str] = []
     for reward in rewards:
         name = base = reward.name or _default_name(reward)
         number = 1
-        while not reward.name and name in (*names, *given, *_OTHER_METRICS):
+        while not reward.name and name in (*names, *given, *REWARD_STATISTICS):
             name = f"{base}_{(number := number + 1)}"
         names.append(name)
     return names

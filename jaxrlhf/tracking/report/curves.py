@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxrlhf.tracking.names import REWARD_STATISTICS
 from jaxrlhf.tracking.report.history import History
 
 MOST_POINTS = 100
 MOST_EVALUATIONS = 30
-_NOT_REWARD_NAMES = ("mean", "std", "unscored", "truncated")
 
 
 class Metric(NamedTuple):
@@ -71,7 +71,7 @@ def charts_of(histories: Sequence[History]) -> list[Chart]:
 def _reward_parts(histories: Sequence[History]) -> list[Metric]:
     """A lone reward would only repeat the total's chart."""
     names = [
-        [name for name in history.names_under("reward/") if name not in _NOT_REWARD_NAMES] for history in histories
+        [name for name in history.names_under("reward/") if name not in REWARD_STATISTICS] for history in histories
     ]
     shown = dict.fromkeys(name for own in names if len(own) > 1 for name in own)
     return [Metric(f"Reward: {name}", "before its weight", f"reward/{name}", f"reward/{name}") for name in shown]
