@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
-from jaxrlhf import config
+from jaxrlhf import config, verifiers
 from jaxrlhf.errors import Interrupted, RunError, UserError
 
-__all__ = ["Interrupted", "RunError", "UserError", "config", "run"]
+__all__ = ["Interrupted", "RunError", "UserError", "config", "run", "verifiers"]
 
 
 def run(stage: config.Stage, *, allow_changes: bool = False, profile: bool = False) -> Path:

@@ -54,6 +54,8 @@ class VLLM(Checked):
         for url in self.urls:
             if not re.fullmatch(r"https?://[^\s/@?#]+(/[^\s?#]*)?", url):
                 raise UserError("VLLM.urls must look like http://HOST:PORT. A key goes in the variable VLLM_API_KEY.")
+        if any(re.match(r"--(api.key|hf.token)", argument) for argument in self.arguments):
+            raise UserError("VLLM.arguments is stored with the run. Put secrets in VLLM_API_KEY or HF_TOKEN instead.")
         if len(set(self.urls)) < len(self.urls):
             raise UserError("VLLM.urls names a server twice.")
         for name in ("python", "gpus", "tensor_parallel", "data_parallel", "memory_share", "arguments"):

@@ -103,7 +103,7 @@ class Inventory:
         """Heads that serve another purpose than this role's, and the copy of a tied embedding."""
         modules, a = self.folder.family.modules, self.folder.architecture
         if head == "language":
-            is_value_head = self.tensors[tensor].name.startswith(("v_head.", "value_head."))
+            is_value_head = self.tensors[tensor].is_value_head
             return is_value_head or (a.tied_embeddings and tensor == f"{modules['unembedding']}.weight")
         if a.encoder:
             return (

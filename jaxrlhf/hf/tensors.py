@@ -24,6 +24,11 @@ class StoredTensor(NamedTuple):
     shape: tuple[int, ...]
     dtype: jax.typing.DTypeLike
 
+    @property
+    def is_value_head(self) -> bool:
+        """As TRL and OpenRLHF store one."""
+        return self.name.startswith(("v_head.", "value_head."))
+
 
 def _safetensors() -> ocp.Context:
     context = ocp.Context()

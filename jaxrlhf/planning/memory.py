@@ -15,6 +15,7 @@ from jaxrlhf.log import logger
 from jaxrlhf.planning.stand_ins import with_stand_ins
 from jaxrlhf.runtime.context import Context
 from jaxrlhf.runtime.mesh import bytes_per_device
+from jaxrlhf.runtime.out_of_memory import place_of_program
 from jaxrlhf.runtime.programs import Program
 from jaxrlhf.runtime.tpus import parse_slice
 from jaxrlhf.stages.loop import make_stage
@@ -112,7 +113,7 @@ def _working_bytes(program: Program) -> tuple[int, int]:
 
 
 def _advice(program: str) -> str:
-    if program.startswith(("sampler", "prefill", "decode")):
+    if place_of_program(program) == "generation":
         settings = "lower rollout.engine.slots, raise rollout.engine.tensor, or lower rollout.max_new_tokens"
     elif program.endswith("gradient"):
         settings = "lower microbatch_tokens, set remat=True on the model, raise mesh.tensor, or train with `lora`"

@@ -115,7 +115,7 @@ class ClassifierScorer:
     def _skipped_id(self) -> int | None:
         """Transformers reads the last token that is not the pad id. Other tools read the very last."""
         folder = self._folder
-        if self._suffix or self.model.inventory.tensors["score.weight"].name.startswith(("v_head.", "value_head.")):
+        if self._suffix or self.model.inventory.tensors["score.weight"].is_value_head:
             return None
         if folder.adapter_files:  # The base's config knows nothing of the pad id that the adapter was trained with.
             return folder.tokenizer.hf.pad_token_id

@@ -34,8 +34,8 @@ Waves = Iterator[dict[int, Reply]]  # Whole groups as they finish, by the sample
 class Engine(Protocol):
     programs: list[Program]
 
-    @property
-    def metrics(self) -> dict[str, float]: ...
+    def take_metrics(self) -> dict[str, float]:
+        """Counts are since the last call."""
 
     def running(self) -> AbstractContextManager[None]:
         """Holds whatever the engine needs outside this process."""

@@ -129,8 +129,7 @@ class JaxEngine:
     def __init__(self, actor: Pretrained, sampler: Sampler) -> None:
         self._actor, self.sampler, self.programs = actor, sampler, sampler.programs
 
-    @property
-    def metrics(self) -> dict[str, float]:
+    def take_metrics(self) -> dict[str, float]:
         return {"sampler/slot_use": self.sampler.slot_use}
 
     def running(self) -> contextlib.AbstractContextManager[None]:

@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 from jaxrlhf.errors import HostError
 
+PROGRAM_NOTE = "In the program: "  # Begins the note that a program adds to its errors.
+
 
 class Advice(NamedTuple):
     """What to change, by where the memory ran out."""
@@ -33,7 +35,6 @@ _SIGNS = re.compile(
     r"|RESOURCE_EXHAUSTED.*(allocat|attempting to reserve|hbm)(?!.*[sv]mem)",
     re.IGNORECASE,
 )
-_PROGRAM_NOTE = "In the program: "
 _PLACES_OF_MODULES = {
     "jaxrlhf.rollout.sampler": "generation",
     "jaxrlhf.models.passes": "passes",
@@ -48,9 +49,9 @@ def explaining_out_of_memory(advice: Advice) -> Iterator[None]:
     try:
         yield
     except (RuntimeError, ValueError, MemoryError) as error:  # JAX raises each of the first two, by the call.
-        notes = [note for note in getattr(error, "__notes__", ()) if note.startswith(_PROGRAM_NOTE)]
-        program = notes[0].removeprefix(_PROGRAM_NOTE) if notes else None
-        place = _place_of_program(program) if program else _place_of_traceback(error)
+        notes = [note for note in getattr(error, "__notes__", ()) if note.startswith(PROGRAM_NOTE)]
+        program = notes[0].removeprefix(PROGRAM_NOTE) if notes else None
+        place = place_of_program(program) if program else _place_of_traceback(error)
         if not (place if isinstance(error, MemoryError) else _is_from_a_device(error)):
             raise
         where = (f" while {_ACTIVITIES[place]}" if place else "") + (f" (the program {program!r})" if program else "")
@@ -66,7 +67,7 @@ def _is_from_a_device(error: Exception) -> bool:
     return is_xla_error and "Error writing" not in text and bool(_SIGNS.search(text))
 
 
-def _place_of_program(name: str) -> str:
+def place_of_program(name: str) -> str:
     if name.startswith(("sampler", "prefill", "decode")):
         return "generation"
     return "state" if name.endswith((" optimiser", " gradients", " update", "perturbation")) else "passes"

@@ -16,6 +16,7 @@ from etils import epath
 from jaxrlhf.cache import cache_folder
 from jaxrlhf.log import logger
 from jaxrlhf.runtime.mesh import platform
+from jaxrlhf.runtime.out_of_memory import PROGRAM_NOTE
 
 
 class Program:
@@ -59,7 +60,7 @@ class Program:
         try:
             return self.compiled(*jax.tree.map(_place, self.inputs, arguments))
         except jax.errors.JaxRuntimeError as error:
-            error.add_note(f"In the program: {self.name}")
+            error.add_note(PROGRAM_NOTE + self.name)
             raise
 
 

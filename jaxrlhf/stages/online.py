@@ -196,7 +196,7 @@ class OnlineStage(Stage):
             metrics["sampler/capped"] = mean(log_ratios > math.log(self._settings.importance_cap))
         if self._settings.rollout.max_staleness:
             metrics["sampler/staleness"] = mean([step - 1 - reply.version for reply in rollouts.replies])
-        return metrics | self.experience.engine.metrics
+        return metrics | self.experience.engine.take_metrics()
 
     def _describe(self, rounds: list[Rollouts]) -> Metrics:
         """Over all that was drawn, so that resampling does not bias the figures."""

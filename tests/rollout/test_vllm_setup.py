@@ -52,6 +52,7 @@ print(os.environ["XLA_CLIENT_MEM_FRACTION"])
         ("VLLM(urls=['localhost:8000'])", "must look like http://HOST:PORT"),
         ("VLLM(urls=['http://127.0.0.1:1'], data_parallel=2)", "cannot go with `urls`"),
         ("VLLM(gpus=[0, 0], data_parallel=2)", "2 different GPU"),
+        ("VLLM(arguments=['--api-key=secret'])", "stored with the run"),
         ("VLLM(max_staleness=2)", "must be 0 or 1"),
     ],
 )

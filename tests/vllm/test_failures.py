@@ -15,8 +15,8 @@ from jaxrlhf import config
 from jaxrlhf.rollout.vllm import managed
 from jaxrlhf.rollout.vllm.server import Sampling
 from tests.functions import odd_share, sabotage
-from tests.harness import command, write_config
-from tests.tiny import read_jsonl
+from tests.harness import command, pair_rows, write_config
+from tests.tiny import read_jsonl, write_jsonl
 from tests.vllm.conftest import FIT, up
 from tests.vllm.helpers import attached, model, processes_marked, running, send_to_server, vllm_config
 from tests.vllm.test_training import assert_on_policy, samples_of
@@ -39,7 +39,7 @@ def test_a_managed_server_is_restarted_and_does_not_outlive_a_killed_trainer(zoo
         time.sleep(0.2)
     assert not processes_marked(mark) and set(Path("/dev/shm").glob("jaxrlhf-*")) == before
     retries = [line["sampler/retries"] for line in read_jsonl(tmp_path / "run/metrics.jsonl")]
-    assert retries[0] == 0 and retries[2:] == [1, 1]
+    assert retries in ([0, 1, 0, 0], [0, 0, 1, 0])
 
     jaxrlhf.run(replace(settings, rollout=replace(settings.rollout, engine=attached(untied))))
     assert_on_policy(tmp_path, 6)
@@ -68,6 +68,25 @@ def test_a_batch_in_flight_is_made_again_if_its_server_loses_the_weights(zoo, tm
         outcome = stage.step(3)
     assert outcome.metrics["sampler/retries"] == 1 and outcome.metrics["sampler/logprob_gap"] < 1e-3
     assert [line["weights_version"] for line in outcome.samples] == [2] * 9
+
+
+def test_a_failure_that_two_batches_meet_is_mended_once(zoo, tmp_path, untied):
+    held_out = [config.Source(write_jsonl(tmp_path / "held_out.jsonl", pair_rows(2)))]
+    settings = vllm_config(config.GRPO, zoo, tmp_path, attached(untied, max_staleness=1), eval_data=held_out)
+    with running(settings) as stage:
+        engine = stage.experience.engine
+        generate, calls = engine._generate, []
+
+        def losing_the_weights(batch):
+            calls.append(batch)
+            if len(calls) in (2, 3):  # The batch ahead, and the evaluation.
+                untied.set_stamp("default")
+            generate(batch)
+
+        engine._generate = losing_the_weights
+        stage.step(1), stage.evaluate(1)
+        outcome = stage.step(2)
+    assert outcome.metrics["sampler/retries"] == 1 and len(outcome.samples) == 9
 
 
 def test_an_attached_server_that_stalls_ends_the_run_with_its_checkpoint(zoo, tmp_path, untied):

@@ -1,5 +1,6 @@
 """PPO and GRPO through running servers."""
 
+import itertools
 import threading
 from dataclasses import replace
 
@@ -163,19 +164,26 @@ def test_a_stale_run_resumes_with_the_batch_that_was_in_flight(zoo, tmp_path, un
     assert {line["weights_version"] for line in read_jsonl(tmp_path / "run/evaluations/step_000004.jsonl")} == {4}
 
 
-def test_the_next_batch_is_generated_while_a_step_trains(zoo, tmp_path, untied):
-    with running(vllm_config(config.GRPO, zoo, tmp_path, attached(untied, max_staleness=1))) as stage:
-        learn, answered = stage.actor.learn, []
+def test_the_next_batch_is_generated_while_a_step_trains(zoo, tmp_path, untied, monkeypatch):
+    asked, training, complete, count = threading.Event(), threading.Event(), Server.complete, itertools.count()
 
-        def learn_once_the_server_is_idle(*arguments, **inputs):
-            stage.experience.engine._generations[-1].wait()
-            answered.append(requests_answered(untied))
+    def waiting_for_training(server, prompt, seed, sampling):
+        if sampling.stop_ids and next(count) == 9:  # The second batch's first.
+            asked.set()
+            assert training.wait(60)
+        return complete(server, prompt, seed, sampling)
+
+    monkeypatch.setattr(Server, "complete", waiting_for_training)
+    with running(vllm_config(config.GRPO, zoo, tmp_path, attached(untied, max_staleness=1))) as stage:
+        learn = stage.actor.learn
+
+        def learn_once_asked(*arguments, **inputs):
+            assert asked.wait(60)
+            training.set()
             return learn(*arguments, **inputs)
 
-        stage.actor.learn = learn_once_the_server_is_idle
-        before = requests_answered(untied)
-        stage.step(1)
-    assert answered == [before + 3 * 4 + 2 * 9]  # Three rounds of probes, and two batches.
+        stage.actor.learn = learn_once_asked
+        assert [stage.step(step).metrics["sampler/staleness"] for step in (1, 2)] == [0, 1]
 
 
 def test_scoring_starts_while_replies_are_still_to_come(zoo, tmp_path, untied, monkeypatch):

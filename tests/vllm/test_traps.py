@@ -79,9 +79,13 @@ def test_a_sync_without_effect_is_caught_at_the_start_and_a_working_one_is_undon
 
 def test_each_sample_has_its_own_seed(stage, tied_pair):
     stage.actor.trains_at = lambda step: False
-    first, second = ([tuple(line["completion_ids"]) for line in stage.step(step).samples] for step in (1, 2))
-    stage.counters["prompts"] = 0
-    assert [tuple(line["completion_ids"]) for line in stage.step(1).samples] == first != second
+
+    def replies(step):
+        stage.counters["prompts"] = 0
+        return [tuple(line["completion_ids"]) for line in stage.step(step).samples]
+
+    first = replies(1)
+    assert replies(2) != first == replies(1)
     assert all(len(set(first[group : group + 3])) > 1 for group in (0, 3, 6))
     batch = {"prompt": [[1, 70]] * 3, "seed": 1, "max_tokens": 6, "return_token_ids": True}
     choices = tied_pair[0].call("POST", "/v1/completions", batch)["choices"]

@@ -38,6 +38,10 @@ class _Batch:
     wave: int  # Groups to wait for at a time.
     generation: Generation | None = None
     version: int = 0
+    revivals: int = 0  # How many there had been when `generation` began.
+
+    def is_sound(self) -> bool:
+        return self.generation is not None and not self.generation.errors
 
     def take(self) -> list[tuple[int, list[tuple[Any, ...]]]]:
         """Complete groups, as JSON for the other hosts. An error is raised only once nothing else is left to take."""
@@ -75,7 +79,8 @@ class VLLMEngine:
         self._served: int | None = None  # None: the servers may hold anything.
         self._proven = False
         self._generations: list[Generation] = []
-        self._most_gap, self._probe_gap, self._retries = math.nan, math.nan, 0
+        self._most_gap = self._probe_gap = math.nan
+        self._revivals = self._revivals_reported = 0
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -87,9 +92,9 @@ class VLLMEngine:
                 for generation in self._generations:
                     generation.cancel()
 
-    @property
-    def metrics(self) -> dict[str, float]:
-        return {"sampler/probe_gap": self._probe_gap, "sampler/retries": self._retries}
+    def take_metrics(self) -> dict[str, float]:
+        retries, self._revivals_reported = self._revivals - self._revivals_reported, self._revivals
+        return {"sampler/probe_gap": self._probe_gap, "sampler/retries": retries}
 
     def start(self, order: Order, version: int) -> Callable[[int], Waves]:
         """Sets the servers generating with the actor as it is now."""
@@ -108,8 +113,10 @@ class VLLMEngine:
             yield self._persistently(lambda: self._next_wave(batch))
 
     def _next_wave(self, batch: _Batch) -> dict[int, Reply]:
+        if batch.revivals < self._revivals and not hosts.on_leader(batch.is_sound):
+            batch.generation = None  # It met a failure that has been mended since.
         try:
-            if batch.generation is None:  # After a failure. The weights that began the batch may be gone by now.
+            if batch.generation is None:  # The weights that began the batch may be gone by now.
                 self._sync()
                 self._generate(batch)
             taken = self.fleet.on_leader(batch.take)
@@ -127,6 +134,7 @@ class VLLMEngine:
     def _generate(self, batch: _Batch) -> None:
         servers = self.fleet.servers if hosts.is_leader() else []
         batch.generation, batch.version = Generation(servers, dict(batch.missing), batch.sampling), self._version
+        batch.revivals = self._revivals
         self._generations.append(batch.generation)
 
     def _persistently(self, work: Callable[[], Any]) -> Any:
@@ -139,7 +147,7 @@ class VLLMEngine:
             except ServerDown as error:
                 self._served, failure = None, error
                 if attempt < self._options.retries:
-                    self._retries += 1
+                    self._revivals += 1
                     logger.warning(f"{error} Trying again ({attempt + 1} of {self._options.retries}).")
         raise RunError(f"{failure} The last checkpoint is intact. {self.fleet.last_words()}")
 

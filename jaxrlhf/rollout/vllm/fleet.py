@@ -66,8 +66,10 @@ class Fleet:
             where = "the CPU" if not self._division.vllm_share else f"GPUs {self._division.servers}"
             logger.info(f"Starting {self._options.data_parallel} vLLM server(s) on {where}.")
             arguments = self._arguments(str(self._write_model()))
+            # vLLM files compiled code by the model's path, which is new in each run, so its cache would only grow.
             own = [
-                ManagedServer(self._python, arguments, part, self._options.timeout) for part in self._division.servers
+                ManagedServer(self._python, arguments, part, self._options.timeout, cache=self._scratch(None))
+                for part in self._division.servers
             ]
             self.servers += own
             for server in own:

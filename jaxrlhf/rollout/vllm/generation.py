@@ -1,6 +1,8 @@
 """One batch of requests, answered in the background."""
 
 import collections
+import contextlib
+import resource
 import threading
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -9,6 +11,7 @@ from jaxrlhf.rollout.replies import Reply
 from jaxrlhf.rollout.vllm.server import Sampling, Server
 
 _REQUESTS_AT_ONCE = 256  # For each server: about as many as vLLM decodes together.
+_OPEN_FILES = 8192
 
 
 class Request(NamedTuple):
@@ -30,11 +33,12 @@ class Generation:
         self._complete: dict[int, list[Reply]] = {}
         self._cancelled = False
         self._workers = 0
+        at_once = min(_REQUESTS_AT_ONCE, _spare_sockets() // max(len(servers), 1))
         with self._changed:
             for turn, server in enumerate(servers):
                 own = list(groups)[turn :: len(servers)]
                 queue = collections.deque((group, member) for group in own for member in range(len(groups[group])))
-                for _ in range(min(len(queue), _REQUESTS_AT_ONCE)):
+                for _ in range(min(len(queue), at_once)):
                     self._workers += 1
                     threading.Thread(target=self._work, args=(server, queue), daemon=True).start()
 
@@ -77,3 +81,15 @@ class Generation:
         with self._changed:
             self._complete[group] = [replies[member] for member in range(len(replies))]
             self._changed.notify_all()
+
+
+def _spare_sockets() -> int:
+    """Half of the files that this process may open. The usual limit of 1,024 is raised where that is allowed."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= soft < _OPEN_FILES:
+        with contextlib.suppress(ValueError, OSError):
+            resource.setrlimit(
+                resource.RLIMIT_NOFILE, (wanted := _OPEN_FILES if hard < 0 else min(_OPEN_FILES, hard), hard)
+            )
+            soft = wanted
+    return (_OPEN_FILES if soft < 0 else soft) // 2

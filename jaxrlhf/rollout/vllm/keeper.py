@@ -1,7 +1,7 @@
 """Cleans up after a trainer, however it ends: `python keeper.py TRAINER_PID FOLDER [COMMAND ...]`.
 
 It leads a process group in which it runs the command, if there is one. When the trainer or the command has gone, or on
-SIGTERM, it deletes the folder and ends the whole group. It runs as a script, on the standard library alone.
+SIGUSR1, it deletes the folder and ends the whole group. It runs as a script, on the standard library alone.
 """
 
 import contextlib
@@ -17,12 +17,12 @@ _SECONDS_TO_END = 10
 
 def main(trainer: str, folder: str, *command: str) -> None:
     stop = threading.Event()
-    signal.signal(signal.SIGTERM, lambda *_: stop.set())
+    signal.signal(signal.SIGUSR1, lambda *_: stop.set())
+    signal.signal(signal.SIGTERM, lambda *_: None)  # Slurm sends it to every process, and the step must go on.
     try:
         child = subprocess.Popen(command) if command else None
         while os.getppid() == int(trainer) and not (child and child.poll() is not None) and not stop.wait(0.1):
             pass
-        signal.signal(signal.SIGTERM, signal.SIG_IGN)
         if child:
             os.killpg(0, signal.SIGTERM)
             with contextlib.suppress(subprocess.TimeoutExpired):

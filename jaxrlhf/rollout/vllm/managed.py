@@ -23,6 +23,7 @@ ENVIRONMENT = {
     "VLLM_SERVER_DEV_MODE": "1",
     "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1",
     "VLLM_RELOAD_MODE": "layerwise",  # The other mode refuses weights that come in pieces.
+    "TRITON_F32_DEFAULT": "ieee",  # Or float32 attention would be rounded.
     "VLLM_NO_USAGE_STATS": "1",
     "DO_NOT_TRACK": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
@@ -45,7 +46,7 @@ class Kept:
         self.process = subprocess.Popen(line, stdin=subprocess.DEVNULL, start_new_session=True, **options)
 
     def end(self) -> None:
-        self.process.terminate()
+        self.process.send_signal(signal.SIGUSR1)
         with contextlib.suppress(subprocess.TimeoutExpired):
             self.process.wait(30)
         with contextlib.suppress(ProcessLookupError):  # In case the keeper itself was killed.
@@ -54,11 +55,14 @@ class Kept:
 
 
 class ManagedServer(Server):
-    def __init__(self, python: str, arguments: Sequence[str], gpus: Sequence[str], timeout: float) -> None:
+    def __init__(
+        self, python: str, arguments: Sequence[str], gpus: Sequence[str], timeout: float, cache: Path | None = None
+    ) -> None:
         super().__init__("", timeout)
         self._command = [python, "-m", ENTRY_POINT, *arguments]
         self._environment = ({} if gpus else _CPU_DEFAULTS) | dict(os.environ) | ENVIRONMENT
         self._environment |= {"CUDA_VISIBLE_DEVICES": ",".join(gpus)} if gpus else {}
+        self._environment |= {"VLLM_CACHE_ROOT": str(cache)} if cache else {}
         # vLLM runs tools of its own environment, such as ninja.
         self._environment["PATH"] = os.pathsep.join([os.path.dirname(python), os.environ.get("PATH", os.defpath)])
         self._log: collections.deque[str] = collections.deque(maxlen=500)

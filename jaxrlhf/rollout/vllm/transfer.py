@@ -17,6 +17,7 @@ from jaxrlhf.models.network import Weights, is_adapter
 from jaxrlhf.rollout.vllm.requirements import LORA_RANKS
 from jaxrlhf.rollout.vllm.server import Refused, Server
 from jaxrlhf.runtime import hosts
+from jaxrlhf.runtime.mesh import platform
 
 PIECE_BYTES = 2 << 30  # The host holds one piece at a time: as arrays and as a file.
 
@@ -31,11 +32,20 @@ class Transfer:
         self._actor, self._on_servers = actor, on_servers
         network = actor.network
         self._tensors = HubTensors(actor.folder, network, str(network.compute.dtype))
-        # vLLM has no adapters for GPT-2, or above its largest rank. Those are merged and sent whole.
-        has_support = actor.folder.settings["model_type"] != "gpt2"
-        self.sends_adapter = bool(network.adapters and has_support and network.adapters.rank <= LORA_RANKS[-1])
+        self._model_type = actor.folder.settings["model_type"]
+        self._head = f"{actor.folder.family.modules['unembedding']}.weight"
+        # vLLM's Gemma 2 has no module for a head, and refuses one.
+        self._unwanted = {self._head} if self._model_type == "gemma2" else set()
+        self.sends_adapter = self._vllm_takes_the_adapter()
         self.folder = Path()
         self.bytes_sent = 0  # By the last call of `send`.
+
+    def _vllm_takes_the_adapter(self) -> bool:
+        """Otherwise it is merged, and the whole model is sent."""
+        network = self._actor.network
+        has_kernel = network.compute.dtype != "float32" or platform(network.mesh) == "cpu"
+        fits = network.adapters is not None and network.adapters.rank <= LORA_RANKS[-1]
+        return fits and has_kernel and self._model_type != "gpt2"
 
     def require_room(self) -> None:
         needed = max(map(_size, pieces(self._whole_model(self._actor.network.shapes))))
@@ -59,39 +69,46 @@ class Transfer:
 
     def _send_model(self, weights: Weights) -> None:
         tensors = self._whole_model(weights)
-        require_complete(tensors, self._actor.inventory.language_tensors())
+        require_complete(tensors, self._actor.inventory.language_tensors() - self._unwanted)
         # A pause also empties the prefix cache, which holds the old weights' keys and values.
         self._on_servers(lambda server: server.call("POST", "/pause?mode=wait"))
-        file = self.folder / "piece" / "model.safetensors"
-        reload = {"method": "reload_weights", "kwargs": {"weights_path": str(file.parent)}}
-        hosts.on_leader(lambda: file.parent.mkdir(exist_ok=True))
         for piece in pieces(tensors):
-            write_safetensors(epath.Path(file), piece)
-            hosts.on_leader(lambda: file.chmod(0o644))
-            self._on_servers(lambda server: server.call("POST", "/collective_rpc", reload))
-            hosts.on_leader(file.unlink)
-            self.bytes_sent += _size(piece)
+            self._send_piece(piece)
         self._on_servers(lambda server: server.call("POST", "/resume"))
+
+    def _send_piece(self, piece: list[Tensor]) -> None:
+        folder = self._write("piece", lambda out: write_safetensors(out / "model.safetensors", piece))
+        reload = {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}}
+        try:
+            self._on_servers(lambda server: server.call("POST", "/collective_rpc", reload))
+        finally:
+            if hosts.is_leader():
+                shutil.rmtree(folder)
+        self.bytes_sent += _size(piece)
+
+    def _write(self, kind: str, write: Callable[[epath.Path], None]) -> Path:
+        """Under a new name each time: a network file system, or the prefix cache, would go by an old one."""
+        folder = self.folder / f"{kind}-{hosts.on_leader(lambda: uuid.uuid4().hex)}"
+        hosts.on_leader(folder.mkdir)
+        write(epath.Path(folder))
+        for path in [folder, *folder.iterdir()] if hosts.is_leader() else ():
+            path.chmod(0o755 if path.is_dir() else 0o644)  # `self.folder` decides who gets this far.
+        return folder
 
     def _whole_model(self, weights: Weights) -> list[Tensor]:
         tensors = list(self._tensors.merged(weights))
         if self._actor.network.architecture.tied_embeddings:  # Unless it is sent too, vLLM keeps the old output head.
             family = self._actor.folder.family
             [embedding] = names.tensor_names(family, self._actor.network, "embedding.weight")
-            head = f"{family.modules['unembedding']}.weight"
-            tensors += [(head, size, fetch) for name, size, fetch in tensors if name == embedding]
-        return tensors
+            tensors += [(self._head, size, fetch) for name, size, fetch in tensors if name == embedding]
+        return [tensor for tensor in tensors if tensor[0] not in self._unwanted]
 
     def _send_adapter(self, weights: Weights) -> None:
         network, family = self._actor.network, self._actor.folder.family
         tensors = list(self._tensors.adapter(weights))
         trained = [tensor for name in network.trainable for tensor in names.tensor_names(family, network, name)]
         require_complete(tensors, map(names.peft_name, trained))
-        # A new name each time: the prefix cache tells adapters apart by name.
-        folder = self.folder / f"adapter-{hosts.on_leader(lambda: uuid.uuid4().hex)}"
-        hosts.on_leader(folder.mkdir)
-        write_adapter(epath.Path(folder), self._tensors, weights)
-        hosts.on_leader(lambda: (folder / "adapter_model.safetensors").chmod(0o644))
+        folder = self._write("adapter", lambda out: write_adapter(out, self._tensors, weights))
 
         def load(server: Server) -> None:
             unload_adapter(server)
