@@ -52,7 +52,7 @@ class RewardFunction(Reward):
     """Takes `prompts`, `completions`, `completion_ids` and the data's other columns; gives a float or None each."""
     _: KW_ONLY
     timeout: Positive = 300.0
-    """Seconds that one step's samples may take."""
+    """Seconds that one call may take."""
 
 
 @dataclass(frozen=True)

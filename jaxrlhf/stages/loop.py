@@ -65,9 +65,9 @@ def run_stage(settings: config.Stage, *, allow_changes: bool = False, profile: b
         if done == stage.steps == exported_step(folder):
             logger.info(f"This run has finished its {done} steps. Raise `steps` to go on.")
         else:
-            with stage.running(), compiling_ahead(stage.programs):
+            with stage.running(), CompilationCounter() as compilations, compiling_ahead(stage.programs):
                 _load(stage, settings.seed, checkpoints, done)
-                _Loop(settings, stage, context, folder, checkpoints).train(done, profile)
+                _Loop(settings, stage, context, folder, checkpoints).train(done, compilations, profile)
             export_final(folder, stage.learners["actor"].model, stage.steps)
     return folder.export if folder.is_remote else Path(folder.export)
 
@@ -150,13 +150,13 @@ class _Loop:
         self._folder, self._checkpoints = folder, checkpoints
         self._peak_flops = peak_flops(context.mesh)
 
-    def train(self, done: int, profile: bool) -> None:
+    def train(self, done: int, compilations: CompilationCounter, profile: bool) -> None:
         settings, stage = self._settings, self._stage
         profiled = min(done + 2, stage.steps) if profile else None  # The first step compiles.
         tracker = Tracker(self._folder, done, stage.steps, writes=hosts.is_leader(), settings=settings)
-        with tracker, StopRequest() as stop, CompilationCounter() as compilations:
+        with tracker, StopRequest() as stop:
             for step in range(done + 1, stage.steps + 1):
-                compilations.count, is_last = 0, step == stage.steps
+                is_last = step == stage.steps
                 metrics = self._evaluate(0, "initial/", tracker) if step == 1 else {}
                 with traced(self._folder.path / "profile") if step == profiled else contextlib.nullcontext():
                     metrics |= self._step(step, tracker)
@@ -165,7 +165,7 @@ class _Loop:
                 is_best, stopping = self._is_best(step, metrics), stop.on_any_host()
                 saving = is_last or is_best or stopping or step % settings.checkpoint.every == 0
                 # The step's line is written first, so that no checkpoint is ever ahead of the metrics.
-                tracker.add_step({"step": step, **metrics, "perf/compilations": compilations.count}, durably=saving)
+                tracker.add_step({"step": step, **metrics, "perf/compilations": compilations.take()}, durably=saving)
                 if stage.counters["bad_steps_in_a_row"] >= _MOST_BAD_STEPS_IN_A_ROW:
                     raise RunError(
                         f"The gradients of {_MOST_BAD_STEPS_IN_A_ROW} steps in a row were not finite, and were not "

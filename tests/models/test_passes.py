@@ -117,7 +117,7 @@ def test_memory_follows_the_chunk_and_not_tokens_times_vocabulary(zoo):
 
 def test_rematerialisation_saves_memory_and_the_accumulator_is_donated(zoo):
     plain, saving = (
-        compile_gradient(zoo, BatchShape(1, 256, 2, 128), remat=remat, num_layers=16) for remat in (False, True)
+        compile_gradient(zoo, BatchShape(1, 256, 2, 128), remat=remat, num_layers=48) for remat in (False, True)
     )
     assert saving[1].memory_analysis().temp_size_in_bytes < plain[1].memory_analysis().temp_size_in_bytes / 3
     assert plain[1].memory_analysis().alias_size_in_bytes >= bytes_per_device(plain[0].trainable)
