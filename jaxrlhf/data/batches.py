@@ -63,6 +63,7 @@ class BatchShape:
     tokens: int
     rows: int
     row_length: int
+    shorter: tuple[int, ...] = ()  # Smaller values of `tokens`, for microbatches that are far from full.
 
     @classmethod
     def fitting(
@@ -123,6 +124,12 @@ class Microbatch:
     batch: Batch
     grid_rows: np.ndarray  # [shards, targets]
     grid_columns: np.ndarray  # [shards, targets]
+    used: int  # The most tokens or targets that a shard has.
+
+    def cut(self, tokens: int) -> "Microbatch":
+        """Without the slots from `tokens` on, which must be unused."""
+        batch = Batch(*(array[:, :tokens] if array.ndim == 2 else array for array in self.batch))
+        return Microbatch(batch, self.grid_rows[:, :tokens], self.grid_columns[:, :tokens], self.used)
 
     def take(self, values: np.ndarray | float) -> np.ndarray:
         """Lays a grid, a value for each query, or one value for all along the targets, with 0 in unused slots."""

@@ -119,7 +119,7 @@ def _write(shards: list[_Shard], shape: BatchShape) -> Microbatch:
             batch.target_queries[s, targets] = number
             batch.target_mask[s, targets] = True
             grid_rows[s, targets], grid_columns[s, targets] = grid_row, np.arange(len(query.read_at))
-    return Microbatch(batch, grid_rows, grid_columns)
+    return Microbatch(batch, grid_rows, grid_columns, max(max(shard.tokens, shard.targets) for shard in shards))
 
 
 def _common_length(sequences: list[np.ndarray]) -> int:

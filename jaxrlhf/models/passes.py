@@ -1,5 +1,7 @@
 """Runs a function of a model over packed microbatches, with or without its gradient."""
 
+import abc
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -18,35 +20,7 @@ PerTarget = dict[str, jax.Array]
 Grids = dict[str, np.ndarray]
 
 
-class _Pass:
-    def __init__(self, network: Network, shape: BatchShape, inputs: tuple[str, ...], meter: Meter) -> None:
-        self.network, self.shape, self._meter = network, shape, meter
-        per_target = describe(network.mesh, (shape.shards, shape.tokens), jnp.float32, ("batch",))
-        self._described = (network.describe_batch(shape), dict.fromkeys(inputs, per_target))
-        self._replicated = sharding(network.mesh, (), ())
-
-    def _run(self, packed: Packed, inputs: dict[str, Any], call: Callable[[Batch, Grids], PerTarget]) -> Grids:
-        grids: Grids = {}
-
-        def collect(microbatch: Microbatch, outputs: PerTarget) -> None:
-            for name, values in jax.device_get(outputs).items():
-                if name not in grids:
-                    grids[name] = np.zeros((*packed.grid_shape, *values.shape[2:]), np.float32)
-                microbatch.put(values, grids[name])
-
-        # One microbatch is queued behind the running one: the devices never wait, and memory stays bounded.
-        running = []
-        for microbatch in packed.microbatches:
-            taken = {name: microbatch.take(values) for name, values in inputs.items()}
-            running.append((microbatch, call(microbatch.batch, taken)))
-            if len(running) > 1:
-                collect(*running.pop(0))
-        for last in running:
-            collect(*last)
-        return grids
-
-
-class ForwardPass(_Pass):
+class _Pass(abc.ABC):
     """`fn(model, batch, **inputs)` gives named arrays with a value for each target."""
 
     def __init__(
@@ -58,38 +32,64 @@ class ForwardPass(_Pass):
         meter: Meter,
         inputs: tuple[str, ...] = (),
     ) -> None:
-        super().__init__(network, shape, inputs, meter)
+        self.network, self.shape, self._fn, self._meter = network, shape, fn, meter
+        self._replicated = sharding(network.mesh, (), ())
+        self._by_tokens: dict[int, Program] = {}
+        for tokens in (shape.tokens, *shape.shorter):
+            batch = network.describe_batch(dataclasses.replace(shape, tokens=tokens))
+            per_target = describe(network.mesh, (shape.shards, tokens), jnp.float32, ("batch",))
+            label = name if tokens == shape.tokens else f"{tokens}-token {name}"
+            self._by_tokens[tokens] = self._make_program(label, (batch, dict.fromkeys(inputs, per_target)))
+        self.program, self.programs = self._by_tokens[shape.tokens], list(self._by_tokens.values())
 
+    @abc.abstractmethod
+    def _make_program(self, name: str, described: tuple[Batch, Any]) -> Program: ...
+
+    def _run(self, packed: Packed, inputs: dict[str, Any], call: Callable[[Program, Batch, Grids], PerTarget]) -> Grids:
+        grids: Grids = {}
+
+        def collect(microbatch: Microbatch, outputs: PerTarget) -> None:
+            for name, values in jax.device_get(outputs).items():
+                if name not in grids:
+                    grids[name] = np.zeros((*packed.grid_shape, *values.shape[2:]), np.float32)
+                microbatch.put(values, grids[name])
+
+        # One microbatch is queued behind the running one: the devices never wait, and memory stays bounded.
+        running = []
+        for whole in packed.microbatches:
+            tokens = min(size for size in self._by_tokens if size >= whole.used)
+            microbatch = whole.cut(tokens)
+            taken = {name: microbatch.take(values) for name, values in inputs.items()}
+            running.append((microbatch, call(self._by_tokens[tokens], microbatch.batch, taken)))
+            if len(running) > 1:
+                collect(*running.pop(0))
+        for last in running:
+            collect(*last)
+        return grids
+
+
+class ForwardPass(_Pass):
+    def _make_program(self, name: str, described: tuple[Batch, Any]) -> Program:
         def forward(weights: Weights, batch: Batch, inputs: PerTarget) -> PerTarget:
-            return fn(network.bind(weights), batch, **inputs)
+            return self._fn(self.network.bind(weights), batch, **inputs)
 
-        self.program = Program(
-            name, forward, (network.shapes, *self._described), self._replicated, transient=self._described
-        )
+        return Program(name, forward, (self.network.shapes, *described), self._replicated, transient=described)
 
     def __call__(self, weights: Weights, packed: Packed, **inputs: Any) -> Grids:
         """Each input is a grid, a value for each query, or one value for all."""
         self._meter.flops += self.network.forward_flops(packed.token_count, packed.target_count)
-        return self._run(packed, inputs, lambda batch, taken: self.program(weights, batch, taken))
+        return self._run(packed, inputs, lambda program, batch, taken: program(weights, batch, taken))
 
 
 class GradientPass(_Pass):
-    """Like `ForwardPass`, and adds the gradient of the sum of the output "loss" to an accumulator."""
+    """Also adds the gradient of the sum of the output "loss" to an accumulator."""
 
-    def __init__(
-        self,
-        name: str,
-        network: Network,
-        shape: BatchShape,
-        fn: Callable[..., PerTarget],
-        meter: Meter,
-        inputs: tuple[str, ...],
-    ) -> None:
-        super().__init__(network, shape, inputs, meter)
+    def _make_program(self, name: str, described: tuple[Batch, Any]) -> Program:
+        network = self.network
 
         def accumulate(total: Weights, weights: Weights, batch: Batch, inputs: PerTarget) -> tuple[Weights, PerTarget]:
             def loss(trainable: Weights) -> tuple[jax.Array, PerTarget]:
-                outputs = fn(network.bind(weights | trainable), batch, **inputs)
+                outputs = self._fn(network.bind(weights | trainable), batch, **inputs)
                 return outputs["loss"].sum(where=batch.target_mask), outputs
 
             trainable = {name: weights[name] for name in total}
@@ -102,23 +102,17 @@ class GradientPass(_Pass):
             pull_back.with_refs(sums)(jnp.ones(()))  # type: ignore[attr-defined]
             return {name: jax.ref.freeze(ref) for name, ref in sums.items()}, outputs
 
-        described = (network.trainable, network.shapes, *self._described)
-        self.program = Program(
-            name,
-            accumulate,
-            described,
-            (shardings_of(network.trainable), self._replicated),
-            (0,),
-            (network.trainable, self._described),
-        )
+        inputs = (network.trainable, network.shapes, *described)
+        outputs = (shardings_of(network.trainable), self._replicated)
+        return Program(name, accumulate, inputs, outputs, (0,), (network.trainable, described))
 
     def __call__(self, weights: Weights, gradients: Weights, packed: Packed, **inputs: Any) -> Grids:
         """Updates the dictionary `gradients` in place: its arrays are donated."""
         passes = 2 if self.network.adapters else 3  # Frozen weights need no gradient of their own.
         self._meter.flops += passes * self.network.forward_flops(packed.token_count, packed.target_count)
 
-        def call(batch: Batch, taken: Grids) -> PerTarget:
-            total, outputs = self.program(gradients, weights, batch, taken)
+        def call(program: Program, batch: Batch, taken: Grids) -> PerTarget:
+            total, outputs = program(gradients, weights, batch, taken)
             gradients.update(total)
             return outputs
 

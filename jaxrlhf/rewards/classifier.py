@@ -53,7 +53,7 @@ class ClassifierScorer:
         self._group_size = group_size if shares_prompts else 1
         shape = context.batch_shape(self.max_tokens, typical=self.max_tokens / 3, reuse=2 if shares_prompts else 1)
         self._pass = ForwardPass(f"reward {name}", self.model.network, shape, self._read_score, context.meter)
-        self.programs = [self._pass.program]
+        self.programs = self._pass.programs
 
     @staticmethod
     def ample_tokens(actor_tokens: int) -> int:

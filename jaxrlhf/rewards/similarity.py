@@ -35,7 +35,7 @@ class SimilarityScorer:
         self.model = Pretrained(f"reward {name}", self._folder, model, context, head="none")
         self._usual_length = ample_tokens
         self._passes: dict[int, ForwardPass] = {}
-        self.programs = [self._pass_for(ample_tokens).program]
+        self.programs = self._pass_for(ample_tokens).programs
 
     def score(self, samples: Sequence[Sample]) -> np.ndarray:
         """The similarity to the closest example, negated if that is a bad one. NaN for a row without examples."""

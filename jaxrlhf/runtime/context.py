@@ -76,4 +76,8 @@ class Context:
             parts = shards * math.ceil(batch_tokens / (shards * tokens))
             tokens = min(tokens, math.ceil(batch_tokens / parts) + (longest // 2 if parts > 1 else 0))
         on_cpu = meshes.platform(self.mesh) == "cpu"
-        return BatchShape.fitting(shards, tokens, longest, multiple=8 if on_cpu else 128, is_plain=on_cpu, **sizing)
+        shape = BatchShape.fitting(shards, tokens, longest, multiple=8 if on_cpu else 128, is_plain=on_cpu, **sizing)
+        # With few sequences to a microbatch, the last is often far from full. That is worth two more compilations.
+        if self.shapes_fit_data and 384 <= shape.tokens < 6 * longest:
+            return dataclasses.replace(shape, shorter=tuple(math.ceil(shape.tokens * part / 24) * 8 for part in (2, 1)))
+        return shape

@@ -31,7 +31,8 @@ def explaining_storage_failures() -> Iterator[None]:
         modules = [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)]
         if not (_is_from_storage(error) and any(module.startswith(_STORING_MODULES) for module in modules)):
             raise
-        cause = " ".join(re.split(r" \[[\w ]+='", str(error))[0].split())[:400]  # Without TensorStore's attachments.
+        cause = " ".join(re.split(r" \[[\w ]+='", str(error))[0].split())  # Without TensorStore's attachments.
+        cause = cause if len(cause) <= 400 else f"{cause[:200]} ... {cause[-200:]}"  # The reason comes last.
         raise HostError(
             f"A disk or bucket has failed ({type(error).__name__}: {cause}). Check its space, this machine's access "
             "and the network, and run the same command again. Finished checkpoints are unharmed."

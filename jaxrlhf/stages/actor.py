@@ -47,8 +47,8 @@ class Actor:
         self._inputs = inputs
         self._train = GradientPass("actor gradient", model.network, shape, self._loss, context.meter, inputs)
         self._pretraining = _Pretraining(settings, model, texts, context) if settings.pretrain else None
-        self.programs = [*self.learner.programs, self._train.program]
-        self.programs += [self._pretraining.train.program] if self._pretraining else []
+        self.programs = [*self.learner.programs, *self._train.programs]
+        self.programs += self._pretraining.train.programs if self._pretraining else []
 
     def trains_at(self, step: int) -> bool:
         return step > self._waits

@@ -46,7 +46,8 @@ class Critic:
             self._estimate = ForwardPass("critic values", network, shape, self._values, meter, inputs[1:])
             inputs = ("weight", "values", "advantages")
         self._train = GradientPass("critic gradient", network, shape, self._loss, meter, inputs)
-        self.programs = [*self.learner.programs, *(run.program for run in (self._estimate, self._train) if run)]
+        self.programs = [*self.learner.programs, *self._train.programs]
+        self.programs += self._estimate.programs if self._estimate else []
 
     def learn(
         self,

@@ -57,8 +57,8 @@ class OfflineStage(Stage):
         arguments = (self.model.network, self._shape, self._loss, context.meter, self._inputs)
         self._train, self._measure = GradientPass("gradient", *arguments), ForwardPass("evaluation", *arguments)
         self.learners, self.frozen_models, self.counters = {"actor": self._learner}, [], {}
-        self.programs = [*self._learner.programs, self._train.program]
-        self.programs += [self._measure.program] if self.data.held_out else []
+        self.programs = [*self._learner.programs, *self._train.programs]
+        self.programs += self._measure.programs if self.data.held_out else []
 
     def step(self, step: int) -> Outcome:
         packed, inputs, count = self._prepare(self._epochs.batch(step - 1))
@@ -174,7 +174,7 @@ class DPOStage(PairStage):
             "reference", self._reference.network, self._shape, read_logprobs, self._meter
         )
         self.frozen_models.append(self._reference)
-        self.programs.append(self._read_reference.program)
+        self.programs += self._read_reference.programs
 
     def _prepare(self, examples: Sequence[Pair]) -> tuple[Packed, dict[str, Any], int]:
         queries = [Query.predicting(side) for pair in examples for side in (pair.chosen, pair.rejected)]

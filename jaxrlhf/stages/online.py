@@ -64,9 +64,9 @@ class OnlineStage(Stage):
             read = functools.partial(read_logprobs, temperature=rollout.temperature)
             self._read_reference = ForwardPass("reference", self.reference.network, self._shape, read, self._meter)
             self.frozen_models.append(self.reference)
-            self.programs.append(self._read_reference.program)
+            self.programs += self._read_reference.programs
         if not self._sampler_will_do(1) or (self.reference and self.data.held_out):
-            self.programs.append(self.actor.read.program)
+            self.programs += self.actor.read.programs
         self.counters = {"prompts": 0, "pretrain_rows": 0, "kl_factor": 1.0, "reward_moments": list(Moments())}
 
     def running(self) -> contextlib.AbstractContextManager[None]:

@@ -67,14 +67,16 @@ def test_attention_along_the_line_and_in_rows_give_pytorchs_gradient(zoo, name):
     theirs = load_torch(zoo(name))
     (-sum(policy_of(theirs, *pair)[0].sum() for pair in pairs)).backward()
     expected = {name: parameter.grad.numpy() for name, parameter in theirs.named_parameters()}
-    for shape, on_the_line in ((BatchShape(1, 392, 20, 40), False), (BatchShape(1, 392, 80, 40), True)):
-        assert line_is_cheaper(shape.tokens, shape.rows, shape.row_length) == on_the_line
+    for rows, on_the_line in ((20, False), (80, True)):
+        shape = BatchShape(1, 600, rows, 40, shorter=(392, 200))
+        assert line_is_cheaper(392, rows, 40) == on_the_line
         packed = pack([Query.replying(*pair) for pair in pairs], consecutive(20, 5), shape)
         assert len(packed.microbatches) == 1 and packed.token_count > 2 * 392 / 3  # All three blocks have tokens.
         gradients = {name: jnp.zeros_like(weight) for name, weight in model.weights.items()}
         run = GradientPass("test", model.network, shape, language_loss, context.meter, ("weight",))
         run(model.weights, gradients, packed, weight=1.0)
         assert distance(by_hub_name(model, gradients), expected) < 1e-4
+        assert [program.name for program in run.programs if program._compiled] == ["392-token test"]
 
 
 @pytest.mark.parametrize(("cap", "temperature"), [(None, 1.0), (2.0, 0.7)])

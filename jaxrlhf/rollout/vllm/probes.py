@@ -37,7 +37,7 @@ class Probes:
         self._read = ForwardPass("probes", network, shape, _read_logprobs, context.meter)
         inputs = (network.trainable, describe(network.mesh, (), jnp.float32))
         self._perturb = Program("perturbation", self._perturbed, inputs, shardings_of(network.trainable))
-        self.programs = [self._read.program, self._perturb]
+        self.programs = [*self._read.programs, self._perturb]
 
     def logprobs(self, weights: Weights, replies: Sequence[Reply]) -> np.ndarray:
         """The trainer's, for one server's replies to `requests`."""
