@@ -15,6 +15,7 @@ from etils import epath
 
 from jaxrlhf.cache import cache_folder
 from jaxrlhf.log import logger
+from jaxrlhf.runtime.allocator import release_freed_memory
 from jaxrlhf.runtime.mesh import platform
 from jaxrlhf.runtime.out_of_memory import PROGRAM_NOTE
 
@@ -88,7 +89,7 @@ def compiling_ahead(programs: Sequence[Program]) -> Iterator[None]:
     pool = concurrent.futures.ThreadPoolExecutor(min(os.cpu_count() or 1, 4))
     # Several hosts may tune kernels together, and so must compile in one order.
     for program in programs if jax.process_count() == 1 else ():
-        pool.submit(getattr, program, "compiled")
+        pool.submit(getattr, program, "compiled").add_done_callback(lambda _: release_freed_memory())
     try:
         yield
     finally:

@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import sys
 import threading
 import time
 import traceback
@@ -22,6 +23,8 @@ _SPARE_STEPS = 1000  # The last step saves and exports, which no peer does in a 
 
 
 def run(job: Job, recorder: Recorder) -> None:
+    # As in a plain install. Where the tests have put PyTorch, Transformers would import it for nothing.
+    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
     settings = to_config(job, job.steps + (_SPARE_STEPS if job.target is None else 0))
     follower = threading.Thread(target=_follow_or_fail, args=(job, recorder, Path(settings.run_dir)), daemon=True)
     follower.start()
