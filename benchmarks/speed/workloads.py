@@ -63,9 +63,9 @@ class Workloads:
             case "ppo_function":
                 return Job(**online, kind="ppo", batch_size=16)
             case "grpo" | "sharing_grpo":
-                return Job(**online, kind="grpo", batch_size=4, group_size=8, microbatch=8)
+                return Job(**online, kind="grpo", batch_size=4, group_size=8, microbatch=4)
             case "sft":
-                return Job(**common, kind="sft", batch_size=8, max_tokens=512, steps=4)
+                return Job(**common, kind="sft", batch_size=8, max_tokens=512, steps=4, microbatch=1)
             case "reward":
                 return Job(**common, kind="reward", batch_size=4, max_tokens=512, steps=4, microbatch=1)
             case "sharing_pairs":
