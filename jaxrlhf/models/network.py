@@ -95,6 +95,10 @@ def is_adapter(name: str) -> bool:
     return name.endswith((".lora_a", ".lora_b"))
 
 
+def without_adapters(weights: Weights) -> Weights:
+    return {name: weight for name, weight in weights.items() if not is_adapter(name)}
+
+
 def new_weight(name: str, shape: tuple[int, ...], key: jax.Array) -> jax.Array:
     """The start of a weight that no file holds. The last factor is 0, so adapters and heads begin with no effect."""
     if name.endswith(".lora_b") or name.startswith("head.score."):

@@ -18,6 +18,7 @@ from jaxrlhf.rewards.samples import Sample
 from jaxrlhf.rollout.replies import Engine, Order, Reply, Waves, sample_seeds
 from jaxrlhf.rollout.sampler import JaxEngine, Sampler
 from jaxrlhf.rollout.vllm.engine import VLLMEngine
+from jaxrlhf.rollout.vllm.probes import PROBE_PROMPTS
 from jaxrlhf.runtime.context import Context
 from jaxrlhf.stages.rollouts import Rollouts, with_most_signal
 
@@ -52,7 +53,7 @@ class Experience:
         )
         self.engine: Engine
         if isinstance(rollout.engine, config.VLLM):
-            prompts = [prompt.ids for prompt in self._stream.take(0, 4)]
+            prompts = [prompt.ids for prompt in self._stream.take(0, PROBE_PROMPTS)]
             self.engine = VLLMEngine(
                 actor,
                 rollout,

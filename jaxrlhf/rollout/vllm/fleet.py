@@ -20,7 +20,7 @@ from jaxrlhf.hf.description import write_description
 from jaxrlhf.hf.export import HubTensors, write_weights
 from jaxrlhf.hf.pretrained import Pretrained
 from jaxrlhf.log import logger
-from jaxrlhf.models.network import is_adapter
+from jaxrlhf.models.network import without_adapters
 from jaxrlhf.rollout.vllm import gpus
 from jaxrlhf.rollout.vllm.managed import Kept, ManagedServer, require_vllm
 from jaxrlhf.rollout.vllm.requirements import Requirements
@@ -49,7 +49,7 @@ class Fleet:
 
     @contextlib.contextmanager
     def running(self) -> Iterator[Path]:
-        """Checks running servers, or else sets its own starting. Gives the folder for weights in transit."""
+        """Checks running servers, or else the settings for its own. Gives the folder for weights in transit."""
         with contextlib.ExitStack() as self._stack:
             if self._options.urls:
                 self._dtypes = hosts.on_leader(lambda: [self._requirements.check(server) for server in self.servers])
@@ -61,7 +61,7 @@ class Fleet:
             yield Path(hosts.on_leader(self._make_sync_folder))
 
     def wait_until_up(self) -> list[str]:
-        """Gives the servers' precisions. The actor must be loaded."""
+        """Starts the run's own servers, and gives the servers' precisions. The actor must be loaded."""
         if not self.servers:
             where = "the CPU" if not self._division.vllm_share else f"GPUs {self._division.servers}"
             logger.info(f"Starting {self._options.data_parallel} vLLM server(s) on {where}.")
@@ -153,7 +153,7 @@ class Fleet:
             for file in folder.files.weight_files:
                 (out / file.name).symlink_to(file)
         else:
-            base = {name: weight for name, weight in actor.weights.items() if not is_adapter(name)}
+            base = without_adapters(actor.weights)
             write_weights(epath.Path(out), HubTensors(folder, actor.network, self._requirements.dtype).merged(base))
         return out
 

@@ -13,7 +13,7 @@ from jaxrlhf.errors import RunError, UserError
 from jaxrlhf.hf import names
 from jaxrlhf.hf.export import HubTensors, Tensor, write_adapter, write_safetensors
 from jaxrlhf.hf.pretrained import Pretrained
-from jaxrlhf.models.network import Weights, is_adapter
+from jaxrlhf.models.network import Weights, without_adapters
 from jaxrlhf.rollout.vllm.requirements import LORA_RANKS
 from jaxrlhf.rollout.vllm.server import Refused, Server
 from jaxrlhf.runtime import hosts
@@ -63,7 +63,7 @@ class Transfer:
             self._send_model(weights)
         else:
             if with_base:
-                self._send_model({name: weight for name, weight in weights.items() if not is_adapter(name)})
+                self._send_model(without_adapters(weights))
             self._send_adapter(weights)
         self._on_servers(lambda server: server.set_stamp(stamp))
 
