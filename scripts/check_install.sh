@@ -1,7 +1,8 @@
 #!/usr/bin/env bash
-# Installs the project as a user would, outside the checkout and without PyTorch, and runs a short PPO job: from a wheel
-# on Python 3.11, and from a git URL on Python 3.12 with the newest JAX, which then runs the core tests.
-# Set PYTHON311 and PYTHON312 to choose the interpreters.
+# Installs the project as a user would, outside the checkout and without PyTorch, and runs a short PPO job.
+# Each argument is PYTHON:VERSIONS. VERSIONS names a file in constraints/, and a wheel is installed at those; or it is
+# `newest`, for a plain install from a git URL. Unless it is `default`, the core tests follow.
+# Set PYTHON311, PYTHON312 and so on to choose the interpreters.
 set -euo pipefail
 # shellcheck source=scripts/environment.sh
 source "$(dirname "$0")/environment.sh"
@@ -21,31 +22,31 @@ quietly() {
   return 1
 }
 
-# python_of VERSION [CHOICE]. A pyenv shim may be on the PATH and still not run, so each candidate is tried.
+# python_of VERSION. A pyenv shim may be on the PATH and still not run, so each candidate is tried.
 python_of() {
-  local version=$1 candidate candidates=("python$1" "${PYENV_ROOT:-$HOME/.pyenv}/versions/$1".*/bin/python)
-  [ -z "${2:-}" ] || candidates=("$2")
+  local version=$1 choice=PYTHON${1/./} candidate candidates=("python$1" "${PYENV_ROOT:-$HOME/.pyenv}/versions/$1".*/bin/python)
+  [ -z "${!choice:-}" ] || candidates=("${!choice}")
   for candidate in "${candidates[@]}"; do
     if [[ $("$candidate" --version 2>/dev/null) == "Python $version."* ]]; then
       echo "$candidate"
       return
     fi
   done
-  if [ -z "${2:-}" ] && command -v micromamba >/dev/null &&
+  if [ -z "${!choice:-}" ] && command -v micromamba >/dev/null &&
     quietly micromamba create --yes --prefix "$WORK/python$version" --channel conda-forge "python=$version"; then
     echo "$WORK/python$version/bin/python"
     return
   fi
-  echo "Python $version is needed. Install it, or name it in PYTHON${version/./}." >&2
+  echo "Python $version is needed. Install it, or name it in $choice." >&2
   return 1
 }
 
 # install_and_train NAME PYTHON REQUIREMENT...
 install_and_train() {
   local folder=$WORK/$1 python=$WORK/$1/venv/bin/python
-  say "Installing from the $1 on $("$2" --version)"
+  say "Installing $1 with $("$2" --version)"
   "$2" -m venv "$folder/venv"
-  quietly "$python" -m pip install --no-compile --upgrade "${@:3}"
+  quietly "$python" -m pip install --no-compile "${@:3}"
   cd "$folder"
   "$python" -c 'import importlib.util, sys; sys.exit(importlib.util.find_spec("torch") and "PyTorch came with it.")'
   venv/bin/jaxrlhf train --config ppo --help >help.txt
@@ -58,8 +59,7 @@ install_and_train() {
   rm -r runs
 }
 
-python311=$(python_of 3.11 "${PYTHON311:-}")
-python312=$(python_of 3.12 "${PYTHON312:-}")
+if (($# == 0)); then set -- 3.11:floors 3.12:default 3.13:newest; fi
 prepare_environment test
 
 # A copy of the working tree, as leftovers in build/ could stand in for files that setup.cfg leaves out.
@@ -76,11 +76,22 @@ say "Working out the expected numbers with PyTorch"
 quietly "$VENV/bin/python" -m tests.core.expected "$WORK/expected"
 quietly "$VENV/bin/python" -m pip wheel --no-deps --wheel-dir "$WORK/dist" .
 
-install_and_train wheel "$python311" "$WORK"/dist/jaxrlhf-*.whl
-install_and_train repository "$python312" "git+file://$WORK/source" jax pytest pytest-xdist hypothesis
-
-say "Running the core tests"
-cp -r "$WORK/source/tests" "$WORK/source/pyproject.toml" . # Without the source, so that the installed package is tested.
-JAXRLHF_EXPECTED=$WORK/expected venv/bin/python -m pytest --quiet --numprocesses 2 --dist worksteal \
-  tests/core tests/test_objectives.py tests/test_config.py tests/data/test_packing.py tests/data/test_order.py
-say "Both installations work."
+for job in "$@"; do
+  python=$(python_of "${job%:*}")
+  versions=${job#*:} pins=()
+  if [ "$versions" = newest ]; then
+    install_and_train "${job/:/-}" "$python" "git+file://$WORK/source"
+  else
+    pins=(--constraint "$ROOT/constraints/$versions.txt")
+    install_and_train "${job/:/-}" "$python" "${pins[@]}" "$WORK"/dist/jaxrlhf-*.whl
+  fi
+  if [ "$versions" != default ]; then
+    say "Running the core tests"
+    quietly venv/bin/python -m pip install --no-compile "${pins[@]}" pytest hypothesis
+    cp -r "$WORK/source/tests" "$WORK/source/pyproject.toml" . # Without the source, so that the installed one is tested.
+    JAXRLHF_EXPECTED=$WORK/expected venv/bin/python -m pytest --quiet tests/core \
+      tests/test_objectives.py tests/test_config.py tests/data/test_packing.py tests/data/test_order.py
+  fi
+  cd "$WORK" && rm -rf "${WORK:?}/${job/:/-}"
+done
+say "All installations work."

@@ -1,6 +1,7 @@
 # shellcheck shell=bash
-# Sourced by the other scripts. `prepare_environment [EXTRAS]` makes .venv and installs the project into it, and does
-# nothing if setup.cfg has not changed since. Set PYTHON to choose the interpreter.
+# Sourced by the other scripts. `prepare_environment [EXTRAS]` makes .venv and installs the project into it, at the
+# versions in constraints/. It does nothing if those have not changed since.
+# PYTHON chooses the interpreter, VENV another folder, and CONSTRAINTS another file's name, such as floors.
 
 ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 VENV=${VENV:-$ROOT/.venv}
@@ -16,15 +17,26 @@ find_python() {
   return 1
 }
 
+# constraints_for EXTRAS
+constraints_for() {
+  local name=default
+  case ",$1," in
+    *,vllm,*) name=vllm ;;
+    *,cuda,*) name=cuda ;;
+  esac
+  echo "$ROOT/constraints/${CONSTRAINTS:-$name}.txt"
+}
+
 prepare_environment() {
-  local extras=${1:-} python
+  local extras=${1:-} python constraints
   local installed="$VENV/installed-${extras:-core}.cfg"
-  cmp -s "$ROOT/setup.cfg" "$installed" && return
+  constraints=$(constraints_for "$extras")
+  cat "$ROOT/setup.cfg" "$constraints" | cmp -s - "$installed" && return
   if [ ! -x "$VENV/bin/pip" ]; then
     python=$(find_python)
     "$python" -m venv "$VENV"
   fi
   echo "Installing into $VENV. This takes a few minutes the first time." >&2
-  "$VENV/bin/python" -m pip install --quiet --editable "$ROOT${extras:+[$extras]}"
-  cp "$ROOT/setup.cfg" "$installed"
+  "$VENV/bin/python" -m pip install --quiet --constraint "$constraints" --editable "$ROOT${extras:+[$extras]}" || return
+  cat "$ROOT/setup.cfg" "$constraints" >"$installed"
 }

@@ -5,4 +5,5 @@ set -euo pipefail
 source "$(dirname "$0")/environment.sh"
 prepare_environment test
 cd "$ROOT"
-exec "$VENV/bin/python" -m pytest --quiet --numprocesses auto --maxprocesses 4 --dist worksteal -m "not slow and not vllm" "$@"
+exec "$VENV/bin/python" -m pytest --quiet --numprocesses auto --maxprocesses 4 --dist worksteal \
+  -m "not slow and not vllm and not compiler" "$@"
