@@ -10,7 +10,7 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from tpu_scripts import bundle, workers
+from tpu_scripts import bundle, ssh_keys, workers
 from tpu_scripts.cloud import Slice, choose_hardware
 from tpu_scripts.messages import LaunchError, UsageError, say
 from tpu_scripts.supervisor import Limits, Supervisor, release
@@ -133,7 +133,9 @@ def main(argv: Sequence[str]) -> int:
         if signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
             signal.signal(number, signal.default_int_handler)
     try:
-        return options.command(Slice(options.name, options.project, options.zone, options.dry_run), options)
+        without_agent = options.command is not delete and not options.dry_run and ssh_keys.must_hide_agent()
+        tpu = Slice(options.name, options.project, options.zone, options.dry_run, without_agent)
+        return options.command(tpu, options)
     except (LaunchError, OSError) as error:
         say(f"Error: {error}")
         return error.status if isinstance(error, LaunchError) else 1

@@ -11,7 +11,7 @@ from pathlib import Path
 from tpu_scripts.messages import UsageError
 
 _CHECKOUT = Path(__file__).resolve().parent.parent
-_PROJECT = ("jaxrlhf", "configs", "tpu_scripts", "setup.cfg", "setup.py", "pyproject.toml", "README.md", "LICENSE")
+_PROJECT = ("jaxrlhf", "configs", "tpu_scripts", "setup.cfg", "constraints", "pyproject.toml", "README.md", "LICENSE")
 _TOKENS = ("HF_TOKEN", "WANDB_API_KEY")
 _MAX_BYTES = 2**30
 
@@ -48,7 +48,7 @@ def describe_job(config: str, run_dir: str, arguments: Sequence[str], variables:
         if not (name.isidentifier() and name in os.environ):
             # The argument is not repeated, since it may be NAME=SECRET.
             raise UsageError("--env takes only the name of a variable that is set in this shell.")
-    environment = {name: os.environ[name] for name in (*_TOKENS, *variables) if name in os.environ}
+    environment = _tokens() | {name: os.environ[name] for name in variables}
     return Job(folder, [f"--config={path.resolve().name}", f"--config.run_dir={run_dir}", *arguments], environment)
 
 
@@ -80,11 +80,22 @@ def pack(job: Job, archive: Path) -> None:
 
 def hide_tokens(text: str, job: Job | None = None) -> str:
     """A reward function or a library may print its environment."""
-    variables = job.environment if job else {name: os.environ.get(name, "") for name in _TOKENS}
+    variables = job.environment if job else _tokens()
     for name, value in variables.items():
         if len(value) >= 8:  # Shorter values are switches, and would match all over a log.
             text = text.replace(value, f"${name}")
     return text
+
+
+def _tokens() -> dict[str, str]:
+    """Those in the shell and, as the Hub's own client would take it, the one that `hf auth login` has stored."""
+    tokens = {name: os.environ[name] for name in _TOKENS if os.environ.get(name)}
+    home = os.environ.get("HF_HOME") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "huggingface")
+    stored = Path(os.environ.get("HF_TOKEN_PATH") or Path(home, "token")).expanduser()
+    is_withheld = os.environ.get("HF_HUB_DISABLE_IMPLICIT_TOKEN", "").upper() in ("1", "ON", "YES", "TRUE")
+    if "HF_TOKEN" not in tokens and not is_withheld and stored.is_file():
+        tokens["HF_TOKEN"] = stored.read_text().strip()
+    return tokens
 
 
 def _stays_behind(value: str, folder: Path) -> bool:

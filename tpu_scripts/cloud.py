@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import os
 import re
 import shlex
 import subprocess
@@ -39,6 +40,8 @@ def choose_hardware(accelerator: str, runtime: str | None, create_flags: Sequenc
     match = re.fullmatch(r"(\w+)-\d+", accelerator)
     if not match:
         raise UsageError(f"--accelerator is a generation and a size, such as v5e-16, not {accelerator!r}.")
+    if match[1].lower() in ("tpu7x", "v7x", "v7"):
+        raise UsageError(f"Google offers {accelerator} only through GKE, which the launcher does not use.")
     runtime = runtime or _RUNTIMES.get(match[1])
     if not runtime:
         raise UsageError(f"Give --runtime-version for {accelerator}. Only v4, v5e, v5p and v6e have a default.")
@@ -65,6 +68,7 @@ class Slice:
     project: str
     zone: str
     dry_run: bool = False
+    without_agent: bool = False  # See `ssh_keys`.
 
     @property
     def id(self) -> str:
@@ -121,10 +125,11 @@ class Slice:
             print(shlex.join(call))
             return ""
         title = shlex.join(call[:5])
+        hidden = "SSH_AUTH_SOCK" if self.without_agent else None
+        options: dict[str, Any] = {"env": {name: value for name, value in os.environ.items() if name != hidden}}
+        options |= {"stdin": subprocess.DEVNULL, "capture_output": True, "text": True, "errors": "replace"}
         try:
-            done = subprocess.run(
-                call, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace", timeout=timeout
-            )
+            done = subprocess.run(call, timeout=timeout, **options)
         except FileNotFoundError:
             raise UsageError("gcloud is not on PATH. Install the Google Cloud CLI, then `gcloud auth login`.") from None
         except subprocess.TimeoutExpired:

@@ -8,7 +8,9 @@ uv=$root/uv/bin/uv
 if [[ ! -x $uv ]]; then python3 -m pip install --quiet --upgrade --target "$root/uv" uv; fi
 "$uv" venv --quiet --allow-existing --python 3.12 "$root/venv"
 
+# The same versions after every preemption. The launcher does not read the config, so all that one may need is here.
 cd "$checkout"
-packages=(--editable '.[tpu,gcs]')
-if [[ -f $inputs/requirements.txt ]]; then packages+=(-r "$inputs/requirements.txt"); fi
-"$uv" pip install --quiet --python "$root/venv/bin/python" "${packages[@]}"
+install=("$uv" pip install --quiet --python "$root/venv/bin/python" --editable '.[tpu,gcs,math,wandb]')
+"${install[@]}" --constraints constraints/default.txt
+# The user's own pins may replace those, within the project's ranges. What they do not touch stays.
+if [[ -f $inputs/requirements.txt ]]; then "${install[@]}" -r "$inputs/requirements.txt"; fi

@@ -1,9 +1,9 @@
 #!/bin/bash
-# Trains on GPUs under Slurm. With jaxrlhf[cuda] in the active environment and run_dir on a shared disk:
+# Trains on GPUs under Slurm. With jaxrlhf[cuda13] or [cuda] in the active environment, and run_dir on a shared disk:
 #   sbatch tpu_scripts/slurm.sbatch --config my_config.py --config.steps=500
 #
-# One task for each GPU. JAX picks a task's GPU by its local rank, so every task must see all of its node's GPUs:
-# do not use --gpus-per-task.
+# A node's GPUs are divided among its tasks, so one task per node does as well. Avoid --gpus-per-task: NCCL may not
+# reach the GPUs that Slurm then hides from a task.
 #SBATCH --job-name=jaxrlhf
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=8

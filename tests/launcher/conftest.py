@@ -10,7 +10,7 @@ import pytest
 HERE = Path(__file__).parent
 CHECKOUT = HERE.parent.parent
 # The whole PATH is these and the stand-ins, so nothing can find a real gcloud, pip or Slurm.
-PROGRAMS = "bash env find flock gzip ln mkdir readlink rm sed setsid sleep tar touch true wc"
+PROGRAMS = "bash env find flock gzip ln mkdir readlink rm sed setsid sleep ssh-add ssh-keygen tar touch true wc"
 
 
 class Cloud:

@@ -82,6 +82,17 @@ def ssh(homes, command):
     sys.exit(max(statuses))
 
 
+def require_key_in_agent():
+    """As gcloud does for several workers: an agent that lists keys must list its own."""
+    if "SSH_AUTH_SOCK" in os.environ:
+        import subprocess
+
+        listed, key = subprocess.run(["ssh-add", "-L"], capture_output=True), CLOUD / ".ssh/google_compute_engine.pub"
+        if listed.returncode == 0 and not (key.exists() and key.read_bytes().split()[1] in listed.stdout):
+            sys.exit("ERROR: SSH Key is not present in the SSH agent.")
+        (CLOUD / "saw-agent").touch()
+
+
 def main(argv):
     if argv == ["power-off"]:
         return power_off()
@@ -115,6 +126,7 @@ def main(argv):
         sys.exit("ssh: connection timed out")
     else:
         homes = HOMES if flags.get("worker") == "all" else HOMES[:1]
+        require_key_in_agent()
         if verb == "ssh":
             ssh(homes, flags["command"])
         for home in homes:

@@ -12,7 +12,7 @@ case ${0##*/} in
       mkdir -p "${*: -1}/bin"
       ln -sf "$CLOUD/bin/python3" "${*: -1}/bin/python"
     else
-      [[ -f setup.cfg && -f jaxrlhf/train.py ]]
+      [[ -f setup.cfg && -f jaxrlhf/train.py && -f constraints/default.txt ]]
       echo "$*" >>"$CLOUD/installs"
       if [[ -e $CLOUD/break-install ]]; then echo "No solution found" && exit 1; fi
     fi

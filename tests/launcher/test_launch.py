@@ -1,7 +1,9 @@
 """Whole runs of the launcher and the real worker scripts, against the stand-in gcloud."""
 
 import shlex
+import shutil
 import signal
+import subprocess
 
 import pytest
 
@@ -32,8 +34,8 @@ def test_arguments_files_and_tokens_reach_the_workers(cloud):
     train = ["-u", "-m", "jaxrlhf.train", "--config=my config.py", "--config.run_dir=gs://bucket/run"]
     assert cloud.seen("arguments") == [*train, *overrides, "--allow-changes"]
     assert set(cloud.seen("files", "\n")) == {"./my config.py", "./data/a b.jsonl", "./requirements.txt"}
-    installs = (cloud.folder / "installs").read_text()
-    assert ".[tpu,gcs]" in installs and "requirements.txt" in installs
+    pinned, own = (cloud.folder / "installs").read_text().splitlines()[:2]
+    assert pinned.endswith(".[tpu,gcs,math,wandb] --constraints constraints/default.txt") and "requirements.txt" in own
     environment = dict(entry.split("=", 1) for entry in cloud.seen("environment"))
     assert tokens.items() < environment.items()
     assert not {"UNRELATED", "TPU_SKIP_MDS_QUERY"} & set(environment)
@@ -42,6 +44,49 @@ def test_arguments_files_and_tokens_reach_the_workers(cloud):
     assert "keys $HF_TOKEN" in cloud.run("logs").stdout
     for leftover in ("tmp/*", "homes/*/*.tar.gz", "homes/*/.jaxrlhf/job/environment"):
         assert not list(cloud.folder.glob(leftover))
+
+
+@pytest.mark.parametrize(
+    ("variables", "place", "sent"),
+    [
+        ({}, ".cache/huggingface/token", "hf_stored_secret"),
+        ({"HF_HOME": "~/hub", "HF_TOKEN": ""}, "hub/token", "hf_stored_secret"),
+        ({"HF_TOKEN": "hf_shell_secret"}, ".cache/huggingface/token", "hf_shell_secret"),
+        ({"HF_HUB_DISABLE_IMPLICIT_TOKEN": "1"}, ".cache/huggingface/token", None),
+    ],
+)
+def test_the_token_of_hf_auth_login_reaches_the_workers(cloud, variables, place, sent):
+    (cloud.folder / place).parent.mkdir(parents=True)
+    cloud.set(place, "hf_stored_secret\n")
+    cloud.environment.update(variables)
+    cloud.trainer('echo "key ${HF_TOKEN-}"')
+    assert "_secret" not in cloud.run("launch").stderr
+    assert dict(entry.split("=", 1) for entry in cloud.seen("environment")).get("HF_TOKEN") == sent
+
+
+@pytest.mark.parametrize(
+    ("passphrase", "in_agent", "status"), [(None, False, 0), ("", False, 0), ("words", True, 0), ("words", False, 2)]
+)
+def test_an_ssh_agent_with_other_keys_does_not_cost_a_slice(cloud, passphrase, in_agent, status):
+    def run(*command):
+        subprocess.run(command, env=cloud.environment, cwd=cloud.folder / ".ssh", check=True, capture_output=True)
+
+    (cloud.folder / ".ssh").mkdir()
+    cloud.environment["SSH_AUTH_SOCK"] = socket = str(cloud.folder.parent / "agent")  # Its path must be short.
+    with subprocess.Popen([shutil.which("ssh-agent"), "-D", "-a", socket], stdout=subprocess.PIPE) as agent:
+        try:
+            agent.stdout.readline()
+            for name in ["other"] + ["google_compute_engine"] * (passphrase is not None):
+                run("ssh-keygen", "-t", "ed25519", "-N", "", "-f", name)
+                if name == "other" or in_agent:
+                    run("ssh-add", name)
+            if passphrase:
+                run("ssh-keygen", "-p", "-P", "", "-N", passphrase, "-f", "google_compute_engine")
+            errors = cloud.run("launch", "--retry-seconds=0", status=status).stderr
+        finally:
+            agent.terminate()
+    assert (cloud.folder / "saw-agent").exists() == in_agent
+    assert ("Run: ssh-add" in errors and not cloud.calls()) if status else cloud.starts() == [1, 1]
 
 
 @pytest.mark.parametrize("sign", ["request", "node", "silence"])
@@ -188,6 +233,7 @@ def test_a_dry_run_makes_no_call_and_prints_those_of_a_real_run(cloud):
         ("--config.run_dir=elsewhere", "as --run-dir only"),
         ("--config=missing.py", "neither a config file"),
         ("--config.data[0].path=setup.cfg", "would not have setup.cfg"),
+        ("--accelerator=tpu7x-8", "only through GKE"),
         ("--accelerator=v9-8", "Give --runtime-version"),
         ("--env=KEY=my_secret", "only the name"),
         ("--env=TPU_SKIP_MDS_QUERY", "finding each other"),
