@@ -1,6 +1,8 @@
-"""Plans configs/ppo_llama2_7b.py for models of other sizes, all four of one size, from their published dimensions.
+"""Plans a shipped config from its models' published dimensions, so that no gated or absent model is needed.
 
-python benchmarks/plans.py 7B v5e-64 [--config.mesh.tensor=4 ...]
+python benchmarks/plans.py gsm8k_grpo h100-1 [--config.mesh.tensor=4 ...]
+
+A size, such as 8B, stands for ppo_llama2_7b with four Llamas of that size.
 """
 
 import json
@@ -10,28 +12,47 @@ import tempfile
 from pathlib import Path
 
 FIELDS = "hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads vocab_size"
-SIZES = {
-    "1B": (2048, 8192, 16, 32, 8, 128256),  # Llama 3.2
-    "1.8B": (2048, 8192, 24, 16, 8, 92544),  # InternLM2
-    "7B": (4096, 11008, 32, 32, 32, 32000),  # Llama 2
-    "8B": (4096, 14336, 32, 32, 8, 128256),  # Llama 3
-    "70B": (8192, 28672, 80, 64, 8, 128256),  # Llama 3
+TIED = {"tie_word_embeddings": True}
+MODELS = {
+    "135M": ((576, 1536, 30, 9, 3, 49152), TIED),  # SmolLM2
+    "0.5B": ((896, 4864, 24, 14, 2, 151936), TIED | {"model_type": "qwen2"}),  # Qwen2.5
+    "1B": ((2048, 8192, 16, 32, 8, 128256), TIED),  # Llama 3.2
+    "1.7B": ((2048, 8192, 24, 32, 32, 49152), TIED),  # SmolLM2
+    "1.8B": ((2048, 8192, 24, 16, 8, 92544), {"model_type": "internlm2", "bias": False}),
+    "7B": ((4096, 11008, 32, 32, 32, 32000), {}),  # Llama 2
+    "8B": ((4096, 14336, 32, 32, 8, 128256), {}),  # Llama 3
+    "70B": ((8192, 28672, 80, 64, 8, 128256), {}),  # Llama 3
+}
+# Each config's actor, and the model that its critic and its reward start from.
+CONFIGS = {
+    "gsm8k_grpo": ("0.5B", None),
+    "gsm8k_ppo": ("0.5B", None),
+    "ppo_chat": ("135M", "135M"),
+    "ppo_vllm": ("1.7B", "135M"),
+    "ppo_internlm2": ("1.8B", "1.8B"),
+    "ppo_llama2_7b": ("7B", "7B"),
 }
 
 
-def main(size: str, topology: str, *overrides: str) -> int:
-    settings = dict(zip(FIELDS.split(), SIZES[size], strict=True))
-    settings |= {"model_type": "llama", "max_position_embeddings": 4096, "tie_word_embeddings": size == "1B"}
-    settings |= {"model_type": "internlm2", "bias": False} if size == "1.8B" else {}
+def write_model(size: str, folder: Path) -> Path:
+    dimensions, others = MODELS[size]
+    settings = {"model_type": "llama", "max_position_embeddings": 4096, "tie_word_embeddings": False}
+    folder.mkdir()
+    (folder / "config.json").write_text(
+        json.dumps(settings | dict(zip(FIELDS.split(), dimensions, strict=True)) | others)
+    )
+    return folder
+
+
+def main(name: str, topology: str, *overrides: str) -> int:
+    actor_size, reward_size = CONFIGS.get(name, (name, name))
     with tempfile.TemporaryDirectory() as scratch:
-        actor, reward = Path(scratch, "actor"), Path(scratch, "reward")
-        for folder in (actor, reward):
-            folder.mkdir()
-            (folder / "config.json").write_text(json.dumps(settings))
-        paths = [f"--config.actor.path={actor}", f"--config.critic.path={reward}", f"--config.rewards[0].path={reward}"]
-        name = "ppo_internlm2" if size == "1.8B" else "ppo_llama2_7b"
-        line = [sys.executable, "-m", "jaxrlhf.plan", "--config", name, "--topology", topology, *paths, *overrides]
-        return subprocess.run(line).returncode
+        options = ["--config", name if name in CONFIGS else "ppo_llama2_7b", "--topology", topology]
+        options.append(f"--config.actor.path={write_model(actor_size, Path(scratch, 'actor'))}")
+        if reward_size:
+            reward = write_model(reward_size, Path(scratch, "reward"))
+            options += [f"--config.critic.path={reward}", f"--config.rewards[0].path={reward}"]
+        return subprocess.run([sys.executable, "-m", "jaxrlhf.plan", *options, *overrides]).returncode
 
 
 if __name__ == "__main__":

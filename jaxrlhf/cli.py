@@ -15,7 +15,7 @@ from jaxrlhf.config.describing import all_fields, settings_of
 from jaxrlhf.config.loading import SHIPPED_CONFIGS, load_config
 from jaxrlhf.errors import DoesNotFit, Interrupted, RunError, UserError
 from jaxrlhf.log import console, log_to_console, printable
-from jaxrlhf.runtime.tpus import WITHOUT_A_TPU, has_tpu_devices
+from jaxrlhf.runtime.attached import quiet_idle_plugins
 
 _EXIT_STATUS = {UserError: 2, RunError: 1, DoesNotFit: 3, Interrupted: 75}
 
@@ -82,6 +82,8 @@ def add_file_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--label", help="the class whose probability is a reward model's score")
     parser.add_argument("--dtype", choices=["float32", "bfloat16"], help="default: bfloat16 on accelerators")
     parser.add_argument("--quantize", choices=["int8", "nf4"], help="hold the linear layers in 8 or 4 bits")
+    kernels = ["auto", "plain", "splash", "cudnn"]
+    parser.add_argument("--attention", choices=kernels, default="auto", help="the kernel (auto: fused, where one runs)")
     parser.add_argument("--trust-remote-code", action="store_true", help="allow the tokenizer's own code")
 
 
@@ -91,7 +93,7 @@ def source_of(arguments: argparse.Namespace) -> config.Source:
 
 
 def model_options(arguments: argparse.Namespace) -> dict[str, Any]:
-    return {name: getattr(arguments, name) for name in ("dtype", "quantize", "trust_remote_code")}
+    return {name: getattr(arguments, name) for name in ("dtype", "quantize", "attention", "trust_remote_code")}
 
 
 def report_error(error: UserError | RunError | DoesNotFit | Interrupted) -> int:
@@ -104,8 +106,7 @@ def report_error(error: UserError | RunError | DoesNotFit | Interrupted) -> int:
 def run_command(command: Callable[[Sequence[str]], None], argv: Sequence[str] | None = None) -> int:
     """Runs a command and gives its exit status."""
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # It would advise installing PyTorch.
-    if not has_tpu_devices():  # libtpu may be installed all the same, for `plan`.
-        os.environ.update({name: value for name, value in WITHOUT_A_TPU.items() if name not in os.environ})
+    quiet_idle_plugins()
     log_to_console()
     try:
         command(sys.argv[1:] if argv is None else argv)

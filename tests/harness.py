@@ -133,7 +133,7 @@ def our_logits(model, sequences):
     def read(model, batch):
         return {"logits": model.logits(model.run_layers(batch)[0], 1.0)}
 
-    context = Context(model.network.mesh, 64, 0)
+    context = Context(model.network.mesh, model.network.compute.platform, 64, 0)
     rows = []
     for ids in sequences:  # Alone in a microbatch, a sequence's tokens are its targets' slots too.
         query = Query(np.array(ids), np.arange(len(ids)), np.array(ids))
@@ -166,14 +166,14 @@ def free_address():
         return f"127.0.0.1:{probe.getsockname()[1]}"
 
 
-def on_two_hosts(folder, settings, *, second_settings=None, trouble=""):
-    """Each host's exit status and messages. The second host may get other settings, or trouble."""
+def on_two_hosts(folder, settings, *, second_settings=None, trouble="", variables=({}, {})):
+    """Each host's exit status and messages. The second host may get other settings or variables, or trouble."""
     address, hosts = free_address(), []
     with contextlib.ExitStack() as stack:
         for index, own in enumerate((settings, second_settings or settings)):
             file = write_config(folder / f"host{index}.py", replace(own, mesh=MESH))
             cluster = ("--coordinator", address, "--num-processes", 2, "--process-id", index)
-            env = {"CALLS": str(folder / f"calls{index}"), "TROUBLE": trouble * index}
+            env = {"CALLS": str(folder / f"calls{index}"), "TROUBLE": trouble * index} | variables[index]
             hosts.append(command("train", "--config", file, *cluster, devices=2, wait=False, env=env))
             stack.callback(hosts[-1].kill)
         messages = [host.communicate(timeout=400)[1] for host in hosts]

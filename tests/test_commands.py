@@ -176,6 +176,16 @@ def test_generate_matches_transformers_and_keeps_the_best_of_n(zoo, tmp_path):
         assert line["score"] == pytest.approx(max(scores), abs=1e-4)
 
 
+@pytest.mark.parametrize(("name", "head"), [("generate", "language"), ("score", "score")])
+def test_generate_and_score_take_a_kernel(zoo, tmp_path, log_lines, name, head):
+    data, out = write_jsonl(tmp_path / "in.jsonl", [{"text": "red cat"}]), tmp_path / "out.jsonl"
+    arguments = [name, "--model", zoo(head=head), "--data", data, "--out", out]
+    arguments += ["--max-new-tokens", 2] if name == "generate" else []
+    assert run_here(*arguments, "--attention", "cudnn") == 2
+    assert run_here(*arguments, "--attention", "splash") == 0
+    assert any("splash attention" in line for line in log_lines) and "error" not in read_jsonl(out)[0]
+
+
 def shrunk(value, zoo, rows):
     """A config with tiny models and limits, and local rows in place of Hub data."""
     if isinstance(value, tuple):

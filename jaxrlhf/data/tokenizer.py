@@ -60,6 +60,8 @@ class Tokenizer:
         try:
             # Left at None, trust_remote_code would ask on the terminal.
             options = {"revision": revision, "trust_remote_code": bool(trust_remote_code)}
+            # Beside mistral_common, which vLLM brings, a tekken.json would load as a class without Jinja templates.
+            options["mistral_format"] = False
             hf = AutoTokenizer.from_pretrained(path, config=_config_without_code(path, revision), **options)
         except Exception as error:
             raise UserError(f"Cannot load a tokenizer from {path}: {error}") from error

@@ -1,8 +1,10 @@
 """Finds a model's files: in a folder, on the Hub or in a bucket. Weights are fetched only when they are asked for."""
 
+import errno
 import functools
 import hashlib
 import json
+import os
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,11 +12,11 @@ from typing import Any
 
 import huggingface_hub
 from etils import epath
-from huggingface_hub import errors
+from huggingface_hub import constants, errors
 from huggingface_hub.utils import tqdm
 
 from jaxrlhf.cache import cache_folder
-from jaxrlhf.errors import UserError
+from jaxrlhf.errors import RunError, UserError
 from jaxrlhf.runtime.run_folder import open_folder
 
 _SMALL_FILES = ("*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken")
@@ -79,12 +81,36 @@ class ModelFiles:
             folder = huggingface_hub.snapshot_download(
                 self.name, revision=revision, allow_patterns=list(patterns), ignore_patterns="*/*", tqdm_class=bar
             )
-        except errors.GatedRepoError as error:
-            raise UserError(f"{self.name} is gated. Accept its terms on the Hub, then run `hf auth login`.") from error
-        except (OSError, ValueError, errors.HfHubHTTPError) as error:
-            reason = next(iter(str(error).strip().splitlines()), type(error).__name__)
-            raise UserError(f"{self.name!r} is not a folder, and the Hub gave no such model ({reason}).") from error
+        except Exception as error:  # Those of the HTTP clients and of the Xet downloader share no base class.
+            raise _download_failure(self.name, error) from error
         return Path(folder)
+
+
+def _download_failure(name: str, error: BaseException) -> Exception:
+    """Names the cause, which the Hub's client often wraps in an error about its own cache."""
+    chain = [error]
+    while cause := chain[-1].__cause__:
+        chain.append(cause)
+    answered = next((link for link in chain if isinstance(link, errors.HfHubHTTPError)), None)
+    status = answered.response.status_code if answered else None
+    reason = next(iter(str(answered or error).strip().splitlines()), type(error).__name__)
+    if any(os.strerror(code) in str(link) for link in chain for code in (errno.ENOSPC, errno.EDQUOT)):
+        return RunError(
+            f"{name} does not fit on the disk that holds {constants.HF_HUB_CACHE}. Free some space, set HF_HOME to a "
+            "folder on a larger disk, or copy the model to a bucket, from which each host reads only its own part."
+        )
+    if status == 429:
+        return RunError(
+            f"The Hub's rate limit stopped the download of {name}. Run the same command again in five minutes. The "
+            "limit is higher with a token (`hf auth login`, or HF_TOKEN), and a folder or a bucket has none."
+        )
+    if isinstance(answered, errors.GatedRepoError):
+        return UserError(f"{name} is gated. Accept its terms on the Hub, then run `hf auth login`.")
+    if isinstance(answered, errors.RevisionNotFoundError):
+        return UserError(f"The Hub has {name}, but not that `revision` of it.")
+    if status in (401, 403, 404) or isinstance(error, errors.HFValidationError):
+        return UserError(f"{name!r} is not a folder, and the Hub gave no such model ({reason}).")
+    return UserError(f"{name!r} is not a folder, and downloading it from the Hub failed ({reason}).")
 
 
 def _copy_small_files(remote: epath.Path, patterns: tuple[str, ...]) -> Path:

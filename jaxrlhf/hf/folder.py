@@ -45,9 +45,7 @@ class ModelFolder:
             return self
         if count > self.stored.num_layers:
             raise UserError(f"critic.num_layers is {count}, but {self.name} has {self.stored.num_layers}.")
-        sliding = tuple(index for index in self.architecture.sliding_layers if index < count)
-        architecture = dataclasses.replace(self.architecture, num_layers=count, sliding_layers=sliding)
-        return dataclasses.replace(self, architecture=architecture)
+        return dataclasses.replace(self, architecture=self.architecture.first_layers(count))
 
     def require_positions(self, tokens: int, setting: str) -> None:
         if tokens > self.architecture.max_positions:

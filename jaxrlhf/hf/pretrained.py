@@ -15,14 +15,13 @@ from jaxrlhf.hf.folder import ModelFolder
 from jaxrlhf.hf.inventory import Inventory
 from jaxrlhf.hf.tensors import read_tensors
 from jaxrlhf.log import logger
+from jaxrlhf.models.compute import Compute
 from jaxrlhf.models.heads import HeadKind
 from jaxrlhf.models.kernels import Pattern, check_kernel, choose_kernel
 from jaxrlhf.models.layers import ACTIVATIONS
 from jaxrlhf.models.network import Network, Weights, is_stacked, new_weight
 from jaxrlhf.models.quantization import quantize
-from jaxrlhf.models.transformer import Compute
 from jaxrlhf.runtime.context import Context
-from jaxrlhf.runtime.mesh import platform
 
 
 class Pretrained:
@@ -52,13 +51,13 @@ class Pretrained:
             adapters = stored_adapters(folder, self.inventory.tensors, options.lora)
         if trained and options.quantize and not adapters:
             raise UserError(f"Quantised weights cannot be trained. Give the {role} `lora=config.LoRA()` as well.")
-        dtype = jnp.dtype(options.dtype or ("float32" if platform(context.mesh) == "cpu" else "bfloat16"))
+        dtype = jnp.dtype(options.dtype or context.platform.dtype)
         remat = self._activations_are_large(dtype, longest) if options.remat is None else options.remat
-        kernel = choose_kernel(options.attention, a, dtype, context.mesh.devices.flat[0])
+        kernel = choose_kernel(options.attention, a, dtype, context.platform)
         self.network = Network(
             a,
             self.inventory.find_head(head, trained),
-            Compute(context.mesh, dtype, remat and trained, kernel),
+            Compute(context.mesh, context.platform, dtype, remat and trained, kernel),
             trained=trained,
             adapters=adapters,
             quantize=options.quantize,

@@ -1,6 +1,6 @@
 """The switches that tell one model family from another."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 
@@ -49,3 +49,6 @@ class Architecture:
     position_offset: int = 0
     token_types: int = 0
     pooler_activation: str = "tanh"
+
+    def first_layers(self, count: int) -> "Architecture":
+        return replace(self, num_layers=count, sliding_layers=tuple(i for i in self.sliding_layers if i < count))

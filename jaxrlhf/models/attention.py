@@ -8,8 +8,9 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 
 from jaxrlhf.data.batches import Batch, line_is_cheaper
+from jaxrlhf.models.compute import Compute
 from jaxrlhf.models.kernels import Pattern, kernel_function, masked_attention
-from jaxrlhf.runtime.mesh import constrain, platform, sharding
+from jaxrlhf.runtime.mesh import constrain, sharding
 
 _BLOCK = 128
 
@@ -19,16 +20,16 @@ def take_tokens(x: jax.Array, indices: jax.Array) -> jax.Array:
     return jax.vmap(lambda line, index: jnp.take(line, index, axis=0, mode="clip"))(x, indices)
 
 
-def packed_attention(batch: Batch, pattern: Pattern, kernel: str, mesh: Mesh) -> Callable[..., jax.Array]:
+def packed_attention(batch: Batch, pattern: Pattern, compute: Compute) -> Callable[..., jax.Array]:
     """A function from queries, keys and values to the heads' outputs, all [shards, tokens, heads, head_dim]."""
-    if kernel == "plain" and line_is_cheaper(batch.token_ids.shape[1], *batch.segment_ids.shape[1:]):
-        return functools.partial(_along_the_line, _line_mask(batch, pattern), pattern, mesh)
-    return functools.partial(_in_rows, batch, pattern, kernel, mesh)
+    if compute.kernel == "plain" and line_is_cheaper(batch.token_ids.shape[1], *batch.segment_ids.shape[1:]):
+        return functools.partial(_along_the_line, _line_mask(batch, pattern), pattern, compute.mesh)
+    return functools.partial(_in_rows, batch, pattern, compute)
 
 
-def _in_rows(batch: Batch, pattern: Pattern, kernel: str, mesh: Mesh, *qkv: jax.Array) -> jax.Array:
+def _in_rows(batch: Batch, pattern: Pattern, compute: Compute, *qkv: jax.Array) -> jax.Array:
     """Gathers the tokens into the batch's rows, attends, and gathers the result back."""
-    shards, _, length = batch.segment_ids.shape
+    mesh, (shards, _, length) = compute.mesh, batch.segment_ids.shape
 
     def into_rows(x: jax.Array) -> jax.Array:
         rows = take_tokens(x, batch.cell_tokens).reshape(-1, length, *x.shape[2:]).swapaxes(1, 2)
@@ -36,8 +37,8 @@ def _in_rows(batch: Batch, pattern: Pattern, kernel: str, mesh: Mesh, *qkv: jax.
 
     query, key, value = map(into_rows, qkv)
     segment_ids = batch.segment_ids.reshape(-1, length)
-    attend = kernel_function(kernel, pattern, platform(mesh))
-    if kernel != "plain":
+    attend = kernel_function(compute.kernel, pattern, compute.platform)
+    if compute.kernel != "plain":
         # The compiler cannot split a fused kernel. Heads are split only where the key heads are, to keep groups whole.
         heads, rows = sharding(mesh, key.shape, ("batch", "heads")).spec, sharding(mesh, key.shape, ("batch",)).spec
         attend = jax.shard_map(attend, mesh=mesh, in_specs=(heads,) * 3 + (rows,), out_specs=heads, check_vma=False)

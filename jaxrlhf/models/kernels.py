@@ -14,6 +14,7 @@ import numpy as np
 from jaxrlhf.errors import RunError, UserError
 from jaxrlhf.models.architecture import Architecture
 from jaxrlhf.models.layers import contract, softcap
+from jaxrlhf.runtime.platform import Platform, platform_of
 
 _TPU_LANES = 128
 
@@ -41,13 +42,13 @@ class Pattern:
 
 
 def masked_attention(
-    query: jax.Array, key: jax.Array, value: jax.Array, mask: jax.Array, cap: float | None
+    query: jax.Array, key: jax.Array, value: jax.Array, mask: jax.Array, cap: float | None, arranged: bool = False
 ) -> jax.Array:
     """Grouped-query attention under a [rows, queries, keys] mask."""
     rows, _, length, head_dim = query.shape
     grouped = query.reshape(rows, key.shape[1], -1, length, head_dim)
-    if length == 1 and key.dtype == jnp.float32:  # As in `project`: a CPU would repack the whole cache.
-        turned = jax.lax.optimization_barrier(contract("bhkd,bhgd->bhkg", key, grouped[:, :, :, 0]))
+    if arranged and length == 1:  # As in `project`, or the whole cache would be repacked.
+        turned = jax.lax.optimization_barrier(contract("bhkd,bhgd->bhkg", key, grouped[:, :, :, 0], jnp.float32))
         scores = turned.swapaxes(2, 3)[:, :, :, None]
     else:
         scores = contract("bhgqd,bhkd->bhgqk", grouped, key, jnp.float32)
@@ -93,34 +94,33 @@ def _splash(pattern: Pattern, *arrays: jax.Array, interpret: bool) -> jax.Array:
     return jax.vmap(kernel)(*qkv, splash.SegmentIds(segment_ids, segment_ids))[:, :, :length]
 
 
-def kernel_function(name: str, pattern: Pattern, platform: str) -> Any:
-    """Off a TPU, splash attention runs in Pallas's interpreter, which serves only to test it."""
+def kernel_function(name: str, pattern: Pattern, platform: Platform) -> Any:
     kernels: dict[str, Any] = {
         "plain": _plain,
         "cudnn": _cudnn,
-        "splash": functools.partial(_splash, interpret=platform != "tpu"),
+        "splash": functools.partial(_splash, interpret=platform.interprets_pallas),
     }
     return functools.partial(kernels[name], pattern)
 
 
-def choose_kernel(wanted: str, architecture: Architecture, dtype: Any, device: Any) -> str:
-    obstacle = _obstacle_to_cudnn(architecture, dtype, device)
+def choose_kernel(wanted: str, architecture: Architecture, dtype: Any, platform: Platform) -> str:
+    obstacle = _obstacle_to_cudnn(architecture, dtype, platform)
     if wanted == "cudnn" and obstacle:
         raise UserError(f"attention='cudnn' needs {obstacle}. Use 'auto' or 'plain'.")
-    if wanted == "splash" and device.platform == "gpu":
+    if wanted == "splash" and not (platform.fused_attention == "splash" or platform.interprets_pallas):
         raise UserError("attention='splash' needs a TPU. Use 'auto', 'cudnn' or 'plain'.")
     if wanted != "auto":
         return wanted
-    return "splash" if device.platform == "tpu" else "plain" if obstacle else "cudnn"
+    return "splash" if platform.fused_attention == "splash" else "plain" if obstacle else "cudnn"
 
 
-def _obstacle_to_cudnn(architecture: Architecture, dtype: Any, device: Any) -> str | None:
-    is_recent_nvidia = "NVIDIA" in device.device_kind and float(getattr(device, "compute_capability", 0)) >= 8
+def _obstacle_to_cudnn(architecture: Architecture, dtype: Any, platform: Platform) -> str | None:
+    head, largest = architecture.head_dim, platform.largest_cudnn_head
     needs = {
-        "an NVIDIA GPU of compute capability 8.0 or later": is_recent_nvidia,
+        "an NVIDIA GPU of compute capability 8.0 or later": platform.fused_attention == "cudnn",
         "dtype='bfloat16'": dtype == jnp.bfloat16,
         "a model without a cap on attention scores": architecture.attention_softcap is None,
-        "a head size of at most 128 that 8 divides": architecture.head_dim <= 128 and architecture.head_dim % 8 == 0,
+        f"a head size that 8 divides, of at most {largest} on this GPU": head <= largest and head % 8 == 0,
     }
     return next((need for need, met in needs.items() if not met), None)
 
@@ -137,13 +137,13 @@ def check_kernel(name: str, pattern: Pattern, group: int, head_dim: int, dtype: 
 
     def results(kernel: str) -> list[np.ndarray]:
         def run(*qkv: jax.Array) -> list[jax.Array]:
-            attend = kernel_function(kernel, pattern, device.platform)
+            attend = kernel_function(kernel, pattern, platform_of(device))
             output, pull_back = jax.vjp(lambda *qkv: attend(*qkv, jnp.asarray(segment_ids)), *qkv)
             return [output * (direction != 0), *pull_back(jnp.asarray(direction, dtype))]
 
         return [np.asarray(x, float) for x in jax.jit(run)(*(jax.device_put(x.astype(dtype), device) for x in qkv))]
 
-    advice = "Set attention='plain' on the models, and please report this."
+    advice = "Set attention='plain' on the models, or pass --attention plain, and please report this."
     try:
         pairs = list(zip(results(name), results("plain"), strict=True))
     except (RuntimeError, ValueError) as error:

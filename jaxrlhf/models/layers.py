@@ -48,6 +48,7 @@ class Linear(nnx.Module):
         self.bias = param(stack, (outputs,), axes[:1]) if bias else None
         self.quantized = False
         self.lora_scale = 0.0
+        self.arranged = False
 
     def quantize(self, kind: str) -> None:
         codes, scales = jax.eval_shape(lambda: quantize(jnp.zeros(self.shape), kind))
@@ -62,24 +63,26 @@ class Linear(nnx.Module):
         self.lora_scale = scale
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        y = _project_codes(x, self.codes[...], self.scales[...]) if self.quantized else project(x, self.weight[...])
+        through = functools.partial(project, arranged=self.arranged)
+        if self.quantized:
+            y = _project_codes(x, self.codes[...], self.scales[...], self.arranged)
+        else:
+            y = through(x, self.weight[...])
         if self.lora_scale:
-            y += project(project(x, self.lora_a[...]) * self.lora_scale, self.lora_b[...])
+            y += through(through(x, self.lora_a[...]) * self.lora_scale, self.lora_b[...])
         return y if self.bias is None else y + self.bias[...].astype(y.dtype)
 
 
-def project(x: jax.Array, weight: jax.Array, result_dtype: DTypeLike | None = None) -> jax.Array:
-    """[..., inputs] through an [outputs, inputs] weight, in the precision of `x`."""
+def project(x: jax.Array, weight: jax.Array, result_dtype: DTypeLike | None = None, *, arranged: bool) -> jax.Array:
+    """[..., inputs] through an [outputs, inputs] weight, in the precision of `x`. See `Platform.arranges_products`."""
     weight = weight.astype(x.dtype)
-    if x.dtype != jnp.float32:
-        return contract("...i,oi->...o", x, weight, result_dtype)
-    # The rest is for CPUs, which are what runs float32. The barriers keep XLA from undoing it.
-    if x.size <= _FEW_TOKENS * x.shape[-1]:
-        # The kernel repacks its right operand, which for a weight takes as long as so small a product.
-        turned = jax.lax.optimization_barrier(contract("oi,ti->ot", weight, x.reshape(-1, x.shape[-1])))
+    if arranged and x.size <= _FEW_TOKENS * x.shape[-1]:
+        # Repacking the weight would take as long as so small a product.
+        turned = jax.lax.optimization_barrier(contract("oi,ti->ot", weight, x.reshape(-1, x.shape[-1]), result_dtype))
         return turned.T.reshape(*x.shape[:-1], -1)
+    y = contract("...i,oi->...o", x, weight, result_dtype)
     # The backward pass transposes this result's gradient, which is ten times slower if fused with making it.
-    return jax.lax.optimization_barrier(contract("...i,oi->...o", x, weight))
+    return jax.lax.optimization_barrier(y) if arranged else y
 
 
 def contract(formula: str, a: jax.Array, b: jax.Array, result_dtype: DTypeLike | None = None) -> jax.Array:
@@ -88,9 +91,9 @@ def contract(formula: str, a: jax.Array, b: jax.Array, result_dtype: DTypeLike |
     return jnp.einsum(formula, a, b, precision=precision, preferred_element_type=result_dtype)
 
 
-@jax.checkpoint  # Or the backward pass would keep every layer's expanded weight.
-def _project_codes(x: jax.Array, codes: jax.Array, scales: jax.Array) -> jax.Array:
-    return project(x, dequantize(codes, scales, x.dtype))
+@functools.partial(jax.checkpoint, static_argnums=3)  # Or the backward pass would keep every layer's expanded weight.
+def _project_codes(x: jax.Array, codes: jax.Array, scales: jax.Array, arranged: bool) -> jax.Array:
+    return project(x, dequantize(codes, scales, x.dtype), arranged=arranged)
 
 
 class Embedding(nnx.Module):

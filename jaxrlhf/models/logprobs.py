@@ -6,16 +6,20 @@ and it stops after the last chunk in use. JAX cannot differentiate a loop of unk
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from jaxrlhf.models.layers import contract, project, softcap
 
+CHUNK_LOOP = "logit_chunks"  # Its name in profiles and in compiled programs.
 
-def scaled_logits(hidden: jax.Array, weight: jax.Array, temperature: float, cap: float | None) -> jax.Array:
-    return softcap(project(hidden, weight, jnp.float32), cap) / temperature
+
+def scaled_logits(
+    hidden: jax.Array, weight: jax.Array, temperature: float, cap: float | None, arranged: bool = False
+) -> jax.Array:
+    return softcap(project(hidden, weight, jnp.float32, arranged=arranged), cap) / temperature
 
 
 def chunked_logprobs(
@@ -27,20 +31,24 @@ def chunked_logprobs(
     temperature: float,
     cap: float | None,
     chunk: int,
+    arranged: bool = False,
 ) -> tuple[jax.Array, jax.Array]:
     """Each label's log-probability and each distribution's entropy, in float32, and 0 where the mask is off."""
     targets = labels.shape[1]
     chunk = min(chunk, targets)
     padding = ((0, 0), (0, -targets % chunk))
     chunks = (mask.sum(1).max() + chunk - 1) // chunk
-    results = _logprobs(
-        (temperature, cap, chunk), jnp.pad(hidden, (*padding, (0, 0))), weight, jnp.pad(labels, padding), chunks
-    )
+    settings = Settings(temperature, cap, chunk, arranged)
+    results = _logprobs(settings, jnp.pad(hidden, (*padding, (0, 0))), weight, jnp.pad(labels, padding), chunks)
     logprobs, entropy = (jnp.where(mask, result[:, :targets], 0) for result in results)
     return logprobs, entropy
 
 
-Settings = tuple[float, float | None, int]
+class Settings(NamedTuple):
+    temperature: float
+    cap: float | None
+    chunk: int
+    arranged: bool
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -51,11 +59,11 @@ def _logprobs(settings: Settings, *arrays: jax.Array) -> tuple[jax.Array, jax.Ar
 def _forward(
     settings: Settings, hidden: jax.Array, weight: jax.Array, labels: jax.Array, chunks: jax.Array
 ) -> tuple[tuple[jax.Array, jax.Array], Any]:
-    temperature, cap, chunk = settings
+    temperature, cap, chunk, arranged = settings
 
     def add_chunk(index: jax.Array, results: jax.Array) -> jax.Array:
         part = _chunk_reader(index, chunk)
-        logits = scaled_logits(part(hidden), weight, temperature, cap)
+        logits = scaled_logits(part(hidden), weight, temperature, cap, arranged)
         peak = logits.max(-1)
         shifted = logits - peak[..., None]
         exponentials = jnp.exp(shifted)
@@ -65,17 +73,17 @@ def _forward(
         found = jnp.stack([logprobs, entropy, peak + jnp.log(total)])
         return jax.lax.dynamic_update_slice_in_dim(results, found, index * chunk, axis=2)
 
-    logprobs, entropy, log_totals = jax.lax.fori_loop(0, chunks, add_chunk, jnp.zeros((3, *labels.shape)))
+    logprobs, entropy, log_totals = _over_chunks(chunks, add_chunk, jnp.zeros((3, *labels.shape)))
     return (logprobs, entropy), (hidden, weight, labels, chunks, entropy, log_totals)
 
 
 def _backward(settings: Settings, kept: Any, cotangents: tuple[jax.Array, jax.Array]) -> tuple[Any, ...]:
-    temperature, cap, chunk = settings
+    temperature, cap, chunk, arranged = settings
     hidden, weight, labels, chunks, entropy, log_totals = kept
 
     def add_chunk(index: jax.Array, gradients: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         part = _chunk_reader(index, chunk)
-        logits = scaled_logits(part(hidden), weight, temperature, cap)
+        logits = scaled_logits(part(hidden), weight, temperature, cap, arranged)
         d_logprob, d_entropy = (part(cotangent)[..., None] for cotangent in cotangents)
         all_logprobs = logits - part(log_totals)[..., None]
         is_label = part(labels)[..., None] == jnp.arange(logits.shape[-1])
@@ -84,15 +92,20 @@ def _backward(settings: Settings, kept: Any, cotangents: tuple[jax.Array, jax.Ar
         )
         slope = 1 if cap is None else 1 - jnp.square(logits * temperature / cap)
         d_logits = (d_logits * slope / temperature).astype(hidden.dtype)
-        if hidden.dtype == jnp.float32:  # As in `project`.
+        if arranged:  # As in `project`.
             d_logits = jax.lax.optimization_barrier(d_logits)
         d_chunk = contract("stv,vh->sth", d_logits, weight)
         d_hidden = jax.lax.dynamic_update_slice_in_dim(gradients[0], d_chunk, index * chunk, axis=1)
         d_weight = contract("stv,sth->vh", d_logits, part(hidden), jnp.float32)
         return d_hidden, gradients[1] + d_weight
 
-    d_hidden, d_weight = jax.lax.fori_loop(0, chunks, add_chunk, (jnp.zeros_like(hidden), jnp.zeros(weight.shape)))
+    d_hidden, d_weight = _over_chunks(chunks, add_chunk, (jnp.zeros_like(hidden), jnp.zeros(weight.shape)))
     return d_hidden, d_weight.astype(weight.dtype), None, None
+
+
+def _over_chunks(chunks: jax.Array, add_chunk: Callable[[jax.Array, Any], Any], start: Any) -> Any:
+    with jax.named_scope(CHUNK_LOOP):
+        return jax.lax.fori_loop(0, chunks, add_chunk, start)
 
 
 def _chunk_reader(index: jax.Array, chunk: int) -> Callable[[jax.Array], jax.Array]:

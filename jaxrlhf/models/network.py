@@ -10,9 +10,10 @@ from flax import nnx, traverse_util
 
 from jaxrlhf.data.batches import Batch, BatchShape
 from jaxrlhf.models.architecture import Architecture
+from jaxrlhf.models.compute import Compute
 from jaxrlhf.models.heads import Head
 from jaxrlhf.models.layers import Linear
-from jaxrlhf.models.transformer import Compute, Transformer
+from jaxrlhf.models.transformer import Transformer
 from jaxrlhf.runtime.mesh import Axes, describe
 
 # By dotted name, such as "layers.attention.query.weight". Checkpoints store these names.
@@ -44,6 +45,8 @@ class Network:
         self.adapters, self.quantize = adapters, quantize
         model = Transformer(architecture, head, compute)
         for path, module in list(nnx.iter_modules(model)):
+            if isinstance(module, Linear):
+                module.arranged = compute.platform.arranges_products
             if isinstance(module, Linear) and path[0] == "layers":
                 if quantize:
                     module.quantize(quantize)
@@ -64,6 +67,14 @@ class Network:
     @property
     def shapes(self) -> Shapes:
         return self.trainable | self.frozen
+
+    def first_layers(self, count: int) -> "Network":
+        options: dict[str, Any] = {
+            "trained": bool(self.trainable),
+            "adapters": self.adapters,
+            "quantize": self.quantize,
+        }
+        return Network(self.architecture.first_layers(count), self.head, self.compute, **options)
 
     def compute_dtype(self, name: str, dtype: Any) -> Any:
         return dtype if name.startswith("head.") or name.endswith((".codes", ".scales")) else self.compute.dtype

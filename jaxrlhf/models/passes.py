@@ -92,12 +92,8 @@ class GradientPass(_Pass):
                 outputs = self._fn(network.bind(weights | trainable), batch, **inputs)
                 return outputs["loss"].sum(where=batch.target_mask), outputs
 
-            trainable = {name: weights[name] for name in total}
-            if network.compute.dtype != jnp.float32:  # The layers' gradients come in that precision, and whole.
-                gradients, outputs = jax.grad(loss, has_aux=True)(trainable)
-                return jax.tree.map(jnp.add, total, gradients), outputs
-            # Each layer's gradient is added where it belongs as soon as it is made.
-            _, pull_back, outputs = jax.vjp(loss, trainable, has_aux=True)
+            # Gradients are added in place as they are made, so that no second float32 copy of them exists.
+            _, pull_back, outputs = jax.vjp(loss, {name: weights[name] for name in total}, has_aux=True)
             sums = {name: jax.new_ref(array) for name, array in total.items()}
             pull_back.with_refs(sums)(jnp.ones(()))  # type: ignore[attr-defined]
             return {name: jax.ref.freeze(ref) for name, ref in sums.items()}, outputs

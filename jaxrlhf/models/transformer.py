@@ -1,32 +1,21 @@
 """One decoder and one encoder for all families."""
 
 import functools
-from dataclasses import dataclass
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax.sharding import Mesh
 
 from jaxrlhf.data.batches import Batch
 from jaxrlhf.models.architecture import Architecture, Rope
 from jaxrlhf.models.attention import packed_attention, take_tokens
+from jaxrlhf.models.compute import Compute
 from jaxrlhf.models.heads import Head, ScoreHead
 from jaxrlhf.models.kernels import Pattern
 from jaxrlhf.models.layers import MLP, Attend, Attention, Embedding, Linear, Norm
 from jaxrlhf.models.logprobs import chunked_logprobs, scaled_logits
-from jaxrlhf.runtime.mesh import constrain, platform
-
-
-@dataclass(frozen=True)
-class Compute:
-    """Where and how a network runs."""
-
-    mesh: Mesh
-    dtype: Any
-    remat: bool = False
-    kernel: str = "plain"
+from jaxrlhf.runtime.mesh import constrain
 
 
 class Layer(nnx.Module):
@@ -71,7 +60,8 @@ class Transformer(nnx.Module):
 
     def logprobs(self, batch: Batch, temperature: float = 1.0) -> tuple[jax.Array, jax.Array]:
         """Each target's log-probability and entropy, both [shards, targets]."""
-        mesh, weight = self.compute.mesh, self._output_weight().astype(self.compute.dtype)
+        mesh, platform = self.compute.mesh, self.compute.platform
+        weight = self._output_weight().astype(self.compute.dtype)
         return chunked_logprobs(
             self.target_states(batch),
             constrain(weight, mesh, "vocab"),  # Gathered once, not for each chunk.
@@ -79,7 +69,8 @@ class Transformer(nnx.Module):
             batch.target_mask,
             temperature=temperature,
             cap=self.architecture.logit_softcap,
-            chunk=128 if platform(mesh) == "cpu" else 1024,
+            chunk=platform.logit_chunk,
+            arranged=platform.arranges_products,
         )
 
     def scores(self, batch: Batch) -> jax.Array:
@@ -93,7 +84,8 @@ class Transformer(nnx.Module):
 
     def logits(self, x: jax.Array, temperature: float) -> jax.Array:
         """Next-token logits from the last layer's output, for the few tokens of a decoding step."""
-        return scaled_logits(self.norm(x), self._output_weight(), temperature, self.architecture.logit_softcap)
+        cap, arranged = self.architecture.logit_softcap, self.compute.platform.arranges_products
+        return scaled_logits(self.norm(x), self._output_weight(), temperature, cap, arranged)
 
     def embed(self, token_ids: jax.Array, positions: jax.Array) -> jax.Array:
         a, dtype = self.architecture, self.compute.dtype
@@ -109,7 +101,7 @@ class Transformer(nnx.Module):
         a, mesh = self.architecture, self.compute.mesh
         rotations = {sliding: self.rotation(batch.positions, sliding) for sliding in (False, True)}
 
-        kernels = {kind: packed_attention(batch, Pattern.of(a, kind), self.compute.kernel, mesh) for kind in rotations}
+        kernels = {kind: packed_attention(batch, Pattern.of(a, kind), self.compute) for kind in rotations}
 
         def attention(sliding: bool, *qkv: jax.Array) -> jax.Array:
             return kernels[sliding](*qkv)

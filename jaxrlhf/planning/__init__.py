@@ -1,1 +1,1 @@
-"""Tells whether a run fits a TPU slice, without the slice, the weights or the data."""
+"""Tells whether a run fits a machine and how much work a step is, without the machine, the weights or the data."""

@@ -3,53 +3,120 @@
 On accelerators every shape follows from the config, so the unchanged stages then describe the real run's programs.
 """
 
+import contextlib
 import dataclasses
 import json
+import logging
 import shutil
+import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 import tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from jaxrlhf import config
 from jaxrlhf.errors import UserError
+from jaxrlhf.hf.families import Family
 from jaxrlhf.hf.files import ModelFiles
 from jaxrlhf.hf.folder import open_model, read_architecture
 from jaxrlhf.hf.names import tensor_shapes
+from jaxrlhf.models.architecture import Architecture
+from jaxrlhf.models.compute import Compute
 from jaxrlhf.models.heads import Head
 from jaxrlhf.models.network import Network
-from jaxrlhf.models.transformer import Compute
-from jaxrlhf.runtime.context import Context
+from jaxrlhf.runtime.mesh import make_mesh
+from jaxrlhf.runtime.platform import CPU
 
-_ROW = {"prompt": "a", "chosen": "a", "rejected": "b", "good_answers": ["a"]}
-
-
-def with_stand_ins(settings: config.Stage, scratch: Path, context: Context) -> config.Stage:
-    (scratch / "rows.jsonl").write_text(json.dumps(_ROW) + "\n")
-
-    def replaced(value: Any) -> Any:
-        if isinstance(value, tuple):
-            return [replaced(item) for item in value]
-        if isinstance(value, config.Source):
-            return config.Source(str(scratch / "rows.jsonl"), reward_prompt=value.reward_prompt)
-        if isinstance(value, config.RewardFunction | config.RemoteReward):  # They take no device memory.
-            return config.RewardFunction(lambda: None, name=value.name, weight=value.weight)
-        if isinstance(value, config.Model | config.Critic | config.RewardModel | config.SimilarityReward):
-            return _stand_in_model(value, scratch, context) if value.path else value
-        if isinstance(value, config.Stage | config.Pretrain):
-            changes = {field.name: replaced(getattr(value, field.name)) for field in dataclasses.fields(value)}
-            changes |= {"margin_column": None} if isinstance(value, config.RewardTraining) else {}
-            # An evaluation is planned whether or not one is asked for, so that none needs to be split off.
-            changes |= {"eval_data": changes["data"]} if isinstance(value, config.Stage) else {}
-            return dataclasses.replace(value, **changes)
-        return value
-
-    return replaced(settings)
+_VOCABULARY = {"<end>": 0, "a": 1, "b": 2}  # Each letter is a token.
+LETTER_IDS = (1, 2)
+_ROWS = 256
+_MEDIAN_SHARE, _SIGMA = 0.3, 0.7
+# Settings that name a column, or make the number of calls in a step depend on what a model gives.
+_SWITCHED_OFF = {"margin_column": None, "max_update_kl": None, "resample_rounds": 0}
 
 
-def _stand_in_model(options: Any, scratch: Path, context: Context) -> Any:
+def mixed_lengths(random: np.random.Generator, limit: int, count: int) -> np.ndarray:
+    """Log-normal around 30% of the limit, and cut off at it."""
+    return np.clip(random.lognormal(np.log(_MEDIAN_SHARE * max(limit, 1)), _SIGMA, count), 1, max(limit, 1)).astype(int)
+
+
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    """What is logged of the stand-ins would mislead."""
+    logging.disable(logging.WARNING)
+    try:
+        yield
+    finally:
+        logging.disable(logging.NOTSET)
+
+
+@contextlib.contextmanager
+def with_stand_ins(settings: config.Stage) -> Iterator[config.Stage]:
+    with tempfile.TemporaryDirectory() as name:
+        scratch, positions = Path(name), []
+
+        def replaced(value: Any) -> Any:
+            if isinstance(value, tuple):
+                return [replaced(item) for item in value]
+            if isinstance(value, config.RewardFunction | config.RemoteReward):  # They take no device memory.
+                return config.RewardFunction(_full_marks, name=value.name, weight=value.weight)
+            if isinstance(value, config.RewardModel | config.SimilarityReward):
+                return _stand_in_model(value, scratch)[0]
+            if isinstance(value, config.Model | config.Critic) and value.path:
+                value, limit = _stand_in_model(value, scratch)
+                positions.append(limit)
+            return value
+
+        fields = {field.name: replaced(getattr(settings, field.name)) for field in dataclasses.fields(settings)}
+        fields |= {name: value for name, value in _SWITCHED_OFF.items() if name in fields}
+        yield type(settings)(**fields | _stand_in_data(settings, scratch, min(positions, default=0)))
+
+
+def _full_marks(completions: list[Any]) -> list[float]:
+    return [1.0] * len(completions)
+
+
+def _stand_in_data(settings: config.Stage, scratch: Path, positions: int) -> dict[str, Any]:
+    """Rows of mixed lengths, within the config's limits and the models' positions."""
+    random = np.random.default_rng(0)
+
+    def text(length: int) -> str:
+        return "".join(random.choice(["a", "b"], length))
+
+    def prompt(tokens: int) -> dict[str, Any]:
+        return {"prompt": text(max(tokens - 1, 1)), "good_answers": ["a"]}  # The template ends each turn with a token.
+
+    def pair(tokens: int) -> dict[str, Any]:
+        half = max(tokens // 2 - 2, 0)
+        return {"prompt": text(half + 1), "chosen": "a" + text(half), "rejected": "b" + text(half)}
+
+    def sources(given: Any, make_row: Any, limit: int, count: int = _ROWS) -> list[config.Source]:
+        file = scratch / f"{make_row.__name__}s.jsonl"
+        file.write_text("".join(json.dumps(make_row(n)) + "\n" for n in mixed_lengths(random, limit, count)))
+        return [config.Source(str(file), reward_prompt=source.reward_prompt) for source in given]
+
+    changes: dict[str, Any] = {}
+    if isinstance(settings, config.Online):
+        rollout, pretrain = settings.rollout, settings.pretrain
+        data = sources(settings.data, prompt, min(rollout.max_prompt_tokens, positions - rollout.max_new_tokens))
+        if pretrain:
+            texts = sources(pretrain.data, pair, min(pretrain.max_tokens, positions))
+            changes["pretrain"] = dataclasses.replace(pretrain, data=texts)
+    elif isinstance(settings, config.Offline):
+        data = sources(settings.data, pair, min(settings.max_tokens, positions), max(settings.batch_size, _ROWS))
+    else:
+        return changes
+    # An evaluation is planned whether or not one is asked for, so that none needs to be split off.
+    return changes | {"data": data, "eval_data": data}
+
+
+def _stand_in_model(options: Any, scratch: Path) -> tuple[Any, int]:
+    """The options with the stand-in's path, and the model's number of positions."""
     files = ModelFiles(options.path, options.revision)
     if files.read_json("adapter_config.json"):
         raise UserError(f"{options.path} is an adapter. Plan with its base model, and `lora` set to the same rank.")
@@ -66,26 +133,30 @@ def _stand_in_model(options: Any, scratch: Path, context: Context) -> Any:
         if (files.local / "generation_config.json").exists():
             shutil.copyfile(files.local / "generation_config.json", folder / "generation_config.json")
         _write_tokenizer(folder)
-    _write_header(folder, settings, options, context)
-    return dataclasses.replace(options, **changes)
+    family, architecture = read_architecture(settings, options.path)
+    _write_header(folder, family, architecture, _head_of(options, settings, architecture))
+    return dataclasses.replace(options, **changes), architecture.max_positions
 
 
 def _write_tokenizer(folder: Path) -> None:
-    words = tokenizers.models.WordLevel({"<end>": 0, "a": 1, "b": 2, "<other>": 3}, "<other>")
-    template = "{% for turn in messages %}{{ turn.content }}{{ eos_token }}{% endfor %}"
-    tokenizer = PreTrainedTokenizerFast(tokenizer_object=tokenizers.Tokenizer(words), eos_token="<end>")
-    tokenizer.chat_template = template
+    letters = tokenizers.Tokenizer(tokenizers.models.BPE(_VOCABULARY, []))
+    letters.decoder = tokenizers.decoders.Fuse()
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=letters, eos_token="<end>")
+    tokenizer.chat_template = "{% for turn in messages %}{{ turn.content }}{{ eos_token }}{% endfor %}"
     tokenizer.save_pretrained(folder)
 
 
-def _write_header(folder: Path, settings: dict[str, Any], options: Any, context: Context) -> None:
-    """A safetensors file that lists the tensors that this role needs, and holds none."""
-    family, architecture = read_architecture(settings, options.path)
-    labels = len(settings.get("id2label") or range(2)) if getattr(options, "label", None) is not None else 1
-    head = Head("linear", labels, bias=architecture.encoder)
+def _head_of(options: Any, settings: dict[str, Any], architecture: Architecture) -> Head:
     if not isinstance(options, config.RewardModel):
-        head = Head("none" if architecture.encoder else "language")
-    network = Network(architecture, head, Compute(context.mesh, jnp.float32), trained=False)
+        return Head("none" if architecture.encoder else "language")
+    labels = 1 if options.label is None else len(settings.get("id2label") or range(2))
+    return Head("linear", labels, bias=architecture.encoder)
+
+
+def _write_header(folder: Path, family: Family, architecture: Architecture, head: Head) -> None:
+    """A safetensors file that lists the tensors that this role needs, and holds none."""
+    compute = Compute(make_mesh(config.Mesh(), jax.local_devices()[:1]), CPU, jnp.float32)
+    network = Network(architecture, head, compute, trained=False)
     header = {
         tensor: {"dtype": "BF16", "shape": shape, "data_offsets": [0, 0]}
         for name in network.shapes

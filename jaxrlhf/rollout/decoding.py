@@ -14,12 +14,16 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 
 from jaxrlhf import config
-from jaxrlhf.data.batches import Batch
+from jaxrlhf.data.batches import Batch, BatchShape
 from jaxrlhf.models.attention import take_tokens
 from jaxrlhf.models.kernels import masked_attention
 from jaxrlhf.models.network import Network, Weights, is_stacked
 from jaxrlhf.rollout.choice import draw, truncate
 from jaxrlhf.runtime.mesh import batch_shards, constrain, describe
+
+DECODE_LOOP = "decode_steps"  # Its name in profiles and in compiled programs.
+
+Prefilled = tuple[Any, Any]  # Keys and values, each [layers, shards, tokens, kv_heads, head_dim].
 
 
 class Cache(NamedTuple):
@@ -86,6 +90,12 @@ class Decoding:
             logprobs=self._per_slot(replies, dtype=jnp.float32),
         )
 
+    def describe_prefilled(self, batch: BatchShape) -> Prefilled:
+        network, a = self.network, self.network.architecture
+        shape = (a.num_layers, batch.shards, batch.tokens, a.num_kv_heads, a.head_dim)
+        keys = describe(network.mesh, shape, network.compute.dtype, (None, "batch", None, "heads"))
+        return keys, keys
+
     def describe_arrivals(self) -> Arrivals:
         slots = self.describe_state()[1]
         return Arrivals(slots.active, slots.token, slots.position, slots.seed, self._per_slot(self.prompt_cells))
@@ -97,10 +107,13 @@ class Decoding:
         cast = {name: w.astype(self.network.compute_dtype(name, w.dtype)) for name, w in weights.items()}
         return {name: jnp.unstack(weight) if is_stacked(name) else weight for name, weight in cast.items()}
 
-    def prefill(self, weights: Weights, cache: Cache, slots: Slots, batch: Batch, new: Arrivals) -> tuple[Cache, Slots]:
-        """Runs packed prompts through the training layout, and copies each one's keys and values to its slots."""
-        shards = batch_shards(self.mesh)
-        _, (keys, values) = self.network.bind(weights).run_layers(batch, keep_keys=True)
+    def prefill(self, weights: Weights, batch: Batch) -> Prefilled:
+        """Runs packed prompts in the training layout. Beside cuDNN, JAX allows a program no second mesh."""
+        return self.network.bind(weights).run_layers(batch, keep_keys=True)[1]
+
+    def admit(self, cache: Cache, slots: Slots, prefilled: Prefilled, new: Arrivals) -> tuple[Cache, Slots]:
+        """Copies each prompt's keys and values to its slots."""
+        shards, (keys, values) = batch_shards(self.mesh), prefilled
 
         def arriving(fresh: Any, old: jax.Array) -> jax.Array:
             return jnp.where(new.arrives.reshape(-1, *[1] * (old.ndim - 1)), fresh, old)
@@ -133,10 +146,11 @@ class Decoding:
             cache, logits = self._next_logits(weights, *state)
             return cache, self._append(state[1], logits, greedy)
 
-        return jax.lax.while_loop(lambda state: state[1].active.sum() > leave_active, advance, (cache, slots))
+        with jax.named_scope(DECODE_LOOP):
+            return jax.lax.while_loop(lambda state: state[1].active.sum() > leave_active, advance, (cache, slots))
 
     def _next_logits(self, weights: dict[str, Any], cache: Cache, slots: Slots) -> tuple[Cache, jax.Array]:
-        a = self.network.architecture
+        a, arranged = self.network.architecture, self.network.compute.platform.arranges_products
         position = slots.position[:, None]
         cell = self.prompt_cells + cache.clock % self.rollout.max_new_tokens
         positions = jax.lax.dynamic_update_slice_in_dim(cache.positions, position, cell, axis=1)
@@ -147,7 +161,9 @@ class Decoding:
             visible = positions >= 0
             if layer in a.sliding_layers:
                 visible &= position - positions < a.window
-            heads = masked_attention(query.swapaxes(1, 2), keys, values, visible[:, None], a.attention_softcap)
+            heads = masked_attention(
+                query.swapaxes(1, 2), keys, values, visible[:, None], a.attention_softcap, arranged
+            )
             return heads.swapaxes(1, 2), (keys, values)
 
         models = [

@@ -4,13 +4,14 @@ import contextlib
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxrlhf import config
-from jaxrlhf.data.batches import Batch, Query
+from jaxrlhf.data.batches import Batch, BatchShape, Query
 from jaxrlhf.data.lengths import Lengths
 from jaxrlhf.data.packing import consecutive, pack
 from jaxrlhf.errors import UserError
@@ -27,6 +28,31 @@ _WEIGHTS_SHARE, _CACHE_SHARE = 0.25, 0.2
 _FREE = -1
 
 
+class SamplerPrograms(NamedTuple):
+    lay_out: Program
+    empty: Program
+    prefill: Program
+    admit: Program
+    decode: Program
+    share: Program
+
+    @classmethod
+    def of(cls, decoding: Decoding, shape: BatchShape) -> "SamplerPrograms":
+        network, weights, state = decoding.network, decoding.describe_weights(), decoding.describe_state()
+        batch, prefilled = network.describe_batch(shape), decoding.describe_prefilled(shape)
+        flag, count = (meshes.describe(decoding.mesh, (), dtype) for dtype in (bool, jnp.int32))
+        held, new_state, replicated = (weights, state), shardings_of(state), meshes.sharding(decoding.mesh, (), ())
+        arriving = (prefilled, decoding.describe_arrivals())
+        return cls(
+            Program("sampler weights", decoding.lay_out, (network.shapes,), shardings_of(weights)),
+            zeros_program("sampler cache", state, weights),
+            Program("prefill", decoding.prefill, (network.shapes, batch), shardings_of(prefilled), transient=held),
+            Program("sampler admission", decoding.admit, (*state, *arriving), new_state, (0, 1), (held, arriving)),
+            Program("decode", decoding.decode, (weights, *state, count, flag), new_state, (1, 2), held),
+            Program("sampler results", lambda slots: slots, (state[1],), replicated, transient=held),
+        )
+
+
 class Sampler:
     """`samples` is how many replies a typical call asks for."""
 
@@ -41,34 +67,22 @@ class Sampler:
         prompts: Lengths,
     ) -> None:
         self._meter = context.meter
-        self._decoding = decoding = _size_decoding(network, rollout, stop_ids, context, samples, prompts.longest)
+        self.decoding = decoding = _size_decoding(network, rollout, stop_ids, context, samples, prompts.longest)
         self._shards = meshes.batch_shards(decoding.mesh)
         distinct = math.ceil(decoding.slots / rollout.samples_per_prompt)
         shape = context.batch_shape(decoding.prompt_cells, batch_tokens=prompts.ample(distinct), typical=prompts.mean)
+        self.prefill_shape = shape
         # Each shard of slots packs its own prompts, so that keys and values are computed near where they are kept.
         self._shard_shape = dataclasses.replace(shape, shards=shape.shards // self._shards)
         self.slot_use = 1.0  # The share of slots that did useful work in the last call.
-
-        weights, state = decoding.describe_weights(), decoding.describe_state()
-        flag, count = (meshes.describe(decoding.mesh, (), dtype) for dtype in (bool, jnp.int32))
-        prefill_inputs = (network.shapes, *state, network.describe_batch(shape), decoding.describe_arrivals())
-        self._lay_out = Program("sampler weights", decoding.lay_out, (network.shapes,), shardings_of(weights))
-        self._empty = zeros_program("sampler cache", state, weights)
-        both = (weights, state)
-        self._prefill = Program("prefill", decoding.prefill, prefill_inputs, shardings_of(state), (1, 2), both)
-        self._decode = Program(
-            "decode", decoding.decode, (weights, *state, count, flag), shardings_of(state), (1, 2), both
-        )
-        replicated = meshes.sharding(decoding.mesh, (), ())
-        self._share = Program("sampler results", lambda slots: slots, (state[1],), replicated, transient=both)
-        self.programs = [self._lay_out, self._empty, self._prefill, self._decode, self._share]
+        self.programs = SamplerPrograms.of(decoding, shape)
 
     def generate(
         self, weights: Weights, prompts: Sequence[Sequence[int]], seeds: np.ndarray, *, greedy: bool = False
     ) -> list[Reply]:
         """A reply to each prompt. It depends on the weights, the prompt and its seed, and not on the other prompts."""
-        decoding = self._decoding
-        laid_out, (cache, slots) = self._lay_out(weights), self._empty()
+        decoding, run = self.decoding, self.programs
+        laid_out, (cache, slots) = run.lay_out(weights), run.empty()
         owners = np.full(decoding.slots, _FREE)
         replies: dict[int, Reply] = {}
         started = 0
@@ -77,11 +91,11 @@ class Sampler:
             owners[free] = np.arange(started, started := started + len(free))
             arriving = {int(slot): (tuple(prompts[owners[slot]]), seeds[owners[slot]]) for slot in free}
             for batch, arrivals in self._pack_arrivals(arriving):
-                cache, slots = self._prefill(weights, cache, slots, batch, arrivals)
+                cache, slots = run.admit(cache, slots, run.prefill(weights, batch), arrivals)
             # A refill has a fixed cost, so wait until it can serve an eighth of the slots.
             wanted = min(len(prompts) - started, math.ceil(decoding.slots / 8))
-            cache, slots = self._decode(laid_out, cache, slots, decoding.slots - wanted if wanted else 0, greedy)
-            found = jax.device_get(self._share(slots))
+            cache, slots = run.decode(laid_out, cache, slots, decoding.slots - wanted if wanted else 0, greedy)
+            found = jax.device_get(run.share(slots))
             for slot in np.flatnonzero((owners != _FREE) & ~found.active):
                 ids, logprobs = (array[slot, : found.length[slot]].tolist() for array in (found.ids, found.logprobs))
                 replies[owners[slot]] = Reply(ids, logprobs, finished=ids[-1] in decoding.stop_ids)
@@ -93,7 +107,7 @@ class Sampler:
 
     def _pack_arrivals(self, arriving: dict[int, tuple[tuple[int, ...], int]]) -> list[tuple[Batch, Arrivals]]:
         """Microbatches for the prompts that arrive in these slots. Slots with the same prompt share its tokens."""
-        decoding, shape = self._decoding, self._shard_shape
+        decoding, shape = self.decoding, self._shard_shape
         parts: list[list[Batch]] = []
         arrivals: list[Arrivals] = []
         for shard in range(self._shards):
@@ -127,7 +141,7 @@ class JaxEngine:
     """The sampler as an `Engine`. It has the training devices to itself, so all replies come at once."""
 
     def __init__(self, actor: Pretrained, sampler: Sampler) -> None:
-        self._actor, self.sampler, self.programs = actor, sampler, sampler.programs
+        self._actor, self.sampler, self.programs = actor, sampler, list(sampler.programs)
 
     def take_metrics(self) -> dict[str, float]:
         return {"sampler/slot_use": self.sampler.slot_use}
@@ -163,6 +177,5 @@ def _size_decoding(
         if meshes.bytes_per_device(one_each.describe_weights()) <= _WEIGHTS_SHARE * context.device_bytes:
             break
     affordable = int(_CACHE_SHARE * context.device_bytes / meshes.bytes_per_device(one_each.describe_state()))
-    worthwhile = 64 if meshes.platform(mesh) == "cpu" else 256  # Past this, more slots add no speed.
-    slots = min(samples, engine.slots or shards * max(1, min(affordable, worthwhile)))
+    slots = min(samples, engine.slots or shards * max(1, min(affordable, context.platform.slots_per_shard)))
     return dataclasses.replace(one_each, slots=shards * math.ceil(slots / shards))

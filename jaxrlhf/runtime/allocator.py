@@ -6,7 +6,7 @@ import platform
 
 import jax
 
-from jaxrlhf.runtime.tpus import has_tpu_devices
+from jaxrlhf.runtime.attached import has_gpu_devices, has_tpu_devices
 
 _TRIM_THRESHOLD, _MMAP_MAX, _ARENA_MAX = -1, -4, -8  # From glibc's malloc.h.
 
@@ -16,7 +16,7 @@ def keep_freed_memory() -> None:
 
     Call it before JAX starts its threads. It defers to a user who has tuned the allocator.
     """
-    has_accelerator = has_tpu_devices() or os.path.exists("/dev/nvidiactl")
+    has_accelerator = has_tpu_devices() or has_gpu_devices()
     on_cpu = jax.config.values["jax_platforms"] == "cpu" or not has_accelerator
     is_tuned = any(name.startswith("MALLOC_") or name == "GLIBC_TUNABLES" for name in os.environ)
     if on_cpu and not is_tuned and platform.libc_ver()[0] == "glibc":

@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import re
 import socket
 import time
 from typing import Any
@@ -9,7 +10,8 @@ from typing import Any
 import jax
 
 from jaxrlhf.errors import RunError, UserError
-from jaxrlhf.runtime.tpus import has_tpu_devices
+from jaxrlhf.log import logger
+from jaxrlhf.runtime.attached import has_tpu_devices, visible_gpus
 
 
 def join_cluster(coordinator: str | None, processes: int | None, index: int | None, timeout: int) -> None:
@@ -22,6 +24,8 @@ def join_cluster(coordinator: str | None, processes: int | None, index: int | No
     options: dict[str, Any] = {}
     if coordinator is not None and processes is not None and index is not None:
         options = _named_cluster(coordinator, processes, index, timeout)
+    elif _is_slurm_step() and not os.environ.get("JAX_LOCAL_DEVICE_IDS"):
+        options = {"local_device_ids": _gpus_of_slurm_task()}
     jax.config.update("jax_enable_preemption_service", False)  # It would take SIGTERM from us.
     try:
         # A host that ends with an error of its own waits only briefly for the others, which then end too.
@@ -57,6 +61,20 @@ def _named_cluster(coordinator: str, processes: int, index: int, timeout: int) -
 
 def _is_slurm_step() -> bool:
     return "SLURM_STEP_NODELIST" in os.environ and int(os.environ.get("SLURM_NTASKS", "1")) > 1
+
+
+def _gpus_of_slurm_task() -> list[int] | None:
+    """Divides a node's GPUs among its tasks. JAX would give each task one, and leave the rest idle."""
+    if not (visible := len(visible_gpus())):
+        return None
+    runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", os.environ["SLURM_STEP_TASKS_PER_NODE"])  # Such as "2(x3),1".
+    tasks = [int(count) for count, nodes in runs for _ in range(int(nodes or 1))][int(os.environ["SLURM_NODEID"])]
+    if "SLURM_GPUS_PER_TASK" in os.environ or visible < tasks:  # Slurm shows the task only its own.
+        return list(range(visible))
+    share, task = visible // tasks, int(os.environ["SLURM_LOCALID"])
+    if visible % tasks and task == 0:
+        logger.warning(f"{tasks} tasks do not divide this node's {visible} GPUs, so {visible % tasks} stay idle.")
+    return list(range(task * share, (task + 1) * share))
 
 
 def _is_tpu_machine() -> bool:

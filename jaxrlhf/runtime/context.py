@@ -17,6 +17,7 @@ from jaxrlhf.data.dataset import Dataset
 from jaxrlhf.data.lengths import Lengths
 from jaxrlhf.runtime import hosts
 from jaxrlhf.runtime import mesh as meshes
+from jaxrlhf.runtime.platform import Platform, platform_of
 
 
 class Meter:
@@ -44,28 +45,33 @@ class Meter:
 @dataclasses.dataclass
 class Context:
     mesh: Mesh
+    platform: Platform
     microbatch_tokens: int
     device_bytes: int
     meter: Meter = dataclasses.field(default_factory=Meter)
     # Frozen weights by origin, so that a LoRA actor, its critic and its reference hold one base between them.
     frozen_weights: dict[Any, dict[str, jax.Array]] = dataclasses.field(default_factory=dict)
 
-    # On CPU, where every padded token costs, shapes fit the data. Elsewhere they follow from the config, for `plan`.
-    shapes_fit_data: bool = False
-
     @classmethod
     def on_devices(
-        cls, sizes: config.Mesh | None = None, microbatch_tokens: int | None = None, devices: Any = None
+        cls,
+        sizes: config.Mesh | None = None,
+        microbatch_tokens: int | None = None,
+        devices: Any = None,
+        *,
+        platform: Platform | None = None,
+        device_bytes: int | None = None,
     ) -> "Context":
+        """By default on all devices, with their own platform and memory."""
         mesh = meshes.make_mesh(sizes or config.Mesh(), devices)
-        on_cpu = meshes.platform(mesh) == "cpu"
-        tokens = microbatch_tokens or (448 if on_cpu else 4096)
-        memory = min(hosts.gather(meshes.device_bytes(mesh)))  # It decides shapes, on which all hosts must agree.
-        return cls(mesh, tokens, memory, shapes_fit_data=on_cpu)
+        platform = platform or platform_of(mesh.devices.flat[0])
+        # It decides shapes, on which all hosts must agree.
+        device_bytes = device_bytes or min(hosts.gather(meshes.device_bytes(mesh)))
+        return cls(mesh, platform, microbatch_tokens or platform.microbatch_tokens, device_bytes)
 
     def lengths(self, datasets: Sequence[Dataset], limit: int) -> Lengths:
         """The lengths to size batches for, where `limit` is the config's bound on a sequence."""
-        if self.shapes_fit_data:
+        if self.platform.shapes_fit_data:
             return Lengths.of(datasets)
         return Lengths.within(limit, sides=datasets[0].lengths.ndim)
 
@@ -75,9 +81,10 @@ class Context:
         if batch_tokens:
             parts = shards * math.ceil(batch_tokens / (shards * tokens))
             tokens = min(tokens, math.ceil(batch_tokens / parts) + (longest // 2 if parts > 1 else 0))
-        on_cpu = meshes.platform(self.mesh) == "cpu"
-        shape = BatchShape.fitting(shards, tokens, longest, multiple=8 if on_cpu else 128, is_plain=on_cpu, **sizing)
+        platform = self.platform
+        sizing |= {"multiple": platform.token_multiple, "is_plain": not platform.fused_attention}
+        shape = BatchShape.fitting(shards, tokens, longest, **sizing)
         # With few sequences to a microbatch, the last is often far from full. That is worth two more compilations.
-        if self.shapes_fit_data and 384 <= shape.tokens < 6 * longest:
+        if platform.shapes_fit_data and 384 <= shape.tokens < 6 * longest:
             return dataclasses.replace(shape, shorter=tuple(math.ceil(shape.tokens * part / 24) * 8 for part in (2, 1)))
         return shape

@@ -5,11 +5,13 @@ import json
 import os
 import sys
 import traceback
+import uuid
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 import numpy as np
+from etils import epath
 from jax.experimental import multihost_utils
 
 from jaxrlhf.errors import Interrupted, RunError, UserError
@@ -73,3 +75,14 @@ def ending_at_once_on_crash() -> Iterator[None]:
         traceback.print_exc()
         sys.stderr.flush()
         os._exit(1)
+
+
+def not_sharing(folder: epath.Path | None) -> list[int]:
+    """The hosts in whose `folder` a file that the leader has put in its own does not appear."""
+    if count() == 1:
+        return []
+    probe = (folder or epath.Path()) / f".shared-{on_leader(lambda: uuid.uuid4().hex)}"
+    on_leader(lambda: folder and probe.touch())
+    seen = gather(bool(folder) and probe.exists())
+    on_leader(lambda: folder and probe.unlink())
+    return [host for host, sees in enumerate(seen) if not sees]

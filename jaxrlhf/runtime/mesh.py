@@ -13,7 +13,7 @@ from jax.typing import DTypeLike
 
 from jaxrlhf import config
 from jaxrlhf.errors import UserError
-from jaxrlhf.runtime.tpus import generation_of
+from jaxrlhf.runtime.chips import chip_of
 
 Axes = tuple[str | None, ...]
 
@@ -76,10 +76,6 @@ def batch_shards(mesh: Mesh) -> int:
     return mesh.shape["data"] * mesh.shape["fsdp"]
 
 
-def platform(mesh: Mesh) -> str:
-    return mesh.devices.flat[0].platform
-
-
 def describe_devices(mesh: Mesh) -> str:
     sizes = " x ".join(f"{name} {size}" for name, size in mesh.shape.items())
     return f"{mesh.size} {mesh.devices.flat[0].device_kind} device(s) of {jax.process_count()} host(s): {sizes}"
@@ -87,11 +83,17 @@ def describe_devices(mesh: Mesh) -> str:
 
 def device_bytes(mesh: Mesh) -> int:
     """The memory of one device. Virtual CPU devices share the machine's."""
-    if platform(mesh) == "cpu":
+    device = mesh.local_devices[0]
+    if device.platform == "cpu":
         return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // jax.local_device_count()
-    if generation := generation_of(mesh.devices.flat[0].device_kind):  # The same figure for `plan` and `train`.
-        return int(generation.memory_gib * 2**30)
-    return mesh.local_devices[0].memory_stats()["bytes_limit"]
+    if device.platform == "tpu" and (chip := chip_of(device.device_kind)):  # The same figure for `plan` and `train`.
+        return chip.memory
+    if not (limit := (device.memory_stats() or {}).get("bytes_limit")):
+        raise UserError(
+            f"JAX does not tell how much memory the {device.device_kind} has, which sizes the run. "
+            "If XLA_PYTHON_CLIENT_ALLOCATOR is set, unset it."
+        )
+    return limit
 
 
 def bytes_per_device(tree: Any) -> int:

@@ -12,12 +12,14 @@ from typing import Any
 import jax
 import numpy as np
 from etils import epath
+from jax.experimental.compilation_cache import compilation_cache
 
 from jaxrlhf.cache import cache_folder
 from jaxrlhf.log import logger
+from jaxrlhf.runtime import hosts
 from jaxrlhf.runtime.allocator import release_freed_memory
-from jaxrlhf.runtime.mesh import platform
 from jaxrlhf.runtime.out_of_memory import PROGRAM_NOTE
+from jaxrlhf.runtime.platform import platform_of
 
 
 class Program:
@@ -37,27 +39,26 @@ class Program:
         transient: Any = (),
     ) -> None:
         self.name, self.inputs, self.transient = name, inputs, transient
+        self.device = jax.tree.leaves(outputs)[0].mesh.devices.flat[0]  # One of those that it runs on.
+        self.compiler_options = platform_of(self.device).compiler_options
+        self.stand_in: Callable[..., Any] | None = None  # Answers in its place when `plan` rehearses a step.
         self._jitted = jax.jit(fn, out_shardings=outputs, donate_argnums=donate)
         self._compiled: jax.stages.Compiled | None = None
         self._compiling = threading.Lock()
 
-    def lower(self) -> jax.stages.Lowered:
-        return self._jitted.lower(*self.inputs)
+    def trace(self) -> jax.stages.Traced:
+        return self._jitted.trace(*self.inputs)
 
     @property
     def compiled(self) -> jax.stages.Compiled:
         with self._compiling:
-            self._compiled = self._compiled or self._compile()
+            self._compiled = self._compiled or self.trace().lower().compile(self.compiler_options)
         return self._compiled
-
-    def _compile(self) -> jax.stages.Compiled:
-        # The CPU compiler would drop optimisation barriers before they had any effect.
-        on_cpu = all(platform(leaf.sharding.mesh) == "cpu" for leaf in jax.tree.leaves(self.inputs))
-        keep_barriers: dict[str, Any] = {"xla_disable_hlo_passes": "cse_barrier_expander"}
-        return self.lower().compile(keep_barriers if self.inputs and on_cpu else None)
 
     def __call__(self, *arguments: Any) -> Any:
         """Host values, which must be the same on every host, are placed as the inputs declare."""
+        if self.stand_in:
+            return self.stand_in(*arguments)
         try:
             return self.compiled(*jax.tree.map(_place, self.inputs, arguments))
         except jax.errors.JaxRuntimeError as error:
@@ -97,10 +98,24 @@ def compiling_ahead(programs: Sequence[Program]) -> Iterator[None]:
 
 
 def use_compilation_cache() -> None:
-    """Keeps compiled programs between runs, unless the user has set up JAX's cache already."""
-    if jax.config.values["jax_compilation_cache_dir"] is None:
-        jax.config.update("jax_compilation_cache_dir", str(cache_folder("programs")))
+    """Keeps compiled programs between runs: in the user's folder for JAX's cache, or else in ours.
+
+    Only host 0 writes the cache. GPU hosts tune kernels together, so one that compiles would wait 24 hours for one
+    that has found the program in its cache. So hosts that do not share the folder use none, which costs no time.
+    """
+    given = jax.config.values["jax_compilation_cache_dir"]
+    folder = str(cache_folder("programs")) if given is None else given
+    if given is None:
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+    if hosts.count() > 1:
+        path = epath.Path(folder) if folder else None
+        hosts.on_leader(lambda: path and path.mkdir(parents=True, exist_ok=True))
+        if hosts.not_sharing(path):
+            logger.info("Programs are compiled anew, as the hosts share no JAX_COMPILATION_CACHE_DIR.")
+            folder = None
+    if folder != given:
+        jax.config.update("jax_compilation_cache_dir", folder)
+        compilation_cache.reset_cache()  # JAX looks at the setting only in its first compilation.
 
 
 @contextlib.contextmanager

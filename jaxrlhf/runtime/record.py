@@ -46,13 +46,19 @@ def _differences(old: Any, new: Any, path: str, free: tuple[str, ...]) -> Iterat
     if any(fnmatch.fnmatchcase(path, pattern) for pattern in free):
         return
     if isinstance(old, dict) and isinstance(new, dict) and old.get("type") == new.get("type"):
-        for name in old:  # A field that a later version added has no old value to differ from.
-            yield from _differences(old[name], new.get(name), f"{path}.{name}".lstrip("."), free)
+        # A version without a field did what that field's default does.
+        for name, value in (_defaults(new["type"]) | old).items():
+            yield from _differences(value, new.get(name), f"{path}.{name}".lstrip("."), free)
     elif isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
         for index, items in enumerate(zip(old, new, strict=True)):
             yield from _differences(*items, f"{path}[{index}]", free)
     elif old != new:
         yield f"{path or 'the stage'} was {_brief(old)} and is {_brief(new)}"
+
+
+def _defaults(type_name: str) -> dict[str, Any]:
+    fields = dataclasses.fields(getattr(config, type_name, Checked))
+    return {field.name: _plain(field.default) for field in fields if field.default is not dataclasses.MISSING}
 
 
 def _brief(value: Any) -> str:

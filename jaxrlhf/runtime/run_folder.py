@@ -13,6 +13,7 @@ from etils import epath
 from etils.epath.backend import fsspec_backend
 
 from jaxrlhf.errors import UserError
+from jaxrlhf.log import logger
 from jaxrlhf.runtime.lock import Lease, disk_lock
 from jaxrlhf.runtime.record import FORMAT_VERSION
 
@@ -64,6 +65,21 @@ class RunFolder:
         self._lines: list[str] = []
         self._lines_uploaded, self._uploaded_at = 0, 0.0
         self._lease: Lease | None = None
+
+    def warn_of_soft_delete(self) -> None:
+        """A new bucket keeps, and bills, every deleted checkpoint for a week."""
+        if not self.is_remote:
+            return
+        bucket = str(self.path).split("/")[2]
+        try:
+            settings = fsspec_backend.fs(self.path).call("GET", "b/{}", bucket, json_out=True)
+        except Exception:  # An account that may write objects often may not read the bucket's settings.
+            return
+        if seconds := int(settings.get("softDeletePolicy", {}).get("retentionDurationSeconds", 0)):
+            logger.warning(
+                f"The bucket {bucket} bills each deleted checkpoint for {seconds / 86400:g} more days. To stop that, "
+                f"run: gcloud storage buckets update gs://{bucket} --clear-soft-delete"
+            )
 
     def description(self, role: str) -> epath.Path:
         """A trained model's config and tokenizer, as its export will have them."""

@@ -13,13 +13,14 @@ from jaxrlhf.hf.description import write_description, write_json
 from jaxrlhf.hf.export import UnreadWeight, write_model
 from jaxrlhf.hf.folder import open_model
 from jaxrlhf.hf.pretrained import Pretrained
+from jaxrlhf.models.compute import Compute
 from jaxrlhf.models.heads import Head
 from jaxrlhf.models.network import Network, Weights
-from jaxrlhf.models.transformer import Compute
 from jaxrlhf.runtime import hosts
 from jaxrlhf.runtime.checkpoints import Checkpoints
 from jaxrlhf.runtime.context import Context
 from jaxrlhf.runtime.mesh import make_mesh
+from jaxrlhf.runtime.platform import platform_of
 from jaxrlhf.runtime.run_folder import RunFolder, open_folder
 from jaxrlhf.stages.stage import Stage
 
@@ -95,14 +96,16 @@ def export_checkpoint(
         raise UserError(f"{target} exists and is not an empty folder. Nothing is overwritten: choose another --out.")
     if not run.checkpoints.exists():
         raise UserError(f"{run.path} has no checkpoint yet.")
-    context = Context(make_mesh(config.Mesh(), jax.local_devices()[:1]), microbatch_tokens=0, device_bytes=0)
+    device = jax.local_devices()[0]
+    context = Context(make_mesh(config.Mesh(), [device]), platform_of(device), microbatch_tokens=0, device_bytes=0)
     description = str(run.description(role))
     model = _open_base(recipe, description, base_path, context) if recipe["base"] else None
     if model:
         folder, network = model.folder, model.network
     else:  # The checkpoint holds every weight, so the original model is not needed.
         folder = open_model(config.Model(description, trust_remote_code=recipe["trust_remote_code"]))
-        network = Network(folder.architecture, Head(recipe["head"]), Compute(context.mesh, jnp.float32), trained=True)
+        compute = Compute(context.mesh, context.platform, jnp.float32)
+        network = Network(folder.architecture, Head(recipe["head"]), compute, trained=True)
     with Checkpoints(run.checkpoints) as checkpoints:
         chosen = _choose_step(checkpoints, step, run)
 

@@ -4,7 +4,6 @@ import contextlib
 import logging
 import math
 import time
-import uuid
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +13,7 @@ from jaxrlhf.log import log_to_console, logger
 from jaxrlhf.rollout.vllm.gpus import leave_room_for_vllm
 from jaxrlhf.runtime import hosts
 from jaxrlhf.runtime.allocator import keep_freed_memory
+from jaxrlhf.runtime.attached import warn_of_mixed_cuda
 from jaxrlhf.runtime.checkpoints import Checkpoints
 from jaxrlhf.runtime.context import Context
 from jaxrlhf.runtime.mesh import describe_devices
@@ -46,7 +46,6 @@ def make_stage(settings: config.Stage, context: Context) -> Stage:
 
 def run_stage(settings: config.Stage, *, allow_changes: bool = False, profile: bool = False) -> Path:
     log_to_console()
-    use_compilation_cache()
     keep_freed_memory()
     leave_room_for_vllm(settings)
     context = Context.on_devices(settings.mesh, settings.microbatch_tokens)
@@ -54,11 +53,14 @@ def run_stage(settings: config.Stage, *, allow_changes: bool = False, profile: b
     if not hosts.is_leader():
         logger.setLevel(logging.ERROR)
     logger.info(f"Running on {describe_devices(context.mesh)}.")
+    warn_of_mixed_cuda()
+    use_compilation_cache()
     folder.read_record()  # Refuses a folder that is not ours, before the slower checks.
     stage, record = _prepare_on_all_hosts(settings, context)
     with contextlib.ExitStack() as stack:
         hosts.on_leader(lambda: stack.enter_context(folder.locked()))
         _require_shared(folder)
+        hosts.on_leader(folder.warn_of_soft_delete)
         hosts.on_leader(lambda: _claim(folder, record, stage, allow_changes))
         checkpoints = stack.enter_context(Checkpoints(folder.checkpoints, settings.checkpoint.keep))
         done = max(checkpoints.steps(), default=0)
@@ -91,16 +93,8 @@ def _prepare_on_all_hosts(settings: config.Stage, context: Context) -> tuple[Sta
 
 def _require_shared(folder: RunFolder) -> None:
     """Each host writes its own part of a checkpoint, so separate folders would each hold a useless part."""
-    if hosts.count() == 1:
-        return
-    probe = folder.path / f".shared-{hosts.on_leader(lambda: uuid.uuid4().hex)}"
-    hosts.on_leader(probe.touch)
-    seen = hosts.gather(probe.exists())
-    hosts.on_leader(probe.unlink)
-    if not all(seen):
-        raise UserError(
-            f"Host {seen.index(False)} does not see host 0's run folder. Use gs:// or a shared file system."
-        )
+    if apart := hosts.not_sharing(folder.path):
+        raise UserError(f"Host {apart[0]} does not see host 0's run folder. Use gs:// or a shared file system.")
 
 
 def _claim(folder: RunFolder, record: dict[str, Any], stage: Stage, allow_changes: bool) -> None:

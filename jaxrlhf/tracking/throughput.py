@@ -8,19 +8,14 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
-from jaxrlhf.runtime.tpus import generation_of
-
-# NVIDIA's figures for dense bfloat16 products, by a part of JAX's `device_kind`.
-_GPU_TERAFLOPS = {"A100": 312, "H100 80GB HBM3": 989, "H200": 989}
+from jaxrlhf.runtime.chips import chip_of
 
 
 def peak_flops(mesh: Mesh) -> float:
     """The whole mesh's rated speed, or else the measured speed of a large matrix product."""
     device = mesh.local_devices[0]
-    if generation := generation_of(device.device_kind):
-        return generation.teraflops * 1e12 * mesh.size
-    if rated := next((rate for kind, rate in _GPU_TERAFLOPS.items() if kind in device.device_kind), None):
-        return rated * 1e12 * mesh.size
+    if chip := chip_of(device.device_kind):
+        return chip.flops * mesh.size
     # Virtual CPU devices share their host's cores.
     return measured_flops(device) * (jax.process_count() if device.platform == "cpu" else mesh.size)
 

@@ -42,6 +42,7 @@ class Store(http.server.ThreadingHTTPServer):
     def reset(self):
         self.objects, self._uploads, self.unsupported = {}, [], []
         self.before = lambda method, name: None
+        self.settings = {"name": self.bucket}
 
     def handle_error(self, request, client_address):
         """Killed clients break their connections, which is no news."""
@@ -77,7 +78,7 @@ class Store(http.server.ThreadingHTTPServer):
         self.before(method, name)
         with self._lock:
             if not name:
-                return 200, {}, self._list(query) if route[3] else {"name": self.bucket}
+                return 200, {}, self._list(query) if route[3] else self.settings
             if name not in self.objects:
                 raise Refusal(404)
             self._require_generation(name, query)

@@ -87,3 +87,19 @@ def test_without_gcsfs_the_message_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "gcsfs", None)
     with pytest.raises(UserError, match=r"pip install 'jaxrlhf\[gcs\]'"):
         RunFolder(RUN)
+
+
+@pytest.mark.parametrize(
+    ("seconds", "may_read", "warns"), [(604800, True, True), (0, True, False), (604800, False, False)]
+)
+def test_a_bucket_that_bills_deleted_checkpoints_gets_a_warning(store, log_lines, seconds, may_read, warns):
+    def forbid(method, name):
+        raise Refusal(403)
+
+    store.settings["softDeletePolicy"] = {"retentionDurationSeconds": str(seconds)}
+    folder = RunFolder(RUN)
+    store.before = store.before if may_read else forbid
+    folder.warn_of_soft_delete()
+    assert ["for 7 more days" in line and "gs://bucket --clear-soft-delete" in line for line in log_lines] == [
+        True
+    ] * warns

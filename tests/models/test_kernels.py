@@ -7,9 +7,7 @@ import pytest
 from jaxrlhf import RunError, UserError, config
 from jaxrlhf.models import kernels
 from jaxrlhf.models.kernels import Pattern, check_kernel
-from jaxrlhf.runtime.context import Context
-from jaxrlhf.stages.loop import make_stage
-from tests.harness import distance, load, offline_config, online_config, start
+from tests.harness import distance, load, offline_config, start
 
 pytestmark = pytest.mark.usefixtures("few_devices")
 PATTERNS = [Pattern(), Pattern(window=40, softcap=2.0), Pattern(causal=False)]
@@ -49,9 +47,3 @@ def test_a_kernel_that_is_wrong_on_the_device_stops_the_run_at_its_start(zoo, mo
 def test_a_kernel_that_cannot_run_here_is_refused_and_not_replaced(zoo):
     with pytest.raises(UserError, match="needs an NVIDIA GPU"):
         load(zoo(), attention="cudnn")
-
-
-def test_the_plain_path_lowers_for_cuda(zoo, tmp_path):
-    settings = online_config(config.PPO, zoo, tmp_path, actor=config.Model(zoo(), dtype="bfloat16", remat=True))
-    for program in make_stage(settings, Context.on_devices()).programs:
-        assert jax.export.export(program._jitted, platforms=["cuda"])(*program.inputs).platforms == ("cuda",)

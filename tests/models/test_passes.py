@@ -13,12 +13,12 @@ from jaxrlhf import config
 from jaxrlhf.data.batches import BatchShape, Query, line_is_cheaper
 from jaxrlhf.data.packing import consecutive, pack
 from jaxrlhf.hf.folder import open_model
+from jaxrlhf.models.compute import Compute
 from jaxrlhf.models.heads import Head
 from jaxrlhf.models.logprobs import chunked_logprobs
 from jaxrlhf.models.network import Adapters, Network
 from jaxrlhf.models.passes import ForwardPass, GradientPass
 from jaxrlhf.models.quantization import NF4_LEVELS, dequantize, quantize
-from jaxrlhf.models.transformer import Compute
 from jaxrlhf.runtime.context import Context
 from jaxrlhf.runtime.mesh import bytes_per_device
 from jaxrlhf.stages.language import language_loss
@@ -104,7 +104,7 @@ def compile_gradient(zoo, shape, *, remat=False, dtype=jnp.float32, lora=False, 
     context = Context.on_devices()
     architecture = dataclasses.replace(open_model(config.Model(zoo())).architecture, **sizes)
     adapters = Adapters(4, 1.0, ("layers.attention.query", "layers.mlp.down")) if lora else None
-    compute = Compute(context.mesh, jnp.dtype(dtype), remat)
+    compute = Compute(context.mesh, context.platform, jnp.dtype(dtype), remat)
     network = Network(architecture, Head("language"), compute, trained=True, adapters=adapters, quantize=quantize)
     return network, GradientPass("test", network, shape, language_loss, context.meter, ("weight",)).program.compiled
 

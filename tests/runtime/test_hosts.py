@@ -106,3 +106,13 @@ def test_a_cluster_that_cannot_be_reached_is_never_a_local_run(zoo, tmp_path, in
     result = command("train", "--config", file, *cluster)
     assert result.returncode != 0 and time.monotonic() - start < 120 and not (tmp_path / "run").exists()
     assert index == 0 or (result.returncode == 1 and "did not answer within 2 s" in result.stderr)
+
+
+@pytest.mark.parametrize("is_shared", [True, False])
+def test_a_compilation_cache_is_used_by_all_hosts_or_by_none(zoo, tmp_path, is_shared):
+    """On GPUs, a host that finds a program in its cache would leave the others waiting for its share of the tuning."""
+    caches = [tmp_path / f"cache{0 if is_shared else host}" for host in range(2)]
+    variables = [{"JAX_COMPILATION_CACHE_DIR": str(cache)} for cache in caches]
+    statuses, messages = on_two_hosts(tmp_path, offline_config(config.SFT, zoo, tmp_path, steps=1), variables=variables)
+    assert statuses == [0, 0] and ("compiled anew" in messages[0]) != is_shared, messages
+    assert bool(list(caches[0].glob("jit_accumulate*"))) == is_shared and not list(tmp_path.glob("cache*/.shared*"))

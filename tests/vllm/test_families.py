@@ -1,12 +1,20 @@
 """Servers that the run starts, for the families whose tensors vLLM names or holds in a way of its own."""
 
+import json
+import shutil
+import subprocess
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
 import pytest
 
 import jaxrlhf
 from jaxrlhf import config
 from jaxrlhf.rollout.vllm import transfer
-from tests.tiny import read_jsonl
-from tests.vllm.helpers import BOLD, model, vllm_config
+from tests.tiny import make_tokenizer, read_jsonl
+from tests.vllm.conftest import FIT, up
+from tests.vllm.helpers import BOLD, attached, model, running, vllm_config
 
 pytestmark = [pytest.mark.vllm, pytest.mark.usefixtures("few_devices")]
 
@@ -25,3 +33,40 @@ def test_weights_arrive_layer_by_layer(zoo, tmp_path, monkeypatch, vllm_python, 
     jaxrlhf.run(vllm_config(config.GRPO, zoo, tmp_path, config.VLLM(vllm_python, **engine), actor=actor))
     lines = read_jsonl(tmp_path / "run/metrics.jsonl")
     assert all(line["sampler/logprob_gap"] < 1e-3 for line in lines) and abs(lines[-1]["kl/mean"]) > 0.1
+
+
+def test_in_bfloat16_a_managed_server_keeps_its_logits_in_float32_and_another_is_told_to(
+    zoo, tmp_path, vllm_python, serve, log_lines
+):
+    def on_bfloat16_grid(server):
+        """Whether the gaps between the likeliest tokens' logits are those of numbers with 8 bits."""
+        request = {"prompt": [1, 70, 80], "max_tokens": 1, "temperature": 1.0, "logprobs": 5}
+        [choice] = server.call("POST", "/v1/completions", request | {"return_tokens_as_token_ids": True})["choices"]
+        best = np.sort(list(choice["logprobs"]["top_logprobs"][0].values()))[-5:]
+        steps = np.diff(best) * 2**8  # These logits are above 0.5.
+        return np.abs(steps - steps.round()).max() < 0.01
+
+    actor = config.Model(model(zoo), optimizer=BOLD, dtype="bfloat16")
+    settings = vllm_config(config.GRPO, zoo, tmp_path, config.VLLM(vllm_python), actor=actor)
+    rounding = serve(actor.path, f"{FIT} --dtype bfloat16 --skip-tokenizer-init")
+    with running(settings) as stage:
+        assert stage.step(1).metrics["sampler/probe_gap"] < 0.05
+        assert not on_bfloat16_grid(stage.experience.engine.fleet.servers[0])
+    assert not any("rounds its logits" in line for line in log_lines)
+    with running(replace(settings, rollout=replace(settings.rollout, engine=attached(up(rounding))))):
+        assert on_bfloat16_grid(rounding) and any("--hf-overrides" in line for line in log_lines)
+    rounding.stop()
+
+
+def test_a_mistral_folder_loads_beside_the_mistral_common_that_vllm_brings(zoo, tmp_path, vllm_python):
+    folder = shutil.copytree(zoo("mistral"), tmp_path / "mistral")
+    script = """
+import pathlib, shutil, sys, mistral_common, transformers
+from jaxrlhf.data.tokenizer import Tokenizer
+real = pathlib.Path(mistral_common.__file__).with_name("data") / "tekken_240718.json"
+shutil.copy(real, f"{sys.argv[1]}/tekken.json")
+assert type(transformers.AutoTokenizer.from_pretrained(sys.argv[1])).__name__ == "MistralCommonBackend"
+print(Tokenizer.load(sys.argv[1]).encode_with_spans("red cat")[0])
+"""
+    found = subprocess.check_output([vllm_python, "-c", script, folder], cwd=Path(__file__).parents[2], text=True)
+    assert json.loads(found) == make_tokenizer().encode("red cat", add_special_tokens=False)

@@ -27,7 +27,7 @@ from jaxrlhf.rollout.vllm.requirements import Requirements
 from jaxrlhf.rollout.vllm.server import Server, ServerDown
 from jaxrlhf.rollout.vllm.transfer import unload_adapter
 from jaxrlhf.runtime import hosts
-from jaxrlhf.runtime.mesh import platform
+from jaxrlhf.runtime.attached import visible_gpus
 from jaxrlhf.threads import in_background
 
 _SHARED_MEMORY = "/dev/shm"
@@ -39,7 +39,7 @@ class Fleet:
         self.servers: list[Server] = [Server(url, options.timeout) for url in options.urls]
         self._failed: list[Server] = []
         self._dtypes: list[str] = []
-        if not options.urls and (hosts.count() > 1 or platform(actor.network.mesh) == "tpu"):
+        if not options.urls and (hosts.count() > 1 or actor.network.compute.platform.name == "tpu"):
             raise UserError("On several hosts or on a TPU, start the vLLM servers yourself and name them in VLLM.urls.")
         remote = [url for url in options.urls if not _is_loopback(url)]
         if remote and not options.sync_dir:
@@ -56,7 +56,7 @@ class Fleet:
                 self._stack.callback(self._leave)
             else:
                 self._python = self._find_python()
-                self._division = gpus.divide(self._options, gpus.visible_gpus())
+                self._division = gpus.divide(self._options, visible_gpus())
                 self._arguments("")  # Mistakes show before any weights are loaded.
             yield Path(hosts.on_leader(self._make_sync_folder))
 

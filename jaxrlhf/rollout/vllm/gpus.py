@@ -1,17 +1,18 @@
 """Divides a machine's GPUs between JAX and the vLLM servers that a run starts."""
 
 import os
-import shutil
-import subprocess
+import re
 from dataclasses import dataclass
 
 import jax
 
 from jaxrlhf import config
 from jaxrlhf.errors import UserError
+from jaxrlhf.runtime.attached import visible_gpus
 
 _USABLE_SHARE = 0.9  # The rest is for CUDA itself, and for the buffers of collectives.
 _SHARE_BESIDE_JAX = 0.3
+_JAX_DEFAULT_SHARE = 0.75
 _JAX_SHARE_VARIABLES = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
 
 
@@ -21,16 +22,6 @@ class Division:
     vllm_share: float
     jax_gpus: list[int] | None = None  # None: all.
     jax_share: float | None = None  # None: its default.
-
-
-def visible_gpus() -> list[str]:
-    """Told without starting CUDA."""
-    if (named := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
-        return [name.strip() for name in named.split(",") if name.strip() not in ("", "-1")]
-    if not shutil.which("nvidia-smi"):
-        return []
-    listing = subprocess.run(["nvidia-smi", "--list-gpus"], capture_output=True, text=True).stdout
-    return [str(number) for number in range(sum(line.startswith("GPU ") for line in listing.splitlines()))]
 
 
 def divide(engine: config.VLLM, visible: list[str]) -> Division:
@@ -49,10 +40,25 @@ def divide(engine: config.VLLM, visible: list[str]) -> Division:
     return Division(servers, share, jax_share=round(_USABLE_SHARE - share, 4))
 
 
+def managed_engine(settings: config.Stage) -> config.VLLM | None:
+    """The engine's options, if the run starts vLLM servers itself."""
+    engine = settings.rollout.engine if isinstance(settings, config.Online) else None
+    return engine if isinstance(engine, config.VLLM) and not engine.urls else None
+
+
+def jax_share(division: Division | None) -> float:
+    """The share of each of its GPUs that JAX will take."""
+    for name in _JAX_SHARE_VARIABLES:
+        if given := os.environ.get(name):
+            if not (re.fullmatch(r"\d*\.?\d+", given) and float(given)):
+                raise UserError(f"{name} must be a share of a GPU's memory, such as 0.9, not {given!r}.")
+            return float(given)
+    return (division and division.jax_share) or _JAX_DEFAULT_SHARE
+
+
 def leave_room_for_vllm(settings: config.Stage) -> None:
     """Call it before JAX first looks for devices: it then takes most of every GPU that it sees."""
-    engine = settings.rollout.engine if isinstance(settings, config.Online) else None
-    if not isinstance(engine, config.VLLM) or engine.urls:
+    if not (engine := managed_engine(settings)):
         return
     division = divide(engine, visible_gpus())
     if division.jax_share and not any(name in os.environ for name in _JAX_SHARE_VARIABLES):

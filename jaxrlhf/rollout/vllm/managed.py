@@ -16,6 +16,7 @@ from typing import IO, Any
 
 from jaxrlhf.errors import UserError
 from jaxrlhf.rollout.vllm import keeper
+from jaxrlhf.rollout.vllm.requirements import check_version
 from jaxrlhf.rollout.vllm.server import Server, ServerDown
 
 ENTRY_POINT = "vllm.entrypoints.launchers.api_server.entry"
@@ -113,12 +114,18 @@ class ManagedServer(Server):
 
 
 def require_vllm(python: str) -> None:
-    finds = "import importlib.util, sys; sys.exit(not importlib.util.find_spec('vllm'))"
+    # Importing it would take many seconds. Its distributions have several names, and a source tree has none.
+    finds = (
+        "import importlib.util, importlib.metadata as m, sys; importlib.util.find_spec('vllm') or sys.exit(1); "
+        "print(*[m.version(name) for name in m.packages_distributions().get('vllm', [])[:1]])"
+    )
     try:
-        missing = subprocess.run([python, "-c", finds], capture_output=True).returncode
+        found = subprocess.run([python, "-c", finds], capture_output=True, text=True)
     except OSError as error:
         raise UserError(f"VLLM.python is {python}, which cannot be run: {error.strerror}.") from error
-    if missing:
+    if found.returncode:
         raise UserError(
             f"{python} has no vLLM. Install the extra [vllm], or set VLLM.python to an environment that has it."
         )
+    if version := found.stdout.strip():
+        check_version(version, python)

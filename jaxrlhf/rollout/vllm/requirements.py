@@ -1,14 +1,37 @@
 """What a run needs of a vLLM server: as arguments for one that it starts, and as checks of one that is running."""
 
+import json
+import re
 from dataclasses import dataclass
 
-from jaxrlhf.errors import UserError
+from packaging.version import InvalidVersion, Version
+
+from jaxrlhf.errors import RunError, UserError
 from jaxrlhf.hf.files import ModelFiles
 from jaxrlhf.hf.folder import ModelFolder, read_architecture
+from jaxrlhf.log import logger
 from jaxrlhf.rollout.vllm.server import Refused, Server, ServerDown
 
 LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # The values of --max-lora-rank.
 _CPU_CACHE_BYTES = 1 << 30
+# Or vLLM rounds its logits to bfloat16, and the trainer does not.
+_FLOAT32_HEAD = json.dumps({"head_dtype": "float32"})
+OLDEST_VERSION, FIRST_UNCHECKED_VERSION = Version("0.32"), Version("0.36")
+
+
+def check_version(version: str, owner: object) -> None:
+    """Weights go through routes and flags that vLLM does not keep stable."""
+    try:
+        release = Version(Version(version).base_version)
+    except InvalidVersion:
+        release = None
+    if release and Version("0.2") <= release < OLDEST_VERSION:  # A build without git tags calls itself 0.1.
+        raise UserError(f"{owner} has vLLM {version}, and {OLDEST_VERSION} or later is needed.")
+    if not (release and OLDEST_VERSION <= release < FIRST_UNCHECKED_VERSION):
+        logger.warning(
+            f"{owner} has vLLM {version}. Only versions from {OLDEST_VERSION} to below {FIRST_UNCHECKED_VERSION} have "
+            "been checked, so use one of those if it fails."
+        )
 
 
 @dataclass(frozen=True)
@@ -26,6 +49,7 @@ class Requirements:
         arguments += ["--logprobs-mode", "processed_logprobs", "--generation-config", "vllm"]
         arguments += ["--tensor-parallel-size", str(tensor_parallel)]
         arguments += ["--skip-tokenizer-init", "--disable-uvicorn-access-log"]
+        arguments += [] if self.dtype == "float32" else ["--hf-overrides", _FLOAT32_HEAD]
         if gpu_share:
             arguments += ["--gpu-memory-utilization", str(gpu_share)]
         else:
@@ -40,6 +64,7 @@ class Requirements:
         """Raises unless the server will do, and gives its precision."""
         try:
             server.call("GET", "/v1/models")
+            check_version(server.call("GET", "/version")["version"], server)
             controllable = all(self._answers(server, route) for route in ("/weight_info", "/is_paused"))
         except ServerDown as error:
             raise UserError(f"{error} Start it first, or leave out VLLM.urls to have the run start one.") from error
@@ -47,13 +72,17 @@ class Requirements:
             advice = "Set VLLM_API_KEY to its key." if error.status == 401 else "Is that vLLM's address?"
             raise UserError(f"{error} {advice}") from error
         if not controllable:
-            raise UserError(
-                f"{server} has no routes to change its weights. Start vLLM 0.32 or later with VLLM_SERVER_DEV_MODE=1."
-            )
+            raise UserError(f"{server} has no routes to change its weights. Start it with VLLM_SERVER_DEV_MODE=1.")
         info = server.call("GET", "/server_info?config_format=json")
         if wanted := self.missing(info):
             raise UserError(f"{server} must be started with {' and '.join(wanted)}.")
-        return info["vllm_config"]["model_config"]["dtype"].removeprefix("torch.")
+        model = info["vllm_config"]["model_config"]
+        dtype = model["dtype"].removeprefix("torch.")
+        if dtype != "float32" and not re.search(
+            r"head_dtype\W+float32", str([model["hf_overrides"], model["hf_config"]])
+        ):
+            logger.warning(f"{server} rounds its logits to {dtype}. Start it with --hf-overrides '{_FLOAT32_HEAD}'.")
+        return dtype
 
     def missing(self, info: dict) -> list[str]:
         """The flags that a server with this `/server_info` lacks."""
@@ -82,7 +111,7 @@ class Requirements:
         try:
             settings = ModelFiles(model["model"]).read_json("config.json") or {}
             return read_architecture(settings, model["model"]) == (folder.family, folder.architecture)
-        except UserError:
+        except (UserError, RunError):
             return False
 
     @staticmethod

@@ -17,7 +17,6 @@ from jaxrlhf.models.network import Weights, without_adapters
 from jaxrlhf.rollout.vllm.requirements import LORA_RANKS
 from jaxrlhf.rollout.vllm.server import Refused, Server
 from jaxrlhf.runtime import hosts
-from jaxrlhf.runtime.mesh import platform
 
 PIECE_BYTES = 2 << 30  # The host holds one piece at a time: as arrays and as a file.
 
@@ -43,7 +42,7 @@ class Transfer:
     def _vllm_takes_the_adapter(self) -> bool:
         """Otherwise it is merged, and the whole model is sent."""
         network = self._actor.network
-        has_kernel = network.compute.dtype != "float32" or platform(network.mesh) == "cpu"
+        has_kernel = network.compute.dtype != "float32" or network.compute.platform.name == "cpu"
         fits = network.adapters is not None and network.adapters.rank <= LORA_RANKS[-1]
         return fits and has_kernel and self._model_type != "gpt2"
 

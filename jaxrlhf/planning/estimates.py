@@ -1,0 +1,73 @@
+"""What the compiler says of each program of a run."""
+
+import dataclasses
+import re
+from typing import Any, NamedTuple
+
+import jax
+
+from jaxrlhf.errors import RunError
+from jaxrlhf.planning.absent import GPU_COMPILER_OPTIONS
+from jaxrlhf.planning.work import Work, count_work
+from jaxrlhf.rollout.sampler import JaxEngine, Sampler, SamplerPrograms
+from jaxrlhf.runtime.mesh import bytes_per_device
+from jaxrlhf.runtime.programs import Program
+from jaxrlhf.stages.online import OnlineStage
+from jaxrlhf.stages.stage import Stage
+
+_UNITS = {"K": 1 << 10, "M": 1 << 20, "G": 1 << 30, "T": 1 << 40}
+SMALL_DEPTHS = (2, 4)
+
+
+class Estimate(NamedTuple):
+    """For one chip."""
+
+    working_bytes: int  # Beside the resident arrays.
+    code_bytes: int = 0
+    per_call: Work = Work()
+    per_turn: Work = Work()  # Of its loop over logit chunks or over decoding steps.
+
+
+def sampler_of(stage: Stage) -> Sampler | None:
+    engine = stage.experience.engine if isinstance(stage, OnlineStage) else None
+    return engine.sampler if isinstance(engine, JaxEngine) else None
+
+
+def estimate(stage: Stage, program: Program) -> Estimate:
+    """Most programs scan over the layers, and compile as fast at any depth. The sampler's repeat their code for each
+    layer, so they are compiled at two small depths, and the figures are carried on in a straight line."""
+    sampler = sampler_of(stage)
+    if not sampler or program not in sampler.programs or program in (sampler.programs.prefill, sampler.programs.share):
+        return estimate_whole(program)
+    decoding, (few, more) = sampler.decoding, SMALL_DEPTHS
+    if (layers := decoding.network.architecture.num_layers) <= few + more:
+        return estimate_whole(program)
+
+    def at(depth: int) -> Estimate:
+        shallow = dataclasses.replace(decoding, network=decoding.network.first_layers(depth))
+        return estimate_whole(SamplerPrograms.of(shallow, sampler.prefill_shape)[sampler.programs.index(program)])
+
+    def carried_on(low: Any, high: Any) -> Any:
+        return low + (high + low * -1) * ((layers - few) / (more - few))
+
+    working, code, per_call, per_turn = map(carried_on, at(few), at(more))
+    return Estimate(max(round(working), bytes_per_device(program.transient)), max(round(code), 0), per_call, per_turn)
+
+
+def estimate_whole(program: Program) -> Estimate:
+    held = bytes_per_device(program.transient)
+    if program.device.platform == "gpu":
+        program.compiler_options |= GPU_COMPILER_OPTIONS
+    try:
+        compiled = program.compiled
+    except jax.errors.JaxRuntimeError as error:
+        # The TPU compiler refuses a program that cannot fit even alone, and says how much it would take.
+        if not (used := re.search(r"(?:Used |requirement \(?|temporaries \()([\d.]+)([KMGT])", str(error))):
+            raise RunError(f"The compiler refuses the program {program.name!r}: {error}") from error
+        others = bytes_per_device(program.inputs) if used[0].startswith("Used") else 0
+        return Estimate(held + int(float(used[1]) * _UNITS[used[2]]) - others)
+    memory, text = compiled.memory_analysis(), compiled.as_text()
+    assert memory and text
+    new_outputs = memory.output_size_in_bytes - memory.alias_size_in_bytes
+    working = held + new_outputs + memory.temp_size_in_bytes
+    return Estimate(working, memory.generated_code_size_in_bytes, *count_work(text))

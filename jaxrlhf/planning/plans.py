@@ -1,0 +1,176 @@
+"""Plans a run for one machine, or finds the smallest that it fits."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from jaxrlhf import config
+from jaxrlhf.errors import UserError
+from jaxrlhf.log import logger
+from jaxrlhf.planning.absent import absent_cudnn, absent_devices
+from jaxrlhf.planning.estimates import Estimate, estimate
+from jaxrlhf.planning.machines import GPUS_PER_HOST, Machine
+from jaxrlhf.planning.memory import Memory
+from jaxrlhf.planning.rehearsal import rehearse
+from jaxrlhf.planning.shares import VLLMMemory, jax_part, vllm_memory
+from jaxrlhf.planning.stand_ins import quietly, with_stand_ins
+from jaxrlhf.planning.work import Work
+from jaxrlhf.rollout.vllm.gpus import managed_engine
+from jaxrlhf.runtime.context import Context
+from jaxrlhf.runtime.mesh import bytes_per_device
+from jaxrlhf.runtime.out_of_memory import place_of_program
+from jaxrlhf.stages.loop import make_stage
+
+_TENSOR_SIZES = (1, 2, 4, 8)  # Past eight, each layer's collectives would cross hosts.
+
+
+@dataclass(frozen=True)
+class Plan:
+    machine: Machine
+    mesh: dict[str, int]
+    microbatch_tokens: int
+    memory: Memory
+    vllm: VLLMMemory | None
+    calls: dict[str, int]  # Of each program in a step. Empty if the run does not fit.
+    work: dict[str, Work]  # On one chip, in all those calls.
+    not_counted: list[str]
+
+    @property
+    def fits(self) -> bool:
+        return self.memory.fits and (self.vllm is None or self.vllm.fits)
+
+    @property
+    def advice(self) -> str:
+        if self.vllm and not self.vllm.fits:
+            return (
+                "vLLM's share of a card does not hold its weights and one sequence. Raise rollout.engine.memory_share "
+                "or rollout.engine.tensor_parallel, or give it cards of its own with rollout.engine.gpus."
+            )
+        return self.memory.advice
+
+    @property
+    def least_step_seconds(self) -> float | None:
+        """Programs run one after another, so their bounds add up."""
+        return sum(work.least_seconds(self.machine.chip) for work in self.work.values()) if self.work else None
+
+
+def make_plan(settings: config.Stage, machines: Sequence[Machine]) -> Plan:
+    """For one machine, with the config's own settings. For several, the first that some mesh and microbatch fit."""
+    with with_stand_ins(settings) as stand_in:
+        if len(machines) > 1:
+            return _smallest(stand_in, machines).finished()
+        return _Trial(stand_in, machines[0]).finished()
+
+
+class _Trial:
+    """A config on a machine. Its programs are compiled as they are asked for."""
+
+    def __init__(self, settings: config.Stage, machine: Machine) -> None:
+        self._settings, self._machine = settings, machine
+        own, limit = jax_part(settings, machine)
+        devices = absent_devices(own)
+        self.context = Context.on_devices(settings.mesh, settings.microbatch_tokens, devices, device_bytes=limit)
+        with quietly():
+            self._stage = make_stage(settings, self.context)
+        self._vllm = vllm_memory(settings, machine, self._stage.learners["actor"].model.network)
+        self._estimates: dict[str, Estimate] = {}
+
+    def __str__(self) -> str:
+        sizes = " x ".join(f"{name} {size}" for name, size in self.context.mesh.shape.items())
+        return f"{self._machine} ({sizes}, microbatches of {self.context.microbatch_tokens} tokens)"
+
+    def depends_on_microbatch(self, obstacle: str) -> bool:
+        return obstacle in self._estimates and place_of_program(obstacle) == "passes"
+
+    def obstacle(self, suspect: str | None) -> str | None:
+        """The first thing found not to fit, with as few compilations as may be. The suspect's comes first."""
+        programs = self._stage.programs
+        held = max(bytes_per_device(program.transient) for program in programs)
+        if self._vllm and not self._vllm.fits:
+            return "vLLM"
+        if self._memory().peak + held > self.context.device_bytes:
+            return "the weights and optimisers"
+        for program in sorted(programs, key=lambda p: (p.name != suspect, not p.name.endswith("gradient"))):
+            self._compile(program.name)
+            if not (memory := self._memory()).fits:
+                return memory.largest_program
+        return None
+
+    def finished(self) -> Plan:
+        names = [program.name for program in self._stage.programs]
+        if self._estimates or self._memory().fits:
+            for name in names:
+                self._compile(name)
+            self._estimates = {name: self._estimates[name] for name in names}
+        memory, mesh, tokens = self._memory(), dict(self.context.mesh.shape), self.context.microbatch_tokens
+        calls, work = self._step() if memory.fits else ({}, {})
+        return Plan(self._machine, mesh, tokens, memory, self._vllm, calls, work, list(self._not_counted()))
+
+    def _memory(self) -> Memory:
+        return Memory.of(self._stage, self._estimates, self.context.device_bytes)
+
+    def _compile(self, name: str) -> None:
+        if name not in self._estimates:
+            programs, device = self._stage.programs, self.context.mesh.devices.flat[0]
+            logger.info(f"Compiling {len(self._estimates) + 1} of {len(programs)}: {name}")
+            with absent_cudnn(device.compute_capability) if self._machine.is_gpu else contextlib.nullcontext():
+                self._estimates[name] = estimate(self._stage, next(p for p in programs if p.name == name))
+
+    def _step(self) -> tuple[dict[str, int], dict[str, Work]]:
+        with quietly():
+            uses = rehearse(self._stage, self._settings)
+        work = {
+            name: found.per_call * uses[name].calls + found.per_turn * uses[name].turns
+            for name, found in self._estimates.items()
+            if uses[name].calls
+        }
+        return {name: uses[name].calls for name in work}, work
+
+    def _not_counted(self) -> Iterator[str]:
+        yield "fragmentation"
+        if any(model.network.compute.kernel == "cudnn" for model in self._stage.models):
+            yield "cuDNN's workspace"
+        if self._machine.is_gpu:
+            yield "the buffers and kernels of autotuning"
+            yield "what CUDA and NCCL hold outside JAX's share"
+        if isinstance(self._settings, config.Online) and isinstance(self._settings.rollout.engine, config.VLLM):
+            yield "vLLM's activations and its time"
+            yield "weights on their way to vLLM"
+
+
+def _smallest(settings: config.Stage, machines: Sequence[Machine]) -> _Trial:
+    """If none fits, the last that was tried."""
+    trial, obstacle = None, None
+    for machine in machines:
+        for mesh in _meshes(settings, machine):
+            tokens = settings.microbatch_tokens
+            for _ in range(3):
+                trial = _Trial(dataclasses.replace(settings, mesh=mesh, microbatch_tokens=tokens), machine)
+                if (obstacle := trial.obstacle(obstacle)) is None:
+                    return trial
+                logger.info(f"On {trial}, there is no room for: {obstacle}.")
+                if not trial.depends_on_microbatch(obstacle):
+                    break
+                tokens = max(trial.context.microbatch_tokens // 2, 1)
+    if trial is None:
+        raise UserError(f"No usual size of {machines[0].kind} suits rollout.engine. Name one, such as {machines[3]}.")
+    return trial
+
+
+def _meshes(settings: config.Stage, machine: Machine) -> list[config.Mesh]:
+    """The config's own if it suits the machine, and then ever more tensor parallelism."""
+    if (vllm := managed_engine(settings)) and machine.is_gpu:  # Its servers must all be on the one host.
+        needed = max(vllm.gpus) + 1 if vllm.gpus else vllm.tensor_parallel * vllm.data_parallel
+        if not needed <= machine.size <= GPUS_PER_HOST:
+            return []
+    chips, own = jax_part(settings, machine)[0].chips, settings.mesh
+    engine = settings.rollout.engine if isinstance(settings, config.Online) else None
+    sampler_tensor = (isinstance(engine, config.JaxSampler) and engine.tensor) or chips
+    shapes = [(own.data, own.fsdp or chips // (own.data * own.tensor), own.tensor)]
+    shapes += [(1, chips // tensor, tensor) for tensor in _TENSOR_SIZES]
+    return [
+        config.Mesh(data, fsdp=fsdp, tensor=tensor)
+        for data, fsdp, tensor in dict.fromkeys(shapes)
+        if data * fsdp * tensor == chips and chips % sampler_tensor == sampler_tensor % tensor == 0
+    ]

@@ -1,0 +1,47 @@
+"""How a machine's chips and their memory are divided between JAX and the vLLM servers that the run starts."""
+
+from typing import NamedTuple
+
+from jaxrlhf import config
+from jaxrlhf.models.network import Network
+from jaxrlhf.planning.machines import Machine
+from jaxrlhf.rollout.vllm import gpus
+
+
+class VLLMMemory(NamedTuple):
+    """On each of vLLM's cards."""
+
+    cards: int
+    limit_bytes: int
+    weight_bytes: int
+    cache_tokens: int  # At most, since its activations take from the same share.
+    needed_tokens: int  # It does not start without room for one sequence.
+
+    @property
+    def fits(self) -> bool:
+        return self.cache_tokens >= self.needed_tokens
+
+
+def jax_part(settings: config.Stage, machine: Machine) -> tuple[Machine, int]:
+    """The chips that JAX trains on, and the bytes that it may use of each."""
+    if not machine.is_gpu:
+        return machine, machine.chip.memory
+    division = _division(settings, machine)
+    size = len(division.jax_gpus) if division and division.jax_gpus else machine.size
+    return machine._replace(size=size), int(gpus.jax_share(division) * machine.chip.memory)
+
+
+def vllm_memory(settings: config.Stage, machine: Machine, actor: Network) -> VLLMMemory | None:
+    if not (isinstance(settings, config.Online) and (division := _division(settings, machine))):
+        return None
+    a, width, split = actor.architecture, actor.compute.dtype.itemsize, len(division.servers[0])
+    parameters = actor.forward_flops(1, 1) / 2 + (0 if a.tied_embeddings else a.vocab_size * a.hidden_size)
+    limit, weights = int(division.vllm_share * machine.chip.memory), int(parameters * width / split)
+    per_token = 2 * a.num_layers * max(a.num_kv_heads // split, 1) * a.head_dim * width
+    needed = settings.rollout.max_prompt_tokens + settings.rollout.max_new_tokens
+    return VLLMMemory(split * len(division.servers), limit, weights, max(limit - weights, 0) // per_token, needed)
+
+
+def _division(settings: config.Stage, machine: Machine) -> gpus.Division | None:
+    engine = gpus.managed_engine(settings)
+    return gpus.divide(engine, list(map(str, range(machine.size)))) if engine and machine.is_gpu else None

@@ -1,0 +1,150 @@
+"""Counts what a compiled program makes one chip do. XLA's own analysis counts a loop once, or gives nothing at all."""
+
+import math
+import re
+from dataclasses import astuple, dataclass
+
+import numpy as np
+
+from jaxrlhf.models.logprobs import CHUNK_LOOP
+from jaxrlhf.planning.absent import CUDNN_CALL
+from jaxrlhf.planning.hlo import Computation, Instruction, Module, parse_module
+from jaxrlhf.rollout.decoding import DECODE_LOOP
+from jaxrlhf.runtime.chips import Chip
+
+_OPEN_LOOP = re.compile(rf'op_name="[^"]*({CHUNK_LOOP}|{DECODE_LOOP})\)*/while"')
+_MOVE_NOTHING = {"parameter", "constant", "tuple", "get-tuple-element", "bitcast", "opt-barrier", "after-all"}
+_ELEMENT_FOR_ELEMENT = {"bitcast", "reshape", "convert", "transpose", "copy"}
+_READ_A_PART = {"slice", "dynamic-slice", "gather"}
+_UPDATE_OPERANDS = {"dynamic-update-slice": 1, "scatter": 2}  # These write into their first operand.
+_SPLASH_PRODUCTS = {"fwd": 2, "dq": 3, "dkv": 4}
+
+
+@dataclass(frozen=True, order=True)
+class Work:
+    flops: float = 0  # In products, attention's included.
+    bytes_moved: float = 0  # What kernels read from the chip's memory and write to it.
+    collective_bytes: float = 0  # What the chip must at least receive from others.
+
+    def __add__(self, other: "Work") -> "Work":
+        return Work(*(ours + theirs for ours, theirs in zip(astuple(self), astuple(other), strict=True)))
+
+    def __mul__(self, times: float) -> "Work":
+        return Work(*(times * count for count in astuple(self)))
+
+    def least_seconds(self, chip: Chip) -> float:
+        """If arithmetic, memory and links all ran at their rated speeds, and overlapped fully."""
+        rates = (chip.flops, chip.memory_bandwidth, chip.link_bandwidth)
+        return max(count / rate for count, rate in zip(astuple(self), rates, strict=True))
+
+
+def count_work(text: str) -> tuple[Work, Work]:
+    """The work of each call, and of each turn of the loops whose length the data decides."""
+    module = parse_module(text)
+    per_call = _of_computation(module, module.entry, turns=0)
+    return per_call, _of_computation(module, module.entry, turns=1) + per_call * -1
+
+
+def _of_computation(module: Module, computation: Computation, turns: int) -> Work:
+    return sum((_of_instruction(module, instruction, turns) for instruction in computation.instructions), Work())
+
+
+def _of_instruction(module: Module, instruction: Instruction, turns: int) -> Work:
+    def inner(*keys: str) -> list[Work]:
+        return [_of_computation(module, called, turns) for called in module.called(instruction, *keys)]
+
+    opcode = instruction.opcode
+    if opcode in _MOVE_NOTHING or opcode.endswith(("-done", "-update")) or "AllocateBuffer" in instruction.attributes:
+        return Work()
+    if opcode == "while":
+        return inner("body")[0] * (turns if _OPEN_LOOP.search(instruction.attributes) else _length(module, instruction))
+    if opcode == "conditional":
+        return min(inner("branch_computations", "true_computation", "false_computation"))
+    if opcode in ("call", "call-start", "async-start"):
+        return inner("to_apply", "calls")[0]
+    if opcode in ("fusion", "fusion-start"):
+        [fused], [within] = module.called(instruction, "calls"), inner("calls")
+        return Work(within.flops, _bytes_read(fused) + _bytes_written(fused.root), within.collective_bytes)
+    if (received := _received(instruction)) is not None:
+        return Work(collective_bytes=received)
+    if opcode.endswith("-start"):  # A copy beside other work, whose result repeats its operand.
+        return Work()
+    read = sum(operand.bytes * _share_read(instruction, place) for place, operand in enumerate(instruction.operands))
+    return Work(_flops(instruction), read + _bytes_written(instruction))
+
+
+def _length(module: Module, loop: Instruction) -> int:
+    """Of a scan. Where the compiler does not state it, it is the one number that the loop's condition holds."""
+    if stated := loop.attribute(r'"known_trip_count":\{"n":"(\d+)"'):
+        return int(stated)
+    [condition] = module.called(loop, "condition")
+    limits = [int(i.literal) for i in condition.instructions if i.opcode == "constant" and i.literal.isdecimal()]
+    return limits[0] if len(limits) == 1 else 1
+
+
+def _received(instruction: Instruction) -> float | None:
+    """None for what is no collective. A ring's all-reduce receives up to twice this, and a switch's no more."""
+    given = sum(operand.bytes for operand in instruction.operands)
+    kind = instruction.opcode.removesuffix("-start")
+    if kind in ("all-gather", "reduce-scatter"):
+        result = instruction.bytes - (given if kind != instruction.opcode else 0)  # A start repeats its operands.
+        return abs(result - given)
+    return {"all-reduce": given, "collective-permute": given, "all-to-all": given / 2}.get(kind)
+
+
+def _share_read(instruction: Instruction, place: int) -> float:
+    if place == 0 and instruction.opcode in _READ_A_PART:
+        return min(instruction.bytes / max(instruction.operands[0].bytes, 1), 1)
+    return 0 if place == 0 and instruction.opcode in _UPDATE_OPERANDS else 1
+
+
+def _bytes_read(fused: Computation) -> float:
+    """A fusion that slices one layer from a stack, or adds one token to a cache, leaves the rest alone."""
+    shares = {fused.root.name: 1.0}
+    for user in reversed(fused.instructions):
+        for place, operand in enumerate(user.operands):
+            share = shares.get(user.name, 0) if user.opcode in _ELEMENT_FOR_ELEMENT else _share_read(user, place)
+            shares[operand.name] = min(shares.get(operand.name, 0) + share, 1)
+    return sum(i.bytes * shares.get(i.name, 0) for i in fused.instructions if i.opcode == "parameter")
+
+
+def _bytes_written(result: Instruction) -> int:
+    if result.opcode in ("tuple", "bitcast"):
+        return sum(map(_bytes_written, result.operands))
+    return result.operands[_UPDATE_OPERANDS[result.opcode]].bytes if result.opcode in _UPDATE_OPERANDS else result.bytes
+
+
+def _flops(instruction: Instruction) -> float:
+    target = instruction.attribute(r'custom_call_target="([^"]*)"') or ""
+    if instruction.opcode == "dot" or target.startswith("__cublas"):
+        summed = instruction.attribute(r'lhs_contracting_dim\w*"?[=:][{\[]([^}\]]*)') or ""
+        left = instruction.operands[0].results[0].shape
+        return 2 * instruction.results[0].size * math.prod(left[int(axis)] for axis in re.findall(r"\d+", summed))
+    if instruction.opcode == "convolution":
+        return _convolution_flops(instruction)
+    # Fused attention, whose queries are [..., length, head_dim]. Under a causal mask it skips half of its blocks.
+    if target.startswith(CUDNN_CALL):
+        queries, products = instruction.results[0], 5 if target.endswith("Backward") else 2
+    elif target and (kernel := re.search(r"splash_mha_(fwd|dq|dkv)", instruction.name + instruction.attributes)):
+        arrays = [array for operand in instruction.operands for array in operand.results]
+        queries = next(array for array in arrays if array.dtype in ("bf16", "f32"))
+        products = _SPLASH_PRODUCTS[kernel[1]]
+    else:
+        return 0
+    return products * queries.size * queries.shape[-2]
+
+
+def _convolution_flops(instruction: Instruction) -> float:
+    """The TPU compiler writes products so. Their batch axes become windows in which few places meet an input."""
+    labels = re.split("_|->", instruction.attribute(r"dim_labels=([\w>-]+)") or "")
+    arrays = [operand.results[0] for operand in instruction.operands] + instruction.results
+    left, right, out = (dict(zip(names, array.shape, strict=True)) for names, array in zip(labels, arrays, strict=True))
+    window = dict(field.split("=") for field in (instruction.attribute(r"window=\{([^}]*)\}") or "").split())
+    flops = 2 * out["b"] * out["f"] * right["i"]
+    for axis in range(len(out) - 2):
+        own = {name: int(values.split("x")[axis].partition("_")[0]) for name, values in window.items()}
+        outputs, taps = np.ogrid[: out[str(axis)], : own["size"]]
+        places = outputs * own.get("stride", 1) + taps * own.get("rhs_dilate", 1) - own.get("pad", 0)
+        source, gap = np.divmod(places, own.get("lhs_dilate", 1))
+        flops *= int(((gap == 0) & (source >= 0) & (source < left[str(axis)])).sum())
+    return flops

@@ -1,0 +1,57 @@
+"""All that differs between a CPU, a GPU and a TPU, in one profile each. A test can force any of them on a CPU."""
+
+import dataclasses
+from typing import Any, Literal
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Platform:
+    """The defaults are an accelerator's."""
+
+    name: Literal["cpu", "gpu", "tpu"]
+    dtype: str = "bfloat16"  # Of compute, where the config leaves it open.
+    microbatch_tokens: int = 4096  # Likewise.
+    token_multiple: int = 128  # Microbatches and attention rows are padded to it.
+    logit_chunk: int = 1024  # Tokens whose logits exist at once.
+    slots_per_shard: int = 256  # Past this, more decoding slots add no speed.
+    shapes_fit_data: bool = False  # Otherwise they follow from the config's limits, so that `plan` needs no data.
+
+    fused_attention: Literal["splash", "cudnn"] | None = None
+    largest_cudnn_head: int = 0
+    interprets_pallas: bool = False  # Lets splash attention run off a TPU, which serves only to test it.
+
+    # A CPU's product kernel repacks its right operand. So products are arranged by hand, and barriers keep them so.
+    arranges_products: bool = False
+    disabled_passes: tuple[str, ...] = ()
+
+    @property
+    def compiler_options(self) -> dict[str, Any]:
+        return {"xla_disable_hlo_passes": ",".join(self.disabled_passes)} if self.disabled_passes else {}
+
+
+CPU = Platform(
+    name="cpu",
+    dtype="float32",
+    microbatch_tokens=448,
+    token_multiple=8,
+    logit_chunk=128,
+    slots_per_shard=64,
+    shapes_fit_data=True,  # Every padded token costs.
+    interprets_pallas=True,
+    arranges_products=True,
+    disabled_passes=("cse_barrier_expander",),  # It would drop the barriers before they had any effect.
+)
+TPU = Platform(name="tpu", fused_attention="splash")
+PLAIN_GPU = Platform(name="gpu")
+GPU = dataclasses.replace(PLAIN_GPU, fused_attention="cudnn", largest_cudnn_head=128)
+HOPPER = dataclasses.replace(GPU, largest_cudnn_head=256)
+
+
+def platform_of(device: Any) -> Platform:
+    if device.platform != "gpu":
+        return TPU if device.platform == "tpu" else CPU
+    # Some NVIDIA cards' names lack the maker. AMD's have a capability too, spelt "gfx942".
+    major = str(getattr(device, "compute_capability", "")).partition(".")[0]
+    if not major.isdecimal() or int(major) < 8:
+        return PLAIN_GPU
+    return HOPPER if int(major) == 9 else GPU

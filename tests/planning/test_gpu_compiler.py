@@ -1,0 +1,98 @@
+import dataclasses
+import importlib.util
+import json
+
+import pytest
+
+from jaxrlhf import config
+from jaxrlhf.config.loading import load_config
+from jaxrlhf.planning import estimates
+from jaxrlhf.planning.absent import CUDNN_CALL, absent_cudnn
+from jaxrlhf.planning.machines import Machine, parse_topology
+from jaxrlhf.planning.plans import make_plan
+from jaxrlhf.planning.stand_ins import with_stand_ins
+from jaxrlhf.planning.summary import as_text
+from jaxrlhf.stages.loop import make_stage
+from tests.harness import command, write_config
+from tests.planning.models import context_on, model_folder, plannable
+from tests.test_gpu_check import check_gpu
+
+pytestmark = [
+    pytest.mark.compiler,
+    pytest.mark.skipif(not importlib.util.find_spec("jax_plugins"), reason="needs [cuda-compiler]"),
+]
+LAYERS, HIDDEN = 12, 512
+PARAMETERS_IN_A_LAYER = 13 * HIDDEN**2
+
+
+@pytest.fixture(scope="module")
+def stage(tmp_path_factory):
+    with with_stand_ins(plannable(tmp_path_factory.mktemp("models"), LAYERS, HIDDEN)) as stand_in, absent_cudnn("9.0"):
+        yield make_stage(stand_in, context_on(Machine("h100", 8), 512))
+
+
+def estimate_of(stage, name):
+    return estimates.estimate(stage, next(program for program in stage.programs if program.name == name))
+
+
+def test_the_counts_of_a_pass_are_the_worked_ones(stage):
+    found, shape = estimate_of(stage, "reference"), stage.actor.read.shape
+    attention = shape.rows * 2 * shape.row_length**2 * HIDDEN  # Two products, under a causal mask.
+    assert found.per_call.flops == LAYERS * (2 * shape.tokens * PARAMETERS_IN_A_LAYER + attention)
+    assert found.per_turn.flops == 2 * shape.tokens * HIDDEN * 4096
+    gathered = 7 / 8 * 2 * (LAYERS * PARAMETERS_IN_A_LAYER + HIDDEN * 4096)  # In bfloat16.
+    assert gathered <= found.per_call.collective_bytes < 1.1 * gathered
+    assert CUDNN_CALL in next(p for p in stage.programs if p.name == "reference").compiled.as_text()
+
+
+def test_decoding_reads_the_weights_and_the_cache_once_for_each_token_and_gathers_nothing(stage):
+    found = estimate_of(stage, "decode").per_turn
+    weights, cache = 2 * (LAYERS * PARAMETERS_IN_A_LAYER + HIDDEN * 4096), 2 * 2 * LAYERS * 255 * HIDDEN
+    assert weights + cache < found.bytes_moved < 1.25 * (weights + cache)
+    assert found.collective_bytes < 100
+
+
+@pytest.mark.parametrize("name", ["sampler weights", "sampler admission", "decode"])
+def test_two_small_depths_give_the_figures_of_the_full_one(stage, name):
+    found = estimate_of(stage, name)
+    whole = estimates.estimate_whole(next(program for program in stage.programs if program.name == name))
+    assert found.working_bytes == pytest.approx(whole.working_bytes, rel=0.03)
+    ours, theirs = (dataclasses.astuple(side.per_call + side.per_turn) for side in (found, whole))
+    assert ours == pytest.approx(theirs, rel=0.03)
+
+
+def test_the_shipped_vllm_config_leaves_two_cards_to_vllm(tmp_path):
+    actor, judge = model_folder(tmp_path / "actor", 2, 256), model_folder(tmp_path / "judge", 2, 256)
+    paths = [f"--config.actor.path={actor}", f"--config.critic.path={judge}", f"--config.rewards[0].path={judge}"]
+    plan = make_plan(load_config("ppo_vllm", paths), parse_topology("h200"))
+    assert plan.fits and (str(plan.machine), plan.mesh) == ("h200-8", {"data": 3, "fsdp": 2, "tensor": 1})
+    assert plan.vllm[:3] == (2, int(0.9 * plan.machine.chip.memory), 2 * (2 * 13 * 256**2 + 2 * 256 * 4096))
+    assert "decode" not in plan.work and plan.calls["actor update"] == 1
+    assert "cuDNN's workspace" in as_text(plan) and "vLLM's activations" in as_text(plan)
+
+
+def test_a_name_without_a_count_finds_the_smallest_machine_and_its_settings_fit_there(tmp_path):
+    # 1.7 billion parameters with Adam and gradients take 28 GB, and activations then decide.
+    model = config.Model(model_folder(tmp_path / "model", 32, 2048), remat=False)
+    settings = config.SFT(
+        "none", model=model, data=[config.Source("absent.jsonl")], microbatch_tokens=16384, batch_size=256
+    )
+    options = ["--config", write_config(tmp_path / "c.py", settings), "--json", "--topology"]
+    found = json.loads(command("plan", *options, "a100-40gb").stdout)
+    assert found["fits"] and found["topology"] == "a100-40gb-2" and found["microbatch_tokens"] < 16384
+    assert found["step_seconds_lower_bound"] >= found["programs"]["gradient"]["flops"] / 312e12 > 0
+
+    refused = command("plan", *options, "a100-40gb-2")
+    assert refused.returncode == 3 and "lower microbatch_tokens" in refused.stderr
+    assert json.loads(refused.stdout)["step_seconds_lower_bound"] is None
+
+
+def test_weights_that_cannot_fit_are_not_compiled_and_vllm_needs_room_too(tmp_path):
+    plan = make_plan(plannable(tmp_path, 80, 4096, config.VLLM()), [Machine("h100", 2)])
+    assert not plan.fits and not plan.memory.phases and "lora" in plan.memory.advice
+    assert not plan.vllm.fits and "memory_share" in plan.advice
+
+
+def test_the_gpu_check_plans_its_workload(tmp_path):
+    status, checks = check_gpu(tmp_path, "--only", "plan")
+    assert status == 0 and checks["plan"]["figures"]["fits"]

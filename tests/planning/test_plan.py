@@ -1,0 +1,146 @@
+"""The parts of `plan` that need no accelerator's compiler."""
+
+import collections
+import importlib.util
+import math
+import shutil
+
+import jax
+import pytest
+
+from jaxrlhf import UserError, config
+from jaxrlhf.planning import rehearsal
+from jaxrlhf.planning.machines import Machine, parse_topology
+from jaxrlhf.planning.memory import resident_bytes
+from jaxrlhf.planning.shares import jax_part
+from jaxrlhf.planning.stand_ins import with_stand_ins
+from jaxrlhf.runtime.context import Context
+from jaxrlhf.runtime.platform import PLAIN_GPU
+from jaxrlhf.runtime.programs import Program
+from jaxrlhf.stages.loop import make_stage
+from tests.harness import command, offline_config, online_config, pair_rows, start, write_config
+from tests.planning.models import plannable
+from tests.tiny import write_jsonl
+
+
+@pytest.mark.parametrize(
+    ("name", "topology"),
+    [
+        ("v5e-8", "v5e:2x4"),
+        ("v5litepod-64", "v5e:8x8"),
+        ("v6e-32", "v6e:4x8"),
+        ("v4-8", "v4:2x2x1"),
+        ("v5p-64", "v5:2x4x4"),
+    ],
+)
+def test_slice_names(name, topology):
+    assert [machine.tpu_topology for machine in parse_topology(name)] == [topology]
+
+
+def test_gpus_come_in_any_count_and_a_name_without_one_gives_the_sizes_to_try():
+    assert parse_topology("H100-6") == [Machine("h100", 6)]
+    assert parse_topology("a100-40gb-24") == [Machine("a100-40gb", 24)]
+    assert list(map(str, parse_topology("a100-40gb")[:2])) == ["a100-40gb-1", "a100-40gb-2"]
+    assert [machine.chips for machine in parse_topology("v5p")[:3]] == [4, 8, 16]
+
+
+@pytest.mark.parametrize("name", ["v3-8", "tpu7x-8", "v5e-12", "v4-4", "h100-0", "b200-8", "h100x8"])
+def test_an_unknown_machine_is_refused(name):
+    with pytest.raises(UserError):
+        parse_topology(name)
+
+
+@pytest.mark.parametrize(
+    ("engine", "variable", "cards", "share"),
+    [
+        (config.JaxSampler(), "", 8, 0.75),
+        (config.JaxSampler(), ".9", 8, 0.9),
+        (config.VLLM(), "", 8, 0.6),
+        (config.VLLM(gpus=[6, 7], data_parallel=2), "", 6, 0.75),
+        (config.VLLM(urls=["http://127.0.0.1:1"]), "", 8, 0.75),
+    ],
+)
+def test_jax_gets_the_cards_and_the_share_that_a_run_would_leave_it(
+    tmp_path, monkeypatch, engine, variable, cards, share
+):
+    monkeypatch.setenv("XLA_CLIENT_MEM_FRACTION", variable)
+    machine = Machine("h100", 8)
+    assert jax_part(plannable(tmp_path, 1, 128, engine), machine) == (("h100", cards), int(share * machine.chip.memory))
+
+
+@pytest.mark.skipif(bool(importlib.util.find_spec("jax_plugins")), reason="the GPU compiler is installed")
+def test_a_missing_compiler_is_named(tmp_path):
+    result = command(
+        "plan", "--config", write_config(tmp_path / "c.py", plannable(tmp_path, 1, 128)), "--topology=h100"
+    )
+    assert result.returncode == 2 and "[cuda-compiler]" in result.stderr and "Traceback" not in result.stderr
+
+
+def config_only(folder, out):
+    out.mkdir()
+    shutil.copy(f"{folder}/config.json", out)
+    return str(out)
+
+
+@pytest.mark.usefixtures("few_devices")
+@pytest.mark.parametrize("kind", [config.PPO, config.DPO])
+def test_a_plan_has_the_programs_and_the_resident_bytes_of_the_real_run(zoo, tmp_path, monkeypatch, kind):
+    def settings(actor, judge):
+        rows = [config.Source(write_jsonl(tmp_path / "held_out.jsonl", pair_rows(3, seed=5)))]
+        if kind is config.DPO:
+            model = config.Model(actor, lora=config.LoRA(2), quantize="nf4")
+            return offline_config(kind, zoo, tmp_path, model=model, max_tokens=48, eval_data=rows)
+        models = {"actor": config.Model(actor), "critic": config.Critic(judge), "rewards": [config.RewardModel(judge)]}
+        return online_config(
+            kind, zoo, tmp_path, pretrain=config.Pretrain(rows, max_tokens=48), eval_data=rows, **models
+        )
+
+    def context():
+        return Context.on_devices(config.Mesh(fsdp=2), 64, platform=PLAIN_GPU)
+
+    bare = settings(config_only(zoo(), tmp_path / "a"), config_only(zoo(head="score"), tmp_path / "b"))
+    with with_stand_ins(bare) as stand_in:
+        planned = make_stage(stand_in, context())
+    stage, called, call = make_stage(settings(zoo(), zoo(head="score")), context()), {}, Program.__call__
+    for learner in stage.learners.values():
+        learner.load(0, None)
+    for model in stage.frozen_models:
+        model.load()
+    monkeypatch.setattr(
+        Program, "__call__", lambda self, *arguments: call(called.setdefault(self.name, self), *arguments)
+    )
+    stage.step(1), stage.evaluate(1)
+    assert {program.name: program.trace().lower().as_text() for program in planned.programs} == {
+        name: program.trace().lower().as_text() for name, program in called.items()
+    }
+    held = jax.tree.leaves(
+        [[model.weights for model in stage.models], [learner.state for learner in stage.learners.values()]]
+    )
+    distinct = {id(array): array for array in held}.values()
+    assert sum(resident_bytes(planned).values()) == sum(array.addressable_shards[0].data.nbytes for array in distinct)
+
+
+@pytest.mark.usefixtures("few_devices")
+def test_a_rehearsal_makes_the_calls_of_a_real_step_with_the_same_completions(zoo, tmp_path, monkeypatch):
+    rollout = {"prompts_per_step": 20, "max_new_tokens": 12, "engine": config.JaxSampler(slots=4)}
+    options = {"rewards": [config.RewardModel(zoo(head="score"))], "minibatches": 2, "microbatch_tokens": 32}
+    settings = online_config(config.PPO, zoo, tmp_path, rollout=rollout, **options)
+    (real, _), calls, call = start(settings), collections.Counter(), Program.__call__
+    sampler, by_seed = real.experience.engine.sampler, {}
+    generate = sampler.generate
+
+    def noting(weights, prompts, seeds, **options):
+        replies = generate(weights, prompts, seeds, **options)
+        by_seed.update({int(seed): reply.ids for seed, reply in zip(seeds, replies, strict=True)})
+        return replies
+
+    sampler.generate = noting
+    with monkeypatch.context() as patch:
+        patch.setattr(Program, "__call__", lambda self, *given: calls.update([self.name]) or call(self, *given))
+        real.step(1)
+    monkeypatch.setattr(rehearsal, "_completion", lambda seed, limit: by_seed[seed])
+    uses = rehearsal.rehearse(make_stage(settings, Context.on_devices(None, 32)), settings)
+    assert {name: use.calls for name, use in uses.items() if use.calls} == calls
+    assert calls["decode"] > 3 and calls["actor gradient"] > 2
+    assert math.isclose(uses["decode"].turns, sum(map(len, by_seed.values())) / sampler.slot_use / 4)
+    assert uses["actor gradient"].turns == calls["actor gradient"]

@@ -1,0 +1,66 @@
+"""A whole PPO step with an accelerator's shapes, sizing and precision, on a CPU, against PyTorch in float32."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from jaxrlhf import config
+from jaxrlhf.runtime import context
+from jaxrlhf.runtime.platform import PLAIN_GPU, TPU
+from jaxrlhf.stages.loop import make_stage
+from tests.harness import OPTIMIZER, online_config
+from tests.stages.following import run_ours, run_plain, worst_distance
+
+pytestmark = pytest.mark.usefixtures("few_devices")
+PLATFORMS = {"gpu": PLAIN_GPU, "tpu": replace(TPU, interprets_pallas=True)}  # cuDNN has no interpreter.
+
+# bfloat16 keeps 8 bits, so one rounding changes a value by at most 2**-8 of itself. Between the input and a gradient,
+# each of the two layers rounds 7 weights, about 15 activations and as many cotangents, and embedding and head about 6.
+# Independent errors add as squares. Their typical size is 0.4 of the most, which leaves the room for their growth.
+ROUNDINGS = 2 * (7 + 15 + 15) + 6
+BFLOAT16_TOLERANCE = 2**-8 * math.sqrt(ROUNDINGS)  # 3.5% of a gradient's norm.
+
+
+@pytest.fixture
+def settings(zoo, tmp_path, monkeypatch, platform):
+    monkeypatch.setattr(context, "platform_of", lambda device: PLATFORMS[platform])
+    models = {
+        "actor": config.Model(zoo(), optimizer=OPTIMIZER),
+        "reference": config.Model(zoo(seed=2)),
+        "mesh": config.Mesh(fsdp=2, tensor=2),
+    }
+    rollout = {"prompts_per_step": 10, "samples_per_prompt": 8, "max_new_tokens": 12, "temperature": 0.8}
+    return online_config(config.PPO, zoo, tmp_path, steps=1, rollout=rollout, microbatch_tokens=128, **models)
+
+
+def relative_error(gradients, plain):
+    """The larger of the actor's and the critic's: the error's norm over the gradient's."""
+
+    def error(ours, theirs):
+        ours, theirs = (np.concatenate([side[name].ravel() for name in theirs]) for side in (ours, theirs))
+        return np.linalg.norm(ours - theirs) / np.linalg.norm(theirs)
+
+    return max(error(found, getattr(plain, role).gradients[0]) for role, [found] in gradients.items())
+
+
+@pytest.mark.parametrize("platform", ["gpu", pytest.param("tpu", marks=pytest.mark.slow)])
+def test_a_ppo_step_in_bfloat16(settings, platform):
+    stage = make_stage(settings, context.Context.on_devices(settings.mesh, settings.microbatch_tokens))
+    compute = stage.actor.model.network.compute
+    assert (str(compute.dtype), compute.kernel) == ("bfloat16", {"gpu": "plain", "tpu": "splash"}[platform])
+    assert stage.actor.read.shape.tokens == stage.actor.read.shape.row_length == 128
+
+    gradients, steps, _ = run_ours(settings)
+    assert sum(len(line["completion_ids"]) for line in steps[0][0].samples) > 2 * 128  # Over several microbatches.
+    error = relative_error(gradients, run_plain(settings, steps))
+    assert 2**-10 < error < BFLOAT16_TOLERANCE
+    assert relative_error(gradients, run_plain(replace(settings, gae_lambda=0.9), steps)) > BFLOAT16_TOLERANCE
+
+
+@pytest.mark.parametrize("platform", ["gpu", pytest.param("tpu", marks=pytest.mark.slow)])
+def test_in_float32_the_same_shapes_meet_the_tight_tolerance(settings):
+    roles = {role: replace(getattr(settings, role), dtype="float32") for role in ("actor", "critic", "reference")}
+    gradients, steps, _ = run_ours(settings := replace(settings, **roles))
+    assert worst_distance(gradients, run_plain(settings, steps)) < 1e-4
