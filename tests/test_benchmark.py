@@ -1,8 +1,4 @@
 import dataclasses
-import os
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 
@@ -10,7 +6,7 @@ from benchmarks.speed.figures import Result, slot_use_without_refills
 from benchmarks.speed.flops import Work, offline_work, online_work
 from benchmarks.speed.job import Job
 from benchmarks.speed.recorder import Recorder
-from benchmarks.speed.tables import load_results, render
+from benchmarks.speed.tables import render
 
 JOB = Job(
     workload="grpo",
@@ -93,17 +89,3 @@ def test_a_tool_that_gets_other_prompts_is_refused():
     recorder.samples = [([5, 6, 7], 4), ([5, 6], 2)]
     with pytest.raises(RuntimeError, match="planned prompts"):
         recorder.end_step()
-
-
-@pytest.mark.slow
-def test_the_gpu_workloads_run_at_toy_sizes_offline_and_without_datasets(tmp_path):
-    (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules.update(datasets=None, torch=None, vllm=None)")
-    environment = os.environ | {"PYTHONPATH": str(tmp_path), "JAX_NUM_CPU_DEVICES": "1", "HF_HUB_OFFLINE": "1"}
-    options = ["--tiny", "--only", "gpu_0.5b", "--tools", "jaxrlhf", "--work-dir", str(tmp_path)]
-    command = [sys.executable, "-m", "benchmarks.speed", *options]
-    done = subprocess.run(command, env=environment, cwd=Path(__file__).parents[1], capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    assert "of plain attention" in done.stdout and "Update MFU" in done.stdout
-    found, _ = load_results(tmp_path / "results")
-    assert [step["tokens"] - sum(step["lengths"]) for step in found.timed] == [4 * 8] * 2
-    assert found.compilations == 0

@@ -42,6 +42,7 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     add("--target", type=float, help="the quick start's reward (default: 0.9)")
     add("--gpu-shapes", action="store_true", help="run the GPU workloads even without a GPU")
     add("--tiny", action="store_true", help="the GPU workloads at toy sizes, to try them on a CPU")
+    add("--unchecked", action="store_true", help="do not run gpu_check before the other GPU workloads")
     add("--torch-python", default="python3.11", help="the Python for TRL's environment")
     add("--tunix-python", default="python3.12", help="the Python for Tunix's environment")
     add("--table", action="store_true", help="run nothing, and only print the tables")
@@ -73,7 +74,7 @@ def run_all(options: argparse.Namespace, work_dir: Path) -> bool:
         raise SystemExit("--only names nothing that runs here. The GPU workloads need a GPU, --gpu-shapes or --tiny.")
     peers = Peers(work_dir / "peers", options.torch_python, options.tunix_python)
     if table is GPU_WORKLOADS:
-        names = list(dict.fromkeys(["gpu_check", *names]))
+        names = names if options.unchecked else list(dict.fromkeys(["gpu_check", *names]))
         tools = options.tools or [OURS] + ["trl"] * peers.has_trl_ppo()
     else:
         tools = options.tools or [OURS, "trl", "tunix"]

@@ -1,0 +1,110 @@
+"""Short runs of each stage in bfloat16. A small random model must learn a made-up task, the same on a GPU and a CPU."""
+
+import dataclasses
+import json
+import shutil
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+
+import jaxrlhf
+from benchmarks.gpu.outcomes import Figures, require
+from benchmarks.speed import models
+from jaxrlhf import config, export
+from jaxrlhf.runtime.run_folder import RunFolder
+
+_SHAPE = models.Shape(hidden=128, mlp=256, layers=2, heads=2, kv_heads=1, vocabulary=64)
+_GOOD, _BAD = list("abcdefghijklm"), list("nopqrstuvwxyz")  # Each letter is a word, and a token.
+_STEPS = 16
+
+
+def sft(folder: Path, toy: bool) -> Figures:
+    rows = [{"text": _text(np.roll(_GOOD + _BAD, shift))} for shift in range(26)]
+    lines = _train(config.SFT(**_common(folder / "sft", "model", rows), batch_size=8))
+    return _moved(lines, "loss", below=lines[0]["loss"] / 2)
+
+
+def reward(folder: Path, toy: bool) -> Figures:
+    lines = _train(config.RewardTraining(**_common(folder / "reward", "model", _pairs()), batch_size=8))
+    return _moved(lines, "loss", below=0.3)  # From log 2.
+
+
+def dpo(folder: Path, toy: bool) -> Figures:
+    lines = _train(config.DPO(**_common(folder / "dpo", "model", _pairs()), batch_size=8))
+    return _moved(lines, "loss", below=0.3)
+
+
+def grpo(folder: Path, toy: bool) -> Figures:
+    """With LoRA, which the others leave out."""
+    settings = config.GRPO(**_online(folder / "grpo", prompts=8, samples_per_prompt=8))
+    actor = dataclasses.replace(settings.actor, lora=config.LoRA(8), optimizer=config.Optimizer(3e-2))
+    return _moved(_train(dataclasses.replace(settings, actor=actor)), "reward/mean", above=0.65)  # From 0.5.
+
+
+def ppo_and_resume(folder: Path, toy: bool) -> Figures:
+    """A GPU adds gradients in no fixed order, so a resumed step's samples must be equal, and its update only close."""
+    critic = config.Critic(dtype="bfloat16", optimizer=config.Optimizer(1e-3))
+    checkpoint = config.Checkpoint(_STEPS - 1, keep=2)
+    settings = config.PPO(**_online(folder / "ppo", prompts=64), critic=critic, checkpoint=checkpoint)
+    figures = _moved(_train(settings), "reward/mean", above=0.65)
+
+    unbroken, resumed, before = Path(settings.run_dir), folder / "ppo/resumed", folder / "ppo/before"
+    shutil.copytree(unbroken, resumed, ignore=shutil.ignore_patterns("export", str(_STEPS)))
+    export.main(["--run", str(resumed), "--out", str(before)])
+    _train(dataclasses.replace(settings, run_dir=str(resumed)))
+    samples = [(run / f"rollouts/step_{_STEPS:06}.jsonl").read_text() for run in (unbroken, resumed)]
+    start, one, other = map(_weights, (before, unbroken / "export", resumed / "export"))
+    difference = float(np.linalg.norm(one - other) / np.linalg.norm(one - start))
+    figures |= {"same_samples": samples[0] == samples[1], "difference_over_update": difference}
+    return require(samples[0] == samples[1] and difference < 0.01, "The resumed step is another one.", figures)
+
+
+def even_share(completion_ids: list[list[int]]) -> list[float]:
+    return [float(np.mean(np.array(ids) % 2 == 0)) for ids in completion_ids]
+
+
+def _text(words: Any) -> str:
+    return "".join(f" {word}" for word in words)
+
+
+def _pairs() -> list[dict[str, str]]:
+    random = np.random.default_rng(0)
+    words = {"prompt": _GOOD + _BAD, "chosen": _GOOD, "rejected": _BAD}
+    return [{name: _text(random.choice(some, 6)) for name, some in words.items()} for _ in range(160)]
+
+
+def _common(folder: Path, role: str, rows: list[dict[str, str]]) -> dict[str, Any]:
+    folder.mkdir()
+    (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    model = config.Model(models.random_model(_SHAPE, folder), dtype="bfloat16", optimizer=config.Optimizer(2e-3))
+    data = [config.Source(str(folder / "rows.jsonl"), chat=False)]
+    return {"run_dir": str(folder / "run"), "steps": _STEPS, role: model, "data": data}
+
+
+def _online(folder: Path, prompts: int, **rollout: int) -> dict[str, Any]:
+    return _common(folder, "actor", [{"text": pair["prompt"]} for pair in _pairs()]) | {
+        "rollout": config.Rollout(prompts, max_prompt_tokens=8, max_new_tokens=8, **rollout),
+        "rewards": [config.RewardFunction(even_share)],
+        "kl": config.KL(0.001),
+    }
+
+
+def _train(settings: config.Stage) -> list[dict[str, Any]]:
+    jaxrlhf.run(settings)
+    return RunFolder(settings.run_dir).read_metrics()
+
+
+def _moved(lines: list[dict[str, Any]], metric: str, *, above: float = -np.inf, below: float = np.inf) -> Figures:
+    end = float(np.mean([line[metric] for line in lines[-3:]]))
+    figures = {"metric": metric, "first_step": lines[0][metric], "last_three_steps": end}
+    for name in ("skipped_updates", "perf/compilations"):
+        figures[f"later {name}"] = count = sum(line[name] for line in lines[1:])
+        require(count == 0, f"{name} is not 0 after the first step.", figures)
+    return require(above < end < below, f"{metric} should end between {above} and {below}.", figures)
+
+
+def _weights(model: Path) -> np.ndarray:
+    tensors = safetensors.numpy.load_file(model / "model.safetensors")
+    return np.concatenate([tensors[name].ravel() for name in sorted(tensors)])

@@ -1,0 +1,63 @@
+"""scripts/check_gpu.sh, at toy size on a CPU."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from benchmarks.gpu import memory
+from benchmarks.gpu.outcomes import Failed
+
+SCRIPT = Path(__file__).parents[1] / "scripts/check_gpu.sh"
+
+
+def check_gpu(folder, *arguments):
+    """With none of the large packages that a borrowed machine may lack."""
+    (folder / "sitecustomize.py").write_text("import sys; sys.modules.update(datasets=None, torch=None, vllm=None)")
+    paths = os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
+    environment = os.environ | {"PYTHON": sys.executable, "PYTHONPATH": paths, "JAX_NUM_CPU_DEVICES": "1"}
+    command = [SCRIPT, "--toy", "--seconds", "3000", "--out", folder / "out/result.json", *arguments]
+    status = subprocess.run(command, env=environment).returncode
+    assert [file.name for file in (folder / "out").iterdir()] == ["result.json"]
+    return status, json.loads((folder / "out/result.json").read_text())["checks"]
+
+
+@pytest.mark.slow
+def test_every_check_that_a_cpu_can_make_passes(tmp_path):
+    status, checks = check_gpu(tmp_path)
+    others = {name for name, result in checks.items() if result["status"] != "passed"}
+    assert status == 0 and len(checks) == 11 and others <= {"plan", "plan_against_memory"}, checks
+    tables = "\n".join(checks["speed_1.5b"]["figures"]["tables"])
+    assert "of plain attention" in tables and "Update MFU" in tables
+    for name in ("speed_0.5b", "speed_1.5b"):
+        steps = checks[name]["figures"]["timed_steps"]
+        assert [(step["tokens"] - sum(step["lengths"]), step["compilations"]) for step in steps] == [(4 * 8, 0)] * 2
+
+
+def test_it_goes_on_past_a_failure(tmp_path):
+    status, checks = check_gpu(tmp_path, "--only", "sft", "speed_0.5b", "--seconds", "0")
+    assert status == 1 and [result["reason"] for result in checks.values()] == ["The time was up."] * 2
+
+
+def test_without_a_gpu_it_does_not_pass_for_one(tmp_path):
+    environment = os.environ | {"PYTHON": sys.executable, "JAX_PLATFORMS": "cpu"}
+    done = subprocess.run([SCRIPT], env=environment, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 1 and "finds no GPU" in done.stderr and not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("used", "seconds", "reason"), [(100, 3, None), (120, 3, "1.20 times"), (60, 3, "0.60 times"), (100, 1, "faster")]
+)
+def test_a_plan_is_held_to_what_the_run_used(tmp_path, used, seconds, reason):
+    planned = {"peak_bytes_per_chip": 100, "step_seconds_lower_bound": 2}
+    measured = {"peak_bytes": used, "timed_steps": [{"seconds": seconds}]}
+    for name, figures in (("plan", planned), ("speed_0.5b", measured)):
+        (tmp_path / f"{name}.json").write_text(json.dumps({"status": "passed", "figures": figures}))
+    if reason:
+        with pytest.raises(Failed, match=reason):
+            memory.compare(tmp_path, toy=False)
+    else:
+        assert memory.compare(tmp_path, toy=False)["used_bytes"] == 100
