@@ -1,7 +1,6 @@
 """What a run needs of a vLLM server: as arguments for one that it starts, and as checks of one that is running."""
 
 import json
-import re
 from dataclasses import dataclass
 
 from packaging.version import InvalidVersion, Version
@@ -78,9 +77,7 @@ class Requirements:
             raise UserError(f"{server} must be started with {' and '.join(wanted)}.")
         model = info["vllm_config"]["model_config"]
         dtype = model["dtype"].removeprefix("torch.")
-        if dtype != "float32" and not re.search(
-            r"head_dtype\W+float32", str([model["hf_overrides"], model["hf_config"]])
-        ):
+        if dtype != "float32" and model["hf_overrides"].get("head_dtype") != "float32":
             logger.warning(f"{server} rounds its logits to {dtype}. Start it with --hf-overrides '{_FLOAT32_HEAD}'.")
         return dtype
 
