@@ -114,4 +114,4 @@ def _describe(hint: Any) -> str:
     if origin is collections.abc.Callable:
         return "a function"
     plain = {int: "a whole number", float: "a number", str: "a string", bool: "True or False", type(None): "None"}
-    return plain.get(hint) or f"a config.{hint.__name__}"
+    return (plain | {dict: "a dict"}).get(origin or hint) or f"a config.{hint.__name__}"

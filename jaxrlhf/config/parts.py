@@ -1,7 +1,8 @@
 """The parts that stages are configured from: models, optimisers, data, sampling, devices and checkpoints."""
 
+import json
 from collections.abc import Callable, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal
 
 from jaxrlhf.config.checks import Checked, Count, Natural, NonNegative, Positive, PositiveShare, ProperShare, Share
@@ -49,6 +50,8 @@ class LoRA(Checked):
     """The adapters' output is scaled by alpha / rank."""
     targets: Sequence[str] | None = None
     """Layers by their Hugging Face names, such as "q_proj". None: every linear layer but the output head."""
+    train_embeddings: bool = False
+    """Also train the embeddings and the output head in full, as a base model needs in order to learn chat tokens."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,6 +74,8 @@ class _ModelOptions(Checked):
     """A Jinja template, or a file that holds one, in place of the tokenizer's own."""
     resize_embeddings: bool = False
     """Add embedding rows for tokens that the tokenizer has and the model lacks."""
+    base: str | None = None
+    """Where `path` is an adapter: another base model than the one that it names."""
     revision: str | None = None
     """A branch, tag or commit on the Hub."""
     trust_remote_code: bool = False
@@ -121,8 +126,26 @@ class Source(Checked):
     """The system turn that reward models see in its place. None: the same as the actor sees."""
     chat: bool = True
     """Strings become user and assistant turns if the tokenizer has a template. `text` rows never do."""
+    chat_template_kwargs: dict[str, Any] | None = field(default=None, hash=False)
+    """Variables for the chat template, such as {"enable_thinking": False}. A row's own column of that name wins."""
+    train_on: Literal["all", "last"] = "all"
+    """Which of a conversation's assistant turns have loss."""
+    continue_final_message: bool = False
+    """Sampling goes on from a prompt's final assistant turn. Otherwise that turn is left off, and counted."""
+    encoding: str | None = None
+    """Of text files, such as "gbk". None: UTF-8, UTF-16, UTF-32 or Windows-1252, by the content."""
     max_bad_fraction: Share = 0.05
     """Stop if more than this share of the rows is malformed."""
+
+    def _check(self) -> None:
+        try:
+            "".encode(self.encoding or "utf-8")
+        except LookupError:
+            raise UserError(f"Source.encoding is {self.encoding!r}, which Python does not know.") from None
+        try:
+            json.dumps(self.chat_template_kwargs)
+        except (TypeError, ValueError) as error:
+            raise UserError(f"Source.chat_template_kwargs must be plain data: {error}.") from None
 
 
 @dataclass(frozen=True)

@@ -31,7 +31,11 @@ class RewardModel(Reward):
     max_tokens: Count | None = None
     """Longer input loses its beginning, and is counted. None: ample for the run's limits, within the model's."""
     reward_token_id: Natural | None = None
-    """A token to append, at which the score is read. None: the one in the model's config, if any."""
+    """A token that must end the input, where the score is read. None: the one in the model's config, if any."""
+    text_pair: bool = False
+    """Give an encoder the prompt and the completion as two segments, as cross-encoders are trained."""
+    base: str | None = None
+    """Where `path` is an adapter: another base model than the one that it names."""
     dtype: DType | None = None
     """None: bfloat16 on accelerators, float32 on CPU."""
     quantize: Quantization | None = None

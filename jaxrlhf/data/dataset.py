@@ -1,6 +1,5 @@
-"""Prepared examples on disk: flat arrays that are written as a stream and read by memory map."""
+"""Prepared examples on disk: an Arrow file that is written as a stream and read by memory map."""
 
-import contextlib
 import copy
 import datetime
 import decimal
@@ -12,20 +11,23 @@ from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
+import pyarrow as pa
 
 from jaxrlhf.data.examples import Pair, Prompt, Tokens
 from jaxrlhf.data.skipping import BadRow
 
 Example = Prompt | Tokens | Pair
 
-_ARRAYS = {
-    "ids": np.int32,  # [tokens], of all sequences end to end
-    "loss_mask": np.bool_,  # [tokens], or empty for prompts
-    "lengths": np.int32,  # [sequences]; a pair has two
-    "details": np.uint8,  # the rest of each example as JSON, end to end
-    "detail_sizes": np.int64,  # [examples]
-    "prompt_keys": np.uint64,  # [examples]
-}
+_SCHEMA = pa.schema(
+    {
+        "lengths": pa.list_(pa.int32()),  # A pair has two.
+        "ids": pa.list_(pa.int32()),  # Of its sequences, end to end.
+        "loss_mask": pa.list_(pa.bool_()),  # Empty for a prompt.
+        "details": pa.binary(),  # The rest of the example, as JSON.
+        "prompt_key": pa.uint64(),
+    }
+)
+_ROWS_IN_A_BATCH = 1024
 
 
 def sequences_of(example: Example) -> list[np.ndarray]:
@@ -35,73 +37,70 @@ def sequences_of(example: Example) -> list[np.ndarray]:
     return [np.asarray(example.ids, np.int32)]
 
 
-class DatasetWriter(contextlib.ExitStack):
-    """Appends examples to the files of an empty folder."""
+class DatasetWriter:
+    """Appends examples to a file in an empty folder."""
 
     def __init__(self, folder: Path) -> None:
-        super().__init__()
-        self._folder, self._type = folder, ""
-        self._files = {name: self.enter_context((folder / name).open("wb")) for name in _ARRAYS}
-        self._column_names: dict[str, None] = {}
-        self._hash = hashlib.sha256()
+        self._folder, self._file = folder, pa.ipc.new_file(str(folder / "examples.arrow"), _SCHEMA)
+        self._rows: list[dict[str, Any]] = []
+        self._type, self._column_names, self._hash = "", dict[str, None](), hashlib.sha256()
 
     def add(self, example: Example, prompt_key: int) -> None:
-        details, masks = b"", []
+        details, mask = b"", np.zeros(0, bool)
         if isinstance(example, Prompt):
-            details = _to_json([example.content, example.reward_turns, example.columns])
+            options = [example.template_options] if example.template_options else []
+            details = _to_json([example.content, example.reward_turns, example.columns, *options])
             self._column_names |= dict.fromkeys(example.columns)
         elif isinstance(example, Pair):
-            details, masks = _to_json(example.margin), [example.chosen.loss_mask, example.rejected.loss_mask]
+            details, mask = _to_json(example.margin), np.r_[example.chosen.loss_mask, example.rejected.loss_mask]
         else:
-            masks = [example.loss_mask]
-        self._type = type(example).__name__
-        sequences = sequences_of(example)
-        self._write("lengths", np.array([len(ids) for ids in sequences], np.int32).tobytes())
-        self._write("ids", b"".join(ids.tobytes() for ids in sequences))
-        self._write("loss_mask", b"".join(mask.tobytes() for mask in masks))
-        self._write("detail_sizes", np.int64(len(details)).tobytes())
-        self._write("details", details)
-        self._write("prompt_keys", np.uint64(prompt_key).tobytes())
+            mask = example.loss_mask
+        self._type, sequences = type(example).__name__, sequences_of(example)
+        row = (np.array([len(ids) for ids in sequences], np.int32), np.concatenate(sequences), mask)
+        # Run folders hold this hash, so what goes into it must not change.
+        for part in (*row, np.int64(len(details)), np.frombuffer(details, np.uint8), np.uint64(prompt_key)):
+            self._hash.update(part.tobytes())
+        self._rows.append(dict(zip(_SCHEMA.names, (*row, details, prompt_key), strict=True)))
+        if len(self._rows) == _ROWS_IN_A_BATCH:
+            self._flush()
 
-    def _write(self, name: str, content: bytes) -> None:
-        self._files[name].write(content)
-        self._hash.update(content)
+    def _flush(self) -> None:
+        self._file.write_batch(pa.RecordBatch.from_pylist(self._rows, _SCHEMA))
+        self._rows = []
 
-    def finish(self) -> None:
-        summary = {
-            "type": self._type,
-            "column_names": list(self._column_names),
-            "fingerprint": self._hash.hexdigest(),
-            "bytes": {name: file.tell() for name, file in self._files.items()},
-        }
+    def close(self) -> None:
+        self._flush()
+        self._file.close()
+        summary = [self._type, list(self._column_names), self._hash.hexdigest()]
         (self._folder / "summary.json").write_text(json.dumps(summary))
 
 
 class Dataset:
     """The kept examples of a source, in file order. Raises OSError or ValueError if the folder is damaged."""
 
+    column_names: list[str]  # The keys of each prompt's `columns`.
+    fingerprint: str  # A hash of the examples, wherever they came from.
+
     def __init__(self, folder: Path) -> None:
-        summary = json.loads((folder / "summary.json").read_text())
-        self._arrays = {name: _map(folder / name, dtype, summary["bytes"][name]) for name, dtype in _ARRAYS.items()}
-        self._type = summary["type"]
-        self._token_starts = _starts(self._arrays["lengths"])
-        self._detail_starts = _starts(self._arrays["detail_sizes"])
-        self._rows = np.arange(len(self._arrays["prompt_keys"]))
-        self.column_names: list[str] = summary["column_names"]
-        """The keys of each prompt's `columns`."""
-        self.fingerprint: str = summary["fingerprint"]
-        """A hash of the examples, wherever they came from."""
+        self._type, self.column_names, self.fingerprint = json.loads((folder / "summary.json").read_text())
+        self._table = pa.ipc.open_file(pa.memory_map(str(folder / "examples.arrow"))).read_all()
+        self._rows = np.arange(len(self._table))
 
     @property
     def lengths(self) -> np.ndarray:
         """Token counts: [rows], or [rows, 2] for pairs."""
-        lengths = self._arrays["lengths"]
+        lengths = self._table["lengths"].combine_chunks().flatten().to_numpy()
         return (lengths.reshape(-1, 2) if self._type == "Pair" else lengths)[self._rows]
 
     @property
     def prompt_keys(self) -> np.ndarray:
         """[rows] hashes that are equal where the prompts are, in any source."""
-        return self._arrays["prompt_keys"][self._rows]
+        return self._table["prompt_key"].to_numpy()[self._rows]
+
+    def column(self, name: str) -> Iterator[Any]:
+        """Its value in each prompt."""
+        details = self._table["details"]
+        return (json.loads(details[row].as_py())[2].get(name) for row in self._rows.tolist())
 
     def select(self, rows: np.ndarray) -> Self:
         """A view of these rows."""
@@ -117,29 +116,17 @@ class Dataset:
         return (self[index] for index in range(len(self)))
 
     def __getitem__(self, index: int) -> Example:
-        row = int(self._rows[index])
+        lengths, ids, mask, details, _ = (column[int(self._rows[index])] for column in self._table.columns)
+        ids, mask, first = np.array(ids.values), np.array(mask.values), lengths[0].as_py()
         if self._type == "Tokens":
-            return self._tokens(row)
-        details = json.loads(self._arrays["details"][slice(*self._detail_starts[row : row + 2])].tobytes())
+            return Tokens(ids, mask)
         if self._type == "Pair":
-            return Pair(self._tokens(2 * row), self._tokens(2 * row + 1), details)
-        content, reward_turns, columns = details
-        columns = {name: columns.get(name) for name in self.column_names}
-        return Prompt(self._tokens(row).ids.tolist(), content, reward_turns, columns)
-
-    def _tokens(self, sequence: int) -> Tokens:
-        span = slice(*self._token_starts[sequence : sequence + 2])
-        return Tokens(self._arrays["ids"][span].copy(), self._arrays["loss_mask"][span].copy())
-
-
-def _map(path: Path, dtype: type, size: int) -> np.ndarray:
-    if path.stat().st_size != size:
-        raise ValueError(f"{path} is cut short.")
-    return np.asarray(np.memmap(path, dtype, "r")) if size else np.zeros(0, dtype)
-
-
-def _starts(sizes: np.ndarray) -> np.ndarray:
-    return np.concatenate([[0], np.cumsum(sizes, dtype=np.int64)])
+            sides = Tokens(ids[:first], mask[:first]), Tokens(ids[first:], mask[first:])
+            return Pair(*sides, json.loads(details.as_py()))
+        content, reward_turns, columns, *options = json.loads(details.as_py())
+        return Prompt(
+            ids.tolist(), content, reward_turns, {name: columns.get(name) for name in self.column_names}, *options
+        )
 
 
 def _to_json(value: Any) -> bytes:

@@ -4,21 +4,21 @@ import itertools
 import json
 import re
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any, TextIO
 
+import json5
+
 from jaxrlhf.data import text_files
-from jaxrlhf.data.layouts import LAYOUT_KEYS
+from jaxrlhf.data.fields import CONVERSATION_KEYS, LAYOUT_KEYS
 from jaxrlhf.data.messages import WrittenFloat, is_message, normal_key
 from jaxrlhf.data.skipping import BadRow
-from jaxrlhf.data.text_files import MAX_NESTING, MAX_ROW_CHARACTERS, Record
+from jaxrlhf.data.text_files import MAX_NESTING, MAX_ROW_CHARACTERS, Record, TextFile
 from jaxrlhf.errors import UserError
 
 _CHUNK_CHARACTERS = 1 << 16
-_MAX_TRAILING_COMMAS = 100
 _COMMENT_STARTS = ("//", "#", "```")  # The last is the fence that a chat model puts around its answer.
 _BETWEEN_VALUES = re.compile(r"(?:[\s,\ufeff]+|(?://|#|```)[^\n]*)*")
-_TRAILING_COMMA = re.compile(r",\s*[\]}]")
+_UNKNOWN_ESCAPE = re.compile(r"""(?<!\\)(\\\\)*\\[^\\"'/bfnrtu]""")  # JSON5 would read LaTeX's \sqrt as sqrt.
 _LIST_OF_OBJECTS = re.compile(r"\[\s*(?=\{)")
 
 
@@ -37,34 +37,34 @@ def _to_object(items: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 # Not strict, as a tab that was pasted into a string can mean only itself.
-_DECODER = json.JSONDecoder(parse_float=WrittenFloat, object_pairs_hook=_to_object, strict=False)
+_OPTIONS: dict[str, Any] = {"parse_float": WrittenFloat, "object_pairs_hook": _to_object, "strict": False}
+_DECODER = json.JSONDecoder(**_OPTIONS)
 
 
 def _decode(text: str, start: int = 0) -> tuple[Any, int]:
-    """The value at `start` and where it ends. A comma before a closing bracket is forgiven."""
-    for _ in range(_MAX_TRAILING_COMMAS):
-        try:
-            return _DECODER.raw_decode(text, start)
-        except json.JSONDecodeError as error:
-            comma = text.rfind(",", start, error.pos + 1)  # Python versions point at the comma or at the bracket.
-            if comma < 0 or (match := _TRAILING_COMMA.match(text, comma)) is None or match.end() <= error.pos:
-                raise
-            text = f"{text[:comma]} {text[comma + 1 :]}"
-    return _DECODER.raw_decode(text, start)
+    """The value at `start` and where it ends. JSON5 takes what people type, and is a thousand times slower."""
+    try:
+        return _DECODER.raw_decode(text, start)
+    except json.JSONDecodeError as error:
+        if error.msg.startswith("Expecting") and error.pos < len(text):
+            value, failure, end = json5.parse(text, start=start, consume_trailing=False, **_OPTIONS)
+            if not (failure or _UNKNOWN_ESCAPE.search(text, start, end)):
+                return value, end
+        raise
 
 
-def read_json(path: Path) -> Iterator[Record]:
+def read_json(source: TextFile) -> Iterator[Record]:
     """The rows of JSON Lines, of an array, of objects written one after another, or of an object that wraps them."""
-    records = _read_lines(path) if _is_json_lines(path) else _read_document(path)
+    records = _read_lines(source) if _is_json_lines(source) else _read_document(source)
     first_two = list(itertools.islice(records, 2))
     if len(first_two) == 1 and (rows := _unwrap(first_two[0][1])) is not None:
-        yield from ((f"{path}, row {number}", row) for number, row in enumerate(rows, start=1))
+        yield from ((f"{source}, row {number}", row) for number, row in enumerate(rows, start=1))
     else:
         yield from itertools.chain(first_two, records)
 
 
-def _is_json_lines(path: Path) -> bool:
-    with text_files.open_text(path) as file:
+def _is_json_lines(source: TextFile) -> bool:
+    with source.open() as file:
         lines = (line.strip("\ufeff").rstrip() for line in iter(lambda: file.readline(MAX_ROW_CHARACTERS), ""))
         filled = (line for line in lines if line and not line.startswith(_COMMENT_STARTS))
         first, second = next(filled, "").lstrip(), next(filled, "")
@@ -82,9 +82,9 @@ def _is_whole_row(line: str, starts: str = "") -> bool:
     return line.startswith(starts) and (isinstance(value, dict) or _is_row(value))
 
 
-def _read_lines(path: Path) -> Iterator[Record]:
-    for number, line in text_files.read_lines(path):
-        location, line = f"{path}, line {number}", line.strip(" \t\n\x1a")
+def _read_lines(source: TextFile) -> Iterator[Record]:
+    for number, line in source.lines():
+        location, line = f"{source}, line {number}", line.strip(" \t\n\x1a")
         if not line.strip() or line.startswith(_COMMENT_STARTS):
             continue
         try:
@@ -110,10 +110,10 @@ def _checked(value: Any, text: str, location: str) -> Any:
     return text_files.find_undecoded(text) or value
 
 
-def _read_document(path: Path) -> Iterator[Record]:
+def _read_document(source: TextFile) -> Iterator[Record]:
     """The items of each top-level array, and any other top-level value. With no lines to go by, an error is final."""
-    with text_files.open_text(path) as file:
-        scanner, in_array = _Scanner(file, path), False
+    with source.open() as file:
+        scanner, in_array = _Scanner(file, source), False
         while character := scanner.next_character():
             opens_array = character == "[" and not in_array and not scanner.is_at_conversation()
             if opens_array or (character == "]" and in_array):
@@ -128,13 +128,13 @@ def _read_document(path: Path) -> Iterator[Record]:
 class _Scanner:
     """A window on a JSON text, which grows until it holds the next value. So a large array is never whole in memory."""
 
-    def __init__(self, file: TextIO, path: Path) -> None:
-        self._file, self._path = file, path
+    def __init__(self, file: TextIO, source: TextFile) -> None:
+        self._file, self._source = file, source
         self._window, self._position, self._line = "", 0, 1
 
     @property
     def location(self) -> str:
-        return f"{self._path}, line {self._line}"
+        return f"{self._source}, line {self._line}"
 
     def advance(self, count: int) -> None:
         self._line += self._window.count("\n", self._position, self._position + count)
@@ -172,7 +172,7 @@ class _Scanner:
                 line = self._line + self._window.count("\n", self._position, error.pos)
                 if not (may_be_cut and self._grow()):
                     cause = error.msg.removesuffix(" at").removesuffix(" starting")
-                    raise UserError(f"{self._path}, line {line}: not valid JSON ({cause}).") from error
+                    raise UserError(f"{self._source}, line {line}: not valid JSON ({cause}).") from error
             except ValueError as error:
                 raise UserError(f"{self.location}: not valid JSON (a number has too many digits).") from error
 
@@ -197,9 +197,13 @@ def _unwrap(value: Any) -> list[Any] | None:
     if all(isinstance(column, dict) and all(map(str.isdigit, column)) for column in columns):
         return [{key: column.get(index) for key, column in value.items()} for index in columns[0]]
     is_rectangular = all(isinstance(column, list) and len(column) == len(columns[0]) for column in columns)
-    if is_rectangular and not any(is_message(item) for column in columns for item in column[:1]):
+    if is_rectangular and not any(_is_turn(item, key) for key, column in value.items() for item in column[:1]):
         return [dict(zip(value, cells, strict=True)) for cells in zip(*columns, strict=True)]
     return None
+
+
+def _is_turn(item: Any, key: str) -> bool:
+    return is_message(item) or (isinstance(item, dict) and normal_key(key) in CONVERSATION_KEYS)
 
 
 def _is_row(value: Any) -> bool:

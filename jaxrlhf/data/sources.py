@@ -3,24 +3,24 @@
 import glob
 import hashlib
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from jaxrlhf.config import Source
-from jaxrlhf.data import arrow_data, text_files
+from jaxrlhf.data import arrow_data
 from jaxrlhf.data.json_files import read_json
-from jaxrlhf.data.layouts import Row, parse_row
+from jaxrlhf.data.layouts import Row, names_a_prompt, parse_row
 from jaxrlhf.data.skipping import BadRow, Skipped
 from jaxrlhf.data.tables import read_table
-from jaxrlhf.data.text_files import Record
+from jaxrlhf.data.text_files import Record, TextFile, read_plain_text
 from jaxrlhf.errors import UserError, suggest
 
-_READERS: dict[str, Callable[[Path], Iterator[Record]]] = {
-    **dict.fromkeys((".jsonl", ".json", ".ndjson"), read_json),
-    **dict.fromkeys((".csv", ".tsv"), read_table),
-    **dict.fromkeys((".txt", ".text"), text_files.read_plain_text),
-    ".parquet": arrow_data.read_parquet,
+_FORMATS = {
+    **dict.fromkeys((".jsonl", ".json", ".ndjson"), "json"),
+    **dict.fromkeys((".csv", ".tsv"), "table"),
+    **dict.fromkeys((".txt", ".text"), "text"),
+    ".parquet": "parquet",
 }
 _COMPRESSION_SUFFIXES = (".gz", ".bz2", ".xz")
 _SPLIT_NAMES = {"train": "train|training", "validation": "validation|valid|val|dev", "test": "test|testing|eval"}
@@ -43,19 +43,33 @@ class Reader:
         return self._table._fingerprint + _hash_files(Path(file["filename"]) for file in self._table.cache_files)
 
     def rows(self) -> Iterator[tuple[str, Row | Skipped]]:
-        for location, record in self._records():
+        if self._table is not None:
+            yield from self._parsed(arrow_data.read_table(self._table, self._source.path), from_arrow=True)
+        for file in (TextFile(path, self._source.encoding) for path in self._files):
+            match _format_of(file):
+                case "parquet":
+                    yield from self._parsed(arrow_data.read_parquet(file.path), from_arrow=True)
+                case "table":
+                    yield from self._parsed(read_table(file, self._is_header))
+                case kind:
+                    yield from self._parsed(read_json(file) if kind == "json" else read_plain_text(file))
+
+    def _parsed(self, records: Iterator[Record], from_arrow: bool = False) -> Iterator[tuple[str, Row | Skipped]]:
+        for location, record in records:
             try:
                 if isinstance(record, Skipped):
                     raise record
-                yield location, parse_row(self._mapped(record), chat=self._source.chat)
+                yield location, parse_row(self._mapped(record), chat=self._source.chat, from_arrow=from_arrow)
             except Skipped as why:
                 yield location, why
 
-    def _records(self) -> Iterator[Record]:
-        if self._table is not None:
-            yield from arrow_data.read_table(self._table, self._source.path)
-        for path in self._files:
-            yield from _choose_reader(path)(path)
+    def _is_header(self, names: list[str]) -> bool:
+        """Whether a table with these columns has those that `map_fn` asks for, or without one, a layout."""
+        try:
+            record = self._mapped(dict.fromkeys(names, "0"))
+        except Skipped as why:
+            return not isinstance(why.__cause__, KeyError)
+        return self._source.map_fn is not None or names_a_prompt(record)
 
     def _mapped(self, record: Any) -> Any:
         if self._source.map_fn is None:
@@ -89,10 +103,10 @@ def _find_files(source: Source) -> list[Path]:
         return files
     if path.exists():
         raise UserError(f"{path} is not a regular file. Data is read more than once, so save it to a file first.")
-    is_hub_name = re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", source.path) and _format_suffix(path) not in _READERS
+    is_hub_name = re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", source.path) and _format_suffix(path) not in _FORMATS
     if is_hub_name:
         return []
-    neighbours = sorted(file.name for file in path.parent.glob("*") if _format_suffix(file) in _READERS)
+    neighbours = sorted(file.name for file in path.parent.glob("*") if _format_suffix(file) in _FORMATS)
     hint = suggest(path.name, neighbours) if 0 < len(neighbours) < 50 else ""
     raise UserError(f"No data file matches {source.path}. {hint}".strip())
 
@@ -102,10 +116,10 @@ def _find_in_folder(folder: Path, split: str | None) -> list[Path]:
     files = [
         file
         for file in sorted(folder.rglob("*"))
-        if file.is_file() and _format_suffix(file) in _READERS and not _NOT_DATA.search(str(file.relative_to(folder)))
+        if file.is_file() and _format_suffix(file) in _FORMATS and not _NOT_DATA.search(str(file.relative_to(folder)))
     ]
     if not files:
-        raise UserError(f"{folder} holds no data files. Their names must end in one of {', '.join(_READERS)}.")
+        raise UserError(f"{folder} holds no data files. Their names must end in one of {', '.join(_FORMATS)}.")
 
     def named(pattern: str) -> list[Path]:
         word = re.compile(rf"(?<![a-z])({pattern})(?![a-z])", re.IGNORECASE)
@@ -121,17 +135,14 @@ def _format_suffix(path: Path) -> str:
     return (path.with_suffix("") if path.suffix.lower() in _COMPRESSION_SUFFIXES else path).suffix.lower()
 
 
-def _choose_reader(path: Path) -> Callable[[Path], Iterator[Record]]:
+def _format_of(file: TextFile) -> str:
     """By the file's suffix, unless that is unknown or only says "text" and the file starts as JSON does."""
-    suffix = _format_suffix(path)
-    if suffix in _READERS and _READERS[suffix] is not text_files.read_plain_text:
-        return _READERS[suffix]
-    with text_files.open_text(path) as file:
-        if re.match(r'[\s\ufeff\[]*\{\s*"', file.read(1000)):
-            return read_json
-    if suffix not in _READERS:
-        raise UserError(f"Cannot tell the format of {path}. End its name in one of {', '.join(_READERS)}.")
-    return _READERS[suffix]
+    if (kind := _FORMATS.get(_format_suffix(file.path))) in (None, "text"):
+        with file.open() as text:
+            kind = "json" if re.match(r'[\s\ufeff\[]*\{\s*"', text.read(1000)) else kind
+    if kind is None:
+        raise UserError(f"Cannot tell the format of {file}. End its name in one of {', '.join(_FORMATS)}.")
+    return kind
 
 
 def _hash_files(paths: Iterable[Path]) -> str:

@@ -6,21 +6,18 @@ import csv
 import itertools
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from jaxrlhf.data import text_files
-from jaxrlhf.data.layouts import LAYOUT_KEYS
 from jaxrlhf.data.messages import normal_key
 from jaxrlhf.data.skipping import BadRow
-from jaxrlhf.data.text_files import MAX_ROW_CHARACTERS, Record
+from jaxrlhf.data.text_files import MAX_ROW_CHARACTERS, Record, TextFile
 from jaxrlhf.errors import UserError
 from jaxrlhf.log import logger
 
-_DELIMITERS = ",;\t|"
-_NO_DELIMITER = "\x1f"  # In a table of one column, a comma can only be part of the text.
+_DELIMITERS = "\x1f,;\t|"  # The first stands for none: in a table of one column, a comma is part of the text.
 _LINES_SEARCHED = 30
 _MESSAGES_IN_A_CELL = re.compile(r"""\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
 
@@ -34,71 +31,46 @@ class _Header:
     """Whether a space follows each delimiter, as when people type a table."""
 
 
-def read_table(path: Path) -> Iterator[Record]:
+def read_table(file: TextFile, is_usable: Callable[[list[str]], bool]) -> Iterator[Record]:
+    """The header is the first line whose names `is_usable` accepts. Titles above it are passed over."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
-    header = _find_header(path)
-    if header is None:
+    filled = ((number, line) for number, line in file.lines() if line.strip() and line[:4].lower() != "sep=")
+    candidates = [_as_header(*line) for line in itertools.islice(filled, _LINES_SEARCHED)]
+    # A title may be a column's name, but it stands alone: beside empty cells, or above an empty line.
+    numbers = {header.line for header in candidates}
+    candidates.sort(key=lambda h: sum(map(bool, h.names)) < 2 and (len(h.names) > 1 or h.line + 1 not in numbers))
+    if not (header := next((h for h in candidates if is_usable(h.names)), candidates[0] if candidates else None)):
         return
+    names = [normal_key(name) for name in header.names if name]
+    if repeated := [name for name in names if names.count(name) > 1]:
+        raise UserError(f"{file}, line {header.line}: two columns are named {repeated[0]!r:.60}. Rename or remove one.")
     if header.line > 1:
-        logger.info(f"{path}: the header is taken from line {header.line}.")
-    for line, cells in _split_rows(path, header):
+        logger.info(f"{file}: the header is taken from line {header.line}.")
+    for line, cells in _split_rows(file, header):
         if isinstance(cells, BadRow):
-            yield f"{path}, line {line}", cells
+            yield f"{file}, line {line}", cells
         elif _is_data(cells, header):
             record = _to_record(cells, header)
-            text_files.check_nesting(record, f"{path}, line {line}")
-            yield f"{path}, line {line}", record
+            text_files.check_nesting(record, f"{file}, line {line}")
+            yield f"{file}, line {line}", record
 
 
-def _find_header(path: Path) -> _Header | None:
-    """The first line that has a known layout's names when split by some delimiter. Titles above it are passed over."""
-    filled = ((number, line) for number, line in text_files.read_lines(path) if line.strip())
-    lines = list(itertools.islice(filled, _LINES_SEARCHED))
-    candidates = []
-    for (number, line), delimiter in itertools.product(lines, _DELIMITERS):
-        names = [name.strip() for name in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))]
-        is_padded = line.count(delimiter + " ") == line.count(delimiter) > 0
-        if any(names) and not line.lower().startswith("sep="):
-            candidates.append(_Header(number, names, delimiter if len(names) > 1 else _NO_DELIMITER, is_padded))
-    if not candidates:
-        return None
-
-    def known_names(header: _Header) -> int:
-        return len({normal_key(name) for name in header.names} & set(LAYOUT_KEYS))
-
-    # Where no name is known, map_fn will make the layout. Then the header is the first line as wide as most are.
-    def rows_of_equal_width(header: _Header) -> int:
-        if sum(map(bool, header.names)) < max(2, len(header.names) - 1):
-            return 0
-        shape = (header.delimiter, len(header.names))
-        return sum(other.line >= header.line and (other.delimiter, len(other.names)) == shape for other in candidates)
-
-    known = [header for header in candidates if known_names(header)]
-    if known:
-        header = min(known, key=lambda header: (header.line, -known_names(header)))
-        if sum(map(bool, header.names)) == 1:  # It may be a title that happens to be a known name.
-            header = max((other for other in known if other.line <= header.line + 3), key=known_names)
-    else:
-        header = max(candidates, key=rows_of_equal_width)
-        if 2 * rows_of_equal_width(header) <= len(lines) - 3:  # Most lines have no such shape: it is one column.
-            header = candidates[0]
-
-    names = [normal_key(name) for name in header.names if name]
-    if len(set(names)) < len(names):
-        repeated = next(name for name, following in itertools.pairwise(sorted(names)) if name == following)
-        raise UserError(f"{path}, line {header.line}: two columns are named {repeated!r:.60}. Rename or remove one.")
-    return header
+def _as_header(number: int, line: str) -> _Header:
+    splits = {mark: next(csv.reader([line], delimiter=mark, skipinitialspace=True)) for mark in _DELIMITERS}
+    mark = max(splits, key=lambda mark: len(splits[mark]))
+    is_padded = line.count(mark + " ") == line.count(mark) > 0
+    return _Header(number, [name.strip() for name in splits[mark]], mark, is_padded)
 
 
-def _split_rows(path: Path, header: _Header) -> Iterator[tuple[int, list[str] | BadRow]]:
+def _split_rows(file: TextFile, header: _Header) -> Iterator[tuple[int, list[str] | BadRow]]:
     """The cells of each row below the header, with the line on which the row starts."""
     start, size = header.line + 1, 0
 
     def lines() -> Iterator[str]:
         nonlocal size
-        for _, line in itertools.islice(text_files.read_lines(path), header.line, None):
+        for _, line in itertools.islice(file.lines(), header.line, None):
             if (size := size + len(line)) > MAX_ROW_CHARACTERS:
-                raise text_files.too_large(f"{path}, line {start}")
+                raise text_files.too_large(f"{file}, line {start}")
             yield line
 
     reader = csv.reader(lines(), delimiter=header.delimiter, skipinitialspace=header.is_padded, strict=True)
@@ -112,7 +84,7 @@ def _split_rows(path: Path, header: _Header) -> Iterator[tuple[int, list[str] | 
             advice = 'Put the cell in quotes and write each " inside it as "".'
             if header.line + reader.line_num > start:  # The open quote may have swallowed any number of rows.
                 raise UserError(
-                    f"{path}, line {start}: a quote opens a cell and does not close it. {advice}"
+                    f"{file}, line {start}: a quote opens a cell and does not close it. {advice}"
                 ) from error
             yield start, BadRow("a cell's quotes do not match", advice)
 

@@ -1,4 +1,4 @@
-"""Opens a text file however it was compressed and encoded, and states the limits on a row."""
+"""A text file, however it was compressed and encoded, and the limits on a row."""
 
 import bz2
 import codecs
@@ -10,8 +10,11 @@ import lzma
 import re
 import zlib
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TextIO
+
+import charset_normalizer
 
 from jaxrlhf.data.skipping import BadRow
 from jaxrlhf.errors import UserError
@@ -33,77 +36,65 @@ _UNREADABLE = {
     b"\x28\xb5\x2f\xfd": "compressed with Zstandard",
     b"version https://git-lfs": "a Git LFS pointer, not the data",
 }
-# UTF-32 comes first, as its little-endian mark begins with UTF-16's.
-_MARKED_ENCODINGS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8",
-}
+_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]  # The last is Excel's, in the West.
 _SAMPLE_BYTES = 1 << 20
 _UNDECODED_BYTE = re.compile("[\udc80-\udcff]")  # What the "surrogateescape" handler leaves.
 
 
-@contextlib.contextmanager
-def open_text(path: Path) -> Iterator[TextIO]:
-    """The file's text, with every kind of line ending as a line feed. A failure to read it is a UserError."""
-    try:
-        with path.open("rb") as file:
-            magic = file.read(16)
-        opener = next((opener for start, opener in _DECOMPRESSORS.items() if magic.startswith(start)), open)
-        with opener(path, "rb") as file:
-            encoding = _detect_encoding(path, file.read(_SAMPLE_BYTES))
-            file.seek(0)
-            yield io.TextIOWrapper(file, encoding, errors="surrogateescape")
-    except (OSError, EOFError, zlib.error, lzma.LZMAError, UnicodeError) as error:
-        raise UserError(f"Cannot read {path}: {error}") from error
+@dataclass(frozen=True)
+class TextFile:
+    path: Path
+    encoding: str | None = None  # None: by the content.
+
+    def __str__(self) -> str:
+        return str(self.path)
+
+    @contextlib.contextmanager
+    def open(self) -> Iterator[TextIO]:
+        """The text, with every kind of line ending as a line feed. A failure to read it is a UserError."""
+        try:
+            with self.path.open("rb") as file:
+                magic = file.read(32)
+            if kind := next((kind for start, kind in _UNREADABLE.items() if magic.startswith(start)), None):
+                raise UserError(f"{self} is {kind}. Give JSON Lines, JSON, CSV, TSV, Parquet or text.")
+            opener = next((opener for start, opener in _DECOMPRESSORS.items() if magic.startswith(start)), open)
+            with opener(self.path, "rb") as file:
+                encoding = self.encoding or _encoding_of(self.path, file.read(_SAMPLE_BYTES))
+                file.seek(0)
+                yield io.TextIOWrapper(file, encoding, errors="surrogateescape")
+        except (OSError, EOFError, zlib.error, lzma.LZMAError, UnicodeError) as error:
+            raise UserError(f"Cannot read {self}: {error}") from error
+
+    def lines(self) -> Iterator[tuple[int, str]]:
+        """Each line with its number and its line feed."""
+        with self.open() as file:
+            for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARACTERS + 2), ""), start=1):
+                if len(line) - line.endswith("\n") > MAX_ROW_CHARACTERS:
+                    raise too_large(f"{self}, line {number}")
+                yield number, line.lstrip("\ufeff")  # Files that were joined have a byte order mark in the middle too.
 
 
-def _detect_encoding(path: Path, sample: bytes) -> str:
-    for start, description in _UNREADABLE.items():
-        if sample.startswith(start):
-            raise UserError(f"{path} is {description}. Give JSON Lines, JSON, CSV, TSV, Parquet or text.")
-    for mark, encoding in _MARKED_ENCODINGS.items():
-        if sample.startswith(mark):
-            return encoding
-    # In UTF-16, keys and punctuation have a zero as every other byte.
-    even_zeros, odd_zeros = sample[0:64:2].count(0), sample[1:64:2].count(0)
-    if max(even_zeros, odd_zeros) > 2 + 4 * min(even_zeros, odd_zeros):
-        return "utf-16-le" if odd_zeros > even_zeros else "utf-16-be"
-    # Excel's plain "CSV" is Windows-1252 in the West: accents stand among ASCII, and never happen to be valid UTF-8.
-    # Other legacy encodings have long runs of high bytes. They cannot be told apart, so their rows are refused.
-    has_no_utf8 = sample.decode(errors="ignore").isascii()
-    if not sample.isascii() and has_no_utf8 and not re.search(rb"[\x80-\xff]{4}", sample):
-        _warn_of_guess(path)
-        return "cp1252"
-    return "utf-8"
+@functools.lru_cache(1)  # A file is opened several times.
+def _encoding_of(path: Path, sample: bytes) -> str:
+    # The library goes by how text looks, and would take valid UTF-8 that looks odd for something else.
+    if not re.search("[\0\udc80-\udcff]", codecs.utf_8_decode(sample, "surrogateescape")[0]):
+        return "utf-8"
+    match = charset_normalizer.from_bytes(sample, cp_isolation=_ENCODINGS, preemptive_behaviour=False).best()
+    if match and match.encoding == "cp1252":
+        logger.warning(f"{path} is not UTF-8, and is read as Windows-1252. If that is wrong, set `encoding`.")
+    return match.encoding if match else "utf-8"
 
 
-@functools.cache  # Once, though a file is opened several times.
-def _warn_of_guess(path: Path) -> None:
-    logger.warning(f"{path} is not UTF-8, and is read as Windows-1252. If that is wrong, save it as UTF-8.")
-
-
-def read_lines(path: Path) -> Iterator[tuple[int, str]]:
-    """Each line with its number and its line feed."""
-    with open_text(path) as file:
-        for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARACTERS + 2), ""), start=1):
-            if len(line) - line.endswith("\n") > MAX_ROW_CHARACTERS:
-                raise too_large(f"{path}, line {number}")
-            yield number, line.lstrip("\ufeff")  # Files that were joined have a byte order mark in the middle too.
-
-
-def read_plain_text(path: Path) -> Iterator[Record]:
+def read_plain_text(file: TextFile) -> Iterator[Record]:
     """Each line that is not blank, as a `text` row."""
-    for number, line in read_lines(path):
+    for number, line in file.lines():
         if line.strip():
-            yield f"{path}, line {number}", find_undecoded(line) or {"text": line.removesuffix("\n")}
+            yield f"{file}, line {number}", find_undecoded(line) or {"text": line.removesuffix("\n")}
 
 
 def find_undecoded(text: str) -> BadRow | None:
     if not text.isascii() and (match := _UNDECODED_BYTE.search(text)):
-        return BadRow("not valid UTF-8: save the file as UTF-8", f"byte 0x{ord(match[0]) & 0xFF:02x}")
+        return BadRow("not valid UTF-8: save the file as that, or set `encoding`", f"byte {ord(match[0]) & 0xFF:#04x}")
     return None
 
 

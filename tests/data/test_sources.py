@@ -95,6 +95,33 @@ def test_one_column_and_plain_text_keep_their_commas(tmp_path):
     assert rows_of(write(tmp_path / "a.txt", "well, well\r\n\r\ntext, too")) == expected
 
 
+@pytest.mark.parametrize(
+    ("content", "rows"),
+    [
+        ("Topic,Queue\nLogin fails,Web\nDisk full,System\n", ["Login fails", "Disk full"]),
+        ("prompt\nMake a table | question | answer\nSay hi\n", ["Make a table | question | answer", "Say hi"]),
+    ],
+)
+def test_a_first_line_that_can_be_the_header_is_the_header(content, rows, tmp_path):
+    (tmp_path / "a.csv").write_text(content)
+    found = rows_of(tmp_path / "a.csv", map_fn=lambda row: {"prompt": row.get("Topic") or row["prompt"]})
+    assert found == [(row, None) for row in rows]
+
+
+@pytest.mark.parametrize(
+    ("encoding", "text"), [("cp1251", "Привет"), ("shift_jis", "こんにちは"), ("mac_roman", "Café")]
+)
+def test_the_source_can_name_its_encoding(encoding, text, tmp_path):
+    (tmp_path / "a.csv").write_text(table([(text, "b")]), encoding)
+    assert rows_of(tmp_path / "a.csv", encoding=encoding) == [(text, "b")]
+
+
+def test_json_as_people_type_it_is_read_but_no_backslash_is_lost(tmp_path):
+    (tmp_path / "a.jsonl").write_text("{prompt: 'a', /* why */ completion: 'b',}\n{'prompt': '\\sqrt 2'}\n")
+    typed, unescaped = rows_of(tmp_path / "a.jsonl")
+    assert typed == ("a", "b") and unescaped.startswith("not valid JSON")
+
+
 def test_map_fn_makes_a_layout_or_leaves_a_row_out(tmp_path):
     path = write(tmp_path / "a.csv", "My sums\n\nq;a\n1,5;2\nskip;0\n3;x\n")
     rows = rows_of(

@@ -161,6 +161,5 @@ def test_a_failure_of_tensorboard_warns_once_and_the_run_goes_on(tmp_path, log_l
             block_its_folder()
         add(tracker, 2, 3)
         if when == "close":
-            tracker._board._content += b"not written yet"  # As between two uploads to a bucket.
-            block_its_folder()
+            tracker._board._records.close = (tmp_path / "absent").read_bytes  # Raises, as a full disk would.
     assert_one_warning_and_all_steps("TensorBoard", tmp_path, log_lines)
