@@ -2,24 +2,26 @@
 
 import dataclasses
 import importlib.util
+import math
 import re
-from fractions import Fraction
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
+from jaxrlhf import answers
 from jaxrlhf.errors import UserError
 
 __all__ = ["FinalAnswer", "Length", "Matches"]
 
-_NUMBER = re.compile(r"(?:(?<![\w)])-)?\$?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+|/\d+)?|(?<![\w.])\.\d+)")
-_LONGEST_NUMBER = 100
+_MOST_WORDS = 30  # In a reference without a mark. More are a worked solution, which no answer would ever equal.
 
 
 @dataclasses.dataclass(frozen=True)
 class FinalAnswer:
     """1 if the reply's final answer equals the one in `column`, else 0. None for a row without an answer.
 
-    The final answer follows the last `####`, or stands in the last `\\boxed{}`. Unless `strict`, a reply with neither
-    is judged by its last number. With `symbolic`, math-verify decides whether two expressions are equal.
+    The final answer comes after any reasoning, and follows the last `####` or stands in the last `\\boxed{}`. Unless
+    `strict`, a reply with neither is judged by its last number. With `symbolic`, math-verify may also find two
+    expressions equal. The column may hold a list of accepted answers, or verl's dict with a `ground_truth`.
     """
 
     column: str = "answer"
@@ -32,22 +34,56 @@ class FinalAnswer:
             raise UserError("FinalAnswer(symbolic=True) needs math-verify: install jaxrlhf with the extra [math].")
 
     def __call__(self, completions: list[Any], **columns: list[Any]) -> list[float | None]:
-        if self.column not in columns:
-            raise UserError(f"FinalAnswer reads the column {self.column!r}, which the data does not have.")
-        rows = zip(completions, columns[self.column], strict=True)
-        return [None if answer in (None, "") else self._judge(_text(reply), str(answer)) for reply, answer in rows]
+        rows = zip(completions, columns[self.column_among(columns)], strict=True)
+        return [self._judge(_text(reply), _accepted(reference)) for reply, reference in rows]
 
-    def _judge(self, reply: str, reference: str) -> float:
-        expected, given = _marked_answer(reference) or reference.strip(), _marked_answer(reply)
+    @property
+    def candidate_columns(self) -> tuple[str, ...]:
+        return (self.column, "reward_model") if self.column == "answer" else (self.column,)
+
+    def column_among(self, columns: Collection[str]) -> str:
+        if not (column := next((name for name in self.candidate_columns if name in columns), None)):
+            raise UserError(f"FinalAnswer reads the column {self.column!r}, which the data does not have.")
+        return column
+
+    def require_readable(self, references: Iterable[Any], place: str) -> None:
+        for number, reference in enumerate(references, 1):
+            try:
+                _accepted(reference)
+            except UserError as error:
+                raise UserError(
+                    f"{place}, kept row {number:,}: {error} Mend it or leave it out with `map_fn`."
+                ) from None
+
+    def _judge(self, reply: str, accepted: list[str]) -> float | None:
+        if not accepted:
+            return None
+        given = answers.marked_answer(reply := answers.after_reasoning(reply))
         if given is None and not self.strict:
-            given = next(reversed(_NUMBER.findall(reply)), None)
-        if given is None:
-            return 0.0
-        if self.symbolic:
-            return float(_symbolically_equal(expected, given))
-        if _NUMBER.fullmatch(expected) and (value := _only_number(expected)) is not None:
-            return float(_only_number(given) == value)
-        return float(given.strip(" .$").casefold() == expected.strip(" .$").casefold())
+            given = answers.last_number(reply)
+        return float(bool(given) and any(answers.are_the_same(one, given or "", self.symbolic) for one in accepted))
+
+
+def _accepted(reference: Any) -> list[str]:
+    """The answers that a reference accepts. None, if it is empty."""
+    if isinstance(reference, Mapping) and (
+        key := next((k for k in ("ground_truth", "target") if k in reference), None)
+    ):
+        return _accepted(reference[key])
+    if isinstance(reference, list | tuple):
+        return [answer for item in reference for answer in _accepted(item)]
+    if reference is None or (isinstance(reference, float) and math.isnan(reference)) or not str(reference).strip():
+        return []
+    if isinstance(reference, str | int | float):
+        text = answers.after_reasoning(str(reference)).strip()
+        if marked := answers.marked_answer(text):
+            return [marked]
+        if text and len(text.split()) <= _MOST_WORDS and not re.search(r"####|\\boxed", text):
+            return [text]
+    raise UserError(
+        f"FinalAnswer finds no answer in {reference!r:.200}. It takes a short answer, a text that marks one with "
+        "#### or \\boxed{}, a list of those, or a dict with a `ground_truth`."
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,33 +121,3 @@ class Length:
 
 def _text(completion: str | list[dict[str, str]]) -> str:
     return completion if isinstance(completion, str) else completion[-1]["content"]
-
-
-def _marked_answer(text: str) -> str | None:
-    hashes, box = text.rfind("####"), text.rfind("\\boxed{")
-    if hashes > box:
-        return text[hashes + len("####") :].strip().partition("\n")[0]
-    if box >= 0:
-        start, depth = box + len("\\boxed{"), 1
-        for index in range(start, len(text)):
-            depth += {"{": 1, "}": -1}.get(text[index], 0)
-            if depth == 0:
-                return text[start:index].strip()
-    return None
-
-
-def _only_number(text: str) -> Fraction | None:
-    """The value of "$1,000 in all" or "\\frac{1}{2}". An answer that offers several numbers has none."""
-    text = re.sub(r"\\[dt]?frac\{(\d+)\}\{(\d+)\}", r"\1/\2", text.replace("{,}", ",").replace("\\$", "$"))
-    numbers = _NUMBER.findall(text.replace("\u2212", "-"))
-    if len(numbers) != 1 or len(numbers[0]) > _LONGEST_NUMBER or re.search(r"/0+$", numbers[0]):
-        return None
-    return Fraction(numbers[0].replace(",", "").replace("$", ""))
-
-
-def _symbolically_equal(expected: str, given: str) -> bool:
-    import math_verify
-
-    # Its own time limits use signals, which only the main thread may. The reward's limit applies instead.
-    parsed = [math_verify.parse(f"\\boxed{{{text}}}", parsing_timeout=None) for text in (expected, given)]
-    return math_verify.verify(*parsed, timeout_seconds=None)
