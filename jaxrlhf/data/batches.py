@@ -23,6 +23,7 @@ class Query:
     read_at: np.ndarray  # [targets], indices into ids
     labels: np.ndarray  # [targets], the token that each target predicts
     positions: np.ndarray | None = None  # [tokens], where they are not 0, 1, 2, ...
+    token_types: np.ndarray | None = None  # [tokens], where they are not all 0
 
     @classmethod
     def predicting(cls, tokens: Tokens) -> "Query":
@@ -46,6 +47,7 @@ class Batch(NamedTuple):
 
     token_ids: Any  # [shards, tokens]
     positions: Any  # [shards, tokens]
+    token_types: Any  # [shards, tokens]: the segment of a text pair, for encoders that tell them apart
     cell_tokens: Any  # [shards, rows, row_length]: which token stands in each cell of the attention rows
     segment_ids: Any  # [shards, rows, row_length]: 0 in unused cells
     token_cells: Any  # [shards, tokens]: a cell that holds each token, counted along all rows
@@ -102,6 +104,7 @@ class BatchShape:
         return Batch(
             token_ids=zeros(line),
             positions=zeros(line),
+            token_types=zeros(line),
             cell_tokens=zeros(*cells),
             segment_ids=zeros(*cells),
             token_cells=zeros(line),

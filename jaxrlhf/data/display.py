@@ -13,6 +13,7 @@ from jaxrlhf.data.stage_data import StageData
 from jaxrlhf.data.tokenizer import Tokenizer
 
 _OPEN, _CLOSE = "⟦", "⟧"
+_CONTEXT_TOKENS = 4
 
 
 def as_record(example: Example, *, with_margin: bool) -> dict[str, Any]:
@@ -28,10 +29,11 @@ def as_record(example: Example, *, with_margin: bool) -> dict[str, Any]:
 
 def describe(data: StageData, tokenizer: Tokenizer, count: int) -> Iterator[str]:
     """Lines that give each source's sizes and its first `count` examples, then the totals."""
-    for source, dataset in data.whole:
+    for (source, dataset), columns in zip(data.whole, data.column_uses, strict=True):
         lengths = dataset.lengths
         sizes = f"shortest {lengths.min():,}, median {np.median(lengths):,.0f}, longest {lengths.max():,}"
         yield f"{source.path}: {len(dataset):,} examples. Tokens: {sizes}."
+        yield str(columns)
         for index in range(min(count, len(dataset))):
             for title, text in _parts(dataset[index], tokenizer):
                 yield f"\nExample {index + 1}, {title}:"
@@ -55,14 +57,14 @@ def _parts(example: Example, tokenizer: Tokenizer) -> Iterator[tuple[str, str]]:
 
 
 def _mark_targets(tokens: Tokens, tokenizer: Tokenizer) -> str:
-    # Each run is cut from a decoding of all before it: SentencePiece would drop the space that opens a run.
-    marked, done, end = "", 0, 0
+    # Each run is decoded after a few tokens of the one before: SentencePiece would drop the space that opens a run.
+    runs, start, ids = [], 0, tokens.ids.tolist()
     for is_target, run in itertools.groupby(tokens.loss_mask):
-        end += len(list(run))
-        text = _spell(tokens.ids[:end].tolist(), tokenizer)
-        marked += f"{_OPEN}{text[done:]}{_CLOSE}" if is_target else text[done:]
-        done = len(text)
-    return marked
+        context, end = max(start - _CONTEXT_TOKENS, 0), start + len(list(run))
+        text = _spell(ids[context:end], tokenizer)[len(_spell(ids[context:start], tokenizer)) :]
+        runs.append(f"{_OPEN}{text}{_CLOSE}" if is_target else text)
+        start = end
+    return "".join(runs)
 
 
 def _spell(ids: list[int], tokenizer: Tokenizer) -> str:

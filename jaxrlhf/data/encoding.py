@@ -1,6 +1,7 @@
 """Turns a parsed row into what a stage trains on. Each function raises `Skipped` for a row that will not do."""
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -8,8 +9,10 @@ from jaxrlhf.config import Source
 from jaxrlhf.data.examples import Message, Pair, Prompt, Tokens
 from jaxrlhf.data.layouts import Row, with_system
 from jaxrlhf.data.masks import make_tokens, mask_completion, mask_conversation, with_end
-from jaxrlhf.data.messages import normal_key, turn
+from jaxrlhf.data.messages import normal_key, switched_off, turn
+from jaxrlhf.data.scored import encode_judged, joined
 from jaxrlhf.data.skipping import BadRow, Skipped
+from jaxrlhf.data.template import Template
 from jaxrlhf.data.tokenizer import Tokenizer
 from jaxrlhf.errors import UserError
 from jaxrlhf.log import logger
@@ -25,48 +28,54 @@ def ensure_template(tokenizer: Tokenizer) -> None:
 def to_prompt(row: Row, source: Source, tokenizer: Tokenizer) -> Prompt:
     """The row without its replies."""
     _require_prompt(row)
-    if source.reward_prompt and _is_raw(row, source):
+    is_raw = _is_raw(row, source) or _is_templated(row, source, tokenizer)
+    if source.reward_prompt and is_raw:
         raise UserError("reward_prompt is a system turn, and raw text has no turns. Use `prompt` rows with chat=True.")
-    turns = _actor_turns(row, source)
+    prefill = row.final_turns if source.continue_final_message else []
+    if row.final_turns and not prefill:
+        row.notes.add("end in an assistant turn, which is left off (continue_final_message=True goes on from it)")
+    turns, options = _actor_turns(row, source) + prefill, template_options(row, source)
     if _is_chat(row, source, tokenizer):
-        ids = tokenizer.encode(tokenizer.render(turns, for_reply=True))
+        how = {"continue_final_message": True} if prefill else {"for_reply": True}
+        ids = tokenizer.encode(_template(row, source, tokenizer).render_whole(turns, **how))
     else:
-        ids = tokenizer.with_start(tokenizer.encode(_joined(turns)))
+        ids = tokenizer.with_start(tokenizer.encode(_plain_prompt(row, source, tokenizer)))
     if not ids:
         raise BadRow("the prompt has no tokens")
     # A reward that asks for `answer` should find it under a header spelt `Answer` too.
     columns = {normal_key(key): value for key, value in row.columns.items()} | row.columns
     content = turns if row.form == "messages" else turns[-1]["content"]
-    return Prompt(ids, content, None if _is_raw(row, source) else _reward_turns(row, source), columns)
+    return Prompt(ids, content, None if is_raw else _reward_turns(row, source) + prefill, columns, options)
 
 
 def to_demonstrations(row: Row, source: Source, tokenizer: Tokenizer, max_tokens: int) -> list[Tokens]:
     """One sequence with its replies as targets, or the pieces of a raw text. A pair gives its chosen side."""
+    _require_learnt(row)
     if row.form == "text":
-        return _split_text(tokenizer, _joined(row.prompt) + "".join(map(_joined, row.replies[:1])), max_tokens)
+        return _split_text(tokenizer, joined(row.prompt) + "".join(map(joined, row.replies[:1])), max_tokens)
     _require_prompt(row)
-    prompt = _actor_turns(row, source)
-    turns = _up_to_last_reply(prompt + (row.replies[0] if row.replies else []))
-    if not turns:
+    reply = row.replies[0] if row.replies else []
+    if not (answers := [message for message in row.prompt + reply if message["role"] == "assistant"]):
         raise BadRow("no reply to train on: add a `completion` or an assistant turn, or name raw text `text`")
-    if not turns[-1]["content"].strip() and "tool_calls" not in turns[-1]:
+    if not answers[-1]["content"].removeprefix(row.prefill).strip() and "tool_calls" not in answers[-1]:
         raise BadRow("the reply is empty")
-    if _is_chat(row, source, tokenizer):
-        return [mask_conversation(tokenizer, turns, first_target=0, prompt_turns=min(len(prompt), len(turns) - 1))]
-    return [mask_completion(tokenizer, _joined(prompt), _joined(row.replies[0]))]
+    return [_mask(row, reply, source, tokenizer, row.learns_prompt)]
 
 
-def to_scored_items(row: Row, source: Source) -> list[str | list[Message]]:
-    """What to give `Tokenizer.encode_scored`: two items for a pair, chosen first, and one for any other row."""
+def to_scored_items(row: Row, source: Source, tokenizer: Tokenizer) -> list[str | list[Message]]:
+    """What to give `encode_judged`: two items for a pair, chosen first, and one for any other row."""
+    if _is_templated(row, source, tokenizer):
+        return [joined(row.prompt[-1:]) + joined(reply) for reply in row.replies or [[]]]
     if _is_raw(row, source):
-        return [_joined(_reward_turns(row, source)) + _joined(reply) for reply in row.replies or [[]]]
+        return [joined(_reward_turns(row, source)) + joined(reply) for reply in row.replies or [[]]]
     return [_reward_turns(row, source) + reply for reply in row.replies or [[]]]
 
 
 def to_reward_pair(row: Row, source: Source, tokenizer: Tokenizer, margin_column: str | None) -> Pair:
     """Both sides as a reward model reads them, with the token that is scored as the only target."""
     _require_pair(row)
-    sides = [tokenizer.encode_scored(item) for item in to_scored_items(row, source)]
+    template = _template(row, source, tokenizer)
+    sides = [encode_judged(template, item, checked=True) for item in to_scored_items(row, source, tokenizer)]
     chosen, rejected = (make_tokens(ids, np.arange(len(ids)) == len(ids) - 1) for ids in sides)
     return _make_pair(chosen, rejected, _read_margin(row, margin_column))
 
@@ -74,15 +83,79 @@ def to_reward_pair(row: Row, source: Source, tokenizer: Tokenizer, margin_column
 def to_dpo_pair(row: Row, source: Source, tokenizer: Tokenizer, margin_column: str | None) -> Pair:
     """Both sides, with the replies after the point where they part as targets."""
     _require_pair(row)
-    prompt = _actor_turns(row, source)
-    if _is_chat(row, source, tokenizer):
-        sides = [_up_to_last_reply(prompt + reply) for reply in row.replies]
-        chosen, rejected = (
-            mask_conversation(tokenizer, side, first_target=len(prompt), prompt_turns=len(prompt)) for side in sides
-        )
-    else:
-        chosen, rejected = (mask_completion(tokenizer, _joined(prompt), _joined(reply)) for reply in row.replies)
+    chosen, rejected = (_mask(row, reply, source, tokenizer, learns_prompt=False) for reply in row.replies)
     return _make_pair(chosen, rejected, _read_margin(row, margin_column))
+
+
+def template_options(row: Row, source: Source) -> dict[str, Any]:
+    return {} if row.form == "text" else (source.chat_template_kwargs or {}) | row.template_options
+
+
+def _template(row: Row, source: Source, tokenizer: Tokenizer) -> Template:
+    turns = [message for turns in (_actor_turns(row, source), *row.replies) for message in turns]
+    has_special = any(tokenizer.escape(m["content"]) != m["content"] for m in turns if m["role"] != "assistant")
+    if has_special and not _is_raw(row, source) and not _is_templated(row, source, tokenizer):
+        row.notes.add("have special tokens in a user, system or tool turn, which are kept as text")
+    return Template(tokenizer, template_options(row, source))
+
+
+def _mask(row: Row, reply: list[Message], source: Source, tokenizer: Tokenizer, learns_prompt: bool) -> Tokens:
+    if not _is_chat(row, source, tokenizer):
+        ends = tokenizer.turn_end_ids() if _is_templated(row, source, tokenizer) else []
+        return mask_completion(tokenizer, _plain_prompt(row, source, tokenizer), joined(reply), *ends)
+    prompt = _actor_turns(row, source)
+    turns = [_without_end(message, tokenizer) for message in prompt + reply]
+    replies = [index for index, message in enumerate(turns) if message["role"] == "assistant"]
+    wanted = [index for index in replies if learns_prompt or index >= len(prompt)]
+    learnt = [index for index in wanted[-1 if source.train_on == "last" else 0 :] if not switched_off(turns[index])]
+    if not learnt:
+        raise Skipped("every reply is marked as not to be learnt")
+    if any(turns[index].get("weight", 1) not in (1, "1") for index in learnt):
+        row.notes.add("have a turn whose `weight` is neither 0 nor 1, and counts as 1")
+    if learnt[-1] < len(turns) - 1:
+        row.notes.add("go on after their last reply with loss, and those turns are left off")
+    turns, template = turns[: learnt[-1] + 1], _template(row, source, tokenizer)
+    return mask_conversation(template, turns, learnt, min(len(prompt), len(turns) - 1), row.prefill, row.notes)
+
+
+def _without_end(message: Message, tokenizer: Tokenizer) -> Message:
+    """A reply that was saved with its end token would get a second one from the template."""
+    content = message["content"].rstrip()
+    for end in tokenizer.hf.convert_ids_to_tokens(tokenizer.turn_end_ids()) if message["role"] == "assistant" else ():
+        if content.endswith(end):
+            return message | {"content": content.removesuffix(end)}
+    return message
+
+
+def _plain_prompt(row: Row, source: Source, tokenizer: Tokenizer) -> str:
+    """For a row that no template wraps."""
+    if "tools" in row.template_options:
+        raise BadRow("`tools` need a chat template, and this row goes through none")
+    turns = _actor_turns(row, source)
+    if _is_templated(row, source, tokenizer):
+        row.notes.add(
+            "are in the chat template already, so it is not applied" + ", nor the system prompt" * (len(turns) > 1)
+        )
+        return turns[-1]["content"]
+    return joined(turns)
+
+
+def _require_learnt(row: Row) -> None:
+    """A `label` of 0 may as well be a class, unless it stands beside a `completion`, as in KTO's data."""
+    marks = {normal_key(key): value for key, value in row.columns.items()}
+    if normal_key(marks.get("label")) in ("0", "0.0") and "completion" not in marks:
+        del marks["label"]
+        if row.form != "text":
+            row.notes.add("have `label` 0 and are trained on; if that marks a bad reply, make it false")
+    if len(row.replies) < 2 and (key := switched_off(marks)):
+        raise Skipped(f"`{key}` marks it as not to be learnt")
+
+
+def _is_templated(row: Row, source: Source, tokenizer: Tokenizer) -> bool:
+    if row.form != "strings" or not (source.chat and tokenizer.has_template):
+        return False
+    text = row.prompt[-1]["content"] + "".join(map(joined, row.replies[:1]))
+    return Template(tokenizer, {}).has_written(text)
 
 
 def _is_raw(row: Row, source: Source) -> bool:
@@ -93,7 +166,7 @@ def _is_raw(row: Row, source: Source) -> bool:
 def _is_chat(row: Row, source: Source, tokenizer: Tokenizer) -> bool:
     if row.form == "messages":
         ensure_template(tokenizer)
-    return tokenizer.has_template and not _is_raw(row, source)
+    return tokenizer.has_template and not _is_raw(row, source) and not _is_templated(row, source, tokenizer)
 
 
 def _actor_turns(row: Row, source: Source) -> list[Message]:
@@ -108,17 +181,9 @@ def _reward_turns(row: Row, source: Source) -> list[Message]:
     return [turn("system", source.reward_prompt), *rest] if source.reward_prompt else rest
 
 
-def _joined(turns: list[Message]) -> str:
-    return "\n\n".join(message["content"] for message in turns)
-
-
-def _up_to_last_reply(turns: list[Message]) -> list[Message]:
-    return turns[: max((index + 1 for index, message in enumerate(turns) if message["role"] == "assistant"), default=0)]
-
-
 def _split_text(tokenizer: Tokenizer, text: str, max_tokens: int) -> list[Tokens]:
     """Pieces in which each token but the very first is a target once. Each opens with BOS, or the token before."""
-    ids = with_end(tokenizer, tokenizer.with_start(tokenizer.encode(text)))
+    ids = with_end(tokenizer, tokenizer.with_start(tokenizer.encode(tokenizer.up_to_end(text))))
     opening = max(len(tokenizer.start_ids), 1)
     if max_tokens <= opening:
         raise Skipped(f"over {max_tokens:,} tokens")

@@ -1,6 +1,6 @@
 """What a row of data becomes for each kind of stage."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,8 @@ class Prompt:
     """The conversation as a reward model should see it. None for raw text, which no template may wrap."""
     columns: dict[str, Any]
     """The row's other columns."""
+    template_options: dict[str, Any] = field(default_factory=dict)
+    """Its tools and template variables, which a reward model's template gets too."""
 
 
 @dataclass(frozen=True)

@@ -1,12 +1,26 @@
 """Recognises a row's layout, and brings every layout into one form: a prompt and its replies."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from jaxrlhf.data.examples import Message
+from jaxrlhf.data.fields import (
+    ANSWER_KEYS,
+    ANY_PROMPT_KEYS,
+    CHOSEN_KEYS,
+    CONVERSATION_KEYS,
+    PROMPT_KEYS,
+    RARER_PROMPT_KEYS,
+    REJECTED_KEYS,
+    REPLY_KEYS,
+    Fields,
+    Part,
+    is_blank,
+)
 from jaxrlhf.data.messages import (
     as_text,
+    is_message,
     is_transcript,
     normal_key,
     parse_messages,
@@ -15,13 +29,10 @@ from jaxrlhf.data.messages import (
     turn,
 )
 from jaxrlhf.data.skipping import BadRow
+from jaxrlhf.data.tool_calls import from_json, parse_tools, without_nulls
 
-# Where a row has several keys of one kind, the first of them here counts.
-_CONVERSATION_KEYS = ("messages", "conversations", "conversation")
-_PROMPT_KEYS = ("prompt", "question", "instruction")
-_REPLY_KEYS = ("completion", "response", "output")
-_PAIR_KEYS = ("chosen", "rejected")
-LAYOUT_KEYS = (*_CONVERSATION_KEYS, *_PROMPT_KEYS, *_REPLY_KEYS, *_PAIR_KEYS, "answer", "text", "input", "system")
+_NESTED = list | tuple | Mapping
+_TELLING_LENGTH = 20  # A reply of so many characters does not stand in a prompt by chance.
 
 
 @dataclass(frozen=True)
@@ -35,70 +46,55 @@ class Row:
     replies: list[list[Message]]
     """None, one, or the chosen and the rejected. A side of a pair can run over several turns."""
     columns: dict[str, Any] = field(default_factory=dict)
-    """The other columns. One that holds a single reply is among them, as rewards may check against it."""
+    """What rewards get. One that holds a single reply is among them, as rewards may check against it."""
+    parts: dict[str, Part | None] = field(default_factory=dict)
+    """What each of the record's columns went into."""
+    template_options: dict[str, Any] = field(default_factory=dict)
+    """`tools`, and variables for the chat template."""
+    final_turns: list[Message] = field(default_factory=list)
+    """The assistant turns that the prompt's own column ended in. They are not in `prompt`."""
+    prefill: str = ""
+    """What the prompt gave of each reply's beginning."""
+    learns_prompt: bool = True
+    """Whether assistant turns within the prompt have loss. They do not where the reply is a column of its own."""
+    notes: set[str] = field(default_factory=set, compare=False)
+    """What a stage did to the row that the user should hear of. Each goes on from "3 rows"."""
 
 
-class _Fields:
-    """A row's values by key in any case. Null and blank values count as missing."""
-
-    def __init__(self, record: Mapping[Any, Any]) -> None:
-        self._record, self._used = record, set[str]()
-        self._values: dict[str, Any] = {}
-        for key, value in record.items():
-            if value is not None and (name := normal_key(key)) in LAYOUT_KEYS:
-                if name in self._values and self._values[name] != value:
-                    raise BadRow("two keys differ only in case", repr(name))
-                self._values[name] = value
-
-    def __contains__(self, key: str) -> bool:
-        return key in self._values
-
-    def get(self, key: str) -> Any:
-        return self._values.get(key)
-
-    def first_filled(self, *keys: str) -> str | None:
-        return next((key for key in keys if key in self._values and not _is_blank(self._values[key])), None)
-
-    def take(self, key: str) -> Any:
-        """The value, which is then no longer one of the other columns."""
-        self._used.add(key)
-        return self._values.get(key)
-
-    def trim_replies(self) -> None:
-        for key in (*_REPLY_KEYS, *_PAIR_KEYS):
-            if isinstance(reply := self._values.get(key), str):
-                self._values[key] = reply.removeprefix(" ")
-
-    def others(self) -> dict[str, Any]:
-        return {str(key).strip(): value for key, value in self._record.items() if normal_key(key) not in self._used}
+def names_a_prompt(keys: Iterable[Any]) -> bool:
+    return any(normal_key(key) in (*ANY_PROMPT_KEYS, *CHOSEN_KEYS) for key in keys)
 
 
-def parse_row(record: Any, *, chat: bool = True) -> Row:
+def parse_row(record: Any, *, chat: bool = True, from_arrow: bool = False) -> Row:
     """Raises `BadRow` if the record has no known layout. Without `chat`, a transcript stays the string that it is."""
     if isinstance(record, list | tuple):
         record = {"messages": record}
     if not isinstance(record, Mapping):
         raise BadRow("not an object or a list of messages", f"it is {record!r:.60}")
-    fields = _Fields(record)
-    if all(key in fields for key in _PAIR_KEYS) and fields.first_filled(*_PAIR_KEYS):
-        row = _parse_pair(fields, chat)
-    elif fields.first_filled(*_CONVERSATION_KEYS, *_PROMPT_KEYS):
-        row = _parse_single(fields, chat)
+    if isinstance(request := record.get("input"), Mapping) and "messages" in request:  # OpenAI's preference format.
+        record = {key: value for key, value in record.items() if key != "input"} | dict(request)
+    fields = Fields(record, from_arrow)
+    chosen, rejected = fields.first(*CHOSEN_KEYS), fields.first(*REJECTED_KEYS)
+    if chosen and rejected and fields.first_filled(chosen, rejected):
+        row = _parse_pair(fields, chat, chosen, rejected)
+    elif key := _prompt_key(fields):
+        row = _parse_single(fields, chat, key)
+        if rejected and fields.first_filled(rejected) and row.replies:  # As ms-swift writes a pair.
+            other = _after(row.prompt, _parse_reply(fields, rejected, "rejected"))
+            row = replace(row, replies=[*row.replies, other])
     elif fields.first_filled("text"):
         row = Row("text", [turn("user", as_text(fields.take("text"), "text"))], [])
-    elif any(normal_key(key) in (*_CONVERSATION_KEYS, *_PROMPT_KEYS, "text") for key in record):
+    elif any(normal_key(key) in ANY_PROMPT_KEYS for key in record):
         raise BadRow("the prompt is empty")
     else:
         raise BadRow(
-            "no known layout: a row needs `prompt`, `question`, `instruction`, `text`, `messages`, `conversations`, "
-            "or `chosen` and `rejected`, and `map_fn` can make one",
+            "no known layout: a row needs `prompt`, `question`, `instruction`, `input`, `query`, `problem`, `text`, "
+            "`messages`, `conversations`, or `chosen` and `rejected`, and `map_fn` can make one",
             f"its keys are {list(record)!r:.200}",
         )
-    prompt = row.prompt
-    if row.form != "text" and isinstance(fields.get("system"), str):
-        system = as_text(fields.take("system"), "system")
-        prompt = with_system(prompt, system if system.strip() else None)
-    return replace(row, prompt=prompt, columns=fields.others())
+    if row.form != "text":
+        row = replace(row, prompt=_with_system_column(row.prompt, fields), template_options=_template_options(fields))
+    return replace(row, columns=fields.columns(), parts=fields.parts())
 
 
 def with_system(turns: list[Message], system: str | None) -> list[Message]:
@@ -107,60 +103,167 @@ def with_system(turns: list[Message], system: str | None) -> list[Message]:
     return turns if system is None or has_own else [turn("system", system), *turns]
 
 
-def _parse_prompt(fields: _Fields, chat: bool) -> tuple[Literal["strings", "messages"], list[Message]]:
-    key = fields.first_filled(*_CONVERSATION_KEYS, *_PROMPT_KEYS)
+def _with_system_column(turns: list[Message], fields: Fields) -> list[Message]:
+    for key in ("system", "system_prompt", "system_message"):
+        if isinstance(system := fields.get(key), str):
+            turns = with_system(turns, None if is_blank(system) else as_text(system, key))
+            if key == "system":
+                fields.take(key)
+            fields.use(key, "prompt" if turns[:1] == [turn("system", system)] else None)
+    return turns
+
+
+def _template_options(fields: Fields) -> dict[str, Any]:
+    options: dict[str, Any] = {}
+    if isinstance(fields.get("enable_thinking"), bool):  # As verl has it.
+        options["enable_thinking"] = fields.use("enable_thinking")
+    if key := fields.first_filled("chat_template_kwargs"):
+        if not isinstance(variables := from_json(fields.use(key), f"`{key}`"), Mapping):
+            raise BadRow(f"`{key}` is not an object", f"it is {variables!r:.60}")
+        options |= without_nulls(variables)
+    if (key := fields.first_filled("tools", "functions")) and (
+        tools := parse_tools(fields.get(key), fields.from_arrow)
+    ) is not None:
+        fields.use(key)
+        options |= {"tools": tools} if tools else {}
+    return options
+
+
+def _prompt_key(fields: Fields) -> str | None:
+    """None if the row is raw text, or has no prompt."""
+    usual, rarer = fields.first_filled(*CONVERSATION_KEYS, *PROMPT_KEYS), fields.first_filled(*RARER_PROMPT_KEYS)
+    if usual or not fields.first_filled("text"):
+        return usual or rarer
+    if (reply := fields.get(fields.first_filled(*REPLY_KEYS))) is None:
+        return None
+    is_whole_row = str(reply).strip() in str(fields.get("text")) and (rarer or len(str(reply)) >= _TELLING_LENGTH)
+    return None if is_whole_row else rarer or "text"
+
+
+def _parse_prompt(fields: Fields, chat: bool, key: str | None) -> tuple[Literal["strings", "messages"], list[Message]]:
     if key is None:
-        return "messages", []
-    value = fields.take(key)
-    if key in _CONVERSATION_KEYS or isinstance(value, list | tuple | Mapping):
-        return "messages", parse_messages(value, key)
+        return "messages", _earlier_turns(fields)
+    value = fields.use(key) if key in RARER_PROMPT_KEYS else fields.take(key)
+    if key in CONVERSATION_KEYS or isinstance(value, _NESTED):
+        return "messages", parse_messages(value, key, fields.from_arrow)
     text = as_text(value, key)
     if chat and is_transcript(text) and text.rstrip().endswith("\nAssistant:"):
         fields.trim_replies()  # The space after "Assistant:" belongs to the transcript.
         return "messages", parse_transcript(text)[:-1]
     if key == "instruction":
-        context = fields.take("input")
-        text += "" if context is None or _is_blank(context) else "\n\n" + as_text(context, "input")
-    return "strings", [turn("user", text)]
+        fields.take("input", None)
+    for other in ("input", "context"):
+        if other != key and (more := _passage(fields.get(other), other)):
+            is_there = key != "instruction" and _stands_in(more, text)  # A `prompt` may be made of the other columns.
+            text += "" if is_there else "\n\n" + more
+            fields.use(other, None if is_there else "prompt")
+    earlier = _earlier_turns(fields)
+    return "messages" if earlier else "strings", [*earlier, turn("user", text)]
 
 
-def _parse_reply(value: Any, key: str) -> list[Message]:
-    if isinstance(value, list | tuple | Mapping):
-        return parse_messages(value, key)
-    return [turn("assistant", as_text(value, key))]
+def _passage(value: Any, key: str) -> str | None:
+    """A text or a list of texts, as one."""
+    texts = value if isinstance(value, list | tuple) else [value]
+    if is_blank(value) or not all(isinstance(text, str | int | float) and not isinstance(text, bool) for text in texts):
+        return None
+    return "\n\n".join(as_text(text, key) for text in texts)
 
 
-def _parse_single(fields: _Fields, chat: bool) -> Row:
-    form, turns = _parse_prompt(fields, chat)
+def _stands_in(passage: str, text: str) -> bool:
+    passage = passage.strip()
+    return passage in text and (len(passage) >= _TELLING_LENGTH or f"\n{passage}\n" in f"{text}\n")
+
+
+def _earlier_turns(fields: Fields) -> list[Message]:
+    """From `history`, as messages or as [question, answer] lists, or from a `context` of messages."""
+    if isinstance(context := fields.get("context"), list | tuple) and context and is_message(context[0]):
+        return parse_messages(fields.use("context"), "context", fields.from_arrow)
+    history = fields.get("history")
+    if isinstance(history, str) and history.lstrip().startswith("["):
+        history = from_json(history, "`history`")
+    if not (isinstance(history, list | tuple) and all(isinstance(item, _NESTED) for item in history)):
+        return []
+    fields.use("history")
+    if any(isinstance(item, list | tuple) and len(item) != 2 for item in history):
+        raise BadRow("`history` is not a list of [question, answer] pairs", f"it is {history!r:.60}")
+    items = [item if isinstance(item, Mapping) else {"user": item[0], "assistant": item[1]} for item in history]
+    return parse_messages(items, "history", fields.from_arrow) if items else []
+
+
+def _parse_reply(fields: Fields, key: str, part: Part) -> list[Message]:
+    value = fields.get(key)
+    is_nested = isinstance(value, _NESTED)
+    turns = parse_messages(value, key, fields.from_arrow) if is_nested else [turn("assistant", as_text(value, key))]
+    fields.use(key, part)
+    return turns
+
+
+def _parse_single(fields: Fields, chat: bool, key: str) -> Row:
+    form, turns = _parse_prompt(fields, chat, key)
     end = len(turns)
     while end and turns[end - 1]["role"] == "assistant":
         end -= 1
+    if end == 1 and is_blank(turns[0]["content"]) and len(turns) == 2 and key == "conversation":
+        return Row("text", [turn("user", turns[1]["content"])], [])  # XTuner's form of pretraining text.
     if end < len(turns):
-        return Row(form, turns[:end], [turns[end:]])
+        name = None if key in CONVERSATION_KEYS else fields.first_filled(*REPLY_KEYS)
+        if name and (reply := _reply_or_none(fields, name)) and reply[-1] != turns[-1]:
+            return _following(form, turns, [reply])
+        return Row(form, turns[:end], [turns[end:]], final_turns=turns[end:])
     # An empty completion is still the reply: the `answer` beside it is what it should have been.
-    key = fields.first_filled(*_REPLY_KEYS) or next((key for key in (*_REPLY_KEYS, "answer") if key in fields), None)
-    try:
-        return Row(form, turns, [_parse_reply(fields.get(key), key)] if key else [])
-    except BadRow:  # Such as a list of accepted answers. The row still serves as a prompt.
+    name = fields.first_filled(*REPLY_KEYS) or fields.first(*REPLY_KEYS) or fields.first_filled(*ANSWER_KEYS)
+    if not ((name := name or fields.first("answer")) and (reply := _reply_or_none(fields, name))):
         return Row(form, turns, [])
+    return Row(form, turns, [_after(turns, reply)], learns_prompt=fields.is_used("history"))
 
 
-def _parse_pair(fields: _Fields, chat: bool) -> Row:
-    form, prompt = _parse_prompt(fields, chat)
-    values = [fields.take(key) for key in _PAIR_KEYS]
+def _reply_or_none(fields: Fields, key: str) -> list[Message] | None:
+    try:
+        return _parse_reply(fields, key, "reply")
+    except BadRow:  # Such as a list of accepted answers. The row still serves as a prompt.
+        return None
+
+
+def _after(prompt: list[Message], reply: list[Message]) -> list[Message]:
+    """Without the prompt, if the reply's column repeats it."""
+    return reply[len(prompt) :] if len(reply) > len(prompt) and reply[: len(prompt)] == prompt else reply
+
+
+def _following(form: Any, turns: list[Message], replies: list[list[Message]]) -> Row:
+    """Replies to a prompt that ends in an assistant's turn. They go on with it, unless it has called a tool."""
+    last = turns[-1]
+    if "tool_calls" in last or any(reply[0]["role"] != "assistant" for reply in replies):
+        return Row(form, turns, replies, learns_prompt=False)
+    whole = [[last | first | {"content": last["content"] + first["content"]}, *rest] for first, *rest in replies]
+    return Row(form, turns[:-1], whole, final_turns=[last], prefill=last["content"], learns_prompt=False)
+
+
+def _parse_pair(fields: Fields, chat: bool, *keys: str) -> Row:
+    key = fields.first_filled(*CONVERSATION_KEYS, *PROMPT_KEYS, *RARER_PROMPT_KEYS)
+    form, prompt = _parse_prompt(fields, chat, key)
+    parts: tuple[Part, Part] = ("reply", "rejected")
+    values = [fields.take(name, part) for name, part in zip(keys, parts, strict=True)]
     if chat and all(isinstance(value, str) and is_transcript(value) for value in values):
-        sides = [parse_transcript(as_text(value, key)) for value, key in zip(values, _PAIR_KEYS, strict=True)]
+        sides = [parse_transcript(as_text(value, name)) for value, name in zip(values, keys, strict=True)]
     else:
-        sides = [_parse_reply(value, key) for value, key in zip(values, _PAIR_KEYS, strict=True)]
-        if not any(isinstance(value, list | tuple | Mapping) for value in values):
-            has_prompt = prompt or any(key in fields for key in _PROMPT_KEYS)  # A blank one does not make raw text.
-            return Row(form, prompt, sides) if has_prompt else _split_texts(*(side[0]["content"] for side in sides))
+        sides = [_parse_reply(fields, name, part) for name, part in zip(keys, parts, strict=True)]
+        if not any(isinstance(value, _NESTED) for value in values) and not prompt and not fields.first(*PROMPT_KEYS):
+            return _split_texts(*(side[0]["content"] for side in sides))  # A blank prompt does not make raw text.
+    if all(side[0]["role"] == "assistant" for side in sides) and prompt and prompt[-1]["role"] == "assistant":
+        if key not in CONVERSATION_KEYS and all(side[: len(prompt)] != prompt for side in sides):
+            return _following(form, prompt, sides)
+        prompt = prompt[:-1] if any(side == prompt[-1:] for side in sides) else prompt  # It repeats the chosen side.
+    if not any(isinstance(value, _NESTED) or (chat and is_transcript(str(value))) for value in values):
+        return Row(form, prompt, sides, learns_prompt=fields.is_used("history"))
+    return _parting(prompt, sides)
 
-    # A side that opens with a reply follows the prompt. Any other repeats it, perhaps without its system turn.
+
+def _parting(prompt: list[Message], sides: list[list[Message]]) -> Row:
+    """A side that opens with a reply follows the prompt. Any other repeats it, perhaps without its system turn."""
     system = prompt[0]["content"] if prompt and prompt[0]["role"] == "system" else None
+    follows = [side[0]["role"] == "assistant" and side[: len(prompt)] != prompt for side in sides]
     chosen, rejected = (
-        prompt + side if side[0]["role"] == "assistant" and side[: len(prompt)] != prompt else with_system(side, system)
-        for side in sides
+        prompt + s if after else with_system(s, system) for s, after in zip(sides, follows, strict=True)
     )
     shared = 0
     while shared < min(len(chosen), len(rejected)) - 1 and chosen[shared] == rejected[shared]:
@@ -170,7 +273,7 @@ def _parse_pair(fields: _Fields, chat: bool) -> Row:
         raise BadRow("a side of the pair has no reply")
     if not shared and not any(reply[0]["role"] == "assistant" for reply in replies):
         raise BadRow("the sides of the pair have different prompts")
-    return Row("messages", chosen[:shared], replies)
+    return Row("messages", chosen[:shared], replies, learns_prompt=not follows[0])
 
 
 def _split_texts(chosen: str, rejected: str) -> Row:
@@ -181,9 +284,3 @@ def _split_texts(chosen: str, rejected: str) -> Row:
         prompt = "".join(shared.rpartition("\nAssistant:")[:2])
     replies = [[turn("assistant", text[len(prompt) :])] for text in (chosen, rejected)]
     return Row("text", [turn("user", prompt)], replies)
-
-
-def _is_blank(value: Any) -> bool:
-    if isinstance(value, str):
-        return not value.strip()
-    return isinstance(value, list | tuple) and not value

@@ -1,49 +1,61 @@
-"""Finds the replies in a rendered conversation, for any chat template, and marks their tokens as targets."""
+"""Tokenises a conversation or a completion, and marks what the model writes as targets."""
 
-import contextlib
+from collections.abc import Collection
 
 import numpy as np
 
 from jaxrlhf.data.examples import Message, Tokens
-from jaxrlhf.data.messages import shared_length
+from jaxrlhf.data.replies import Rendered
 from jaxrlhf.data.skipping import BadRow
-from jaxrlhf.data.tokenizer import PLACEHOLDER, Span, TemplateRefusal, Tokenizer
+from jaxrlhf.data.template import Template
+from jaxrlhf.data.tokenizer import PLACEHOLDER, Span, Tokenizer
+
+STRIPPED = "have a turn without loss, as the chat template strips its reasoning"
+RESTORED = "have their last turn's reasoning written in <think> tags, as the chat template would leave it out"
 
 
-def mask_conversation(tokenizer: Tokenizer, turns: list[Message], *, first_target: int, prompt_turns: int) -> Tokens:
-    """A conversation that ends in a reply. Targets are the replies from turn `first_target` on, with terminators."""
-    text = tokenizer.render(turns)
-    replies = [index for index in range(first_target, len(turns)) if turns[index]["role"] == "assistant"]
-    spans = {index: span for index in replies if (span := _find_reply(tokenizer, turns, index, text))}
-    if len(turns) - 1 not in spans:
-        raise BadRow("the chat template leaves the reply out, so there is no target")
-    prompt_end = next(start for index, (start, _) in spans.items() if index >= prompt_turns)
+def mask_conversation(
+    template: Template, turns: list[Message], learnt: Collection[int], prompt_turns: int, prefill: str, notes: set[str]
+) -> Tokens:
+    """A conversation that ends in a reply. Targets are what the model writes in the `learnt` turns, with terminators.
 
-    if tokenizer.turn_end_id(is_last=True) is None:  # Without a terminator, the model would never learn to stop.
-        start, end = spans[len(turns) - 1]
-        text = text[:end] + (tokenizer.hf.eos_token or "")
-        spans[len(turns) - 1] = (start, len(text))
+    The first reply after `prompt_turns` follows the ids that the prompt has alone, and begins with `prefill`.
+    """
+    rendered = Rendered(template, turns)
+    spans, last = rendered.spans(), len(turns) - 1
+    stripped = {index for index in spans if "reasoning" in rendered.places[index].missing}
+    if last in stripped:
+        spans[last] = rendered.restore_reasoning(spans[last])
+        notes.add(RESTORED)
+    if (stripped := stripped - {last}) & set(learnt):
+        notes.add(STRIPPED)
+    spans[last] = rendered.terminate(spans[last])
+    first = min(index for index in spans if index >= prompt_turns)
+    spans[first] = rendered.after_prefill(first, spans[first], prefill)
 
-    ids, token_spans, _ = _encode_in_two(tokenizer, text[:prompt_end], text[prompt_end:])
-    token_starts, token_ends = np.array(token_spans).reshape(-1, 2).T
+    text, prompt_end = rendered.text, spans[first][0]
+    ids, token_spans, _ = _encode_in_two(template.tokenizer, text[:prompt_end], text[prompt_end:])
+    token_starts, token_ends = np.maximum.accumulate(np.array(token_spans).reshape(-1, 2)).T
     mask = np.zeros(len(ids), bool)
-    for start, end in spans.values():
-        mask |= (token_ends > start) & (token_starts < end)
+    for start, end in (spans[index] for index in learnt if index not in stripped):
+        mask[token_ends.searchsorted(start, "right") : token_starts.searchsorted(end)] = True
     return make_tokens(ids, mask)
 
 
-def mask_completion(tokenizer: Tokenizer, prompt: str, completion: str) -> Tokens:
+def mask_completion(tokenizer: Tokenizer, prompt: str, completion: str, end: int | None = None) -> Tokens:
     """Plain text with no template. Targets are the completion and an end token."""
-    ids, _, prompt_length = _encode_in_two(tokenizer, prompt, completion)
+    ids, _, prompt_length = _encode_in_two(tokenizer, prompt, tokenizer.up_to_end(completion))
     started = tokenizer.with_start(ids)
     prompt_length += len(started) - len(ids)
-    ids = with_end(tokenizer, started)
+    ids = with_end(tokenizer, started, end)
     return make_tokens(ids, np.arange(len(ids)) >= prompt_length)
 
 
-def with_end(tokenizer: Tokenizer, ids: list[int]) -> list[int]:
-    end = tokenizer.hf.eos_token_id
-    return ids if end is None or ids[-1:] == [end] else [*ids, end]
+def with_end(tokenizer: Tokenizer, ids: list[int], end: int | None = None) -> list[int]:
+    """With `end`, by default EOS, unless they have a token that ends a reply already."""
+    eos = tokenizer.hf.eos_token_id
+    end = eos if end is None else end
+    return ids if end is None or set(ids[-1:]) & {eos, *tokenizer.turn_end_ids()} else [*ids, end]
 
 
 def make_tokens(ids: list[int], mask: np.ndarray) -> Tokens:
@@ -51,38 +63,6 @@ def make_tokens(ids: list[int], mask: np.ndarray) -> Tokens:
     if not mask.any():
         raise BadRow("no token is a target")
     return Tokens(np.array(ids, np.int32), mask)
-
-
-def _find_reply(tokenizer: Tokenizer, turns: list[Message], index: int, text: str) -> Span | None:
-    """The characters of `text` that the model writes in a turn, or None if the template leaves the turn out.
-
-    Searching for the content would not do, as templates trim it or cut reasoning out of it. So the whole
-    conversation is rendered again with a placeholder in its place, and the reply is what differs.
-    """
-    other = tokenizer.render([*turns[:index], turns[index] | {"content": PLACEHOLDER}, *turns[index + 1 :]])
-    start = shared_length(text, other)
-    end = len(text) - shared_length(text[start:][::-1], other[start:][::-1])
-    if other == text:
-        if "tool_calls" not in turns[index]:
-            return None
-        start = end = -1  # Some templates write a tool call in place of the content.
-
-    # The model writes all that follows the generation prompt, such as an empty reasoning block before the content.
-    with contextlib.suppress(TemplateRefusal):
-        prompt = tokenizer.render(turns[:index], for_reply=True)
-        if text.startswith(prompt) and prompt != tokenizer.render(turns[:index]):
-            start, end = len(prompt), max(end, len(prompt))
-        elif start > 0 and text.startswith(prompt) and not text[len(prompt) : start].strip():
-            start = len(prompt)  # A template with no generation prompt, whose reply opens with a space.
-    if start < 0:
-        return None
-
-    terminator_id = tokenizer.turn_end_id(is_last=index == len(turns) - 1)
-    if terminator_id is not None:
-        terminator = tokenizer.hf.convert_ids_to_tokens(terminator_id)
-        if (position := text.find(terminator, end)) >= 0:
-            end = position + len(terminator)
-    return start, end
 
 
 def _encode_in_two(tokenizer: Tokenizer, prompt: str, rest: str) -> tuple[list[int], list[Span], int]:

@@ -1,5 +1,6 @@
 """Reads the ways in which people write a conversation, and gives turns with `role` and `content`."""
 
+import json
 import math
 import os
 import re
@@ -8,12 +9,26 @@ from typing import Any
 
 from jaxrlhf.data.examples import Message
 from jaxrlhf.data.skipping import BadRow
+from jaxrlhf.data.tool_calls import parse_calls
 
 _ROLES = {
     **dict.fromkeys(("user", "human", "prompter"), "user"),
     **dict.fromkeys(("assistant", "gpt", "chatgpt", "bot", "model"), "assistant"),
-    **{role: role for role in ("system", "developer", "tool", "function", "ipython")},
+    **dict.fromkeys(("system", "developer"), "system"),
+    **dict.fromkeys(("tool", "function", "ipython", "observation", "tool_response", "function_response"), "tool"),
 }
+_CALL_ROLES = ("function_call", "tool_call")  # As ShareGPT and ms-swift write an assistant's call.
+REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+_TEXT_PARTS, _REASONING_PARTS = ("text", "input_text", "output_text"), ("thinking", "reasoning")
+_SWITCHES = ("weight", "loss", "loss_mask", "label", "kto_tag", "train", "training")
+# The names under which XTuner and others write one exchange as one object.
+_EXCHANGES = (
+    ("input", "output"),
+    ("user", "assistant"),
+    ("human", "assistant"),
+    ("query", "response"),
+    ("prompt", "response"),
+)
 _KEY_NAMES = {"role": "role", "from": "role", "content": "content", "value": "content"}
 _SPEAKER = re.compile(r"(?:\A\s*|\r?\n\r?\n)(Human|Assistant): ?")
 _SPEAKER_ON_ANY_LINE = re.compile(r"(?:\A\s*|\r?\n)(Human|Assistant): ?")
@@ -64,27 +79,81 @@ def is_message(value: Any) -> bool:
     return {_KEY_NAMES.get(normal_key(key)) for key in value} >= {"role", "content"}
 
 
-def parse_messages(value: Any, key: str) -> list[Message]:
-    """A list of messages, or a single one."""
-    messages = [value] if isinstance(value, Mapping) else value
-    if not isinstance(messages, list | tuple) or not messages:
+def switched_off(values: Mapping[str, Any]) -> str | None:
+    """The key that marks a message or a row as not to be learnt. A CSV cell holds the value as text."""
+    spelt = {
+        normal_key(key): normal_key(value) for key, value in values.items() if isinstance(value, int | float | str)
+    }
+    off = [key for key in _SWITCHES if spelt.get(key) in ("0", "0.0", "false")]
+    return next(iter(off), "masked" if spelt.get("masked") == "true" else None)
+
+
+def parse_messages(value: Any, key: str, from_arrow: bool = False) -> list[Message]:
+    """A list of messages or of exchanges, or a single message."""
+    items = [value] if isinstance(value, Mapping) else value
+    if not isinstance(items, list | tuple) or not items:
         raise BadRow(f"`{key}` is not a list of messages", f"it is {value!r:.60}")
-    return [_parse_message(message, key) for message in messages]
+    # Only a table gives a user's turn null calls. So this row was saved from one, and its other nulls are padding too.
+    from_arrow |= any(
+        isinstance(m, Mapping) and m.get("role") == "user" and m.get("tool_calls", 0) is None for m in items
+    )
+    turns: list[Message] = []
+    for item in items:
+        if not isinstance(item, Mapping):
+            raise BadRow(f"`{key}` is not a list of messages", f"it holds {item!r:.60}")
+        # Arrow gives each message the keys of all the others, as nulls.
+        fields = {_KEY_NAMES.get(normal_key(name), str(name)): part for name, part in item.items() if part is not None}
+        role, last = normal_key(fields.get("role")), turns[-1]["role"] if turns else None
+        for message in [_parse_message(fields, from_arrow)] if "role" in fields else _parse_exchange(fields):
+            if role in _CALL_ROLES and last == "assistant":  # Its text and all its calls are one turn.
+                turns[-1]["tool_calls"] = turns[-1].get("tool_calls", []) + message.get("tool_calls", [])
+            elif role == "developer" and last == "system":  # Most templates take only one.
+                turns[-1]["content"] += "\n\n" + message["content"]
+            else:
+                turns.append(message)
+    return turns
 
 
-def _parse_message(value: Any, key: str) -> Message:
-    if not isinstance(value, Mapping):
-        raise BadRow(f"`{key}` is not a list of messages", f"it holds {value!r:.60}")
-    # Arrow gives each message the keys of all the others, as nulls.
-    message = {_KEY_NAMES.get(normal_key(name), str(name)): item for name, item in value.items() if item is not None}
-    if "role" not in message or not ("content" in message or "tool_calls" in message):
-        raise BadRow("a message lacks its role or its content", f"{dict(value)!r:.100}")
-    role, content = message.pop("role"), message.pop("content", "")
-    if (known_role := _ROLES.get(normal_key(role))) is None:
-        raise BadRow("a message has an unknown role", f"{role!r:.60}")
-    if isinstance(content, list) and all(isinstance(part, Mapping) and part.get("type") == "text" for part in content):
-        content = "".join(as_text(part.get("text"), "content") for part in content)
-    return turn(known_role, as_text(content, "content")) | message
+def _parse_exchange(fields: dict[str, Any]) -> list[Message]:
+    for asked, answered in _EXCHANGES:
+        if asked in fields:
+            keys = {"system": "system", asked: "user", answered: "assistant"}
+            turns = [turn(role, as_text(fields[key], key)) for key, role in keys.items() if key in fields]
+            return [message for message in turns if message["role"] != "system" or message["content"].strip()]
+    raise BadRow("a message lacks its role or its content", f"{fields!r:.100}")
+
+
+def _parse_message(fields: dict[str, Any], from_arrow: bool) -> Message:
+    if not fields.keys() & {"content", "tool_calls", "function_call", *REASONING_KEYS}:
+        raise BadRow("a message lacks its role or its content", f"{fields!r:.100}")
+    role, content = normal_key(written := fields.pop("role")), fields.pop("content", "")
+    calls = [fields.pop(key, None) for key in ("tool_calls", "function_call")]
+    if role in _CALL_ROLES:
+        role, content, calls = "assistant", "", [content]
+    if role not in _ROLES:
+        raise BadRow("a message has an unknown role", f"{written!r:.60}")
+    if parsed := [call for given in calls if given for call in parse_calls(given, from_arrow)]:
+        fields["tool_calls"] = parsed
+    if isinstance(content, list) and all(_kind_of(part) in (*_TEXT_PARTS, *_REASONING_PARTS) for part in content):
+        if reasoning := _text_of(content, _REASONING_PARTS):
+            fields[REASONING_KEYS[0]] = reasoning
+        content = _text_of(content, _TEXT_PARTS)
+    elif _ROLES[role] == "tool" and isinstance(content, Mapping | list):
+        content = json.dumps(content, ensure_ascii=False, default=str)
+    return turn(_ROLES[role], as_text(content, "content")) | fields
+
+
+def _kind_of(part: Any) -> Any:
+    return part.get("type") if isinstance(part, Mapping) else None
+
+
+def _text_of(parts: list[Any], kinds: tuple[str, ...]) -> str:
+    def text(part: Any) -> Any:
+        return next(
+            (part[key] for key in ("text", "value", "content", part["type"]) if part.get(key) is not None), None
+        )
+
+    return "".join(as_text(text(part), "content") for part in parts if part["type"] in kinds)
 
 
 def is_transcript(text: str) -> bool:

@@ -110,6 +110,7 @@ def _write(shards: list[_Shard], shape: BatchShape) -> Microbatch:
             columns = column + np.arange(len(tokens))
             batch.token_ids[s, tokens] = query.ids
             batch.positions[s, tokens] = np.arange(len(tokens)) if query.positions is None else query.positions
+            batch.token_types[s, tokens] = 0 if query.token_types is None else query.token_types
             batch.cell_tokens[s, row, columns] = tokens
             batch.segment_ids[s, row, columns] = number + 1
             batch.token_cells[s, tokens] = row * shape.row_length + columns

@@ -14,6 +14,7 @@ from jaxrlhf.cache import cache_folder
 from jaxrlhf.config import Source
 from jaxrlhf.data import encoding
 from jaxrlhf.data.cache_key import cache_key
+from jaxrlhf.data.columns import uses_of_columns
 from jaxrlhf.data.dataset import Dataset, DatasetWriter, Example, sequences_of
 from jaxrlhf.data.layouts import Row
 from jaxrlhf.data.skipping import BadRow, Skipped, Tally
@@ -23,6 +24,11 @@ from jaxrlhf.errors import RunError, UserError
 from jaxrlhf.log import logger
 
 Kind = Literal["prompts", "demonstrations", "reward_pairs", "dpo_pairs"]
+_PARTS = {
+    "prompts": ("prompt",),
+    "demonstrations": ("prompt", "reply"),
+    **dict.fromkeys(("reward_pairs", "dpo_pairs"), ("prompt", "reply", "rejected")),
+}
 
 _GIVE_UP_AFTER = 1000  # If so many rows at the start are all malformed, the rest are not worth the wait.
 _REPORT_EVERY = 100_000
@@ -106,7 +112,7 @@ def _load(folder: Path, source: Source) -> tuple[Dataset, Tally]:
 
 def _build(folder: Path, reader: Reader, recipe: _Recipe) -> None:
     source, tally = recipe.source, Tally()
-    with DatasetWriter(folder) as writer:
+    with contextlib.closing(DatasetWriter(folder)) as writer:
         for count, (location, row) in enumerate(reader.rows(), start=1):
             try:
                 if isinstance(row, Skipped):
@@ -114,7 +120,7 @@ def _build(folder: Path, reader: Reader, recipe: _Recipe) -> None:
                 examples, prompt_key = _to_examples(row, recipe), _prompt_key(row)
                 for example in examples:
                     writer.add(example, prompt_key)
-                tally.kept += 1
+                tally.keep(row.notes, uses_of_columns(row, _PARTS[recipe.kind]))
             except Skipped as why:
                 tally.skip(location, why)
             except TemplateRefusal as error:
@@ -126,7 +132,6 @@ def _build(folder: Path, reader: Reader, recipe: _Recipe) -> None:
             if count % _REPORT_EVERY == 0:
                 logger.info(f"{source.path}: {count:,} rows read so far.")
         tally.check(source.path, source.max_bad_fraction)
-        writer.finish()
     (folder / "tally.json").write_text(json.dumps(dataclasses.asdict(tally)))
 
 

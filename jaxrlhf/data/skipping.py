@@ -1,5 +1,6 @@
 """Why rows are left out, and the count of them."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from jaxrlhf.errors import UserError
@@ -29,10 +30,22 @@ class Tally:
     bad: dict[str, int] = field(default_factory=dict)
     examples: dict[str, list[str]] = field(default_factory=dict)
     """The first few rows for each reason."""
+    notes: dict[str, int] = field(default_factory=dict)
+    """Kept rows that were changed, by what was done."""
+    columns: dict[str, dict[str, int]] = field(default_factory=dict)
+    """For each column, the kept rows in which it went into the "tokens", and those with other "text" or "values"."""
 
     @property
     def read(self) -> int:
         return self.kept + sum(self.dropped.values()) + sum(self.bad.values())
+
+    def keep(self, notes: Iterable[str], columns: dict[str, str]) -> None:
+        self.kept += 1
+        for note in sorted(notes):
+            self.notes[note] = self.notes.get(note, 0) + 1
+        for name, use in columns.items():
+            uses = self.columns.setdefault(name, {})
+            uses[use] = uses.get(use, 0) + 1
 
     def skip(self, location: str, why: Skipped) -> None:
         counts = self.bad if isinstance(why, BadRow) else self.dropped
@@ -58,6 +71,8 @@ class Tally:
         logger.info(f"{name}: kept {self.kept:,} of {self.read:,} rows{dropped}.")
         if self.bad:
             logger.warning(f"{name}: skipped {sum(self.bad.values()):,} malformed.{self._list(self.bad)}")
+        for note, count in self.notes.items():
+            logger.info(f"{name}: {count:,} row(s) {note}.")
 
     def _list(self, counts: dict[str, int]) -> str:
         return "".join(

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from jaxrlhf import config
+from jaxrlhf.data.columns import ColumnUse, account
 from jaxrlhf.data.dataset import Dataset
 from jaxrlhf.data.encoding import ensure_template
 from jaxrlhf.data.prepare import Kind, load_prepared
@@ -14,6 +15,7 @@ from jaxrlhf.data.skipping import Tally
 from jaxrlhf.data.tokenizer import Tokenizer
 from jaxrlhf.errors import UserError
 from jaxrlhf.log import logger
+from jaxrlhf.verifiers import FinalAnswer
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,8 @@ class StageData:
     pretrain: list[Dataset]
     whole: list[tuple[config.Source, Dataset]]
     """Each source before the split: those of `data`, `eval_data` and `pretrain`, in this order."""
+    column_uses: list[ColumnUse]
+    """Of those sources."""
 
     @property
     def fingerprint(self) -> str:
@@ -41,11 +45,12 @@ def load_stage_data(stage: config.Stage, tokenizer: Tokenizer, vocab_size: int) 
     prepared = _prepare_all(stage, tokenizer, vocab_size)
     if tokenizer.has_template != had_template:  # The sources before the one that needed it must use it too.
         prepared = _prepare_all(stage, tokenizer, vocab_size)
-    for source, _, tally in prepared:
-        tally.log(source.path)
-
     datasets = [dataset for _, dataset, _ in prepared]
     train_end, eval_end = len(stage.data), len(stage.data) + len(stage.eval_data)
+    prompt_sources = eval_end if isinstance(stage, config.Online) else 0
+    uses = [_report(stage, source, tally, index < prompt_sources) for index, (source, _, tally) in enumerate(prepared)]
+    if isinstance(stage, config.Online):
+        _require_readable_answers(stage, [(source, dataset) for source, dataset, _ in prepared[:eval_end]])
     train, held_out, pretrain = datasets[:train_end], datasets[train_end:eval_end], datasets[eval_end:]
     if held_out:
         _warn_of_overlap(train, held_out)
@@ -53,7 +58,27 @@ def load_stage_data(stage: config.Stage, tokenizer: Tokenizer, vocab_size: int) 
         train, held_out = _split_by_prompt(train, stage.eval_fraction, stage.seed)
         if stage.checkpoint.keep_best and not held_out:
             raise UserError("checkpoint.keep_best needs held-out rows, but all the rows have the same prompt.")
-    return StageData(train, held_out, pretrain, [(source, dataset) for source, dataset, _ in prepared])
+    return StageData(train, held_out, pretrain, [(source, dataset) for source, dataset, _ in prepared], uses)
+
+
+def _report(stage: config.Stage, source: config.Source, tally: Tally, has_rewards: bool) -> ColumnUse:
+    tally.log(source.path)
+    use = account(tally, getattr(stage, "rewards", ()) if has_rewards else (), getattr(stage, "margin_column", None))
+    logger.info(f"{source.path}: {use}")
+    if use.unused_text and not has_rewards:
+        logger.warning(
+            f"{source.path}: the text in {', '.join(use.unused_text)} is not trained on. If it should be, put it into "
+            "the prompt or the reply with the source's `map_fn`."
+        )
+    return use
+
+
+def _require_readable_answers(stage: config.Online, sources: list[tuple[config.Source, Dataset]]) -> None:
+    functions = (reward.fn for reward in stage.rewards if isinstance(reward, config.RewardFunction))
+    for verifier in (fn for fn in functions if isinstance(fn, FinalAnswer)):
+        column = verifier.column_among([name for _, dataset in sources for name in dataset.column_names])
+        for source, dataset in sources:
+            verifier.require_readable(dataset.column(column), f"{source.path}, column {column!r}")
 
 
 def _prepare_all(

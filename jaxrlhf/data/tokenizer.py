@@ -3,14 +3,16 @@
 import datetime
 import functools
 import hashlib
+import json
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, Self
 
 import jinja2
 import numpy as np
+import tokenizers
 
 from jaxrlhf.data.examples import Message
 from jaxrlhf.errors import UserError
@@ -22,6 +24,12 @@ _TODAY = datetime.datetime(2024, 7, 26)
 
 # Stands for a turn's content, to find where a template puts it. Private-use characters pass through text filters.
 PLACEHOLDER = "\U000f0a11"
+# Breaks up a special token that is meant as text. It is taken out only after the tokenizer has looked for those.
+ESCAPE = "\U000f0a12"
+
+_REASONING_TAG = re.compile(r"[<[]/?think[]>]", re.IGNORECASE)
+_SAMPLE = "the cat sat on the mat"
+_WINDOW, _OVERLAP = 100_000, 64  # Characters to tokenise at once, and tokens that the next window repeats.
 
 # The space belongs to the reply, as most tokenizers join it to the word that follows.
 _PLAIN_TEMPLATE = """\
@@ -41,8 +49,8 @@ class TemplateRefusal(UserError):
 class Tokenizer:
     """Wraps a loaded Transformers tokenizer, which stays at hand as `hf`."""
 
-    def __init__(self, hf_tokenizer: Any) -> None:
-        self.hf = hf_tokenizer
+    def __init__(self, hf_tokenizer: Any, name: str = "the model") -> None:
+        self.hf, self.name = hf_tokenizer, name
         self._turn_ends: dict[tuple[str, bool], int | None] = {}
 
     @classmethod
@@ -53,26 +61,31 @@ class Tokenizer:
         revision: str | None = None,
         trust_remote_code: bool = False,
         chat_template: str | None = None,
+        name: str | None = None,
     ) -> Self:
         """The tokenizer of a Hub name or folder. `chat_template` is Jinja text, or a file that holds it."""
-        from transformers import AutoTokenizer
-
         try:
-            # Left at None, trust_remote_code would ask on the terminal.
-            options = {"revision": revision, "trust_remote_code": bool(trust_remote_code)}
-            # Beside mistral_common, which vLLM brings, a tekken.json would load as a class without Jinja templates.
-            options["mistral_format"] = False
-            hf = AutoTokenizer.from_pretrained(path, config=_config_without_code(path, revision), **options)
+            hf = _load(path, revision, bool(trust_remote_code))  # Left at None, it would ask on the terminal.
         except Exception as error:
             raise UserError(f"Cannot load a tokenizer from {path}: {error}") from error
         # Given a folder with only a model's config, Transformers makes a tokenizer that knows no words.
         if len(hf) <= len(set(hf.all_special_ids)):
             raise UserError(f"{path} has no tokenizer files. Name a folder or Hub model that has with `tokenizer=`.")
-        tokenizer = cls(hf)
+        tokenizer = cls(hf, name or os.fspath(path))
+        tokenizer._require_round_trip()
         if chat_template is not None:
             hf.chat_template = _read_template(chat_template)
             tokenizer.render([{"role": "user", "content": "Hello"}], for_reply=True)  # Finds syntax errors now.
         return tokenizer
+
+    def _require_round_trip(self) -> None:
+        """A tokenizer's own code, or its conversion, can give wrong ids without any error."""
+        can_spell_it = set(_SAMPLE.replace(" ", "")) <= self.hf.get_vocab().keys()
+        if can_spell_it and (found := self.decode(self.encode(_SAMPLE))).casefold().split() != _SAMPLE.split():
+            raise UserError(
+                f"The tokenizer of {self.name} turns {_SAMPLE!r} into ids that read {found!r}, so it cannot be "
+                "trusted. Name one with a working tokenizer.json with `tokenizer=`."
+            )
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         self.hf.save_pretrained(os.fspath(folder))
@@ -91,16 +104,15 @@ class Tokenizer:
         end = "sep_token" if self.hf.eos_token is None else "eos_token"
         self.hf.chat_template = _PLAIN_TEMPLATE.replace("END", end).replace("START", repr(start))
 
-    def render(self, turns: Sequence[Message], *, for_reply: bool = False) -> str:
+    def render(self, turns: Sequence[Message], *, for_reply: bool = False, **options: Any) -> str:
         """A conversation as the chat template writes it. `for_reply` adds the opening of an assistant turn."""
         try:
-            template = _with_fixed_date(self.hf.get_chat_template())
-            return self.hf.apply_chat_template(
-                list(turns), chat_template=template, tokenize=False, add_generation_prompt=for_reply
-            )
+            template = _with_fixed_date(self.hf.get_chat_template(tools=options.get("tools")))
+            options |= {"chat_template": template, "tokenize": False, "add_generation_prompt": for_reply}
+            return self.hf.apply_chat_template(list(turns), **options)
         except jinja2.TemplateSyntaxError as error:
             raise UserError(f"The chat template is not valid Jinja, at line {error.lineno}: {error}") from error
-        except (jinja2.TemplateError, TypeError, ValueError, LookupError) as error:
+        except (jinja2.TemplateError, TypeError, ValueError, LookupError, AttributeError) as error:
             raise TemplateRefusal(f"The chat template refuses the conversation: {error}") from error
 
     def turn_end_ids(self) -> list[int]:
@@ -118,10 +130,34 @@ class Tokenizer:
                 after_reply = self.render(turns).partition(PLACEHOLDER)[2].partition(PLACEHOLDER)[0]
             except TemplateRefusal:
                 after_reply = ""
-            special = {id_ for id_, token in self.hf.added_tokens_decoder.items() if token.special}
-            special = (special | set(self.hf.all_special_ids)) - {self.hf.unk_token_id} | {self.hf.eos_token_id}
-            self._turn_ends[key] = next((id_ for id_ in self.encode(after_reply) if id_ in special), None)
+            self._turn_ends[key] = self.first_special(after_reply)
         return self._turn_ends[key]
+
+    def first_special(self, text: str) -> int | None:
+        return next((id_ for id_ in self.encode(text) if id_ in self._special_ids), None)
+
+    @functools.cached_property
+    def _special_ids(self) -> set[int]:
+        special = {id_ for id_, token in self.hf.added_tokens_decoder.items() if token.special}
+        return (special | set(self.hf.all_special_ids)) - {self.hf.unk_token_id} | {self.hf.eos_token_id}
+
+    def up_to_end(self, text: str) -> str:
+        """Without the line break that a template puts after a reply's end token."""
+        ends = tuple(filter(None, [self.hf.eos_token, *self.hf.convert_ids_to_tokens(self.turn_end_ids())]))
+        return text.rstrip() if text.rstrip().endswith(ends) else text
+
+    def escape(self, text: str) -> str:
+        """Keeps the special tokens that someone has typed from being read as such."""
+        pattern = _control_tokens(self, str(self.hf.chat_template))
+        return pattern.sub(lambda token: token[0][0] + ESCAPE + token[0][1:], text)
+
+    @functools.cached_property
+    def _unescaping(self) -> tokenizers.Tokenizer:
+        rules = json.loads(self.hf.backend_tokenizer.to_str()) | {"truncation": None, "padding": None}
+        removal = {"type": "Replace", "pattern": {"String": ESCAPE}, "content": ""}
+        rules["normalizer"] = {"type": "Sequence", "normalizers": [removal, *filter(None, [rules["normalizer"]])]}
+        rules["added_tokens"] = [token | {"normalized": False} for token in rules["added_tokens"]]
+        return tokenizers.Tokenizer.from_str(json.dumps(rules))
 
     @functools.cached_property
     def start_ids(self) -> list[int]:
@@ -131,35 +167,69 @@ class Tokenizer:
 
     def encode(self, text: str) -> list[int]:
         """The ids of exactly this text: no special token is added."""
+        if ESCAPE in text or (len(text) > _WINDOW and self.hf.is_fast):
+            return [id_ for ids, _ in self._encode_in_windows(text) for id_ in ids]
         return self.hf(text, add_special_tokens=False, return_attention_mask=False, verbose=False)["input_ids"]
 
     def encode_with_spans(self, text: str) -> tuple[list[int], list[Span]]:
         """As `encode`, with the characters that each token stands for."""
+        windows = list(self._encode_in_windows(text))
+        return [id_ for ids, _ in windows for id_ in ids], [span for _, spans in windows for span in spans]
+
+    def _encode_in_windows(self, text: str) -> Iterator[tuple[list[int], list[Span]]]:
+        """A tokenizer holds hundreds of bytes for each character. Windows meet at a token that both agree on."""
         if not self.hf.is_fast:
             raise UserError(
                 f"{type(self.hf).__name__} cannot tell which characters a token stands for, so replies cannot be "
-                "masked. Name a tokenizer that has a tokenizer.json with `tokenizer=`."
+                "masked, nor special tokens kept as text. Name a tokenizer that has a tokenizer.json with `tokenizer=`."
             )
-        encoded = self.hf(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
-        return encoded["input_ids"], encoded["offset_mapping"]
+
+        def window(start: int, size: int) -> tuple[list[int], list[Span]]:
+            if ESCAPE in (part := text[start : start + size]):
+                encoded = self._unescaping.encode(part, add_special_tokens=False)
+            else:
+                encoded = self.hf(part, add_special_tokens=False, verbose=False).encodings[0]
+            return encoded.ids, [(start + first, start + last) for first, last in encoded.offsets]
+
+        origin, size, kept = 0, _WINDOW, 0
+        ids, spans = window(origin, size)
+        while origin + size < len(text):
+            # Tokens near a window's two ends may differ from those of the whole text.
+            cut, restart = len(ids) - _OVERLAP, spans[max(len(ids) - 2 * _OVERLAP, 0)][0] if ids else origin
+            next_ids, next_spans = window(restart, _WINDOW)
+            if cut > kept + _OVERLAP and spans[cut] in next_spans[: 4 * _OVERLAP]:
+                cut = spans.index(spans[cut], kept)  # The bytes of one character share their span.
+                yield ids[kept:cut], spans[kept:cut]
+                origin, size, kept, ids, spans = restart, _WINDOW, next_spans.index(spans[cut]), next_ids, next_spans
+            else:
+                ids, spans = window(origin, size := 2 * size)
+        yield ids[kept:], spans[kept:]
 
     def with_start(self, ids: list[int]) -> list[int]:
         """Plain text's ids after one BOS if the model expects one, whether or not the text spelt it out."""
         return ids if ids[: len(self.start_ids)] == self.start_ids else self.start_ids + ids
 
-    def encode_scored(self, item: str | list[Message]) -> list[int]:
-        """What a reward model reads: the ids that Transformers gives for this text or conversation."""
-        if not isinstance(item, str):
-            if self.has_template:
-                return self.encode(self.render(item))
-            item = "\n\n".join(turn["content"] for turn in item)
-        ids, start = self.hf(item, verbose=False)["input_ids"], self.start_ids
+    def encode_whole(self, text: str) -> list[int]:
+        """With the special tokens that the tokenizer puts around a text, and one BOS even if the text spelt it out."""
+        ids = self._unescaping.encode(text).ids if ESCAPE in text else self.hf(text, verbose=False)["input_ids"]
+        start = self.start_ids
         return ids[len(start) :] if ids[: 2 * len(start)] == 2 * start else ids
 
+    def encode_pair(self, first: str, second: str) -> tuple[list[int], list[int]]:
+        """Two segments as a cross-encoder reads them: their ids, and each token's type."""
+        encoded = self._unescaping.encode(self.escape(first), self.escape(second))
+        return encoded.ids, encoded.type_ids
+
     def decode(self, ids: Sequence[int] | np.ndarray) -> str:
-        """Text without special tokens. Ids of spare embedding rows vanish, and half a character becomes U+FFFD."""
-        known = [int(id_) for id_ in ids if 0 <= id_ < self._id_limit]
-        return self.hf.decode(known, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        """Text without special tokens but reasoning tags. Spare rows' ids vanish, and half a character is U+FFFD."""
+        known = [int(id_) for id_ in ids if 0 <= id_ < self._id_limit and id_ not in self._hidden_ids]
+        return self.hf.decode(known, clean_up_tokenization_spaces=False)
+
+    @functools.cached_property
+    def _hidden_ids(self) -> set[int]:
+        special = {id_: token.content for id_, token in self.hf.added_tokens_decoder.items() if token.special}
+        special |= {id_: self.hf.convert_ids_to_tokens(id_) for id_ in self.hf.all_special_ids}
+        return {id_ for id_, token in special.items() if not _REASONING_TAG.fullmatch(token)}
 
     @functools.cached_property
     def _id_limit(self) -> int:
@@ -185,6 +255,35 @@ class Tokenizer:
 @functools.cache
 def _with_fixed_date(template: str) -> str:
     return re.sub(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""", lambda call: repr(_TODAY.strftime(call[2])), template)
+
+
+@functools.lru_cache(16)
+def _control_tokens(tokenizer: Tokenizer, template: str) -> re.Pattern[str]:
+    """The special tokens, and any other added ones that the template parts turns with, as DeepSeek's does."""
+    try:
+        turns = [{"role": role, "content": ""} for role in ("user", "assistant", "user")]
+        seams = tokenizer.render(turns, for_reply=True) if tokenizer.has_template else ""
+    except TemplateRefusal:
+        seams = ""
+    added_tokens = tokenizer.hf.added_tokens_decoder.values()
+    tokens = {token.content for token in added_tokens if token.special} | set(tokenizer.hf.all_special_tokens)
+    tokens |= {token.content for token in added_tokens if token.content in seams and "think" not in token.content}
+    spelt = sorted((token for token in tokens if len(token.strip()) > 1), key=len, reverse=True)
+    return re.compile("|".join(map(re.escape, spelt)) or "(?!)")
+
+
+def _load(path: str | os.PathLike[str], revision: str | None, trust_remote_code: bool) -> Any:
+    from transformers import AutoTokenizer, TokenizersBackend
+    from transformers.models.auto.tokenization_auto import get_tokenizer_config
+
+    # Its own code gives wrong ids under Transformers 5, and its files need none.
+    if str(get_tokenizer_config(path, revision=revision).get("tokenizer_class")).startswith("InternLM2Tokenizer"):
+        hf = TokenizersBackend.from_pretrained(path, revision=revision)
+        hf.init_kwargs.pop("auto_map", None)
+        return hf
+    # Beside mistral_common, which vLLM brings, a tekken.json would load as a class without Jinja templates.
+    options = {"revision": revision, "trust_remote_code": trust_remote_code, "mistral_format": False}
+    return AutoTokenizer.from_pretrained(path, config=_config_without_code(path, revision), **options)
 
 
 def _config_without_code(path: str | os.PathLike[str], revision: str | None) -> Any:

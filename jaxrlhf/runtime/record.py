@@ -4,6 +4,7 @@ import dataclasses
 import fnmatch
 import functools
 import importlib.metadata
+import json
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -12,15 +13,16 @@ from jaxrlhf import config
 from jaxrlhf.config.checks import Checked
 
 FORMAT_VERSION = 1
+_DATA_RULES = 2  # Raise it when a correction gives some rows other ids or masks, and list those in docs/upgrading.md.
 _LIBRARIES = ("jaxrlhf", "jax", "flax", "optax", "orbax-checkpoint", "transformers", "numpy")
 
-_PLACES = ("run_dir", "*.path")  # Data and models are compared by content, wherever they lie.
+_PLACES = ("run_dir", "*.path", "*.base")  # Data and models are compared by content, wherever they lie.
 # These change only speed, memory, length or what is logged.
 _MAY_CHANGE = (
     *_PLACES,
     *("steps", "epochs", "mesh", "microbatch_tokens", "checkpoint", "rollout.engine"),
     *("eval_data", "eval_every", "eval_greedy", "wandb"),
-    *("*.revision", "*.remat", "*.attention", "*.trust_remote_code", "*.max_bad_fraction"),
+    *("*.revision", "*.remat", "*.attention", "*.trust_remote_code", "*.max_bad_fraction", "*.encoding"),
     *(f"rewards*.{name}" for name in ("name", "timeout", "retries", "batch_size", "concurrency", "token_env")),
 )
 
@@ -30,6 +32,7 @@ def make_record(settings: config.Stage, fingerprints: dict[str, str]) -> dict[st
         "format_version": FORMAT_VERSION,
         "config": _plain(settings),
         "fingerprints": fingerprints,
+        "data_rules": _DATA_RULES,
         "versions": {name: _version(name) for name in _LIBRARIES},
     }
 
@@ -39,6 +42,8 @@ def changes_between(old: dict[str, Any], new: dict[str, Any], *, between_hosts: 
     free, was, now = _PLACES if between_hosts else _MAY_CHANGE, old["fingerprints"], new["fingerprints"]
     differing = [name for name in was if name not in free and was[name] != now.get(name, was[name])]
     contents = [f"the content of the {name} differs" for name in differing]
+    if "data" in differing and old.get("data_rules", 1) < new.get("data_rules", 1):
+        contents.append("if the files are the same, this version reads some rows more correctly (docs/upgrading.md)")
     return [*_differences(old["config"], new["config"], "", free), *contents]
 
 
@@ -75,6 +80,8 @@ def _plain(value: Any) -> Any:
         return {"type": type(value).__name__, **fields}
     if isinstance(value, tuple):
         return [_plain(item) for item in value]
+    if isinstance(value, dict):
+        return json.dumps(value, sort_keys=True)
     if isinstance(value, functools.partial):
         return _plain(value.func)
     if callable(value):

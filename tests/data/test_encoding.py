@@ -67,7 +67,8 @@ def test_a_template_that_rewrites_earlier_turns():
         turns = chat("a", "<think>hm</think>b", "c", last)
         tokens = demonstration_of(turns, tokenizer)
         assert tokens.ids.tolist() == template_ids(tokenizer, turns)
-        assert targets(tokenizer, tokens) == ["b<|close|>", f"{written}<|close|>"]
+        assert targets(tokenizer, tokens) == [f"{written}<|close|>"]  # Without its reasoning, "b" is a guess.
+    assert targets(tokenizer, demonstration_of(chat("a", "b", "c", "d"), tokenizer))[0] == "b<|close|>"
 
 
 def test_a_template_that_moves_the_system_prompt_to_the_last_question():
@@ -199,7 +200,7 @@ def test_a_margin_must_be_a_number(margin):
     ],
 )
 def test_items_to_score(record, options, items):
-    assert encoding.to_scored_items(parse_row(record), config.Source("rows", **options)) == items
+    assert encoding.to_scored_items(parse_row(record), config.Source("rows", **options), tiny_tokenizer()) == items
 
 
 @pytest.mark.hub

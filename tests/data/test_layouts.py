@@ -2,7 +2,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jaxrlhf.data.layouts import LAYOUT_KEYS, Row, parse_row
+from jaxrlhf.data.fields import LAYOUT_KEYS
+from jaxrlhf.data.layouts import Row, parse_row
 from jaxrlhf.data.skipping import BadRow
 from tests.data.helpers import chat, seeded
 
@@ -111,7 +112,7 @@ def test_an_answer_that_is_no_reply_is_still_a_column():
 @pytest.mark.parametrize(
     ("record", "reason"),
     [
-        ({"query": "a"}, r"no known layout.*\['query'\]"),
+        ({"ask": "a"}, r"no known layout.*\['ask'\]"),
         ({"prompt": " "}, "prompt is empty"),
         ({"prompt": True}, "not text"),
         ({"prompt": "a", "Prompt": "b"}, "differ only in case"),

@@ -111,7 +111,7 @@ def test_the_fingerprint_follows_content_and_not_paths_or_times(tmp_path):
 def test_a_damaged_entry_is_made_again(tmp_path, cache):
     source = write_rows(tmp_path / "a.jsonl", [{"prompt": "the cat"}])
     first = list(prepared(source))
-    (ids,) = cache.glob("*/ids")
+    (ids,) = cache.glob("*/*.arrow")
     ids.write_bytes(b"")
     assert list(prepared(source)) == first
 

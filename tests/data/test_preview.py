@@ -55,9 +55,10 @@ def test_people_see_the_targets_and_no_control_characters(run):
     _, out, _ = run("SFT", [chat("a\x1b[2J", "b")] * 5, "--examples", "2")
     assert out.count("  | ⟦b<|close|>⟧") == 2 and "a\\x1b[2J" in out
     assert out.endswith("Examples: 5 to train on.\n")
-    assert "answer: '4'" in run("GRPO", [{"question": "a", "answer": "4"}])[1]
+    out = run("GRPO", [{"question": "a", "answer": "4"}])[1]
+    assert "answer: '4'" in out and "Columns in the tokens: `question`; unused: `answer`." in out
 
 
 def test_a_mistake_in_the_data_is_one_message(run):
-    status, out, err = run("SFT", [{"query": "a"}])
-    assert (status, out) == (2, "") and "rows.jsonl, line 1: its keys are ['query']" in err
+    status, out, err = run("SFT", [{"ask": "a"}])
+    assert (status, out) == (2, "") and "rows.jsonl, line 1: its keys are ['ask']" in err

@@ -1,8 +1,11 @@
 import dataclasses
 
-from jaxrlhf import config
+import pytest
+
+from jaxrlhf import UserError, config
 from jaxrlhf.data.examples import Pair, Prompt, Tokens
 from jaxrlhf.data.stage_data import load_stage_data
+from jaxrlhf.verifiers import FinalAnswer
 from tests.data.helpers import chat, tiny_tokenizer, write_rows
 
 MODEL = config.Model("unused")
@@ -56,4 +59,30 @@ def test_an_online_stage_has_its_own_limits_and_one_template_for_all_sources(tmp
     (first,), (second,) = data.train
     assert isinstance(first, Prompt) and first.ids == second.ids
     assert isinstance(data.pretrain[0][0], Tokens) and data.pretrain[0].lengths.tolist() == [5, 3]
-    assert len(log_lines) == 4  # The template, and each source once.
+    assert len(log_lines) == 7  # The template, and each source's rows and columns once.
+
+
+def test_an_offline_stage_warns_of_text_that_it_does_not_train_on(tmp_path, log_lines):
+    row = {"prompt": "a", "completion": "b", "rationale": "because", "id": 7}
+    load_stage_data(
+        config.SFT("run", model=MODEL, data=[write_rows(tmp_path / "a.jsonl", [row])]), tiny_tokenizer(), 999
+    )
+    assert "Columns in the tokens: `prompt`, `completion`; unused: `rationale`, `id`." in log_lines[-2]
+    assert "the text in `rationale` is not trained on" in log_lines[-1]
+
+
+def grpo(source, *functions):
+    return config.GRPO("run", actor=MODEL, data=[source], rewards=[config.RewardFunction(fn) for fn in functions])
+
+
+def test_an_online_stage_tells_the_columns_that_rewards_read_from_the_rest(tmp_path, log_lines):
+    source = write_rows(tmp_path / "a.jsonl", [{"question": "a", "answer": "4", "level": "easy", "author": "x"}])
+    load_stage_data(grpo(source, FinalAnswer(), lambda completions, level: level), tiny_tokenizer(), 999)
+    assert log_lines[-1].endswith("in the tokens: `question`; only for rewards: `answer`, `level`; unused: `author`.")
+
+
+@pytest.mark.parametrize("reference", [{"value": "4"}, "We add them, and then we go on. " * 9, r"\boxed{4"])
+def test_a_reference_that_cannot_be_read_is_refused_with_the_data(reference, tmp_path):
+    source = write_rows(tmp_path / "a.jsonl", [{"prompt": "a", "answer": answer} for answer in ("4", reference)])
+    with pytest.raises(UserError, match="column 'answer', kept row 2: FinalAnswer finds no answer"):
+        load_stage_data(grpo(source, FinalAnswer()), tiny_tokenizer(), 999)

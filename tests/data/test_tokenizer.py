@@ -1,5 +1,13 @@
-import pytest
+import io
+import json
 
+import pytest
+import sentencepiece
+import tokenizers
+
+from jaxrlhf.data import tokenizer as tokenizer_module
+from jaxrlhf.data.scored import encode_judged
+from jaxrlhf.data.template import Template
 from jaxrlhf.data.tokenizer import Tokenizer
 from jaxrlhf.errors import UserError
 from tests.data.helpers import TEMPLATES, chat, template_ids, tiny_tokenizer
@@ -49,11 +57,11 @@ def test_decode_survives_spare_ids_and_half_a_character():
 
 
 @pytest.mark.parametrize("style", ["bytes", "bos", "bos_and_eos"])
-def test_encode_scored_gives_the_ids_of_transformers(style):
+def test_a_judge_gets_the_ids_of_transformers(style):
     tokenizer = tiny_tokenizer(style, "trimming")
-    assert tokenizer.encode_scored("the cat") == tokenizer.hf("the cat").input_ids
-    assert tokenizer.encode_scored("<s>the cat").count(0) == 1
-    assert tokenizer.encode_scored(chat("a", "b")) == template_ids(tokenizer, chat("a", "b"))
+    assert tokenizer.encode_whole("the cat") == tokenizer.hf("the cat").input_ids
+    assert tokenizer.encode_whole("<s>the cat").count(0) == 1
+    assert encode_judged(Template(tokenizer, {}), chat("a", "b")) == template_ids(tokenizer, chat("a", "b"))
 
 
 def test_check_ids_names_the_token_and_both_sizes():
@@ -99,5 +107,51 @@ def test_custom_code_is_refused_without_asking(tmp_path, monkeypatch):
 @pytest.mark.hub
 def test_an_encoder_reads_a_conversation_as_joined_text():
     tokenizer = Tokenizer.load("distilbert/distilbert-base-uncased-finetuned-sst-2-english")
-    assert tokenizer.encode_scored(chat("Good?", "Yes")) == [101, 2204, 1029, 2748, 102]
-    assert tokenizer.encode_scored("[CLS] Yes") == [101, 2748, 102]
+    assert encode_judged(Template(tokenizer, {}), chat("Good?", "Yes")) == [101, 2204, 1029, 2748, 102]
+    assert tokenizer.encode_whole("[CLS] Yes") == [101, 2748, 102]
+
+
+def test_internlm2_gets_the_ids_of_sentencepiece_without_its_own_code(tmp_path):
+    """Its files: no tokenizer.json, and chat tokens that take the ids of spare pieces or follow the last."""
+    model, sentences = io.BytesIO(), ["the cat sat on the mat", "a dog and a bird, at home"] * 20
+    options = {"model_type": "bpe", "byte_fallback": True, "add_dummy_prefix": False, "minloglevel": 2}
+    options |= {"normalization_rule_name": "identity", "remove_extra_whitespaces": False}
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(sentences),
+        model_writer=model,
+        vocab_size=300,
+        user_defined_symbols="[UNUSED]",
+        **options,
+    )
+    (tmp_path / "tokenizer.model").write_bytes(model.getvalue())
+    added = {0: "<unk>", 1: "<s>", 2: "</s>", 3: "<|im_start|>", 300: "<|reward|>"}
+    settings = {"tokenizer_class": "InternLM2Tokenizer", "bos_token": "<s>", "eos_token": "</s>", "add_bos_token": True}
+    settings["auto_map"] = {"AutoTokenizer": ["tokenization_internlm2.InternLM2Tokenizer", None]}
+    settings["added_tokens_decoder"] = {id_: {"content": token, "special": True} for id_, token in added.items()}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
+
+    tokenizer, pieces = Tokenizer.load(tmp_path), sentencepiece.SentencePieceProcessor(model_proto=model.getvalue())
+    for text in ("the cat sat", " a  bird\nat home é", "cat<|im_start|>the mat<|reward|>"):
+        parts = [[3], [300]] if "<" in text else [[], []]
+        first, _, second = text.removesuffix("<|reward|>").partition("<|im_start|>")
+        assert tokenizer.encode(text) == pieces.encode(first) + parts[0] + pieces.encode(second) + parts[1]
+    assert tokenizer.start_ids == [1]
+
+
+def test_a_tokenizer_that_does_not_give_back_a_text_is_refused(tmp_path):
+    tokenizer = tiny_tokenizer()
+    tokenizer.hf.backend_tokenizer.normalizer = tokenizers.normalizers.Replace(" ", "")
+    tokenizer.save(tmp_path)
+    with pytest.raises(UserError, match="into ids that read 'thecatsatonthemat'"):
+        Tokenizer.load(tmp_path)
+
+
+@pytest.mark.parametrize("style", ["bytes", "sentencepiece"])
+def test_a_long_text_is_tokenised_in_windows_to_the_same_ids(style, monkeypatch):
+    monkeypatch.setattr(tokenizer_module, "_WINDOW", 1500)
+    tokenizer = tiny_tokenizer(style)
+    text = (
+        "".join(f"the cat {n} sat on é猫\n\n" * (n % 3) + "<|close|>" + " " * (n % 5) for n in range(900)) + "a" * 4000
+    )
+    whole = tokenizer.hf(text, add_special_tokens=False, return_offsets_mapping=True)
+    assert tokenizer.encode_with_spans(text) == (whole.input_ids, whole.offset_mapping)
