@@ -14,11 +14,10 @@ def get_config() -> config.PPO:
     return config.PPO(
         run_dir="gs://YOUR_BUCKET/ppo_internlm2",  # All hosts must reach it.
         steps=400,
-        # trust_remote_code is for the tokenizer. The model's code is never run.
-        actor=config.Model(ACTOR, optimizer=config.Optimizer(1e-6, warmup_steps=10), trust_remote_code=True),
-        critic=config.Critic(REWARD_MODEL, optimizer=config.Optimizer(5e-6), trust_remote_code=True),
+        actor=config.Model(ACTOR, optimizer=config.Optimizer(1e-6, warmup_steps=10)),
+        critic=config.Critic(REWARD_MODEL, optimizer=config.Optimizer(5e-6)),
         critic_warmup_steps=20,
-        rewards=[config.RewardModel(REWARD_MODEL, trust_remote_code=True)],
+        rewards=[config.RewardModel(REWARD_MODEL)],
         data=[
             config.Source("Anthropic/hh-rlhf", data_dir="helpful-base"),
             config.Source("Anthropic/hh-rlhf", data_dir="harmless-base"),

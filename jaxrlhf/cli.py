@@ -74,9 +74,11 @@ def _section(title: str, entries: Iterable[tuple[str, str]]) -> str:
 def add_file_arguments(parser: argparse.ArgumentParser) -> None:
     """The arguments of commands that run a model over a file."""
     parser.add_argument("--model", required=True, metavar="PATH", help="a Hub name or a folder")
+    parser.add_argument("--base", metavar="PATH", help="for an adapter: another base model than the one that it names")
     parser.add_argument("--data", required=True, metavar="FILE", help="in any format and layout that `train` reads")
     parser.add_argument("--out", required=True, metavar="FILE", help="the JSON Lines file to write")
     parser.add_argument("--split", help="the split of a Hub data set")
+    parser.add_argument("--encoding", help="of a text file, such as gbk (default: by the content)")
     parser.add_argument("--system-prompt", metavar="TEXT", help="for conversations that have none")
     parser.add_argument("--no-chat", action="store_true", help="keep strings out of the chat template")
     parser.add_argument("--label", help="the class whose probability is a reward model's score")
@@ -88,7 +90,8 @@ def add_file_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def source_of(arguments: argparse.Namespace) -> config.Source:
-    options = {"split": arguments.split, "system_prompt": arguments.system_prompt, "chat": not arguments.no_chat}
+    options = {name: getattr(arguments, name) for name in ("split", "system_prompt", "encoding")}
+    options["chat"] = not arguments.no_chat
     return config.Source(arguments.data, max_bad_fraction=1, **options)  # Each bad row gets a line that says why.
 
 

@@ -33,7 +33,7 @@ def main(argv: Sequence[str]) -> None:
 
     from jaxrlhf.stages.inference import generate_file
 
-    model, source = config.Model(arguments.model, **options), cli.source_of(arguments)
+    model, source = config.Model(arguments.model, base=arguments.base, **options), cli.source_of(arguments)
     with explaining_out_of_memory(FOR_GENERATE):
         count = generate_file(model, source, arguments.out, rollout, reward, seed=arguments.seed, greedy=greedy)
     print(f"{count:,} lines are in {arguments.out}")

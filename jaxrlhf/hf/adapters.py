@@ -1,13 +1,15 @@
 """LoRA settings, from our config or from a PEFT adapter, and back into PEFT's form."""
 
+import dataclasses
 import math
+import re
 from collections.abc import Collection
 from typing import Any
 
 from jaxrlhf import config
 from jaxrlhf.errors import UserError, suggest
 from jaxrlhf.hf.folder import ModelFolder
-from jaxrlhf.models.network import Adapters
+from jaxrlhf.models.network import EMBEDDINGS, Adapters
 
 # PEFT options that change what an adapter computes, beyond the tensors that it stores.
 _UNSUPPORTED = (
@@ -40,10 +42,17 @@ def new_adapters(folder: ModelFolder, lora: config.LoRA) -> Adapters:
         chosen |= matches
     if not chosen:
         raise UserError("lora.targets is empty. Leave it at None for every linear layer.")
-    return Adapters(lora.rank, lora.alpha / lora.rank, tuple(sorted(chosen)))
+    return Adapters(
+        lora.rank,
+        lora.alpha / lora.rank,
+        tuple(sorted(chosen)),
+        EMBEDDINGS * lora.train_embeddings,
+        lora.train_embeddings,
+    )
 
 
 def stored_adapters(folder: ModelFolder, tensors: Collection[str], lora: config.LoRA | None) -> Adapters:
+    """`tensors` are those of the adapter's own file."""
     assert folder.adapter_files
     settings = folder.adapter_files.read_json("adapter_config.json") or {}
     refused = [name for name in _UNSUPPORTED if settings.get(name)]
@@ -58,17 +67,31 @@ def stored_adapters(folder: ModelFolder, tensors: Collection[str], lora: config.
         if any(name.endswith(f".{theirs}.lora_A.weight") for name in tensors)
     )
     adapters = Adapters(rank, alpha / (math.sqrt(rank) if settings.get("use_rslora") else rank), modules)
-    if lora and new_adapters(folder, lora) != adapters:
+    if lora and new_adapters(folder, dataclasses.replace(lora, train_embeddings=False)) != adapters:
         raise UserError(
             f"{folder.name} is an adapter with its own rank ({rank}), alpha ({alpha}) and targets, which differ from "
             "`lora`. Leave `lora` at None to go on training it, or start from a merged export."
         )
-    return adapters
+    stored = {re.sub(r"\.\d+\.", ".{layer}.", name).rpartition(".")[0] for name in tensors}
+    whole = {
+        ours for ours, theirs in folder.family.modules.items() if theirs.replace("{base}", folder.family.base) in stored
+    }
+    trains_embeddings = bool(lora and lora.train_embeddings)
+    whole |= (
+        set(EMBEDDINGS)
+        if trains_embeddings or (folder.architecture.tied_embeddings and "embedding" in whole)
+        else set()
+    )
+    saved_whole = tuple(sorted(module for module in whole if not module.startswith("head.")))
+    return dataclasses.replace(adapters, saved_whole=saved_whole, trains_embeddings=trains_embeddings)
 
 
 def peft_settings(folder: ModelFolder, adapters: Adapters, is_classifier: bool) -> dict[str, Any]:
     modules = linear_modules(folder)
-    return {
+    whole = [name for name in adapters.saved_whole if not (is_classifier and name == "unembedding")]
+    saved = [re.split(r"\}\.", folder.family.modules[name])[-1] for name in whole] + ["score"] * is_classifier
+    stays_tied = folder.architecture.tied_embeddings and "unembedding" in whole
+    return ({"ensure_weight_tying": True} if stays_tied else {}) | {
         "peft_type": "LORA",
         "task_type": "SEQ_CLS" if is_classifier else "CAUSAL_LM",
         "base_model_name_or_path": folder.files.address,
@@ -78,6 +101,6 @@ def peft_settings(folder: ModelFolder, adapters: Adapters, is_classifier: bool) 
         "lora_dropout": 0.0,
         "bias": "none",
         "target_modules": [modules[name] for name in adapters.modules],
-        "modules_to_save": ["score"] if is_classifier else None,
+        "modules_to_save": saved or None,
         "fan_in_fan_out": folder.family.transposed,
     }

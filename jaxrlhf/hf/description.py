@@ -30,7 +30,7 @@ def write_description(out: epath.Path, folder: ModelFolder, is_classifier: bool,
     a, family = folder.architecture, folder.family
     settings = {name: value for name, value in portable_rope(folder.settings).items() if name != "_name_or_path"}
     settings = {name: value for name, value in settings.items() if name not in (*_CLASSIFIER_SETTINGS, "auto_map")}
-    settings |= {"vocab_size": a.vocab_size, family.layers_setting: a.num_layers}
+    settings |= {"vocab_size": a.vocab_size, family.layers_setting: a.num_layers} | folder.changed_settings
     if settings.get("layer_types"):
         settings["layer_types"] = settings["layer_types"][: a.num_layers]
     tokenizer = copy.deepcopy(folder.tokenizer)

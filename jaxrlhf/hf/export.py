@@ -5,7 +5,7 @@ import functools
 import json
 import math
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import jax
@@ -66,7 +66,7 @@ def write_model(
         if as_adapter:  # With a config beside it, Transformers would look for whole weights here.
             return
         settings = json.loads((description / "config.json").read_text())
-        write_json(out / "config.json", settings | {"dtype": dtype, "torch_dtype": dtype})
+        write_json(out / "config.json", settings | folder.changed_settings | {"dtype": dtype, "torch_dtype": dtype})
 
     hosts.on_leader(finish)
 
@@ -82,10 +82,12 @@ class HubTensors:
         self.folder, self.network, self._dtype = folder, network, jnp.dtype(dtype)
         self._gather = jax.jit(self._compute, static_argnums=2, out_shardings=sharding(network.mesh, (), ()))
 
-    def merged(self, weights: Weights) -> Iterator[Tensor]:
-        """The whole model. Adapters are added to their base weights, expanded first if those are quantised."""
+    def merged(self, weights: Weights, only: Collection[str] | None = None) -> Iterator[Tensor]:
+        """The whole model, or some modules. Adapters are added to their base weights, expanded if quantised."""
         for name in self.network.shapes:
             module, _, leaf = name.rpartition(".")
+            if only is not None and module not in only:
+                continue
             if leaf in ("weight", "codes"):
                 leaves = ("weight", "codes", "scales", "lora_a", "lora_b")
                 yield from self._each_layer(name, {key: weights.get(f"{module}.{key}") for key in leaves})
@@ -97,6 +99,22 @@ class HubTensors:
             if is_adapter(name) or name.startswith("head."):
                 for tensor, size, fetch in self._each_layer(name, {"weight": weights[name]}):
                     yield names.peft_name(tensor), size, fetch
+        whole = self.network.adapters.saved_whole if self.network.adapters else ()
+        tensors = list(self.merged(weights, only=whole))
+        if "unembedding" in whole and self.network.head.kind == "language":
+            tensors += self.tied_head(tensors)
+        yield from ((names.peft_name(tensor), size, fetch) for tensor, size, fetch in tensors)
+
+    def tied_head(self, tensors: list[Tensor]) -> list[Tensor]:
+        """The embedding among these under the output head's name, if the two are tied."""
+        family = self.folder.family
+        [embedding] = names.tensor_names(family, self.network, "embedding.weight")
+        copies = [
+            (f"{family.modules['unembedding']}.weight", size, fetch)
+            for name, size, fetch in tensors
+            if name == embedding
+        ]
+        return copies if self.network.architecture.tied_embeddings else []
 
     def _each_layer(self, name: str, parts: Weights) -> Iterator[Tensor]:
         transposed = names.is_transposed(self.folder.family, name)

@@ -28,10 +28,16 @@ class ModelFolder:
     stored: Architecture  # As the files have it.
     architecture: Architecture  # As it runs, perhaps with more embedding rows or fewer layers.
     tokenizer: Tokenizer
+    is_untied_by_adapter: bool = False  # PEFT replaces an embedding or an output head alone, even on a tied base.
 
     @property
     def vocab_size(self) -> int:
         return self.architecture.vocab_size
+
+    @property
+    def changed_settings(self) -> dict[str, Any]:
+        """What an export's config.json must say otherwise than the base's."""
+        return {"tie_word_embeddings": False} if self.is_untied_by_adapter else {}
 
     def stop_ids(self) -> list[int]:
         """Every id that the generation config, the config, the tokenizer or the chat template ends a reply with."""
@@ -71,12 +77,9 @@ def open_model(model: config.Model | config.Critic) -> ModelFolder:
     files = ModelFiles(model.path, model.revision, with_code=model.trust_remote_code)
     adapter_files = None
     if adapter := files.read_json("adapter_config.json"):
-        if not adapter.get("base_model_name_or_path"):
-            raise UserError(f"{model.path}: adapter_config.json does not name its base_model_name_or_path.")
-        base = ModelFiles(
-            adapter["base_model_name_or_path"], adapter.get("revision"), with_code=model.trust_remote_code
-        )
-        files, adapter_files = base, files
+        files, adapter_files = _open_base(model, adapter), files
+    elif model.base:
+        raise UserError(f"`base` is for adapters, and {model.path} has no adapter_config.json.")
 
     def nearest(file: str) -> ModelFiles:
         return adapter_files if adapter_files and (adapter_files.local / file).is_file() else files
@@ -84,11 +87,16 @@ def open_model(model: config.Model | config.Critic) -> ModelFolder:
     if (settings := files.read_json("config.json")) is None:
         raise UserError(f"{files.name} has no config.json, so it is not a Hugging Face model folder.")
     family, stored = read_architecture(settings, model.path)
+    unties = stored.tied_embeddings and _replaces_an_embedding(adapter or {}, family)
+    stored = dataclasses.replace(stored, tied_embeddings=False) if unties else stored
     source = nearest("tokenizer_config.json")
     if model.tokenizer:
         source = ModelFiles(model.tokenizer, with_code=model.trust_remote_code)
     tokenizer = Tokenizer.load(
-        str(source.local), trust_remote_code=model.trust_remote_code, chat_template=model.chat_template
+        str(source.local),
+        trust_remote_code=model.trust_remote_code,
+        chat_template=model.chat_template,
+        name=model.tokenizer or model.path,
     )
     architecture = stored
     if model.resize_embeddings:
@@ -96,9 +104,30 @@ def open_model(model: config.Model | config.Critic) -> ModelFolder:
         architecture = dataclasses.replace(stored, vocab_size=rows)
     generation = nearest("generation_config.json").read_json("generation_config.json") or {}
     folder = ModelFolder(
-        model.path, files, adapter_files, settings, generation, family, stored, architecture, tokenizer
+        model.path, files, adapter_files, settings, generation, family, stored, architecture, tokenizer, unties
     )
     return folder.first_layers(model.num_layers) if isinstance(model, config.Critic) else folder
+
+
+def _open_base(model: config.Model | config.Critic, adapter: dict[str, Any]) -> ModelFiles:
+    if model.base:
+        return ModelFiles(model.base, with_code=model.trust_remote_code)
+    advice = "Name the unquantised model that it belongs to with `base`."
+    if not (named := adapter.get("base_model_name_or_path")):
+        raise UserError(f"{model.path}: adapter_config.json does not name its base_model_name_or_path. {advice}")
+    try:
+        base = ModelFiles(named, adapter.get("revision"), with_code=model.trust_remote_code)
+    except UserError as error:
+        raise UserError(f"{model.path} is an adapter whose base cannot be had. {error} {advice}") from error
+    if (base.read_json("config.json") or {}).get("quantization_config"):
+        raise UserError(f"{model.path} is an adapter on {named}, which is stored quantised. {advice}")
+    return base
+
+
+def _replaces_an_embedding(adapter: dict[str, Any], family: Family) -> bool:
+    modules = [f".{family.modules.get(name)}" for name in ("embedding", "unembedding")]
+    saved = [] if adapter.get("ensure_weight_tying") else adapter.get("modules_to_save") or []
+    return any(module.endswith(f".{name.rpartition('.')[2]}") for module in modules for name in saved)
 
 
 def read_architecture(settings: dict[str, Any], name: str) -> tuple[Family, Architecture]:

@@ -9,7 +9,7 @@ from jaxrlhf.hf import names
 from jaxrlhf.hf.folder import ModelFolder
 from jaxrlhf.hf.tensors import StoredTensor, list_tensors, read_tensors
 from jaxrlhf.models.heads import Head, HeadKind
-from jaxrlhf.models.network import Network, is_adapter
+from jaxrlhf.models.network import EMBEDDINGS, Network, is_adapter
 
 
 class Inventory:
@@ -17,8 +17,13 @@ class Inventory:
 
     def __init__(self, folder: ModelFolder) -> None:
         self.folder, self.tensors = folder, list_tensors(folder.files, folder.family)
-        if folder.adapter_files:
-            self.tensors |= list_tensors(folder.adapter_files, folder.family)
+        self.from_adapter = list_tensors(folder.adapter_files, folder.family) if folder.adapter_files else {}
+        if folder.is_untied_by_adapter:  # Whichever of the two the adapter does not replace stays the base's.
+            embedding, head = (
+                f"{folder.family.modules[name]}.weight".format(base=folder.family.base) for name in EMBEDDINGS
+            )
+            self.tensors.setdefault(head, self.tensors[embedding])
+        self.tensors |= self.from_adapter
 
     def fingerprint(self) -> str:
         """Tells this model from another, by its config and by samples spread over its weight files."""
@@ -40,7 +45,8 @@ class Inventory:
         """Whether another program could load the base weights as they are stored."""
         stored = {name for name, tensor in self.tensors.items() if ".lora_" not in name}
         is_wrapped = any(tensor.name.startswith("pretrained_model.") for tensor in self.tensors.values())
-        return self.folder.architecture == self.folder.stored and stored <= self.language_tensors() and not is_wrapped
+        is_changed = self.folder.architecture != self.folder.stored or bool(stored & self.from_adapter.keys())
+        return stored <= self.language_tensors() and not (is_changed or is_wrapped)
 
     def find_head(self, kind: HeadKind, trained: bool) -> Head:
         score = self.folder.family.modules["head.score"]
@@ -91,7 +97,9 @@ class Inventory:
         modules = self.folder.family.modules
         if network.head.kind != "language" or not network.architecture.tied_embeddings:
             return
-        if copy := self.tensors.get(f"{modules['unembedding']}.weight"):
+        head = f"{modules['unembedding']}.weight"
+        is_replaced = self.of(network, "embedding.weight")[0] in self.from_adapter.values()
+        if copy := (self.from_adapter if is_replaced else self.tensors).get(head):
             both = read_tensors([copy, *self.of(network, "embedding.weight")], network.mesh, ("vocab", "hidden"))
             if not jnp.array_equal(both[0], both[1]):
                 raise UserError(

@@ -23,6 +23,8 @@ from jaxrlhf.models.network import Network, Weights, is_stacked, new_weight
 from jaxrlhf.models.quantization import quantize
 from jaxrlhf.runtime.context import Context
 
+_ALIKE = 0.1  # Of a typical row's distance from the mean row.
+
 
 class Pretrained:
     """`weights` is empty until `load` is called. `longest` is the most tokens that a trained model sees in a row."""
@@ -48,7 +50,7 @@ class Pretrained:
         self.inventory = Inventory(folder)
         adapters = new_adapters(folder, options.lora) if options.lora and trained else None
         if folder.adapter_files:
-            adapters = stored_adapters(folder, self.inventory.tensors, options.lora)
+            adapters = stored_adapters(folder, self.inventory.from_adapter, options.lora)
         if trained and options.quantize and not adapters:
             raise UserError(f"Quantised weights cannot be trained. Give the {role} `lora=config.LoRA()` as well.")
         dtype = jnp.dtype(options.dtype or context.platform.dtype)
@@ -84,6 +86,20 @@ class Pretrained:
                     self._context.frozen_weights[origin] = self._read(name)
                 self.weights |= self._context.frozen_weights[origin]
         self.inventory.check_tied_copy(network)
+        if network.adapters and network.trainable and network.head.kind == "language":
+            self._warn_if_it_cannot_stop()
+
+    def _warn_if_it_cannot_stop(self) -> None:
+        """A base model may never have seen its template's end token, and adapters cannot change that token's row."""
+        tokenizer, name = self.folder.tokenizer, "embedding.weight"
+        name = name if self.network.architecture.tied_embeddings else f"un{name}"
+        for token in tokenizer.turn_end_ids() if name in self.network.frozen else ():
+            if token < self.folder.vocab_size and _looks_untrained(self.weights[name], token):
+                logger.warning(
+                    f"{self.folder.name} seems never to have been trained on "
+                    f"{tokenizer.hf.convert_ids_to_tokens(token)}, which ends its replies, so LoRA alone cannot teach "
+                    "it to stop. Set lora.train_embeddings=True, or start from the model's chat version."
+                )
 
     def read_layer(self, name: str, layer: int | None) -> jax.Array:
         """What `load` would put in `weights[name][layer]`, without the other layers."""
@@ -138,6 +154,15 @@ class Pretrained:
 @functools.cache
 def _placed(fn: Any, sharding: Any, static: tuple[int, ...]) -> Any:
     return jax.jit(fn, out_shardings=sharding, static_argnums=static)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _looks_untrained(output_weight: jax.Array, token: int) -> jax.Array:
+    """Rows that were never a target all got the same gradient, and so are alike; a new row is the mean of the rest."""
+    rows = output_weight.astype(jnp.float32)
+    distances = jnp.linalg.norm(rows - rows[token], axis=1).at[token].set(jnp.inf)
+    nearest = jnp.minimum(distances.min(), jnp.linalg.norm(rows.mean(0) - rows[token]))
+    return nearest < _ALIKE * jnp.linalg.norm(rows - rows.mean(0), axis=1).mean()
 
 
 def _assemble(parts: list[jax.Array], transposed: bool, shape: tuple[int, ...], dtype: Any) -> jax.Array:

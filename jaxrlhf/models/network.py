@@ -20,6 +20,8 @@ from jaxrlhf.runtime.mesh import Axes, describe
 Weights = dict[str, Any]
 Shapes = dict[str, jax.ShapeDtypeStruct]
 
+EMBEDDINGS = ("embedding", "unembedding")
+
 
 @dataclass(frozen=True)
 class Adapters:
@@ -28,6 +30,12 @@ class Adapters:
     rank: int
     scale: float
     modules: tuple[str, ...]
+    saved_whole: tuple[str, ...] = ()  # Modules whose weights are the adapter's own, as PEFT's `modules_to_save`.
+    trains_embeddings: bool = False
+
+    def trains(self, name: str) -> bool:
+        is_embedding = name.rpartition(".")[0] in EMBEDDINGS
+        return is_adapter(name) or name.startswith("head.") or (self.trains_embeddings and is_embedding)
 
 
 class Network:
@@ -58,7 +66,7 @@ class Network:
         self.frozen: Shapes = {}
         for path, variable in nnx.to_flat_state(state):
             name, value = ".".join(map(str, path)), variable.get_value()
-            trains = trained and (adapters is None or is_adapter(name) or name.startswith("head."))
+            trains = trained and (adapters is None or adapters.trains(name))
             # Trained weights stay float32, as bfloat16 would swallow a small update.
             dtype = value.dtype if trains else self.compute_dtype(name, value.dtype)
             self.axes[name] = variable.axes

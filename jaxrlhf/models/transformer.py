@@ -87,13 +87,13 @@ class Transformer(nnx.Module):
         cap, arranged = self.architecture.logit_softcap, self.compute.platform.arranges_products
         return scaled_logits(self.norm(x), self._output_weight(), temperature, cap, arranged)
 
-    def embed(self, token_ids: jax.Array, positions: jax.Array) -> jax.Array:
+    def embed(self, token_ids: jax.Array, positions: jax.Array, token_types: jax.Array | int = 0) -> jax.Array:
         a, dtype = self.architecture, self.compute.dtype
         x = self.embedding(token_ids, dtype) * jnp.asarray(a.embedding_scale, dtype)
         if a.rope is None:
             x += self.position_embedding(positions + a.position_offset, dtype)
         if a.token_types:
-            x += self.type_embedding(jnp.zeros((), jnp.int32), dtype)
+            x += self.type_embedding(jnp.asarray(token_types), dtype)
         return self.norm(x) if a.encoder else x
 
     def run_layers(self, batch: Batch, *, keep_keys: bool = False) -> tuple[jax.Array, Any]:
@@ -121,7 +121,7 @@ class Transformer(nnx.Module):
             return constrain(x, mesh, "batch"), kept
 
         is_sliding = jnp.array([index in a.sliding_layers for index in range(a.num_layers)])
-        x = constrain(self.embed(batch.token_ids, batch.positions), mesh, "batch")
+        x = constrain(self.embed(batch.token_ids, batch.positions, batch.token_types), mesh, "batch")
         # Even without remat, only the linear layers' outputs are kept: the rest is cheaper to redo than to store.
         kept = None if self.compute.remat else jax.checkpoint_policies.dots_with_no_batch_dims_saveable
         body = jax.checkpoint(run_layer, prevent_cse=False, policy=kept)

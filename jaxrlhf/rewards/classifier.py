@@ -1,6 +1,8 @@
 """Scores from a reward model."""
 
+import dataclasses
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -8,7 +10,11 @@ import numpy as np
 from jaxrlhf import config
 from jaxrlhf.data.batches import Batch, Query
 from jaxrlhf.data.examples import Message
+from jaxrlhf.data.messages import turn
 from jaxrlhf.data.packing import consecutive, pack
+from jaxrlhf.data.scored import encode_judged, joined
+from jaxrlhf.data.skipping import BadRow
+from jaxrlhf.data.template import Template
 from jaxrlhf.data.tokenizer import TemplateRefusal
 from jaxrlhf.errors import UserError, suggest
 from jaxrlhf.hf.classifier import last_unpadded
@@ -23,12 +29,41 @@ from jaxrlhf.runtime.context import Context
 _OPENRLHF_SETTINGS = {"value_head_prefix", "normalize_reward"}
 
 
+class Judged(NamedTuple):
+    """A text or a conversation to score."""
+
+    content: str | list[Message]
+    template_options: dict[str, Any]
+
+
 def open_reward_model(options: config.RewardModel) -> ModelFolder:
-    return open_model(_as_model(options))
+    folder = open_model(_as_model(options))
+    if options.text_pair and not folder.architecture.encoder:
+        raise UserError(f"text_pair is for encoders, and {folder.name} is a decoder, which reads a conversation.")
+    return folder
+
+
+def encode_for(folder: ModelFolder, item: Judged, text_pair: bool) -> tuple[list[int], list[int]]:
+    """The ids that this model reads, and their token types."""
+    content, tokenizer, end = item.content, folder.tokenizer, folder.tokenizer.hf.eos_token
+    template = Template(tokenizer, item.template_options)
+    if text_pair:
+        if isinstance(content, str) or content[-1]["role"] != "assistant":
+            raise BadRow("text_pair needs a prompt and a completion")
+        return tokenizer.encode_pair(joined(content[:-1]), content[-1]["content"])
+    if folder.settings.keys() & _OPENRLHF_SETTINGS and end:
+        # OpenRLHF trains on text that ends in the end token, with no line break after it.
+        if not isinstance(content, str):
+            content = template.render(content) if tokenizer.has_template else "".join(m["content"] for m in content)
+        text = content.rstrip("\n")
+        ids = tokenizer.encode(text if text.endswith(end) else f"{text} {end}")
+    else:
+        ids = encode_judged(template, content)
+    return ids, [0] * len(ids)
 
 
 def _as_model(options: config.RewardModel) -> config.Model:
-    shared = ("dtype", "quantize", "attention", "revision", "trust_remote_code")
+    shared = ("dtype", "quantize", "attention", "base", "revision", "trust_remote_code")
     return config.Model(options.path, **{name: getattr(options, name) for name in shared})
 
 
@@ -40,7 +75,9 @@ class ClassifierScorer:
     ) -> None:
         self._folder = folder = open_reward_model(options)
         self.model = Pretrained(f"reward {name}", folder, _as_model(options), context, head="linear")
-        self._label = self._find_label(options.label)
+        self._label, self._text_pair = self._find_label(options.label), options.text_pair
+        if folder.architecture.encoder and not options.text_pair and self.model.network.head.outputs == 1:
+            logger.warning(f"{folder.name} may be a cross-encoder. If it was trained on text pairs, set text_pair.")
         token = folder.settings.get("reward_token_id") if options.reward_token_id is None else options.reward_token_id
         self._suffix = [] if token is None else [token]
         if self._suffix and self._suffix[0] >= folder.vocab_size:
@@ -61,9 +98,9 @@ class ClassifierScorer:
         return 3 * actor_tokens // 2 + 64
 
     def score(self, samples: Sequence[Sample]) -> np.ndarray:
-        return self.score_items([self._as_item(sample) for sample in samples])
+        return self.score_items([Judged(self._as_item(s), s.prompt.template_options) for s in samples])
 
-    def score_items(self, items: Sequence[str | list[Message]]) -> np.ndarray:
+    def score_items(self, items: Sequence[Judged]) -> np.ndarray:
         """NaN for a conversation that the model's template refuses, as some do a system turn or a repeated role."""
         self.truncated = 0
         queries, scores = {}, np.full(len(items), np.nan)
@@ -80,37 +117,35 @@ class ClassifierScorer:
         return scores
 
     def _as_item(self, sample: Sample) -> str | list[Message]:
-        prompt = sample.prompt
+        prompt, tokenizer = sample.prompt, self._folder.tokenizer
         turns = prompt.reward_turns
+        completion = tokenizer.escape(sample.completion)  # A policy could learn to spell the judge's special tokens.
+        if self._text_pair and turns is None:
+            turns = [turn("user", str(prompt.content))]
         if turns is None:
-            return f"{prompt.content}{sample.completion}"
-        if isinstance(prompt.content, str) and len(turns) == 1 and not self._folder.tokenizer.has_template:
+            return f"{prompt.content}{completion}"
+        if turns[-1]["role"] == "assistant":
+            return [*turns[:-1], turns[-1] | {"content": turns[-1]["content"] + completion}]
+        if isinstance(prompt.content, str) and len(turns) == 1 and not (tokenizer.has_template or self._text_pair):
             # The reply may go on in mid-word, as a base model's does, or be a turn of its own.
-            return f"{prompt.content}{'' if sample.continues_prompt else ' '}{sample.completion}"
-        reply = sample.completion.lstrip(" ")  # A template sets its own space before a turn.
-        return [*turns, {"role": "assistant", "content": reply}]
+            return f"{tokenizer.escape(prompt.content)}{'' if sample.continues_prompt else ' '}{completion}"
+        return [*turns, turn("assistant", completion.lstrip(" "))]  # A template sets its own space before a turn.
 
-    def _query(self, item: str | list[Message]) -> Query:
+    def _query(self, item: Judged) -> Query:
         folder, tokenizer = self._folder, self._folder.tokenizer
-        ids = self._encode(item) + self._suffix or folder.stop_ids()[:1]
+        ids, types = encode_for(folder, item, self._text_pair)
+        if self._suffix and ids[-1:] != self._suffix:  # The model's own template may end in it.
+            ids, types = ids + self._suffix, [*types, 0]
+        if not ids:
+            ids, types = folder.stop_ids()[:1], [0]
         tokenizer.check_ids(ids, folder.vocab_size)
         if len(ids) > self.max_tokens:  # The reply is what is judged, so the beginning goes, but not its BOS or CLS.
             self.truncated += 1
             kept = min(len(tokenizer.start_ids), self.max_tokens - 1)
-            ids = ids[:kept] + ids[kept - self.max_tokens :]
+            ids, types = (values[:kept] + values[kept - self.max_tokens :] for values in (ids, types))
         if folder.architecture.encoder:
-            return Query.reading(ids, 0)
+            return dataclasses.replace(Query.reading(ids, 0), token_types=np.array(types))
         return Query.reading(ids, last_unpadded(ids, self._skipped_id()))
-
-    def _encode(self, item: str | list[Message]) -> list[int]:
-        tokenizer, end = self._folder.tokenizer, self._folder.tokenizer.hf.eos_token
-        if not (self._folder.settings.keys() & _OPENRLHF_SETTINGS and end):
-            return tokenizer.encode_scored(item)
-        # OpenRLHF trains on text that ends in the end token, with no line break after it.
-        if not isinstance(item, str):
-            item = tokenizer.render(item) if tokenizer.has_template else "".join(turn["content"] for turn in item)
-        text = item.rstrip("\n")
-        return tokenizer.encode(text if text.endswith(end) else f"{text} {end}")
 
     def _skipped_id(self) -> int | None:
         """Transformers reads the last token that is not the pad id. Other tools read the very last."""

@@ -42,7 +42,7 @@ class SimilarityScorer:
         examples = [_examples(sample) for sample in samples]
         texts = [sample.completion for sample in samples] + [text for row in examples for text, _ in row]
         tokenizer = self._folder.tokenizer
-        ids = {text: tokenizer.encode_scored(text) for text in texts}
+        ids = {text: tokenizer.encode_whole(text) for text in texts}
         vectors = dict(zip(ids, self.embed(list(ids.values())), strict=True))
         special = set(tokenizer.hf.all_special_ids)
         words = {text: set(found) - special for text, found in ids.items()}

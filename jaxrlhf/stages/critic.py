@@ -28,7 +28,7 @@ class Critic:
     ) -> None:
         self._settings, options = settings, settings.critic
         if options.path is None:
-            shared = ("path", "revision", "tokenizer", "trust_remote_code", "resize_embeddings")
+            shared = ("path", "base", "revision", "tokenizer", "trust_remote_code", "resize_embeddings")
             options = dataclasses.replace(options, **{name: getattr(actor.options, name) for name in shared})
             folder = actor.folder.first_layers(options.num_layers)
         else:

@@ -1,5 +1,6 @@
 """Exports a run's models: at its end, and later from any of its checkpoints."""
 
+import dataclasses
 import functools
 import json
 from typing import Any
@@ -11,6 +12,7 @@ from jaxrlhf import config
 from jaxrlhf.errors import UserError
 from jaxrlhf.hf.description import write_description, write_json
 from jaxrlhf.hf.export import UnreadWeight, write_model
+from jaxrlhf.hf.files import ModelFiles
 from jaxrlhf.hf.folder import open_model
 from jaxrlhf.hf.pretrained import Pretrained
 from jaxrlhf.models.compute import Compute
@@ -38,7 +40,8 @@ def describe_models(run: RunFolder, stage: Stage) -> dict[str, Any]:
             "path": files.address,
             "revision": files.commit,
             "fingerprint": model.inventory.fingerprint(),
-            "lora": lora and {"rank": lora.rank, "alpha": lora.alpha, "targets": lora.targets},
+            "base": model.folder.files.address if model.options.base else None,
+            "lora": lora and dataclasses.asdict(lora),
             "dtype": str(network.compute.dtype),
             "quantize": network.quantize,
             "resize_embeddings": model.options.resize_embeddings,
@@ -126,7 +129,9 @@ def export_checkpoint(
 def _open_base(recipe: dict[str, Any], description: str, path: str | None, context: Context) -> Pretrained:
     base = dict(recipe["base"])
     fingerprint, lora = base.pop("fingerprint"), base.pop("lora")
-    base |= {"path": path, "revision": None} if path else {}
+    if path:  # For a run that went on from an adapter, it may name that adapter or the model beneath it.
+        is_beneath = _is_adapter(base["path"], base["revision"]) and not _is_adapter(path)
+        base |= {"base": path} if is_beneath else {"path": path, "revision": None}
     options = config.Critic(
         **base, lora=lora and config.LoRA(**lora), tokenizer=description, trust_remote_code=recipe["trust_remote_code"]
     )
@@ -138,6 +143,13 @@ def _open_base(recipe: dict[str, Any], description: str, path: str | None, conte
     if model.inventory.fingerprint() != fingerprint:
         raise UserError(f"{options.path} is not the model that this adapter was trained on. Give that one as --base.")
     return model
+
+
+def _is_adapter(path: str, revision: str | None = None) -> bool:
+    try:
+        return ModelFiles(path, revision).read_json("adapter_config.json") is not None
+    except UserError:  # It has moved.
+        return False
 
 
 def _choose_step(checkpoints: Checkpoints, wanted: int | str | None, run: RunFolder) -> int:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from jaxrlhf import config
-from jaxrlhf.data.encoding import ensure_template, to_prompt, to_scored_items
+from jaxrlhf.data.encoding import ensure_template, template_options, to_prompt, to_scored_items
 from jaxrlhf.data.layouts import Row
 from jaxrlhf.data.lengths import Lengths
 from jaxrlhf.data.skipping import BadRow, Skipped, Tally
@@ -19,7 +19,7 @@ from jaxrlhf.errors import UserError
 from jaxrlhf.hf.folder import open_model
 from jaxrlhf.hf.pretrained import Pretrained
 from jaxrlhf.log import logger
-from jaxrlhf.rewards.classifier import ClassifierScorer, open_reward_model
+from jaxrlhf.rewards.classifier import ClassifierScorer, Judged, encode_for, open_reward_model
 from jaxrlhf.rewards.samples import Sample
 from jaxrlhf.rollout.replies import sample_seeds
 from jaxrlhf.rollout.sampler import Sampler
@@ -42,33 +42,31 @@ class _Job:
             raise UserError("--out is the same file as --data, which would be lost.")
         use_compilation_cache()
 
-    def _items(self) -> Iterator[tuple[str, Any]]:
+    def _items(self, tally: Tally) -> Iterator[Any]:
         for location, row in self.reader.rows():
             try:
-                yield location, row if isinstance(row, Skipped) else self._convert(row)
-            except Skipped as why:
-                yield location, why
-            except TemplateRefusal as error:
-                yield location, BadRow("the chat template refuses it", str(error.__cause__))
+                if isinstance(row, Skipped):
+                    raise row
+                item = self._convert(row)
+                tally.keep(row.notes, {})
+            except (Skipped, TemplateRefusal) as why:
+                item = why if isinstance(why, Skipped) else BadRow("the chat template refuses it", str(why.__cause__))
+                tally.skip(location, item)
+            yield item
 
     def check(self, measure: Callable[[Any], int]) -> np.ndarray:
         """Reports the rows that cannot be used, and gives the lengths of the others."""
-        tally, lengths = Tally(), []
-        for location, item in self._items():
-            if isinstance(item, Skipped):
-                tally.skip(location, item)
-            else:
-                tally.kept += 1
-                lengths.append(measure(item))
+        tally = Tally()
+        lengths = [measure(item) for item in self._items(tally) if not isinstance(item, Skipped)]
         tally.check(self._source.path, self._source.max_bad_fraction)
         tally.log(self._source.path)
         return np.array(lengths)
 
     def write(self, answer: Callable[[list[Any], int], list[Line]], blank: Line) -> int:
         """`answer` takes a part's items and its number. The file appears only once it is whole."""
-        draft, items, count = self._out.with_name(f"{self._out.name}.partial"), self._items(), 0
+        draft, items, count = self._out.with_name(f"{self._out.name}.partial"), self._items(Tally()), 0
         with draft.open("w", encoding="utf-8", errors="backslashreplace") as file:
-            while part := [item for _, item in itertools.islice(items, _ROWS_AT_A_TIME)]:
+            while part := list(itertools.islice(items, _ROWS_AT_A_TIME)):
                 usable = [item for item in part if not isinstance(item, Skipped)]
                 answers = iter(answer(usable, count // _ROWS_AT_A_TIME) if usable else ())
                 for item in part:
@@ -80,11 +78,13 @@ class _Job:
 
 
 def score_file(reward: config.RewardModel, source: config.Source, out: str) -> int:
-    job = _Job(
-        source, out, lambda row: [(item, tokenizer.encode_scored(item)) for item in to_scored_items(row, source)]
-    )
-    tokenizer = open_reward_model(reward).tokenizer
-    longest = job.check(lambda sides: max(len(ids) for _, ids in sides)).max() + 1  # One more for a reward token.
+    def convert(row: Row) -> list[tuple[Judged, int]]:
+        options = template_options(row, source)
+        items = [Judged(content, options) for content in to_scored_items(row, source, folder.tokenizer)]
+        return [(item, len(encode_for(folder, item, reward.text_pair)[0])) for item in items]
+
+    job, folder = _Job(source, out, convert), open_reward_model(reward)
+    longest = job.check(lambda sides: max(length for _, length in sides)).max() + 1  # One more for a reward token.
     scorer = ClassifierScorer("model", reward, Context.on_devices(), int(longest))
     scorer.model.load()
 

@@ -43,7 +43,11 @@ class Transfer:
         """Otherwise it is merged, and the whole model is sent."""
         network = self._actor.network
         has_kernel = network.compute.dtype != "float32" or network.compute.platform.name == "cpu"
-        fits = network.adapters is not None and network.adapters.rank <= LORA_RANKS[-1]
+        fits = (
+            network.adapters is not None
+            and network.adapters.rank <= LORA_RANKS[-1]
+            and not network.adapters.saved_whole
+        )
         return fits and has_kernel and self._model_type != "gpt2"
 
     def require_room(self) -> None:
@@ -96,10 +100,7 @@ class Transfer:
 
     def _whole_model(self, weights: Weights) -> list[Tensor]:
         tensors = list(self._tensors.merged(weights))
-        if self._actor.network.architecture.tied_embeddings:  # Unless it is sent too, vLLM keeps the old output head.
-            family = self._actor.folder.family
-            [embedding] = names.tensor_names(family, self._actor.network, "embedding.weight")
-            tensors += [(self._head, size, fetch) for name, size, fetch in tensors if name == embedding]
+        tensors += self._tensors.tied_head(tensors)  # Unless it is sent too, vLLM keeps the old output head.
         return [tensor for tensor in tensors if tensor[0] not in self._unwanted]
 
     def _send_adapter(self, weights: Weights) -> None:
