@@ -22,7 +22,7 @@ _SCHEMA = pa.schema(
     {
         "lengths": pa.list_(pa.int32()),  # A pair has two.
         "ids": pa.list_(pa.int32()),  # Of its sequences, end to end.
-        "loss_mask": pa.list_(pa.bool_()),  # Empty for a prompt.
+        "loss_mask": pa.list_(pa.uint8()),  # Empty for a prompt.
         "details": pa.binary(),  # The rest of the example, as JSON.
         "prompt_key": pa.uint64(),
     }
@@ -56,7 +56,7 @@ class DatasetWriter:
         else:
             mask = example.loss_mask
         self._type, sequences = type(example).__name__, sequences_of(example)
-        row = (np.array([len(ids) for ids in sequences], np.int32), np.concatenate(sequences), mask)
+        row = (np.array([len(ids) for ids in sequences], np.int32), np.concatenate(sequences), mask.view(np.uint8))
         # Run folders hold this hash, so what goes into it must not change.
         for part in (*row, np.int64(len(details)), np.frombuffer(details, np.uint8), np.uint64(prompt_key)):
             self._hash.update(part.tobytes())
@@ -89,13 +89,13 @@ class Dataset:
     @property
     def lengths(self) -> np.ndarray:
         """Token counts: [rows], or [rows, 2] for pairs."""
-        lengths = self._table["lengths"].combine_chunks().flatten().to_numpy()
+        lengths = _to_numpy(self._table["lengths"].combine_chunks().flatten())
         return (lengths.reshape(-1, 2) if self._type == "Pair" else lengths)[self._rows]
 
     @property
     def prompt_keys(self) -> np.ndarray:
         """[rows] hashes that are equal where the prompts are, in any source."""
-        return self._table["prompt_key"].to_numpy()[self._rows]
+        return _to_numpy(self._table["prompt_key"].combine_chunks())[self._rows]
 
     def column(self, name: str) -> Iterator[Any]:
         """Its value in each prompt."""
@@ -117,7 +117,7 @@ class Dataset:
 
     def __getitem__(self, index: int) -> Example:
         lengths, ids, mask, details, _ = (column[int(self._rows[index])] for column in self._table.columns)
-        ids, mask, first = np.array(ids.values), np.array(mask.values), lengths[0].as_py()
+        ids, mask, first = _to_numpy(ids.values).copy(), _to_numpy(mask.values) > 0, lengths[0].as_py()
         if self._type == "Tokens":
             return Tokens(ids, mask)
         if self._type == "Pair":
@@ -127,6 +127,10 @@ class Dataset:
         return Prompt(
             ids.tolist(), content, reward_turns, {name: columns.get(name) for name in self.column_names}, *options
         )
+
+
+def _to_numpy(values: pa.Array) -> np.ndarray:
+    return np.from_dlpack(values)  # Arrow's own conversion imports pandas, which takes a second.
 
 
 def _to_json(value: Any) -> bytes:
