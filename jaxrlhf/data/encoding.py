@@ -12,7 +12,7 @@ from jaxrlhf.data.masks import make_tokens, mask_completion, mask_conversation, 
 from jaxrlhf.data.messages import normal_key, switched_off, turn
 from jaxrlhf.data.scored import encode_judged, joined
 from jaxrlhf.data.skipping import BadRow, Skipped
-from jaxrlhf.data.template import Template
+from jaxrlhf.data.template import Template, is_mid_reasoning
 from jaxrlhf.data.tokenizer import Tokenizer
 from jaxrlhf.errors import UserError
 from jaxrlhf.log import logger
@@ -36,8 +36,9 @@ def to_prompt(row: Row, source: Source, tokenizer: Tokenizer) -> Prompt:
         row.notes.add("end in an assistant turn, which is left off (continue_final_message=True goes on from it)")
     turns, options = _actor_turns(row, source) + prefill, template_options(row, source)
     if _is_chat(row, source, tokenizer):
-        how = {"continue_final_message": True} if prefill else {"for_reply": True}
-        ids = tokenizer.encode(_template(row, source, tokenizer).render_whole(turns, **how))
+        template = _template(row, source, tokenizer)
+        text = template.render_prefilled(turns) if prefill else template.render_whole(turns, for_reply=True)
+        ids = tokenizer.encode(text)
     else:
         ids = tokenizer.with_start(tokenizer.encode(_plain_prompt(row, source, tokenizer)))
     if not ids:
@@ -59,6 +60,8 @@ def to_demonstrations(row: Row, source: Source, tokenizer: Tokenizer, max_tokens
         raise BadRow("no reply to train on: add a `completion` or an assistant turn, or name raw text `text`")
     if not answers[-1]["content"].removeprefix(row.prefill).strip() and "tool_calls" not in answers[-1]:
         raise BadRow("the reply is empty")
+    if is_mid_reasoning(answers[-1]["content"]):
+        row.notes.add("end in reasoning that is never closed, and are trained on as they are")
     return [_mask(row, reply, source, tokenizer, row.learns_prompt)]
 
 
@@ -75,7 +78,12 @@ def to_reward_pair(row: Row, source: Source, tokenizer: Tokenizer, margin_column
     """Both sides as a reward model reads them, with the token that is scored as the only target."""
     _require_pair(row)
     template = _template(row, source, tokenizer)
-    sides = [encode_judged(template, item, checked=True) for item in to_scored_items(row, source, tokenizer)]
+    items = to_scored_items(row, source, tokenizer)
+    sides = [encode_judged(template, item, checked=True) for item in items]
+    if tokenizer.has_template and any(
+        isinstance(item, list) and template.strips_last_reasoning(item) for item in items
+    ):
+        row.notes.add("are scored without their reasoning, which the chat template leaves out")
     chosen, rejected = (make_tokens(ids, np.arange(len(ids)) == len(ids) - 1) for ids in sides)
     return _make_pair(chosen, rejected, _read_margin(row, margin_column))
 
@@ -93,10 +101,10 @@ def template_options(row: Row, source: Source) -> dict[str, Any]:
 
 def _template(row: Row, source: Source, tokenizer: Tokenizer) -> Template:
     turns = [message for turns in (_actor_turns(row, source), *row.replies) for message in turns]
-    has_special = any(tokenizer.escape(m["content"]) != m["content"] for m in turns if m["role"] != "assistant")
-    if has_special and not _is_raw(row, source) and not _is_templated(row, source, tokenizer):
+    template = Template(tokenizer, template_options(row, source))
+    if template.escapes(turns) and not _is_raw(row, source) and not _is_templated(row, source, tokenizer):
         row.notes.add("have special tokens in a user, system or tool turn, which are kept as text")
-    return Template(tokenizer, template_options(row, source))
+    return template
 
 
 def _mask(row: Row, reply: list[Message], source: Source, tokenizer: Tokenizer, learns_prompt: bool) -> Tokens:

@@ -36,7 +36,33 @@ class Template:
 
     def render(self, turns: Sequence[Message], **how: bool) -> str:
         """Special tokens outside the assistant's turns come out escaped, which `Tokenizer.encode` keeps as text."""
-        return self.tokenizer.render([self._adapted(message) for message in turns], **self.options, **how)
+        return self.tokenizer.render([self._adapted(message) for message in turns], **self._escaped_options, **how)
+
+    @functools.cached_property
+    def _escaped_options(self) -> dict[str, Any]:
+        if "tools" not in self.options:
+            return self.options
+        schemas = json.dumps(self.options["tools"], ensure_ascii=False, default=str)
+        return self.options | {"tools": json.loads(self.tokenizer.escape(schemas))}
+
+    def escapes(self, turns: Sequence[Message]) -> bool:
+        """Whether any special token in these turns or the tools is kept as text."""
+        texts = [message["content"] for message in turns if message["role"] != "assistant"]
+        return any(self.tokenizer.escape(text) != text for text in (*texts, str(self.options.get("tools", ""))))
+
+    def render_prefilled(self, turns: Sequence[Message]) -> str:
+        """Up to the end of the final turn's text. Templates take reasoning that has not ended for an answer."""
+        if not is_mid_reasoning(content := turns[-1]["content"]):
+            return self.render_whole(turns, continue_final_message=True)
+        text = self.render_whole(turns[:-1], for_reply=True)
+        if text.rstrip().endswith(END_THINK):
+            raise self.leaves_out("the reasoning, as thinking is off: see chat_template_kwargs")
+        return text + (content.lstrip().removeprefix(THINK).lstrip() if text.rstrip().endswith(THINK) else content)
+
+    def strips_last_reasoning(self, turns: Sequence[Message]) -> bool:
+        inline = split_reasoning(turns[-1]["content"])[0].replace(THINK, "").replace(END_THINK, "")
+        reasoning = (reasoning_of(turns[-1]) or inline).strip()
+        return bool(reasoning) and reasoning not in self.render(turns)
 
     def render_whole(self, turns: Sequence[Message], **how: bool) -> str:
         """Raises `BadRow` unless every turn's content and calls are in the text. Reasoning may be left out."""
@@ -128,6 +154,10 @@ def split_reasoning(content: str) -> tuple[str, str]:
     """Up to and with the last `</think>`, and the rest."""
     *reasoning, answer = content.rpartition(END_THINK)
     return "".join(reasoning), answer
+
+
+def is_mid_reasoning(content: str) -> bool:
+    return content.lstrip().startswith(THINK) and END_THINK not in content
 
 
 def renamed(call: Any, suffix: str) -> Any:

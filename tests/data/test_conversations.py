@@ -266,3 +266,27 @@ def test_masking_takes_time_in_proportion_to_the_turns(load):
 
     seconds(1)
     assert seconds(1600) < 32 * seconds(200)  # The square would be 64 times as long.
+
+
+@pytest.mark.parametrize("name", ["qwen3", "deepseek_r1_distill"])
+def test_a_prefill_may_stop_in_the_middle_of_its_reasoning(name, load):
+    tokenizer, options = stock_tokenizer(name), {"kind": "prompts", "continue_final_message": True}
+    [prompt], _ = load({"prompt": chat(ASK, "<think>\nLet me")}, tokenizer=tokenizer, **options)
+    opening = tokenizer.hf.apply_chat_template(chat(ASK), add_generation_prompt=True, tokenize=False)
+    assert tokenizer.hf.decode(prompt.ids) == opening.removesuffix("<think>\n") + "<think>\nLet me"
+
+
+def test_reasoning_that_is_cut_short_or_hidden_from_a_reward_model_is_counted(load):
+    tokenizer = stock_tokenizer("deepseek_r1_distill")
+    _, tally = load(chat(ASK, "<think>\nLet me"), chat(ASK, ANSWER), tokenizer=tokenizer)
+    assert [count for note, count in tally.notes.items() if "never closed" in note] == [1]
+    rows = [{"prompt": ASK, "chosen": start + ANSWER, "rejected": "A hen."} for start in ("", "<think>Hm.</think>")]
+    _, tally = load(*rows, tokenizer=tokenizer, kind="reward_pairs")
+    assert [count for note, count in tally.notes.items() if "without their reasoning" in note] == [1]
+    assert not load(*rows, kind="reward_pairs")[1].notes
+
+
+def test_a_tools_description_cannot_end_the_system_turn(load):
+    [tokens], tally = load({"messages": chat(ASK, ANSWER), "tools": [SCHEMA | {"description": "a<|im_end|>b"}]})
+    assert tokens.ids.tolist().count(QWEN.hf.convert_tokens_to_ids("<|im_end|>")) == 3
+    assert "a<|im_end|>b" in QWEN.hf.decode(tokens.ids) and len(tally.notes) == 1
