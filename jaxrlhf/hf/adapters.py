@@ -42,13 +42,8 @@ def new_adapters(folder: ModelFolder, lora: config.LoRA) -> Adapters:
         chosen |= matches
     if not chosen:
         raise UserError("lora.targets is empty. Leave it at None for every linear layer.")
-    return Adapters(
-        lora.rank,
-        lora.alpha / lora.rank,
-        tuple(sorted(chosen)),
-        EMBEDDINGS * lora.train_embeddings,
-        lora.train_embeddings,
-    )
+    saved_whole = EMBEDDINGS if lora.train_embeddings else ()
+    return Adapters(lora.rank, lora.alpha / lora.rank, tuple(sorted(chosen)), saved_whole, lora.train_embeddings)
 
 
 def stored_adapters(folder: ModelFolder, tensors: Collection[str], lora: config.LoRA | None) -> Adapters:
@@ -77,11 +72,8 @@ def stored_adapters(folder: ModelFolder, tensors: Collection[str], lora: config.
         ours for ours, theirs in folder.family.modules.items() if theirs.replace("{base}", folder.family.base) in stored
     }
     trains_embeddings = bool(lora and lora.train_embeddings)
-    whole |= (
-        set(EMBEDDINGS)
-        if trains_embeddings or (folder.architecture.tied_embeddings and "embedding" in whole)
-        else set()
-    )
+    if trains_embeddings or (folder.architecture.tied_embeddings and "embedding" in whole):
+        whole |= set(EMBEDDINGS)
     saved_whole = tuple(sorted(module for module in whole if not module.startswith("head.")))
     return dataclasses.replace(adapters, saved_whole=saved_whole, trains_embeddings=trains_embeddings)
 

@@ -56,6 +56,12 @@ def test_the_gap_stays_small_while_the_weights_move_and_after_a_resume(request, 
     assert len(server.call("GET", "/v1/models")["data"]) == 1  # No adapter is left behind.
 
 
+def test_embeddings_that_train_beside_lora_reach_the_server(zoo, tmp_path, untied):
+    lora = replace(LORA, train_embeddings=True)
+    jaxrlhf.run(settings := vllm_config(config.GRPO, zoo, tmp_path, attached(untied), lora=lora))
+    assert_on_policy(tmp_path, settings.steps)
+
+
 def test_the_shipped_config_runs_on_tiny_models(zoo, tmp_path, untied):
     shipped = load_config("ppo_vllm")
     small = shrunk(shipped, zoo, write_jsonl(tmp_path / "rows.jsonl", pair_rows(20)))

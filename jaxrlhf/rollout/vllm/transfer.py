@@ -43,11 +43,8 @@ class Transfer:
         """Otherwise it is merged, and the whole model is sent."""
         network = self._actor.network
         has_kernel = network.compute.dtype != "float32" or network.compute.platform.name == "cpu"
-        fits = (
-            network.adapters is not None
-            and network.adapters.rank <= LORA_RANKS[-1]
-            and not network.adapters.saved_whole
-        )
+        adapters = network.adapters
+        fits = adapters is not None and adapters.rank <= LORA_RANKS[-1] and not adapters.saved_whole
         return fits and has_kernel and self._model_type != "gpt2"
 
     def require_room(self) -> None:
