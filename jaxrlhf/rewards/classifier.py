@@ -100,13 +100,13 @@ class ClassifierScorer:
     def score(self, samples: Sequence[Sample]) -> np.ndarray:
         return self.score_items([Judged(self._as_item(s), s.prompt.template_options) for s in samples])
 
-    def score_items(self, items: Sequence[Judged]) -> np.ndarray:
+    def score_items(self, items: Sequence[Judged | str | list[Message]]) -> np.ndarray:
         """NaN for a conversation that the model's template refuses, as some do a system turn or a repeated role."""
         self.truncated = 0
         queries, scores = {}, np.full(len(items), np.nan)
         for index, item in enumerate(items):
             try:
-                queries[index] = self._query(item)
+                queries[index] = self._query(item if isinstance(item, Judged) else Judged(item, {}))
             except TemplateRefusal as refusal:
                 if not self._has_warned:
                     logger.warning(f"{self._folder.name} gives some samples no score. {refusal}")

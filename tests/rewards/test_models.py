@@ -20,10 +20,6 @@ pytestmark = pytest.mark.usefixtures("few_devices")
 TEXTS = ["good cat", "red dog<|end|>bad bird", "blue bird sings<|end|>"]
 
 
-def judged(contents):
-    return [Judged(content, {}) for content in contents]
-
-
 def loaded(path, group_size=1, **options):
     scorer = ClassifierScorer("test", config.RewardModel(path, **options), Context.on_devices(None, 64), 32, group_size)
     scorer.model.load()
@@ -34,7 +30,7 @@ def loaded(path, group_size=1, **options):
 def test_scores_follow_the_rule_of_transformers_where_the_end_id_stands_between_turns(zoo, pad_id):
     folder = zoo(head="score", pad_token_id=pad_id)
     theirs, ids = load_torch(folder, "score"), [make_tokenizer().encode(text) for text in TEXTS]
-    ours = loaded(folder, group_size=2).score_items(judged(TEXTS))
+    ours = loaded(folder, group_size=2).score_items(TEXTS)
     np.testing.assert_allclose(ours, [torch_logits(theirs, one)[0] for one in ids], atol=1e-4)
     assert ours[1] == pytest.approx(scores_of(theirs, ids[1])[-1].item(), abs=1e-4)
 
@@ -59,21 +55,19 @@ def test_heads_from_other_tools_are_read_at_the_very_last_token(zoo, tmp_path, h
     expected = [
         scores_of(load_torch(original, "score"), make_tokenizer().encode(text) + suffix)[-1].item() for text in TEXTS
     ]
-    np.testing.assert_allclose(
-        loaded(folder, **options).score_items(judged(TEXTS)), np.add(expected, bias or 0), atol=1e-4
-    )
+    np.testing.assert_allclose(loaded(folder, **options).score_items(TEXTS), np.add(expected, bias or 0), atol=1e-4)
 
 
 def test_input_over_the_limit_loses_its_beginning_but_not_its_start_token_and_is_counted(zoo):
     scorer, text = loaded(zoo(head="score"), max_tokens=4), "red green blue cat dog bird"
     expected = torch_logits(load_torch(zoo(head="score"), "score"), [BOS, *make_tokenizer().encode(text)[-3:]])[0]
-    assert scorer.score_items(judged([text, "cat"]))[0] == pytest.approx(expected, abs=1e-4) and scorer.truncated == 1
+    assert scorer.score_items([text, "cat"])[0] == pytest.approx(expected, abs=1e-4) and scorer.truncated == 1
 
 
 def test_labels(zoo):
     folder = zoo("bert", "score", num_labels=3)
     expected = torch.tensor(torch_logits(load_torch(folder, "score"), make_tokenizer().encode("cat"))).softmax(0)[2]
-    assert loaded(folder, label="LABEL_2").score_items(judged(["cat"])) == pytest.approx(expected.item(), abs=1e-5)
+    assert loaded(folder, label="LABEL_2").score_items(["cat"]) == pytest.approx(expected.item(), abs=1e-5)
     for label, message in ((None, "Set `label` to one of"), ("LABEL2", "Did you mean 'LABEL_2'"), (3, "no label 3")):
         with pytest.raises(UserError, match=message):
             loaded(folder, label=label)
@@ -139,14 +133,14 @@ def test_an_openrlhf_model_reads_text_that_ends_in_the_end_token(zoo, tmp_path):
     ids = [tokenizer.encode(text, add_special_tokens=False) for text in texts]
     expected = [scores_of(load_torch(original, "score"), one)[-1].item() for one in ids]
     np.testing.assert_allclose(
-        scorer.score_items(judged(["good cat\n", [{"role": "user", "content": "cat"}]])), expected, atol=1e-4
+        scorer.score_items(["good cat\n", [{"role": "user", "content": "cat"}]]), expected, atol=1e-4
     )
 
 
 def test_a_conversation_that_the_template_refuses_has_no_score(zoo, log_lines):
     template = "{{ raise_exception('No system turn') if messages[0].role == 'system' else messages[0].content }}"
     scores = loaded(zoo(head="score", tokenizer={"template": template})).score_items(
-        judged([{"role": role, "content": "cat"}] for role in ("system", "user"))
+        [[{"role": role, "content": "cat"}] for role in ("system", "user")]
     )
     assert np.isnan(scores).tolist() == [True, False] and "No system turn" in log_lines[-1]
 
@@ -155,7 +149,7 @@ def test_a_reward_token_that_the_template_has_written_is_not_appended_again(zoo)
     folder = zoo(head="score", tokenizer={"template": "{% for m in messages %}{{ m.content }}{% endfor %}<|turn|>"})
     turns = [{"role": "user", "content": "red"}, {"role": "assistant", "content": " cat"}]
     expected = scores_of(load_torch(folder, "score"), make_tokenizer().encode("red cat<|turn|>")[1:])[-1].item()
-    assert loaded(folder, reward_token_id=TURN).score_items(judged([turns])) == pytest.approx(expected, abs=1e-4)
+    assert loaded(folder, reward_token_id=TURN).score_items([turns]) == pytest.approx(expected, abs=1e-4)
 
 
 def test_a_completion_cannot_spell_the_judges_special_tokens_and_a_prefill_is_one_turn_with_it(zoo):
