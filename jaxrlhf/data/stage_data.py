@@ -119,7 +119,8 @@ def _split_by_prompt(datasets: list[Dataset], fraction: float, seed: int) -> tup
         return datasets, []
     count = min(max(round(fraction * len(prompts)), 1), len(prompts) - 1)
     held_prompts = np.random.default_rng(seed).permutation(prompts)[:count]
-    parts = [(dataset, np.isin(dataset.prompt_keys, held_prompts)) for dataset in datasets]
+    # NumPy 2.0's other kind overflows on 64-bit keys.
+    parts = [(dataset, np.isin(dataset.prompt_keys, held_prompts, kind="sort")) for dataset in datasets]
     train = [dataset.select(np.flatnonzero(~is_held)) for dataset, is_held in parts]
     held_out = [dataset.select(np.flatnonzero(is_held)) for dataset, is_held in parts if is_held.any()]
     logger.info(f"Held out {sum(map(len, held_out)):,} examples, those of {count:,} of the {len(prompts):,} prompts.")
@@ -127,6 +128,6 @@ def _split_by_prompt(datasets: list[Dataset], fraction: float, seed: int) -> tup
 
 
 def _warn_of_overlap(train: list[Dataset], held_out: list[Dataset]) -> None:
-    seen = np.isin(_prompt_keys(held_out), _prompt_keys(train))
+    seen = np.isin(_prompt_keys(held_out), _prompt_keys(train), kind="sort")
     if seen.any():
         logger.warning(f"{seen.sum():,} of the {len(seen):,} examples of eval_data have a prompt that is trained on.")

@@ -54,9 +54,12 @@ def test_targets_are_each_reply_and_its_terminator(style, template, written):
 
         found, expected = targets(tokenizer, tokens), [written(reply) for reply in contents[1::2]]
         assert found[-1] == expected[-1]
-        for text, reply in zip(found, expected, strict=True):
-            # Inside the prompt, a line break that opens a reply may share a token with the end of its header.
-            assert text.endswith(reply) if reply.startswith("\n") else text == reply
+        firsts = tokenizer.hf.convert_ids_to_tokens(
+            tokens.ids[1:][tokens.loss_mask[1:] > tokens.loss_mask[:-1]].tolist()
+        )
+        for text, reply, first in zip(found, expected, firsts, strict=True):
+            # Inside the prompt, a reply's first token may also hold the end of its header.
+            assert text.endswith(reply) and len(text) - len(reply) < len(first)
 
     check()
 
