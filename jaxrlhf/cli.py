@@ -14,8 +14,9 @@ from jaxrlhf import config
 from jaxrlhf.config.describing import all_fields, settings_of
 from jaxrlhf.config.loading import SHIPPED_CONFIGS, load_config
 from jaxrlhf.errors import DoesNotFit, Interrupted, RunError, UserError
-from jaxrlhf.log import console, log_to_console, printable
+from jaxrlhf.log import console, discard_output, log_to_console, printable
 from jaxrlhf.runtime.attached import quiet_idle_plugins
+from jaxrlhf.runtime.storage_failures import explaining_storage_failures
 
 _EXIT_STATUS = {UserError: 2, RunError: 1, DoesNotFit: 3, Interrupted: 75}
 
@@ -112,12 +113,19 @@ def run_command(command: Callable[[Sequence[str]], None], argv: Sequence[str] | 
     quiet_idle_plugins()
     log_to_console()
     try:
-        command(sys.argv[1:] if argv is None else argv)
+        with explaining_storage_failures():
+            command(sys.argv[1:] if argv is None else argv)
     except (UserError, RunError, DoesNotFit, Interrupted) as error:
         return report_error(error)
     except BrokenPipeError:  # The reader, such as `head`, has all it wants.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        discard_output(sys.stdout.fileno())
     except KeyboardInterrupt:
         console.print("Stopped.")
         return 1
+    finally:
+        for stream in (sys.stdout, sys.stderr):
+            try:
+                stream.flush()
+            except OSError:  # Python would try again as it exits, and replace our status with 120.
+                discard_output(stream.fileno())
     return 0

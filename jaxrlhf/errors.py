@@ -16,12 +16,16 @@ class HostError(RunError):
     """A `RunError` that other hosts may not have met, so that they may be waiting for this one."""
 
 
+class DamagedCheckpoint(RunError):
+    """A checkpoint does not hold what was saved."""
+
+
 class DoesNotFit(Exception):
     """A plan needs more memory than its devices have. Commands exit with 3."""
 
 
 class Interrupted(Exception):
-    """A signal stopped the run, and its state is saved. Commands exit with 75."""
+    """A signal or a closed pipe stopped the run, and its last finished step is saved. Commands exit with 75."""
 
 
 def suggest(name: str, choices: Iterable[str]) -> str:

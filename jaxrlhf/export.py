@@ -21,19 +21,17 @@ def main(argv: Sequence[str]) -> None:
     parser.add_argument("--base", metavar="PATH", help="where a LoRA run's base model is, if it has moved")
     arguments = parser.parse_args(argv)
 
-    from jaxrlhf.runtime.storage_failures import explaining_storage_failures
     from jaxrlhf.stages.exports import export_checkpoint
 
-    with explaining_storage_failures():
-        exported = export_checkpoint(
-            arguments.run,
-            arguments.out,
-            step=arguments.step,
-            role=arguments.role,
-            dtype=arguments.dtype,
-            as_adapter=arguments.adapter,
-            base_path=arguments.base,
-        )
+    exported = export_checkpoint(
+        arguments.run,
+        arguments.out,
+        step=arguments.step,
+        role=arguments.role,
+        dtype=arguments.dtype,
+        as_adapter=arguments.adapter,
+        base_path=arguments.base,
+    )
     print(f"Step {exported} is in {arguments.out}")
 
 

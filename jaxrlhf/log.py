@@ -1,11 +1,54 @@
 """The project's one logger, and the console that it shares with the progress bar."""
 
+import contextlib
+import errno
 import logging
+import os
 import re
+import sys
+import threading
+from collections.abc import Iterator
+from typing import IO, Any, cast
 
 from rich.console import Console
 
-console = Console(stderr=True, highlight=False, markup=False, emoji=False)
+pipe_closed = threading.Event()  # Set once nothing reads the console any more.
+
+
+class _Stderr:
+    """Drops what it cannot write: a lost terminal or a full log file must not keep a run from saving."""
+
+    def __getattr__(self, name: str) -> Any:
+        # While the progress bar shows, sys.stderr leads back to the console.
+        return getattr(getattr(sys.stderr, "rich_proxied_file", sys.stderr), name)
+
+    def write(self, text: str) -> None:
+        with self._tolerantly():
+            self.__getattr__("write")(text)
+
+    def flush(self) -> None:
+        with self._tolerantly():
+            self.__getattr__("flush")()
+
+    @contextlib.contextmanager
+    def _tolerantly(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            if error.errno == errno.EPIPE:
+                pipe_closed.set()
+            if error.errno in (errno.EPIPE, errno.EIO):  # Neither comes back, and libraries write there too.
+                ours = self.fileno()
+                discard_output(*(other for other in (1, 2) if os.path.sameopenfile(other, ours)), ours)
+
+
+def discard_output(*descriptors: int) -> None:
+    with open(os.devnull, "w") as nowhere:
+        for descriptor in descriptors:
+            os.dup2(nowhere.fileno(), descriptor)
+
+
+console = Console(file=cast(IO[str], _Stderr()), highlight=False, markup=False, emoji=False)
 logger = logging.getLogger("jaxrlhf")
 
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")

@@ -1,13 +1,18 @@
 """Runs the stage that the config's type names. The same command again resumes."""
 
+import contextlib
 import os
 import sys
-from collections.abc import Sequence
+import traceback
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
 
-import jaxrlhf
 from jaxrlhf import cli
 from jaxrlhf.errors import HostError
-from jaxrlhf.log import printable
+from jaxrlhf.log import console, printable
+
+if TYPE_CHECKING:
+    from jaxrlhf.runtime.run_folder import RunFolder
 
 _REPLIES_SHOWN, _CHARACTERS_SHOWN = 3, 200
 
@@ -25,26 +30,47 @@ def main(argv: Sequence[str]) -> None:
     group.add_argument("--join-timeout", type=int, default=300, metavar="S", help="seconds to wait for all (300)")
     arguments, settings = cli.parse_with_config(parser, argv)
 
-    from jaxrlhf.runtime import cluster, hosts
+    from jaxrlhf.runtime import cluster
+    from jaxrlhf.stages.running import run_stage
 
     cluster.join_cluster(arguments.coordinator, arguments.num_processes, arguments.process_id, arguments.join_timeout)
-    with hosts.ending_at_once_on_crash():
-        try:
-            export = jaxrlhf.run(settings, allow_changes=arguments.allow_changes, profile=arguments.profile)
-        except HostError as error:
-            if hosts.count() > 1:  # An ordinary exit would wait for the others, which are waiting for this host.
-                os._exit(cli.report_error(error))
+    with _ending_at_once_if_alone():
+        run_stage(settings, allow_changes=arguments.allow_changes, profile=arguments.profile, show_result=_show_result)
+
+
+@contextlib.contextmanager
+def _ending_at_once_if_alone() -> Iterator[None]:
+    """At an ordinary exit JAX waits for the other hosts, which may be gone or waiting for this one."""
+    from jaxrlhf.runtime import hosts, lost_hosts
+
+    if hosts.count() > 1:
+        lost_hosts.filter_native_log()
+    try:
+        yield
+    except BaseException as error:
+        if hosts.is_raised_on_all(error):
             raise
-    if hosts.is_leader():
-        _show_replies(settings.run_dir)
-        print(f"The model is in {export}")
+        try:
+            if lost_hosts.is_lost_host(error):
+                lost_hosts.report_lost_host()
+            elif isinstance(error, HostError):
+                cli.report_error(error)
+            else:
+                text = "Stopped." if isinstance(error, KeyboardInterrupt) else traceback.format_exc()
+                console.print(printable(text), soft_wrap=True)
+        finally:
+            os._exit(1)
 
 
-def _show_replies(run_dir: str) -> None:
-    from jaxrlhf.runtime.run_folder import RunFolder
+def _show_result(run: "RunFolder") -> None:
+    with contextlib.suppress(OSError):  # The run is whole, whatever has become of the terminal.
+        _show_replies(run)
+        print(f"The model is in {run.export}", flush=True)
+
+
+def _show_replies(run: "RunFolder") -> None:
     from jaxrlhf.tracking.comparison import before_and_after, prompt_text
 
-    run = RunFolder(run_dir)
     for pair in before_and_after(run, len(run.read_metrics()), _REPLIES_SHOWN):
         for when, line in zip(("Before", "After "), pair, strict=True):
             reward = "none" if line["reward"] is None else f"{line['reward']:.2f}"

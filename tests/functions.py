@@ -24,8 +24,20 @@ def troubled(completion_ids):
         raise ValueError("no score today")
     if trouble == "hang":
         time.sleep(600)
-    if trouble in ("SIGTERM", "SIGINT", "SIGKILL"):
+    if trouble == "lock":
+        eval("9**9**9")
+    if trouble in ("SIGTERM", "SIGINT", "SIGHUP", "SIGKILL"):
         os.kill(os.getpid(), getattr(signal, trouble))
+    return odd_share(completion_ids)
+
+
+def unreliable(completion_ids):
+    """Raises while the file at $OUTAGE exists. If that says "once", it deletes the file."""
+    outage = Path(os.environ.get("OUTAGE", "/nonexistent"))
+    if outage.exists():
+        if outage.read_text() == "once":
+            outage.unlink()
+        raise ConnectionError("the judge is down")
     return odd_share(completion_ids)
 
 

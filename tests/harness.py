@@ -4,6 +4,7 @@ import contextlib
 import os
 import pickle
 import random
+import resource
 import socket
 import subprocess
 import sys
@@ -19,7 +20,7 @@ from jaxrlhf.data.batches import Query
 from jaxrlhf.data.examples import Tokens
 from jaxrlhf.data.packing import consecutive, pack
 from jaxrlhf.hf import export, names
-from jaxrlhf.hf.description import write_description
+from jaxrlhf.hf.description import description_files
 from jaxrlhf.hf.folder import open_model
 from jaxrlhf.hf.pretrained import Pretrained
 from jaxrlhf.models.network import is_stacked
@@ -208,6 +209,28 @@ def assert_same_run(one, other):
 
 def write_export(model, out):
     out = export.epath.Path(out)
-    write_description(out / "description", model.folder, model.network.head.kind != "language")
-    export.write_model(out / "model", out / "description", model.folder, model.network, model.weights)
+    description = description_files(model.folder, model.network.head.kind != "language")
+    export.write_model(out / "model", description, model.folder, model.network, model.weights)
     return out / "model"
+
+
+def damage(checkpoint, how, rng=random):
+    """Spoils the largest file of a checkpoint, which holds arrays."""
+    file = max((file for file in checkpoint.rglob("*") if file.is_file()), key=lambda file: file.stat().st_size)
+    content = bytearray(file.read_bytes())
+    if how == "flipped":
+        content[rng.randrange(len(content))] ^= 1 << rng.randrange(8)
+    file.write_bytes({"zeroed": bytes(len(content)), "cut": content[: len(content) // 2]}.get(how, content))
+    if how == "deleted":
+        file.unlink()
+
+
+@contextlib.contextmanager
+def full_disk(room=1000):
+    """No file of this process can grow beyond so many bytes."""
+    usual = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (room, usual[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, usual)

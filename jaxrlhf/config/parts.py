@@ -241,12 +241,14 @@ class Mesh(Checked):
 
 @dataclass(frozen=True)
 class Checkpoint(Checked):
-    """When the state is saved. It is also saved at the last step, and on SIGTERM or Ctrl-C."""
+    """When the state is saved. It is also saved at the last step, and whenever a signal or an error ends the run."""
 
     every: Count = 100
     """Steps between saves."""
     _: KW_ONLY
+    minutes: Positive | None = 10.0
+    """Also save after a step that ends this long after the last save. None: never by the clock."""
     keep: Count = 2
-    """How many of the latest checkpoints stay."""
+    """How many checkpoints stay: the latest, then the latest at multiples of `every`, then others."""
     keep_best: bool = False
     """Also keep the step with the highest held-out reward, or the lowest held-out loss."""

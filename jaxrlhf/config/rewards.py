@@ -2,11 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from typing import Any, Literal
 
 from jaxrlhf.config.checks import Checked, Count, Natural, NonNegative, Positive
 from jaxrlhf.config.parts import DType, Kernel, Quantization
 from jaxrlhf.errors import UserError
+
+OnError = Literal["stop", "skip"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,6 +59,14 @@ class RewardFunction(Reward):
     _: KW_ONLY
     timeout: Positive = 300.0
     """Seconds that one call may take."""
+    retries: Natural = 2
+    """Further tries after an exception or a time-out."""
+    on_error: OnError = "stop"
+    """When those fail too: save and stop the run, or leave the failing samples out of the step and count them."""
+    isolate: bool = False
+    """Run in worker processes, which the time limit can end, not in a thread. A call has one prompt's samples."""
+    workers: Count | None = None
+    """With `isolate`: the most processes on a host. None: one for each core, up to 16."""
 
 
 @dataclass(frozen=True)
@@ -93,6 +103,8 @@ class RemoteReward(Reward):
     """Seconds that one request may take."""
     retries: Natural = 3
     """Further tries after a time-out, a lost connection, or status 408, 429 or 5xx."""
+    on_error: OnError = "stop"
+    """When a request fails for good: save and stop the run, or leave its samples out of the step and count them."""
     token_env: str | None = None
     """The environment variable that holds a bearer token for the service."""
 

@@ -1,13 +1,11 @@
 """Names prepared data by all that went into it, so that a stale entry is never found."""
 
 import dataclasses
-import dis
 import functools
 import hashlib
 import importlib.metadata
 import re
 import sys
-import sysconfig
 import types
 from pathlib import Path
 from typing import Any
@@ -15,8 +13,8 @@ from typing import Any
 from jaxrlhf.config import Source
 from jaxrlhf.data.tokenizer import Tokenizer
 from jaxrlhf.log import logger
+from jaxrlhf.user_code import instructions, is_library_file
 
-_LIBRARY_FOLDERS = tuple(sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib"))
 # Other modules may read files, the clock or random numbers, or change with no change to the function that uses them.
 _PURE_MODULES = re.compile(
     r"_?(ast|base64|builtins|collections|copy|decimal|fractions|functools|hashlib|html|itertools|json|math|operator"
@@ -71,7 +69,7 @@ def _describe(value: Any, enclosing: list[types.FunctionType]) -> Any:
         return _pure_module(value.__name__)
     if isinstance(value, types.BuiltinFunctionType):
         return value.__qualname__, describe(value.__self__)
-    if isinstance(value, types.FunctionType) and not value.__code__.co_filename.startswith(_LIBRARY_FOLDERS):
+    if isinstance(value, types.FunctionType) and not is_library_file(value.__code__.co_filename):
         return ("recursion", enclosing.index(value)) if value in enclosing else _describe_function(value, enclosing)
     if isinstance(value, type | types.FunctionType):
         module, name = _pure_module(value.__module__), value.__qualname__
@@ -82,7 +80,7 @@ def _describe(value: Any, enclosing: list[types.FunctionType]) -> Any:
 
 def _describe_function(function: types.FunctionType, enclosing: list[types.FunctionType]) -> Any:
     used_globals, imports = {}, []
-    for instruction in _instructions(function.__code__):
+    for instruction in instructions(function.__code__):
         name = instruction.argval
         if instruction.opname == "IMPORT_NAME":
             imports.append(_pure_module(name))
@@ -97,11 +95,6 @@ def _describe_function(function: types.FunctionType, enclosing: list[types.Funct
         raise _Opaque("a variable that is not set yet") from None
     parts = (function.__code__, function.__defaults__, function.__kwdefaults__, vars(function), closure, used_globals)
     return imports, _describe(parts, [*enclosing, function])
-
-
-def _instructions(code: types.CodeType) -> list[dis.Instruction]:
-    inner = [constant for constant in code.co_consts if isinstance(constant, types.CodeType)]
-    return [*dis.get_instructions(code), *(instruction for child in inner for instruction in _instructions(child))]
 
 
 def _pure_module(module_name: str) -> str:

@@ -6,6 +6,7 @@ import hashlib
 import json
 import shutil
 import tempfile
+import zlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
@@ -105,6 +106,8 @@ def _load_or_build(reader: Reader, recipe: _Recipe) -> tuple[Dataset, Tally]:
 
 
 def _load(folder: Path, source: Source) -> tuple[Dataset, Tally]:
+    if (folder / "checksum").read_text() != _checksum(folder):
+        raise ValueError("The files do not match their checksum.")
     tally = Tally(**json.loads((folder / "tally.json").read_text()))
     tally.check(source.path, source.max_bad_fraction)
     return Dataset(folder), tally
@@ -133,6 +136,16 @@ def _build(folder: Path, reader: Reader, recipe: _Recipe) -> None:
                 logger.info(f"{source.path}: {count:,} rows read so far.")
         tally.check(source.path, source.max_bad_fraction)
     (folder / "tally.json").write_text(json.dumps(dataclasses.asdict(tally)))
+    (folder / "checksum").write_text(_checksum(folder))
+
+
+def _checksum(folder: Path) -> str:
+    checksum = 0
+    for name in ("examples.arrow", "summary.json", "tally.json"):
+        with (folder / name).open("rb") as file:
+            while block := file.read(1 << 20):
+                checksum = zlib.crc32(block, checksum)
+    return str(checksum)
 
 
 def _to_examples(row: Row, recipe: _Recipe) -> Sequence[Example]:

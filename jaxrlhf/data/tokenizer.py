@@ -251,6 +251,10 @@ class Tokenizer:
         settings = (self.hf.chat_template, self.hf.special_tokens_map, self.hf.split_special_tokens, self.start_ids)
         return hashlib.sha256(f"{type(self.hf).__name__}{settings}{rules}".encode()).hexdigest()
 
+    def lasting_fingerprint(self) -> str:
+        """A hash of the vocabulary and the template alone, which a new version of a library leaves the same."""
+        return hashlib.sha256(ascii((sorted(self.hf.get_vocab().items()), self.hf.chat_template)).encode()).hexdigest()
+
 
 @functools.cache
 def _with_fixed_date(template: str) -> str:

@@ -26,7 +26,11 @@ _CLASSIFIER_SETTINGS = (
 
 
 def write_description(out: epath.Path, folder: ModelFolder, is_classifier: bool, stop_ids: Sequence[int] = ()) -> None:
-    """Writes all but the weights: the config, the generation config and the tokenizer."""
+    write_files(out, description_files(folder, is_classifier, stop_ids))
+
+
+def description_files(folder: ModelFolder, is_classifier: bool, stop_ids: Sequence[int] = ()) -> dict[str, bytes]:
+    """All but the weights, by name: the config, the generation config and the tokenizer."""
     a, family = folder.architecture, folder.family
     settings = {name: value for name, value in portable_rope(folder.settings).items() if name != "_name_or_path"}
     settings = {name: value for name, value in settings.items() if name not in (*_CLASSIFIER_SETTINGS, "auto_map")}
@@ -58,7 +62,7 @@ def write_description(out: epath.Path, folder: ModelFolder, is_classifier: bool,
         write_json(epath.Path(scratch) / "config.json", settings)
         if generation:
             write_json(epath.Path(scratch) / "generation_config.json", generation)
-        copy_files(epath.Path(scratch), out)
+        return read_description(epath.Path(scratch))
 
 
 def _carry_model_code(folder: ModelFolder, out: Path) -> dict[str, str]:
@@ -85,10 +89,24 @@ def write_json(file: epath.Path, value: Any) -> None:
     file.write_text(json.dumps(value, indent=2) + "\n")
 
 
-def copy_files(source: epath.Path, out: epath.Path, skip: str | None = None) -> None:
-    out.mkdir(parents=True, exist_ok=True)
-    for file in source.iterdir():
+def read_description(folder: epath.Path, names: Sequence[str] | None = None) -> dict[str, bytes]:
+    """The named files, or all but weights: a user may have put a model there, and those must never be exported."""
+    if names is not None:
+        return {name: (folder / name).read_bytes() for name in names}
+    files: dict[str, bytes] = {}
+    for file in folder.iterdir():
         if file.is_dir():
-            copy_files(file, out / file.name)
-        elif file.name != skip:
-            (out / file.name).write_bytes(file.read_bytes())
+            files |= {f"{file.name}/{name}": content for name, content in read_description(file).items()}
+        elif not is_weight_file(file.name):
+            files[file.name] = file.read_bytes()
+    return files
+
+
+def is_weight_file(name: str) -> bool:
+    return name.endswith((".safetensors", ".bin", ".index.json", "adapter_config.json"))
+
+
+def write_files(out: epath.Path, files: dict[str, bytes]) -> None:
+    for name, content in files.items():
+        (out / name).parent.mkdir(parents=True, exist_ok=True)
+        (out / name).write_bytes(content)

@@ -17,7 +17,7 @@ from etils import epath
 from jaxrlhf.errors import UserError
 from jaxrlhf.hf import names
 from jaxrlhf.hf.adapters import peft_settings
-from jaxrlhf.hf.description import copy_files, write_json
+from jaxrlhf.hf.description import write_files, write_json
 from jaxrlhf.hf.folder import ModelFolder
 from jaxrlhf.models.network import Network, Weights, is_adapter, is_stacked
 from jaxrlhf.models.quantization import dequantize
@@ -38,7 +38,7 @@ class UnreadWeight:
 
 def write_model(
     out: epath.Path,
-    description: epath.Path,
+    description: dict[str, bytes],
     folder: ModelFolder,
     network: Network,
     weights: Weights,
@@ -62,10 +62,10 @@ def write_model(
 
     def finish() -> None:
         # The config goes last: a folder that has one is complete.
-        copy_files(description, out, skip="config.json")
+        write_files(out, {name: content for name, content in description.items() if name != "config.json"})
         if as_adapter:  # With a config beside it, Transformers would look for whole weights here.
             return
-        settings = json.loads((description / "config.json").read_text())
+        settings = json.loads(description["config.json"])
         write_json(out / "config.json", settings | folder.changed_settings | {"dtype": dtype, "torch_dtype": dtype})
 
     hosts.on_leader(finish)

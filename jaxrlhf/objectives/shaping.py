@@ -4,6 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+OUTLIER_DEVIATIONS = 10.0  # What an outlier counts as, once standardised.
+_OUTLIER_FACTOR = 1e6
+
 
 class Moments(NamedTuple):
     """The count, mean and variance of all rewards so far."""
@@ -21,6 +24,12 @@ class Moments(NamedTuple):
         share, shift = len(rewards) / samples, float(rewards.mean()) - self.mean
         variance = (1 - share) * self.variance + share * float(rewards.var()) + share * (1 - share) * shift**2
         return Moments(samples, self.mean + share * shift, variance)
+
+    def outliers(self, rewards: np.ndarray) -> np.ndarray:
+        """Rewards so large that, once included, they would standardise all later ones to the same value."""
+        sizes = np.abs(rewards[~np.isnan(rewards)])
+        usual = np.hypot(self.mean, np.sqrt(self.variance)) if self.samples or not len(sizes) else np.median(sizes)
+        return np.abs(rewards) > _OUTLIER_FACTOR * max(usual, 1)
 
     def standardize(self, rewards: np.ndarray) -> np.ndarray:
         return (rewards - self.mean) / np.sqrt(self.variance + 1e-8)

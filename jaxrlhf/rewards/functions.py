@@ -1,26 +1,33 @@
-"""Calls a user's reward function as TRL's GRPO trainer would, under a time limit."""
+"""Scores with a user's function, called as TRL's GRPO trainer would, and decides what a failed call means."""
 
-import asyncio
 import concurrent.futures
+import contextlib
+import copy
 import inspect
-import math
 import time
-import traceback
-from collections.abc import Awaitable, Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 from jaxrlhf import config
-from jaxrlhf.errors import RunError, UserError
+from jaxrlhf.data.packing import consecutive
+from jaxrlhf.errors import Interrupted, RunError, UserError
+from jaxrlhf.log import logger
+from jaxrlhf.rewards.calls import CallFailed, ThreadCaller
 from jaxrlhf.rewards.samples import Sample
+from jaxrlhf.rewards.scores import SKIPPED, Score, checked_scores, pause_before
+from jaxrlhf.rewards.workers import WorkerPool
+from jaxrlhf.runtime.signals import stop_requested
 from jaxrlhf.threads import in_background
 
-Scores = list[float | None]
 _ALWAYS_GIVEN = ("prompts", "completions", "completion_ids")
+_LEAST_PATIENCE = 120.0  # Seconds without any success, after which a batch's other calls are not tried.
+
+Part = tuple[int, ...]  # The samples of one call, by their places in the batch.
 
 
 class FunctionScorer:
     def __init__(self, name: str, options: config.RewardFunction, columns: Collection[str]) -> None:
-        self._name, self._fn, self._timeout = name, options.fn, options.timeout
+        self.name, self.options, self.retries = name, options, 0
         parameters = inspect.signature(options.fn).parameters.values()
         available = list(dict.fromkeys([*_ALWAYS_GIVEN, *columns]))
         named = {p.name: p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
@@ -31,69 +38,124 @@ class FunctionScorer:
             )
         takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters)
         self._keywords = [keyword for keyword in available if takes_all or keyword in named]
-        self._loop: asyncio.AbstractEventLoop | None = None
+        self.caller = WorkerPool(name, options) if options.isolate else ThreadCaller(name, options)
+        self._has_ended = False
 
-    def score(self, samples: Sequence[Sample]) -> Scores:
-        call = in_background(lambda: self._call(samples))
-        if not concurrent.futures.wait([call], self._timeout).done:
-            failure = f"did not answer within {self._timeout:g} s (RewardFunction.timeout)"
-        elif error := call.exception():
-            place = traceback.extract_tb(error.__traceback__)[-1]
-            failure = f"raised {type(error).__name__}: {error} ({place.filename}, line {place.lineno})"
-        else:
-            return checked_scores(call.result(), samples, self._name)
-        raise RunError(f"The reward {self._name} {failure}. {self._find_culprit(samples)}") from (
-            call.exception() if call.done() else None
-        )
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        try:
+            yield
+        finally:
+            self._has_ended = True
+            self.caller.close()
 
-    def _call(self, samples: Sequence[Sample]) -> Any:
-        result = self._fn(**{keyword: [_argument(sample, keyword) for sample in samples] for keyword in self._keywords})
-        return self._await(result) if inspect.isawaitable(result) else result
+    def score(self, samples: Sequence[Sample], group_size: int = 1) -> list[Score]:
+        batch, options = _Batch(self, samples), self.options
+        groups = [tuple(group) for group in consecutive(len(samples), group_size)]
+        failures = batch.attempt(groups if options.isolate else [tuple(range(len(samples)))])
+        for retry in range(1, options.retries + 1):
+            if not failures:
+                break
+            self._require_going_on()
+            if retry == 1:
+                logger.warning(f"The reward {self.name} {next(iter(failures.values()))}. Trying again.")
+            time.sleep(pause_before(retry))
+            self.retries += len(failures)
+            failures = batch.attempt(list(failures))
+        if not failures:
+            return batch.scores
+        self._require_going_on()
+        part, failure = next(iter(failures.items()))
+        if options.on_error == "stop":
+            raise RunError(
+                f"The reward {self.name} {failure}. {batch.find_culprit(part)} To go on without such samples, set "
+                f"on_error='skip', or raise `retries` from {options.retries}."
+            ) from failure.__cause__
+        batch.salvage(list(failures), groups)
+        if skipped := batch.scores.count(SKIPPED):
+            logger.warning(f"{skipped} of {len(samples)} samples are left out, as the reward {self.name} {failure}.")
+        return batch.scores
 
-    def _await(self, awaitable: Awaitable[Any]) -> Any:
-        if self._loop is None:  # One for all steps: clients and locks that the function keeps are tied to their loop.
-            self._loop = asyncio.new_event_loop()
-            in_background(self._loop.run_forever)
-        return asyncio.run_coroutine_threadsafe(asyncio.wait_for(awaitable, None), self._loop).result()
+    def call(self, samples: Sequence[Sample]) -> list[Score]:
+        if self._has_ended:
+            raise Interrupted("The run has ended.")
+        keywords = {keyword: [_argument(sample, keyword) for sample in samples] for keyword in self._keywords}
+        return checked_scores(self.caller.call(keywords), samples, self.name)
 
-    def _find_culprit(self, samples: Sequence[Sample]) -> str:
-        """Tries the samples one at a time, for at most the time limit again."""
-        tried: list[Sample] = []
-        deadline = time.monotonic() + self._timeout
+    def _require_going_on(self) -> None:
+        if stop_requested():  # The signal may be why the call has failed.
+            raise Interrupted(f"The reward {self.name} failed while the run was stopping.")
 
-        def try_each() -> None:
-            for sample in samples:
-                if time.monotonic() < deadline:
-                    tried.append(sample)
-                    self._call([sample])
 
-        search = in_background(try_each)
-        if not concurrent.futures.wait([search], self._timeout).done:
-            return f"Given the samples one at a time, it was still busy with {tried[-1]}."
-        if search.exception():
-            return f"Given the samples one at a time, it failed on {tried[-1]}."
-        return "Given the samples one at a time, it did not fail."
+class _Batch:
+    """The calls for one batch of samples, and the scores that they have given so far."""
+
+    def __init__(self, scorer: FunctionScorer, samples: Sequence[Sample]) -> None:
+        self._scorer, self._samples, self._options = scorer, samples, scorer.options
+        self.scores: list[Score] = [SKIPPED] * len(samples)
+        self._patience = max(_LEAST_PATIENCE, (self._options.retries + 3) * self._options.timeout)
+        self._last_success = time.monotonic()
+        self._last_failure: CallFailed | None = None
+
+    def attempt(self, parts: Sequence[Part]) -> dict[Part, CallFailed]:
+        """A call for each part, as many at a time as the caller allows. Gives those that failed, in order."""
+        waiting, failures = iter(parts), {}  # The threads share this iterator.
+
+        def work() -> None:
+            for part in waiting:
+                if failure := self._score(part):
+                    failures[part] = failure
+
+        threads = [in_background(work) for _ in range(min(self._scorer.caller.width, len(parts)))]
+        for thread in concurrent.futures.as_completed(threads):
+            thread.result()
+        return dict(sorted(failures.items()))
+
+    def salvage(self, failed: list[Part], groups: list[Part]) -> None:
+        """Finds the samples that fail alone. The rest of a group is scored together, as a function may compare them."""
+        if not set(failed) <= set(groups):
+            failed = list(self.attempt(groups))
+        failed = [group for group in failed if len(group) > 1]
+        culprits = self.attempt([(index,) for group in failed for index in group])
+        rests = [tuple(index for index in group if (index,) not in culprits) for group in failed]
+        self.attempt([rest for rest in rests if len(rest) > 1])
+
+    def find_culprit(self, part: Part) -> str:
+        """Tries the samples one at a time, for about the time limit again."""
+        if len(part) == 1:
+            return f"It was given {self._samples[part[0]]}."
+        deadline = time.monotonic() + self._options.timeout
+        for index in part:
+            try:
+                self._scorer.call([self._samples[index]])
+            except CallFailed as failure:
+                outcome = "was still busy with" if failure.is_timeout else "failed on"
+                return f"Given the samples one at a time, it {outcome} {self._samples[index]}."
+            except UserError:  # It needs whole groups.
+                break
+            if time.monotonic() > deadline:
+                break
+        return "No single sample was found to cause it."
+
+    def _score(self, part: Part) -> CallFailed | None:
+        scores: list[Score] = [SKIPPED] * len(part)
+        failure = self._last_failure
+        if not failure or time.monotonic() - self._last_success < self._patience:
+            try:
+                scores, failure = self._scorer.call([self._samples[index] for index in part]), None
+                self._last_success = time.monotonic()
+            except CallFailed as error:
+                self._last_failure = failure = error
+        for index, score in zip(part, scores, strict=True):
+            self.scores[index] = score
+        return failure
 
 
 def _argument(sample: Sample, keyword: str) -> Any:
+    """A copy: the samples of a group have one row, and a function may change what it is given."""
     content = sample.prompt.content
-    if keyword == "prompts":
-        return content if isinstance(content, str) else [dict(turn) for turn in content]
     if keyword == "completions":
         return sample.completion if isinstance(content, str) else [{"role": "assistant", "content": sample.completion}]
-    return list(sample.completion_ids) if keyword == "completion_ids" else sample.prompt.columns.get(keyword)
-
-
-def checked_scores(result: Any, samples: Sequence[Sample], name: str) -> Scores:
-    """One float for each sample. None and NaN both mean that the sample has no score."""
-    values = result.tolist() if hasattr(result, "tolist") else result
-    if not isinstance(values, list | tuple) or len(values) != len(samples):
-        found = f"{len(values)} values" if isinstance(values, list | tuple) else f"a {type(result).__name__}"
-        raise UserError(f"The reward {name} must give a list of {len(samples)} scores, one a sample, not {found}.")
-    scores: Scores = []
-    for value, sample in zip(values, samples, strict=True):
-        number = value.item() if getattr(value, "shape", None) == () else value
-        if number is not None and (not isinstance(number, int | float) or math.isinf(number)):
-            raise UserError(f"The reward {name} gave {value!r}, not a finite number or None, for {sample}.")
-        scores.append(None if number is None or math.isnan(number) else float(number))
-    return scores
+    if keyword == "completion_ids":
+        return list(sample.completion_ids)
+    return copy.deepcopy(content if keyword == "prompts" else sample.prompt.columns.get(keyword))

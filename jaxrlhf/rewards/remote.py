@@ -9,31 +9,36 @@ import httpx
 
 from jaxrlhf import config
 from jaxrlhf.errors import RunError, UserError
-from jaxrlhf.rewards.functions import Scores, checked_scores
+from jaxrlhf.log import logger
 from jaxrlhf.rewards.samples import Sample
-
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 30.0
+from jaxrlhf.rewards.scores import SKIPPED, Score, checked_scores, pause_before
 
 
 class RemoteScorer:
     def __init__(self, name: str, options: config.RemoteReward) -> None:
-        self._name, self._options = name, options
+        self._name, self._options, self.retries = name, options, 0
         self._headers = {"Content-Type": "application/json"}
         if options.token_env:
             if not (token := os.environ.get(options.token_env, "").strip()):
                 raise UserError(f"The reward {name} takes its token from ${options.token_env}, which is not set.")
             self._headers["Authorization"] = f"Bearer {token}"
 
-    def score(self, samples: Sequence[Sample]) -> Scores:
+    def score(self, samples: Sequence[Sample], group_size: int = 1) -> list[Score]:
         return asyncio.run(self._score_batches(samples))
 
-    async def _score_batches(self, samples: Sequence[Sample]) -> Scores:
+    async def _score_batches(self, samples: Sequence[Sample]) -> list[Score]:
         size, in_flight = self._options.batch_size, asyncio.Semaphore(self._options.concurrency)
         async with httpx.AsyncClient(headers=self._headers, timeout=None) as client:
 
-            async def score_batch(start: int) -> Scores:
+            async def score_batch(start: int) -> list[Score]:
                 async with in_flight:
-                    return await self._request(client, samples[start : start + size])
+                    try:
+                        return await self._request(client, batch := samples[start : start + size])
+                    except RunError as error:
+                        if self._options.on_error == "stop":
+                            raise
+                        logger.warning(f"{error} They are left out.")
+                        return [SKIPPED] * len(batch)
 
             try:
                 async with asyncio.TaskGroup() as group:
@@ -42,12 +47,13 @@ class RemoteScorer:
                 raise errors.exceptions[0] from None
         return [score for task in tasks for score in task.result()]
 
-    async def _request(self, client: httpx.AsyncClient, samples: Sequence[Sample]) -> Scores:
+    async def _request(self, client: httpx.AsyncClient, samples: Sequence[Sample]) -> list[Score]:
         options = self._options
         body = json.dumps({"samples": [_describe(sample) for sample in samples]}, default=str)
         for attempt in range(options.retries + 1):
             if attempt:
-                await asyncio.sleep(min(_FIRST_PAUSE * 2 ** (attempt - 1), _LONGEST_PAUSE))
+                self.retries += 1
+                await asyncio.sleep(pause_before(attempt))
             try:
                 # A limit on the whole request: httpx's own would let an answer trickle in for ever.
                 response = await asyncio.wait_for(client.post(options.url, content=body), options.timeout)
@@ -66,7 +72,7 @@ class RemoteScorer:
             f"The request had {len(samples)} samples, starting with {samples[0]}."
         )
 
-    def _read(self, response: httpx.Response, samples: Sequence[Sample]) -> Scores:
+    def _read(self, response: httpx.Response, samples: Sequence[Sample]) -> list[Score]:
         try:
             rewards = response.json()["rewards"]
         except (ValueError, KeyError, TypeError) as error:

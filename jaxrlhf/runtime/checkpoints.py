@@ -1,6 +1,12 @@
-"""Asynchronous, atomic Orbax checkpoints. Each holds a tree of arrays and a JSON object of counters."""
+"""Asynchronous, atomic Orbax checkpoints. Each holds a tree of arrays, and a JSON object of counters and checksums."""
 
-from collections.abc import Sequence
+import concurrent.futures
+import contextlib
+import itertools
+import json
+import re
+import zlib
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -8,101 +14,198 @@ import numpy as np
 import orbax.checkpoint as ocp
 import tensorstore
 from etils import epath
+from etils.epath.backend import fsspec_backend
 from flax import traverse_util
 
-from jaxrlhf.errors import RunError, UserError
-from jaxrlhf.log import mute_orbax
-
-mute_orbax("read_only=True", "is read only")
+from jaxrlhf.errors import DamagedCheckpoint, UserError
+from jaxrlhf.runtime import hosts
+from jaxrlhf.runtime.checksums import checksums
+from jaxrlhf.runtime.run_folder import is_in_bucket, write_whole
+from jaxrlhf.runtime.storage_failures import is_out_of_reach, summarized
+from jaxrlhf.threads import in_background
 
 # Stacked matrices are stored in small chunks, cut between layers first, so that an export can read one layer alone.
 _CHUNKS = ocp.SaveArgs(chunk_byte_size=4 << 20, shard_axes=(0,))
+_UNFINISHED = ".orbax-checkpoint-tmp"  # On a disk. In a bucket, a checkpoint is unfinished while it lacks this file:
+_COMMIT_FILE = "commit_success.txt"
+
+Tree = dict[str, Any]
 
 
-class _LatestAndBest:
-    """An Orbax preservation policy."""
-
-    def __init__(self, latest: int) -> None:
-        self.latest = latest
-        self.best_step: int | None = None
-
-    def should_preserve(self, checkpoints: Sequence[Any], *, context: Any) -> list[bool]:
-        kept = {*sorted(checkpoint.step for checkpoint in checkpoints)[-self.latest :], self.best_step}
-        return [checkpoint.step in kept for checkpoint in checkpoints]
+def steps_to_keep(steps: Sequence[int], keep: int, every: int, best: int | None) -> set[int]:
+    """The latest stays. Among the others, a save by the clock or at a stop never displaces one that was asked for."""
+    *earlier, latest = sorted(steps)
+    ranked = sorted(earlier, key=lambda step: (step % every == 0, step), reverse=True)
+    return {latest, *ranked[: keep - 1], *(step for step in earlier if step == best)}
 
 
 class Checkpoints:
-    """With `keep=None`, it only reads. An old checkpoint is deleted only once a newer one is complete."""
+    """An old checkpoint is deleted only once a newer one is complete. All hosts call `save` and `restore`."""
 
-    def __init__(self, folder: epath.Path, keep: int | None = None) -> None:
-        self._policy = _LatestAndBest(keep or 1)
-        if keep is None:
-            options = ocp.CheckpointManagerOptions(read_only=True, create=False)
-        else:
-            options = ocp.CheckpointManagerOptions(preservation_policy=self._policy, cleanup_tmp_directories=True)
-        self._manager = ocp.CheckpointManager(folder, options=options)
+    def __init__(self, folder: epath.Path, keep: int = 1, every: int = 1) -> None:
+        self._folder, self._keep, self._every = folder, keep, every
+        self._saving: concurrent.futures.Future | None = None
+        self._described: dict[int, Tree] = {}
 
     def __enter__(self) -> "Checkpoints":
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._manager.close()
+        self.wait()
 
     @staticmethod
     def latest_step(folder: epath.Path) -> int:
-        """The last complete step, or 0. One host may ask alone."""
-        return max(ocp.utils.checkpoint_steps(folder), default=0) if folder.exists() else 0
+        """The last complete step, or 0."""
+        return max(Checkpoints(folder).steps(), default=0)
 
     def steps(self) -> list[int]:
-        return sorted(self._manager.all_steps())
+        return sorted(int(entry.name) for entry in self._entries() if self._is_complete(entry))
 
-    def save(self, step: int, arrays: dict[str, Any], counters: dict[str, Any]) -> None:
+    def save(self, step: int, arrays: Tree, counters: Tree) -> None:
         """Returns once the arrays are copied to the host. Writing goes on in the background."""
         self.wait()
-        self._policy.best_step = counters.get("best_step")
+        flat = traverse_util.flatten_dict(arrays, sep="/")
+        described = {name: {"shape": array.shape, "checksums": checksums(array)} for name, array in flat.items()}
+        record = json.loads(json.dumps(counters | {"arrays": described}))
+        record["checksum"] = _checksum_of(record)
+        hosts.on_leader(self.remove_unfinished)
+        if step in hosts.on_leader(self.steps):  # It was saved before its evaluation, which changes only counters.
+            hosts.on_leader(lambda: write_whole(self._counters_file(step), json.dumps(record).encode()))
+            hosts.on_leader(lambda: self._remove_old(counters.get("best_step")))
+            return
         chunks = jax.tree.map(lambda array: _CHUNKS if array.ndim > 2 else ocp.SaveArgs(), arrays)
-        items = ocp.args.Composite(
-            arrays=ocp.args.PyTreeSave(arrays, chunks), counters=ocp.args.JsonSave(dict(counters))
-        )
-        self._manager.save(step, args=items, force=True)
+        items = ocp.args.Composite(arrays=ocp.args.PyTreeSave(arrays, chunks), counters=ocp.args.JsonSave(record))
+        writer = ocp.AsyncCheckpointer(ocp.CompositeCheckpointHandler())
+        writer.save(self._folder / str(step), args=items)
+
+        def finish() -> None:
+            writer.close()
+            if hosts.is_leader():
+                self._remove_old(record.get("best_step"))
+
+        self._saving = in_background(finish)
 
     def wait(self) -> None:
-        self._manager.wait_until_finished()
+        """Raises the error of a save that has failed, once."""
+        if saving := self._saving:
+            concurrent.futures.wait([saving])
+            self._saving = None
+            saving.result()
 
-    def restore_counters(self, step: int) -> dict[str, Any]:
-        return self._manager.restore(step, args=ocp.args.Composite(counters=ocp.args.JsonRestore())).counters
+    def restore(self, step: int, shapes: Tree) -> tuple[Tree, Tree]:
+        """The arrays that `shapes` describes, in its shardings whatever mesh saved them, and the counters."""
+        record = hosts.on_leader(lambda: self._read_record(step))
+        hosts.on_leader(lambda: self._require_shapes(step, record.get("arrays"), shapes))
+        arrays: Tree = {}
+        hosts.gather_results(lambda: arrays.update(self.restore_arrays(step, shapes)))
+        flat = traverse_util.flatten_dict(arrays, sep="/")
+        for name, saved in record.pop("arrays", {}).items():  # Version 0.1.0 stored no checksums.
+            if checksums(flat[name]) != saved["checksums"]:
+                raise self._damaged(step, f"{name} does not match its checksum")
+        return arrays, record
 
-    @staticmethod
-    def require_shapes(folder: epath.Path, step: int, shapes: dict[str, Any]) -> None:
-        """One host may ask alone."""
-        metadata = ocp.PyTreeCheckpointHandler().metadata(folder / str(step) / "arrays")
-        stored = traverse_util.flatten_dict(metadata.tree, sep="/")
-        wanted = traverse_util.flatten_dict(shapes, sep="/")
-        for name in sorted({*stored, *wanted}):
-            was, now = (tuple(side[name].shape) if name in side else "absent" for side in (stored, wanted))
-            if was != now:
-                raise UserError(f"The checkpoint does not fit this config: {name} is {was} there, and {now} here.")
+    def restore_counters(self, step: int) -> Tree:
+        return {name: value for name, value in self._read_record(step).items() if name != "arrays"}
 
-    def restore_arrays(self, step: int, shapes: dict[str, Any]) -> dict[str, Any]:
-        """Reads the part of the tree that `shapes` describes into its shardings, whatever mesh saved it."""
+    def restore_arrays(self, step: int, shapes: Tree) -> Tree:
+        """This host's part, unchecked. It waits for no other host, which may have met damage."""
         wanted = jax.tree.map(lambda leaf: ocp.ArrayRestoreArgs(sharding=leaf.sharding, dtype=leaf.dtype), shapes)
-        item = ocp.args.PyTreeRestore(shapes, restore_args=wanted, partial_restore=True)
-        return self._manager.restore(step, args=ocp.args.Composite(arrays=item)).arrays
+        item = ocp.args.PyTreeRestore(shapes, restore_args=wanted)
+        with self._reading(step), contextlib.closing(ocp.PyTreeCheckpointHandler()) as handler:
+            return handler.restore(self._folder / str(step) / "arrays", args=item)
 
     def read_array(self, step: int, keys: Sequence[str], index: int | None = None) -> np.ndarray:
         """The array under `keys`, or `array[index]`. Orbax reads only whole arrays, so this asks its storage."""
-        folder = self._manager.directory / str(step) / "arrays"
+        folder, name = self._folder / str(step) / "arrays", "/".join(keys)
         base: dict[str, str] = {"driver": "file", "path": f"{folder}/"}
-        if str(folder).startswith("gs://"):
+        if is_in_bucket(folder):
             bucket, _, path = str(folder).removeprefix("gs://").partition("/")
             base = {"driver": "gcs", "bucket": bucket, "path": f"{path}/"}
         store = {"driver": "ocdbt", "base": base, "path": ".".join(keys)}
-        try:
+        with self._reading(step):
             # By default, a chunk that has been deleted would read as zeros.
-            array = tensorstore.open({"driver": "zarr", "kvstore": store, "fill_missing_data_reads": False}).result()
-            return (array if index is None else array[index]).read().result()
-        except ValueError as error:
-            raise RunError(
-                f"Cannot read {keys[-1]} from {folder.parent}. The checkpoint is damaged, out of reach, or has just "
-                "been deleted by a run that is still going."
-            ) from error
+            stored = tensorstore.open({"driver": "zarr", "kvstore": store, "fill_missing_data_reads": False}).result()
+            array = (stored if index is None else stored[index]).read().result()
+        if step not in self._described:
+            self._described[step] = self._read_record(step).get("arrays", {})
+        saved = self._described[step].get(name, {}).get("checksums")
+        if saved and checksums(array, whole=index is not None) != (saved if index is None else [saved[index]]):
+            raise self._damaged(step, f"{name} does not match its checksum")
+        return array
+
+    def set_aside(self, step: int, shelf: epath.Path) -> str:
+        """Moves a checkpoint to where nothing reads or deletes it, and tells where."""
+        places = (shelf / (f"{step}.{number}" if number else str(step)) for number in itertools.count())
+        source, target = self._folder / str(step), next(place for place in places if not place.exists())
+        if is_in_bucket(source):
+            fsspec_backend.fs(source).copy(str(source), str(target), recursive=True)
+            self._remove(source)
+        else:
+            shelf.mkdir(exist_ok=True)
+            source.rename(target)
+        return str(target)
+
+    def remove_unfinished(self) -> None:
+        """What a kill or a full disk has left half written or half deleted."""
+        for entry in self._entries():
+            if not self._is_complete(entry):
+                entry.rmtree()
+
+    def _remove_old(self, best: int | None) -> None:
+        steps = self.steps()
+        for step in set(steps) - steps_to_keep(steps, self._keep, self._every, best):
+            self._remove(self._folder / str(step))
+
+    def _remove(self, entry: epath.Path) -> None:
+        """Marks it as unfinished first, so that a kill leaves nothing that looks like a checkpoint."""
+        if is_in_bucket(entry):
+            (entry / _COMMIT_FILE).unlink()
+        else:
+            entry = entry.rename(entry.parent / f"{entry.name}{_UNFINISHED}")
+        entry.rmtree()
+
+    def _entries(self) -> list[epath.Path]:
+        """Those that we have written."""
+        entries = self._folder.iterdir() if self._folder.exists() else ()
+        return [one for one in entries if re.fullmatch(rf"[1-9][0-9]*({_UNFINISHED}.*)?", one.name) and one.is_dir()]
+
+    def _is_complete(self, entry: epath.Path) -> bool:
+        return entry.name.isdecimal() and (not is_in_bucket(entry) or (entry / _COMMIT_FILE).exists())
+
+    def _counters_file(self, step: int) -> epath.Path:
+        return self._folder / str(step) / "counters" / "metadata"
+
+    def _read_record(self, step: int) -> Tree:
+        with self._reading(step):
+            record = dict(json.loads(self._counters_file(step).read_bytes()))
+        if {"checksum", "arrays"} & record.keys() and record.pop("checksum", None) != _checksum_of(record):
+            raise self._damaged(step, "its counters do not match their checksum")
+        return record
+
+    def _require_shapes(self, step: int, described: Tree | None, shapes: Tree) -> None:
+        if described is None:
+            with self._reading(step):
+                tree = ocp.PyTreeCheckpointHandler().metadata(self._folder / str(step) / "arrays").tree
+                described = {name: {"shape": x.shape} for name, x in traverse_util.flatten_dict(tree, sep="/").items()}
+        stored = {name: tuple(array["shape"]) for name, array in described.items()}
+        wanted = {name: array.shape for name, array in traverse_util.flatten_dict(shapes, sep="/").items()}
+        for name in sorted({*stored, *wanted}):
+            if (was := stored.get(name, "absent")) != (now := wanted.get(name, "absent")):
+                raise UserError(f"The checkpoint does not fit this config: {name} is {was} there, and {now} here.")
+
+    @contextlib.contextmanager
+    def _reading(self, step: int) -> Iterator[None]:
+        """A damaged file can raise nearly any error in the libraries that parse it."""
+        try:
+            yield
+        except Exception as error:
+            if isinstance(error, MemoryError | jax.errors.JaxRuntimeError) or is_out_of_reach(error):
+                raise
+            raise self._damaged(step, summarized(error.__cause__ or error)) from error
+
+    def _damaged(self, step: int, sign: str) -> DamagedCheckpoint:
+        return DamagedCheckpoint(f"{self._folder / str(step)}: this checkpoint is damaged ({sign}).")
+
+
+def _checksum_of(record: Tree) -> int:
+    return zlib.crc32(json.dumps(record, sort_keys=True).encode())

@@ -1,12 +1,8 @@
 """Keeps several hosts in agreement. With one host, all of it is trivial."""
 
-import contextlib
 import json
-import os
-import sys
-import traceback
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -14,9 +10,11 @@ import numpy as np
 from etils import epath
 from jax.experimental import multihost_utils
 
-from jaxrlhf.errors import Interrupted, RunError, UserError
+from jaxrlhf.errors import DamagedCheckpoint, HostError, Interrupted, RunError, UserError
+from jaxrlhf.runtime.storage_failures import explaining_storage_failures
 
 _SMALLEST_MESSAGE = 1 << 16  # Sizes are rounded up, as each new one is a compilation.
+_SHARED_ERRORS = (Interrupted, UserError, DamagedCheckpoint, RunError)  # Of several, the first kind is raised.
 
 
 def is_leader() -> bool:
@@ -43,14 +41,22 @@ def gather_results(work: Callable[[], Any]) -> list[Any]:
     if count() == 1:
         return [work()]
     try:
-        outcome = {"result": work()}
-    except (UserError, RunError, OSError) as error:
-        outcome = {"error": str(error), "by_user": isinstance(error, UserError)}
+        with explaining_storage_failures():
+            outcome = {"result": work()}
+    except (*_SHARED_ERRORS, OSError) as error:
+        kind = next((kind for kind in _SHARED_ERRORS if isinstance(error, kind)), RunError)
+        outcome = {kind.__name__: str(error)}
     outcomes = gather(outcome)
-    for host, outcome in enumerate(outcomes):
-        if "error" in outcome:
-            raise (UserError if outcome["by_user"] else RunError)(f"On host {host}: {outcome['error']}")
+    for kind in _SHARED_ERRORS:
+        for host, outcome in enumerate(outcomes):
+            if kind.__name__ in outcome:
+                raise kind(f"On host {host}: {outcome[kind.__name__]}")
     return [outcome["result"] for outcome in outcomes]
+
+
+def is_raised_on_all(error: BaseException) -> bool:
+    """After any other error, the other hosts may be anywhere, and this one cannot work with them again."""
+    return count() == 1 or (isinstance(error, _SHARED_ERRORS) and not isinstance(error, HostError))
 
 
 def on_leader(work: Callable[[], Any]) -> Any:
@@ -62,19 +68,6 @@ def own_share(items: int) -> slice:
     """This host's part of so many items. It may be empty."""
     host, hosts = jax.process_index(), count()
     return slice(items * host // hosts, items * (host + 1) // hosts)
-
-
-@contextlib.contextmanager
-def ending_at_once_on_crash() -> Iterator[None]:
-    """At an ordinary exit JAX waits for the other hosts, which after a crash are waiting for this one."""
-    try:
-        yield
-    except (Exception, KeyboardInterrupt) as error:
-        if count() == 1 or isinstance(error, UserError | RunError | Interrupted):
-            raise
-        traceback.print_exc()
-        sys.stderr.flush()
-        os._exit(1)
 
 
 def not_sharing(folder: epath.Path | None) -> list[int]:

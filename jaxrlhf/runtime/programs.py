@@ -107,15 +107,24 @@ def use_compilation_cache() -> None:
     folder = str(cache_folder("programs")) if given is None else given
     if given is None:
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
-    if hosts.count() > 1:
-        path = epath.Path(folder) if folder else None
-        hosts.on_leader(lambda: path and path.mkdir(parents=True, exist_ok=True))
-        if hosts.not_sharing(path):
-            logger.info("Programs are compiled anew, as the hosts share no JAX_COMPILATION_CACHE_DIR.")
-            folder = None
+    path = epath.Path(folder) if folder else None
+    if problem := hosts.on_leader(lambda: path and _why_unusable(path)):  # JAX would warn for each program.
+        logger.warning(f"Programs are compiled anew, as their cache {folder} cannot be used: {problem}.")
+        folder = None
+    elif hosts.not_sharing(path):
+        logger.info("Programs are compiled anew, as the hosts share no JAX_COMPILATION_CACHE_DIR.")
+        folder = None
     if folder != given:
         jax.config.update("jax_compilation_cache_dir", folder)
         compilation_cache.reset_cache()  # JAX looks at the setting only in its first compilation.
+
+
+def _why_unusable(folder: epath.Path) -> str | None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        return error.strerror or str(error)
+    return None
 
 
 @contextlib.contextmanager

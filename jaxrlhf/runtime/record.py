@@ -4,13 +4,15 @@ import dataclasses
 import fnmatch
 import functools
 import importlib.metadata
+import itertools
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from jaxrlhf import config
 from jaxrlhf.config.checks import Checked
+from jaxrlhf.runtime.function_code import digests_of, edited_parts
 
 FORMAT_VERSION = 1
 _DATA_RULES = 2  # Raise it when a correction gives some rows other ids or masks, and list those in docs/upgrading.md.
@@ -23,15 +25,19 @@ _MAY_CHANGE = (
     *("steps", "epochs", "mesh", "microbatch_tokens", "checkpoint", "rollout.engine"),
     *("eval_data", "eval_every", "eval_greedy", "wandb"),
     *("*.revision", "*.remat", "*.attention", "*.trust_remote_code", "*.max_bad_fraction", "*.encoding"),
-    *(f"rewards*.{name}" for name in ("name", "timeout", "retries", "batch_size", "concurrency", "token_env")),
+    *(f"rewards*.{name}" for name in ("name", "timeout", "retries", "on_error", "isolate", "workers")),
+    *(f"rewards*.{name}" for name in ("batch_size", "concurrency", "token_env")),
 )
 
 
-def make_record(settings: config.Stage, fingerprints: dict[str, str]) -> dict[str, Any]:
+def make_record(settings: config.Stage, fingerprints: dict[str, str], stop_ids: Sequence[int] = ()) -> dict[str, Any]:
+    rewards = enumerate(getattr(settings, "rewards", ()))
     return {
         "format_version": FORMAT_VERSION,
         "config": _plain(settings),
         "fingerprints": fingerprints,
+        "stop_ids": sorted(stop_ids),
+        "functions": {f"rewards[{i}]": digests_of(r.fn) for i, r in rewards if isinstance(r, config.RewardFunction)},
         "data_rules": _DATA_RULES,
         "versions": {name: _version(name) for name in _LIBRARIES},
     }
@@ -39,12 +45,41 @@ def make_record(settings: config.Stage, fingerprints: dict[str, str]) -> dict[st
 
 def changes_between(old: dict[str, Any], new: dict[str, Any], *, between_hosts: bool = False) -> list[str]:
     """What differs between two records in a way that shapes the result, in words."""
-    free, was, now = _PLACES if between_hosts else _MAY_CHANGE, old["fingerprints"], new["fingerprints"]
-    differing = [name for name in was if name not in free and was[name] != now.get(name, was[name])]
-    contents = [f"the content of the {name} differs" for name in differing]
+    free = _PLACES if between_hosts else _MAY_CHANGE
+    changes = list(_differences(old["config"], new["config"], "", free))
+    was, now = _by_position(old["fingerprints"]), _by_position(new["fingerprints"])
+    differing = [now[key][0] for key in was if key in now and key not in free and was[key][1] != now[key][1]]
+    changes += [f"the content of the {name} differs" for name in differing]
     if "data" in differing and old.get("data_rules", 1) < new.get("data_rules", 1):
-        contents.append("if the files are the same, this version reads some rows more correctly (docs/upgrading.md)")
-    return [*_differences(old["config"], new["config"], "", free), *contents]
+        changes.append("if the files are the same, this version reads some rows more correctly (docs/upgrading.md)")
+    if old.get("stop_ids", new["stop_ids"]) != new["stop_ids"] and not any("stop_token_ids" in c for c in changes):
+        changes.append(f"the stop tokens were {old['stop_ids']} and are {new['stop_ids']}")
+    changes += _edits(old, new, "code", "the code of {function} was edited")
+    return changes if between_hosts else changes + _edits(old, new, "arguments", "{function} has other arguments")
+
+
+def doubtful_changes(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
+    """What may be an edit, or may be meant to differ at each start."""
+    return _edits(old, new, "values", "{function} holds other values")
+
+
+def _by_position(fingerprints: dict[str, str]) -> dict[Any, tuple[str, str]]:
+    """A reward's name may change, so what belongs to rewards is matched by its kind and its order."""
+    found: dict[Any, tuple[str, str]] = {}
+    for name, fingerprint in fingerprints.items():
+        kind, is_reward, _ = name.partition("reward ")
+        key = next((kind, n) for n in itertools.count() if (kind, n) not in found) if is_reward else name
+        found[key] = name, fingerprint
+    return found
+
+
+def _edits(old: dict[str, Any], new: dict[str, Any], kind: str, words: str) -> list[str]:
+    edits = []
+    for place, was in old.get("functions", {}).items():  # Version 0.1.0 recorded none.
+        if place in new["functions"] and (parts := edited_parts(was, new["functions"][place], kind)):
+            names = ", ".join(filter(None, parts))
+            edits.append(words.format(function=f"{place}.fn") + (f" ({names})" if names else ""))
+    return edits
 
 
 def _differences(old: Any, new: Any, path: str, free: tuple[str, ...]) -> Iterator[str]:

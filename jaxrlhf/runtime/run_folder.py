@@ -5,6 +5,7 @@ import json
 import logging
 import math
 import os
+import re
 import time
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -18,6 +19,9 @@ from jaxrlhf.runtime.lock import Lease, disk_lock
 from jaxrlhf.runtime.record import FORMAT_VERSION
 
 SECONDS_BETWEEN_UPLOADS = 30
+_SAMPLE_KINDS = ("rollouts", "evaluations")
+# What a run may overwrite or delete, besides its samples.
+_RESERVED = ("checkpoints", "export", "metrics.jsonl", "models/actor", "models/critic", "report.html", "wandb_id")
 
 
 class Bookmark(NamedTuple):
@@ -54,13 +58,32 @@ def open_folder(path: str | os.PathLike[str]) -> epath.Path:
     return epath.Path(path)
 
 
+def is_in_bucket(path: epath.Path) -> bool:
+    return "://" in str(path)
+
+
+def write_whole(file: epath.Path, content: bytes) -> None:
+    """All or nothing: a bucket's writes are so already."""
+    file.parent.mkdir(parents=True, exist_ok=True)
+    if is_in_bucket(file):
+        file.write_bytes(content)
+        return
+    draft = file.parent / f".{file.name}.partial"
+    try:
+        draft.write_bytes(content)
+        draft.replace(file)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
 class RunFolder:
     """Only the leader may call the methods that write. A bucket can neither append nor rename, so nothing needs it."""
 
     def __init__(self, path: str) -> None:
         self.path = open_folder(path)
-        self.is_remote = "://" in str(self.path)
+        self.is_remote = is_in_bucket(self.path)
         self.checkpoints, self.export = self.path / "checkpoints", self.path / "export"
+        self.damaged = self.path / "damaged"
         self._metrics = self.path / "metrics.jsonl"
         self._lines: list[str] = []
         self._lines_uploaded, self._uploaded_at = 0, 0.0
@@ -91,8 +114,6 @@ class RunFolder:
         if self.path.exists() and not self.path.is_dir():
             raise UserError(f"{self.path} is a file, not a run folder.")
         if not file.exists():
-            if taken := [entry for entry in (self.checkpoints, self.export, self._metrics) if entry.exists()]:
-                raise UserError(f"{self.path} has no config.json, but {taken[0].name} is there. Use another run_dir.")
             return None
         try:
             record = json.loads(file.read_text())
@@ -104,6 +125,18 @@ class RunFolder:
                 f"{self.path} has format {version}, and this jaxrlhf reads up to {FORMAT_VERSION}. Upgrade jaxrlhf."
             )
         return record
+
+    def require_ours_or_unused(self) -> None:
+        """A first run starts only where it would replace nothing. Other files may lie beside its own."""
+        if self.read_record() is not None:
+            return
+        taken = [name for name in _RESERVED if (self.path / name).exists()]
+        taken += [f"{file.parent.name}/{file.name}" for _, file in self._sample_files()]
+        if taken:
+            raise UserError(
+                f"{self.path} has no config.json, but {taken[0]} is there, which a run would replace. "
+                "Move it, or use another run_dir."
+            )
 
     def require_record(self) -> dict[str, Any]:
         if (record := self.read_record()) is None:
@@ -130,7 +163,7 @@ class RunFolder:
 
     def metrics_after(self, mark: Bookmark) -> Iterator[tuple[dict[str, Any], Bookmark]]:
         """Each later line, with the bookmark after it."""
-        return _lines_after(self._metrics, mark)
+        return _lines_after(self._metrics, mark, "step")
 
     def still_has(self, mark: Bookmark) -> bool:
         """False once a resume has rewound the metrics, as a step that is run again never takes the same time."""
@@ -141,16 +174,16 @@ class RunFolder:
             return file.read(len(mark.last_line)) == mark.last_line
 
     def read_samples(self, kind: str, step: int) -> list[dict[str, Any]]:
-        return [line for line, _ in _lines_after(self._samples(kind, step), Bookmark())]
+        return [line for line, _ in _lines_after(self._samples(kind, step), Bookmark(), "prompt")]
 
-    def rewind(self, step: int) -> None:
-        """Forgets the steps after a checkpoint's, which will be run again."""
-        self._lines = [_to_line(line) for line in self.read_metrics() if line["step"] <= step]
+    def rewind(self, step: int, *, is_logged: bool = True) -> None:
+        """Forgets the steps after a checkpoint's, which will be run again, and its line if that is yet to come."""
+        last_line = step if is_logged else step - 1
+        self._lines = [_to_line(line) for line in self.read_metrics() if line["step"] <= last_line]
         self._write_metrics()
-        for folder in (self.path / "rollouts", self.path / "evaluations"):
-            for file in folder.glob("step_*.jsonl") if folder.exists() else ():
-                if int(file.stem.removeprefix("step_")) > step:
-                    file.unlink()
+        for number, file in self._sample_files():
+            if number > step:
+                file.unlink()
 
     def add_metrics(self, line: dict[str, Any], *, durably: bool) -> None:
         self._lines.append(_to_line(line))
@@ -166,14 +199,14 @@ class RunFolder:
             self.write(self._samples(kind, step), "".join(map(_to_line, samples)))
 
     def write(self, file: epath.Path, content: str | bytes) -> None:
-        """All or nothing: a bucket's writes are so already."""
         if self._lease:
             self._lease.require_held()
-        file.parent.mkdir(parents=True, exist_ok=True)
-        draft = file if self.is_remote else file.parent / f".{file.name}.partial"
-        draft.write_bytes(content.encode(errors="backslashreplace") if isinstance(content, str) else content)
-        if draft != file:
-            draft.replace(file)
+        write_whole(file, content.encode(errors="backslashreplace") if isinstance(content, str) else content)
+
+    def flush_metrics(self) -> None:
+        """On a disk, each line is there already. In a bucket this also makes sure that the folder is still ours."""
+        if self.is_remote:
+            self._write_metrics()
 
     def _write_metrics(self) -> None:
         self.write(self._metrics, "".join(self._lines))
@@ -182,17 +215,33 @@ class RunFolder:
     def _samples(self, kind: str, step: int) -> epath.Path:
         return self.path / kind / f"step_{step:06}.jsonl"
 
+    def _sample_files(self) -> Iterator[tuple[int, epath.Path]]:
+        """Those that have the very name that we would give them, with their steps."""
+        for kind in _SAMPLE_KINDS:
+            for file in (self.path / kind).iterdir() if (self.path / kind).is_dir() else ():
+                found = re.fullmatch(r"step_([0-9]+)\.jsonl", file.name)
+                if found and file.name == self._samples(kind, int(found[1])).name:
+                    yield int(found[1]), file
 
-def _lines_after(file: epath.Path, mark: Bookmark) -> Iterator[tuple[dict[str, Any], Bookmark]]:
-    """Leaves out a last line that is half written, or that a crash cut short."""
+
+def _lines_after(file: epath.Path, mark: Bookmark, key: str) -> Iterator[tuple[dict[str, Any], Bookmark]]:
+    """Objects that have this key. Leaves out blank lines, and a last one that is half written or was cut short."""
     if not file.exists():
         return
     with file.open("rb") as stream:
-        stream.seek(mark.end)
-        texts = stream.read().split(b"\n")[:-1]
+        stream.seek(end := mark.end)
+        texts = stream.read().splitlines(keepends=True)
     for text in texts:
-        mark = Bookmark(mark.end + len(text) + 1, text + b"\n")
-        yield json.loads(text), mark
+        end += len(text)
+        try:
+            line = json.loads(text)
+            line[key]
+        except (ValueError, KeyError, TypeError):
+            if text.strip() and text.endswith(b"\n"):
+                number = file.read_bytes()[:end].count(b"\n")
+                raise UserError(f"{file}, line {number}, is not as the run wrote it. Mend or delete it.") from None
+        else:
+            yield line, Bookmark(end, text)
 
 
 def _to_line(value: Any) -> str:

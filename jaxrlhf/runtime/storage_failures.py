@@ -1,66 +1,101 @@
 """Turns a failed disk or bucket into one message."""
 
 import contextlib
+import errno
+import functools
 import logging
 import re
 import sys
 import traceback
 from collections.abc import Iterator
 
-from jaxrlhf.errors import HostError
+from jaxrlhf.errors import HostError, RunError, UserError
 
 _STORING_MODULES = (
     "etils.epath",
     "jaxrlhf.runtime.checkpoints",
     "jaxrlhf.runtime.lock",
+    "jaxrlhf.runtime.run_folder",
     "jaxrlhf.hf.export",
     "jaxrlhf.hf.description",
+    "jaxrlhf.stages.exports",
+    "jaxrlhf.stages.inference",
 )
-
-
 _BUCKET_CLIENTS = ("gcsfs", "aiohttp", "google", "requests")
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+# TensorStore's statuses for a store that does not answer. With the others, it has answered with something wrong.
+_OUT_OF_REACH = re.compile(r"(UNAVAILABLE|ABORTED|DEADLINE_EXCEEDED|PERMISSION_DENIED|UNAUTHENTICATED|RESOURCE_EX\w+):")
 
 
 @contextlib.contextmanager
 def explaining_storage_failures() -> Iterator[None]:
     """Turns a full disk, or a bucket that stops answering, into one message."""
     try:
-        with _without_orbax_tracebacks():
-            yield
+        yield
+    except (UserError, RunError):
+        raise
     except Exception as error:
-        modules = [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)]
-        if not (_is_from_storage(error) and any(module.startswith(_STORING_MODULES) for module in modules)):
+        failure = next(filter(_is_from_storage, _causes(error)), None)
+        was_storing = any(module.startswith(_STORING_MODULES) for module in _modules_of(error))
+        if failure is None or not (was_storing or getattr(failure, "errno", None) in _NO_ROOM):
             raise
-        cause = " ".join(re.split(r" \[[\w ]+='", str(error))[0].split())  # Without TensorStore's attachments.
-        cause = cause if len(cause) <= 400 else f"{cause[:200]} ... {cause[-200:]}"  # The reason comes last.
         raise HostError(
-            f"A disk or bucket has failed ({type(error).__name__}: {cause}). Check its space, this machine's access "
-            "and the network, and run the same command again. Finished checkpoints are unharmed."
+            f"A disk or bucket has failed ({summarized(failure)}). Check its space, this machine's access and the "
+            "network, and run the same command again."
         ) from error
 
 
-@contextlib.contextmanager
-def _without_orbax_tracebacks() -> Iterator[None]:
-    """A failed save is raised by the next one. Until then, each of its threads and pending writes would print it."""
+def is_out_of_reach(error: BaseException) -> bool:
+    """Whether a read has failed for a reason that says nothing about what is stored."""
+    return any(
+        _OUT_OF_REACH.match(str(cause))
+        or _is_from_a_bucket_client(cause)
+        or (isinstance(cause, OSError) and not isinstance(cause, FileNotFoundError))
+        for cause in _causes(error)
+    )
+
+
+def summarized(error: BaseException) -> str:
+    text = " ".join(re.split(r" \[[\w ]+='", str(error))[0].split())  # Without TensorStore's attachments.
+    text = text if len(text) <= 400 else f"{text[:200]} ... {text[-200:]}"  # The reason comes last.
+    return f"{type(error).__name__}: {text}"
+
+
+@functools.cache
+def mute_orbax_tracebacks() -> None:
+    """A failed save or restore is raised once. Each of its threads and pending tasks would print it too, until exit."""
 
     def is_news(record: logging.LogRecord) -> bool:
-        return not (record.exc_info and _is_from_storage(record.exc_info[1]))
+        error = record.exc_info[1] if record.exc_info else None
+        return error is None or not any(module.startswith("orbax") for module in _modules_of(error))
 
     def report_unraisable(event: "sys.UnraisableHookArgs") -> None:
         if str(event.exc_value) != "Event loop is closed":
             usual_hook(event)
 
-    logging.getLogger("absl").addFilter(is_news)
+    for name in ("absl", "asyncio"):
+        logging.getLogger(name).addFilter(is_news)
     usual_hook, sys.unraisablehook = sys.unraisablehook, report_unraisable
-    try:
-        yield
-    finally:
-        sys.unraisablehook = usual_hook
-        logging.getLogger("absl").removeFilter(is_news)
 
 
-def _is_from_storage(error: BaseException | None) -> bool:
+def _modules_of(error: BaseException) -> list[str]:
+    return [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)]
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error is not None:
+        yield error
+        error = error.exceptions[0] if isinstance(error, BaseExceptionGroup) else error.__cause__
+
+
+def _is_from_storage(error: BaseException) -> bool:
     """The clients' errors share no base class, and TensorStore's are plain ValueErrors that begin with a status."""
     if type(error) is ValueError:
         return bool(re.match(r"[A-Z_]+: .*Error (writing|reading|opening)", str(error)))
-    return isinstance(error, OSError) or type(error).__module__.partition(".")[0] in _BUCKET_CLIENTS
+    if type(error).__name__ == "SafetensorError":
+        return "os error" in str(error)
+    return isinstance(error, OSError) or _is_from_a_bucket_client(error)
+
+
+def _is_from_a_bucket_client(error: BaseException) -> bool:
+    return type(error).__module__.partition(".")[0] in _BUCKET_CLIENTS

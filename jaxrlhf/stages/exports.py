@@ -1,16 +1,21 @@
 """Exports a run's models: at its end, and later from any of its checkpoints."""
 
+import contextlib
 import dataclasses
 import functools
 import json
+import re
+import shutil
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from etils import epath
 
 from jaxrlhf import config
-from jaxrlhf.errors import UserError
-from jaxrlhf.hf.description import write_description, write_json
+from jaxrlhf.errors import DamagedCheckpoint, RunError, UserError
+from jaxrlhf.hf.description import description_files, read_description, write_json
 from jaxrlhf.hf.export import UnreadWeight, write_model
 from jaxrlhf.hf.files import ModelFiles
 from jaxrlhf.hf.folder import open_model
@@ -27,14 +32,17 @@ from jaxrlhf.runtime.run_folder import RunFolder, open_folder
 from jaxrlhf.stages.stage import Stage
 
 _STEP_FILE = "jaxrlhf.json"
+_OUR_WEIGHT_FILES = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")
 
 
-def describe_models(run: RunFolder, stage: Stage) -> dict[str, Any]:
-    """Stores all that an export needs beside a checkpoint, and gives the part that goes into the run's record."""
-    recipes = {}
+def write_record(run: RunFolder, record: dict[str, Any], stage: Stage) -> None:
+    """With it, stores all that an export needs beside a checkpoint. The record lists a file before it is written."""
+    recipes: dict[str, dict[str, Any]] = {}
+    descriptions: dict[epath.Path, bytes] = {}
     for role, learner in stage.learners.items():
         model, network = learner.model, learner.model.network
-        write_description(run.description(role), model.folder, network.head.kind != "language", stage.stop_ids)
+        described = description_files(model.folder, network.head.kind != "language", stage.stop_ids)
+        descriptions |= {run.description(role) / name: content for name, content in described.items()}
         files, lora = model.folder.adapter_files or model.folder.files, model.options.lora
         base = {
             "path": files.address,
@@ -49,32 +57,70 @@ def describe_models(run: RunFolder, stage: Stage) -> dict[str, Any]:
         }
         trust = model.options.trust_remote_code
         recipes[role] = {"head": network.head.kind, "trust_remote_code": trust, "base": network.adapters and base}
-    return recipes
+        recipes[role]["files"] = sorted(described)
+    earlier = (run.read_record() or {}).get("models", {})
+    run.write_record(record | {"models": recipes})
+    for file, content in descriptions.items():
+        run.write(file, content)
+    for role, recipe in earlier.items():
+        for file in {run.description(role) / name for name in recipe.get("files", ())} - descriptions.keys():
+            file.unlink(missing_ok=True)
 
 
 def exported_step(run: RunFolder) -> int | None:
-    file = run.export / _STEP_FILE
-    return json.loads(file.read_text())["step"] if file.exists() else None
+    return _export_mark(run).get("step")
 
 
-def export_final(run: RunFolder, model: Pretrained, step: int) -> None:
-    """Replaces `export/`. On a disk the old one stays until the new one is whole."""
+def _export_mark(run: RunFolder) -> dict[str, Any]:
+    try:
+        return dict(json.loads((run.export / _STEP_FILE).read_bytes()))
+    except (FileNotFoundError, ValueError, TypeError):  # A kill or a full disk may have cut it short.
+        return {}
+
+
+def export_final(run: RunFolder, model: Pretrained, step: int, wait_for_checkpoint: Callable[[], None]) -> None:
+    """Replaces our files in `export/`, and no others. On a disk the old ones stay until the new ones are whole.
+
+    An export marks its run as finished, so it is published only once the step's checkpoint is written.
+    """
     draft = run.export if run.is_remote else run.path / ".export.partial"
+    description = _description(run, "actor") if hosts.is_leader() else {}
 
-    def clear() -> None:
-        for mark in (_STEP_FILE, "config.json"):  # These go first, so that what a crash leaves does not look whole.
-            (draft / mark).unlink(missing_ok=True)
-        draft.rmtree(missing_ok=True)
+    def withdraw_old() -> None:
+        listed = _export_mark(run).get("files", [])
+        weights = [file.name for file in run.export.iterdir() if _OUR_WEIGHT_FILES.fullmatch(file.name)]
+        write_json(run.export / _STEP_FILE, {"files": listed})  # What a crash leaves must not look whole.
+        for name in ("config.json", *listed, *weights):
+            (run.export / name).unlink(missing_ok=True)
+
+    def prepare() -> None:
+        if not run.is_remote:
+            draft.rmtree(missing_ok=True)
+        elif run.export.exists():
+            withdraw_old()
 
     def publish() -> None:
-        write_json(draft / _STEP_FILE, {"step": step})
-        if draft != run.export:
-            run.export.rmtree(missing_ok=True)
-            draft.rename(run.export)
+        if not run.is_remote:
+            run.export.mkdir(exist_ok=True)
+            withdraw_old()
+            weights = [file.name for file in draft.iterdir() if _OUR_WEIGHT_FILES.fullmatch(file.name)]
+            for name in sorted([*weights, *description], key=lambda name: name == "config.json"):
+                (run.export / name).parent.mkdir(exist_ok=True)
+                shutil.move(draft / name, run.export / name)
+        write_json(run.export / _STEP_FILE, {"step": step, "files": sorted(description)})
 
-    hosts.on_leader(clear)
-    write_model(draft, run.description("actor"), model.folder, model.network, model.weights)
-    hosts.on_leader(publish)
+    hosts.on_leader(prepare)
+    try:
+        write_model(draft, description, model.folder, model.network, model.weights)
+        wait_for_checkpoint()
+        hosts.on_leader(publish)
+    finally:
+        if hosts.is_leader() and not run.is_remote:
+            shutil.rmtree(draft, ignore_errors=True)
+
+
+def _description(run: RunFolder, role: str) -> dict[str, bytes]:
+    return read_description(run.description(role), run.require_record()["models"][role].get("files"))
 
 
 def export_checkpoint(
@@ -121,9 +167,26 @@ def export_checkpoint(
             name: UnreadWeight(weight.shape, weight.dtype, functools.partial(read, name))
             for name, weight in network.shapes.items()
         }
-        write_model(target, run.description(role), folder, network, weights, dtype=dtype, as_adapter=as_adapter)
-    write_json(target / _STEP_FILE, {"step": chosen})
+        with _emptied_on_failure(target):
+            write_model(target, _description(run, role), folder, network, weights, dtype=dtype, as_adapter=as_adapter)
+            write_json(target / _STEP_FILE, {"step": chosen})
     return chosen
+
+
+@contextlib.contextmanager
+def _emptied_on_failure(folder: epath.Path) -> Iterator[None]:
+    """For a folder that was empty, so that the same command can be run again."""
+    try:
+        yield
+    except BaseException as error:
+        with contextlib.suppress(Exception):
+            for entry in folder.iterdir():
+                entry.rmtree() if entry.is_dir() else entry.unlink()
+        if isinstance(error, DamagedCheckpoint):
+            raise RunError(
+                f"{error} Choose another with --step. Or a run that is still going has deleted it."
+            ) from error
+        raise
 
 
 def _open_base(recipe: dict[str, Any], description: str, path: str | None, context: Context) -> Pretrained:

@@ -64,8 +64,17 @@ class _Job:
 
     def write(self, answer: Callable[[list[Any], int], list[Line]], blank: Line) -> int:
         """`answer` takes a part's items and its number. The file appears only once it is whole."""
-        draft, items, count = self._out.with_name(f"{self._out.name}.partial"), self._items(Tally()), 0
-        with draft.open("w", encoding="utf-8", errors="backslashreplace") as file:
+        draft = self._out.with_name(f".{self._out.name}.partial")
+        try:
+            count = self._write_lines(draft, answer, blank)
+            draft.replace(self._out)
+        finally:
+            draft.unlink(missing_ok=True)
+        return count
+
+    def _write_lines(self, path: Path, answer: Callable[[list[Any], int], list[Line]], blank: Line) -> int:
+        items, count = self._items(Tally()), 0
+        with path.open("w", encoding="utf-8", errors="backslashreplace") as file:
             while part := list(itertools.islice(items, _ROWS_AT_A_TIME)):
                 usable = [item for item in part if not isinstance(item, Skipped)]
                 answers = iter(answer(usable, count // _ROWS_AT_A_TIME) if usable else ())
@@ -73,7 +82,6 @@ class _Job:
                     line = blank | {"error": str(item)} if isinstance(item, Skipped) else next(answers)
                     file.write(json.dumps(line, ensure_ascii=False) + "\n")
                 logger.info(f"{(count := count + len(part)):,} rows done.")
-        draft.replace(self._out)
         return count
 
 

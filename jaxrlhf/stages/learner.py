@@ -31,7 +31,7 @@ def learning_rate(optimizer: config.Optimizer, step: int, total_steps: int) -> f
 class Learner:
     def __init__(self, model: Pretrained, total_steps: int) -> None:
         self.model, self._optimizer, self._total_steps = model, model.options.optimizer, total_steps
-        self.skipped_updates = 0
+        self.skipped_updates = self.updates_begun = 0
         trainable, mesh = model.network.trainable, model.network.mesh
         moments = {"mean": trainable, "variance": trainable, "updates": describe(mesh, (), jnp.int32)}
         self.shapes: TrainState = {"weights": trainable, **moments}
@@ -56,6 +56,7 @@ class Learner:
     def update(self, gradients: Weights, step: int) -> dict[str, float]:
         """Applies the gradients and frees them. If they are not finite, nothing changes."""
         rate = learning_rate(self._optimizer, step, self._total_steps)
+        self.updates_begun += 1
         self._moments, norm = self._apply(self.state, gradients, rate)
         self.model.weights |= self._moments.pop("weights")
         gradients.clear()

@@ -98,6 +98,9 @@ class OfflineStage(Stage):
 
 
 class SFTStage(OfflineStage):
+    def step(self, step: int) -> Outcome:
+        return Outcome(super().step(step).metrics | {"uniform_loss": math.log(self.model.folder.vocab_size)})
+
     def _batch_shape(self, settings: config.Offline, context: Context) -> BatchShape:
         return context.batch_shape(
             self._lengths.longest, batch_tokens=self._lengths.ample(settings.batch_size), typical=self._lengths.mean

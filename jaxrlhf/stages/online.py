@@ -4,6 +4,7 @@ import contextlib
 import functools
 import itertools
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -13,13 +14,14 @@ from jaxrlhf import config
 from jaxrlhf.data.batches import BatchShape, Packed
 from jaxrlhf.data.lengths import Lengths
 from jaxrlhf.data.stage_data import load_stage_data
+from jaxrlhf.errors import RunError
 from jaxrlhf.hf.folder import open_model
 from jaxrlhf.hf.pretrained import Pretrained
 from jaxrlhf.models.passes import ForwardPass
 from jaxrlhf.objectives.advantages import group_advantages, whiten, whitened_returns
 from jaxrlhf.objectives.kl import adapted_coefficient, kl_estimate
 from jaxrlhf.objectives.losses import averaging_weights
-from jaxrlhf.objectives.shaping import Moments, overlong_share
+from jaxrlhf.objectives.shaping import OUTLIER_DEVIATIONS, Moments, overlong_share
 from jaxrlhf.rewards.panel import Scores
 from jaxrlhf.runtime.context import Context
 from jaxrlhf.stages.actor import Actor, Minibatch
@@ -30,6 +32,7 @@ from jaxrlhf.stages.rollouts import Rollouts
 from jaxrlhf.stages.stage import Metrics, Outcome, Stage, mean, mean_with_error, open_reference
 
 _EVALUATION_PROMPTS = 1024  # At a time, which bounds host memory.
+_MOST_FAILED_STEPS, _MOST_UNSCORED_STEPS = 3, 10  # In a row, without any score.
 
 # These run on whole [samples, max_new_tokens] grids, which are small.
 _kl_estimate = jax.jit(kl_estimate, static_argnums=2)
@@ -69,8 +72,10 @@ class OnlineStage(Stage):
             self.programs += self.actor.read.programs
         self.counters = {"prompts": 0, "pretrain_rows": 0, "kl_factor": 1.0, "reward_moments": list(Moments())}
 
-    def running(self) -> contextlib.AbstractContextManager[None]:
-        return self.experience.engine.running()
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        with self.experience.engine.running(), self.experience.panel.running():
+            yield
 
     def step(self, step: int) -> Outcome:
         settings, phase = self._settings, self._meter.phase
@@ -83,11 +88,14 @@ class OnlineStage(Stage):
             old = rollouts.sampler_logprobs if self._sampler_will_do(step) else self.actor.logprobs(packed)
         with phase("reward"):
             scores = rollouts.scores().total
+        self._require_scores(step, rollouts.scores())
 
         # A sample without a score is left out of every mean, baseline and loss.
         mask = rollouts.mask & ~np.isnan(scores)[:, None]
-        moments = Moments(*self.counters["reward_moments"]).including(scores)
-        rewards = np.where(rollouts.is_last & mask, self._shaped(scores, rollouts, moments)[:, None], 0)
+        moments = Moments(*self.counters["reward_moments"])
+        outliers = moments.outliers(scores)
+        moments = moments.including(scores[~outliers])
+        rewards = np.where(rollouts.is_last & mask, self._shaped(scores, rollouts, moments, outliers)[:, None], 0)
         if settings.kl_in_reward:
             rewards -= kl_coef * mask * np.asarray(_kl_estimate(old, reference, settings.kl_estimator))
 
@@ -114,6 +122,8 @@ class OnlineStage(Stage):
         metrics |= self._compare_with_sampler(step, rollouts, old)
         if reference is not None:
             metrics |= {"kl/mean": float((old - reference).sum(1).mean()), "kl/coef": kl_coef}
+        if settings.normalize_rewards:
+            metrics |= {"normalization/std": math.sqrt(moments.variance), "normalization/outliers": int(outliers.sum())}
         if not any(learner.skipped_updates for learner in self.learners.values()):
             self._adapt(metrics, moments, len(scores))
         return Outcome(self._describe(rounds) | metrics, rollouts.lines())
@@ -137,6 +147,14 @@ class OnlineStage(Stage):
         metrics = {key: value for item in measured.items() for key, value in mean_with_error(*item).items()}
         return Outcome(metrics | {"count": len(lines)}, lines)
 
+    def _require_scores(self, step: int, scores: Scores) -> None:
+        """A reward may have nothing to say of a few batches. One that keeps failing is given less time."""
+        empty = self.counters.get("unscored_steps_in_a_row", 0) + 1 if np.isnan(scores.total).all() else 0
+        self.counters["unscored_steps_in_a_row"] = empty
+        if empty >= min(_MOST_FAILED_STEPS if scores.skipped else _MOST_UNSCORED_STEPS, self.steps):
+            cause = "A reward keeps failing, as the warnings show" if scores.skipped else "The rewards gave None or NaN"
+            raise RunError(f"No sample has got a score in steps {step - empty + 1} to {step}. {cause}.")
+
     def _sampler_will_do(self, step: int) -> bool:
         """A single update finds the old log-probabilities itself. Only KL in the reward needs them sooner."""
         settings = self._settings
@@ -146,10 +164,10 @@ class OnlineStage(Stage):
     def _reference_logprobs(self, packed: Packed) -> np.ndarray | None:
         return self._read_reference(self.reference.weights, packed)["logprobs"] if self.reference else None
 
-    def _shaped(self, scores: np.ndarray, rollouts: Rollouts, moments: Moments) -> np.ndarray:
+    def _shaped(self, scores: np.ndarray, rollouts: Rollouts, moments: Moments, outliers: np.ndarray) -> np.ndarray:
         settings = self._settings
         if settings.normalize_rewards:
-            scores = moments.standardize(scores)
+            scores = np.where(outliers, np.sign(scores) * OUTLIER_DEVIATIONS, moments.standardize(scores))
         if settings.reward_clip is not None:
             scores = np.clip(scores, -settings.reward_clip, settings.reward_clip)
         overlong = overlong_share(rollouts.lengths, rollouts.max_new_tokens, settings.overlong_tokens)
@@ -207,6 +225,8 @@ class OnlineStage(Stage):
             **{f"reward/{name}": mean(values) for name, values in scores.by_name.items()},
             "reward/unscored": int(np.isnan(scores.total).sum()),
             "reward/truncated": scores.truncated,
+            "skipped_scores": scores.skipped,
+            "perf/reward_retries": scores.retries,
             "completion/length": mean([drawn.lengths for drawn in rounds]),
             "completion/finished": mean([drawn.finished for drawn in rounds]),
         }

@@ -43,6 +43,14 @@ class Stage(abc.ABC):
     def models(self) -> list[Pretrained]:
         return [learner.model for learner in self.learners.values()] + self.frozen_models
 
+    def fingerprints(self) -> dict[str, str]:
+        """Of all that the stage reads, by what a message would call it."""
+        found = {model.role: model.inventory.fingerprint() for model in self.models}
+        judges = [model for model in self.frozen_models if model.role.startswith("reward ")]
+        found |= {f"tokenizer of the {model.role}": model.folder.tokenizer.lasting_fingerprint() for model in judges}
+        held_out = "".join(dataset.fingerprint for dataset in self.data.held_out)
+        return found | {"data": self.data.fingerprint, "eval_data": held_out}
+
     def running(self) -> contextlib.AbstractContextManager[None]:
         """Holds what the steps need outside this process."""
         return contextlib.nullcontext()

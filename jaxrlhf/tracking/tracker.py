@@ -56,10 +56,6 @@ class Tracker:
             self._wandb.close(failed=not isinstance(error, Interrupted | None))
         self._reporter.shutdown()
 
-    def add_samples(self, kind: str, step: int, samples: list[dict[str, Any]]) -> None:
-        if self._writes:
-            self._folder.write_samples(kind, step, samples)
-
     def add_step(self, line: dict[str, Any], *, durably: bool) -> None:
         if not self._writes:
             return

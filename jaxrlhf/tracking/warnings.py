@@ -1,64 +1,121 @@
 """Tells from a run's metrics, in plain words, when it is going wrong."""
 
+import math
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 WINDOW = 5  # A sign must hold over this many steps, as single steps are noisy.
 _RUNAWAY_KL_PER_TOKEN = 1.0
 _NEGATIVE_KL = -0.1
 _COLLAPSED_ENTROPY_SHARE = 0.1
+_FLATTENED_REWARD_SHARE = 1e-3
 
 Lines = Sequence[dict[str, Any]]
-
-
-def current_warnings(first: Lines, latest: Lines) -> Iterator[tuple[str, str]]:
-    """A kind and a message for each sign in the latest `WINDOW` steps. `first` are the actor's first."""
-
-    def level(name: str, lines: Lines = latest) -> float:
-        values = [line[name] for line in lines if line.get(name) is not None]
-        return statistics.median(values) if len(values) == WINDOW else float("nan")
-
-    kl, entropy, start = level("kl/mean"), level("actor/entropy"), level("actor/entropy", first)
-    if kl > _RUNAWAY_KL_PER_TOKEN * level("completion/length"):
-        advice = "Read some replies: the model may be gaming the reward. Raise kl.coef or lower the learning rate."
-        yield "kl_runaway", f"KL is running away: {kl:.1f} nats a reply, more than one a token. {advice}"
-    if kl < _NEGATIVE_KL and all((line["kl/mean"] or 0) < 0 for line in latest):
-        advice = "Replies are not drawn from the actor's own distribution. Turn off rollout.top_k and rollout.top_p."
-        yield "kl_negative", f"KL stays negative ({kl:.2f} nats a reply), which a true KL cannot. {advice}"
-    if entropy < _COLLAPSED_ENTROPY_SHARE * start:
-        advice = "The model has all but stopped exploring. Raise kl.coef or entropy_coef, or lower the learning rate."
-        yield "entropy_collapse", f"Entropy has collapsed from {start:.2f} to {entropy:.2f} nats a token. {advice}"
-    if (finished := level("completion/finished")) < 0.5:
-        advice = "Unless that is intended, raise rollout.max_new_tokens or set unfinished_penalty."
-        yield "cut_off", f"Most replies ({1 - finished:.0%}) are cut off at the length limit. {advice}"
-    if (silent := level("groups/no_signal")) > 0.5:
-        advice = "The task may be too easy or too hard. Raise rollout.samples_per_prompt or set resample_rounds."
-        yield (
-            "no_signal",
-            f"In most groups ({silent:.0%}) all replies get the same reward, so they teach nothing. {advice}",
-        )
-    if latest and (unscored := latest[-1].get("reward/unscored")) and latest[-1].get("reward/mean") is None:
-        yield "unscored", f"None of a step's {unscored} samples got a score, so the step changed nothing."
-    if latest and (truncated := latest[-1].get("reward/truncated")):
-        advice = "Raise RewardModel.max_tokens if the model has the positions."
-        yield "truncated", f"{truncated} inputs were too long for the reward model and lost their beginning. {advice}"
-    if latest and latest[-1].get("skipped_updates"):
-        yield "not_finite", "A gradient was not finite, so its update was skipped."
+Warnings = Iterator[tuple[str, str]]  # A kind and a message each.
 
 
 class Watch:
     """Follows a run's metrics, and gives each kind of warning once."""
 
     def __init__(self) -> None:
-        self._first: list[dict[str, Any]] = []
-        self._latest: list[dict[str, Any]] = []
+        self._first: list[dict[str, Any]] = []  # Of the steps in which the actor or the model learns.
+        self._recent: list[dict[str, Any]] = []  # Two windows.
         self._given: set[str] = set()
 
     def add(self, line: dict[str, Any]) -> list[str]:
-        self._latest = [*self._latest[1 - WINDOW :], line]
-        if "actor/entropy" in line and len(self._first) < WINDOW:
+        self._recent = [*self._recent[1 - 2 * WINDOW :], line]
+        if ("actor/entropy" in line or "loss" in line) and len(self._first) < WINDOW:
             self._first.append(line)
-        new = {kind: text for kind, text in current_warnings(self._first, self._latest) if kind not in self._given}
+        new = {kind: text for kind, text in self.current() if kind not in self._given}
         self._given.update(new)
         return list(new.values())
+
+    def current(self) -> Warnings:
+        if self._recent:
+            before, latest = self._recent[:-WINDOW], self._recent[-WINDOW:]
+            yield from _of_kl(before, latest, has_run_away="kl_runaway" in self._given)
+            yield from _of_sampling(self._first, latest)
+            yield from _of_rewards(latest)
+            yield from _of_loss(self._first, before, latest)
+            if latest[-1].get("skipped_updates"):
+                yield "not_finite", "A gradient was not finite, so its update was skipped."
+
+
+def standing_warnings(lines: Iterable[dict[str, Any]]) -> list[str]:
+    """Those that hold at the last of a run's lines."""
+    watch = Watch()
+    for line in lines:
+        watch.add(line)
+    return [text for _, text in watch.current()]
+
+
+def _level(name: str, lines: Lines, at_least: int = WINDOW) -> float:
+    """The median, or NaN, for which no comparison holds."""
+    values = [line[name] for line in lines if line.get(name) is not None]
+    return statistics.median(values) if len(values) >= at_least else math.nan
+
+
+def _of_kl(before: Lines, latest: Lines, has_run_away: bool) -> Warnings:
+    kl, values = _level("kl/mean", latest), [line.get("kl/mean") or 0 for line in latest]
+    if kl > _RUNAWAY_KL_PER_TOKEN * _level("completion/length", latest):
+        advice = "Read some replies: the model may be gaming the reward. Raise kl.coef or lower the learning rate."
+        if values[-1] == max(values) and kl > 1.1 * _level("kl/mean", before or latest[:1], 1):
+            yield "kl_runaway", f"KL is running away: {kl:.1f} nats a reply, more than one a token. {advice}"
+        elif has_run_away:
+            yield "kl_runaway", f"KL is {kl:.1f} nats a reply, more than one a token. {advice}"
+    if kl < _NEGATIVE_KL and max(values) < 0:
+        advice = "Replies are not drawn from the actor's own distribution. Turn off rollout.top_k and rollout.top_p."
+        yield "kl_negative", f"KL stays negative ({kl:.2f} nats a reply), which a true KL cannot. {advice}"
+
+
+def _of_sampling(first: Lines, latest: Lines) -> Warnings:
+    entropy, start = _level("actor/entropy", latest), _level("actor/entropy", first)
+    if entropy < _COLLAPSED_ENTROPY_SHARE * start:
+        advice = "The model has all but stopped exploring. Raise kl.coef or entropy_coef, or lower the learning rate."
+        yield "entropy_collapse", f"Entropy has collapsed from {start:.2f} to {entropy:.2f} nats a token. {advice}"
+    if (finished := _level("completion/finished", latest)) < 0.5:
+        advice = "Unless that is intended, raise rollout.max_new_tokens or set unfinished_penalty."
+        yield "cut_off", f"Most replies ({1 - finished:.0%}) are cut off at the length limit. {advice}"
+
+
+def _of_rewards(latest: Lines) -> Warnings:
+    last = latest[-1]
+    if (silent := _level("groups/no_signal", latest)) > 0.5:
+        advice = "The task may be too easy or too hard. Raise rollout.samples_per_prompt or set resample_rounds."
+        sign = f"In most groups ({silent:.0%}) all replies get the same reward"
+        yield "no_signal", f"{sign}, so they teach nothing. {advice}"
+    if (unscored := last.get("reward/unscored")) and last.get("reward/mean") is None:
+        yield "unscored", f"None of a step's {unscored} samples got a score, so the step changed nothing."
+    if skipped := last.get("skipped_scores"):
+        yield "skipped", f"A reward has failed on {skipped} of a step's samples, which were left out."
+    if truncated := last.get("reward/truncated"):
+        advice = "Raise RewardModel.max_tokens if the model has the positions."
+        yield "truncated", f"{truncated} inputs were too long for the reward model and lost their beginning. {advice}"
+    if outliers := last.get("normalization/outliers"):
+        sign = f"{outliers} of a step's rewards were over a million times the usual size"
+        yield "outliers", f"{sign}. They were capped, and left out of the running statistics. Look in rollouts/."
+    spread, scale = _level("reward/std", latest), _level("normalization/std", latest)
+    if 0 < spread < _FLATTENED_REWARD_SHARE * scale:
+        sign = f"Rewards differ by {spread:.2g}, but normalize_rewards divides them by {scale:.2g}"
+        advice = "Earlier rewards were far larger. Bound the reward, or turn normalize_rewards off."
+        yield "flattened", f"{sign}, so they teach next to nothing. {advice}"
+
+
+def _of_loss(first: Lines, before: Lines, latest: Lines) -> Warnings:
+    """A step's loss is from before its update, so the first is the untrained model's."""
+    if not first or (start := first[0].get("loss")) is None:
+        return
+    uniform, earlier = latest[-1].get("uniform_loss", math.inf), _level("loss", before)
+    later = [line for line in latest if line is not first[0]]
+    held_out = _level("initial/loss", first, 1), _level("eval/loss", latest[-1:], 1)
+    advice = "Lower the learning rate, and start again in another run_dir."
+    for kind, (was, now) in (("loss", (start, _level("loss", later, 2))), ("held-out loss", held_out)):
+        is_stuck, is_lasting = kind == "loss" and now > 0.99 * earlier, kind != "loss" or len(later) == WINDOW
+        if now > 0.95 * uniform and (was < 0.9 * uniform or is_stuck):
+            sign = f"The {kind} is {now:.2f}, and a uniform guess has {uniform:.2f}"
+            yield "diverged", f"{sign}: training has diverged or learns nothing, and the model is of no use. {advice}"
+            return
+        if is_lasting and now > max(was + 2, 1.5 * was):
+            yield "diverged", f"The {kind} has risen from {was:.2f} to {now:.2f}, so training has diverged. {advice}"
+            return

@@ -1,6 +1,6 @@
 """An object store on loopback that speaks the part of Google Cloud Storage's JSON API that gcsfs and TensorStore use.
 
-An object appears whole or not at all, and there are no folders. Requests to compose, copy or move are refused.
+An object appears whole or not at all, and there are no folders. Requests to compose or move are refused.
 """
 
 import base64
@@ -14,6 +14,7 @@ import threading
 import urllib.parse
 
 _ROUTE = re.compile(r"(/upload|/download)?/storage/v1/b/([^/]+)(/o)?(?:/([^/]+))?/?")
+_COPY = re.compile(r"/storage/v1/b/bucket/o/([^/]+)/rewriteTo/b/bucket/o/([^/]+)")
 
 
 @dataclasses.dataclass
@@ -67,6 +68,12 @@ class Store(http.server.ThreadingHTTPServer):
         """Gives a status, headers, and bytes or a JSON value."""
         url = urllib.parse.urlsplit(url)
         query = dict(urllib.parse.parse_qsl(url.query))
+        if copy := _COPY.fullmatch(url.path):
+            source, target = map(urllib.parse.unquote, copy.groups())
+            if source not in self.objects:
+                raise Refusal(404)
+            self.put(target, self.objects[source].content)
+            return 200, {}, {"done": True, "resource": self._describe(target)}
         if not (route := _ROUTE.fullmatch(url.path)) or (method != "GET" and not route[3]):
             self.unsupported.append((method, url.path))
             raise Refusal(405)

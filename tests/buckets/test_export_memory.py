@@ -17,7 +17,7 @@ from jaxrlhf.runtime.checkpoints import Checkpoints
 from jaxrlhf.runtime.context import Context
 from jaxrlhf.runtime.record import FORMAT_VERSION
 from jaxrlhf.runtime.run_folder import RunFolder
-from jaxrlhf.stages.exports import describe_models, export_checkpoint, export_final
+from jaxrlhf.stages.exports import export_checkpoint, export_final, write_record
 from jaxrlhf.stages.loop import make_stage
 from tests.harness import offline_config
 
@@ -41,7 +41,7 @@ def saved_run(zoo, folder, options):
     folder.mkdir(exist_ok=True)
     stage = make_stage(offline_config(config.SFT, zoo, folder, model=options, steps=1), Context.on_devices())
     run, model = RunFolder(str(folder / "run")), stage.learners["actor"].model
-    run.write_record({"format_version": FORMAT_VERSION, "models": describe_models(run, stage)})
+    write_record(run, {"format_version": FORMAT_VERSION}, stage)
     model.load()
     for name, shape in model.network.trainable.items():
         if name.endswith(".lora_b"):  # At zero, a lost adapter would go unnoticed.
@@ -79,7 +79,7 @@ def test_memory_grows_by_less_than_a_quarter_of_the_model(zoo, tmp_path):
 def test_a_base_read_by_layers_merges_as_the_loaded_one_does(zoo, tmp_path, name, options):
     path = zoo(name, tokenizer={"pad": "[PAD]"})
     run, model = saved_run(zoo, tmp_path, config.Model(path, lora=config.LoRA(2), **options))
-    export_final(run, model, 1)
+    export_final(run, model, 1, lambda: None)
     export_checkpoint(str(run.path), str(tmp_path / "out"))
     ours, loaded = (safetensors.numpy.load_file(out / "model.safetensors") for out in (tmp_path / "out", run.export))
     np.testing.assert_equal(ours, loaded)

@@ -78,17 +78,21 @@ def test_a_signal_to_one_host_stops_both_at_one_step_and_one_host_can_go_on(zoo,
     assert_alike(tmp_path / "run", tmp_path / "alone")
 
 
-@pytest.mark.parametrize(("trouble", "words"), [("raise", "no score today"), ("hang", "within 2 s"), ("SIGKILL", "")])
-def test_trouble_on_one_host_ends_both_and_leaves_the_last_checkpoint(zoo, tmp_path, trouble, words):
-    rewards = [config.RewardFunction(troubled, timeout=2)]
-    settings = online_config(config.GRPO, zoo, tmp_path, steps=5, rewards=rewards, checkpoint=config.Checkpoint(1))
+@pytest.mark.parametrize(("trouble", "words"), [("raise", "no score today"), ("hang", "within 2 s")])
+def test_trouble_on_one_host_ends_both_with_the_last_step_saved(zoo, tmp_path, trouble, words):
+    rewards = [config.RewardFunction(troubled, timeout=2, retries=0)]
+    settings = online_config(config.GRPO, zoo, tmp_path, steps=5, rewards=rewards)
     statuses, messages = on_two_hosts(tmp_path, settings, trouble=trouble)
-    assert all(statuses) and (tmp_path / "run/checkpoints/1").exists(), messages
-    if words:
-        assert statuses == [1, 1] and (tmp_path / "run/checkpoints/2").exists()
-        assert all(
-            "On host 1: The reward troubled" in text and words in text and "the reply" in text for text in messages
-        )
+    assert statuses == [1, 1] and (tmp_path / "run/checkpoints/2").exists(), messages
+    assert all("On host 1: The reward troubled" in text and words in text and "the reply" in text for text in messages)
+
+
+def test_a_host_that_jax_aborts_because_the_first_is_lost_gives_one_message(zoo, tmp_path):
+    """The second host is inside its reward and in no collective, so Python never hears of the loss."""
+    settings = online_config(config.GRPO, zoo, tmp_path, steps=5, rewards=[config.RewardFunction(troubled)])
+    statuses, messages = on_two_hosts(tmp_path, settings, trouble="hang", variables=({"TROUBLE": "SIGKILL"}, {}))
+    assert all(statuses) and messages[1].count("Error: Another host has ended") == 1, messages
+    assert "stack trace" not in messages[1] and "Traceback" not in messages[1]
 
 
 @pytest.mark.parametrize("difference", ["run_dir", "seed"])

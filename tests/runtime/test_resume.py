@@ -3,7 +3,7 @@
 import json
 import os
 import shutil
-import signal
+import subprocess
 import tarfile
 from dataclasses import replace
 from pathlib import Path
@@ -68,21 +68,21 @@ def test_twenty_ragged_ppo_steps_compile_once_and_survive_a_signal_and_a_failing
         checkpoint=config.Checkpoint(5, keep=1, keep_best=True),
     )
     jaxrlhf.run(replace(settings, run_dir=tmp_path / "unbroken"))
-    trouble[7] = lambda: os.kill(os.getpid(), signal.SIGINT)
+    trouble[8] = lambda: subprocess.run(f"kill -INT {os.getpid()}", shell=True)  # So this step's scores are in doubt.
     with pytest.raises(Interrupted, match="after step 7"):
         jaxrlhf.run(settings)
     trouble = {14: lambda: 1 / 0}
     with pytest.raises(RunError, match="reward raised ZeroDivisionError"):
         jaxrlhf.run(settings)
     assert len(read_jsonl(tmp_path / "run/metrics.jsonl")) == 13
-    resumed_at = Checkpoints.latest_step(RunFolder(settings.run_dir).checkpoints) + 1
+    assert Checkpoints.latest_step(RunFolder(settings.run_dir).checkpoints) == 13
     trouble = {}
     jaxrlhf.run(settings)
     assert_same_run(tmp_path / "run", tmp_path / "unbroken")
 
     unbroken, lines = (read_jsonl(tmp_path / run / "metrics.jsonl") for run in ("unbroken", "run"))
     assert [line["step"] for line in unbroken if line["perf/compilations"]] == [1]
-    assert [line["step"] for line in lines if line["perf/compilations"]] == [1, 8, resumed_at]
+    assert [line["step"] for line in lines if line["perf/compilations"]] == [1, 8, 14]
     assert len({line["kl/coef"] for line in lines}) > 5 and len({line["completion/length"] for line in lines}) > 5
 
     evaluated = {line["step"]: line for line in lines if "eval/reward" in line}

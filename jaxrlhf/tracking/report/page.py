@@ -24,6 +24,7 @@ class _Run:
     name: str
     config: dict[str, Any]
     versions: dict[str, str | None]
+    changes: list[dict[str, Any]]
     history: History
     replies: list[tuple[Line, Line]]
 
@@ -60,7 +61,9 @@ def _read(run: RunFolder, name: str, pairs: int) -> _Run:
         # Evaluations answer the same prompts each time, so the latest of them says more than the latest step.
         evaluated = history.held_out("reward")[:, 0].max(initial=0)
         replies = before_and_after(run, int(evaluated) or history.last_step, pairs)
-        return _Run(name, dict(record["config"]), record.get("versions", {}), history, replies)
+        return _Run(
+            name, dict(record["config"]), record.get("versions", {}), record.get("changes", []), history, replies
+        )
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise UserError(f"Cannot read the run in {run.path}: {type(error).__name__}: {error}") from error
 

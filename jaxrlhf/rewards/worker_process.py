@@ -1,0 +1,73 @@
+"""What runs in a worker: the reward function, in the main thread, where signal alarms work."""
+
+import asyncio
+import faulthandler
+import importlib.util
+import inspect
+import multiprocessing.connection
+import os
+import pickle
+import signal
+import sys
+from typing import Any
+
+from jaxrlhf.rewards.watchdog_process import DUMP_SIGNAL
+from jaxrlhf.user_code import describe_exception
+
+
+class _ConfigFinder:
+    """Lets config files be imported under the names that the trainer has given them."""
+
+    def __init__(self, files: dict[str, str]) -> None:
+        self._files = files
+
+    def find_spec(self, name: str, *_: Any) -> Any:
+        return importlib.util.spec_from_file_location(name, self._files[name]) if name in self._files else None
+
+
+def main(socket: int, lifeline: int, stacks: int) -> None:
+    _end_with_trainer(lifeline, socket)
+    for descriptor in (socket, stacks):
+        os.set_inheritable(descriptor, False)
+    faulthandler.register(DUMP_SIGNAL, stacks, all_threads=False)
+    connection = multiprocessing.connection.Connection(socket)
+    files, pickled = connection.recv()
+    sys.meta_path.append(_ConfigFinder(files))
+    try:
+        function = pickle.loads(pickled)
+    except BaseException as error:
+        connection.send((False, describe_exception(error)))
+        return
+    connection.send((True, None))
+    loop = asyncio.new_event_loop()  # One for all calls: clients and locks that the function keeps are tied to it.
+    while True:
+        try:
+            keywords = connection.recv()
+        except (EOFError, OSError):
+            return
+        try:
+            result = function(**keywords)
+            answer = True, _plain(loop.run_until_complete(result) if inspect.isawaitable(result) else result)
+        except BaseException as error:
+            answer = False, describe_exception(error)
+        connection.send(answer)
+
+
+def _end_with_trainer(lifeline: int, socket: int) -> None:
+    """A process of its own waits for the trainer to go, as a stuck function would keep a thread from noticing."""
+    if os.fork() == 0:
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        os.close(socket)
+        os.read(lifeline, 1)
+        os.killpg(0, signal.SIGKILL)
+    os.close(lifeline)
+
+
+def _plain(value: Any) -> Any:
+    """The trainer is never made to import or run anything in order to read a result."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, int | float):
+        return float(value)
+    return None if value is None else repr(value)

@@ -1,0 +1,39 @@
+"""Checksums of arrays, computed where they lie. They do not depend on how an array is split over devices."""
+
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
+
+_MOST_PARTS = 512  # More than any model has layers.
+
+
+def checksums(array: Any, *, whole: bool = False) -> list[int]:
+    """One for each index of a short first axis, so that a layer can be checked alone. Or else, one for all."""
+    in_parts = not whole and array.ndim > 1 and array.shape[0] <= _MOST_PARTS
+    mesh = getattr(getattr(array, "sharding", None), "mesh", None)
+    return np.asarray(_program(mesh)(array, in_parts)).ravel().tolist()
+
+
+@functools.cache
+def _program(mesh: jax.sharding.Mesh | None) -> Any:
+    return jax.jit(_sum_of_hashes, static_argnums=1, out_shardings=mesh and NamedSharding(mesh, PartitionSpec()))
+
+
+def _sum_of_hashes(array: jax.Array, in_parts: bool) -> jax.Array:
+    """Each number's bits are hashed with its position, invertibly, so one changed number always changes the sum.
+
+    Checkpoints hold these sums, so the arithmetic must never change.
+    """
+    bits = jax.lax.bitcast_convert_type(array, jnp.dtype(f"uint{8 * array.dtype.itemsize}")).astype(jnp.uint32)
+    axes = tuple(range(in_parts, array.ndim))
+    for axis in axes:
+        stride = math.prod(array.shape[axis + 1 :]) * 0x9E3779B1 % 2**32
+        bits += jax.lax.broadcasted_iota(jnp.uint32, array.shape, axis) * np.uint32(stride)
+    for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35), (16, 1)):  # MurmurHash3's finaliser.
+        bits = (bits ^ (bits >> shift)) * np.uint32(factor)
+    return bits.sum(axes, dtype=jnp.uint32)

@@ -1,0 +1,87 @@
+"""Decides whether a run folder is this run's, and takes up its newest sound checkpoint."""
+
+from typing import Any
+
+from jaxrlhf.errors import DamagedCheckpoint, RunError, UserError
+from jaxrlhf.hf.description import is_weight_file
+from jaxrlhf.log import logger
+from jaxrlhf.runtime import hosts
+from jaxrlhf.runtime.checkpoints import Checkpoints
+from jaxrlhf.runtime.record import changes_between, doubtful_changes
+from jaxrlhf.runtime.run_folder import RunFolder
+from jaxrlhf.stages.exports import exported_step, write_record
+from jaxrlhf.stages.stage import Stage
+
+
+def permitted_changes(folder: RunFolder, record: dict[str, Any], stage: Stage, allow_changes: bool) -> list[str]:
+    """How this run differs from the folder's. Raises if it may not use that folder, and writes nothing."""
+    folder.require_ours_or_unused()
+    done, old = Checkpoints.latest_step(folder.checkpoints), folder.read_record()
+    if not (done and old):
+        if exported_step(folder):
+            raise UserError(
+                f"{folder.path} holds a finished run without checkpoints, which would be lost. Use another run_dir."
+            )
+        for place in map(folder.description, stage.learners):
+            if place.is_dir() and any(is_weight_file(file.name) for file in place.iterdir()):
+                raise UserError(f"{place} holds a model, whose config a run would replace. Move it elsewhere.")
+        return []
+    if (changes := changes_between(old, record)) and not allow_changes:
+        raise UserError(
+            f"{folder.path} holds another run, at step {done}: {'; '.join(changes)}. "
+            "Use another run_dir, or pass --allow-changes to go on from its checkpoint all the same."
+        )
+    if done > stage.steps:
+        raise UserError(
+            f"{folder.path} is at step {done}, past the {stage.steps} steps of this config. "
+            "Raise `steps`, use another run_dir, or export an earlier checkpoint with `export --step`."
+        )
+    return changes + doubtful_changes(old, record)
+
+
+def resume(
+    stage: Stage, seed: int, folder: RunFolder, checkpoints: Checkpoints, record: dict[str, Any], changes: list[str]
+) -> int:
+    """Loads the stage, and gives the number of steps that are done. The folder changes only once that is known."""
+    done, states, damage = _restore(stage, checkpoints)
+
+    def take_over() -> None:
+        checkpoints.remove_unfinished()
+        for step, error in damage.items():
+            logger.warning(f"{error} It is kept as {checkpoints.set_aside(step, folder.damaged)}.")
+        earlier = (folder.read_record() or {}).get("changes", []) if done else []
+        # After a damaged checkpoint, a change holds from an earlier step than it did.
+        history = [entry | {"step": min(entry["step"], done)} for entry in earlier]
+        write_record(folder, record | {"changes": history + [{"step": done, "change": c} for c in changes]}, stage)
+        folder.rewind(done, is_logged="unlogged" not in stage.counters)
+
+    hosts.on_leader(take_over)
+    if done:
+        logger.info(f"Resuming after step {done}.")
+    if changes:
+        logger.warning(f"From step {done + 1} on, the run differs: {'; '.join(changes)}.")
+    for role, learner in stage.learners.items():
+        learner.load(seed, states.get(role))
+    for model in stage.frozen_models:
+        model.load()
+    return done
+
+
+def _restore(stage: Stage, checkpoints: Checkpoints) -> tuple[int, dict[str, Any], dict[int, str]]:
+    """The newest sound step, its learners' states, and what is wrong with each newer one."""
+    shapes = {role: learner.shapes for role, learner in stage.learners.items()}
+    damage: dict[int, str] = {}
+    for step in reversed(hosts.on_leader(checkpoints.steps)):
+        try:
+            states, counters = checkpoints.restore(step, shapes)
+        except DamagedCheckpoint as error:
+            damage[step] = str(error)
+        else:
+            stage.counters |= counters
+            return step, states, damage
+    if damage:
+        raise RunError(
+            f"{' '.join(damage.values())} There is no earlier one, and nothing has been changed. Put back a sound "
+            "copy, or start again in another run_dir."
+        )
+    return 0, {}, {}

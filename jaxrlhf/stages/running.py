@@ -1,0 +1,117 @@
+"""A whole run, in order: checks, the run folder, loading, the loop and the export."""
+
+import contextlib
+import logging
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from jaxrlhf import config
+from jaxrlhf.errors import Interrupted, UserError
+from jaxrlhf.log import log_to_console, logger
+from jaxrlhf.rollout.vllm.gpus import leave_room_for_vllm
+from jaxrlhf.runtime import hosts
+from jaxrlhf.runtime.allocator import keep_freed_memory
+from jaxrlhf.runtime.attached import warn_of_mixed_cuda
+from jaxrlhf.runtime.checkpoints import Checkpoints
+from jaxrlhf.runtime.context import Context
+from jaxrlhf.runtime.mesh import describe_devices
+from jaxrlhf.runtime.out_of_memory import FOR_TRAIN, explaining_out_of_memory
+from jaxrlhf.runtime.programs import CompilationCounter, compiling_ahead, use_compilation_cache
+from jaxrlhf.runtime.record import changes_between, make_record
+from jaxrlhf.runtime.run_folder import RunFolder
+from jaxrlhf.runtime.signals import noting_stop_requests
+from jaxrlhf.runtime.storage_failures import explaining_storage_failures, mute_orbax_tracebacks
+from jaxrlhf.stages.exports import export_final, exported_step
+from jaxrlhf.stages.loop import Loop, make_stage
+from jaxrlhf.stages.resuming import permitted_changes, resume
+from jaxrlhf.stages.stage import Stage
+from jaxrlhf.tracking.wandb_run import require_wandb
+from jaxrlhf.tracking.warnings import standing_warnings
+
+
+def run_stage(
+    settings: config.Stage,
+    *,
+    allow_changes: bool = False,
+    profile: bool = False,
+    show_result: Callable[[RunFolder], None] | None = None,
+) -> Path:
+    """The leader calls `show_result` at the end, before the warnings that still hold."""
+    if settings.wandb:
+        require_wandb()
+    log_to_console()
+    mute_orbax_tracebacks()
+    keep_freed_memory()
+    leave_room_for_vllm(settings)
+    with explaining_storage_failures(), explaining_out_of_memory(FOR_TRAIN):
+        context = Context.on_devices(settings.mesh, settings.microbatch_tokens)
+        folder = RunFolder(settings.run_dir)
+        if not hosts.is_leader():
+            logger.setLevel(logging.ERROR)
+        logger.info(f"Running on {describe_devices(context.mesh)}.")
+        warn_of_mixed_cuda()
+        use_compilation_cache()
+        hosts.on_leader(folder.require_ours_or_unused)  # Before the slower checks.
+        try:
+            _run(settings, context, folder, allow_changes, profile)
+        except Interrupted:
+            _repeat_warnings(folder)
+            raise
+        if show_result and hosts.is_leader():
+            show_result(folder)
+        _repeat_warnings(folder)
+    return folder.export if folder.is_remote else Path(folder.export)
+
+
+def _run(settings: config.Stage, context: Context, folder: RunFolder, allow_changes: bool, profile: bool) -> None:
+    stage, record = _prepare_on_all_hosts(settings, context)
+    with contextlib.ExitStack() as stack:
+        hosts.on_leader(lambda: stack.enter_context(folder.locked()))
+        _require_shared(folder)
+        hosts.on_leader(folder.warn_of_soft_delete)
+        changes = hosts.on_leader(lambda: permitted_changes(folder, record, stage, allow_changes))
+        if hosts.on_leader(lambda: Checkpoints.latest_step(folder.checkpoints) == stage.steps == exported_step(folder)):
+            logger.info(f"This run has finished its {stage.steps} steps. Raise `steps` to go on.")
+            if changes:
+                logger.warning(f"Nothing was trained, so the export is from before this: {'; '.join(changes)}.")
+            return
+        checkpoints = Checkpoints(folder.checkpoints, settings.checkpoint.keep, settings.checkpoint.every)
+        with stage.running(), CompilationCounter() as compilations, compiling_ahead(stage.programs):
+            done = resume(stage, settings.seed, folder, checkpoints, record, changes)
+            stack.enter_context(noting_stop_requests())  # Until the last checkpoint and the export are whole.
+            Loop(settings, stage, context, folder, checkpoints, compilations, done).train(profile)
+        try:
+            export_final(folder, stage.learners["actor"].model, stage.steps, checkpoints.wait)
+        except BaseException as error:
+            if hosts.is_raised_on_all(error):
+                checkpoints.wait()
+            raise
+
+
+def _prepare_on_all_hosts(settings: config.Stage, context: Context) -> tuple[Stage, dict[str, Any]]:
+    """The stage and its record. A mistake on any host is raised on all, and so is any difference between them."""
+    stages = []
+
+    def prepare() -> dict[str, Any]:
+        stages.append(stage := make_stage(settings, context))
+        return make_record(settings, stage.fingerprints(), stage.stop_ids)
+
+    records = hosts.gather_results(prepare)
+    for host, record in enumerate(records):
+        if changes := changes_between(records[0], record, between_hosts=True):
+            raise UserError(f"Host {host} has another run than host 0: {'; '.join(changes)}.")
+    return stages[0], records[0]
+
+
+def _require_shared(folder: RunFolder) -> None:
+    """Each host writes its own part of a checkpoint, so separate folders would each hold a useless part."""
+    if apart := hosts.not_sharing(folder.path):
+        raise UserError(f"Host {apart[0]} does not see host 0's run folder. Use gs:// or a shared file system.")
+
+
+def _repeat_warnings(folder: RunFolder) -> None:
+    """They were given once, perhaps hours ago or before a resume."""
+    if hosts.is_leader():
+        for warning in standing_warnings(folder.read_metrics()):
+            logger.warning(f"Still at the last step: {warning}")

@@ -1,0 +1,110 @@
+"""Reward functions in real worker processes."""
+
+import os
+import re
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+from jaxrlhf import RunError, UserError
+from jaxrlhf.config.loading import load_config
+from jaxrlhf.rewards.scores import SKIPPED
+from tests.rewards.test_failures import score, short_pauses  # noqa: F401
+
+
+def assert_ends(process_id):
+    deadline = time.monotonic() + 10
+    while psutil.pid_exists(process_id) and time.monotonic() < deadline:
+        if ") Z " in "".join(file.read_text() for file in Path("/proc").glob(f"{process_id}/stat")):
+            return
+        time.sleep(0.02)
+    assert not psutil.pid_exists(process_id)
+
+
+def test_the_time_limit_ends_a_call_that_keeps_the_interpreter_lock():
+    def evaluates(completions):
+        return [eval(text) for text in completions]
+
+    def matches(completions):
+        return [re.fullmatch("(a+)+", text) is not None for text in completions]
+
+    options = {"isolate": True, "timeout": 1, "retries": 0}
+    assert score(evaluates, ["1+1", "9**9**9", "3"], on_error="skip", **options) == [2, SKIPPED, 3]
+    with pytest.raises(RunError, match=r"within 1 s.*line \d+, in .*re.fullmatch.*the reply 'a+!'"):
+        score(matches, ["a" * 60 + "!"], **options)
+
+
+def test_a_crash_costs_only_its_sample():
+    def crashes(completions):
+        return [os.kill(os.getpid(), 9) if text == "x" else 1 for text in completions]
+
+    assert score(crashes, "axb", isolate=True, on_error="skip", retries=0, workers=1) == [1, SKIPPED, 1]
+    with pytest.raises(RunError, match=r"ended its worker process \(signal 9"):
+        score(crashes, "x", isolate=True, retries=0)
+
+
+def test_math_verify_works_with_its_own_alarms():
+    def careless(completions):
+        import math_verify
+
+        try:
+            return [math_verify.verify(math_verify.parse("$1/2$"), math_verify.parse(text)) for text in completions]
+        except Exception:
+            return [0] * len(completions)
+
+    assert score(careless, ["$0.5$", "$2$"], isolate=True, workers=1) == [1, 0]
+    assert score(careless, ["$0.5$", "$2$"]) == [0, 0]
+
+
+def test_calls_run_at_once_in_as_many_processes_as_asked_for(tmp_path):
+    async def meets(completions):
+        (tmp_path / str(os.getpid())).touch()
+        while len(list(tmp_path.iterdir())) < 3:
+            time.sleep(0.01)
+        return [os.getpid()]
+
+    workers = set(score(meets, "abcdef", isolate=True, workers=3, timeout=30, retries=0))
+    assert len(workers) == 3 and os.getpid() not in workers
+    for worker in workers:
+        assert_ends(int(worker))
+
+
+def test_a_function_of_a_config_file_keeps_its_modules_locks_and_helpers(tmp_path):
+    (tmp_path / "my_bonus.py").write_text("BONUS = 10")
+    (tmp_path / "my.config.py").write_text(
+        "import threading\nimport my_bonus\nfrom jaxrlhf import config\nlock = threading.Lock()\n"
+        "def reward(completions):\n    with lock:\n        return [len(c) + my_bonus.BONUS for c in completions]\n"
+        "def get_config():\n    return config.PPO('run', actor=config.Model('m'), data=[config.Source('d')], "
+        "rewards=[config.RewardFunction(reward)])\n"
+    )
+    assert score(load_config(str(tmp_path / "my.config.py")).rewards[0].fn, ["abc"], isolate=True) == [13]
+
+
+def test_what_cannot_be_copied_or_returned_is_refused_in_words():
+    lock = threading.Lock()
+    with pytest.raises(UserError, match=r"judge cannot be copied to a worker.*lock"):
+        score(lambda completions: [lock.locked()], "a", isolate=True)
+    with pytest.raises(UserError, match="must give a list of 1 scores"):
+        score(lambda completions: (1 for _ in completions), "a", isolate=True)
+
+
+def test_a_stuck_worker_and_its_child_end_with_a_killed_trainer():
+    script = """
+import os, subprocess
+from jaxrlhf import config
+from jaxrlhf.rewards.workers import WorkerPool
+def stuck():
+    print(os.getpid(), subprocess.Popen(["sleep", "60"]).pid)
+    eval("9**9**9")
+WorkerPool("stuck", config.RewardFunction(stuck)).call({})
+"""
+    with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE) as trainer:
+        worker, child = map(int, trainer.stdout.readline().split())
+        trainer.kill()
+    assert_ends(worker)
+    assert_ends(child)
