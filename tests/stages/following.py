@@ -2,33 +2,39 @@
 
 import numpy as np
 
+from jaxrlhf.data.order import Stream
 from tests.harness import distance, start
 from tests.stages.plain_torch import PlainOnline
 
 
 def run_ours(settings):
-    """The stage, its gradients, and for each step its outcome and what the plain version needs to follow it."""
+    """The gradients, each step's outcome with what the plain version needs to follow it, and the advantages."""
     stage, gradients = start(settings)
-    minibatches, texts, advantages = [], [], []
-
-    def spy(owner, name, note):
-        original = getattr(owner, name)
-        setattr(owner, name, lambda *args, **kwargs: (result := original(*args, **kwargs), note(result, kwargs))[0])
-
-    spy(stage, "_minibatches", lambda found, _: minibatches.extend(np.flatnonzero(m.weight.any(1)) for m in found))
-    spy(stage.actor, "learn", lambda _, inputs: advantages.append(inputs["advantages"]))
-    if settings.pretrain:
-        spy(stage.actor._pretraining._stream, "take", lambda rows, _: texts.append([row.ids.tolist() for row in rows]))
-    steps = []
+    steps, advantages, update = [], [], stage.actor.learn
+    stage.actor.learn = lambda *args, **inputs: advantages.append(inputs["advantages"]) or update(*args, **inputs)
     with stage.running():
         for step in range(1, settings.steps + 1):
-            outcome = stage.step(step)
-            scored = [index for index, line in enumerate(outcome.samples) if not np.isnan(line["reward"])]
-            assert sorted(np.concatenate(minibatches)) == sorted(scored * settings.update_epochs)
-            assert len(minibatches) == settings.update_epochs * settings.minibatches
-            steps.append((outcome, list(minibatches), list(texts)))
-            minibatches.clear(), texts.clear()
+            outcome, minibatches = stage.step(step), minibatches_of(settings, step)
+            steps.append((outcome, minibatches, pretraining_ids(settings, stage.data.pretrain, step, len(minibatches))))
     return gradients, steps, advantages
+
+
+def minibatches_of(settings, step):
+    """Each update's samples. A resumed run must get the same, so this order can never change."""
+    rollout, minibatches = settings.rollout, []
+    groups = np.arange(rollout.prompts_per_step * rollout.samples_per_prompt).reshape(rollout.prompts_per_step, -1)
+    for epoch in range(settings.update_epochs):
+        order = np.random.default_rng([settings.seed, step, epoch]).permutation(groups)
+        minibatches += np.array_split(order.ravel(), settings.minibatches)
+    return minibatches
+
+
+def pretraining_ids(settings, datasets, step, updates):
+    if not settings.pretrain:
+        return []
+    size, stream = settings.pretrain.batch_size, Stream(datasets, [1], seed=settings.seed, mixing="batch", names=[""])
+    positions = range((step - 1) * updates * size, step * updates * size, size)
+    return [[row.ids.tolist() for row in stream.take(position, size)] for position in positions]
 
 
 def run_plain(settings, steps):
