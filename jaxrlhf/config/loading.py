@@ -12,7 +12,6 @@ from jaxrlhf import config
 from jaxrlhf.config.overrides import apply_overrides
 from jaxrlhf.errors import UserError, suggest
 
-MODULE_PREFIX = "jaxrlhf_config_"
 _PACKAGE = Path(__file__).parent.parent
 # A wheel carries the shipped configs inside the package; a checkout has them beside it.
 SHIPPED_CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
@@ -44,7 +43,7 @@ def _find(name: str) -> Path:
 
 
 def _run_file(path: Path) -> config.Stage:
-    spec = importlib.util.spec_from_file_location(MODULE_PREFIX + path.stem.replace(".", "_"), path)
+    spec = importlib.util.spec_from_file_location(f"jaxrlhf_config_{path.stem}".replace(".", "_"), path)
     if spec is None or spec.loader is None:
         raise UserError(f"{path} is not a Python file. A config is a .py file with a get_config() function.")
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)

@@ -1,6 +1,7 @@
 """What functions and services give, and how they are tried again."""
 
 import math
+import sys
 from collections.abc import Sequence
 from typing import Any, Final, Literal
 
@@ -27,7 +28,11 @@ def checked_scores(result: Any, samples: Sequence[Sample], name: str) -> list[Sc
     scores: list[Score] = []
     for value, sample in zip(values, samples, strict=True):
         number = value.item() if getattr(value, "shape", None) == () else value
-        if number is not None and (not isinstance(number, int | float) or math.isinf(number)):
-            raise UserError(f"The reward {name} gave {value!r}, not a finite number or None, for {sample}.")
+        if number is not None and (not isinstance(number, int | float) or abs(number) > sys.float_info.max):
+            raise UserError(f"The reward {name} gave {_brief(value)}, not a finite number or None, for {sample}.")
         scores.append(None if number is None or math.isnan(number) else float(number))
     return scores
+
+
+def _brief(value: Any) -> str:
+    return "a huge integer" if isinstance(value, int) else f"{value!r:.200}"  # Python refuses to print such a one.

@@ -1,11 +1,11 @@
 """Ends a run in which a reward's thread keeps the interpreter lock, so that no time limit or signal handler can run.
 
-While calls are under way, a thread of ours keeps putting off faulthandler's timer, which needs no lock to print the
-stacks and exit. It also sends heartbeats to `watchdog_process.py`, which acts when a signal goes unanswered.
+While calls are under way, a thread of ours sends heartbeats to `watchdog_process.py`, which acts when they cease.
 """
 
 import contextlib
 import faulthandler
+import math
 import os
 import signal
 import threading
@@ -14,14 +14,12 @@ from typing import Any
 
 from jaxrlhf.log import logger
 from jaxrlhf.rewards import watchdog_process
-from jaxrlhf.rewards.watchdog_process import BUSY, DUMP_SIGNAL, IDLE
+from jaxrlhf.rewards.watchdog_process import DUMP_SIGNAL
 from jaxrlhf.runtime.children import start_helper
-
-GRACE_SECONDS = 10  # Beyond the time limit, since a busy machine stalls too.
 
 
 class _Watchdog:
-    """Does nothing unless it is running. There is one, as a process has one such timer."""
+    """Does nothing unless it is running. There is one, as a process has one wake-up descriptor."""
 
     def __init__(self) -> None:
         self._is_running = False
@@ -51,7 +49,6 @@ class _Watchdog:
             with self._lock:
                 self._is_running = False
                 self._calls.clear()
-                faulthandler.cancel_dump_traceback_later()
             faulthandler.unregister(DUMP_SIGNAL)
             signal.set_wakeup_fd(usual_wakeup)
             os.close(self._beats)
@@ -78,15 +75,10 @@ class _Watchdog:
 
     def _beat(self) -> None:
         with self._lock:
-            if not self._is_running:
-                return
-            if self._calls:
-                seconds = min(timeout for _, timeout in self._calls.values()) + GRACE_SECONDS
-                faulthandler.dump_traceback_later(min(seconds, 1e6), exit=True, file=self._dumps)
-            else:
-                faulthandler.cancel_dump_traceback_later()
-            with contextlib.suppress(OSError):
-                os.write(self._beats, BUSY if self._calls else IDLE)
+            if self._is_running:
+                limit = min((math.ceil(timeout) for _, timeout in self._calls.values()), default=0)
+                with contextlib.suppress(OSError):
+                    os.write(self._beats, b"<%d>" % limit)
 
     @contextlib.contextmanager
     def _warning_of_alarms(self) -> Iterator[None]:

@@ -1,40 +1,50 @@
-"""The watchdog's other half: `python watchdog_process.py TRAINER_PID DUMPS_FD`, on the standard library alone.
+"""The watchdog's other half: `python watchdog_process.py TRAINER_PID DUMPS_FD`.
 
-Its input is the trainer's heartbeats, and the number of each signal that the trainer gets.
+Its input is the trainer's heartbeats, each the shortest time limit of the calls under way as `<SECONDS>`, or `<0>`.
+Between them, a byte stands for each signal that the trainer gets.
 """
 
 import contextlib
 import os
+import re
 import select
 import signal
 import sys
 
-BUSY, IDLE = b"\xfe", b"\xff"
-DUMP_SIGNAL = signal.SIGVTALRM  # Makes the trainer write its threads' stacks.
-_PATIENCE = 10  # Seconds without a heartbeat, after a request to stop.
+import psutil
+
+DUMP_SIGNAL = signal.SIGVTALRM  # Makes a process write its threads' stacks, for which it needs no interpreter lock.
+_GRACE_SECONDS = 10  # Beyond the time limit, or after a request to stop, since a busy machine stalls too.
 
 
 def main(trainer: int, dumps: int) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # Slurm sends it to every process.
-    is_busy, is_stopping, silence = False, False, 0
-    while not (ready := select.select([0, dumps], [], [], 1)[0]) or dumps not in ready:
-        if ready:
-            for byte in os.read(0, 4096):
-                is_stopping |= byte in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-                if bytes([byte]) in (BUSY, IDLE):
-                    is_busy, silence = bytes([byte]) == BUSY, 0
-        elif os.getppid() != trainer:  # Its forked children may keep the pipes open.
-            return
-        elif is_busy and is_stopping and (silence := silence + 1) == _PATIENCE:
-            os.kill(trainer, DUMP_SIGNAL)
+    if not _gets_stuck(trainer):
+        return
+    os.kill(trainer, DUMP_SIGNAL)
     dump = b""
-    while select.select([dumps], [], [], 0.5)[0] and (more := os.read(dumps, 1 << 16)):
+    while select.select([dumps], [], [], 1)[0] and (more := os.read(dumps, 1 << 16)):
         dump += more
-    if dump:
-        with contextlib.suppress(OSError):
-            os.write(2, _explained(dump.decode(errors="replace")).encode())
-        if silence >= _PATIENCE and os.getppid() == trainer:
-            os.kill(trainer, signal.SIGKILL)
+    with contextlib.suppress(OSError):
+        os.write(2, _explained(dump.decode(errors="replace")).encode())
+    os.kill(trainer, signal.SIGKILL)
+
+
+def _gets_stuck(trainer: int) -> bool:
+    """Waits until it does, or has gone. Seconds are counted and not read off a clock, as a run may be suspended."""
+    limit, is_stopping, silence = 0, False, 0
+    while not limit or silence < _GRACE_SECONDS + (0 if is_stopping else limit):
+        if select.select([0], [], [], 1)[0]:
+            if not (received := os.read(0, 1 << 16)):
+                return False
+            is_stopping |= bool({signal.SIGINT, signal.SIGTERM, signal.SIGHUP} & set(received))
+            if beats := re.findall(rb"<(\d+)>", received):
+                limit, silence = int(beats[-1]), 0
+        elif os.getppid() != trainer:  # Its forked children may keep the pipe open.
+            return False
+        elif psutil.Process(trainer).status() not in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP):
+            silence += 1
+    return True
 
 
 def _explained(dump: str) -> str:

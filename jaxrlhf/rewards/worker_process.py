@@ -2,6 +2,7 @@
 
 import asyncio
 import faulthandler
+import importlib.abc
 import importlib.util
 import inspect
 import multiprocessing.connection
@@ -9,20 +10,28 @@ import os
 import pickle
 import signal
 import sys
+from pathlib import Path
 from typing import Any
 
 from jaxrlhf.rewards.watchdog_process import DUMP_SIGNAL
 from jaxrlhf.user_code import describe_exception
 
 
-class _ConfigFinder:
-    """Lets config files be imported under the names that the trainer has given them."""
+class _SourceImporter(importlib.abc.MetaPathFinder, importlib.abc.SourceLoader):
+    """Imports the user's modules, config files among them, from the text that the trainer has sent."""
 
-    def __init__(self, files: dict[str, str]) -> None:
-        self._files = files
+    def __init__(self, sources: dict[str, tuple[str, bytes]]) -> None:
+        self._files, self._texts = {name: file for name, (file, _) in sources.items()}, dict(sources.values())
 
-    def find_spec(self, name: str, *_: Any) -> Any:
-        return importlib.util.spec_from_file_location(name, self._files[name]) if name in self._files else None
+    def find_spec(self, name: str, *_: Any, **__: Any) -> Any:
+        file = self._files.get(name)
+        return file and importlib.util.spec_from_file_location(name, file, loader=self)
+
+    def get_filename(self, name: str) -> str:
+        return self._files[name]
+
+    def get_data(self, path: str) -> bytes:
+        return self._texts[path] if path in self._texts else Path(path).read_bytes()
 
 
 def main(socket: int, lifeline: int, stacks: int) -> None:
@@ -31,8 +40,8 @@ def main(socket: int, lifeline: int, stacks: int) -> None:
         os.set_inheritable(descriptor, False)
     faulthandler.register(DUMP_SIGNAL, stacks, all_threads=False)
     connection = multiprocessing.connection.Connection(socket)
-    files, pickled = connection.recv()
-    sys.meta_path.append(_ConfigFinder(files))
+    sources, pickled = connection.recv()
+    sys.meta_path.insert(0, _SourceImporter(sources))
     try:
         function = pickle.loads(pickled)
     except BaseException as error:

@@ -14,16 +14,16 @@ import sys
 import threading
 import traceback
 import types
+from pathlib import Path
 from typing import Any
 
 import cloudpickle
 
 from jaxrlhf import config
-from jaxrlhf.config.loading import MODULE_PREFIX
 from jaxrlhf.errors import Interrupted, UserError
 from jaxrlhf.rewards.calls import CallFailed
 from jaxrlhf.rewards.watchdog_process import DUMP_SIGNAL
-from jaxrlhf.user_code import own_lines
+from jaxrlhf.user_code import is_library_file, own_lines
 
 _MOST_WORKERS = 16  # Each has its own copy of what the function imports.
 _SECONDS_TO_START = 600
@@ -52,8 +52,7 @@ class WorkerPool:
             _Pickler(function := io.BytesIO()).dump(options.fn)
         except Exception as error:
             raise self._cannot_isolate(f"{type(error).__name__}: {error}") from error
-        files = {name: module.__file__ for name, module in list(sys.modules.items()) if name.startswith(MODULE_PREFIX)}
-        self._greeting = (files, function.getvalue())
+        self._greeting = (_users_sources(), function.getvalue())
         self._idle: list[_Worker] = []
         self._all: set[_Worker] = set()
         self._lock, self._is_closed = threading.Lock(), False
@@ -106,6 +105,17 @@ class WorkerPool:
             f"The reward {self._name} cannot be copied to a worker process ({problem}). Define it at the top level of "
             "the config file or of a module, and make its clients and locks there or inside it. Or turn off `isolate`."
         )
+
+
+def _users_sources() -> dict[str, tuple[str, bytes]]:
+    """Their modules as they are now, so that a worker which starts later cannot pick up an edit."""
+    sources = {}
+    for name, module in list(sys.modules.items()):
+        file = getattr(module, "__dict__", {}).get("__file__")
+        if isinstance(file, str) and file.endswith(".py") and name != "__main__" and not is_library_file(file):
+            with contextlib.suppress(OSError):
+                sources[name] = file, Path(file).read_bytes()
+    return sources
 
 
 class _Worker:

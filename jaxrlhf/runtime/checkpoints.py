@@ -5,6 +5,7 @@ import contextlib
 import itertools
 import json
 import re
+import shutil
 import zlib
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -96,8 +97,7 @@ class Checkpoints:
         """The arrays that `shapes` describes, in its shardings whatever mesh saved them, and the counters."""
         record = hosts.on_leader(lambda: self._read_record(step))
         hosts.on_leader(lambda: self._require_shapes(step, record.get("arrays"), shapes))
-        arrays: Tree = {}
-        hosts.gather_results(lambda: arrays.update(self.restore_arrays(step, shapes)))
+        arrays = hosts.on_each(lambda: self.restore_arrays(step, shapes))
         flat = traverse_util.flatten_dict(arrays, sep="/")
         for name, saved in record.pop("arrays", {}).items():  # Version 0.1.0 stored no checksums.
             if checksums(flat[name]) != saved["checksums"]:
@@ -142,7 +142,7 @@ class Checkpoints:
             self._remove(source)
         else:
             shelf.mkdir(exist_ok=True)
-            source.rename(target)
+            shutil.move(source, target)  # `checkpoints/` may be a link to another disk.
         return str(target)
 
     def remove_unfinished(self) -> None:

@@ -12,8 +12,8 @@ _helpers: list[subprocess.Popen] = []
 
 
 def start_helper(script: str, *arguments: object, **options: Any) -> subprocess.Popen:
-    """Runs a script that needs only the standard library, out of reach of the terminal's signals."""
-    command = [sys.executable, "-I", "-S", script, *map(str, arguments)]
+    """Runs a script out of reach of the terminal's signals."""
+    command = [sys.executable, "-P", script, *map(str, arguments)]
     _helpers.append(subprocess.Popen(command, start_new_session=True, **options))
     return _helpers[-1]
 

@@ -5,21 +5,32 @@ It follows the helpers, classes and constants that the function uses, through th
 
 import ast
 import contextlib
-import dis
+import dataclasses
 import functools
 import hashlib
-import linecache
+import importlib.util
+import inspect
+import os
 import re
 import sys
 import types
 from collections.abc import Iterator
 from typing import Any
 
+from jaxrlhf.runtime.source_code import (
+    assigned_to,
+    bytecode,
+    canonical,
+    definition,
+    imported_as,
+    is_as_written,
+    is_read_by_config,
+    parsed,
+    source_of,
+)
 from jaxrlhf.user_code import instructions, is_library_file
 
 _MOST_DEPTH, _MOST_ITEMS = 12, 100
-_NOT_CODE = ("annotation", "returns", "type_comment", "kind")
-_LAYOUT_OPERATIONS = ("NOP", "EXTENDED_ARG", "NOT_TAKEN")
 _PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 
 # By the names that lead from the function to each part, joined with "/":
@@ -32,7 +43,9 @@ Digests = dict[str, dict[str, Any]]
 def digests_of(function: Any) -> Digests:
     walk = _Walk(function)
     walk.visit("", function)
-    values = {path: value for path, value in walk.values.items() if path.rpartition("/")[2] not in walk.rebound}
+    values = {
+        path: value for path, value in walk.values.items() if path.rpartition("/")[2].lstrip("=") not in walk.rebound
+    }
     return {"code": walk.code, "arguments": walk.arguments, "values": values}
 
 
@@ -62,8 +75,8 @@ class _Walk:
         self._package = _package_of(root)  # An installed package may be the user's too.
 
     def visit(self, path: str, value: Any) -> None:
-        if _is_plain(value):
-            self.values[path] = _digest(value)
+        if _is_data(value):
+            self.values[path] = _digest(_in_order(value))
             return
         if id(value) in self._seen or path.count("/") > _MOST_DEPTH:
             return
@@ -86,12 +99,12 @@ class _Walk:
             yield "", value.fget if isinstance(value, property) else value.__func__
         elif isinstance(value, types.FunctionType):
             yield from self._parts_of_function(path, value)
-        elif isinstance(value, list | tuple | dict):
+        elif isinstance(value, list | tuple | dict) and not _is_data(value):
             items = list(value.items() if isinstance(value, dict) else enumerate(value))[:_MOST_ITEMS]
             yield from ((f"{path.rpartition('/')[2]}[{key!r}]", item) for key, item in items if callable(item))
         elif isinstance(value, type):
             for base in filter(self._is_users, value.__mro__):
-                members = vars(base).items()
+                members = ((n, m) for n, m in vars(base).items() if not _is_generated(base, m))
                 yield from ((f"{base.__name__}.{n}", m) for n, m in members if n[:2] != "__" or callable(m))
         elif self._is_users(type(value)):
             yield "", type(value)
@@ -107,18 +120,21 @@ class _Walk:
         if is_library_file(code.co_filename) and not self._is_in_package(function.__globals__.get("__name__")):
             yield from ((name, value) for name, value in closure.items() if callable(value))  # A decorator.
             return
-        module, used = _parsed(code.co_filename, function.__globals__), instructions(code)
-        node = _definition(module, code)
+        text, used = source_of(code.co_filename, function.__globals__), instructions(code)
+        module = parsed(text)
+        node = definition(module, code) if is_as_written(code, text) else None
         defaults = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
-        self.code[path] = {"source": _digest(_canonical(node))} if node else {}
-        self.code[path][f"bytecode {_PYTHON}"] = _digest((_bytecode(code), tuple(filter(_is_plain, defaults))))
+        self.code[path] = {"source": _digest(canonical(node))} if node else {}
+        self.code[path][f"bytecode {_PYTHON}"] = _digest((bytecode(code), tuple(filter(_is_plain, defaults))))
         if code.co_name not in ("__init__", "__post_init__"):
             self.rebound |= {i.argval for i in used if i.opname in ("STORE_GLOBAL", "STORE_DEREF", "STORE_ATTR")}
         yield from closure.items()
         yield from ((f"default {number}", value) for number, value in enumerate(defaults, 1))
-        attributes = [i.argval for i in used if i.opname in ("LOAD_ATTR", "LOAD_METHOD")]
+        attributes = [i.argval for i in used if i.opname in ("LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM")]
         names = [i.argval for i in used if i.opname in ("LOAD_GLOBAL", "LOAD_NAME")]
         yield from self._globals(path, names, attributes, function.__globals__, module)
+        for name in (i.argval for i in used if i.opname == "IMPORT_NAME"):
+            yield from self._members(path, name, _imported_if_users(name), attributes)
 
     def _globals(
         self, path: str, names: list[str], attributes: list[str], namespace: dict[str, Any], module: ast.Module
@@ -128,18 +144,26 @@ class _Walk:
         for name in names:  # It grows.
             if name not in namespace:
                 continue
-            value = namespace[name]
-            if statements := [statement for statement in module.body if _assigns(statement, name)]:
-                self.code[f"{path}/={name}"] = {"source": _digest(_canonical(statements))}
-                read = (node.id for one in statements for node in ast.walk(one) if isinstance(node, ast.Name))
+            value, written = namespace[name], assigned_to(name, module)
+            if written and _is_constant(name, value, module):
+                self.code[f"{path}/={name}"] = {"source": _digest(canonical(written))}
+                read = (node.id for one in written for node in ast.walk(one) if isinstance(node, ast.Name))
                 names += [other for other in dict.fromkeys(read) if other not in names]
+            elif written:
+                self.values[f"{path}/={name}"] = _digest(canonical(written))
+            for origin, original in imported_as(name, module):
+                yield from self._members(path, origin, sys.modules.get(origin), [original])
             if isinstance(value, types.ModuleType):
-                file = vars(value).get("__file__")
-                if file and path.count("/") < _MOST_DEPTH and attributes and self._is_users(value):
-                    inner = self._globals(f"{path}/{name}", attributes, [], vars(value), _parsed(file, vars(value)))
-                    yield from ((f"{name}/{attribute}", part) for attribute, part in inner)
-            elif not (statements and _is_plain(value)):
-                yield name, value
+                yield from self._members(path, name, value, attributes)
+            elif not (written and _is_data(value)) or (_is_plain(value) and isinstance(written[-1], ast.Constant)):
+                yield name, value  # A notebook's later cell may have set a plain one again.
+
+    def _members(self, path: str, name: str, module: Any, attributes: list[str]) -> Iterator[tuple[str, Any]]:
+        file = getattr(module, "__dict__", {}).get("__file__")
+        if file and attributes and path.count("/") < _MOST_DEPTH and self._is_users(module):
+            tree = parsed(source_of(file, vars(module)))
+            inner = self._globals(f"{path}/{name}", attributes, [], vars(module), tree)
+            yield from ((f"{name}/{attribute}", part) for attribute, part in inner)
 
     def _is_users(self, thing: type | types.ModuleType) -> bool:
         name = thing.__module__ if isinstance(thing, type) else thing.__name__
@@ -165,67 +189,38 @@ def _digest(value: Any) -> str:
     return hashlib.sha256(ascii(value).encode()).hexdigest()[:12]
 
 
-def _parsed(filename: str, namespace: dict[str, Any]) -> ast.Module:
-    """Notebooks keep their cells in `linecache` too. Without a source, the module is empty."""
-    linecache.checkcache(filename)
-    return _parsed_text("".join(linecache.getlines(filename, namespace)))
+def _is_data(value: Any, depth: int = 0) -> bool:
+    if type(value) not in (list, tuple, set, frozenset, dict):
+        return _is_plain(value)
+    items = value.items() if type(value) is dict else value
+    return depth < 6 and len(value) <= 100_000 and all(_is_data(item, depth + 1) for item in items)
 
 
-@functools.lru_cache(16)
-def _parsed_text(text: str) -> ast.Module:
-    try:
-        return ast.parse(text)
-    except (SyntaxError, ValueError):
-        return ast.parse("")
+def _in_order(value: Any) -> Any:
+    """A set's order changes from one process to the next."""
+    if isinstance(value, set | frozenset):
+        return sorted(map(ascii, value))
+    if isinstance(value, list | tuple | dict):
+        return [_in_order(item) for item in (value.items() if isinstance(value, dict) else value)]
+    return value
 
 
-def _definition(module: ast.Module, code: types.CodeType) -> ast.AST | None:
-    """The innermost one that begins on the code's line and holds all its instructions: a line may have two lambdas."""
-    spans = [
-        ((line, column), (end_line, end_column))
-        for line, end_line, column, end_column in code.co_positions()
-        if None not in (line, end_line, column, end_column) and (column, end_column) != (0, 0)
-    ]
-    found = None
-    for node in ast.walk(module):
-        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
-            first_line = node.decorator_list[0].lineno if node.decorator_list else node.lineno
-            if (node.name, first_line) == (code.co_name, code.co_firstlineno):
-                return node
-        elif isinstance(node, ast.Lambda) and (code.co_name, node.lineno) == ("<lambda>", code.co_firstlineno):
-            start, end = (node.body.lineno, node.body.col_offset), (node.body.end_lineno, node.body.end_col_offset)
-            if spans and all(start <= first and last <= end for first, last in spans):
-                found = node
-    return found
+def _is_constant(name: str, value: Any, module: ast.Module) -> bool:
+    """Not a place, which may move, nor an object or a dict that may hold other settings, such as `steps`."""
+    if isinstance(value, str):
+        return "://" not in value and not ("/" in value and os.path.exists(value))
+    return callable(value) or (_is_data(value) and not (isinstance(value, dict) and is_read_by_config(name, module)))
 
 
-def _assigns(statement: ast.stmt, name: str) -> bool:
-    if not isinstance(statement, ast.Assign | ast.AnnAssign | ast.AugAssign):
-        return False
-    targets = statement.targets if isinstance(statement, ast.Assign) else [statement.target]
-    return any(isinstance(node, ast.Name) and node.id == name for target in targets for node in ast.walk(target))
+def _is_generated(cls: type, member: Any) -> bool:
+    """A dataclass's methods hold its defaults, which count as values."""
+    code = getattr(inspect.unwrap(member) if inspect.isfunction(member) else None, "__code__", None)
+    return dataclasses.is_dataclass(cls) and code is not None and "__create_fn__" in code.co_qualname
 
 
-def _canonical(node: Any) -> Any:
-    """Without positions, docstrings and annotations, and without empty fields, as each Python has a few more."""
-    if isinstance(node, list):
-        return [_canonical(x) for x in node if not (isinstance(x, ast.Expr) and isinstance(x.value, ast.Constant))]
-    if not isinstance(node, ast.AST):
-        return node
-    fields = ((name, value) for name, value in ast.iter_fields(node) if name not in _NOT_CODE)
-    return type(node).__name__, [(name, _canonical(value)) for name, value in fields if value not in (None, [])]
-
-
-def _bytecode(code: types.CodeType) -> list[Any]:
-    """For a function that has no source, such as one from `exec`."""
-    kept = [i for i in dis.get_instructions(code) if i.opname not in _LAYOUT_OPERATIONS]
-
-    def argument(instruction: dis.Instruction) -> Any:
-        value = instruction.argval
-        if instruction.opcode in dis.hasjrel:
-            return sum(other.offset < value for other in kept)
-        if isinstance(value, frozenset):  # Its order changes from one process to the next.
-            return sorted(map(ascii, value))
-        return _bytecode(value) if isinstance(value, types.CodeType) else value
-
-    return [(instruction.opname, argument(instruction)) for instruction in kept]
+def _imported_if_users(name: str) -> Any:
+    with contextlib.suppress(Exception):  # The function's own import will tell.
+        spec = importlib.util.find_spec(name.partition(".")[0])
+        if spec and not is_library_file(spec.origin if spec.has_location and spec.origin else "<frozen "):
+            return importlib.import_module(name)
+    return None

@@ -64,6 +64,13 @@ def on_leader(work: Callable[[], Any]) -> Any:
     return gather_results(lambda: work() if is_leader() else None)[0]
 
 
+def on_each(work: Callable[[], Any]) -> Any:
+    """This host's own result, which may be any object. One of our errors on any host is raised on all."""
+    results = []
+    gather_results(lambda: results.append(work()))
+    return results[0]
+
+
 def own_share(items: int) -> slice:
     """This host's part of so many items. It may be empty."""
     host, hosts = jax.process_index(), count()

@@ -104,7 +104,7 @@ def use_compilation_cache() -> None:
     that has found the program in its cache. So hosts that do not share the folder use none, which costs no time.
     """
     given = jax.config.values["jax_compilation_cache_dir"]
-    folder = str(cache_folder("programs")) if given is None else given
+    folder = hosts.on_each(lambda: str(cache_folder("programs")) if given is None else given)
     if given is None:
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
     path = epath.Path(folder) if folder else None

@@ -130,7 +130,7 @@ class RunFolder:
         """A first run starts only where it would replace nothing. Other files may lie beside its own."""
         if self.read_record() is not None:
             return
-        taken = [name for name in _RESERVED if (self.path / name).exists()]
+        taken = [name for name in _RESERVED if _is_taken(self.path / name)]
         taken += [f"{file.parent.name}/{file.name}" for _, file in self._sample_files()]
         if taken:
             raise UserError(
@@ -222,6 +222,11 @@ class RunFolder:
                 found = re.fullmatch(r"step_([0-9]+)\.jsonl", file.name)
                 if found and file.name == self._samples(kind, int(found[1])).name:
                     yield int(found[1]), file
+
+
+def _is_taken(entry: epath.Path) -> bool:
+    """An empty folder may be a mount, or a link to a larger disk."""
+    return any(entry.iterdir()) if entry.is_dir() else entry.exists()
 
 
 def _lines_after(file: epath.Path, mark: Bookmark, key: str) -> Iterator[tuple[dict[str, Any], Bookmark]]:

@@ -86,9 +86,8 @@ class Loop:
                     with traced(self._folder.path / "profile") if step == profiled else contextlib.nullcontext():
                         metrics = self._step(step, initial)
                     self._conclude(step, metrics)
-                self._require_finite_gradients()
             except Interrupted as reason:
-                self._save_trained()
+                self.save_trained()
                 step = self._trained.step
                 what = f"Stopped and saved after step {step}." if step else "Stopped before the first step had ended."
                 raise Interrupted(f"{reason} {what} Run the same command to go on.".lstrip()) from None
@@ -105,7 +104,7 @@ class Loop:
         start = time.perf_counter()
         outcome = stage.step(step)
         skipped = sum(learner.skipped_updates for learner in stage.learners.values())
-        stage.counters["bad_steps_in_a_row"] = stage.counters.get("bad_steps_in_a_row", 0) + 1 if skipped else 0
+        stage.counters["bad_steps_in_a_row"] = self._bad_steps() + 1 if skipped else 0
 
         def metrics_by_now() -> Metrics:
             seconds = time.perf_counter() - start
@@ -131,23 +130,24 @@ class Loop:
         is_best = self._is_best(step, metrics)
         is_overdue = time.monotonic() - self._saved_at >= 60 * (settings.checkpoint.minutes or math.inf)
         stopping, is_overdue = map(any, zip(*hosts.gather([stop_requested(), is_overdue]), strict=True))
+        is_overdue &= not self._bad_steps()  # The weights may be ruined, and would displace sound ones.
         is_due = is_last or is_best or is_overdue or step % settings.checkpoint.every == 0
         line = {"step": step, **metrics, "perf/compilations": self._compilations.take()}
         # The step's line is written first, so that a checkpoint never lacks one.
         hosts.on_leader(lambda: self._tracker.add_step(line, durably=is_due or stopping))
         self._mark_trained(step)
-        self._require_finite_gradients()
+        if self._bad_steps() >= _MOST_BAD_STEPS_IN_A_ROW:
+            raise RunError(
+                f"The gradients of {_MOST_BAD_STEPS_IN_A_ROW} steps in a row were not finite, and were not "
+                "applied. Check the rewards' scale, lower the learning rate, or set dtype='float32'."
+            )
         if stopping and not is_last:
             raise Interrupted
         if is_due:
             self._save()
 
-    def _require_finite_gradients(self) -> None:
-        if self._stage.counters.get("bad_steps_in_a_row", 0) >= _MOST_BAD_STEPS_IN_A_ROW:
-            raise RunError(
-                f"The gradients of {_MOST_BAD_STEPS_IN_A_ROW} steps in a row were not finite, and were not "
-                "applied. Check the rewards' scale, lower the learning rate, or set dtype='float32'."
-            )
+    def _bad_steps(self) -> int:
+        return self._stage.counters.get("bad_steps_in_a_row", 0)
 
     def _mark_trained(self, step: int, unlogged: Outcome | None = None) -> None:
         counters = copy.deepcopy(self._stage.counters) | ({"unlogged": vars(unlogged)} if unlogged else {})
@@ -162,7 +162,7 @@ class Loop:
         self._saved, self._saved_at = self._trained, time.monotonic()
         self._compilations.take()  # Those of the checksums belong to no step.
 
-    def _save_trained(self) -> None:
+    def save_trained(self) -> None:
         """Returns once the last trained step is safe."""
         try:
             self._checkpoints.wait()
@@ -178,18 +178,22 @@ class Loop:
 
     def _rescue(self) -> None:
         """After an error, which nothing here may hide."""
-        step = self._trained.step
+        step, flaw = self._trained.step, None
         if self._updates_begun() != self._trained.updates_begun:
-            logger.warning(f"Step {step + 1} has changed only a part of the state, so nothing more is saved.")
-        elif step:
-            try:
-                with explaining_storage_failures():
-                    self._save_trained()
-            except Exception as error:
-                logger.warning(f"Step {step} could not be saved. Earlier checkpoints are unharmed.")
-                if not hosts.is_raised_on_all(error):
-                    raise
-            else:
+            flaw = f"Step {step + 1} has changed only a part of the state"
+        elif self._bad_steps() >= _MOST_BAD_STEPS_IN_A_ROW:
+            flaw = "The weights may be ruined"
+        try:
+            with explaining_storage_failures():
+                self._checkpoints.wait() if flaw else self.save_trained()
+        except Exception as error:
+            logger.warning("The last steps could not be saved. Earlier checkpoints are unharmed.")
+            if not hosts.is_raised_on_all(error):
+                raise
+        else:
+            if flaw:
+                logger.warning(f"{flaw}, so nothing after step {self._saved.step} is saved.")
+            elif step:
                 logger.info(f"Step {step} is saved. The same command goes on from there.")
 
     def _write_samples(self, kind: str, step: int, samples: list[dict[str, Any]]) -> None:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxrlhf import config
-from jaxrlhf.errors import Interrupted, UserError
+from jaxrlhf.errors import HostError, Interrupted, RunError, UserError
 from jaxrlhf.log import log_to_console, logger
 from jaxrlhf.rollout.vllm.gpus import leave_room_for_vllm
 from jaxrlhf.runtime import hosts
@@ -46,7 +46,7 @@ def run_stage(
     leave_room_for_vllm(settings)
     with explaining_storage_failures(), explaining_out_of_memory(FOR_TRAIN):
         context = Context.on_devices(settings.mesh, settings.microbatch_tokens)
-        folder = RunFolder(settings.run_dir)
+        folder = hosts.on_each(lambda: RunFolder(settings.run_dir))
         if not hosts.is_leader():
             logger.setLevel(logging.ERROR)
         logger.info(f"Running on {describe_devices(context.mesh)}.")
@@ -55,8 +55,10 @@ def run_stage(
         hosts.on_leader(folder.require_ours_or_unused)  # Before the slower checks.
         try:
             _run(settings, context, folder, allow_changes, profile)
-        except Interrupted:
-            _repeat_warnings(folder)
+        except (Interrupted, RunError) as error:
+            if not isinstance(error, HostError):
+                with contextlib.suppress(Exception):  # It must not hide the error.
+                    _repeat_warnings(folder)
             raise
         if show_result and hosts.is_leader():
             show_result(folder)
@@ -80,9 +82,10 @@ def _run(settings: config.Stage, context: Context, folder: RunFolder, allow_chan
         with stage.running(), CompilationCounter() as compilations, compiling_ahead(stage.programs):
             done = resume(stage, settings.seed, folder, checkpoints, record, changes)
             stack.enter_context(noting_stop_requests())  # Until the last checkpoint and the export are whole.
-            Loop(settings, stage, context, folder, checkpoints, compilations, done).train(profile)
+            loop = Loop(settings, stage, context, folder, checkpoints, compilations, done)
+            loop.train(profile)
         try:
-            export_final(folder, stage.learners["actor"].model, stage.steps, checkpoints.wait)
+            export_final(folder, stage.learners["actor"].model, stage.steps, loop.save_trained)
         except BaseException as error:
             if hosts.is_raised_on_all(error):
                 checkpoints.wait()
@@ -91,17 +94,12 @@ def _run(settings: config.Stage, context: Context, folder: RunFolder, allow_chan
 
 def _prepare_on_all_hosts(settings: config.Stage, context: Context) -> tuple[Stage, dict[str, Any]]:
     """The stage and its record. A mistake on any host is raised on all, and so is any difference between them."""
-    stages = []
-
-    def prepare() -> dict[str, Any]:
-        stages.append(stage := make_stage(settings, context))
-        return make_record(settings, stage.fingerprints(), stage.stop_ids)
-
-    records = hosts.gather_results(prepare)
+    stage = hosts.on_each(lambda: make_stage(settings, context))
+    records = hosts.gather_results(lambda: make_record(settings, stage.fingerprints(), stage.stop_ids))
     for host, record in enumerate(records):
         if changes := changes_between(records[0], record, between_hosts=True):
             raise UserError(f"Host {host} has another run than host 0: {'; '.join(changes)}.")
-    return stages[0], records[0]
+    return stage, records[0]
 
 
 def _require_shared(folder: RunFolder) -> None:

@@ -53,6 +53,7 @@ def test_none_and_nan_mean_no_score(result):
         ([1, "1"], "gave '1'.*'second' to 'Two\\?'"),
         ([[1], 1], r"gave \[1\]"),
         ([float("inf"), 1], "gave inf"),
+        pytest.param([-(10**5000), 1], "gave a huge integer", id="huge"),
     ],
 )
 def test_a_wrong_type_or_length_names_the_function(result, message):

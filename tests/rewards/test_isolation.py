@@ -1,5 +1,6 @@
 """Reward functions in real worker processes."""
 
+import contextlib
 import os
 import re
 import subprocess
@@ -14,6 +15,7 @@ import pytest
 from jaxrlhf import RunError, UserError
 from jaxrlhf.config.loading import load_config
 from jaxrlhf.rewards.scores import SKIPPED
+from jaxrlhf.rewards.workers import WorkerPool
 from tests.rewards.test_failures import score, short_pauses  # noqa: F401
 
 
@@ -82,7 +84,10 @@ def test_a_function_of_a_config_file_keeps_its_modules_locks_and_helpers(tmp_pat
         "def get_config():\n    return config.PPO('run', actor=config.Model('m'), data=[config.Source('d')], "
         "rewards=[config.RewardFunction(reward)])\n"
     )
-    assert score(load_config(str(tmp_path / "my.config.py")).rewards[0].fn, ["abc"], isolate=True) == [13]
+    pool = WorkerPool("judge", load_config(str(tmp_path / "my.config.py")).rewards[0])
+    (tmp_path / "my_bonus.py").write_text("BONUS = -55  # An edit while the run goes on.")
+    with contextlib.closing(pool):
+        assert pool.call({"completions": ["abc"]}) == [13]
 
 
 def test_what_cannot_be_copied_or_returned_is_refused_in_words():

@@ -17,8 +17,13 @@ from tests.harness import online_config
 pytestmark = pytest.mark.usefixtures("few_devices")
 
 SOURCE = """
-import functools, os, time
+import dataclasses, functools, os, time
 import shaping
+from shaping import FLOOR
+@dataclasses.dataclass
+class Args:
+    epochs: int = 3
+ARGS, CFG, STEPS, BAD = Args(), dict(steps=9, cap=50), 100, ['x']
 LOW = 1
 LIMIT = LOW + 4
 STARTED, calls, seen = time.time(), 0, []
@@ -38,16 +43,17 @@ def make(bonus):
     def reward(completions, scale, floor=0.5):
         global calls
         calls += 1
-        seen.append(STARTED)
+        from shaping import late
+        seen.append((STARTED, ARGS, CFG['cap'], BAD, FLOOR, late))
         return [scale * min(words(c), LIMIT) + judge(c) + small(floor) + shaping.curve(bonus) for c in completions]
     return reward
 
 def unrelated():
-    return 1
+    return dict(n=1, steps=CFG['steps'])
 
 fn = functools.partial(make(0.25), scale=2)
 """
-SHAPING = "def curve(x):\n    return x ** 2\n"
+SHAPING = "def curve(x):\n    return x ** 2\nFLOOR = 11\ndef late():\n    return 21\n"
 
 
 @pytest.fixture(params=["file", "exec"])
@@ -83,6 +89,7 @@ def record_of(request, tmp_path, monkeypatch):
         ("== self.target", "> self.target", "(Judge.__call__)"),
         ("x * 3", "x * 4", "(small)"),
         ("x ** 2", "x ** 3", "(curve)"),
+        ("return 21", "return 22", "(late)"),
         ("scale=2", "scale=3", "other arguments (scale)"),
     ],
 )
@@ -98,7 +105,8 @@ def test_an_edit_is_named(record_of, old, new, named):
         ("        global calls\n", '        """Words."""\n        global calls  # A count.\n\n'),
         ("min(words(c), LIMIT)", "min(\n  (words( c )),\n  LIMIT,\n)"),
         ("def words(text):", "def words(text: str) -> int:"),
-        ("return 1", "return 2"),
+        ("n=1,", "n=2,"),
+        ("100, [", "200, ["),
         ("x * 2,", "x * 5,"),
     ],
 )
@@ -109,11 +117,16 @@ def test_comments_layout_state_and_other_code_are_no_edit(record_of, old, new):
 
 
 def test_a_constant_counts_as_code_and_a_value_made_at_run_time_is_only_in_doubt(record_of):
-    was, now = record_of(), record_of("LOW = 1", "LOW = 2")
-    [change] = changes_between(was, now) if record_of.has_source else doubtful_changes(was, now)
-    assert ("(LOW)" if record_of.has_source else "LIMIT") in change
-    for old, new, name in (("make(0.25)", "make(0.5)", "bonus"), ("Judge(7)", "Judge(8)", "target")):
-        assert name in doubtful_changes(was, record_of(old, new))[0]
+    was = record_of()
+    for old, new in (("LOW = 1", "LOW = 2"), ("FLOOR = 11", "FLOOR = 12"), ("['x']", "['y']")):
+        assert (changes_between if record_of.has_source else doubtful_changes)(was, record_of(old, new))
+    for old, new, name in (
+        ("make(0.25)", "make(0.5)", "bonus"),
+        ("Judge(7)", "Judge(8)", "target"),
+        ("steps=9", "steps=10", "CFG"),
+        ("int = 3", "int = 4", "epochs"),
+    ):
+        assert name in doubtful_changes(was, now := record_of(old, new))[0] and not changes_between(was, now)
 
 
 def test_functions_are_compared_only_where_they_were_recorded(record_of):

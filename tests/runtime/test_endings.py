@@ -82,11 +82,11 @@ def test_failures_in_scoring_in_evaluation_and_in_writing_lose_no_step(zoo, tmp_
 
 
 def test_a_state_that_a_step_has_half_changed_is_not_saved(zoo, tmp_path, monkeypatch, log_lines):
-    settings, learn = online_config(config.PPO, zoo, tmp_path, steps=3), Actor.learn
-    monkeypatch.setattr(Actor, "learn", lambda actor, step, *a, **k: learn(actor, step, *a, **k) if step < 2 else 1 / 0)
+    settings, learn = online_config(config.PPO, zoo, tmp_path, steps=4, checkpoint=config.Checkpoint(2)), Actor.learn
+    monkeypatch.setattr(Actor, "learn", lambda actor, step, *a, **k: learn(actor, step, *a, **k) if step < 4 else 1 / 0)
     with pytest.raises(ZeroDivisionError):
         jaxrlhf.run(settings)
-    assert saved(settings) == [] and any("only a part of the state" in line for line in log_lines)
+    assert saved(settings) == [2] and any("part of the state, so nothing after step 2" in line for line in log_lines)
 
 
 def test_a_run_in_which_nothing_is_scored_stops_and_a_service_may_go_down(zoo, tmp_path):
@@ -131,7 +131,7 @@ def test_a_thread_that_keeps_the_interpreter_lock_ends_the_run_with_its_stack(zo
             errors = process.communicate(timeout=60)[1]
         finally:
             process.kill()
-    assert process.returncode == (-signal.SIGKILL if signals else 1)
+    assert process.returncode == -signal.SIGKILL
     assert "A reward function is stuck" in errors and "in troubled" in errors and "isolate=True" in errors
 
 

@@ -34,6 +34,7 @@ def test_a_first_run_refuses_a_folder_in_which_it_would_replace_something(zoo, t
 def test_a_users_files_stay_and_none_of_them_is_exported(zoo, tmp_path):
     settings, run = offline_config(config.SFT, zoo, tmp_path, steps=1), tmp_path / "run"
     put(run, *(names := ["notes.md", "rollouts/step_best.jsonl", "rollouts/step_9.jsonl", "models/base/config.json"]))
+    (run / "checkpoints").mkdir()
     jaxrlhf.run(settings)
     later = ["export/README.md", "export/onnx/model.onnx", "checkpoints/copy_7/x", "models/actor/model.safetensors"]
     put(run, *later, "export/model-00001-of-00002.safetensors")

@@ -52,6 +52,7 @@ class Host:
 
     def __init__(self, file, cluster, outage):
         options = {"devices": 2 if cluster else 1, "env": {"OUTAGE": str(outage)}, "start_new_session": True}
+        options["preexec_fn"] = lambda: signal.signal(signal.SIGHUP, signal.SIG_DFL)  # The tests may be under nohup.
         self.process, self.outage = command("train", "--config", file, *cluster, wait=False, **options), outage
         self.log, self.reads = "", True
         self._reader = threading.Thread(target=self._read, daemon=True)

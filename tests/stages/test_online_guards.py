@@ -186,6 +186,7 @@ def test_a_step_that_is_not_finite_changes_nothing_is_counted_and_ends_the_run_i
     with pytest.raises(RunError, match="3 steps in a row were not finite"):
         jaxrlhf.run(settings)
     assert [line["skipped_updates"] for line in read_jsonl(tmp_path / "run/metrics.jsonl")] == [2, 2, 2]
+    assert not list(tmp_path.glob("run/checkpoints/*"))  # Weights that may be ruined must displace no sound ones.
 
 
 def test_tiny_updates_add_up_on_a_bfloat16_checkpoint(zoo, tmp_path):
