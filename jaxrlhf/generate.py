@@ -31,7 +31,7 @@ def main(argv: Sequence[str]) -> None:
     )
     reward = arguments.reward_model and config.RewardModel(arguments.reward_model, label=arguments.label, **options)
 
-    from jaxrlhf.stages.inference import generate_file
+    from jaxrlhf.commands.inference import generate_file
 
     model, source = config.Model(arguments.model, base=arguments.base, **options), cli.source_of(arguments)
     with explaining_out_of_memory(FOR_GENERATE):

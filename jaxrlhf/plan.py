@@ -6,8 +6,8 @@ import sys
 from collections.abc import Sequence
 
 from jaxrlhf import cli
+from jaxrlhf.commands.planning.machines import parse_topology
 from jaxrlhf.errors import DoesNotFit
-from jaxrlhf.planning.machines import parse_topology
 from jaxrlhf.runtime.attached import WITHOUT_A_TPU
 from jaxrlhf.runtime.chips import GPUS, TPUS
 
@@ -22,8 +22,8 @@ def main(argv: Sequence[str]) -> None:
     arguments, settings = cli.parse_with_config(parser, argv)
     machines = parse_topology(arguments.topology)
 
-    from jaxrlhf.planning.plans import make_plan
-    from jaxrlhf.planning.summary import as_json, as_text
+    from jaxrlhf.commands.planning.plans import make_plan
+    from jaxrlhf.commands.planning.summary import as_json, as_text
 
     plan = make_plan(settings, machines)
     named = {"topology": arguments.topology} if len(machines) == 1 else {}

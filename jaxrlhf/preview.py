@@ -28,7 +28,7 @@ def main(argv: Sequence[str]) -> None:
             for example in dataset:
                 print(json.dumps(display.as_record(example, with_margin=has_margin)))
     else:
-        text = printable("\n".join(display.describe(data, model.tokenizer, arguments.examples)))
+        text = printable("\n".join(display.preview_lines(data, model.tokenizer, arguments.examples)))
         encoding = sys.stdout.encoding or "utf-8"  # A terminal that is not UTF-8 gets escapes rather than a crash.
         print(text.encode(encoding, "backslashreplace").decode(encoding))
 

@@ -16,7 +16,7 @@ def main(argv: Sequence[str]) -> None:
 
     from etils import epath
 
-    from jaxrlhf.runtime.run_folder import RunFolder
+    from jaxrlhf.storage.run_folder import RunFolder
     from jaxrlhf.tracking.report import render_report
 
     runs = [RunFolder(path) for path in arguments.run]

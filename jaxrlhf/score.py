@@ -24,7 +24,7 @@ def main(argv: Sequence[str]) -> None:
         **cli.model_options(arguments),
     )
 
-    from jaxrlhf.stages.inference import score_file
+    from jaxrlhf.commands.inference import score_file
 
     with explaining_out_of_memory(FOR_SCORE):
         count = score_file(reward, cli.source_of(arguments), arguments.out)

@@ -12,7 +12,7 @@ from jaxrlhf.errors import HostError
 from jaxrlhf.log import console, printable
 
 if TYPE_CHECKING:
-    from jaxrlhf.runtime.run_folder import RunFolder
+    from jaxrlhf.storage.run_folder import RunFolder
 
 _REPLIES_SHOWN, _CHARACTERS_SHOWN = 3, 200
 

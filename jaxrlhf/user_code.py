@@ -35,5 +35,5 @@ def own_lines(frames: Iterable[traceback.FrameSummary]) -> str:
     return "; called from ".join(places if len(places) <= 4 else [*places[:3], places[-1]])
 
 
-def describe_exception(error: BaseException) -> str:
+def exception_in_words(error: BaseException) -> str:
     return f"{type(error).__name__}: {error!s:.500} ({own_lines(traceback.extract_tb(error.__traceback__))})"

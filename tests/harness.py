@@ -16,9 +16,9 @@ import numpy as np
 import torch
 
 from jaxrlhf import config
-from jaxrlhf.data.batches import Query
+from jaxrlhf.batching.packing import consecutive, pack
+from jaxrlhf.batching.sequences import TokenSequence
 from jaxrlhf.data.examples import Tokens
-from jaxrlhf.data.packing import consecutive, pack
 from jaxrlhf.hf import export, names
 from jaxrlhf.hf.description import description_files
 from jaxrlhf.hf.folder import open_model
@@ -26,7 +26,7 @@ from jaxrlhf.hf.pretrained import Pretrained
 from jaxrlhf.models.network import is_stacked
 from jaxrlhf.models.passes import ForwardPass
 from jaxrlhf.runtime.context import Context
-from jaxrlhf.stages.loop import make_stage
+from jaxrlhf.stages.loop import make_trainer
 from tests.functions import odd_share
 from tests.tiny import WORDS, read_jsonl, write_jsonl
 
@@ -80,7 +80,7 @@ def offline_config(kind, zoo, folder, *, rows=None, **settings):
 
 def start(settings):
     """A loaded stage, and for each role a list that gets the gradients of its updates under Hugging Face's names."""
-    stage = make_stage(settings, Context.on_devices(settings.mesh, settings.microbatch_tokens))
+    stage = make_trainer(settings, Context.on_devices(settings.mesh, settings.microbatch_tokens))
     gradients = {role: [] for role in stage.learners}
     for role, learner in stage.learners.items():
         learner.load(settings.seed, None)
@@ -137,7 +137,7 @@ def our_logits(model, sequences):
     context = Context(model.network.mesh, model.network.compute.platform, 64, 0)
     rows = []
     for ids in sequences:  # Alone in a microbatch, a sequence's tokens are its targets' slots too.
-        query = Query(np.array(ids), np.arange(len(ids)), np.array(ids))
+        query = TokenSequence(np.array(ids), np.arange(len(ids)), np.array(ids))
         rows.append(forward(model, context, [query], read)["logits"][0])
     return rows
 
@@ -149,7 +149,7 @@ def torch_logits(model, ids):
 
 def next_token_query(prompt, reply):
     ids = np.array([*prompt, *reply])
-    return Query.predicting(Tokens(ids, np.arange(len(ids)) >= len(prompt)))
+    return TokenSequence.predicting(Tokens(ids, np.arange(len(ids)) >= len(prompt)))
 
 
 def command(name, *arguments, devices=1, wait=True, **options):

@@ -22,7 +22,7 @@ from jaxrlhf.data.stage_data import load_stage_data
 from jaxrlhf.hf.folder import open_model
 from jaxrlhf.hf.pretrained import Pretrained
 from jaxrlhf.runtime.context import Context
-from jaxrlhf.stages.loop import make_stage
+from jaxrlhf.stages.loop import make_trainer
 from tests.harness import command, offline_config, online_config, pair_rows, phrases, torch_logits, write_config
 from tests.tiny import END, load_torch, make_tokenizer, read_jsonl, write_jsonl
 
@@ -216,7 +216,7 @@ def test_every_shipped_config_works_on_tiny_models(zoo, tmp_path, name, runs):
     rows = write_jsonl(tmp_path / "rows.jsonl", [row | {"answer": "#### 4"} for row in pair_rows(20)])
     settings = dataclasses.replace(shrunk(load_config(name), zoo, rows), run_dir=tmp_path / "run", steps=2)
     if not runs:
-        assert make_stage(settings, Context.on_devices()).programs
+        assert make_trainer(settings, Context.on_devices()).programs
         return
     jaxrlhf.run(settings)
     assert [line["skipped_updates"] for line in read_jsonl(tmp_path / "run/metrics.jsonl")] == [0, 0]

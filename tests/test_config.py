@@ -6,7 +6,7 @@ import pytest
 
 from jaxrlhf import UserError, config
 from jaxrlhf.config.loading import load_config
-from jaxrlhf.runtime.record import changes_between, make_record
+from jaxrlhf.storage.record import changes_between, make_record
 
 
 def test_overrides_reach_into_lists_and_make_missing_parts():

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from jaxrlhf import RunError, config
+from jaxrlhf.commands.inference import generate_file
 from jaxrlhf.runtime.out_of_memory import FOR_SCORE, FOR_TRAIN, explaining_out_of_memory
-from jaxrlhf.stages.inference import generate_file
 from tests.harness import forward, load, next_token_query, offline_config, online_config, write_config
 from tests.test_commands import run_here
 from tests.tiny import write_jsonl
@@ -53,7 +53,7 @@ def test_in_loading(zoo, tmp_path, capsys):
 def test_in_a_pass(zoo, advice, setting):
     def wasteful(model, batch):
         line = jnp.resize(model.run_layers(batch)[0].ravel(), 2**24)
-        return {"value": jnp.sort(jnp.outer(line, line))[0, batch.target_tokens]}
+        return {"value": jnp.sort(jnp.outer(line, line))[0, batch.target_indices]}
 
     with pytest.raises(RunError, match=f"while running a model.*Lower {setting}"), explaining_out_of_memory(advice):
         forward(*load(zoo()), [next_token_query([1, 9], [8])], wasteful)

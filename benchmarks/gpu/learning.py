@@ -13,7 +13,7 @@ import jaxrlhf
 from benchmarks.gpu.outcomes import Figures, require
 from benchmarks.speed import models
 from jaxrlhf import config, export
-from jaxrlhf.runtime.run_folder import RunFolder
+from jaxrlhf.storage.run_folder import RunFolder
 
 _SHAPE = models.Shape(hidden=128, mlp=256, layers=2, heads=2, kv_heads=1, vocabulary=64)
 _GOOD, _BAD = list("abcdefghijklm"), list("nopqrstuvwxyz")  # Each letter is a word, and a token.

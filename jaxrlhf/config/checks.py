@@ -49,7 +49,7 @@ class Checked:
             try:
                 object.__setattr__(self, name, _conform(value, hint))
             except TypeError:
-                raise UserError(f"{type(self).__name__}.{name} must be {_describe(hint)}, not {value!r}.") from None
+                raise UserError(f"{type(self).__name__}.{name} must be {_in_words(hint)}, not {value!r}.") from None
         self._check()
 
     def _check(self) -> None:
@@ -101,16 +101,16 @@ def _conform(value: Any, hint: Any) -> Any:
     raise TypeError
 
 
-def _describe(hint: Any) -> str:
+def _in_words(hint: Any) -> str:
     origin, arguments = typing.get_origin(hint), typing.get_args(hint)
     if len(options := alternatives(hint)) > 1:
-        return " or ".join(map(_describe, options))
+        return " or ".join(map(_in_words, options))
     if origin is Annotated:
-        return f"{_describe(arguments[0])} ({arguments[1].words})"
+        return f"{_in_words(arguments[0])} ({arguments[1].words})"
     if origin is Literal:
         return " or ".join(map(repr, arguments))
     if origin is collections.abc.Sequence:
-        return f"a list, each item {_describe(arguments[0])}"
+        return f"a list, each item {_in_words(arguments[0])}"
     if origin is collections.abc.Callable:
         return "a function"
     plain = {int: "a whole number", float: "a number", str: "a string", bool: "True or False", type(None): "None"}

@@ -14,7 +14,7 @@ def is_saved_folder(path: Path) -> bool:
     return (path / "dataset_dict.json").is_file() or ((path / "state.json").is_file() and any(path.glob("*.arrow")))
 
 
-def load_table(source: Source) -> Any:
+def load_dataset_of(source: Source) -> Any:
     """The `datasets.Dataset` of a Hub name or a folder."""
     datasets, path = _import_datasets(source.path), Path(source.path)
     is_saved = is_saved_folder(path)
@@ -43,7 +43,7 @@ def choose_split(splits: list[str], wanted: str | None, name: str) -> str:
     return split
 
 
-def read_table(table: Any, name: str) -> Iterator[Record]:
+def read_dataset(table: Any, name: str) -> Iterator[Record]:
     try:
         for number, record in enumerate(table, start=1):
             yield f"{name}, row {number}", record
@@ -57,7 +57,7 @@ def read_parquet(path: Path) -> Iterator[Record]:
         table = datasets.IterableDataset.from_parquet(glob.escape(str(path)), batch_size=1000)
     except Exception as error:
         raise UserError(f"Cannot read {path} as Parquet: {error}") from error
-    return read_table(table, str(path))
+    return read_dataset(table, str(path))
 
 
 def _import_datasets(name: str) -> Any:

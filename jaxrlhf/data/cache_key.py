@@ -30,7 +30,7 @@ class _Opaque(Exception):
 def cache_key(source: Source, content_hash: str, tokenizer: Tokenizer, options: tuple[Any, ...]) -> str | None:
     """None if `map_fn` depends on something that cannot be hashed."""
     try:
-        map_fn = _describe(source.map_fn, [])
+        map_fn = _canonical(source.map_fn, [])
     except (_Opaque, RecursionError) as error:
         logger.info(f"{source.path} is prepared anew at each start, as its map_fn uses {error}.")
         return None
@@ -42,35 +42,35 @@ def cache_key(source: Source, content_hash: str, tokenizer: Tokenizer, options: 
 
 @functools.cache
 def _code_version() -> str:
-    code = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")) if path.stem != "packing")
+    code = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
     libraries = [importlib.metadata.version(name) for name in ("transformers", "tokenizers")]
     return f"{hashlib.sha256(code).hexdigest()} {libraries} {sys.version_info[:2]}"
 
 
-def _describe(value: Any, enclosing: list[types.FunctionType]) -> Any:
+def _canonical(value: Any, enclosing: list[types.FunctionType]) -> Any:
     """Plain data that is equal, in any process, only for values that behave alike."""
-    describe = functools.partial(_describe, enclosing=enclosing)
+    canonical = functools.partial(_canonical, enclosing=enclosing)
     if value is None or value is ... or type(value) in (bool, int, float, complex, str, bytes, range):
         return value
     if type(value) in (list, tuple):
-        return type(value).__name__, [describe(item) for item in value]
+        return type(value).__name__, [canonical(item) for item in value]
     if type(value) in (set, frozenset):
-        return "set", sorted(ascii(describe(item)) for item in value)
+        return "set", sorted(ascii(canonical(item)) for item in value)
     if type(value) is dict:
-        return "dict", [describe(item) for item in value.items()]
+        return "dict", [canonical(item) for item in value.items()]
     if isinstance(value, re.Pattern):
         return "pattern", value.pattern, value.flags
     if isinstance(value, functools.partial):
-        return "partial", describe((value.func, value.args, value.keywords))
+        return "partial", canonical((value.func, value.args, value.keywords))
     if isinstance(value, types.CodeType):
         arguments = (value.co_argcount, value.co_kwonlyargcount, value.co_varnames, value.co_flags)
-        return value.co_code, value.co_exceptiontable, value.co_names, arguments, describe(value.co_consts)
+        return value.co_code, value.co_exceptiontable, value.co_names, arguments, canonical(value.co_consts)
     if isinstance(value, types.ModuleType):
         return _pure_module(value.__name__)
     if isinstance(value, types.BuiltinFunctionType):
-        return value.__qualname__, describe(value.__self__)
+        return value.__qualname__, canonical(value.__self__)
     if isinstance(value, types.FunctionType) and not is_library_file(value.__code__.co_filename):
-        return ("recursion", enclosing.index(value)) if value in enclosing else _describe_function(value, enclosing)
+        return ("recursion", enclosing.index(value)) if value in enclosing else _canonical_function(value, enclosing)
     if isinstance(value, type | types.FunctionType):
         module, name = _pure_module(value.__module__), value.__qualname__
         if getattr(sys.modules.get(module), name, None) is value:  # It was not made at run time.
@@ -78,7 +78,7 @@ def _describe(value: Any, enclosing: list[types.FunctionType]) -> Any:
     raise _Opaque(f"a {type(value).__name__} object")
 
 
-def _describe_function(function: types.FunctionType, enclosing: list[types.FunctionType]) -> Any:
+def _canonical_function(function: types.FunctionType, enclosing: list[types.FunctionType]) -> Any:
     used_globals, imports = {}, []
     for instruction in instructions(function.__code__):
         name = instruction.argval
@@ -94,7 +94,7 @@ def _describe_function(function: types.FunctionType, enclosing: list[types.Funct
     except ValueError:
         raise _Opaque("a variable that is not set yet") from None
     parts = (function.__code__, function.__defaults__, function.__kwdefaults__, vars(function), closure, used_globals)
-    return imports, _describe(parts, [*enclosing, function])
+    return imports, _canonical(parts, [*enclosing, function])
 
 
 def _pure_module(module_name: str) -> str:

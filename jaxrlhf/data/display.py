@@ -27,7 +27,7 @@ def as_record(example: Example, *, with_margin: bool) -> dict[str, Any]:
     return record | {"margin": example.margin} if with_margin else record
 
 
-def describe(data: StageData, tokenizer: Tokenizer, count: int) -> Iterator[str]:
+def preview_lines(data: StageData, tokenizer: Tokenizer, count: int) -> Iterator[str]:
     """Lines that give each source's sizes and its first `count` examples, then the totals."""
     for (source, dataset), columns in zip(data.whole, data.column_uses, strict=True):
         lengths = dataset.lengths

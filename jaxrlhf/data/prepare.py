@@ -13,7 +13,7 @@ from typing import Literal
 
 from jaxrlhf.cache import cache_folder
 from jaxrlhf.config import Source
-from jaxrlhf.data import encoding
+from jaxrlhf.data import tokenizing
 from jaxrlhf.data.cache_key import cache_key
 from jaxrlhf.data.columns import uses_of_columns
 from jaxrlhf.data.dataset import Dataset, DatasetWriter, Example, sequences_of
@@ -75,7 +75,7 @@ def load_prepared(
         try:
             return _load_or_build(reader, recipe)
         except _NeedsTemplate:  # Start again, so that string rows before the first conversation get the template too.
-            encoding.ensure_template(tokenizer)
+            tokenizing.ensure_template(tokenizer)
             return _load_or_build(reader, recipe)
     except OSError as error:
         raise RunError(f"Cannot cache prepared data: {error}. Set JAXRLHF_CACHE to a folder with room.") from error
@@ -158,13 +158,13 @@ def _to_examples(row: Row, recipe: _Recipe) -> Sequence[Example]:
     examples: Sequence[Example]
     match recipe.kind:
         case "prompts":
-            examples = [encoding.to_prompt(row, source, tokenizer)]
+            examples = [tokenizing.to_prompt(row, source, tokenizer)]
         case "demonstrations":
-            examples = encoding.to_demonstrations(row, source, tokenizer, limit)
+            examples = tokenizing.to_demonstrations(row, source, tokenizer, limit)
         case "reward_pairs":
-            examples = [encoding.to_reward_pair(row, source, tokenizer, recipe.margin_column)]
+            examples = [tokenizing.to_reward_pair(row, source, tokenizer, recipe.margin_column)]
         case "dpo_pairs":
-            examples = [encoding.to_dpo_pair(row, source, tokenizer, recipe.margin_column)]
+            examples = [tokenizing.to_dpo_pair(row, source, tokenizer, recipe.margin_column)]
 
     sequences = [ids for example in examples for ids in sequences_of(example)]
     if (longest := max(map(len, sequences))) > limit:

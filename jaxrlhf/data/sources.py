@@ -33,7 +33,7 @@ class Reader:
     def __init__(self, source: Source) -> None:
         self._source = source
         self._files = _find_files(source)
-        self._table = None if self._files else arrow_data.load_table(source)
+        self._table = None if self._files else arrow_data.load_dataset_of(source)
 
     def fingerprint(self) -> str:
         """A hash of the files' names and content."""
@@ -44,7 +44,7 @@ class Reader:
 
     def rows(self) -> Iterator[tuple[str, Row | Skipped]]:
         if self._table is not None:
-            yield from self._parsed(arrow_data.read_table(self._table, self._source.path), from_arrow=True)
+            yield from self._parsed(arrow_data.read_dataset(self._table, self._source.path), from_arrow=True)
         for file in (TextFile(path, self._source.encoding) for path in self._files):
             match _format_of(file):
                 case "parquet":

@@ -9,10 +9,10 @@ import numpy as np
 from jaxrlhf import config
 from jaxrlhf.data.columns import ColumnUse, account
 from jaxrlhf.data.dataset import Dataset
-from jaxrlhf.data.encoding import ensure_template
 from jaxrlhf.data.prepare import Kind, load_prepared
 from jaxrlhf.data.skipping import Tally
 from jaxrlhf.data.tokenizer import Tokenizer
+from jaxrlhf.data.tokenizing import ensure_template
 from jaxrlhf.errors import UserError
 from jaxrlhf.log import logger
 from jaxrlhf.verifiers import FinalAnswer

@@ -17,7 +17,7 @@ from huggingface_hub.utils import tqdm
 
 from jaxrlhf.cache import cache_folder
 from jaxrlhf.errors import RunError, UserError
-from jaxrlhf.runtime.run_folder import open_folder
+from jaxrlhf.storage.run_folder import open_folder
 
 _SMALL_FILES = ("*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken")
 _ON_PICKLES = (

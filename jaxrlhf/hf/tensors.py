@@ -13,7 +13,7 @@ from jaxrlhf.hf.families import Family
 from jaxrlhf.hf.files import ModelFiles
 from jaxrlhf.hf.names import is_buffer, standard_name
 from jaxrlhf.log import mute_orbax
-from jaxrlhf.runtime.mesh import Axes, describe
+from jaxrlhf.runtime.mesh import Axes, abstract_array
 
 mute_orbax("over-read")  # One small tensor from each layer is a scattered read.
 
@@ -54,7 +54,7 @@ def list_tensors(files: ModelFiles, family: Family) -> dict[str, StoredTensor]:
 def read_tensors(tensors: list[StoredTensor], mesh: Mesh, axes: Axes) -> list[jax.Array]:
     by_file: dict[epath.Path, dict[str, jax.ShapeDtypeStruct]] = collections.defaultdict(dict)
     for tensor in tensors:
-        by_file[tensor.file][tensor.name] = describe(mesh, tensor.shape, tensor.dtype, axes)
+        by_file[tensor.file][tensor.name] = abstract_array(mesh, tensor.shape, tensor.dtype, axes)
     arrays = {}
     for file, wanted in by_file.items():
         try:

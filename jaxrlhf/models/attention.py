@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
-from jaxrlhf.data.batches import Batch, line_is_cheaper
+from jaxrlhf.batching.microbatches import Microbatch
+from jaxrlhf.batching.shapes import line_is_cheaper
 from jaxrlhf.models.compute import Compute
 from jaxrlhf.models.kernels import Pattern, kernel_function, masked_attention
 from jaxrlhf.runtime.mesh import constrain, sharding
@@ -20,19 +21,19 @@ def take_tokens(x: jax.Array, indices: jax.Array) -> jax.Array:
     return jax.vmap(lambda line, index: jnp.take(line, index, axis=0, mode="clip"))(x, indices)
 
 
-def packed_attention(batch: Batch, pattern: Pattern, compute: Compute) -> Callable[..., jax.Array]:
+def packed_attention(batch: Microbatch, pattern: Pattern, compute: Compute) -> Callable[..., jax.Array]:
     """A function from queries, keys and values to the heads' outputs, all [shards, tokens, heads, head_dim]."""
     if compute.kernel == "plain" and line_is_cheaper(batch.token_ids.shape[1], *batch.segment_ids.shape[1:]):
         return functools.partial(_along_the_line, _line_mask(batch, pattern), pattern, compute.mesh)
     return functools.partial(_in_rows, batch, pattern, compute)
 
 
-def _in_rows(batch: Batch, pattern: Pattern, compute: Compute, *qkv: jax.Array) -> jax.Array:
+def _in_rows(batch: Microbatch, pattern: Pattern, compute: Compute, *qkv: jax.Array) -> jax.Array:
     """Gathers the tokens into the batch's rows, attends, and gathers the result back."""
     mesh, (shards, _, length) = compute.mesh, batch.segment_ids.shape
 
     def into_rows(x: jax.Array) -> jax.Array:
-        rows = take_tokens(x, batch.cell_tokens).reshape(-1, length, *x.shape[2:]).swapaxes(1, 2)
+        rows = take_tokens(x, batch.cell_indices).reshape(-1, length, *x.shape[2:]).swapaxes(1, 2)
         return constrain(rows, mesh, "batch", "heads")
 
     query, key, value = map(into_rows, qkv)
@@ -43,7 +44,7 @@ def _in_rows(batch: Batch, pattern: Pattern, compute: Compute, *qkv: jax.Array) 
         heads, rows = sharding(mesh, key.shape, ("batch", "heads")).spec, sharding(mesh, key.shape, ("batch",)).spec
         attend = jax.shard_map(attend, mesh=mesh, in_specs=(heads,) * 3 + (rows,), out_specs=heads, check_vma=False)
     cells = attend(query, key, value, segment_ids).swapaxes(1, 2).reshape(shards, -1, *qkv[0].shape[2:])
-    return take_tokens(cells, batch.token_cells)
+    return take_tokens(cells, batch.token_cell_indices)
 
 
 def _along_the_line(mask: jax.Array, pattern: Pattern, mesh: Mesh, *qkv: jax.Array) -> jax.Array:
@@ -59,12 +60,12 @@ def _along_the_line(mask: jax.Array, pattern: Pattern, mesh: Mesh, *qkv: jax.Arr
     return jnp.concatenate(parts, axis=2).swapaxes(1, 2)
 
 
-def _line_mask(batch: Batch, pattern: Pattern) -> jax.Array:
+def _line_mask(batch: Microbatch, pattern: Pattern) -> jax.Array:
     """[shards, tokens, tokens]: each token sees the tokens whose cells its own cell sees."""
 
-    def of_shard(segment_ids: jax.Array, cell_tokens: jax.Array, token_cells: jax.Array) -> jax.Array:
-        tokens, (row, column) = len(token_cells), jnp.divmod(token_cells, segment_ids.shape[1])
-        seen = jnp.where(pattern.mask(segment_ids)[row, column], cell_tokens[row], tokens)
+    def of_shard(segment_ids: jax.Array, cell_indices: jax.Array, token_cell_indices: jax.Array) -> jax.Array:
+        tokens, (row, column) = len(token_cell_indices), jnp.divmod(token_cell_indices, segment_ids.shape[1])
+        seen = jnp.where(pattern.mask(segment_ids)[row, column], cell_indices[row], tokens)
         return jnp.zeros((tokens, tokens), bool).at[jnp.arange(tokens)[:, None], seen].set(True, mode="drop")
 
-    return jax.vmap(of_shard)(batch.segment_ids, batch.cell_tokens, batch.token_cells)
+    return jax.vmap(of_shard)(batch.segment_ids, batch.cell_indices, batch.token_cell_indices)

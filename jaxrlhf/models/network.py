@@ -8,13 +8,14 @@ import jax
 import jax.numpy as jnp
 from flax import nnx, traverse_util
 
-from jaxrlhf.data.batches import Batch, BatchShape
+from jaxrlhf.batching.microbatches import Microbatch
+from jaxrlhf.batching.shapes import BatchShape
 from jaxrlhf.models.architecture import Architecture
 from jaxrlhf.models.compute import Compute
 from jaxrlhf.models.heads import Head
 from jaxrlhf.models.layers import Linear
 from jaxrlhf.models.transformer import Transformer
-from jaxrlhf.runtime.mesh import Axes, describe
+from jaxrlhf.runtime.mesh import Axes, abstract_array
 
 # By dotted name, such as "layers.attention.query.weight". Checkpoints store these names.
 Weights = dict[str, Any]
@@ -70,7 +71,9 @@ class Network:
             # Trained weights stay float32, as bfloat16 would swallow a small update.
             dtype = value.dtype if trains else self.compute_dtype(name, value.dtype)
             self.axes[name] = variable.axes
-            (self.trainable if trains else self.frozen)[name] = describe(self.mesh, value.shape, dtype, variable.axes)
+            (self.trainable if trains else self.frozen)[name] = abstract_array(
+                self.mesh, value.shape, dtype, variable.axes
+            )
 
     @property
     def shapes(self) -> Shapes:
@@ -95,8 +98,8 @@ class Network:
         }
         return nnx.merge(self._graph, traverse_util.unflatten_dict(cast, sep="."))
 
-    def describe_batch(self, shape: BatchShape) -> Batch:
-        return Batch(*(describe(self.mesh, x.shape, x.dtype, ("batch",)) for x in shape.empty()))
+    def abstract_microbatch(self, shape: BatchShape) -> Microbatch:
+        return Microbatch(*(abstract_array(self.mesh, x.shape, x.dtype, ("batch",)) for x in shape.empty()))
 
     def forward_flops(self, tokens: int, targets: int) -> float:
         """Arithmetic in the linear layers of one forward pass. Attention's own is left out."""

@@ -9,13 +9,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrlhf.data.batches import Batch, BatchShape, Microbatch, Packed
+from jaxrlhf.batching.microbatches import Microbatch, Packed, PlacedMicrobatch
+from jaxrlhf.batching.shapes import BatchShape
 from jaxrlhf.models.network import Network, Weights
 from jaxrlhf.runtime.context import Meter
-from jaxrlhf.runtime.mesh import describe, sharding
+from jaxrlhf.runtime.mesh import abstract_array, sharding
 from jaxrlhf.runtime.programs import Program, shardings_of
 
-# On devices, arrays with a value for each target are [shards, targets]. On the host they are [queries, targets] grids.
+# Arrays with a value for each target: [shards, targets] on devices, and [sequences, targets] grids on the host.
 PerTarget = dict[str, jax.Array]
 Grids = dict[str, np.ndarray]
 
@@ -36,19 +37,21 @@ class _Pass(abc.ABC):
         self._replicated = sharding(network.mesh, (), ())
         self._by_tokens: dict[int, Program] = {}
         for tokens in (shape.tokens, *shape.shorter):
-            batch = network.describe_batch(dataclasses.replace(shape, tokens=tokens))
-            per_target = describe(network.mesh, (shape.shards, tokens), jnp.float32, ("batch",))
+            batch = network.abstract_microbatch(dataclasses.replace(shape, tokens=tokens))
+            per_target = abstract_array(network.mesh, (shape.shards, tokens), jnp.float32, ("batch",))
             label = name if tokens == shape.tokens else f"{tokens}-token {name}"
             self._by_tokens[tokens] = self._make_program(label, (batch, dict.fromkeys(inputs, per_target)))
         self.program, self.programs = self._by_tokens[shape.tokens], list(self._by_tokens.values())
 
     @abc.abstractmethod
-    def _make_program(self, name: str, described: tuple[Batch, Any]) -> Program: ...
+    def _make_program(self, name: str, described: tuple[Microbatch, Any]) -> Program: ...
 
-    def _run(self, packed: Packed, inputs: dict[str, Any], call: Callable[[Program, Batch, Grids], PerTarget]) -> Grids:
+    def _run(
+        self, packed: Packed, inputs: dict[str, Any], call: Callable[[Program, Microbatch, Grids], PerTarget]
+    ) -> Grids:
         grids: Grids = {}
 
-        def collect(microbatch: Microbatch, outputs: PerTarget) -> None:
+        def collect(microbatch: PlacedMicrobatch, outputs: PerTarget) -> None:
             for name, values in jax.device_get(outputs).items():
                 if name not in grids:
                     grids[name] = np.zeros((*packed.grid_shape, *values.shape[2:]), np.float32)
@@ -69,14 +72,14 @@ class _Pass(abc.ABC):
 
 
 class ForwardPass(_Pass):
-    def _make_program(self, name: str, described: tuple[Batch, Any]) -> Program:
-        def forward(weights: Weights, batch: Batch, inputs: PerTarget) -> PerTarget:
+    def _make_program(self, name: str, described: tuple[Microbatch, Any]) -> Program:
+        def forward(weights: Weights, batch: Microbatch, inputs: PerTarget) -> PerTarget:
             return self._fn(self.network.bind(weights), batch, **inputs)
 
         return Program(name, forward, (self.network.shapes, *described), self._replicated, transient=described)
 
     def __call__(self, weights: Weights, packed: Packed, **inputs: Any) -> Grids:
-        """Each input is a grid, a value for each query, or one value for all."""
+        """Each input is a grid, a value for each sequence, or one value for all."""
         self._meter.flops += self.network.forward_flops(packed.token_count, packed.target_count)
         return self._run(packed, inputs, lambda program, batch, taken: program(weights, batch, taken))
 
@@ -84,10 +87,12 @@ class ForwardPass(_Pass):
 class GradientPass(_Pass):
     """Also adds the gradient of the sum of the output "loss" to an accumulator."""
 
-    def _make_program(self, name: str, described: tuple[Batch, Any]) -> Program:
+    def _make_program(self, name: str, described: tuple[Microbatch, Any]) -> Program:
         network = self.network
 
-        def accumulate(total: Weights, weights: Weights, batch: Batch, inputs: PerTarget) -> tuple[Weights, PerTarget]:
+        def accumulate(
+            total: Weights, weights: Weights, batch: Microbatch, inputs: PerTarget
+        ) -> tuple[Weights, PerTarget]:
             def loss(trainable: Weights) -> tuple[jax.Array, PerTarget]:
                 outputs = self._fn(network.bind(weights | trainable), batch, **inputs)
                 return outputs["loss"].sum(where=batch.target_mask), outputs
@@ -107,7 +112,7 @@ class GradientPass(_Pass):
         passes = 2 if self.network.adapters else 3  # Frozen weights need no gradient of their own.
         self._meter.flops += passes * self.network.forward_flops(packed.token_count, packed.target_count)
 
-        def call(program: Program, batch: Batch, taken: Grids) -> PerTarget:
+        def call(program: Program, batch: Microbatch, taken: Grids) -> PerTarget:
             total, outputs = program(gradients, weights, batch, taken)
             gradients.update(total)
             return outputs

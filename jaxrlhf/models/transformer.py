@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jaxrlhf.data.batches import Batch
+from jaxrlhf.batching.microbatches import Microbatch
 from jaxrlhf.models.architecture import Architecture, Rope
 from jaxrlhf.models.attention import packed_attention, take_tokens
 from jaxrlhf.models.compute import Compute
@@ -58,7 +58,7 @@ class Transformer(nnx.Module):
         if head.kind in ("linear", "mlp"):
             self.head = ScoreHead(a, head)
 
-    def logprobs(self, batch: Batch, temperature: float = 1.0) -> tuple[jax.Array, jax.Array]:
+    def logprobs(self, batch: Microbatch, temperature: float = 1.0) -> tuple[jax.Array, jax.Array]:
         """Each target's log-probability and entropy, both [shards, targets]."""
         mesh, platform = self.compute.mesh, self.compute.platform
         weight = self._output_weight().astype(self.compute.dtype)
@@ -73,13 +73,13 @@ class Transformer(nnx.Module):
             arranged=platform.arranges_products,
         )
 
-    def scores(self, batch: Batch) -> jax.Array:
+    def scores(self, batch: Microbatch) -> jax.Array:
         """The head's outputs at each target, [shards, targets, outputs]."""
         return self.head(self.target_states(batch))
 
-    def target_states(self, batch: Batch) -> jax.Array:
+    def target_states(self, batch: Microbatch) -> jax.Array:
         """The last hidden state at each target, [shards, targets, hidden]."""
-        states = take_tokens(self.run_layers(batch)[0], batch.target_tokens)
+        states = take_tokens(self.run_layers(batch)[0], batch.target_indices)
         return states if self.architecture.encoder else self.norm(states)
 
     def logits(self, x: jax.Array, temperature: float) -> jax.Array:
@@ -96,7 +96,7 @@ class Transformer(nnx.Module):
             x += self.type_embedding(jnp.asarray(token_types), dtype)
         return self.norm(x) if a.encoder else x
 
-    def run_layers(self, batch: Batch, *, keep_keys: bool = False) -> tuple[jax.Array, Any]:
+    def run_layers(self, batch: Microbatch, *, keep_keys: bool = False) -> tuple[jax.Array, Any]:
         """The last layer's output for every token and, if asked for, all layers' keys and values."""
         a, mesh = self.architecture, self.compute.mesh
         rotations = {sliding: self.rotation(batch.positions, sliding) for sliding in (False, True)}

@@ -11,7 +11,7 @@ from typing import Any
 from jaxrlhf import config
 from jaxrlhf.rewards.watchdog import watchdog
 from jaxrlhf.threads import in_background
-from jaxrlhf.user_code import describe_exception, is_library_file, own_lines
+from jaxrlhf.user_code import exception_in_words, is_library_file, own_lines
 
 
 class CallFailed(Exception):
@@ -58,7 +58,7 @@ class ThreadCaller:
                 future.cancel()
             raise CallFailed.by_timeout(self._timeout, place)
         if error := call.exception():
-            raise CallFailed(f"raised {describe_exception(error)}") from error
+            raise CallFailed(f"raised {exception_in_words(error)}") from error
         return call.result()
 
     def close(self) -> None:

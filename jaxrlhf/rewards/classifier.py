@@ -8,10 +8,11 @@ import jax
 import numpy as np
 
 from jaxrlhf import config
-from jaxrlhf.data.batches import Batch, Query
+from jaxrlhf.batching.microbatches import Microbatch
+from jaxrlhf.batching.packing import consecutive, pack
+from jaxrlhf.batching.sequences import TokenSequence
 from jaxrlhf.data.examples import Message
 from jaxrlhf.data.messages import turn
-from jaxrlhf.data.packing import consecutive, pack
 from jaxrlhf.data.scored import encode_judged, joined
 from jaxrlhf.data.skipping import BadRow
 from jaxrlhf.data.template import Template
@@ -103,17 +104,17 @@ class ClassifierScorer:
     def score_items(self, items: Sequence[Judged | str | list[Message]]) -> np.ndarray:
         """NaN for a conversation that the model's template refuses, as some do a system turn or a repeated role."""
         self.truncated = 0
-        queries, scores = {}, np.full(len(items), np.nan)
+        sequences, scores = {}, np.full(len(items), np.nan)
         for index, item in enumerate(items):
             try:
-                queries[index] = self._query(item if isinstance(item, Judged) else Judged(item, {}))
+                sequences[index] = self._sequence(item if isinstance(item, Judged) else Judged(item, {}))
             except TemplateRefusal as refusal:
                 if not self._has_warned:
                     logger.warning(f"{self._folder.name} gives some samples no score. {refusal}")
                 self._has_warned = True
-        if queries:
-            packed = pack(list(queries.values()), consecutive(len(queries), self._group_size), self._pass.shape)
-            scores[list(queries)] = self._pass(self.model.weights, packed)["score"][:, 0]
+        if sequences:
+            packed = pack(list(sequences.values()), consecutive(len(sequences), self._group_size), self._pass.shape)
+            scores[list(sequences)] = self._pass(self.model.weights, packed)["score"][:, 0]
         return scores
 
     def _as_item(self, sample: Sample) -> str | list[Message]:
@@ -131,7 +132,7 @@ class ClassifierScorer:
             return f"{tokenizer.escape(prompt.content)}{'' if sample.continues_prompt else ' '}{completion}"
         return [*turns, turn("assistant", completion.lstrip(" "))]  # A template sets its own space before a turn.
 
-    def _query(self, item: Judged) -> Query:
+    def _sequence(self, item: Judged) -> TokenSequence:
         folder, tokenizer = self._folder, self._folder.tokenizer
         ids, types = encode_for(folder, item, self._text_pair)
         if self._suffix and ids[-1:] != self._suffix:  # The model's own template may end in it.
@@ -144,8 +145,8 @@ class ClassifierScorer:
             kept = min(len(tokenizer.start_ids), self.max_tokens - 1)
             ids, types = (values[:kept] + values[kept - self.max_tokens :] for values in (ids, types))
         if folder.architecture.encoder:
-            return dataclasses.replace(Query.reading(ids, 0), token_types=np.array(types))
-        return Query.reading(ids, last_unpadded(ids, self._skipped_id()))
+            return dataclasses.replace(TokenSequence.reading(ids, 0), token_types=np.array(types))
+        return TokenSequence.reading(ids, last_unpadded(ids, self._skipped_id()))
 
     def _skipped_id(self) -> int | None:
         """Transformers reads the last token that is not the pad id. Other tools read the very last."""
@@ -158,7 +159,7 @@ class ClassifierScorer:
         is_from_openrlhf = folder.settings.keys() & _OPENRLHF_SETTINGS
         return folder.settings.get("pad_token_id") if is_classifier and not is_from_openrlhf else None
 
-    def _read_score(self, model: Transformer, batch: Batch) -> PerTarget:
+    def _read_score(self, model: Transformer, batch: Microbatch) -> PerTarget:
         logits = model.scores(batch)
         if self._label is None:
             return {"score": logits[..., 0]}

@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 from jaxrlhf import config
-from jaxrlhf.data.packing import consecutive
+from jaxrlhf.batching.packing import consecutive
 from jaxrlhf.errors import Interrupted, RunError, UserError
 from jaxrlhf.log import logger
 from jaxrlhf.rewards.calls import CallFailed, ThreadCaller

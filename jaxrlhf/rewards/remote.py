@@ -49,7 +49,7 @@ class RemoteScorer:
 
     async def _request(self, client: httpx.AsyncClient, samples: Sequence[Sample]) -> list[Score]:
         options = self._options
-        body = json.dumps({"samples": [_describe(sample) for sample in samples]}, default=str)
+        body = json.dumps({"samples": [_as_json(sample) for sample in samples]}, default=str)
         for attempt in range(options.retries + 1):
             if attempt:
                 self.retries += 1
@@ -81,7 +81,7 @@ class RemoteScorer:
         return checked_scores(rewards, samples, self._name)
 
 
-def _describe(sample: Sample) -> dict[str, object]:
+def _as_json(sample: Sample) -> dict[str, object]:
     return {
         "prompt": sample.prompt.content,
         "completion": sample.completion,

@@ -7,8 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrlhf import config
-from jaxrlhf.data.batches import Batch, Query
-from jaxrlhf.data.packing import pack
+from jaxrlhf.batching.microbatches import Microbatch
+from jaxrlhf.batching.packing import pack
+from jaxrlhf.batching.sequences import TokenSequence
 from jaxrlhf.errors import UserError
 from jaxrlhf.hf.folder import open_model
 from jaxrlhf.hf.pretrained import Pretrained
@@ -58,19 +59,19 @@ class SimilarityScorer:
         ]
         return np.array([max(row, key=abs, default=np.nan) for row in signed])
 
-    def embed(self, sequences: list[list[int]]) -> np.ndarray:
-        """The mean of each sequence's last hidden states."""
+    def embed(self, texts: list[list[int]]) -> np.ndarray:
+        """The mean of the last hidden states of each text, given as ids."""
         limit = self._folder.architecture.max_positions
-        queries = []
-        for ids in sequences:
+        sequences = []
+        for ids in texts:
             self._folder.tokenizer.check_ids(ids, self._folder.vocab_size)
             positions = np.arange(len(ids)) * limit // max(len(ids), limit)  # Scaled down if they would not fit.
-            queries.append(Query(np.array(ids), np.zeros(1, int), np.zeros(1, int), positions))
-        vectors = np.zeros((len(queries), self._folder.architecture.hidden_size), np.float32)
-        passes = [self._pass_for(len(ids)) for ids in sequences]
+            sequences.append(TokenSequence(np.array(ids), np.zeros(1, int), np.zeros(1, int), positions))
+        vectors = np.zeros((len(sequences), self._folder.architecture.hidden_size), np.float32)
+        passes = [self._pass_for(len(ids)) for ids in texts]
         for encode in dict.fromkeys(passes):
             chosen = [index for index, own in enumerate(passes) if own is encode]
-            packed = pack(queries, [[index] for index in chosen], encode.shape)
+            packed = pack(sequences, [[index] for index in chosen], encode.shape)
             vectors[chosen] = encode(self.model.weights, packed)["mean"][chosen, 0]
         return vectors
 
@@ -83,15 +84,15 @@ class SimilarityScorer:
         return self._passes[length]
 
 
-def _mean_states(model: Transformer, batch: Batch) -> PerTarget:
-    shards, targets = batch.target_queries.shape
-    states = take_tokens(model.run_layers(batch)[0], batch.cell_tokens.reshape(shards, -1)).astype(jnp.float32)
+def _mean_states(model: Transformer, batch: Microbatch) -> PerTarget:
+    shards, targets = batch.target_sequences.shape
+    states = take_tokens(model.run_layers(batch)[0], batch.cell_indices.reshape(shards, -1)).astype(jnp.float32)
     # Unused cells get the id -1, which a segment sum drops.
     add_up = jax.vmap(lambda cells, segment_ids: jax.ops.segment_sum(cells, segment_ids.ravel() - 1, targets))
     means = add_up(states, batch.segment_ids) / jnp.maximum(
         add_up(jnp.ones_like(states[..., :1]), batch.segment_ids), 1
     )
-    return {"mean": take_tokens(means, batch.target_queries)}
+    return {"mean": take_tokens(means, batch.target_sequences)}
 
 
 def _examples(sample: Sample) -> list[tuple[str, float]]:

@@ -14,10 +14,10 @@ from pathlib import Path
 from typing import Any
 
 from jaxrlhf.rewards.watchdog_process import DUMP_SIGNAL
-from jaxrlhf.user_code import describe_exception
+from jaxrlhf.user_code import exception_in_words
 
 
-class _SourceImporter(importlib.abc.MetaPathFinder, importlib.abc.SourceLoader):
+class _SourceImporter(importlib.abc.MetaPathFinder, importlib.abc.SourceLoader):  # type: ignore[misc]
     """Imports the user's modules, config files among them, from the text that the trainer has sent."""
 
     def __init__(self, sources: dict[str, tuple[str, bytes]]) -> None:
@@ -45,7 +45,7 @@ def main(socket: int, lifeline: int, stacks: int) -> None:
     try:
         function = pickle.loads(pickled)
     except BaseException as error:
-        connection.send((False, describe_exception(error)))
+        connection.send((False, exception_in_words(error)))
         return
     connection.send((True, None))
     loop = asyncio.new_event_loop()  # One for all calls: clients and locks that the function keeps are tied to it.
@@ -58,7 +58,7 @@ def main(socket: int, lifeline: int, stacks: int) -> None:
             result = function(**keywords)
             answer = True, _plain(loop.run_until_complete(result) if inspect.isawaitable(result) else result)
         except BaseException as error:
-            answer = False, describe_exception(error)
+            answer = False, exception_in_words(error)
         connection.send(answer)
 
 

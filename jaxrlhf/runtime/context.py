@@ -12,9 +12,9 @@ import jax
 from jax.sharding import Mesh
 
 from jaxrlhf import config
-from jaxrlhf.data.batches import BatchShape
+from jaxrlhf.batching.lengths import Lengths
+from jaxrlhf.batching.shapes import BatchShape
 from jaxrlhf.data.dataset import Dataset
-from jaxrlhf.data.lengths import Lengths
 from jaxrlhf.runtime import hosts
 from jaxrlhf.runtime import mesh as meshes
 from jaxrlhf.runtime.platform import Platform, platform_of

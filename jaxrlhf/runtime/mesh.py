@@ -63,7 +63,7 @@ def sharding(mesh: Mesh, shape: Sequence[int], axes: Axes) -> NamedSharding:
     return NamedSharding(mesh, PartitionSpec(*(split(size, axis) for size, axis in zip(shape, axes, strict=False))))
 
 
-def describe(mesh: Mesh, shape: Sequence[int], dtype: DTypeLike, axes: Axes = ()) -> jax.ShapeDtypeStruct:
+def abstract_array(mesh: Mesh, shape: Sequence[int], dtype: DTypeLike, axes: Axes = ()) -> jax.ShapeDtypeStruct:
     """An array that does not exist yet. Dimensions past the given axes are not split."""
     return jax.ShapeDtypeStruct(tuple(shape), dtype, sharding=sharding(mesh, shape, axes))
 
@@ -76,7 +76,7 @@ def batch_shards(mesh: Mesh) -> int:
     return mesh.shape["data"] * mesh.shape["fsdp"]
 
 
-def describe_devices(mesh: Mesh) -> str:
+def devices_in_words(mesh: Mesh) -> str:
     sizes = " x ".join(f"{name} {size}" for name, size in mesh.shape.items())
     return f"{mesh.size} {mesh.devices.flat[0].device_kind} device(s) of {jax.process_count()} host(s): {sizes}"
 

@@ -36,11 +36,11 @@ _SIGNS = re.compile(
     re.IGNORECASE,
 )
 _PLACES_OF_MODULES = {
-    "jaxrlhf.rollout.sampler": "generation",
+    "jaxrlhf.rollout.jax.sampler": "generation",
     "jaxrlhf.models.passes": "passes",
     "jaxrlhf.stages.learner": "state",
     "jaxrlhf.hf.": "state",
-    "jaxrlhf.runtime.checkpoints": "state",
+    "jaxrlhf.storage.checkpoints": "state",
 }
 
 

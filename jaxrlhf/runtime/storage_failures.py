@@ -13,13 +13,13 @@ from jaxrlhf.errors import HostError, RunError, UserError
 
 _STORING_MODULES = (
     "etils.epath",
-    "jaxrlhf.runtime.checkpoints",
-    "jaxrlhf.runtime.lock",
-    "jaxrlhf.runtime.run_folder",
+    "jaxrlhf.storage.checkpoints",
+    "jaxrlhf.storage.lock",
+    "jaxrlhf.storage.run_folder",
     "jaxrlhf.hf.export",
     "jaxrlhf.hf.description",
     "jaxrlhf.stages.exports",
-    "jaxrlhf.stages.inference",
+    "jaxrlhf.commands.inference",
 )
 _BUCKET_CLIENTS = ("gcsfs", "aiohttp", "google", "requests")
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)

@@ -8,9 +8,10 @@ import jax
 import numpy as np
 
 from jaxrlhf import config
-from jaxrlhf.data.batches import Batch, BatchShape, Packed
+from jaxrlhf.batching.lengths import Lengths
+from jaxrlhf.batching.microbatches import Microbatch, Packed
+from jaxrlhf.batching.shapes import BatchShape
 from jaxrlhf.data.dataset import Dataset
-from jaxrlhf.data.lengths import Lengths
 from jaxrlhf.data.order import Stream
 from jaxrlhf.hf.pretrained import Pretrained
 from jaxrlhf.models.network import Weights
@@ -21,7 +22,7 @@ from jaxrlhf.objectives.losses import clipped_policy_loss, importance_weights, s
 from jaxrlhf.runtime.context import Context
 from jaxrlhf.stages.language import language_loss, pack_demonstrations, read_logprobs
 from jaxrlhf.stages.learner import Learner
-from jaxrlhf.stages.stage import Metrics, averaged
+from jaxrlhf.stages.trainer import Metrics, averaged
 
 
 class Minibatch(NamedTuple):
@@ -79,7 +80,7 @@ class Actor:
         return metrics, seen[0]
 
     def _loss(
-        self, model: Transformer, batch: Batch, weight: jax.Array, advantages: jax.Array, **given: Any
+        self, model: Transformer, batch: Microbatch, weight: jax.Array, advantages: jax.Array, **given: Any
     ) -> PerTarget:
         settings = self._settings
         logprobs, entropy = model.logprobs(batch, settings.rollout.temperature)
@@ -87,7 +88,7 @@ class Actor:
         old_logprobs = given.get("old_logprobs", jax.lax.stop_gradient(logprobs))
         log_ratio = logprobs - old_logprobs
         if settings.ratio == "sequence":
-            log_ratio = sequence_log_ratio(log_ratio, batch.target_queries, batch.target_mask)
+            log_ratio = sequence_log_ratio(log_ratio, batch.target_sequences, batch.target_mask)
         loss, clipped = clipped_policy_loss(
             log_ratio, advantages, settings.clip_low, settings.clip_high, settings.dual_clip
         )

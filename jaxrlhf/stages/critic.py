@@ -7,7 +7,8 @@ import jax
 import numpy as np
 
 from jaxrlhf import config
-from jaxrlhf.data.batches import Batch, BatchShape, Packed
+from jaxrlhf.batching.microbatches import Microbatch, Packed
+from jaxrlhf.batching.shapes import BatchShape
 from jaxrlhf.hf.folder import open_model
 from jaxrlhf.hf.pretrained import Pretrained
 from jaxrlhf.models.passes import ForwardPass, GradientPass, PerTarget
@@ -17,7 +18,7 @@ from jaxrlhf.objectives.losses import clipped_value_loss
 from jaxrlhf.runtime.context import Context
 from jaxrlhf.stages.actor import Minibatch
 from jaxrlhf.stages.learner import Learner
-from jaxrlhf.stages.stage import Metrics, averaged
+from jaxrlhf.stages.trainer import Metrics, averaged
 
 
 class Critic:
@@ -72,14 +73,16 @@ class Critic:
         explained = 1 - advantages[mask].var() / returns[mask].var() if returns[mask].var() else np.nan
         return averaged("critic/", updates) | {"critic/explained_variance": float(explained)}, advantages
 
-    def _values(self, model: Transformer, batch: Batch, rewards: jax.Array, is_last: jax.Array) -> PerTarget:
+    def _values(self, model: Transformer, batch: Microbatch, rewards: jax.Array, is_last: jax.Array) -> PerTarget:
         return self._with_advantages(model.scores(batch)[..., 0], batch, rewards, is_last)
 
-    def _with_advantages(self, values: jax.Array, batch: Batch, rewards: jax.Array, is_last: jax.Array) -> PerTarget:
+    def _with_advantages(
+        self, values: jax.Array, batch: Microbatch, rewards: jax.Array, is_last: jax.Array
+    ) -> PerTarget:
         gamma, lam = self._settings.gamma, self._settings.gae_lambda
         return {"values": values, "advantages": gae(rewards, values, batch.target_mask, is_last > 0, gamma, lam)}
 
-    def _loss(self, model: Transformer, batch: Batch, weight: jax.Array, **given: jax.Array) -> PerTarget:
+    def _loss(self, model: Transformer, batch: Microbatch, weight: jax.Array, **given: jax.Array) -> PerTarget:
         values = model.scores(batch)[..., 0]
         old = given if "values" in given else self._with_advantages(jax.lax.stop_gradient(values), batch, **given)
         loss = clipped_value_loss(values, old["values"], old["values"] + old["advantages"], self._settings.value_clip)

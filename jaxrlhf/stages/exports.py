@@ -24,24 +24,24 @@ from jaxrlhf.models.compute import Compute
 from jaxrlhf.models.heads import Head
 from jaxrlhf.models.network import Network, Weights
 from jaxrlhf.runtime import hosts
-from jaxrlhf.runtime.checkpoints import Checkpoints
 from jaxrlhf.runtime.context import Context
 from jaxrlhf.runtime.mesh import make_mesh
 from jaxrlhf.runtime.platform import platform_of
-from jaxrlhf.runtime.run_folder import RunFolder, open_folder
-from jaxrlhf.stages.stage import Stage
+from jaxrlhf.stages.trainer import Trainer
+from jaxrlhf.storage.checkpoints import Checkpoints
+from jaxrlhf.storage.run_folder import RunFolder, open_folder
 
 _STEP_FILE = "jaxrlhf.json"
 _OUR_WEIGHT_FILES = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")
 
 
-def write_record(run: RunFolder, record: dict[str, Any], stage: Stage) -> None:
+def write_record(run: RunFolder, record: dict[str, Any], trainer: Trainer) -> None:
     """With it, stores all that an export needs beside a checkpoint. The record lists a file before it is written."""
     recipes: dict[str, dict[str, Any]] = {}
     descriptions: dict[epath.Path, bytes] = {}
-    for role, learner in stage.learners.items():
+    for role, learner in trainer.learners.items():
         model, network = learner.model, learner.model.network
-        described = description_files(model.folder, network.head.kind != "language", stage.stop_ids)
+        described = description_files(model.folder, network.head.kind != "language", trainer.stop_ids)
         descriptions |= {run.description(role) / name: content for name, content in described.items()}
         files, lora = model.folder.adapter_files or model.folder.files, model.options.lora
         base = {

@@ -10,7 +10,7 @@ import optax
 from jaxrlhf import config
 from jaxrlhf.hf.pretrained import Pretrained
 from jaxrlhf.models.network import Weights, is_stacked
-from jaxrlhf.runtime.mesh import describe
+from jaxrlhf.runtime.mesh import abstract_array
 from jaxrlhf.runtime.programs import Program, shardings_of, zeros_program
 
 # "weights" (the trainable ones), Adam's "mean" and "variance" by the same names, and the number of "updates".
@@ -33,12 +33,12 @@ class Learner:
         self.model, self._optimizer, self._total_steps = model, model.options.optimizer, total_steps
         self.skipped_updates = self.updates_begun = 0
         trainable, mesh = model.network.trainable, model.network.mesh
-        moments = {"mean": trainable, "variance": trainable, "updates": describe(mesh, (), jnp.int32)}
+        moments = {"mean": trainable, "variance": trainable, "updates": abstract_array(mesh, (), jnp.int32)}
         self.shapes: TrainState = {"weights": trainable, **moments}
         self._moments: TrainState = {}
         self._start = zeros_program(f"{model.role} optimiser", moments)
         self.zero_gradients = zeros_program(f"{model.role} gradients", trainable)
-        scalar = describe(mesh, (), jnp.float32)
+        scalar = abstract_array(mesh, (), jnp.float32)
         outputs = shardings_of((self.shapes, scalar))
         self._apply = Program(
             f"{model.role} update", self._updated, (self.shapes, trainable, scalar), outputs, (0,), trainable

@@ -11,31 +11,31 @@ from jaxrlhf import config
 from jaxrlhf.errors import Interrupted, RunError, UserError
 from jaxrlhf.log import logger
 from jaxrlhf.runtime import hosts
-from jaxrlhf.runtime.checkpoints import Checkpoints
 from jaxrlhf.runtime.context import Context
 from jaxrlhf.runtime.programs import CompilationCounter, traced
-from jaxrlhf.runtime.run_folder import RunFolder
 from jaxrlhf.runtime.signals import stop_requested
 from jaxrlhf.runtime.storage_failures import explaining_storage_failures
-from jaxrlhf.stages.offline import DPOStage, RewardStage, SFTStage
-from jaxrlhf.stages.online import OnlineStage
-from jaxrlhf.stages.stage import Metrics, Outcome, Stage
+from jaxrlhf.stages.offline import DPOTrainer, RewardTrainer, SFTTrainer
+from jaxrlhf.stages.online import OnlineTrainer
+from jaxrlhf.stages.trainer import Metrics, Outcome, Trainer
+from jaxrlhf.storage.checkpoints import Checkpoints
+from jaxrlhf.storage.run_folder import RunFolder
 from jaxrlhf.tracking.throughput import peak_flops
 from jaxrlhf.tracking.tracker import Tracker
 
 _MOST_BAD_STEPS_IN_A_ROW = 3
 
 
-def make_stage(settings: config.Stage, context: Context) -> Stage:
+def make_trainer(settings: config.Stage, context: Context) -> Trainer:
     match settings:
         case config.PPO() | config.GRPO():
-            return OnlineStage(settings, context)
+            return OnlineTrainer(settings, context)
         case config.SFT():
-            return SFTStage(settings, context)
+            return SFTTrainer(settings, context)
         case config.RewardTraining():
-            return RewardStage(settings, context)
+            return RewardTrainer(settings, context)
         case config.DPO():
-            return DPOStage(settings, context)
+            return DPOTrainer(settings, context)
     raise UserError(f"Cannot run a {type(settings).__name__}. Use config.PPO, GRPO, SFT, RewardTraining or DPO.")
 
 
@@ -58,30 +58,30 @@ class Loop:
     def __init__(
         self,
         settings: config.Stage,
-        stage: Stage,
+        trainer: Trainer,
         context: Context,
         folder: RunFolder,
         checkpoints: Checkpoints,
         compilations: CompilationCounter,
         done: int,
     ) -> None:
-        self._settings, self._stage, self._meter = settings, stage, context.meter
+        self._settings, self._trainer, self._meter = settings, trainer, context.meter
         self._folder, self._checkpoints, self._compilations = folder, checkpoints, compilations
         self._peak_flops = peak_flops(context.mesh)
         self._mark_trained(done)
         self._saved, self._saved_at = self._trained, time.monotonic()
-        logged = done - ("unlogged" in stage.counters)
-        self._tracker = Tracker(folder, logged, stage.steps, writes=hosts.is_leader(), settings=settings)
+        logged = done - ("unlogged" in trainer.counters)
+        self._tracker = Tracker(folder, logged, trainer.steps, writes=hosts.is_leader(), settings=settings)
 
     def train(self, profile: bool) -> None:
-        stage, done = self._stage, self._trained.step
-        profiled = min(done + 2, stage.steps) if profile else None  # The first step compiles.
+        trainer, done = self._trainer, self._trained.step
+        profiled = min(done + 2, trainer.steps) if profile else None  # The first step compiles.
         with self._tracker:
             try:
-                if unlogged := stage.counters.pop("unlogged", None):
+                if unlogged := trainer.counters.pop("unlogged", None):
                     self._write_samples("rollouts", done, unlogged["samples"])
                     self._conclude(done, unlogged["metrics"])
-                for step in range(done + 1, stage.steps + 1):
+                for step in range(done + 1, trainer.steps + 1):
                     initial = self._evaluate(0, "initial/") if step == 1 else {}
                     with traced(self._folder.path / "profile") if step == profiled else contextlib.nullcontext():
                         metrics = self._step(step, initial)
@@ -97,14 +97,14 @@ class Loop:
                 raise
 
     def _step(self, step: int, initial: Metrics) -> Metrics:
-        meter, stage = self._meter, self._stage
+        meter, trainer = self._meter, self._trainer
         meter.reset()
-        for learner in stage.learners.values():
+        for learner in trainer.learners.values():
             learner.skipped_updates = 0
         start = time.perf_counter()
-        outcome = stage.step(step)
-        skipped = sum(learner.skipped_updates for learner in stage.learners.values())
-        stage.counters["bad_steps_in_a_row"] = self._bad_steps() + 1 if skipped else 0
+        outcome = trainer.step(step)
+        skipped = sum(learner.skipped_updates for learner in trainer.learners.values())
+        trainer.counters["bad_steps_in_a_row"] = self._bad_steps() + 1 if skipped else 0
 
         def metrics_by_now() -> Metrics:
             seconds = time.perf_counter() - start
@@ -124,7 +124,7 @@ class Loop:
         return metrics
 
     def _conclude(self, step: int, metrics: Metrics) -> None:
-        settings, is_last = self._settings, step == self._stage.steps
+        settings, is_last = self._settings, step == self._trainer.steps
         if is_last or (settings.eval_every and step % settings.eval_every == 0):
             metrics = metrics | self._evaluate(step, "eval/")
         is_best = self._is_best(step, metrics)
@@ -147,17 +147,17 @@ class Loop:
             self._save()
 
     def _bad_steps(self) -> int:
-        return self._stage.counters.get("bad_steps_in_a_row", 0)
+        return self._trainer.counters.get("bad_steps_in_a_row", 0)
 
     def _mark_trained(self, step: int, unlogged: Outcome | None = None) -> None:
-        counters = copy.deepcopy(self._stage.counters) | ({"unlogged": vars(unlogged)} if unlogged else {})
+        counters = copy.deepcopy(self._trainer.counters) | ({"unlogged": vars(unlogged)} if unlogged else {})
         self._trained = _Trained(step, counters, self._updates_begun())
 
     def _updates_begun(self) -> int:
-        return sum(learner.updates_begun for learner in self._stage.learners.values())
+        return sum(learner.updates_begun for learner in self._trainer.learners.values())
 
     def _save(self) -> None:
-        states = {role: learner.state for role, learner in self._stage.learners.items()}
+        states = {role: learner.state for role, learner in self._trainer.learners.items()}
         self._checkpoints.save(self._trained.step, states, self._trained.counters)
         self._saved, self._saved_at = self._trained, time.monotonic()
         self._compilations.take()  # Those of the checksums belong to no step.
@@ -201,21 +201,21 @@ class Loop:
             hosts.on_leader(lambda: self._folder.write_samples(kind, step, samples))
 
     def _evaluate(self, step: int, prefix: str) -> Metrics:
-        if not self._stage.data.held_out:
+        if not self._trainer.data.held_out:
             return {}
         start = time.perf_counter()
-        outcome = self._stage.evaluate(step)
+        outcome = self._trainer.evaluate(step)
         self._write_samples("evaluations", step, outcome.samples)
         self._tracker.show_evaluation(step, outcome.metrics)
         metrics = {prefix + name: value for name, value in outcome.metrics.items()}
         return metrics | {f"time/{prefix[:-1]}": time.perf_counter() - start}
 
     def _is_best(self, step: int, metrics: Metrics) -> bool:
-        counters: dict[str, Any] = self._stage.counters
+        counters: dict[str, Any] = self._trainer.counters
         merit = metrics.get("eval/reward", -metrics.get("eval/loss", math.nan))
         if not self._settings.checkpoint.keep_best or math.isnan(merit):
             return False
-        held_out = [dataset.fingerprint for dataset in self._stage.data.held_out]
+        held_out = [dataset.fingerprint for dataset in self._trainer.data.held_out]
         if counters.get("best_on") == held_out and merit <= counters["best_merit"]:
             return False
         counters |= {"best_step": step, "best_merit": merit, "best_on": held_out}

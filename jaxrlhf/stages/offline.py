@@ -11,11 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrlhf import config
-from jaxrlhf.data.batches import Batch, BatchShape, Packed, Query
+from jaxrlhf.batching.lengths import Lengths
+from jaxrlhf.batching.microbatches import Microbatch, Packed
+from jaxrlhf.batching.packing import consecutive, pack
+from jaxrlhf.batching.sequences import TokenSequence
+from jaxrlhf.batching.shapes import BatchShape
 from jaxrlhf.data.examples import Pair, Tokens
-from jaxrlhf.data.lengths import Lengths
 from jaxrlhf.data.order import Epochs
-from jaxrlhf.data.packing import consecutive, pack
 from jaxrlhf.data.stage_data import load_stage_data
 from jaxrlhf.hf.folder import open_model
 from jaxrlhf.hf.pretrained import Pretrained
@@ -26,12 +28,12 @@ from jaxrlhf.objectives.losses import preference_loss, ranking_loss, sum_by_sequ
 from jaxrlhf.runtime.context import Context
 from jaxrlhf.stages.language import language_loss, pack_demonstrations, read_logprobs
 from jaxrlhf.stages.learner import Learner
-from jaxrlhf.stages.stage import Outcome, Stage, mean, mean_with_error, open_reference
+from jaxrlhf.stages.trainer import Outcome, Trainer, mean, mean_with_error, open_reference
 
 _EVALUATION_EXAMPLES = 1024  # At a time, which bounds host memory.
 
 
-class OfflineStage(Stage):
+class OfflineTrainer(Trainer):
     """One update for each batch of examples. A subclass says how they are packed, and what their loss is."""
 
     _head: HeadKind = "language"
@@ -91,13 +93,13 @@ class OfflineStage(Stage):
         """The packed examples, the loss's inputs with a "weight" of 1 for each term, and the number of terms."""
 
     @abc.abstractmethod
-    def _loss(self, model: Transformer, batch: Batch, **inputs: jax.Array) -> PerTarget: ...
+    def _loss(self, model: Transformer, batch: Microbatch, **inputs: jax.Array) -> PerTarget: ...
 
     def _per_example(self, found: Grids) -> dict[str, np.ndarray]:
         return {}
 
 
-class SFTStage(OfflineStage):
+class SFTTrainer(OfflineTrainer):
     def step(self, step: int) -> Outcome:
         return Outcome(super().step(step).metrics | {"uniform_loss": math.log(self.model.folder.vocab_size)})
 
@@ -110,11 +112,11 @@ class SFTStage(OfflineStage):
         packed = pack_demonstrations(examples, self._shape)
         return packed, {"weight": 1.0}, packed.target_count
 
-    def _loss(self, model: Transformer, batch: Batch, **inputs: jax.Array) -> PerTarget:
+    def _loss(self, model: Transformer, batch: Microbatch, **inputs: jax.Array) -> PerTarget:
         return language_loss(model, batch, **inputs)
 
 
-class PairStage(OfflineStage):
+class PairTrainer(OfflineTrainer):
     """A pair stays in one shard and shares its prompt. Its loss stands at the chosen reply's first target."""
 
     def _batch_shape(self, settings: config.Offline, context: Context) -> BatchShape:
@@ -128,17 +130,17 @@ class PairStage(OfflineStage):
             reuse=1.3,
         )
 
-    def _pack(self, queries: list[Query]) -> tuple[Packed, np.ndarray]:
-        packed = pack(queries, consecutive(len(queries), 2), self._shape, together=True)
+    def _pack(self, sequences: list[TokenSequence]) -> tuple[Packed, np.ndarray]:
+        packed = pack(sequences, consecutive(len(sequences), 2), self._shape, together=True)
         weight = np.zeros(packed.grid_shape)
         weight[::2, 0] = 1
         return packed, weight
 
     @staticmethod
-    def _sides(values: jax.Array, batch: Batch) -> tuple[jax.Array, jax.Array]:
+    def _sides(values: jax.Array, batch: Microbatch) -> tuple[jax.Array, jax.Array]:
         """At each target, the sums of `values` over its pair's chosen reply and over its rejected one."""
-        sums = sum_by_sequence(values, batch.target_queries, batch.target_mask)
-        chosen = batch.target_queries // 2 * 2
+        sums = sum_by_sequence(values, batch.target_sequences, batch.target_mask)
+        chosen = batch.target_sequences // 2 * 2
         return jnp.take_along_axis(sums, chosen, axis=1), jnp.take_along_axis(sums, chosen + 1, axis=1)
 
     def _per_example(self, found: Grids) -> dict[str, np.ndarray]:
@@ -147,7 +149,7 @@ class PairStage(OfflineStage):
         return {"accuracy": accuracy, "chosen_reward": chosen, "rejected_reward": rejected}
 
 
-class RewardStage(PairStage):
+class RewardTrainer(PairTrainer):
     _head = "linear"
     _inputs = ("weight", "margin")
 
@@ -157,16 +159,16 @@ class RewardStage(PairStage):
 
     def _prepare(self, examples: Sequence[Pair]) -> tuple[Packed, dict[str, Any], int]:
         sides = [side.ids for pair in examples for side in (pair.chosen, pair.rejected)]
-        packed, weight = self._pack([Query.reading(ids, len(ids) - 1) for ids in sides])
+        packed, weight = self._pack([TokenSequence.reading(ids, len(ids) - 1) for ids in sides])
         return packed, {"weight": weight, "margin": np.repeat([pair.margin for pair in examples], 2)}, len(examples)
 
-    def _loss(self, model: Transformer, batch: Batch, **inputs: jax.Array) -> PerTarget:
+    def _loss(self, model: Transformer, batch: Microbatch, **inputs: jax.Array) -> PerTarget:
         chosen, rejected = self._sides(model.scores(batch)[..., 0], batch)
         loss = ranking_loss(chosen, rejected, inputs["margin"], self._center_coef)
         return {"loss": inputs["weight"] * loss, "chosen": chosen, "rejected": rejected}
 
 
-class DPOStage(PairStage):
+class DPOTrainer(PairTrainer):
     _inputs = ("weight", "reference_logprobs", "token_weight")
 
     def __init__(self, settings: config.DPO, context: Context) -> None:
@@ -180,15 +182,15 @@ class DPOStage(PairStage):
         self.programs += self._read_reference.programs
 
     def _prepare(self, examples: Sequence[Pair]) -> tuple[Packed, dict[str, Any], int]:
-        queries = [Query.predicting(side) for pair in examples for side in (pair.chosen, pair.rejected)]
-        packed, weight = self._pack(queries)
+        sequences = [TokenSequence.predicting(side) for pair in examples for side in (pair.chosen, pair.rejected)]
+        packed, weight = self._pack(sequences)
         with self._meter.phase("logprobs"):
             reference = self._read_reference(self._reference.weights, packed)["logprobs"]
         # IPO aims at a fixed gap, which only makes sense for a reply's mean log-probability. DPO takes the sum.
-        token_weight = np.array([1 / len(query.labels) if self._kind == "ipo" else 1 for query in queries])
+        token_weight = np.array([1 / len(sequence.labels) if self._kind == "ipo" else 1 for sequence in sequences])
         return packed, {"weight": weight, "reference_logprobs": reference, "token_weight": token_weight}, len(examples)
 
-    def _loss(self, model: Transformer, batch: Batch, **inputs: jax.Array) -> PerTarget:
+    def _loss(self, model: Transformer, batch: Microbatch, **inputs: jax.Array) -> PerTarget:
         log_ratios = inputs["token_weight"] * (model.logprobs(batch)[0] - inputs["reference_logprobs"])
         chosen, rejected = self._sides(log_ratios, batch)
         loss = inputs["weight"] * preference_loss(chosen, rejected, self._beta, self._kind)

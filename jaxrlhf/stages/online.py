@@ -11,8 +11,9 @@ import jax
 import numpy as np
 
 from jaxrlhf import config
-from jaxrlhf.data.batches import BatchShape, Packed
-from jaxrlhf.data.lengths import Lengths
+from jaxrlhf.batching.lengths import Lengths
+from jaxrlhf.batching.microbatches import Packed
+from jaxrlhf.batching.shapes import BatchShape
 from jaxrlhf.data.stage_data import load_stage_data
 from jaxrlhf.errors import RunError
 from jaxrlhf.hf.folder import open_model
@@ -22,14 +23,14 @@ from jaxrlhf.objectives.advantages import group_advantages, whiten, whitened_ret
 from jaxrlhf.objectives.kl import adapted_coefficient, kl_estimate
 from jaxrlhf.objectives.losses import averaging_weights
 from jaxrlhf.objectives.shaping import OUTLIER_DEVIATIONS, Moments, overlong_share
-from jaxrlhf.rewards.panel import Scores
+from jaxrlhf.rewards.combined import Scores
+from jaxrlhf.rollout.collector import Collector
 from jaxrlhf.runtime.context import Context
 from jaxrlhf.stages.actor import Actor, Minibatch
 from jaxrlhf.stages.critic import Critic
-from jaxrlhf.stages.experience import Experience
 from jaxrlhf.stages.language import read_logprobs
 from jaxrlhf.stages.rollouts import Rollouts
-from jaxrlhf.stages.stage import Metrics, Outcome, Stage, mean, mean_with_error, open_reference
+from jaxrlhf.stages.trainer import Metrics, Outcome, Trainer, mean, mean_with_error, open_reference
 
 _EVALUATION_PROMPTS = 1024  # At a time, which bounds host memory.
 _MOST_FAILED_STEPS, _MOST_UNSCORED_STEPS = 3, 10  # In a row, without any score.
@@ -40,7 +41,7 @@ _group_advantages = jax.jit(group_advantages, static_argnums=2)
 _whiten, _whitened_returns = jax.jit(whiten), jax.jit(whitened_returns)
 
 
-class OnlineStage(Stage):
+class OnlineTrainer(Trainer):
     def __init__(self, settings: config.Online, context: Context) -> None:
         self._settings, self._meter, self.steps = settings, context.meter, settings.steps
         rollout, folder = settings.rollout, open_model(settings.actor)
@@ -51,12 +52,12 @@ class OnlineStage(Stage):
         folder.require_positions(needed, f"The longest prompt ({prompt}) plus rollout.max_new_tokens ({reply})")
         self._shape = _batch_shape(settings, context.lengths(datasets, rollout.max_prompt_tokens), context)
         model = Pretrained("actor", folder, settings.actor, context, trained=True, longest=self._shape.row_length)
-        self.experience = Experience(settings, model, self.data, context)
+        self.collector = Collector(settings, model, self.data, context)
         self.actor = Actor(settings, model, self._shape, self.data.pretrain, context)
-        self.stop_ids = self.experience.stop_ids
+        self.stop_ids = self.collector.stop_ids
         self.learners = {"actor": self.actor.learner}
-        self.frozen_models = list(self.experience.panel.models)
-        self.programs = [*self.experience.engine.programs, *self.experience.panel.programs, *self.actor.programs]
+        self.frozen_models = list(self.collector.rewards.models)
+        self.programs = [*self.collector.engine.programs, *self.collector.rewards.programs, *self.actor.programs]
         self.critic = self.reference = None
         if isinstance(settings, config.PPO):
             self.critic = Critic(settings, model, self._shape, needed, context)
@@ -74,14 +75,14 @@ class OnlineStage(Stage):
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        with self.experience.engine.running(), self.experience.panel.running():
+        with self.collector.engine.running(), self.collector.rewards.running():
             yield
 
     def step(self, step: int) -> Outcome:
         settings, phase = self._settings, self._meter.phase
         kl_coef = settings.kl.coef * self.counters["kl_factor"]
 
-        rollouts, rounds = self.experience.collect(step, self.counters)  # Functions and services score meanwhile.
+        rollouts, rounds = self.collector.collect(step, self.counters)  # Functions and services score meanwhile.
         packed = rollouts.pack(self._shape)
         with phase("logprobs"):
             reference = self._reference_logprobs(packed)
@@ -134,7 +135,7 @@ class OnlineStage(Stage):
         for part in itertools.count():
             if not (batch := list(itertools.islice(prompts, _EVALUATION_PROMPTS))):
                 break
-            rollouts = self.experience.held_out(batch, part, step)
+            rollouts = self.collector.held_out(batch, part, step)
             if self.reference:
                 packed = rollouts.pack(self._shape)
                 kl.append((self.actor.logprobs(packed) - self._reference_logprobs(packed)).sum(1))
@@ -214,7 +215,7 @@ class OnlineStage(Stage):
             metrics["sampler/capped"] = mean(log_ratios > math.log(self._settings.importance_cap))
         if self._settings.rollout.max_staleness:
             metrics["sampler/staleness"] = mean([step - 1 - reply.version for reply in rollouts.replies])
-        return metrics | self.experience.engine.take_metrics()
+        return metrics | self.collector.engine.take_metrics()
 
     def _describe(self, rounds: list[Rollouts]) -> Metrics:
         """Over all that was drawn, so that resampling does not bias the figures."""

@@ -6,14 +6,14 @@ from jaxrlhf.errors import DamagedCheckpoint, RunError, UserError
 from jaxrlhf.hf.description import is_weight_file
 from jaxrlhf.log import logger
 from jaxrlhf.runtime import hosts
-from jaxrlhf.runtime.checkpoints import Checkpoints
-from jaxrlhf.runtime.record import changes_between, doubtful_changes
-from jaxrlhf.runtime.run_folder import RunFolder
 from jaxrlhf.stages.exports import exported_step, write_record
-from jaxrlhf.stages.stage import Stage
+from jaxrlhf.stages.trainer import Trainer
+from jaxrlhf.storage.checkpoints import Checkpoints
+from jaxrlhf.storage.record import changes_between, doubtful_changes
+from jaxrlhf.storage.run_folder import RunFolder
 
 
-def permitted_changes(folder: RunFolder, record: dict[str, Any], stage: Stage, allow_changes: bool) -> list[str]:
+def permitted_changes(folder: RunFolder, record: dict[str, Any], trainer: Trainer, allow_changes: bool) -> list[str]:
     """How this run differs from the folder's. Raises if it may not use that folder, and writes nothing."""
     folder.require_ours_or_unused()
     done, old = Checkpoints.latest_step(folder.checkpoints), folder.read_record()
@@ -22,7 +22,7 @@ def permitted_changes(folder: RunFolder, record: dict[str, Any], stage: Stage, a
             raise UserError(
                 f"{folder.path} holds a finished run without checkpoints, which would be lost. Use another run_dir."
             )
-        for place in map(folder.description, stage.learners):
+        for place in map(folder.description, trainer.learners):
             if place.is_dir() and any(is_weight_file(file.name) for file in place.iterdir()):
                 raise UserError(f"{place} holds a model, whose config a run would replace. Move it elsewhere.")
         return []
@@ -31,19 +31,19 @@ def permitted_changes(folder: RunFolder, record: dict[str, Any], stage: Stage, a
             f"{folder.path} holds another run, at step {done}: {'; '.join(changes)}. "
             "Use another run_dir, or pass --allow-changes to go on from its checkpoint all the same."
         )
-    if done > stage.steps:
+    if done > trainer.steps:
         raise UserError(
-            f"{folder.path} is at step {done}, past the {stage.steps} steps of this config. "
+            f"{folder.path} is at step {done}, past the {trainer.steps} steps of this config. "
             "Raise `steps`, use another run_dir, or export an earlier checkpoint with `export --step`."
         )
     return changes + doubtful_changes(old, record)
 
 
 def resume(
-    stage: Stage, seed: int, folder: RunFolder, checkpoints: Checkpoints, record: dict[str, Any], changes: list[str]
+    trainer: Trainer, seed: int, folder: RunFolder, checkpoints: Checkpoints, record: dict[str, Any], changes: list[str]
 ) -> int:
-    """Loads the stage, and gives the number of steps that are done. The folder changes only once that is known."""
-    done, states, damage = _restore(stage, checkpoints)
+    """Loads the models, and gives the number of steps that are done. The folder changes only once that is known."""
+    done, states, damage = _restore(trainer, checkpoints)
 
     def take_over() -> None:
         checkpoints.remove_unfinished()
@@ -52,24 +52,24 @@ def resume(
         earlier = (folder.read_record() or {}).get("changes", []) if done else []
         # After a damaged checkpoint, a change holds from an earlier step than it did.
         history = [entry | {"step": min(entry["step"], done)} for entry in earlier]
-        write_record(folder, record | {"changes": history + [{"step": done, "change": c} for c in changes]}, stage)
-        folder.rewind(done, is_logged="unlogged" not in stage.counters)
+        write_record(folder, record | {"changes": history + [{"step": done, "change": c} for c in changes]}, trainer)
+        folder.rewind(done, is_logged="unlogged" not in trainer.counters)
 
     hosts.on_leader(take_over)
     if done:
         logger.info(f"Resuming after step {done}.")
     if changes:
         logger.warning(f"From step {done + 1} on, the run differs: {'; '.join(changes)}.")
-    for role, learner in stage.learners.items():
+    for role, learner in trainer.learners.items():
         learner.load(seed, states.get(role))
-    for model in stage.frozen_models:
+    for model in trainer.frozen_models:
         model.load()
     return done
 
 
-def _restore(stage: Stage, checkpoints: Checkpoints) -> tuple[int, dict[str, Any], dict[int, str]]:
+def _restore(trainer: Trainer, checkpoints: Checkpoints) -> tuple[int, dict[str, Any], dict[int, str]]:
     """The newest sound step, its learners' states, and what is wrong with each newer one."""
-    shapes = {role: learner.shapes for role, learner in stage.learners.items()}
+    shapes = {role: learner.shapes for role, learner in trainer.learners.items()}
     damage: dict[int, str] = {}
     for step in reversed(hosts.on_leader(checkpoints.steps)):
         try:
@@ -77,7 +77,7 @@ def _restore(stage: Stage, checkpoints: Checkpoints) -> tuple[int, dict[str, Any
         except DamagedCheckpoint as error:
             damage[step] = str(error)
         else:
-            stage.counters |= counters
+            trainer.counters |= counters
             return step, states, damage
     if damage:
         raise RunError(

@@ -7,11 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from jaxrlhf.data.batches import BatchShape, Packed, Query
-from jaxrlhf.data.packing import consecutive, pack
-from jaxrlhf.rewards.panel import Scores
+from jaxrlhf.batching.microbatches import Packed
+from jaxrlhf.batching.packing import consecutive, pack
+from jaxrlhf.batching.sequences import TokenSequence
+from jaxrlhf.batching.shapes import BatchShape
+from jaxrlhf.rewards.combined import Scores
 from jaxrlhf.rewards.samples import Sample
-from jaxrlhf.rollout.replies import Reply
+from jaxrlhf.rollout.engine import Reply
 
 
 @dataclass(frozen=True)
@@ -51,12 +53,12 @@ class Rollouts:
         groups: Sequence[Any] = consecutive(len(self.samples), self.group_size)
         if chosen is not None:
             groups = [kept for group in groups if (kept := [index for index in group if chosen[index]])]
-        return pack(self._queries, groups, shape, width=self.max_new_tokens)
+        return pack(self._sequences, groups, shape, width=self.max_new_tokens)
 
     @functools.cached_property
-    def _queries(self) -> list[Query]:
+    def _sequences(self) -> list[TokenSequence]:
         """Made from the ids as they were sampled: text never turns back into the tokens that are trained on."""
-        return [Query.replying(sample.prompt.ids, sample.completion_ids) for sample in self.samples]
+        return [TokenSequence.replying(sample.prompt.ids, sample.completion_ids) for sample in self.samples]
 
     def has_signal(self) -> np.ndarray:
         """For each group, whether its rewards differ."""

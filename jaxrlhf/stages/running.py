@@ -13,19 +13,19 @@ from jaxrlhf.rollout.vllm.gpus import leave_room_for_vllm
 from jaxrlhf.runtime import hosts
 from jaxrlhf.runtime.allocator import keep_freed_memory
 from jaxrlhf.runtime.attached import warn_of_mixed_cuda
-from jaxrlhf.runtime.checkpoints import Checkpoints
 from jaxrlhf.runtime.context import Context
-from jaxrlhf.runtime.mesh import describe_devices
+from jaxrlhf.runtime.mesh import devices_in_words
 from jaxrlhf.runtime.out_of_memory import FOR_TRAIN, explaining_out_of_memory
 from jaxrlhf.runtime.programs import CompilationCounter, compiling_ahead, use_compilation_cache
-from jaxrlhf.runtime.record import changes_between, make_record
-from jaxrlhf.runtime.run_folder import RunFolder
 from jaxrlhf.runtime.signals import noting_stop_requests
 from jaxrlhf.runtime.storage_failures import explaining_storage_failures, mute_orbax_tracebacks
 from jaxrlhf.stages.exports import export_final, exported_step
-from jaxrlhf.stages.loop import Loop, make_stage
+from jaxrlhf.stages.loop import Loop, make_trainer
 from jaxrlhf.stages.resuming import permitted_changes, resume
-from jaxrlhf.stages.stage import Stage
+from jaxrlhf.stages.trainer import Trainer
+from jaxrlhf.storage.checkpoints import Checkpoints
+from jaxrlhf.storage.record import changes_between, make_record
+from jaxrlhf.storage.run_folder import RunFolder
 from jaxrlhf.tracking.wandb_run import require_wandb
 from jaxrlhf.tracking.warnings import standing_warnings
 
@@ -49,7 +49,7 @@ def run_stage(
         folder = hosts.on_each(lambda: RunFolder(settings.run_dir))
         if not hosts.is_leader():
             logger.setLevel(logging.ERROR)
-        logger.info(f"Running on {describe_devices(context.mesh)}.")
+        logger.info(f"Running on {devices_in_words(context.mesh)}.")
         warn_of_mixed_cuda()
         use_compilation_cache()
         hosts.on_leader(folder.require_ours_or_unused)  # Before the slower checks.
@@ -67,39 +67,41 @@ def run_stage(
 
 
 def _run(settings: config.Stage, context: Context, folder: RunFolder, allow_changes: bool, profile: bool) -> None:
-    stage, record = _prepare_on_all_hosts(settings, context)
+    trainer, record = _prepare_on_all_hosts(settings, context)
     with contextlib.ExitStack() as stack:
         hosts.on_leader(lambda: stack.enter_context(folder.locked()))
         _require_shared(folder)
         hosts.on_leader(folder.warn_of_soft_delete)
-        changes = hosts.on_leader(lambda: permitted_changes(folder, record, stage, allow_changes))
-        if hosts.on_leader(lambda: Checkpoints.latest_step(folder.checkpoints) == stage.steps == exported_step(folder)):
-            logger.info(f"This run has finished its {stage.steps} steps. Raise `steps` to go on.")
+        changes = hosts.on_leader(lambda: permitted_changes(folder, record, trainer, allow_changes))
+        if hosts.on_leader(
+            lambda: Checkpoints.latest_step(folder.checkpoints) == trainer.steps == exported_step(folder)
+        ):
+            logger.info(f"This run has finished its {trainer.steps} steps. Raise `steps` to go on.")
             if changes:
                 logger.warning(f"Nothing was trained, so the export is from before this: {'; '.join(changes)}.")
             return
         checkpoints = Checkpoints(folder.checkpoints, settings.checkpoint.keep, settings.checkpoint.every)
-        with stage.running(), CompilationCounter() as compilations, compiling_ahead(stage.programs):
-            done = resume(stage, settings.seed, folder, checkpoints, record, changes)
+        with trainer.running(), CompilationCounter() as compilations, compiling_ahead(trainer.programs):
+            done = resume(trainer, settings.seed, folder, checkpoints, record, changes)
             stack.enter_context(noting_stop_requests())  # Until the last checkpoint and the export are whole.
-            loop = Loop(settings, stage, context, folder, checkpoints, compilations, done)
+            loop = Loop(settings, trainer, context, folder, checkpoints, compilations, done)
             loop.train(profile)
         try:
-            export_final(folder, stage.learners["actor"].model, stage.steps, loop.save_trained)
+            export_final(folder, trainer.learners["actor"].model, trainer.steps, loop.save_trained)
         except BaseException as error:
             if hosts.is_raised_on_all(error):
                 checkpoints.wait()
             raise
 
 
-def _prepare_on_all_hosts(settings: config.Stage, context: Context) -> tuple[Stage, dict[str, Any]]:
+def _prepare_on_all_hosts(settings: config.Stage, context: Context) -> tuple[Trainer, dict[str, Any]]:
     """The stage and its record. A mistake on any host is raised on all, and so is any difference between them."""
-    stage = hosts.on_each(lambda: make_stage(settings, context))
-    records = hosts.gather_results(lambda: make_record(settings, stage.fingerprints(), stage.stop_ids))
+    trainer = hosts.on_each(lambda: make_trainer(settings, context))
+    records = hosts.gather_results(lambda: make_record(settings, trainer.fingerprints(), trainer.stop_ids))
     for host, record in enumerate(records):
         if changes := changes_between(records[0], record, between_hosts=True):
             raise UserError(f"Host {host} has another run than host 0: {'; '.join(changes)}.")
-    return stage, records[0]
+    return trainer, records[0]
 
 
 def _require_shared(folder: RunFolder) -> None:

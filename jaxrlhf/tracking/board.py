@@ -6,8 +6,8 @@ import time
 from pathlib import Path
 from typing import Any
 
-from jaxrlhf.runtime.run_folder import SECONDS_BETWEEN_UPLOADS, RunFolder
-from jaxrlhf.tracking.failures import Fuse
+from jaxrlhf.storage.run_folder import SECONDS_BETWEEN_UPLOADS, RunFolder
+from jaxrlhf.tracking.failures import FailureGuard
 
 _PREFIX = "events.out.tfevents."
 _FILE_BYTES = 1 << 20  # A bucket cannot append, so each upload sends the current file whole.
@@ -18,8 +18,8 @@ class Board:
 
     def __init__(self, folder: RunFolder, first_step: int) -> None:
         self._folder, self._path = folder, folder.path / "tensorboard"
-        self._fuse, self._uploaded_at = Fuse("TensorBoard"), 0.0
-        with self._fuse.catching():
+        self._guard, self._uploaded_at = FailureGuard("TensorBoard"), 0.0
+        with self._guard.catching():
             self._scratch = tempfile.TemporaryDirectory() if folder.is_remote else None
             # TensorBoard reads files in the order of their names. Counting keeps that right where clocks differ.
             names = [file.name for file in self._path.iterdir()] if self._path.exists() else []
@@ -31,9 +31,9 @@ class Board:
 
     def add(self, step: int, values: dict[str, float], *, durably: bool = False) -> None:
         """A bucket gets the step with the next upload, or with `durably` at once."""
-        if self._fuse.blown:
+        if self._guard.has_failed:
             return
-        with self._fuse.catching():
+        with self._guard.catching():
             if self._file.stat().st_size > _FILE_BYTES:
                 self._end_file()
                 self._start_file()
@@ -43,8 +43,8 @@ class Board:
                 self._upload()
 
     def close(self) -> None:
-        if not self._fuse.blown:
-            with self._fuse.catching():
+        if not self._guard.has_failed:
+            with self._guard.catching():
                 self._end_file()
                 if self._scratch:
                     self._scratch.cleanup()

@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from jaxrlhf.runtime.run_folder import RunFolder
+from jaxrlhf.storage.run_folder import RunFolder
 
 Line = dict[str, Any]
 _STEPS_SEARCHED = 3

@@ -6,18 +6,18 @@ from collections.abc import Iterator
 from jaxrlhf.log import logger
 
 
-class Fuse:
-    """Blows at a tracker's first error."""
+class FailureGuard:
+    """Notes a tracker's first error."""
 
     def __init__(self, tracker: str) -> None:
         self._tracker = tracker
-        self.blown = False
+        self.has_failed = False
 
     @contextlib.contextmanager
     def catching(self) -> Iterator[None]:
         try:
             yield
         except Exception as error:
-            if not self.blown:
+            if not self.has_failed:
                 logger.warning(f"{self._tracker} logging has stopped: {type(error).__name__}: {error}")
-            self.blown = True
+            self.has_failed = True

@@ -13,7 +13,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from jaxrlhf import config
 from jaxrlhf.errors import Interrupted
 from jaxrlhf.log import console, logger
-from jaxrlhf.runtime.run_folder import RunFolder
+from jaxrlhf.storage.run_folder import RunFolder
 from jaxrlhf.tracking.board import Board
 from jaxrlhf.tracking.wandb_run import WandBRun
 from jaxrlhf.tracking.warnings import Watch

@@ -7,8 +7,8 @@ from typing import Any
 from jaxrlhf import config
 from jaxrlhf.errors import UserError
 from jaxrlhf.log import logger
-from jaxrlhf.runtime.run_folder import RunFolder
-from jaxrlhf.tracking.failures import Fuse
+from jaxrlhf.storage.run_folder import RunFolder
+from jaxrlhf.tracking.failures import FailureGuard
 
 _SECONDS_TO_FINISH = 60  # By default wandb waits for the network for ever, and the export would wait with it.
 
@@ -23,9 +23,9 @@ class WandBRun:
     """Never raises: after a failure it warns once, and sends no more."""
 
     def __init__(self, folder: RunFolder, first_step: int, options: config.WandB) -> None:
-        self._fuse = Fuse("Weights & Biases")
+        self._guard = FailureGuard("Weights & Biases")
         self._run: Any = None
-        with self._fuse.catching():
+        with self._guard.catching():
             import wandb
 
             self._run = wandb.init(
@@ -48,13 +48,13 @@ class WandBRun:
 
     def add(self, step: int, values: dict[str, float]) -> None:
         # W&B cannot rewind, so a step that is run again keeps its first values.
-        if not self._fuse.blown and step >= self._first_new_step:
-            with self._fuse.catching():
+        if not self._guard.has_failed and step >= self._first_new_step:
+            with self._guard.catching():
                 self._run.log(values, step=step, commit=True)
 
     def close(self, *, failed: bool = False) -> None:
         if self._run is not None:
-            with self._fuse.catching():
+            with self._guard.catching():
                 self._run.finish(exit_code=int(failed))
 
 

@@ -5,7 +5,7 @@ import threading
 import fsspec
 import pytest
 
-from jaxrlhf.runtime import lock
+from jaxrlhf.storage import lock
 from tests.buckets.server import Store
 
 

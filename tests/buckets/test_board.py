@@ -3,7 +3,7 @@
 import pytest
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 
-from jaxrlhf.runtime.run_folder import RunFolder
+from jaxrlhf.storage.run_folder import RunFolder
 from jaxrlhf.tracking import board
 from jaxrlhf.tracking.board import Board
 from tests.buckets.server import Refusal

@@ -13,12 +13,12 @@ import safetensors.numpy
 
 from jaxrlhf import config
 from jaxrlhf.errors import RunError
-from jaxrlhf.runtime.checkpoints import Checkpoints
 from jaxrlhf.runtime.context import Context
-from jaxrlhf.runtime.record import FORMAT_VERSION
-from jaxrlhf.runtime.run_folder import RunFolder
 from jaxrlhf.stages.exports import export_checkpoint, export_final, write_record
-from jaxrlhf.stages.loop import make_stage
+from jaxrlhf.stages.loop import make_trainer
+from jaxrlhf.storage.checkpoints import Checkpoints
+from jaxrlhf.storage.record import FORMAT_VERSION
+from jaxrlhf.storage.run_folder import RunFolder
 from tests.harness import offline_config
 
 pytestmark = pytest.mark.usefixtures("few_devices")
@@ -39,7 +39,7 @@ for run in sys.argv[1:]:
 def saved_run(zoo, folder, options):
     """A run folder with a checkpoint of step 1, made without the cost of training."""
     folder.mkdir(exist_ok=True)
-    stage = make_stage(offline_config(config.SFT, zoo, folder, model=options, steps=1), Context.on_devices())
+    stage = make_trainer(offline_config(config.SFT, zoo, folder, model=options, steps=1), Context.on_devices())
     run, model = RunFolder(str(folder / "run")), stage.learners["actor"].model
     write_record(run, {"format_version": FORMAT_VERSION}, stage)
     model.load()

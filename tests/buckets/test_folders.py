@@ -8,8 +8,8 @@ import pytest
 
 from jaxrlhf.errors import UserError
 from jaxrlhf.hf.files import ModelFiles
-from jaxrlhf.runtime import run_folder
-from jaxrlhf.runtime.run_folder import RunFolder
+from jaxrlhf.storage import run_folder
+from jaxrlhf.storage.run_folder import RunFolder
 from tests.buckets.server import Refusal
 
 RUN = "gs://bucket/run"

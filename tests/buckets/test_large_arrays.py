@@ -6,16 +6,16 @@ import safetensors.numpy
 
 from jaxrlhf import config
 from jaxrlhf.hf.export import write_weights
-from jaxrlhf.runtime.checkpoints import Checkpoints
-from jaxrlhf.runtime.mesh import describe, make_mesh
-from jaxrlhf.runtime.run_folder import RunFolder
+from jaxrlhf.runtime.mesh import abstract_array, make_mesh
+from jaxrlhf.storage.checkpoints import Checkpoints
+from jaxrlhf.storage.run_folder import RunFolder
 
 VALUES = np.random.default_rng(0).standard_normal((3, 1024, 1030), np.float32)
 
 
 def test_a_checkpoint_in_a_bucket_is_read_on_another_mesh_and_by_layer():
     saved, wanted = (
-        describe(make_mesh(config.Mesh(), jax.devices()[:count]), VALUES.shape, VALUES.dtype, axes)
+        abstract_array(make_mesh(config.Mesh(), jax.devices()[:count]), VALUES.shape, VALUES.dtype, axes)
         for count, axes in ((2, (None, None, "hidden")), (8, (None, "hidden")))
     )
     folder = RunFolder("gs://bucket/a run").checkpoints

@@ -3,8 +3,8 @@ import time
 import pytest
 
 from jaxrlhf.errors import RunError, UserError
-from jaxrlhf.runtime import lock
-from jaxrlhf.runtime.run_folder import RunFolder
+from jaxrlhf.storage import lock
+from jaxrlhf.storage.run_folder import RunFolder
 from tests.buckets.server import Refusal
 
 RUN, LOCK = "gs://bucket/run", "run/.lock"

@@ -3,9 +3,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jaxrlhf.data.batches import BatchShape, Query
+from jaxrlhf.batching.packing import consecutive, pack
+from jaxrlhf.batching.sequences import TokenSequence
+from jaxrlhf.batching.shapes import BatchShape
 from jaxrlhf.data.examples import Tokens
-from jaxrlhf.data.packing import consecutive, pack
 
 # Few kinds of token, so that replies often begin alike.
 tokens = st.lists(st.integers(0, 2), min_size=1, max_size=8)
@@ -13,7 +14,7 @@ groups_of_replies = st.lists(st.tuples(tokens, st.lists(tokens, min_size=1, max_
 
 
 def as_query(prompt, reply):
-    return Query.predicting(Tokens(np.array(prompt + reply), np.arange(len(prompt + reply)) >= len(prompt)))
+    return TokenSequence.predicting(Tokens(np.array(prompt + reply), np.arange(len(prompt + reply)) >= len(prompt)))
 
 
 @settings(derandomize=True, max_examples=150, deadline=None, database=None)
@@ -32,17 +33,17 @@ def test_every_target_appears_once_and_sees_exactly_its_own_context(groups, shar
         assert (np.diff(batch.target_mask.astype(int)) <= 0).all()
         for shard, target in zip(*np.nonzero(batch.target_mask), strict=True):
             row, column = microbatch.grid_rows[shard, target], microbatch.grid_columns[shard, target]
-            token = batch.target_tokens[shard, target]
-            line, cell = divmod(batch.token_cells[shard, token], shape.row_length)
+            token = batch.target_indices[shard, target]
+            line, cell = divmod(batch.token_cell_indices[shard, token], shape.row_length)
             segments = batch.segment_ids[shard, line, : cell + 1]
-            context = batch.cell_tokens[shard, line, : cell + 1][segments == segments[-1]]
+            context = batch.cell_indices[shard, line, : cell + 1][segments == segments[-1]]
             prompt, reply = rows[row]
             assert context[-1] == token
             assert batch.token_ids[shard, context].tolist() == prompt + reply[:column]
             assert batch.positions[shard, context].tolist() == list(range(len(context)))
             assert batch.target_labels[shard, target] == reply[column]
             seen.append((row, column))
-            homes[row] = (number, shard, batch.target_queries[shard, target])
+            homes[row] = (number, shard, batch.target_sequences[shard, target])
     assert sorted(seen) == [(row, column) for row, (_, reply) in enumerate(rows) for column in range(len(reply))]
     for group in members if together else ():
         assert [homes[row] for row in group] == [

@@ -6,7 +6,6 @@ import re
 import pytest
 
 from jaxrlhf import config
-from jaxrlhf.data import encoding
 from jaxrlhf.data.cache_key import cache_key
 from jaxrlhf.data.prepare import prepare
 from jaxrlhf.errors import UserError
@@ -86,7 +85,7 @@ def test_nothing_kept_is_an_error_and_leaves_nothing_behind(tmp_path, cache):
 def test_a_second_start_reuses_the_work_and_logs_the_same(tmp_path, log_lines, monkeypatch):
     source = write_rows(tmp_path / "a.jsonl", [chat("a"), {"prompt": "b"}, {"prompt": "x" * 200}])
     first, first_lines = prepared(source), log_lines.copy()
-    monkeypatch.delattr(encoding, "to_prompt")
+    monkeypatch.delattr(tokenizing, "to_prompt")
     tokenizer = tiny_tokenizer()
     assert list(prepared(source, tokenizer)) == list(first)
     assert tokenizer.has_template and "plain" in first_lines[0]

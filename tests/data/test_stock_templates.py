@@ -10,7 +10,7 @@ import types
 import pytest
 
 from jaxrlhf import config
-from jaxrlhf.data import encoding, masks
+from jaxrlhf.data import masks, tokenizing
 from jaxrlhf.data.layouts import parse_row
 from jaxrlhf.data.skipping import BadRow
 from jaxrlhf.data.tokenizer import TemplateRefusal
@@ -91,7 +91,7 @@ def test_only_what_the_assistant_writes_has_loss_and_none_of_it_is_lost_uncounte
         turns, tools = conversation(draw, thinks, calls), TOOLS if calls and draw.random() < 0.5 else None
         row = parse_row({"messages": turns, "tools": tools})
         try:
-            [tokens] = encoding.to_demonstrations(row, config.Source("rows"), tokenizer, 10**6)
+            [tokens] = tokenizing.to_demonstrations(row, config.Source("rows"), tokenizer, 10**6)
         except (BadRow, TemplateRefusal) as refusal:
             assert "chat template" in str(refusal)
             if not (thinks or calls):  # Only with cause: the template raises an error, or reads no plain strings.

@@ -9,11 +9,11 @@ import torch
 import transformers
 
 from jaxrlhf import config
-from jaxrlhf.data.batches import Query
-from jaxrlhf.data.lengths import Lengths
+from jaxrlhf.batching.lengths import Lengths
+from jaxrlhf.batching.sequences import TokenSequence
 from jaxrlhf.rewards.classifier import ClassifierScorer
-from jaxrlhf.rollout.replies import sample_seeds
-from jaxrlhf.rollout.sampler import Sampler
+from jaxrlhf.rollout.engine import sample_seeds
+from jaxrlhf.rollout.jax.sampler import Sampler
 from jaxrlhf.runtime.context import Context
 from tests.harness import forward, load, our_logits, torch_logits, write_export
 from tests.tiny import DECODERS, ENCODERS, VOCAB, as_internlm2, load_torch
@@ -50,7 +50,7 @@ def test_logits_and_cached_decoding(zoo, name):
 def test_scores(zoo, name):
     folder = zoo(name, "score", num_labels=3) if name in ENCODERS else zoo(name, "score")
     model, context = load(folder, "linear")
-    queries = [Query.reading(ids, 0 if name in ENCODERS else len(ids) - 1) for ids in SEQUENCES]
+    queries = [TokenSequence.reading(ids, 0 if name in ENCODERS else len(ids) - 1) for ids in SEQUENCES]
     ours = forward(model, context, queries, lambda model, batch: {"scores": model.scores(batch)})["scores"][:, 0]
     theirs = load_torch(folder, "score")
     np.testing.assert_allclose(ours, [torch_logits(theirs, ids) for ids in SEQUENCES], atol=1e-4)

@@ -10,8 +10,9 @@ import pytest
 import torch
 
 from jaxrlhf import config
-from jaxrlhf.data.batches import BatchShape, Query, line_is_cheaper
-from jaxrlhf.data.packing import consecutive, pack
+from jaxrlhf.batching.packing import consecutive, pack
+from jaxrlhf.batching.sequences import TokenSequence
+from jaxrlhf.batching.shapes import BatchShape, line_is_cheaper
 from jaxrlhf.hf.folder import open_model
 from jaxrlhf.models.compute import Compute
 from jaxrlhf.models.heads import Head
@@ -49,8 +50,8 @@ def test_a_row_scores_the_same_alone_and_packed_among_junk(zoo, name, head):
     for array, unused, limit in (
         (batch.token_ids, np.arange(64)[None] >= packed.token_count, 10 * VOCAB),
         (batch.positions, np.arange(64)[None] >= packed.token_count, 1000),
-        (batch.cell_tokens, batch.segment_ids == 0, 64),
-        (batch.target_tokens, ~batch.target_mask, 64),
+        (batch.cell_indices, batch.segment_ids == 0, 64),
+        (batch.target_indices, ~batch.target_mask, 64),
         (batch.target_labels, ~batch.target_mask, 10 * VOCAB),
     ):
         array[unused] = random.integers(limit, size=unused.sum())
@@ -70,7 +71,7 @@ def test_attention_along_the_line_and_in_rows_give_pytorchs_gradient(zoo, name):
     for rows, on_the_line in ((20, False), (80, True)):
         shape = BatchShape(1, 600, rows, 40, shorter=(392, 200))
         assert line_is_cheaper(392, rows, 40) == on_the_line
-        packed = pack([Query.replying(*pair) for pair in pairs], consecutive(20, 5), shape)
+        packed = pack([TokenSequence.replying(*pair) for pair in pairs], consecutive(20, 5), shape)
         assert len(packed.microbatches) == 1 and packed.token_count > 2 * 392 / 3  # All three blocks have tokens.
         gradients = {name: jnp.zeros_like(weight) for name, weight in model.weights.items()}
         run = GradientPass("test", model.network, shape, language_loss, context.meter, ("weight",))

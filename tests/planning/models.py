@@ -3,7 +3,7 @@
 import json
 
 from jaxrlhf import config
-from jaxrlhf.planning.absent import absent_devices
+from jaxrlhf.commands.planning.absent import absent_devices
 from jaxrlhf.runtime.context import Context
 
 

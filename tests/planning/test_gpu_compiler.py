@@ -5,14 +5,14 @@ import json
 import pytest
 
 from jaxrlhf import config
+from jaxrlhf.commands.planning import estimates
+from jaxrlhf.commands.planning.absent import CUDNN_CALL, absent_cudnn
+from jaxrlhf.commands.planning.machines import Machine, parse_topology
+from jaxrlhf.commands.planning.plans import make_plan
+from jaxrlhf.commands.planning.stand_ins import with_stand_ins
+from jaxrlhf.commands.planning.summary import as_text
 from jaxrlhf.config.loading import load_config
-from jaxrlhf.planning import estimates
-from jaxrlhf.planning.absent import CUDNN_CALL, absent_cudnn
-from jaxrlhf.planning.machines import Machine, parse_topology
-from jaxrlhf.planning.plans import make_plan
-from jaxrlhf.planning.stand_ins import with_stand_ins
-from jaxrlhf.planning.summary import as_text
-from jaxrlhf.stages.loop import make_stage
+from jaxrlhf.stages.loop import make_trainer
 from tests.harness import command, write_config
 from tests.planning.models import context_on, model_folder, plannable
 from tests.test_gpu_check import check_gpu
@@ -28,7 +28,7 @@ PARAMETERS_IN_A_LAYER = 13 * HIDDEN**2
 @pytest.fixture(scope="module")
 def stage(tmp_path_factory):
     with with_stand_ins(plannable(tmp_path_factory.mktemp("models"), LAYERS, HIDDEN)) as stand_in, absent_cudnn("9.0"):
-        yield make_stage(stand_in, context_on(Machine("h100", 8), 512))
+        yield make_trainer(stand_in, context_on(Machine("h100", 8), 512))
 
 
 def estimate_of(stage, name):

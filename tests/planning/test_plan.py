@@ -9,15 +9,15 @@ import jax
 import pytest
 
 from jaxrlhf import UserError, config
-from jaxrlhf.planning import rehearsal
-from jaxrlhf.planning.machines import Machine, parse_topology
-from jaxrlhf.planning.memory import resident_bytes
-from jaxrlhf.planning.shares import jax_part
-from jaxrlhf.planning.stand_ins import with_stand_ins
+from jaxrlhf.commands.planning import rehearsal
+from jaxrlhf.commands.planning.machines import Machine, parse_topology
+from jaxrlhf.commands.planning.memory import resident_bytes
+from jaxrlhf.commands.planning.shares import jax_part
+from jaxrlhf.commands.planning.stand_ins import with_stand_ins
 from jaxrlhf.runtime.context import Context
 from jaxrlhf.runtime.platform import PLAIN_GPU
 from jaxrlhf.runtime.programs import Program
-from jaxrlhf.stages.loop import make_stage
+from jaxrlhf.stages.loop import make_trainer
 from tests.harness import command, offline_config, online_config, pair_rows, start, write_config
 from tests.planning.models import plannable
 from tests.tiny import write_jsonl
@@ -100,8 +100,8 @@ def test_a_plan_has_the_programs_and_the_resident_bytes_of_the_real_run(zoo, tmp
 
     bare = settings(config_only(zoo(), tmp_path / "a"), config_only(zoo(head="score"), tmp_path / "b"))
     with with_stand_ins(bare) as stand_in:
-        planned = make_stage(stand_in, context())
-    stage, called, call = make_stage(settings(zoo(), zoo(head="score")), context()), {}, Program.__call__
+        planned = make_trainer(stand_in, context())
+    stage, called, call = make_trainer(settings(zoo(), zoo(head="score")), context()), {}, Program.__call__
     for learner in stage.learners.values():
         learner.load(0, None)
     for model in stage.frozen_models:
@@ -126,7 +126,7 @@ def test_a_rehearsal_makes_the_calls_of_a_real_step_with_the_same_completions(zo
     options = {"rewards": [config.RewardModel(zoo(head="score"))], "minibatches": 2, "microbatch_tokens": 32}
     settings = online_config(config.PPO, zoo, tmp_path, rollout=rollout, **options)
     (real, _), calls, call = start(settings), collections.Counter(), Program.__call__
-    sampler, by_seed = real.experience.engine.sampler, {}
+    sampler, by_seed = real.collector.engine.sampler, {}
     generate = sampler.generate
 
     def noting(weights, prompts, seeds, **options):
@@ -139,7 +139,7 @@ def test_a_rehearsal_makes_the_calls_of_a_real_step_with_the_same_completions(zo
         patch.setattr(Program, "__call__", lambda self, *given: calls.update([self.name]) or call(self, *given))
         real.step(1)
     monkeypatch.setattr(rehearsal, "_completion", lambda seed, limit: by_seed[seed])
-    uses = rehearsal.rehearse(make_stage(settings, Context.on_devices(None, 32)), settings)
+    uses = rehearsal.rehearse(make_trainer(settings, Context.on_devices(None, 32)), settings)
     assert {name: use.calls for name, use in uses.items() if use.calls} == calls
     assert calls["decode"] > 3 and calls["actor gradient"] > 2
     assert math.isclose(uses["decode"].turns, sum(map(len, by_seed.values())) / sampler.slot_use / 4)

@@ -8,14 +8,14 @@ import jax
 import pytest
 
 from jaxrlhf import config
-from jaxrlhf.planning.estimates import estimate_whole
-from jaxrlhf.planning.machines import Machine, parse_topology
-from jaxrlhf.planning.plans import make_plan
-from jaxrlhf.planning.stand_ins import with_stand_ins
+from jaxrlhf.commands.planning.estimates import estimate_whole
+from jaxrlhf.commands.planning.machines import Machine, parse_topology
+from jaxrlhf.commands.planning.plans import make_plan
+from jaxrlhf.commands.planning.stand_ins import with_stand_ins
 from jaxrlhf.runtime.attached import WITHOUT_A_TPU
-from jaxrlhf.runtime.mesh import describe
+from jaxrlhf.runtime.mesh import abstract_array
 from jaxrlhf.runtime.programs import Program
-from jaxrlhf.stages.loop import make_stage
+from jaxrlhf.stages.loop import make_trainer
 from tests.harness import command, write_config
 from tests.planning.models import context_on, plannable
 
@@ -38,7 +38,7 @@ def test_on_a_v5e_slice_splash_attention_is_used_and_the_decode_loop_gathers_no_
     assert plan.fits and plan.memory.peak > sum(plan.memory.resident.values()) > 0
     assert plan.work["actor gradient"].flops > 2 * plan.work["reference"].flops > 0
     with with_stand_ins(settings) as stand_in:
-        stage = make_stage(stand_in, context_on(machine, 512))
+        stage = make_trainer(stand_in, context_on(machine, 512))
     texts = {program.name: program.compiled.as_text() for program in stage.programs}
     for name in ("prefill", "reference", "reward model", "actor gradient", "critic gradient"):
         assert "splash_mha_fwd" in texts[name] and ("splash_mha_dkv" in texts[name]) == name.endswith("gradient")
@@ -68,7 +68,7 @@ def test_a_model_that_is_too_large_exits_with_3(tmp_path):
 
 @pytest.mark.parametrize("topology", ["v4-16", "v5e-4"])
 def test_a_program_that_the_compiler_refuses_still_gets_its_size(topology):
-    rows = describe(context_on(*parse_topology(topology)).mesh, (110_000, 128), "float32")
+    rows = abstract_array(context_on(*parse_topology(topology)).mesh, (110_000, 128), "float32")
     program = Program("too large", lambda x: jax.numpy.sort(x @ x.T).sum(0), (rows,), rows.sharding)
     product = 110_000**2 * 4
     assert product <= estimate_whole(program).working_bytes <= 3 * product

@@ -5,10 +5,10 @@ import jax.numpy as jnp
 import pytest
 
 from jaxrlhf import config
+from jaxrlhf.commands.planning.work import Work, count_work
 from jaxrlhf.models.logprobs import CHUNK_LOOP
-from jaxrlhf.planning.work import Work, count_work
 from jaxrlhf.runtime.chips import Chip
-from jaxrlhf.runtime.mesh import describe, make_mesh, sharding
+from jaxrlhf.runtime.mesh import abstract_array, make_mesh, sharding
 
 
 def compiled(fn, *shapes, **options):
@@ -51,7 +51,7 @@ def test_a_write_into_a_cache_moves_only_what_is_written():
 
 def test_collectives_count_what_a_chip_receives():
     mesh = make_mesh(config.Mesh())
-    split, whole = describe(mesh, (64, 32), "float32", ("batch",)), sharding(mesh, (), ())
+    split, whole = abstract_array(mesh, (64, 32), "float32", ("batch",)), sharding(mesh, (), ())
     gathered, summed = (compiled(fn, split, out_shardings=whole) for fn in (lambda x: x, lambda x: x.sum(0)))
     assert count_work(gathered.as_text())[0].collective_bytes == 64 * 32 * 4 * 7 / 8
     assert count_work(summed.as_text())[0].collective_bytes == 32 * 4

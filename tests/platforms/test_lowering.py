@@ -7,11 +7,11 @@ import jax
 import pytest
 
 from jaxrlhf import config
-from jaxrlhf.planning.absent import CUDNN_CALL, absent_cudnn
+from jaxrlhf.commands.planning.absent import CUDNN_CALL, absent_cudnn
 from jaxrlhf.runtime.context import Context
 from jaxrlhf.runtime.platform import HOPPER, TPU
 from jaxrlhf.runtime.programs import Program, shardings_of
-from jaxrlhf.stages.loop import make_stage
+from jaxrlhf.stages.loop import make_trainer
 from tests.harness import offline_config, online_config, pair_rows
 from tests.tiny import write_jsonl
 
@@ -41,7 +41,7 @@ def settings_for(stage, lora, zoo, folder):
 
 
 def stage_on(target, settings):
-    return make_stage(settings, Context.on_devices(settings.mesh, platform=PLATFORMS[target][0]))
+    return make_trainer(settings, Context.on_devices(settings.mesh, platform=PLATFORMS[target][0]))
 
 
 def lowered(program, target):
@@ -68,7 +68,7 @@ def test_every_program_lowers_with_the_fused_kernel(zoo, tmp_path, stage, lora, 
 
 
 def test_lowering_notices_a_prefill_that_spans_the_trainers_mesh_and_the_samplers(zoo, tmp_path):
-    sampler = stage_on("cuda", online_config(config.PPO, zoo, tmp_path)).experience.engine.sampler
+    sampler = stage_on("cuda", online_config(config.PPO, zoo, tmp_path)).collector.engine.sampler
     decoding, (cache, slots, _, arrivals) = sampler.decoding, sampler.programs.admit.inputs
     assert decoding.mesh.size == jax.device_count() and decoding.mesh != decoding.network.mesh
 

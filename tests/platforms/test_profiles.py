@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import pytest
 
 from jaxrlhf import UserError, config
-from jaxrlhf.data.batches import BatchShape
+from jaxrlhf.batching.shapes import BatchShape
+from jaxrlhf.commands.planning.hlo import parse_module
 from jaxrlhf.hf.folder import open_model
 from jaxrlhf.models.kernels import choose_kernel
 from jaxrlhf.models.layers import project
-from jaxrlhf.planning.hlo import parse_module
 from jaxrlhf.runtime import mesh
 from jaxrlhf.runtime.chips import TPUS
 from jaxrlhf.runtime.context import Context

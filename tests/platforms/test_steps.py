@@ -9,7 +9,7 @@ import pytest
 from jaxrlhf import config
 from jaxrlhf.runtime import context
 from jaxrlhf.runtime.platform import PLAIN_GPU, TPU
-from jaxrlhf.stages.loop import make_stage
+from jaxrlhf.stages.loop import make_trainer
 from tests.harness import OPTIMIZER, online_config
 from tests.stages.following import run_ours, run_plain, worst_distance
 
@@ -47,7 +47,7 @@ def relative_error(gradients, plain):
 
 @pytest.mark.parametrize("platform", ["gpu", pytest.param("tpu", marks=pytest.mark.slow)])
 def test_a_ppo_step_in_bfloat16(settings, platform):
-    stage = make_stage(settings, context.Context.on_devices(settings.mesh, settings.microbatch_tokens))
+    stage = make_trainer(settings, context.Context.on_devices(settings.mesh, settings.microbatch_tokens))
     compute = stage.actor.model.network.compute
     assert (str(compute.dtype), compute.kernel) == ("bfloat16", {"gpu": "plain", "tpu": "splash"}[platform])
     assert stage.actor.read.shape.tokens == stage.actor.read.shape.row_length == 128

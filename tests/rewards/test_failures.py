@@ -17,7 +17,7 @@ from jaxrlhf.rewards.functions import FunctionScorer
 from jaxrlhf.rewards.samples import Sample
 from jaxrlhf.rewards.scores import SKIPPED
 from jaxrlhf.runtime.signals import noting_stop_requests
-from tests.rewards.test_functions import panel
+from tests.rewards.test_functions import combined
 
 
 @pytest.fixture(autouse=True)
@@ -100,7 +100,7 @@ def test_a_skipped_sample_has_no_total_unless_that_reward_is_only_logged():
             config.RewardFunction(parsed, weight=weight, on_error="skip"),
             config.RewardFunction(lambda prompts: [1, 1]),
         )
-        found = panel(*both).start(samples_of("2", "x"))()
+        found = combined(*both).start(samples_of("2", "x"))()
         np.testing.assert_array_equal(found.total, total)
         assert (found.skipped, found.retries) == (1, 2)
 
@@ -132,6 +132,6 @@ def test_an_alarm_that_fails_in_silence_in_a_thread_brings_a_warning(log_lines):
         except ValueError:
             return [0]
 
-    with (rewards := panel(config.RewardFunction(careless))).running():
+    with (rewards := combined(config.RewardFunction(careless))).running():
         rewards.start(samples_of("a"))()
     assert any("careless sets a signal handler" in line and "isolate=True" in line for line in log_lines)

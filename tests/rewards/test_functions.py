@@ -9,8 +9,8 @@ import torch
 
 from jaxrlhf import RunError, UserError, config
 from jaxrlhf.data.examples import Prompt
+from jaxrlhf.rewards.combined import CombinedRewards
 from jaxrlhf.rewards.functions import FunctionScorer
-from jaxrlhf.rewards.panel import Panel
 from jaxrlhf.rewards.samples import Sample
 from jaxrlhf.runtime.context import Context
 
@@ -101,8 +101,8 @@ def test_an_async_function_keeps_its_event_loop_from_step_to_step():
     assert scorer.score(SAMPLES) == scorer.score(SAMPLES) == [1, 2] and loops[0] is loops[1]
 
 
-def panel(*rewards):
-    return Panel(rewards, Context.on_devices(), columns=[], prompt_tokens=4, reply_tokens=4, group_size=1)
+def combined(*rewards):
+    return CombinedRewards(rewards, Context.on_devices(), columns=[], prompt_tokens=4, reply_tokens=4, group_size=1)
 
 
 def test_functions_run_at_the_same_time_and_each_gets_a_name():
@@ -114,11 +114,11 @@ def test_functions_run_at_the_same_time_and_each_gets_a_name():
 
     functions = [polite, functools.partial(polite, value=2), lambda prompts: polite(prompts, 4)]
     logged_only = config.RewardFunction(lambda prompts: [polite(prompts)[0], 9], name="other", weight=0)
-    scores = panel(*map(config.RewardFunction, functions), logged_only).start(SAMPLES)()
+    scores = combined(*map(config.RewardFunction, functions), logged_only).start(SAMPLES)()
     assert list(scores.by_name) == ["polite", "polite_2", "function", "other"]
     np.testing.assert_array_equal(scores.total, [7, np.nan])
 
 
 def test_a_name_that_is_taken_is_refused():
     with pytest.raises(UserError, match="reward/mean is taken"):
-        panel(config.RewardFunction(len, name="mean"))
+        combined(config.RewardFunction(len, name="mean"))

@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jaxrlhf import UserError, config
-from jaxrlhf.data.encoding import to_prompt
 from jaxrlhf.data.layouts import parse_row
+from jaxrlhf.data.tokenizing import to_prompt
 from jaxrlhf.rewards.samples import Sample
 from jaxrlhf.verifiers import FinalAnswer, Length, Matches
 from tests.data.helpers import seeded

@@ -6,11 +6,11 @@ import torch
 import transformers
 
 from jaxrlhf import UserError, config
-from jaxrlhf.data.lengths import Lengths
+from jaxrlhf.batching.lengths import Lengths
 from jaxrlhf.models.logprobs import chunked_logprobs, scaled_logits
-from jaxrlhf.rollout.choice import draw, truncate
-from jaxrlhf.rollout.replies import sample_seeds
-from jaxrlhf.rollout.sampler import Sampler
+from jaxrlhf.rollout.engine import sample_seeds
+from jaxrlhf.rollout.jax.choice import draw, truncate
+from jaxrlhf.rollout.jax.sampler import Sampler
 from tests.harness import load, torch_logits
 from tests.tiny import VOCAB, load_torch
 

@@ -121,8 +121,8 @@ def test_nothing_outlives_a_killed_trainer_not_even_grandchildren_that_ignore_si
     (folder := tmp_path / "scratch").mkdir()
     script = f"""
 import sys, time
-from jaxrlhf.rollout.vllm.managed import Kept
-Kept({str(folder)!r}, ["/bin/sh", "-c", "(trap '' TERM; echo up; sleep 600) & wait"])
+from jaxrlhf.rollout.vllm.managed import SupervisedProcess
+SupervisedProcess({str(folder)!r}, ["/bin/sh", "-c", "(trap '' TERM; echo up; sleep 600) & wait"])
 time.sleep(600)
 """
     env = {"MARK": (mark := str(tmp_path)), "PATH": "/usr/bin:/bin"}

@@ -13,9 +13,9 @@ from etils import epath
 import jaxrlhf
 from jaxrlhf import RunError, config
 from jaxrlhf.errors import DamagedCheckpoint
-from jaxrlhf.runtime.checkpoints import Checkpoints
-from jaxrlhf.runtime.checksums import checksums
 from jaxrlhf.runtime.mesh import make_mesh
+from jaxrlhf.storage.checkpoints import Checkpoints
+from jaxrlhf.storage.checksums import checksums
 from tests.harness import assert_same_run, damage, files_of, full_disk, offline_config, phrases, write_config
 from tests.test_commands import run_here
 from tests.tiny import read_jsonl, write_jsonl

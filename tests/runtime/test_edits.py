@@ -11,7 +11,7 @@ import pytest
 
 import jaxrlhf
 from jaxrlhf import UserError, config
-from jaxrlhf.runtime.record import changes_between, doubtful_changes, make_record
+from jaxrlhf.storage.record import changes_between, doubtful_changes, make_record
 from tests.harness import online_config
 
 pytestmark = pytest.mark.usefixtures("few_devices")

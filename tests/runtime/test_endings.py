@@ -11,11 +11,11 @@ import pytest
 
 import jaxrlhf
 from jaxrlhf import Interrupted, RunError, config
-from jaxrlhf.rewards import panel, scores
-from jaxrlhf.runtime.checkpoints import Checkpoints, steps_to_keep
-from jaxrlhf.runtime.run_folder import RunFolder
+from jaxrlhf.rewards import combined, scores
 from jaxrlhf.stages.actor import Actor
 from jaxrlhf.stages.exports import export_checkpoint
+from jaxrlhf.storage.checkpoints import Checkpoints, steps_to_keep
+from jaxrlhf.storage.run_folder import RunFolder
 from tests.functions import odd_share, troubled
 from tests.harness import assert_same_run, command, files_of, offline_config, online_config, phrases, write_config
 from tests.tiny import read_jsonl, write_jsonl
@@ -64,7 +64,7 @@ def test_failures_in_scoring_in_evaluation_and_in_writing_lose_no_step(zoo, tmp_
 
     trouble["step", 4] = lambda: os.kill(os.getpid(), signal.SIGTERM) or time.sleep(3)
     with monkeypatch.context() as patch:
-        patch.setattr(panel, "_SECONDS_TO_WAIT_AFTER_SIGNAL", 0.1)
+        patch.setattr(combined, "_SECONDS_TO_WAIT_AFTER_SIGNAL", 0.1)
         ends_with(Interrupted, "not waited for", 3)
 
     with monkeypatch.context() as patch:

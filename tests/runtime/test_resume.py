@@ -14,11 +14,11 @@ import pytest
 
 import jaxrlhf
 from jaxrlhf import Interrupted, RunError, UserError, config
-from jaxrlhf.runtime.checkpoints import Checkpoints
 from jaxrlhf.runtime.context import Context
-from jaxrlhf.runtime.run_folder import RunFolder
 from jaxrlhf.stages.exports import export_checkpoint
-from jaxrlhf.stages.loop import make_stage
+from jaxrlhf.stages.loop import make_trainer
+from jaxrlhf.storage.checkpoints import Checkpoints
+from jaxrlhf.storage.run_folder import RunFolder
 from tests.harness import (
     assert_same_run,
     files_of,
@@ -150,7 +150,7 @@ def test_a_run_saved_on_4x2_devices_goes_on_on_other_meshes(zoo, tmp_path):
     states, losses = [], []
     for number, mesh in enumerate((settings.mesh, config.Mesh(fsdp=2, tensor=4), config.Mesh(fsdp=2), config.Mesh())):
         copy = shutil.copytree(tmp_path / "run", tmp_path / f"copy{number}")
-        shapes = {"actor": make_stage(settings, Context.on_devices(mesh)).learners["actor"].shapes}
+        shapes = {"actor": make_trainer(settings, Context.on_devices(mesh)).learners["actor"].shapes}
         with Checkpoints(RunFolder(str(copy)).checkpoints) as checkpoints:
             states.append(checkpoints.restore_arrays(1, shapes))
         assert jax.tree.all(jax.tree.map(lambda array, shape: array.sharding == shape.sharding, states[-1], shapes))

@@ -16,8 +16,8 @@ from dataclasses import replace
 import pytest
 
 from jaxrlhf import config
-from jaxrlhf.runtime.checkpoints import Checkpoints
-from jaxrlhf.runtime.run_folder import RunFolder
+from jaxrlhf.storage.checkpoints import Checkpoints
+from jaxrlhf.storage.run_folder import RunFolder
 from tests.functions import odd_share, unreliable
 from tests.harness import (
     MESH,

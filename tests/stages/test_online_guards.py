@@ -11,9 +11,9 @@ import torch
 
 import jaxrlhf
 from jaxrlhf import RunError, UserError, config
-from jaxrlhf.rollout.replies import Reply
+from jaxrlhf.rollout.engine import Reply
 from jaxrlhf.runtime.context import Context
-from jaxrlhf.stages.loop import make_stage
+from jaxrlhf.stages.loop import make_trainer
 from tests.harness import OPTIMIZER, by_hub_name, distance, odd_share, online_config, start, torch_logits
 from tests.stages.plain_torch import PlainOnline, scores_of
 from tests.tiny import BOS, END, PAD, VOCAB, edited_copy, load_torch, make_tokenizer, read_jsonl, write_jsonl
@@ -22,13 +22,13 @@ pytestmark = pytest.mark.usefixtures("few_devices")
 
 
 def describe(settings):
-    return make_stage(settings, Context.on_devices())
+    return make_trainer(settings, Context.on_devices())
 
 
 def with_replies(stage, replies):
     """Makes the sampler give these ids."""
     made = [Reply(ids, [0.0] * len(ids), ids[-1] in stage.stop_ids) for ids in replies]
-    stage.experience.engine.sampler.generate = lambda *_, **__: made
+    stage.collector.engine.sampler.generate = lambda *_, **__: made
 
 
 def test_the_sampled_ids_are_trained_on_with_their_terminator_even_where_it_is_the_pad_id(zoo, tmp_path):
@@ -219,7 +219,7 @@ def test_a_critic_of_the_first_layers_never_reads_the_rest(zoo, tmp_path, monkey
     stage.critic.learner.load(0, None)
     assert any(".layers.0." in name for name in read) and not any(".layers.1." in name for name in read)
     stage.actor.model.load(), stage.reference.load()
-    rollouts, _ = stage.experience.collect(1, stage.counters)
+    rollouts, _ = stage.collector.collect(1, stage.counters)
     found = stage.critic._estimate(stage.critic.model.weights, rollouts.pack(stage._shape), rewards=0, is_last=0)
     theirs, sample = load_torch(critic.path, "score"), rollouts.samples[0]
     theirs.model.layers = theirs.model.layers[:1]
@@ -301,7 +301,7 @@ def test_evaluation_repeats_its_samples_or_takes_the_likeliest_tokens(zoo, tmp_p
 @pytest.mark.parametrize("mixing", ["batch", "stream"])
 def test_sources_keep_their_shares_in_each_batch_or_only_over_the_stream(zoo, tmp_path, mixing):
     data = [config.Source(write_jsonl(tmp_path / f"{name}.jsonl", [{"text": name}])) for name in ("cat", "dog")]
-    stream = describe(online_config(config.GRPO, zoo, tmp_path, data=data, mixing=mixing)).experience._stream
+    stream = describe(online_config(config.GRPO, zoo, tmp_path, data=data, mixing=mixing)).collector._stream
     cats = [sum(prompt.content == "cat" for prompt in stream.take(4 * step, 4)) for step in range(100)]
     assert (set(cats) == {2}) == (mixing == "batch") and np.mean(cats) == pytest.approx(2, abs=0.3)
 

@@ -156,9 +156,9 @@ def test_rematerialisation_keeps_the_gradient_and_bfloat16_stays_near_it(zoo, tm
         actor = config.Model(zoo(), optimizer=OPTIMIZER, **options)
         stage, found = start(online_config(config.GRPO, zoo, tmp_path, actor=actor))
         if replies:
-            stage.experience.engine.sampler.generate = lambda *_, **__: replies[0]
-        generate = stage.experience.engine.sampler.generate
-        stage.experience.engine.sampler.generate = lambda *a, **k: replies.append(generate(*a, **k)) or replies[-1]
+            stage.collector.engine.sampler.generate = lambda *_, **__: replies[0]
+        generate = stage.collector.engine.sampler.generate
+        stage.collector.engine.sampler.generate = lambda *a, **k: replies.append(generate(*a, **k)) or replies[-1]
         assert stage.step(1).metrics["kl/mean"] == pytest.approx(0, abs=1e-5)
         assert {str(array.dtype) for array in stage.learners["actor"].state["weights"].values()} == {"float32"}
         return found["actor"][0]

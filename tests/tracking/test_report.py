@@ -14,8 +14,8 @@ import pytest
 from numpy.testing import assert_allclose
 
 from jaxrlhf import cli, config, report
-from jaxrlhf.runtime.record import make_record
-from jaxrlhf.runtime.run_folder import RunFolder
+from jaxrlhf.storage.record import make_record
+from jaxrlhf.storage.run_folder import RunFolder
 from jaxrlhf.tracking.report import curves, drawing, render_report, summary
 from jaxrlhf.tracking.report.history import read_history
 from jaxrlhf.tracking.warnings import Watch

@@ -15,8 +15,8 @@ from wandb.proto.wandb_internal_pb2 import Record
 import jaxrlhf
 from jaxrlhf import config
 from jaxrlhf.hf.pretrained import Pretrained
-from jaxrlhf.runtime.record import make_record
-from jaxrlhf.runtime.run_folder import RunFolder
+from jaxrlhf.storage.record import make_record
+from jaxrlhf.storage.run_folder import RunFolder
 from jaxrlhf.tracking.tracker import Tracker
 from tests.harness import offline_config
 from tests.tiny import read_jsonl

@@ -48,4 +48,4 @@ def processes_marked(mark):
 
 
 def send_to_server(server, number=signal.SIGKILL):
-    os.killpg(server.kept.process.pid, number)
+    os.killpg(server.supervised.process.pid, number)

@@ -54,7 +54,7 @@ def test_a_server_that_cannot_start_shows_its_log(zoo, tmp_path, vllm_python):
 
 def test_a_batch_in_flight_is_made_again_if_its_server_loses_the_weights(zoo, tmp_path, untied):
     with running(vllm_config(config.GRPO, zoo, tmp_path, attached(untied, max_staleness=1))) as stage:
-        engine = stage.experience.engine
+        engine = stage.collector.engine
         stage.step(1)
         generate = engine._generate
 
@@ -74,7 +74,7 @@ def test_a_failure_that_two_batches_meet_is_mended_once(zoo, tmp_path, untied):
     held_out = [config.Source(write_jsonl(tmp_path / "held_out.jsonl", pair_rows(2)))]
     settings = vllm_config(config.GRPO, zoo, tmp_path, attached(untied, max_staleness=1), eval_data=held_out)
     with running(settings) as stage:
-        engine = stage.experience.engine
+        engine = stage.collector.engine
         generate, calls = engine._generate, []
 
         def losing_the_weights(batch):

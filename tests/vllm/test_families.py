@@ -51,7 +51,7 @@ def test_in_bfloat16_a_managed_server_keeps_its_logits_in_float32_and_another_is
     rounding = serve(actor.path, f"{FIT} --dtype bfloat16 --skip-tokenizer-init")
     with running(settings) as stage:
         assert stage.step(1).metrics["sampler/probe_gap"] < 0.05
-        assert not on_bfloat16_grid(stage.experience.engine.fleet.servers[0])
+        assert not on_bfloat16_grid(stage.collector.engine.fleet.servers[0])
     assert not any("rounds its logits" in line for line in log_lines)
     with running(replace(settings, rollout=replace(settings.rollout, engine=attached(up(rounding))))):
         assert on_bfloat16_grid(rounding) and any("--hf-overrides" in line for line in log_lines)

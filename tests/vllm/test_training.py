@@ -76,7 +76,7 @@ def test_only_the_adapter_travels_even_over_a_quantised_base(zoo, tmp_path, unti
     with running(vllm_config(config.GRPO, zoo, tmp_path, attached(untied), actor=actor)) as stage:
         gaps = [stage.step(step).metrics["sampler/logprob_gap"] for step in (1, 2, 3)]
         adapter = stage.actor.model.network.trainable.values()
-        assert stage.experience.engine.transfer.bytes_sent == sum(4 * weight.size for weight in adapter)
+        assert stage.collector.engine.transfer.bytes_sent == sum(4 * weight.size for weight in adapter)
         assert len(untied.call("GET", "/v1/models")["data"]) == 2
     assert max(gaps) < 1e-3
 
@@ -92,7 +92,7 @@ def test_weights_pass_through_shared_memory_a_piece_at_a_time(zoo, tmp_path, tie
 
     monkeypatch.setattr(Server, "call", measuring)
     with running(vllm_config(config.GRPO, zoo, tmp_path, attached(tied_pair[0]), tied=True)) as stage:
-        sender = stage.experience.engine.transfer
+        sender = stage.collector.engine.transfer
         assert max(stage.step(step).metrics["sampler/logprob_gap"] for step in (1, 2, 3)) < 1e-3
     assert max(held) < 0.4 * sender.bytes_sent
     assert sender.folder.is_relative_to("/dev/shm") and not sender.folder.exists()

@@ -48,7 +48,7 @@ def test_a_tied_output_head_stays_old_unless_it_is_sent(stage, monkeypatch):
 
 def test_a_missing_tensor_is_noticed_before_anything_is_sent(stage, monkeypatch):
     train_soundly(stage, 1)
-    merged, engine = HubTensors.merged, stage.experience.engine
+    merged, engine = HubTensors.merged, stage.collector.engine
     with monkeypatch.context() as patch:
         patch.setattr(HubTensors, "merged", lambda *given: (t for t in merged(*given) if "1.self_attn.k" not in t[0]))
         with pytest.raises(jaxrlhf.RunError, match=r"lack 1 tensor\(s\), such as model.layers.1.self_attn.k_proj"):
@@ -67,7 +67,7 @@ def test_cached_prefixes_outlive_the_weights_unless_the_server_is_paused(stage, 
 
 
 def test_a_sync_without_effect_is_caught_at_the_start_and_a_working_one_is_undone(stage, monkeypatch):
-    engine = stage.experience.engine
+    engine = stage.collector.engine
     train_soundly(stage, 1)
     engine._served = None
     engine._sync()  # The server now holds the actor's weights, so probes alone would pass whatever a sync does.

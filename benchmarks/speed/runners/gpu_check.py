@@ -18,7 +18,7 @@ from benchmarks.speed.settings import to_config
 from jaxrlhf import config
 from jaxrlhf.hf.folder import open_model
 from jaxrlhf.models.kernels import Pattern, check_kernel
-from jaxrlhf.rollout.sampler import Sampler
+from jaxrlhf.rollout.jax.sampler import Sampler
 from jaxrlhf.runtime.context import Context
 from jaxrlhf.tracking.throughput import measured_flops, peak_flops
 

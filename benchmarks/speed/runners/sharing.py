@@ -6,15 +6,15 @@ from benchmarks.speed.flops import Sizes
 from benchmarks.speed.job import Job
 from benchmarks.speed.recorder import Recorder, save_figures
 from benchmarks.speed.settings import to_config
-from jaxrlhf.data.batches import Query
-from jaxrlhf.data.packing import consecutive, pack
+from jaxrlhf.batching.packing import consecutive, pack
+from jaxrlhf.batching.sequences import TokenSequence
 from jaxrlhf.runtime.context import Context
-from jaxrlhf.stages.loop import make_stage
+from jaxrlhf.stages.loop import make_trainer
 
 
 def run(job: Job, recorder: Recorder) -> None:
     context = Context.on_devices(microbatch_tokens=job.microbatch_tokens)
-    shape, sizes = make_stage(to_config(job, 1), context)._shape, Sizes(**job.sizes)  # The very shape that trains.
+    shape, sizes = make_trainer(to_config(job, 1), context)._shape, Sizes(**job.sizes)  # The very shape that trains.
     pairs = job.kind == "reward"
     queries = _pair_queries(job) if pairs else _group_queries(job)
     figures = {}
@@ -25,15 +25,15 @@ def run(job: Job, recorder: Recorder) -> None:
     save_figures(job, figures)
 
 
-def _pair_queries(job: Job) -> list[Query]:
-    return [Query.reading(ids, len(ids) - 1) for pair in job.batches[0] for ids in pair.values()]
+def _pair_queries(job: Job) -> list[TokenSequence]:
+    return [TokenSequence.reading(ids, len(ids) - 1) for pair in job.batches[0] for ids in pair.values()]
 
 
-def _group_queries(job: Job) -> list[Query]:
+def _group_queries(job: Job) -> list[TokenSequence]:
     """Replies of full length that differ from their first token on: the least that sharing saves."""
     queries = []
     for prompt in job.prompts()[0]:
         for first in range(job.group_size):
             reply = first + np.arange(job.new_tokens)
-            queries.append(Query(np.r_[prompt, reply[:-1]], np.arange(len(reply)) + len(prompt) - 1, reply))
+            queries.append(TokenSequence(np.r_[prompt, reply[:-1]], np.arange(len(reply)) + len(prompt) - 1, reply))
     return queries

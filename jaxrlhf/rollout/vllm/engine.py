@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 
 from jaxrlhf import config
-from jaxrlhf.data.packing import consecutive
+from jaxrlhf.batching.packing import consecutive
 from jaxrlhf.errors import RunError
 from jaxrlhf.hf.pretrained import Pretrained
 from jaxrlhf.log import logger
 from jaxrlhf.models.network import Weights
-from jaxrlhf.rollout.replies import Order, Reply, Waves
+from jaxrlhf.rollout.engine import Order, Reply, Waves
 from jaxrlhf.rollout.vllm.fleet import Fleet
 from jaxrlhf.rollout.vllm.generation import Generation, Request
 from jaxrlhf.rollout.vllm.probes import Probes

@@ -22,7 +22,7 @@ from jaxrlhf.hf.pretrained import Pretrained
 from jaxrlhf.log import logger
 from jaxrlhf.models.network import without_adapters
 from jaxrlhf.rollout.vllm import gpus
-from jaxrlhf.rollout.vllm.managed import Kept, ManagedServer, require_vllm
+from jaxrlhf.rollout.vllm.managed import ManagedServer, SupervisedProcess, require_vllm
 from jaxrlhf.rollout.vllm.requirements import Requirements
 from jaxrlhf.rollout.vllm.server import Server, ServerDown
 from jaxrlhf.rollout.vllm.transfer import unload_adapter
@@ -132,7 +132,7 @@ class Fleet:
     def _scratch(self, parent: str | None) -> Path:
         folder = Path(tempfile.mkdtemp(prefix="jaxrlhf-", dir=parent)).absolute()
         self._stack.callback(shutil.rmtree, folder, ignore_errors=True)
-        self._stack.callback(Kept(folder).end)
+        self._stack.callback(SupervisedProcess(folder).end)
         return folder
 
     def _make_sync_folder(self) -> str:

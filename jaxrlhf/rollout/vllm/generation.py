@@ -7,7 +7,7 @@ import threading
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from jaxrlhf.rollout.replies import Reply
+from jaxrlhf.rollout.engine import Reply
 from jaxrlhf.rollout.vllm.server import Sampling, Server
 
 _REQUESTS_AT_ONCE = 256  # For each server: about as many as vLLM decodes together.

@@ -38,7 +38,7 @@ _ROUTINE_LINES = re.compile(r"Failed to load weights|weights were not loaded|Loa
 _CAUSE = re.compile(r"\w+(Error|Exception)\b.*: ")
 
 
-class Kept:
+class SupervisedProcess:
     """A scratch folder, and perhaps a command, that outlive neither `end` nor this process."""
 
     def __init__(self, folder: Path | None, command: Sequence[str] = (), **options: Any) -> None:
@@ -67,7 +67,7 @@ class ManagedServer(Server):
         # vLLM runs tools of its own environment, such as ninja.
         self._environment["PATH"] = os.pathsep.join([os.path.dirname(python), os.environ.get("PATH", os.defpath)])
         self._log: collections.deque[str] = collections.deque(maxlen=500)
-        self.kept: Kept | None = None
+        self.supervised: SupervisedProcess | None = None
 
     def start(self) -> None:
         with socket.socket() as probe:
@@ -77,15 +77,15 @@ class ManagedServer(Server):
         self._log.clear()
         command = [*self._command, "--host", "127.0.0.1", "--port", str(port)]
         output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "errors": "replace"}
-        self.kept = Kept(None, command, env=self._environment, **output)
-        self._reader = threading.Thread(target=self._read_log, args=(self.kept.process.stdout,), daemon=True)
+        self.supervised = SupervisedProcess(None, command, env=self._environment, **output)
+        self._reader = threading.Thread(target=self._read_log, args=(self.supervised.process.stdout,), daemon=True)
         self._reader.start()
 
     def wait_until_up(self) -> None:
-        assert self.kept
+        assert self.supervised
         deadline = time.monotonic() + self.timeout
         while not self.is_healthy():
-            if self.kept.process.poll() is not None:
+            if self.supervised.process.poll() is not None:
                 self._reader.join(5)
                 raise ServerDown("vLLM ended as it started.", self)
             if time.monotonic() > deadline:
@@ -93,9 +93,9 @@ class ManagedServer(Server):
             time.sleep(0.25)
 
     def stop(self) -> None:
-        if self.kept:
-            self.kept.end()
-            self.kept = None
+        if self.supervised:
+            self.supervised.end()
+            self.supervised = None
 
     def revive(self) -> None:
         self.stop()

@@ -7,16 +7,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrlhf.data.batches import Batch, Query
-from jaxrlhf.data.packing import consecutive, pack
+from jaxrlhf.batching.microbatches import Microbatch
+from jaxrlhf.batching.packing import consecutive, pack
+from jaxrlhf.batching.sequences import TokenSequence
 from jaxrlhf.models.network import Network, Weights
 from jaxrlhf.models.passes import ForwardPass, PerTarget
 from jaxrlhf.models.transformer import Transformer
-from jaxrlhf.rollout.replies import Reply
+from jaxrlhf.rollout.engine import Reply
 from jaxrlhf.rollout.vllm.generation import Request
 from jaxrlhf.rollout.vllm.server import Sampling
 from jaxrlhf.runtime.context import Context
-from jaxrlhf.runtime.mesh import describe
+from jaxrlhf.runtime.mesh import abstract_array
 from jaxrlhf.runtime.programs import Program, shardings_of
 
 # Not 1, which would hide a server that leaves the temperature out. Above it, so that unlikely tokens come up too.
@@ -35,14 +36,16 @@ class Probes:
         lengths = [len(prompt) + self.sampling.max_tokens for prompt in self._prompts]
         shape = context.batch_shape(max(lengths), batch_tokens=sum(lengths))
         self._read = ForwardPass("probes", network, shape, _read_logprobs, context.meter)
-        inputs = (network.trainable, describe(network.mesh, (), jnp.float32))
+        inputs = (network.trainable, abstract_array(network.mesh, (), jnp.float32))
         self._perturb = Program("perturbation", self._perturbed, inputs, shardings_of(network.trainable))
         self.programs = [*self._read.programs, self._perturb]
 
     def logprobs(self, weights: Weights, replies: Sequence[Reply]) -> np.ndarray:
         """The trainer's, for one server's replies to `requests`."""
-        queries = [Query.replying(prompt, reply.ids) for prompt, reply in zip(self._prompts, replies, strict=True)]
-        return self._read(weights, pack(queries, consecutive(len(queries)), self._read.shape))["logprobs"]
+        sequences = [
+            TokenSequence.replying(prompt, reply.ids) for prompt, reply in zip(self._prompts, replies, strict=True)
+        ]
+        return self._read(weights, pack(sequences, consecutive(len(sequences)), self._read.shape))["logprobs"]
 
     def gap(self, weights: Weights, replies: Sequence[Reply]) -> float:
         gap = np.abs(self.logprobs(weights, replies) - [reply.logprobs for reply in replies]).mean()
@@ -73,5 +76,5 @@ class Probes:
         return {name: perturbed(name, weight) for name, weight in weights.items()}
 
 
-def _read_logprobs(model: Transformer, batch: Batch) -> PerTarget:
+def _read_logprobs(model: Transformer, batch: Microbatch) -> PerTarget:
     return {"logprobs": model.logprobs(batch, _TEMPERATURE)[0]}

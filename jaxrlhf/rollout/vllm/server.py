@@ -11,7 +11,7 @@ from typing import Any
 import httpx
 
 from jaxrlhf.errors import RunError
-from jaxrlhf.rollout.replies import Reply
+from jaxrlhf.rollout.engine import Reply
 
 _SECONDS_TO_CONNECT = 10
 _SECONDS_TO_COME_BACK = 30

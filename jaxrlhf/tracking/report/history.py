@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from jaxrlhf.runtime.run_folder import Bookmark, RunFolder
+from jaxrlhf.storage.run_folder import Bookmark, RunFolder
 from jaxrlhf.tracking.warnings import Watch
 
 _LINES_AT_A_TIME = 1000  # Parsed lines take ten times the memory of columns.

@@ -10,7 +10,7 @@ import jinja2
 
 from jaxrlhf.errors import UserError
 from jaxrlhf.log import printable
-from jaxrlhf.runtime.run_folder import RunFolder
+from jaxrlhf.storage.run_folder import RunFolder
 from jaxrlhf.tracking.comparison import Line, before_and_after, prompt_text
 from jaxrlhf.tracking.report import curves, drawing, settings, summary
 from jaxrlhf.tracking.report.history import History, read_history

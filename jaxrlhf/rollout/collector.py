@@ -1,4 +1,4 @@
-"""Gathers an online step's experience: takes prompts, samples replies and has them scored."""
+"""Gathers an online step's collector: takes prompts, samples replies and has them scored."""
 
 import functools
 from collections.abc import Callable
@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 
 from jaxrlhf import config
+from jaxrlhf.batching.lengths import Lengths
 from jaxrlhf.data.examples import Prompt
-from jaxrlhf.data.lengths import Lengths
 from jaxrlhf.data.order import Stream
 from jaxrlhf.data.stage_data import StageData
 from jaxrlhf.hf.pretrained import Pretrained
-from jaxrlhf.rewards.panel import Panel, Scores
+from jaxrlhf.rewards.combined import CombinedRewards, Scores
 from jaxrlhf.rewards.samples import Sample
-from jaxrlhf.rollout.replies import Engine, Order, Reply, Waves, sample_seeds
-from jaxrlhf.rollout.sampler import JaxEngine, Sampler
+from jaxrlhf.rollout.engine import Engine, Order, Reply, Waves, sample_seeds
+from jaxrlhf.rollout.jax.sampler import JaxEngine, Sampler
 from jaxrlhf.rollout.vllm.engine import VLLMEngine
 from jaxrlhf.rollout.vllm.probes import PROBE_PROMPTS
 from jaxrlhf.runtime.context import Context
@@ -32,7 +32,7 @@ class _Started:
     waves: Callable[[int], Waves]
 
 
-class Experience:
+class Collector:
     def __init__(self, settings: config.Online, actor: Pretrained, data: StageData, context: Context) -> None:
         self._settings, self._actor, self._meter = settings, actor, context.meter
         rollout, folder = settings.rollout, actor.folder
@@ -43,7 +43,7 @@ class Experience:
         datasets = [*data.train, *data.held_out]
         lengths = context.lengths(datasets, rollout.max_prompt_tokens)
         reward_prompts = [source.reward_prompt or "" for source in (*settings.data, *settings.eval_data)]
-        self.panel = Panel(
+        self.rewards = CombinedRewards(
             settings.rewards,
             context,
             columns=[column for dataset in datasets for column in dataset.column_names],
@@ -114,7 +114,7 @@ class Experience:
             for wave in started.waves(version):
                 replies |= wave
                 samples |= {i: Sample.of(started.prompts[i], r.ids, r.finished, tokenizer) for i, r in wave.items()}
-                scorings.append(self.panel.start([samples[index] for index in wave], started.each))
+                scorings.append(self.rewards.start([samples[index] for index in wave], started.each))
                 if len(replies) < len(started.prompts):
                     with self._meter.phase("reward"):
                         scorings[-1]()

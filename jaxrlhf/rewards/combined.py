@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from jaxrlhf import config
-from jaxrlhf.data.packing import consecutive
+from jaxrlhf.batching.packing import consecutive
 from jaxrlhf.errors import Interrupted, UserError
 from jaxrlhf.rewards.classifier import ClassifierScorer
 from jaxrlhf.rewards.functions import FunctionScorer
@@ -52,7 +52,7 @@ class Scores:
         return dataclasses.replace(self, total=self.total[indices], by_name=by_name)
 
 
-class Panel:
+class CombinedRewards:
     """Models score on the devices, with all hosts. Functions and services score in threads, on each host's share."""
 
     def __init__(

@@ -6,10 +6,10 @@ from dataclasses import astuple, dataclass
 
 import numpy as np
 
+from jaxrlhf.commands.planning.absent import CUDNN_CALL
+from jaxrlhf.commands.planning.hlo import Computation, Instruction, Module, parse_module
 from jaxrlhf.models.logprobs import CHUNK_LOOP
-from jaxrlhf.planning.absent import CUDNN_CALL
-from jaxrlhf.planning.hlo import Computation, Instruction, Module, parse_module
-from jaxrlhf.rollout.decoding import DECODE_LOOP
+from jaxrlhf.rollout.jax.decoding import DECODE_LOOP
 from jaxrlhf.runtime.chips import Chip
 
 _OPEN_LOOP = re.compile(rf'op_name="[^"]*({CHUNK_LOOP}|{DECODE_LOOP})\)*/while"')

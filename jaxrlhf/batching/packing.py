@@ -7,25 +7,27 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxrlhf.data.batches import BatchShape, Microbatch, Packed, Query
+from jaxrlhf.batching.microbatches import Packed, PlacedMicrobatch
+from jaxrlhf.batching.sequences import TokenSequence
+from jaxrlhf.batching.shapes import BatchShape
 
 
 def pack(
-    queries: Sequence[Query],
+    sequences: Sequence[TokenSequence],
     groups: Sequence[Sequence[int]],
     shape: BatchShape,
     *,
     together: bool = False,
     width: int = 0,
 ) -> Packed:
-    """Packs the queries that `groups` names by index, first fit and largest first.
+    """Packs the sequences that `groups` names by index, first fit and largest first.
 
-    The queries of a group share their common beginning, so an encoder's must each be a group of their own. With
+    The sequences of a group share their common beginning, so an encoder's must each be a group of their own. With
     `together`, a group stays in one shard, in order; otherwise it is split where that fills space. Grids are at least
     `width` targets wide.
     """
-    ordered = sorted(groups, key=lambda group: -sum(len(queries[index].ids) for index in group))
-    members = [[(index, queries[index]) for index in group] for group in ordered]
+    ordered = sorted(groups, key=lambda group: -sum(len(sequences[index].ids) for index in group))
+    members = [[(index, sequences[index]) for index in group] for group in ordered]
     shards = _fill(members, shape, together, into_gaps=False)
     if not together and len(shards) > shape.shards and any(len(group) > 1 for group in groups):
         # Splitting a group repeats its prompt, which is worth it only if that saves a microbatch.
@@ -33,7 +35,7 @@ def pack(
         shards = min(shards, tight, key=lambda shards: math.ceil(len(shards) / shape.shards))
     return Packed(
         [_write(shards[start : start + shape.shards], shape) for start in range(0, len(shards), shape.shards)],
-        (len(queries), max([width, *(len(query.read_at) for query in queries)])),
+        (len(sequences), max([width, *(len(sequence.read_at) for sequence in sequences)])),
         sum(shard.tokens for shard in shards),
         sum(shard.targets for shard in shards),
     )
@@ -46,8 +48,8 @@ def consecutive(count: int, size: int = 1) -> list[range]:
 
 class _Placement(NamedTuple):
     grid_row: int
-    query: Query
-    tokens: np.ndarray  # Where each of the query's tokens is in the shard's line.
+    sequence: TokenSequence
+    tokens: np.ndarray  # Where each of the sequence's tokens is in the shard's line.
     row: int
     column: int
 
@@ -60,67 +62,71 @@ class _Shard:
     row_ends: list[int] = field(default_factory=list)
     placements: list[_Placement] = field(default_factory=list)
 
-    def add(self, members: list[tuple[int, Query]], shared: int) -> bool:
-        """Takes all of the queries, whose first `shared` tokens are the same, or none."""
-        tokens = self.tokens + shared + sum(len(query.ids) - shared for _, query in members)
-        targets = self.targets + sum(len(query.read_at) for _, query in members)
+    def add(self, members: list[tuple[int, TokenSequence]], shared: int) -> bool:
+        """Takes all of the sequences, whose first `shared` tokens are the same, or none."""
+        tokens = self.tokens + shared + sum(len(sequence.ids) - shared for _, sequence in members)
+        targets = self.targets + sum(len(sequence.read_at) for _, sequence in members)
         if max(tokens, targets) > self.shape.tokens:
             return False
         row_ends = list(self.row_ends) or [0] * self.shape.rows
         placements, start = [], self.tokens + shared
-        for index, query in members:
-            length = len(query.ids)
+        for index, sequence in members:
+            length = len(sequence.ids)
             row = next((row for row, end in enumerate(row_ends) if end + length <= self.shape.row_length), None)
             if row is None:
                 return False
             places = np.r_[self.tokens : self.tokens + shared, start : start + length - shared]
-            placements.append(_Placement(index, query, places, row, row_ends[row]))
+            placements.append(_Placement(index, sequence, places, row, row_ends[row]))
             row_ends[row] += length
             start += length - shared
         self.tokens, self.targets, self.row_ends = tokens, targets, row_ends
         self.placements += placements
         return True
 
-    def add_some(self, members: list[tuple[int, Query]], shared: int) -> int:
-        """Takes as many of the first queries as fit, and gives their number."""
+    def add_some(self, members: list[tuple[int, TokenSequence]], shared: int) -> int:
+        """Takes as many of the first sequences as fit, and gives their number."""
         return next((count for count in range(len(members), 0, -1) if self.add(members[:count], shared)), 0)
 
 
-def _fill(groups: list[list[tuple[int, Query]]], shape: BatchShape, together: bool, into_gaps: bool) -> list[_Shard]:
+def _fill(
+    groups: list[list[tuple[int, TokenSequence]]], shape: BatchShape, together: bool, into_gaps: bool
+) -> list[_Shard]:
     shards: list[_Shard] = []
     for members in groups:
-        shared = _common_length([query.ids for _, query in members])
+        shared = _common_length([sequence.ids for _, sequence in members])
         while members and not any(shard.add(members, shared) for shard in shards):
             placed = shards[-1].add_some(members, shared) if into_gaps and shards else 0
             if not placed:
                 shards.append(shard := _Shard(shape))
                 placed = len(members) * shard.add(members, shared) if together else shard.add_some(members, shared)
             if not placed:
-                raise ValueError(f"Queries of {[len(query.ids) for _, query in members]} tokens do not fit {shape}.")
+                raise ValueError(
+                    f"Sequences of {[len(sequence.ids) for _, sequence in members]} tokens do not fit {shape}."
+                )
             members = members[placed:]
     return shards
 
 
-def _write(shards: list[_Shard], shape: BatchShape) -> Microbatch:
+def _write(shards: list[_Shard], shape: BatchShape) -> PlacedMicrobatch:
     batch = shape.empty()
-    grid_rows, grid_columns = np.zeros_like(batch.target_tokens), np.zeros_like(batch.target_tokens)
+    grid_rows, grid_columns = np.zeros_like(batch.target_indices), np.zeros_like(batch.target_indices)
     for s, shard in enumerate(shards):
         next_target = 0
-        for number, (grid_row, query, tokens, row, column) in enumerate(shard.placements):
+        for number, (grid_row, sequence, tokens, row, column) in enumerate(shard.placements):
             columns = column + np.arange(len(tokens))
-            batch.token_ids[s, tokens] = query.ids
-            batch.positions[s, tokens] = np.arange(len(tokens)) if query.positions is None else query.positions
-            batch.token_types[s, tokens] = 0 if query.token_types is None else query.token_types
-            batch.cell_tokens[s, row, columns] = tokens
+            batch.token_ids[s, tokens] = sequence.ids
+            batch.positions[s, tokens] = np.arange(len(tokens)) if sequence.positions is None else sequence.positions
+            batch.token_types[s, tokens] = 0 if sequence.token_types is None else sequence.token_types
+            batch.cell_indices[s, row, columns] = tokens
             batch.segment_ids[s, row, columns] = number + 1
-            batch.token_cells[s, tokens] = row * shape.row_length + columns
-            targets = slice(next_target, next_target := next_target + len(query.read_at))
-            batch.target_tokens[s, targets] = tokens[query.read_at]
-            batch.target_labels[s, targets] = query.labels
-            batch.target_queries[s, targets] = number
+            batch.token_cell_indices[s, tokens] = row * shape.row_length + columns
+            targets = slice(next_target, next_target := next_target + len(sequence.read_at))
+            batch.target_indices[s, targets] = tokens[sequence.read_at]
+            batch.target_labels[s, targets] = sequence.labels
+            batch.target_sequences[s, targets] = number
             batch.target_mask[s, targets] = True
-            grid_rows[s, targets], grid_columns[s, targets] = grid_row, np.arange(len(query.read_at))
-    return Microbatch(batch, grid_rows, grid_columns, max(max(shard.tokens, shard.targets) for shard in shards))
+            grid_rows[s, targets], grid_columns[s, targets] = grid_row, np.arange(len(sequence.read_at))
+    return PlacedMicrobatch(batch, grid_rows, grid_columns, max(max(shard.tokens, shard.targets) for shard in shards))
 
 
 def _common_length(sequences: list[np.ndarray]) -> int:

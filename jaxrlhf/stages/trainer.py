@@ -1,4 +1,4 @@
-"""What the training loop asks of a stage."""
+"""What the training loop asks of a trainer."""
 
 import abc
 import contextlib
@@ -25,8 +25,8 @@ class Outcome:
     samples: list[dict[str, Any]] = dataclasses.field(default_factory=list)  # Lines for the run folder.
 
 
-class Stage(abc.ABC):
-    """Making a stage checks its config, data and models, and describes its programs. It loads no weights.
+class Trainer(abc.ABC):
+    """Making a trainer checks its config, data and models, and describes its programs. It loads no weights.
 
     A step depends only on its number, the learners' states and `counters`. A checkpoint holds just those.
     """

@@ -14,12 +14,13 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 
 from jaxrlhf import config
-from jaxrlhf.data.batches import Batch, BatchShape
+from jaxrlhf.batching.microbatches import Microbatch
+from jaxrlhf.batching.shapes import BatchShape
 from jaxrlhf.models.attention import take_tokens
 from jaxrlhf.models.kernels import masked_attention
 from jaxrlhf.models.network import Network, Weights, is_stacked
-from jaxrlhf.rollout.choice import draw, truncate
-from jaxrlhf.runtime.mesh import batch_shards, constrain, describe
+from jaxrlhf.rollout.jax.choice import draw, truncate
+from jaxrlhf.runtime.mesh import abstract_array, batch_shards, constrain
 
 DECODE_LOOP = "decode_steps"  # Its name in profiles and in compiled programs.
 
@@ -62,23 +63,23 @@ class Decoding:
     slots: int
     prompt_cells: int
 
-    def describe_weights(self) -> dict[str, Any]:
+    def abstract_weights(self) -> dict[str, Any]:
         """A copy in the compute precision, with an array for each layer: slicing a stack would copy at each token."""
         network = self.network
 
         def laid_out(name: str, weight: jax.ShapeDtypeStruct) -> Any:
             skip, dtype = int(is_stacked(name)), network.compute_dtype(name, weight.dtype)
-            described = describe(self.mesh, weight.shape[skip:], dtype, network.axes[name][skip:])
+            described = abstract_array(self.mesh, weight.shape[skip:], dtype, network.axes[name][skip:])
             return (described,) * weight.shape[0] if skip else described
 
         return {name: laid_out(name, weight) for name, weight in network.shapes.items()}
 
-    def describe_state(self) -> tuple[Cache, Slots]:
+    def abstract_state(self) -> tuple[Cache, Slots]:
         a, replies = self.network.architecture, self.rollout.max_new_tokens
         cells = self.prompt_cells + replies
         shape = (self.slots, a.num_kv_heads, cells, a.head_dim)
-        layers = (describe(self.mesh, shape, self.network.compute.dtype, ("batch", "heads")),) * a.num_layers
-        cache = Cache(layers, layers, self._per_slot(cells), describe(self.mesh, (), jnp.int32))
+        layers = (abstract_array(self.mesh, shape, self.network.compute.dtype, ("batch", "heads")),) * a.num_layers
+        cache = Cache(layers, layers, self._per_slot(cells), abstract_array(self.mesh, (), jnp.int32))
         count = self._per_slot()
         return cache, Slots(
             active=self._per_slot(dtype=bool),
@@ -90,24 +91,24 @@ class Decoding:
             logprobs=self._per_slot(replies, dtype=jnp.float32),
         )
 
-    def describe_prefilled(self, batch: BatchShape) -> Prefilled:
+    def abstract_prefilled(self, batch: BatchShape) -> Prefilled:
         network, a = self.network, self.network.architecture
         shape = (a.num_layers, batch.shards, batch.tokens, a.num_kv_heads, a.head_dim)
-        keys = describe(network.mesh, shape, network.compute.dtype, (None, "batch", None, "heads"))
+        keys = abstract_array(network.mesh, shape, network.compute.dtype, (None, "batch", None, "heads"))
         return keys, keys
 
-    def describe_arrivals(self) -> Arrivals:
-        slots = self.describe_state()[1]
+    def abstract_arrivals(self) -> Arrivals:
+        slots = self.abstract_state()[1]
         return Arrivals(slots.active, slots.token, slots.position, slots.seed, self._per_slot(self.prompt_cells))
 
     def _per_slot(self, *shape: int, dtype: Any = jnp.int32) -> jax.ShapeDtypeStruct:
-        return describe(self.mesh, (self.slots, *shape), dtype, ("batch",))
+        return abstract_array(self.mesh, (self.slots, *shape), dtype, ("batch",))
 
     def lay_out(self, weights: Weights) -> dict[str, Any]:
         cast = {name: w.astype(self.network.compute_dtype(name, w.dtype)) for name, w in weights.items()}
         return {name: jnp.unstack(weight) if is_stacked(name) else weight for name, weight in cast.items()}
 
-    def prefill(self, weights: Weights, batch: Batch) -> Prefilled:
+    def prefill(self, weights: Weights, batch: Microbatch) -> Prefilled:
         """Runs packed prompts in the training layout. Beside cuDNN, JAX allows a program no second mesh."""
         return self.network.bind(weights).run_layers(batch, keep_keys=True)[1]
 

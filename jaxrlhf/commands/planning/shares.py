@@ -3,8 +3,8 @@
 from typing import NamedTuple
 
 from jaxrlhf import config
+from jaxrlhf.commands.planning.machines import Machine
 from jaxrlhf.models.network import Network
-from jaxrlhf.planning.machines import Machine
 from jaxrlhf.rollout.vllm import gpus
 
 

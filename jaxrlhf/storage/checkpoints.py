@@ -20,9 +20,9 @@ from flax import traverse_util
 
 from jaxrlhf.errors import DamagedCheckpoint, UserError
 from jaxrlhf.runtime import hosts
-from jaxrlhf.runtime.checksums import checksums
-from jaxrlhf.runtime.run_folder import is_in_bucket, write_whole
 from jaxrlhf.runtime.storage_failures import is_out_of_reach, summarized
+from jaxrlhf.storage.checksums import checksums
+from jaxrlhf.storage.run_folder import is_in_bucket, write_whole
 from jaxrlhf.threads import in_background
 
 # Stacked matrices are stored in small chunks, cut between layers first, so that an export can read one layer alone.

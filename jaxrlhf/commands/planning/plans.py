@@ -6,21 +6,21 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from jaxrlhf import config
+from jaxrlhf.commands.planning.absent import absent_cudnn, absent_devices
+from jaxrlhf.commands.planning.estimates import Estimate, estimate
+from jaxrlhf.commands.planning.machines import GPUS_PER_HOST, Machine
+from jaxrlhf.commands.planning.memory import Memory
+from jaxrlhf.commands.planning.rehearsal import rehearse
+from jaxrlhf.commands.planning.shares import VLLMMemory, jax_part, vllm_memory
+from jaxrlhf.commands.planning.stand_ins import quietly, with_stand_ins
+from jaxrlhf.commands.planning.work import Work
 from jaxrlhf.errors import UserError
 from jaxrlhf.log import logger
-from jaxrlhf.planning.absent import absent_cudnn, absent_devices
-from jaxrlhf.planning.estimates import Estimate, estimate
-from jaxrlhf.planning.machines import GPUS_PER_HOST, Machine
-from jaxrlhf.planning.memory import Memory
-from jaxrlhf.planning.rehearsal import rehearse
-from jaxrlhf.planning.shares import VLLMMemory, jax_part, vllm_memory
-from jaxrlhf.planning.stand_ins import quietly, with_stand_ins
-from jaxrlhf.planning.work import Work
 from jaxrlhf.rollout.vllm.gpus import managed_engine
 from jaxrlhf.runtime.context import Context
 from jaxrlhf.runtime.mesh import bytes_per_device
 from jaxrlhf.runtime.out_of_memory import place_of_program
-from jaxrlhf.stages.loop import make_stage
+from jaxrlhf.stages.loop import make_trainer
 
 _TENSOR_SIZES = (1, 2, 4, 8)  # Past eight, each layer's collectives would cross hosts.
 
@@ -72,7 +72,7 @@ class _Trial:
         devices = absent_devices(own)
         self.context = Context.on_devices(settings.mesh, settings.microbatch_tokens, devices, device_bytes=limit)
         with quietly():
-            self._stage = make_stage(settings, self.context)
+            self._stage = make_trainer(settings, self.context)
         self._vllm = vllm_memory(settings, machine, self._stage.learners["actor"].model.network)
         self._estimates: dict[str, Estimate] = {}
 

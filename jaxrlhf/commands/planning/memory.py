@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import Any
 
-from jaxrlhf.planning.estimates import Estimate
+from jaxrlhf.commands.planning.estimates import Estimate
 from jaxrlhf.runtime.mesh import bytes_per_device
 from jaxrlhf.runtime.out_of_memory import place_of_program
-from jaxrlhf.stages.stage import Stage
+from jaxrlhf.stages.trainer import Trainer
 
 
 @dataclass(frozen=True)
@@ -18,8 +18,8 @@ class Memory:
     phases: dict[str, int]  # The whole need while each program runs, the resident part included.
 
     @classmethod
-    def of(cls, stage: Stage, estimates: dict[str, Estimate], limit: int) -> "Memory":
-        resident = resident_bytes(stage)
+    def of(cls, trainer: Trainer, estimates: dict[str, Estimate], limit: int) -> "Memory":
+        resident = resident_bytes(trainer)
         resident |= {"compiled programs": sum(found.code_bytes for found in estimates.values())} if estimates else {}
         phases = {name: sum(resident.values()) + found.working_bytes for name, found in estimates.items()}
         return cls(limit, resident, phases)
@@ -57,14 +57,14 @@ class Memory:
         return f"The largest need is in {program!r}: {settings}; or use more chips."
 
 
-def resident_bytes(stage: Stage) -> dict[str, int]:
+def resident_bytes(trainer: Trainer) -> dict[str, int]:
     resident: dict[str, int] = {}
     counted: set[Any] = set()
-    for model in stage.models:
+    for model in trainer.models:
         own = {model.origin(name): shape for name, shape in model.network.frozen.items()}
         unshared = [shape for origin, shape in own.items() if origin not in counted]
         resident[f"{model.role} weights"] = bytes_per_device([model.network.trainable, unshared])
         counted.update(own)
-    for learner in stage.learners.values():
+    for learner in trainer.learners.values():
         resident[f"{learner.model.role} optimiser"] = bytes_per_device(learner.shapes | {"weights": None})
     return resident

@@ -12,7 +12,7 @@ from typing import Any
 
 from jaxrlhf import config
 from jaxrlhf.config.checks import Checked
-from jaxrlhf.runtime.function_code import digests_of, edited_parts
+from jaxrlhf.storage.function_code import digests_of, edited_parts
 
 FORMAT_VERSION = 1
 _DATA_RULES = 2  # Raise it when a correction gives some rows other ids or masks, and list those in docs/upgrading.md.

@@ -11,14 +11,16 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrlhf import config
-from jaxrlhf.data.batches import Batch, BatchShape, Query
-from jaxrlhf.data.lengths import Lengths
-from jaxrlhf.data.packing import consecutive, pack
+from jaxrlhf.batching.lengths import Lengths
+from jaxrlhf.batching.microbatches import Microbatch
+from jaxrlhf.batching.packing import consecutive, pack
+from jaxrlhf.batching.sequences import TokenSequence
+from jaxrlhf.batching.shapes import BatchShape
 from jaxrlhf.errors import UserError
 from jaxrlhf.hf.pretrained import Pretrained
 from jaxrlhf.models.network import Network, Weights
-from jaxrlhf.rollout.decoding import Arrivals, Decoding
-from jaxrlhf.rollout.replies import Order, Reply, Waves
+from jaxrlhf.rollout.engine import Order, Reply, Waves
+from jaxrlhf.rollout.jax.decoding import Arrivals, Decoding
 from jaxrlhf.runtime import mesh as meshes
 from jaxrlhf.runtime.context import Context
 from jaxrlhf.runtime.programs import Program, shardings_of, zeros_program
@@ -38,11 +40,11 @@ class SamplerPrograms(NamedTuple):
 
     @classmethod
     def of(cls, decoding: Decoding, shape: BatchShape) -> "SamplerPrograms":
-        network, weights, state = decoding.network, decoding.describe_weights(), decoding.describe_state()
-        batch, prefilled = network.describe_batch(shape), decoding.describe_prefilled(shape)
-        flag, count = (meshes.describe(decoding.mesh, (), dtype) for dtype in (bool, jnp.int32))
+        network, weights, state = decoding.network, decoding.abstract_weights(), decoding.abstract_state()
+        batch, prefilled = network.abstract_microbatch(shape), decoding.abstract_prefilled(shape)
+        flag, count = (meshes.abstract_array(decoding.mesh, (), dtype) for dtype in (bool, jnp.int32))
         held, new_state, replicated = (weights, state), shardings_of(state), meshes.sharding(decoding.mesh, (), ())
-        arriving = (prefilled, decoding.describe_arrivals())
+        arriving = (prefilled, decoding.abstract_arrivals())
         return cls(
             Program("sampler weights", decoding.lay_out, (network.shapes,), shardings_of(weights)),
             zeros_program("sampler cache", state, weights),
@@ -105,28 +107,30 @@ class Sampler:
         self._meter.flops += decoding.network.forward_flops(tokens, tokens)
         return [replies[index] for index in range(len(prompts))]
 
-    def _pack_arrivals(self, arriving: dict[int, tuple[tuple[int, ...], int]]) -> list[tuple[Batch, Arrivals]]:
+    def _pack_arrivals(self, arriving: dict[int, tuple[tuple[int, ...], int]]) -> list[tuple[Microbatch, Arrivals]]:
         """Microbatches for the prompts that arrive in these slots. Slots with the same prompt share its tokens."""
         decoding, shape = self.decoding, self._shard_shape
-        parts: list[list[Batch]] = []
+        parts: list[list[Microbatch]] = []
         arrivals: list[Arrivals] = []
         for shard in range(self._shards):
             slots_of: dict[tuple[int, ...], list[int]] = {}
             for slot, (prompt, _) in arriving.items():
                 if slot * self._shards // decoding.slots == shard:
                     slots_of.setdefault(prompt, []).append(slot)
-            # The last token goes through the first decoding step. A query needs at least one, even so.
+            # The last token goes through the first decoding step. A sequence needs at least one, even so.
             heads = [np.array(prompt[:-1] or prompt) for prompt in slots_of]
-            packed = pack([Query(ids, np.arange(len(ids)), ids) for ids in heads], consecutive(len(heads)), shape)
+            packed = pack(
+                [TokenSequence(ids, np.arange(len(ids)), ids) for ids in heads], consecutive(len(heads)), shape
+            )
             self._meter.flops += decoding.network.forward_flops(packed.token_count, 0)
             for number, microbatch in enumerate(packed.microbatches):
                 if number == len(parts):
                     parts.append([shape.empty()] * self._shards)
-                    arrivals.append(jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), decoding.describe_arrivals()))
+                    arrivals.append(jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), decoding.abstract_arrivals()))
                 parts[number][shard], new = microbatch.batch, arrivals[number]
                 sources = np.full((len(heads), decoding.prompt_cells), -1)
                 microbatch.put(
-                    microbatch.batch.target_tokens + shape.tokens * np.arange(shape.shards)[:, None], sources
+                    microbatch.batch.target_indices + shape.tokens * np.arange(shape.shards)[:, None], sources
                 )
                 for (prompt, slots), source in zip(slots_of.items(), sources, strict=True):
                     if source[0] >= 0:
@@ -174,8 +178,8 @@ def _size_decoding(
         shards = len(devices) // tensor
         mesh = meshes.mesh_of(devices, (shards, 1, tensor))
         one_each = Decoding(network, mesh, rollout, tuple(stop_ids), shards, max(longest - 1, 1))
-        if meshes.bytes_per_device(one_each.describe_weights()) <= _WEIGHTS_SHARE * context.device_bytes:
+        if meshes.bytes_per_device(one_each.abstract_weights()) <= _WEIGHTS_SHARE * context.device_bytes:
             break
-    affordable = int(_CACHE_SHARE * context.device_bytes / meshes.bytes_per_device(one_each.describe_state()))
+    affordable = int(_CACHE_SHARE * context.device_bytes / meshes.bytes_per_device(one_each.abstract_state()))
     slots = min(samples, engine.slots or shards * max(1, min(affordable, context.platform.slots_per_shard)))
     return dataclasses.replace(one_each, slots=shards * math.ceil(slots / shards))

@@ -11,14 +11,14 @@ import jax
 import numpy as np
 
 from jaxrlhf import config
-from jaxrlhf.data.batches import Batch
-from jaxrlhf.planning.estimates import sampler_of
-from jaxrlhf.planning.stand_ins import LETTER_IDS, mixed_lengths
-from jaxrlhf.rollout.decoding import Arrivals, Cache, Decoding, Slots
-from jaxrlhf.rollout.replies import Order, Reply, Waves
+from jaxrlhf.batching.microbatches import Microbatch
+from jaxrlhf.commands.planning.estimates import sampler_of
+from jaxrlhf.commands.planning.stand_ins import LETTER_IDS, mixed_lengths
+from jaxrlhf.rollout.engine import Order, Reply, Waves
+from jaxrlhf.rollout.jax.decoding import Arrivals, Cache, Decoding, Slots
 from jaxrlhf.runtime.programs import Program
-from jaxrlhf.stages.online import OnlineStage
-from jaxrlhf.stages.stage import Stage
+from jaxrlhf.stages.online import OnlineTrainer
+from jaxrlhf.stages.trainer import Trainer
 
 
 @dataclass
@@ -27,28 +27,28 @@ class Use:
     turns: int = 0  # Of its loop over logit chunks or over decoding steps, in all calls.
 
 
-def rehearse(stage: Stage, settings: config.Stage) -> dict[str, Use]:
+def rehearse(trainer: Trainer, settings: config.Stage) -> dict[str, Use]:
     """The use of each program in a step that trains every model. The stage cannot train afterwards."""
     uses: dict[str, Use] = collections.defaultdict(Use)
     answers: dict[Program, Callable[..., Any]] = {}
-    if sampler := sampler_of(stage):
+    if sampler := sampler_of(trainer):
         slots = _SimulatedSlots(sampler.decoding, uses[sampler.programs.decode.name])
         answers = dict(zip(sampler.programs, slots.answers(), strict=True))
-    elif isinstance(stage, OnlineStage) and isinstance(settings, config.Online):
-        stage.experience.engine = _SimulatedServers(settings.rollout.max_new_tokens)
-    chunk = stage.models[0].network.compute.platform.logit_chunk
-    for program in stage.programs:
+    elif isinstance(trainer, OnlineTrainer) and isinstance(settings, config.Online):
+        trainer.collector.engine = _SimulatedServers(settings.rollout.max_new_tokens)
+    chunk = trainer.models[0].network.compute.platform.logit_chunk
+    for program in trainer.programs:
         program.stand_in = _counted(answers.get(program) or _ones_for(program), uses[program.name], chunk)
-    for model in stage.models:
+    for model in trainer.models:
         model.weights = dict(model.network.shapes)
-    stage.step(1 + (settings.critic_warmup_steps if isinstance(settings, config.PPO) else 0))
+    trainer.step(1 + (settings.critic_warmup_steps if isinstance(settings, config.PPO) else 0))
     return uses
 
 
 def _counted(answer: Callable[..., Any], use: Use, chunk: int) -> Callable[..., Any]:
     def call(*arguments: Any) -> Any:
         use.calls += 1
-        use.turns += sum(math.ceil(a.target_mask.sum(1).max() / chunk) for a in arguments if isinstance(a, Batch))
+        use.turns += sum(math.ceil(a.target_mask.sum(1).max() / chunk) for a in arguments if isinstance(a, Microbatch))
         return answer(*arguments)
 
     return call
@@ -77,7 +77,7 @@ class _SimulatedSlots:
         return lambda _: None, self._empty, lambda *_: None, self._admit, self._decode, lambda slots: slots
 
     def _empty(self) -> tuple[Cache, Slots]:
-        slots = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), self._decoding.describe_state()[1])
+        slots = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), self._decoding.abstract_state()[1])
         return Cache(None, None, None, clock=0), slots
 
     def _admit(self, cache: Cache, slots: Slots, _: None, new: Arrivals) -> tuple[Cache, Slots]:

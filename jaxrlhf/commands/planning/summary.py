@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
-from jaxrlhf.planning.plans import Plan
+from jaxrlhf.commands.planning.plans import Plan
 
 _GIB = 1 << 30
 

@@ -6,14 +6,14 @@ from typing import Any, NamedTuple
 
 import jax
 
+from jaxrlhf.commands.planning.absent import GPU_COMPILER_OPTIONS
+from jaxrlhf.commands.planning.work import Work, count_work
 from jaxrlhf.errors import RunError
-from jaxrlhf.planning.absent import GPU_COMPILER_OPTIONS
-from jaxrlhf.planning.work import Work, count_work
-from jaxrlhf.rollout.sampler import JaxEngine, Sampler, SamplerPrograms
+from jaxrlhf.rollout.jax.sampler import JaxEngine, Sampler, SamplerPrograms
 from jaxrlhf.runtime.mesh import bytes_per_device
 from jaxrlhf.runtime.programs import Program
-from jaxrlhf.stages.online import OnlineStage
-from jaxrlhf.stages.stage import Stage
+from jaxrlhf.stages.online import OnlineTrainer
+from jaxrlhf.stages.trainer import Trainer
 
 _UNITS = {"K": 1 << 10, "M": 1 << 20, "G": 1 << 30, "T": 1 << 40}
 SMALL_DEPTHS = (2, 4)
@@ -28,15 +28,15 @@ class Estimate(NamedTuple):
     per_turn: Work = Work()  # Of its loop over logit chunks or over decoding steps.
 
 
-def sampler_of(stage: Stage) -> Sampler | None:
-    engine = stage.experience.engine if isinstance(stage, OnlineStage) else None
+def sampler_of(trainer: Trainer) -> Sampler | None:
+    engine = trainer.collector.engine if isinstance(trainer, OnlineTrainer) else None
     return engine.sampler if isinstance(engine, JaxEngine) else None
 
 
-def estimate(stage: Stage, program: Program) -> Estimate:
+def estimate(trainer: Trainer, program: Program) -> Estimate:
     """Most programs scan over the layers, and compile as fast at any depth. The sampler's repeat their code for each
     layer, so they are compiled at two small depths, and the figures are carried on in a straight line."""
-    sampler = sampler_of(stage)
+    sampler = sampler_of(trainer)
     if not sampler or program not in sampler.programs or program in (sampler.programs.prefill, sampler.programs.share):
         return estimate_whole(program)
     decoding, (few, more) = sampler.decoding, SMALL_DEPTHS

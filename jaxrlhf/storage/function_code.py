@@ -17,7 +17,7 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
-from jaxrlhf.runtime.source_code import (
+from jaxrlhf.storage.source_code import (
     assigned_to,
     bytecode,
     canonical,

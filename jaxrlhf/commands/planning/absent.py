@@ -8,8 +8,8 @@ from unittest import mock
 from jax._src.cudnn import fused_attention_stablehlo as cudnn
 from jax.experimental import topologies
 
+from jaxrlhf.commands.planning.machines import GPUS_PER_HOST, Machine
 from jaxrlhf.errors import UserError
-from jaxrlhf.planning.machines import GPUS_PER_HOST, Machine
 
 # Makes the GPU compiler pass over calls that it does not know, as the renamed ones of `absent_cudnn`.
 GPU_COMPILER_OPTIONS = {"xla_gpu_mock_custom_calls": True}

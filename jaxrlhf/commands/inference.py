@@ -9,20 +9,20 @@ from typing import Any
 import numpy as np
 
 from jaxrlhf import config
-from jaxrlhf.data.encoding import ensure_template, template_options, to_prompt, to_scored_items
+from jaxrlhf.batching.lengths import Lengths
 from jaxrlhf.data.layouts import Row
-from jaxrlhf.data.lengths import Lengths
 from jaxrlhf.data.skipping import BadRow, Skipped, Tally
 from jaxrlhf.data.sources import Reader
 from jaxrlhf.data.tokenizer import TemplateRefusal
+from jaxrlhf.data.tokenizing import ensure_template, template_options, to_prompt, to_scored_items
 from jaxrlhf.errors import UserError
 from jaxrlhf.hf.folder import open_model
 from jaxrlhf.hf.pretrained import Pretrained
 from jaxrlhf.log import logger
 from jaxrlhf.rewards.classifier import ClassifierScorer, Judged, encode_for, open_reward_model
 from jaxrlhf.rewards.samples import Sample
-from jaxrlhf.rollout.replies import sample_seeds
-from jaxrlhf.rollout.sampler import Sampler
+from jaxrlhf.rollout.engine import sample_seeds
+from jaxrlhf.rollout.jax.sampler import Sampler
 from jaxrlhf.runtime.context import Context
 from jaxrlhf.runtime.programs import use_compilation_cache
 
@@ -147,13 +147,13 @@ def generate_file(
         drawn = [Sample.of(p, r.ids, r.finished, folder.tokenizer) for p, r in zip(repeated, replies, strict=True)]
         scores = scorer.score(drawn).reshape(-1, each) if scorer else None
         return [
-            _describe(drawn[row * each :][:each], None if scores is None else scores[row]) for row in range(len(rows))
+            _line_of(drawn[row * each :][:each], None if scores is None else scores[row]) for row in range(len(rows))
         ]
 
     return job.write(answer, {"completion": None})
 
 
-def _describe(group: list[Sample], scores: np.ndarray | None) -> Line:
+def _line_of(group: list[Sample], scores: np.ndarray | None) -> Line:
     """The best reply, or without scores the first, and then all of them if there are several."""
     replies: list[Line] = [{"completion": sample.completion, "finished": sample.finished} for sample in group]
     if scores is not None:

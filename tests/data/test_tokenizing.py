@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jaxrlhf import config
-from jaxrlhf.data import encoding
+from jaxrlhf.data import tokenizing
 from jaxrlhf.data.layouts import parse_row
 from jaxrlhf.data.skipping import BadRow
 from jaxrlhf.data.tokenizer import Tokenizer
@@ -17,11 +17,11 @@ exchanges = st.lists(st.tuples(texts, texts), min_size=1, max_size=3).map(lambda
 
 
 def prompt_of(record, tokenizer, **options):
-    return encoding.to_prompt(parse_row(record), config.Source("rows", **options), tokenizer)
+    return tokenizing.to_prompt(parse_row(record), config.Source("rows", **options), tokenizer)
 
 
 def demonstration_of(record, tokenizer, **options):
-    (tokens,) = encoding.to_demonstrations(parse_row(record), config.Source("rows", **options), tokenizer, 999)
+    (tokens,) = tokenizing.to_demonstrations(parse_row(record), config.Source("rows", **options), tokenizer, 999)
     return tokens
 
 
@@ -141,7 +141,7 @@ def test_long_text_is_split_so_that_each_token_is_a_target_once(style, start):
     @seeded
     @given(texts, st.integers(2, 8))
     def check(text, limit):
-        parts = encoding.to_demonstrations(parse_row({"text": text}), config.Source("rows"), tokenizer, limit)
+        parts = tokenizing.to_demonstrations(parse_row({"text": text}), config.Source("rows"), tokenizer, limit)
         assert np.concatenate([p.ids[p.loss_mask] for p in parts]).tolist() == [*tokenizer.hf(text).input_ids[1:], 1]
         assert all(len(part.ids) <= limit and part.ids[: len(start)].tolist() == start for part in parts)
 
@@ -173,11 +173,11 @@ def test_pairs_that_part_before_the_last_turn():
     tokenizer, source = tiny_tokenizer(template="tagged"), config.Source("rows")
     sides = chat("a", "b", "c", "d", "e", "f"), chat("a", "b", "c", "")
     row = parse_row({"chosen": sides[0], "rejected": sides[1], "Gap": "0.5"})
-    dpo = encoding.to_dpo_pair(row, source, tokenizer, None)
+    dpo = tokenizing.to_dpo_pair(row, source, tokenizer, None)
     assert targets(tokenizer, dpo.chosen) == ["d<|close|>", "f<|close|>"]
     assert targets(tokenizer, dpo.rejected) == ["<|close|>"]
 
-    reward = encoding.to_reward_pair(row, source, tokenizer, "gap")
+    reward = tokenizing.to_reward_pair(row, source, tokenizer, "gap")
     assert reward.margin == 0.5
     for tokens, turns in zip((reward.chosen, reward.rejected), sides, strict=True):
         assert tokens.ids.tolist() == template_ids(tokenizer, turns)
@@ -188,7 +188,7 @@ def test_pairs_that_part_before_the_last_turn():
 def test_a_margin_must_be_a_number(margin):
     row = parse_row({"prompt": "a", "chosen": "b", "rejected": "c", "gap": margin})
     with pytest.raises(BadRow, match="`gap`"):
-        encoding.to_reward_pair(row, config.Source("rows"), tiny_tokenizer(), "gap")
+        tokenizing.to_reward_pair(row, config.Source("rows"), tiny_tokenizer(), "gap")
 
 
 @pytest.mark.parametrize(
@@ -203,7 +203,7 @@ def test_a_margin_must_be_a_number(margin):
     ],
 )
 def test_items_to_score(record, options, items):
-    assert encoding.to_scored_items(parse_row(record), config.Source("rows", **options), tiny_tokenizer()) == items
+    assert tokenizing.to_scored_items(parse_row(record), config.Source("rows", **options), tiny_tokenizer()) == items
 
 
 @pytest.mark.hub

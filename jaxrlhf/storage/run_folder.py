@@ -15,8 +15,8 @@ from etils.epath.backend import fsspec_backend
 
 from jaxrlhf.errors import UserError
 from jaxrlhf.log import logger
-from jaxrlhf.runtime.lock import Lease, disk_lock
-from jaxrlhf.runtime.record import FORMAT_VERSION
+from jaxrlhf.storage.lock import Lease, disk_lock
+from jaxrlhf.storage.record import FORMAT_VERSION
 
 SECONDS_BETWEEN_UPLOADS = 30
 _SAMPLE_KINDS = ("rollouts", "evaluations")

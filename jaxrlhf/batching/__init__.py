@@ -1,0 +1,1 @@
+"""Sequences, and how they are packed into microbatches of fixed shapes."""

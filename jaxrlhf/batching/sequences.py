@@ -1,0 +1,35 @@
+"""What a model pass is asked for."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from jaxrlhf.data.examples import Tokens
+
+
+@dataclass(frozen=True)
+class TokenSequence:
+    """A sequence to run through a model, and the places whose outputs are wanted: its targets."""
+
+    ids: np.ndarray  # [tokens]
+    read_at: np.ndarray  # [targets], indices into ids
+    labels: np.ndarray  # [targets], the token that each target predicts
+    positions: np.ndarray | None = None  # [tokens], where they are not 0, 1, 2, ...
+    token_types: np.ndarray | None = None  # [tokens], where they are not all 0
+
+    @classmethod
+    def predicting(cls, tokens: Tokens) -> "TokenSequence":
+        """Reads just before each masked token. What follows the last such place cannot matter, and is left out."""
+        [targets] = np.nonzero(tokens.loss_mask)
+        return cls(tokens.ids[: targets[-1]], targets - 1, tokens.ids[targets])
+
+    @classmethod
+    def replying(cls, prompt: list[int], reply: list[int]) -> "TokenSequence":
+        """Reads just before each of the reply's tokens."""
+        return cls(np.array(prompt + reply[:-1]), np.arange(len(reply)) + len(prompt) - 1, np.array(reply))
+
+    @classmethod
+    def reading(cls, ids: Sequence[int] | np.ndarray, index: int) -> "TokenSequence":
+        """Reads at one token, as a classifier does."""
+        return cls(np.asarray(ids, np.int32), np.array([index]), np.zeros(1, np.int32))

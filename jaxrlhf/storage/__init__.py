@@ -1,0 +1,1 @@
+"""The run folder, its checkpoints, its lock and its record."""
