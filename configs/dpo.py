@@ -14,7 +14,7 @@ def get_config() -> config.DPO:
         ),
         data=[config.Source("Anthropic/hh-rlhf", data_dir="helpful-base")],
         beta=0.1,  # Higher keeps the model closer to the reference.
-        loss="dpo",  # Or "ipo".
+        loss="dpo",  # Or "ipo", "simpo" or "orpo".
         epochs=1,
         batch_size=16,
         max_tokens=512,

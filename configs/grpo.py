@@ -27,6 +27,6 @@ def get_config() -> config.GRPO:
         rewards=[config.RewardFunction(names_only_the_answer)],
         # Each reply is judged against the other seven to the same prompt.
         rollout=config.Rollout(prompts_per_step=6, samples_per_prompt=8, max_prompt_tokens=64, max_new_tokens=10),
-        advantage="grpo",  # Or "dr_grpo", "rloo" or "reinforce++".
+        advantage="grpo",  # Or "dr_grpo", "rloo", "reinforce++", "gdpo", or a function of your own.
         kl=config.KL(coef=0.02),
     )

@@ -6,12 +6,12 @@ import sys
 
 from jaxrlhf import cli
 
-COMMANDS = ("train", "preview", "plan", "export", "generate", "score", "report")
+COMMANDS = ("train", "evaluate", "preview", "plan", "export", "generate", "score", "report")
 
 
 def main() -> int:
     modules = {name: importlib.import_module(f"jaxrlhf.{name}") for name in COMMANDS}
-    summaries = (f"  {name:9}{str(module.__doc__).splitlines()[0]}" for name, module in modules.items())
+    summaries = (f"  {name:10}{str(module.__doc__).splitlines()[0]}" for name, module in modules.items())
     parser = argparse.ArgumentParser(
         "jaxrlhf", epilog="commands:\n" + "\n".join(summaries), formatter_class=argparse.RawDescriptionHelpFormatter
     )

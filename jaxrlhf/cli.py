@@ -72,6 +72,14 @@ def _section(title: str, entries: Iterable[tuple[str, str]]) -> str:
     return "\n".join(lines)
 
 
+def add_cluster_arguments(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("several hosts", "TPU pods and Slurm's srun need none of these.")
+    group.add_argument("--coordinator", metavar="HOST:PORT", help="where process 0 listens")
+    group.add_argument("--num-processes", type=int, metavar="N")
+    group.add_argument("--process-id", type=int, metavar="I", help="from 0")
+    group.add_argument("--join-timeout", type=int, default=300, metavar="S", help="seconds to wait for all (300)")
+
+
 def add_file_arguments(parser: argparse.ArgumentParser) -> None:
     """The arguments of commands that run a model over a file."""
     parser.add_argument("--model", required=True, metavar="PATH", help="a Hub name or a folder")
@@ -94,6 +102,12 @@ def source_of(arguments: argparse.Namespace) -> config.Source:
     options = {name: getattr(arguments, name) for name in ("split", "system_prompt", "encoding")}
     options["chat"] = not arguments.no_chat
     return config.Source(arguments.data, max_bad_fraction=1, **options)  # Each bad row gets a line that says why.
+
+
+def write_lines(lines: Iterable[dict[str, Any]], out: str, source: config.Source) -> None:
+    from jaxrlhf.commands.output import OutputFile
+
+    print(f"{OutputFile(out, [source]).write(lines):,} lines are in {out}")
 
 
 def model_options(arguments: argparse.Namespace) -> dict[str, Any]:

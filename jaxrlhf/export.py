@@ -1,9 +1,35 @@
 """Writes a Hugging Face folder from one of a run's checkpoints, on any machine."""
 
+import os
 import sys
 from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Literal
 
 from jaxrlhf import cli
+from jaxrlhf.config.checks import checked
+from jaxrlhf.runtime.storage_failures import explaining_storage_failures
+
+
+def export(
+    run: str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    *,
+    step: int | Literal["best"] | None = None,
+    dtype: Literal["float32", "bfloat16", "float16"] = "float32",
+    role: Literal["actor", "critic"] = "actor",
+    adapter: bool = False,
+    base: str | os.PathLike[str] | None = None,
+) -> Path:
+    """As the command, with its flags as keywords. Gives the folder."""
+    from jaxrlhf.commands.export import export_checkpoint
+    from jaxrlhf.storage.run_folder import is_in_bucket, open_folder
+
+    options: dict[str, Any] = {"step": step, "role": role, "as_adapter": adapter, "base_path": base and os.fspath(base)}
+    options["dtype"] = checked(dtype, Literal["float32", "bfloat16", "float16"], "dtype")
+    with explaining_storage_failures():
+        export_checkpoint(os.fspath(run), os.fspath(out), **options)
+    return folder if is_in_bucket(folder := open_folder(out)) else Path(folder)
 
 
 def step(text: str) -> int | str:
@@ -21,7 +47,7 @@ def main(argv: Sequence[str]) -> None:
     parser.add_argument("--base", metavar="PATH", help="where a LoRA run's base model is, if it has moved")
     arguments = parser.parse_args(argv)
 
-    from jaxrlhf.stages.exports import export_checkpoint
+    from jaxrlhf.commands.export import export_checkpoint
 
     exported = export_checkpoint(
         arguments.run,

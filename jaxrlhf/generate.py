@@ -1,11 +1,32 @@
 """Samples a reply to each prompt, as JSON Lines in input order. With a reward model, keeps the best of several."""
 
+import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 from jaxrlhf import cli, config
-from jaxrlhf.errors import UserError
+from jaxrlhf.config.checks import Natural, checked
+from jaxrlhf.log import log_to_console
 from jaxrlhf.runtime.out_of_memory import FOR_GENERATE, explaining_out_of_memory
+
+
+def generate(
+    model: config.Model | str | os.PathLike[str],
+    data: Any,
+    *,
+    reward_model: config.RewardModel | str | os.PathLike[str] | None = None,
+    samples: int = 1,
+    max_new_tokens: int = 256,
+    temperature: float = 1.0,
+    top_k: int | None = None,
+    top_p: float | None = None,
+    seed: int = 0,
+) -> list[dict[str, Any]]:
+    """The command's lines. `data` is a `config.Source`, anything that one takes, or a list of prompts."""
+    log_to_console()
+    with explaining_out_of_memory(FOR_GENERATE):
+        return list(_lines(model, data, reward_model, seed, samples, max_new_tokens, temperature, top_k, top_p))
 
 
 def main(argv: Sequence[str]) -> None:
@@ -19,24 +40,41 @@ def main(argv: Sequence[str]) -> None:
     parser.add_argument("--top-p", type=float, metavar="P")
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args(argv)
-    if arguments.seed < 0:
-        raise UserError("--seed must be at least 0.")
-    options, greedy = cli.model_options(arguments), arguments.temperature == 0
-    rollout = config.Rollout(
-        samples_per_prompt=arguments.samples,
-        max_new_tokens=arguments.max_new_tokens,
-        temperature=1.0 if greedy else arguments.temperature,
-        top_k=arguments.top_k,
-        top_p=arguments.top_p,
-    )
+    options, source = cli.model_options(arguments), cli.source_of(arguments)
     reward = arguments.reward_model and config.RewardModel(arguments.reward_model, label=arguments.label, **options)
-
-    from jaxrlhf.commands.inference import generate_file
-
-    model, source = config.Model(arguments.model, base=arguments.base, **options), cli.source_of(arguments)
+    model = config.Model(arguments.model, base=arguments.base, **options)
+    sampling = [getattr(arguments, name) for name in ("samples", "max_new_tokens", "temperature", "top_k", "top_p")]
     with explaining_out_of_memory(FOR_GENERATE):
-        count = generate_file(model, source, arguments.out, rollout, reward, seed=arguments.seed, greedy=greedy)
-    print(f"{count:,} lines are in {arguments.out}")
+        cli.write_lines(_lines(model, source, reward or None, arguments.seed, *sampling), arguments.out, source)
+
+
+def _lines(
+    model: Any,
+    data: Any,
+    reward_model: Any,
+    seed: int,
+    samples: int,
+    max_new_tokens: int,
+    temperature: float,
+    top_k: int | None,
+    top_p: float | None,
+) -> Iterator[dict[str, Any]]:
+    model, reward = (
+        checked(model, config.Model, "model"),
+        checked(reward_model, config.RewardModel | None, "reward_model"),
+    )
+    seed = checked(seed, Natural, "--seed")
+    rollout = config.Rollout(
+        samples_per_prompt=samples,
+        max_new_tokens=max_new_tokens,
+        temperature=temperature or 1.0,
+        top_k=top_k,
+        top_p=top_p,
+    )
+
+    from jaxrlhf.commands.inference import any_rows, generated_lines
+
+    return generated_lines(model, any_rows(data), rollout, reward, seed=seed, greedy=temperature == 0)
 
 
 if __name__ == "__main__":

@@ -48,7 +48,7 @@ def discard_output(*descriptors: int) -> None:
             os.dup2(nowhere.fileno(), descriptor)
 
 
-console = Console(file=cast(IO[str], _Stderr()), highlight=False, markup=False, emoji=False)
+console = Console(file=cast(IO[str], _Stderr()), highlight=False, markup=False, emoji=False, force_jupyter=False)
 logger = logging.getLogger("jaxrlhf")
 
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")

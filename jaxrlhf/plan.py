@@ -2,14 +2,40 @@
 
 import json
 import os
+import subprocess
 import sys
+import tempfile
 from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
 
-from jaxrlhf import cli
+from jaxrlhf import cli, config
 from jaxrlhf.commands.planning.machines import parse_topology
-from jaxrlhf.errors import DoesNotFit
+from jaxrlhf.errors import DoesNotFit, RunError, UserError
 from jaxrlhf.runtime.attached import WITHOUT_A_TPU
 from jaxrlhf.runtime.chips import GPUS, TPUS
+
+_PICKLED_CONFIG = """\
+import pathlib, pickle
+def get_config():
+    return pickle.loads(pathlib.Path(__file__).with_suffix(".pickle").read_bytes())
+"""
+
+
+def plan(stage: config.Stage, topology: str) -> dict[str, Any]:
+    """What `--json` prints. It runs in a process of its own, so that this one keeps its accelerators."""
+    import cloudpickle
+
+    parse_topology(topology)
+    with tempfile.TemporaryDirectory() as scratch:
+        (file := Path(scratch, "stage.py")).with_suffix(".pickle").write_bytes(cloudpickle.dumps(stage))
+        file.write_text(_PICKLED_CONFIG)
+        line = [sys.executable, "-m", "jaxrlhf.plan", "--json", "--topology", topology, "--config", str(file)]
+        variables = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))}
+        result = subprocess.run(line, capture_output=True, text=True, env=variables, check=False)
+    if not result.stdout.strip():
+        raise (UserError if result.returncode == 2 else RunError)(result.stderr.rpartition("Error: ")[2].strip())
+    return json.loads(result.stdout)
 
 
 def main(argv: Sequence[str]) -> None:

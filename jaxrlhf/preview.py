@@ -3,9 +3,22 @@
 import json
 import sys
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from jaxrlhf import cli, config
-from jaxrlhf.log import printable
+from jaxrlhf.config.stages import not_runnable
+from jaxrlhf.log import log_to_console, printable
+
+if TYPE_CHECKING:
+    from jaxrlhf.data.stage_data import StageData
+    from jaxrlhf.data.tokenizer import Tokenizer
+
+
+def preview(stage: config.Stage, examples: int = 3) -> str:
+    """The command's text, with so many examples of each source."""
+    from jaxrlhf.data import display
+
+    return printable("\n".join(display.preview_lines(*_load(stage), examples)))
 
 
 def main(argv: Sequence[str]) -> None:
@@ -13,24 +26,28 @@ def main(argv: Sequence[str]) -> None:
     parser.add_argument("--jsonl", action="store_true", help="print every kept row's input_ids and loss_mask")
     parser.add_argument("--examples", type=int, default=3, metavar="N", help="examples shown of each source (3)")
     arguments, stage = cli.parse_with_config(parser, argv)
-
-    # Deferred, so that --help and a mistake in the config are answered at once.
-    from jaxrlhf.data import display
-    from jaxrlhf.data.stage_data import load_stage_data
-    from jaxrlhf.hf.folder import open_model
-
-    assert isinstance(stage, config.Online | config.Offline)
-    model = open_model(stage.actor if isinstance(stage, config.Online) else stage.model)
-    data = load_stage_data(stage, model.tokenizer, model.vocab_size)
     if arguments.jsonl:
+        from jaxrlhf.data import display
+
         has_margin = isinstance(stage, config.RewardTraining) and stage.margin_column is not None
-        for _, dataset in data.whole:
+        for _, dataset in _load(stage)[0].whole:
             for example in dataset:
                 print(json.dumps(display.as_record(example, with_margin=has_margin)))
     else:
-        text = printable("\n".join(display.preview_lines(data, model.tokenizer, arguments.examples)))
         encoding = sys.stdout.encoding or "utf-8"  # A terminal that is not UTF-8 gets escapes rather than a crash.
-        print(text.encode(encoding, "backslashreplace").decode(encoding))
+        print(preview(stage, arguments.examples).encode(encoding, "backslashreplace").decode(encoding))
+
+
+def _load(stage: config.Stage) -> tuple["StageData", "Tokenizer"]:
+    # Deferred, so that --help and a mistake in the config are answered at once.
+    from jaxrlhf.data.stage_data import load_stage_data
+    from jaxrlhf.hf.folder import open_model
+
+    if not isinstance(stage, config.Online | config.Offline):
+        raise not_runnable(stage)
+    log_to_console()
+    model = open_model(stage.actor if isinstance(stage, config.Online) else stage.model)
+    return load_stage_data(stage, model.tokenizer, model.vocab_size), model.tokenizer
 
 
 if __name__ == "__main__":

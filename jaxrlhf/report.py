@@ -1,11 +1,36 @@
 """Writes one self-contained HTML page that shows a run, or compares several."""
 
+import os
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
 from jaxrlhf import cli
 from jaxrlhf.errors import UserError
 from jaxrlhf.log import printable
+
+Place = str | os.PathLike[str]
+
+
+def report(run: Place | Sequence[Place], out: Place | None = None) -> Path:
+    """Of one run folder or several. Gives the page: by default report.html in the run folder, or here for several."""
+    from etils import epath
+
+    from jaxrlhf.storage.run_folder import RunFolder, is_in_bucket
+    from jaxrlhf.tracking.report import render_report
+
+    runs = [RunFolder(os.fspath(path)) for path in ([run] if isinstance(run, str | os.PathLike) else run)]
+    if not runs:
+        raise UserError("A report needs at least one run folder.")
+    page = render_report(runs)
+    default = runs[0].path / "report.html" if len(runs) == 1 else "report.html"
+    file = epath.Path(out or default).expanduser()
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_bytes(page.encode())
+    except OSError as error:
+        raise UserError(f"Cannot write {file}: {error}. Name another file with --out.") from error
+    return file if is_in_bucket(file) else Path(file)
 
 
 def main(argv: Sequence[str]) -> None:
@@ -13,22 +38,7 @@ def main(argv: Sequence[str]) -> None:
     parser.add_argument("--run", required=True, action="append", metavar="DIR", help="a run folder; repeat to compare")
     parser.add_argument("--out", metavar="FILE", help="default: report.html in the run folder, or here for several")
     arguments = parser.parse_args(argv)
-
-    from etils import epath
-
-    from jaxrlhf.storage.run_folder import RunFolder
-    from jaxrlhf.tracking.report import render_report
-
-    runs = [RunFolder(path) for path in arguments.run]
-    page = render_report(runs)
-    default = runs[0].path / "report.html" if len(runs) == 1 else "report.html"
-    out = epath.Path(arguments.out or default).expanduser()
-    try:
-        out.parent.mkdir(parents=True, exist_ok=True)
-        out.write_bytes(page.encode())
-    except OSError as error:
-        raise UserError(f"Cannot write {out}: {error}. Name another file with --out.") from error
-    print(printable(f"The report is in {out}"))
+    print(printable(f"The report is in {report(arguments.run, arguments.out)}"))
 
 
 if __name__ == "__main__":

@@ -1,10 +1,23 @@
 """Writes a reward model's score for each conversation, as JSON Lines in input order."""
 
+import os
 import sys
 from collections.abc import Sequence
+from typing import Any
 
 from jaxrlhf import cli, config
+from jaxrlhf.config.checks import checked
+from jaxrlhf.log import log_to_console
 from jaxrlhf.runtime.out_of_memory import FOR_SCORE, explaining_out_of_memory
+
+
+def score(model: config.RewardModel | str | os.PathLike[str], data: Any) -> list[dict[str, Any]]:
+    """The command's lines. `data` is a `config.Source`, or anything that one takes."""
+    from jaxrlhf.commands.inference import any_rows, scored_lines
+
+    log_to_console()
+    with explaining_out_of_memory(FOR_SCORE):
+        return list(scored_lines(checked(model, config.RewardModel, "model"), any_rows(data)))
 
 
 def main(argv: Sequence[str]) -> None:
@@ -24,11 +37,10 @@ def main(argv: Sequence[str]) -> None:
         **cli.model_options(arguments),
     )
 
-    from jaxrlhf.commands.inference import score_file
+    from jaxrlhf.commands.inference import scored_lines
 
     with explaining_out_of_memory(FOR_SCORE):
-        count = score_file(reward, cli.source_of(arguments), arguments.out)
-    print(f"{count:,} lines are in {arguments.out}")
+        cli.write_lines(scored_lines(reward, source := cli.source_of(arguments)), arguments.out, source)
 
 
 if __name__ == "__main__":

@@ -1,12 +1,17 @@
-"""Tells a user's own code from that of libraries, ours included."""
+"""A user's own code: what tells it from libraries, what its functions take, and where it has failed."""
 
 import dis
+import functools
+import inspect
 import site
 import sysconfig
 import traceback
 import types
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
+from typing import Any
+
+from jaxrlhf.errors import UserError
 
 _LIBRARY_FOLDERS = (
     *(sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")),
@@ -25,6 +30,28 @@ def instructions(code: types.CodeType) -> list[dis.Instruction]:
     """With those of the functions and comprehensions inside it."""
     inner = [constant for constant in code.co_consts if isinstance(constant, types.CodeType)]
     return [*dis.get_instructions(code), *(instruction for child in inner for instruction in instructions(child))]
+
+
+def function_name(fn: Callable[..., Any]) -> str:
+    fn = fn.func if isinstance(fn, functools.partial) else fn
+    return getattr(fn, "__name__", type(fn).__name__)
+
+
+def accepted_keywords(fn: Callable[..., Any], available: Sequence[str], title: str) -> list[str]:
+    """Those that it names, or with `**kwargs` all. Raises if it needs another."""
+    parameters = inspect.signature(fn).parameters.values()
+    named = {p.name: p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
+    if missing := [name for name, p in named.items() if p.default is p.empty and name not in available]:
+        raise UserError(f"{title} needs {missing[0]!r}, which is not there. It can be given: {', '.join(available)}.")
+    takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters)
+    return [keyword for keyword in available if takes_all or keyword in named]
+
+
+def mentions(fn: Callable[..., Any], text: str) -> bool:
+    """Whether the function's own code has this string as a constant, as in `kwargs["step"]`."""
+    fn = inspect.unwrap(fn.func if isinstance(fn, functools.partial) else fn)
+    code = getattr(fn, "__code__", None) or getattr(type(fn).__call__, "__code__", None)
+    return code is not None and any(i.opname == "LOAD_CONST" and i.argval == text for i in instructions(code))
 
 
 def own_lines(frames: Iterable[traceback.FrameSummary]) -> str:

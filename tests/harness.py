@@ -1,6 +1,7 @@
 """Small configs, and ways to look inside a step."""
 
 import contextlib
+import itertools
 import os
 import pickle
 import random
@@ -13,11 +14,13 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import tensorstore
 import torch
 
 from jaxrlhf import config
 from jaxrlhf.batching.packing import consecutive, pack
 from jaxrlhf.batching.sequences import TokenSequence
+from jaxrlhf.data.episode import Episode
 from jaxrlhf.data.examples import Tokens
 from jaxrlhf.hf import export, names
 from jaxrlhf.hf.description import description_files
@@ -25,6 +28,7 @@ from jaxrlhf.hf.folder import open_model
 from jaxrlhf.hf.pretrained import Pretrained
 from jaxrlhf.models.network import is_stacked
 from jaxrlhf.models.passes import ForwardPass
+from jaxrlhf.rollout.engine import Result
 from jaxrlhf.runtime.context import Context
 from jaxrlhf.stages.loop import make_trainer
 from tests.functions import odd_share
@@ -93,6 +97,18 @@ def start(settings):
     for model in stage.frozen_models:
         model.load()
     return stage, gradients
+
+
+def script_replies(stage, replies):
+    """Makes the engine give these ids, at every step."""
+    engine, waiting = stage.collector.engine, []
+    results = [Result(ids, [0.0] * len(ids), "stop" if ids[-1] in stage.stop_ids else "length") for ids in replies]
+    engine.submit = lambda requests, version: waiting.append(requests)
+    engine.poll = lambda version: dict(zip(waiting.pop(), results, strict=True))
+
+
+def episode_of(prompt, completion, ids=(5,), finished=True):
+    return Episode(prompt, list(ids), completion=completion, stop_reason="stop" if finished else "length")
 
 
 def by_hub_name(model, weights):
@@ -215,14 +231,31 @@ def write_export(model, out):
 
 
 def damage(checkpoint, how, rng=random):
-    """Spoils the largest file of a checkpoint, which holds arrays."""
-    file = max((file for file in checkpoint.rglob("*") if file.is_file()), key=lambda file: file.stat().st_size)
-    content = bytearray(file.read_bytes())
-    if how == "flipped":
-        content[rng.randrange(len(content))] ^= 1 << rng.randrange(8)
-    file.write_bytes({"zeroed": bytes(len(content)), "cut": content[: len(content) // 2]}.get(how, content))
-    if how == "deleted":
-        file.unlink()
+    """Spoils what a checkpoint's arrays read as. Its files also hold indexes that nothing reads, so that is checked."""
+    sound = stored_arrays(checkpoint)
+    files = [file for file in (checkpoint / "arrays").rglob("d/*") if file.is_file()]
+    for file in itertools.cycle(sorted(files, key=lambda file: -file.stat().st_size)[:3]):
+        content = bytearray(original := file.read_bytes())
+        if how == "flipped":
+            content[rng.randrange(len(content))] ^= 1 << rng.randrange(8)
+        file.write_bytes({"zeroed": bytes(len(content)), "cut": content[: len(content) // 2]}.get(how, content))
+        if how == "deleted":
+            file.unlink()
+        if stored_arrays(checkpoint) != sound:
+            return
+        file.write_bytes(original)
+
+
+def stored_arrays(checkpoint):
+    """By TensorStore alone, or None if they cannot be read."""
+    store = {"driver": "ocdbt", "base": f"file://{checkpoint}/arrays/"}
+    try:
+        keys = tensorstore.KvStore.open(store).result().list().result()
+        names = sorted(key.decode().removesuffix(".zarray") for key in keys if key.endswith(b".zarray"))
+        arrays = [tensorstore.open({"driver": "zarr", "kvstore": store | {"path": name}}) for name in names]
+        return [array.result().read().result().tobytes() for array in arrays]
+    except ValueError:
+        return None
 
 
 @contextlib.contextmanager

@@ -84,9 +84,10 @@ def test_shell_commands_parse_and_their_configs_load(words, monkeypatch, capsys)
 
 
 def runs_anywhere(words):
-    """Those that need other hosts, a bucket, a service or the TPU compiler are only parsed."""
+    """Those that need other hosts, a bucket, a service, an earlier run or the TPU compiler are only parsed."""
     elsewhere = re.search(r"--coordinator|--help|://|vllm|engine|wandb|mesh|run_dir=[/~]", " ".join(words), re.I)
-    return words[0] in ("train", "preview", "export", "report") and not elsewhere
+    elsewhere = elsewhere or {"--fork", "--model"} & set(words)
+    return words[0] in ("train", "evaluate", "preview", "export", "report") and not elsewhere
 
 
 @pytest.mark.slow

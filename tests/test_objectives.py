@@ -8,9 +8,10 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from jaxrlhf import config
-from jaxrlhf.objectives import advantages, kl, losses, shaping
+from jaxrlhf import LossInputs, config
+from jaxrlhf.objectives import advantages, kl, losses, policy_losses, shaping
 from jaxrlhf.stages.learner import learning_rate
+from jaxrlhf.stages.policy_loss import PolicyLoss
 
 NAN = np.nan
 
@@ -37,13 +38,13 @@ def test_whitening():
 @pytest.mark.parametrize(("kind", "scale"), [("dr_grpo", 1), ("rloo", 3 / 2), ("grpo", 1 / (math.sqrt(1 / 3) + 1e-4))])
 def test_group_advantages_leave_out_a_sample_without_a_score(kind, scale):
     rewards = jnp.array([[1, 1, NAN, 0], [0.1, 0.1, 0.1, NAN], [NAN, 7, NAN, NAN], [NAN] * 4])
-    found = advantages.group_advantages(rewards, ~jnp.isnan(rewards), kind)
+    found = getattr(advantages, kind)(rewards)
     assert_allclose(found[0], scale * np.array([1 - 2 / 3, 1 - 2 / 3, 0, -2 / 3]), rtol=1e-5)
     assert not found[1:].any()
 
 
 def test_reinforce_plus_plus_whitens_returns():
-    found = advantages.whitened_returns(jnp.array([[1, 2.0], [1, NAN]]), jnp.array([[1, 1], [1, 0]], bool))
+    found = advantages.reinforce_plus_plus(jnp.array([[1, 2.0], [1, NAN]]), jnp.array([[1, 1], [1, 0]], bool))
     assert_allclose(found, np.array([[1, 0], [-1, 0]]) * math.sqrt(3 / 2), atol=1e-6)
 
 
@@ -76,11 +77,14 @@ def test_adaptive_coefficient():
 )
 def test_policy_loss_with_all_three_clips(ratio, advantage, loss, slope):
     def fn(log_ratio):
-        return losses.clipped_policy_loss(log_ratio, jnp.float32(advantage), 0.1, 0.3, 3.0)
+        return policy_losses.ppo(LossInputs(log_ratio, 0, None, None, jnp.float32(advantage), None), 0.1, 0.3, 3.0)
 
-    (found, clipped), gradient = jax.value_and_grad(fn, has_aux=True)(jnp.log(ratio))
+    found, gradient = jax.value_and_grad(fn)(jnp.log(ratio))
     assert_allclose([found, gradient], [loss, slope], rtol=1e-6)
-    assert clipped == (slope == 0)
+    inputs = LossInputs(jnp.log(ratio), 0.0, 0.0, None, jnp.float32(advantage), 0.0)
+    options = {"clip_low": 0.1, "clip_high": 0.3, "dual_clip": 3.0}
+    policy_loss = PolicyLoss(config.PPO("run", actor="model", data="rows", rewards=len, **options))
+    assert policy_loss(inputs, True)["clip_fraction"] == (slope == 0)
 
 
 @pytest.mark.parametrize("dual_clip", [None, 3.0])
@@ -89,7 +93,7 @@ def test_a_huge_log_ratio_leaves_gradients_finite(dual_clip):
     weight = jnp.array([1, 1, 1, 1, 1, 0])
 
     def total(x):
-        policy = losses.clipped_policy_loss(x, gains, 0.2, 0.2, dual_clip)[0]
+        policy = policy_losses.ppo(LossInputs(x, 0, None, None, gains, None), 0.2, 0.2, dual_clip)
         return (weight * (policy + kl.kl_estimate(x, 0, "k3") + kl.kl_estimate(x, 0, "k2"))).sum()
 
     value, gradient = jax.value_and_grad(total)(log_ratio)
@@ -97,7 +101,7 @@ def test_a_huge_log_ratio_leaves_gradients_finite(dual_clip):
 
 
 def test_sequence_ratio_is_the_mean_of_a_reply():
-    found = losses.sequence_log_ratio(jnp.array([[1, 3, 5, 99.0]]), jnp.array([[0, 0, 1, 0]]), jnp.arange(4)[None] < 3)
+    found = losses.sequence_means(jnp.array([[1, 3, 5, 99.0]]), jnp.array([[0, 0, 1, 0]]), jnp.arange(4)[None] < 3)
     assert found[0, :3].tolist() == [2, 2, 5]
 
 

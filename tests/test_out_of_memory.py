@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from jaxrlhf import RunError, config
-from jaxrlhf.commands.inference import generate_file
+from jaxrlhf.commands.inference import generated_lines
 from jaxrlhf.runtime.out_of_memory import FOR_SCORE, FOR_TRAIN, explaining_out_of_memory
 from tests.harness import forward, load, next_token_query, offline_config, online_config, write_config
 from tests.test_commands import run_here
@@ -32,7 +32,7 @@ def test_in_generation(zoo, tmp_path, capsys):
     assert re.search("while generating.*Lower --max-new-tokens or --samples", only_message(capsys))
     rollout = config.Rollout(max_new_tokens=HUGE)
     with pytest.raises(RunError, match=r"Lower rollout\.engine\.slots"), explaining_out_of_memory(FOR_TRAIN):
-        generate_file(config.Model(model), config.Source(data), out, rollout, None, seed=0, greedy=False)
+        list(generated_lines(config.Model(model), config.Source(data), rollout, None, seed=0, greedy=False))
 
 
 def test_on_the_host(zoo, tmp_path, capsys):

@@ -25,9 +25,11 @@ class TokenSequence:
         return cls(tokens.ids[: targets[-1]], targets - 1, tokens.ids[targets])
 
     @classmethod
-    def replying(cls, prompt: list[int], reply: list[int]) -> "TokenSequence":
-        """Reads just before each of the reply's tokens."""
-        return cls(np.array(prompt + reply[:-1]), np.arange(len(reply)) + len(prompt) - 1, np.array(reply))
+    def completing(cls, prompt: list[int], ids: list[int], sampled: Sequence[bool] | None = None) -> "TokenSequence":
+        """Reads just before each of the `ids` after the prompt, or before those that were sampled."""
+        whole = np.array(prompt + ids)
+        targets = len(prompt) + (np.arange(len(ids)) if sampled is None else np.flatnonzero(sampled))
+        return cls(whole[: targets[-1]], targets - 1, whole[targets])
 
     @classmethod
     def reading(cls, ids: Sequence[int] | np.ndarray, index: int) -> "TokenSequence":

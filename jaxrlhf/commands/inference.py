@@ -1,27 +1,26 @@
 """The work of `score` and `generate`. Every input row gets one output line, in order, with an `error` if it is bad."""
 
+import dataclasses
 import itertools
-import json
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from jaxrlhf import config
 from jaxrlhf.batching.lengths import Lengths
+from jaxrlhf.config.checks import checked
+from jaxrlhf.data.episode import Episode
 from jaxrlhf.data.layouts import Row
 from jaxrlhf.data.skipping import BadRow, Skipped, Tally
 from jaxrlhf.data.sources import Reader
 from jaxrlhf.data.tokenizer import TemplateRefusal
 from jaxrlhf.data.tokenizing import ensure_template, template_options, to_prompt, to_scored_items
-from jaxrlhf.errors import UserError
 from jaxrlhf.hf.folder import open_model
 from jaxrlhf.hf.pretrained import Pretrained
 from jaxrlhf.log import logger
 from jaxrlhf.rewards.classifier import ClassifierScorer, Judged, encode_for, open_reward_model
-from jaxrlhf.rewards.samples import Sample
-from jaxrlhf.rollout.engine import sample_seeds
+from jaxrlhf.rollout.engine import complete, seeded_requests
 from jaxrlhf.rollout.jax.sampler import Sampler
 from jaxrlhf.runtime.context import Context
 from jaxrlhf.runtime.programs import use_compilation_cache
@@ -34,12 +33,8 @@ Line = dict[str, Any]
 class _Job:
     """Reads a source twice: to check it and find its lengths before any weights load, and then to answer it."""
 
-    def __init__(self, source: config.Source, out: str, convert: Callable[[Row], Any]) -> None:
-        self._source, self.reader, self._convert, self._out = source, Reader(source), convert, Path(out)
-        if self._out.is_dir() or not self._out.parent.is_dir():
-            raise UserError(f"--out must name a file in a folder that exists, not {out}.")
-        if self._out.resolve() == Path(source.path).resolve():
-            raise UserError("--out is the same file as --data, which would be lost.")
+    def __init__(self, source: config.Source, convert: Callable[[Row], Any]) -> None:
+        self._source, self.reader, self._convert = source, Reader(source), convert
         use_compilation_cache()
 
     def _items(self, tally: Tally) -> Iterator[Any]:
@@ -58,40 +53,27 @@ class _Job:
         """Reports the rows that cannot be used, and gives the lengths of the others."""
         tally = Tally()
         lengths = [measure(item) for item in self._items(tally) if not isinstance(item, Skipped)]
-        tally.check(self._source.path, self._source.max_bad_fraction)
-        tally.log(self._source.path)
+        tally.check(self._source.title, self._source.max_bad_fraction)
+        tally.log(self._source.title)
         return np.array(lengths)
 
-    def write(self, answer: Callable[[list[Any], int], list[Line]], blank: Line) -> int:
-        """`answer` takes a part's items and its number. The file appears only once it is whole."""
-        draft = self._out.with_name(f".{self._out.name}.partial")
-        try:
-            count = self._write_lines(draft, answer, blank)
-            draft.replace(self._out)
-        finally:
-            draft.unlink(missing_ok=True)
-        return count
-
-    def _write_lines(self, path: Path, answer: Callable[[list[Any], int], list[Line]], blank: Line) -> int:
+    def lines(self, answer: Callable[[list[Any], int], list[Line]], blank: Line) -> Iterator[Line]:
+        """`answer` takes a part's items and its number."""
         items, count = self._items(Tally()), 0
-        with path.open("w", encoding="utf-8", errors="backslashreplace") as file:
-            while part := list(itertools.islice(items, _ROWS_AT_A_TIME)):
-                usable = [item for item in part if not isinstance(item, Skipped)]
-                answers = iter(answer(usable, count // _ROWS_AT_A_TIME) if usable else ())
-                for item in part:
-                    line = blank | {"error": str(item)} if isinstance(item, Skipped) else next(answers)
-                    file.write(json.dumps(line, ensure_ascii=False) + "\n")
-                logger.info(f"{(count := count + len(part)):,} rows done.")
-        return count
+        while part := list(itertools.islice(items, _ROWS_AT_A_TIME)):
+            usable = [item for item in part if not isinstance(item, Skipped)]
+            answers = iter(answer(usable, count // _ROWS_AT_A_TIME) if usable else ())
+            yield from (blank | {"error": str(item)} if isinstance(item, Skipped) else next(answers) for item in part)
+            logger.info(f"{(count := count + len(part)):,} rows done.")
 
 
-def score_file(reward: config.RewardModel, source: config.Source, out: str) -> int:
+def scored_lines(reward: config.RewardModel, source: config.Source) -> Iterator[Line]:
     def convert(row: Row) -> list[tuple[Judged, int]]:
         options = template_options(row, source)
         items = [Judged(content, options) for content in to_scored_items(row, source, folder.tokenizer)]
         return [(item, len(encode_for(folder, item, reward.text_pair)[0])) for item in items]
 
-    job, folder = _Job(source, out, convert), open_reward_model(reward)
+    job, folder = _Job(source, convert), open_reward_model(reward)
     longest = job.check(lambda sides: max(length for _, length in sides)).max() + 1  # One more for a reward token.
     scorer = ClassifierScorer("model", reward, Context.on_devices(), int(longest))
     scorer.model.load()
@@ -103,19 +85,18 @@ def score_file(reward: config.RewardModel, source: config.Source, out: str) -> i
         names = {1: ["score"], 2: ["chosen_score", "rejected_score"]}
         return [{name: next(scores) for name in names[len(sides)]} for sides in rows]
 
-    return job.write(answer, {"score": None})
+    yield from job.lines(answer, {"score": None})
 
 
-def generate_file(
+def generated_lines(
     options: config.Model,
     source: config.Source,
-    out: str,
     rollout: config.Rollout,
     reward: config.RewardModel | None,
     *,
     seed: int,
     greedy: bool,
-) -> int:
+) -> Iterator[Line]:
     def convert(row: Row) -> Any:
         prompt = to_prompt(row, source, folder.tokenizer)
         folder.tokenizer.check_ids(prompt.ids, folder.vocab_size)
@@ -123,7 +104,7 @@ def generate_file(
             raise Skipped(f"over {room:,} tokens, all that the model's positions leave beside --max-new-tokens")
         return prompt
 
-    job, folder, context = _Job(source, out, convert), open_model(options), Context.on_devices()
+    job, folder, context = _Job(source, convert), open_model(options), Context.on_devices()
     folder.require_positions(rollout.max_new_tokens + 1, "--max-new-tokens plus a prompt")
     room, each = folder.architecture.max_positions - rollout.max_new_tokens, rollout.samples_per_prompt
     if not folder.tokenizer.has_template and any(
@@ -134,32 +115,41 @@ def generate_file(
     prompts = Lengths.of_array(lengths)
     model = Pretrained("model", folder, options, context)
     samples = each * min(len(lengths), _ROWS_AT_A_TIME)
-    sampler = Sampler(model.network, rollout, folder.stop_ids(), context, samples=samples, prompts=prompts)
+    sampler = Sampler(model, rollout, folder.stop_ids(), context, samples=samples, prompts=prompts)
     ample = ClassifierScorer.ample_tokens(prompts.longest + rollout.max_new_tokens)
     scorer = ClassifierScorer("model", reward, context, ample, each) if reward else None
     for pretrained in (model, scorer.model) if scorer else (model,):
         pretrained.load()
 
     def answer(rows: list[Any], part: int) -> list[Line]:
-        repeated = [prompt for prompt in rows for _ in range(each)]
-        seeds = sample_seeds(len(repeated), seed, part)
-        replies = sampler.generate(model.weights, [prompt.ids for prompt in repeated], seeds, greedy=greedy)
-        drawn = [Sample.of(p, r.ids, r.finished, folder.tokenizer) for p, r in zip(repeated, replies, strict=True)]
+        drawn = [Episode(prompt) for prompt in rows for _ in range(each)]
+        requests = seeded_requests([e.prompt.ids for e in drawn], 0 if greedy else rollout.temperature, seed, part)
+        for episode, result in zip(drawn, complete(sampler, requests), strict=True):
+            episode.add_sampled(result.ids, result.logprobs, result.version)
+            episode.end(result.stop_reason, folder.tokenizer)
         scores = scorer.score(drawn).reshape(-1, each) if scorer else None
         return [
             _line_of(drawn[row * each :][:each], None if scores is None else scores[row]) for row in range(len(rows))
         ]
 
-    return job.write(answer, {"completion": None})
+    yield from job.lines(answer, {"completion": None})
 
 
-def _line_of(group: list[Sample], scores: np.ndarray | None) -> Line:
-    """The best reply, or without scores the first, and then all of them if there are several."""
-    replies: list[Line] = [{"completion": sample.completion, "finished": sample.finished} for sample in group]
+def _line_of(group: list[Episode], scores: np.ndarray | None) -> Line:
+    """The best completion, or without scores the first, and then all of them if there are several."""
+    samples: list[Line] = [{"completion": episode.completion, "finished": episode.finished} for episode in group]
     if scores is not None:
-        replies = [
-            reply | {"score": None if np.isnan(score) else score}
-            for reply, score in zip(replies, scores.tolist(), strict=True)
+        samples = [
+            sample | {"score": None if np.isnan(score) else score}
+            for sample, score in zip(samples, scores.tolist(), strict=True)
         ]
-    best = replies[0 if scores is None else int(np.nan_to_num(scores, nan=-np.inf).argmax())]
-    return {"prompt": group[0].prompt.content, **best} | ({"samples": replies} if len(replies) > 1 else {})
+    best = samples[0 if scores is None else int(np.nan_to_num(scores, nan=-np.inf).argmax())]
+    return {"prompt": group[0].prompt.content, **best} | ({"samples": samples} if len(samples) > 1 else {})
+
+
+def any_rows(data: Any) -> config.Source:
+    """Bare data may have any share of bad rows, as each gets a line that says why. A string in a list is a prompt."""
+    if isinstance(data, list | tuple):
+        data = [{"prompt": row} if isinstance(row, str) else row for row in data]
+    source = checked(data, config.Source, "data")
+    return source if source is data else dataclasses.replace(source, max_bad_fraction=1)

@@ -13,20 +13,23 @@ from jaxrlhf.config.parts import (
     Rollout,
     Source,
 )
-from jaxrlhf.config.rewards import RemoteReward, Reward, RewardFunction, RewardModel, SimilarityReward
-from jaxrlhf.config.stages import DPO, GRPO, PPO, SFT, Offline, Online, RewardTraining, Stage
+from jaxrlhf.config.rewards import JudgeReward, RemoteReward, Reward, RewardFunction, RewardModel, SimilarityReward
+from jaxrlhf.config.stages import DPO, GRPO, KTO, PPO, SFT, Distill, Offline, Online, RewardTraining, Stage
 from jaxrlhf.config.tracking import WandB
 
 __all__ = [
     "DPO",
     "GRPO",
     "KL",
+    "KTO",
     "PPO",
     "SFT",
     "VLLM",
     "Checkpoint",
     "Critic",
+    "Distill",
     "JaxSampler",
+    "JudgeReward",
     "LoRA",
     "Mesh",
     "Model",

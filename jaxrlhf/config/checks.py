@@ -1,6 +1,7 @@
 """The base of every config class: field names, types and ranges are checked when a config is made."""
 
 import collections.abc
+import contextlib
 import dataclasses
 import math
 import numbers
@@ -10,6 +11,7 @@ import typing
 from collections.abc import Callable
 from typing import Annotated, Any, Literal, Self
 
+from jaxrlhf.config.rows import Rows
 from jaxrlhf.errors import UserError, suggest
 
 
@@ -45,15 +47,23 @@ class Checked:
 
     def __post_init__(self) -> None:
         for name, hint in field_types(type(self)).items():
-            value = getattr(self, name)
-            try:
-                object.__setattr__(self, name, _conform(value, hint))
-            except TypeError:
-                raise UserError(f"{type(self).__name__}.{name} must be {_in_words(hint)}, not {value!r}.") from None
+            object.__setattr__(self, name, checked(getattr(self, name), hint, f"{type(self).__name__}.{name}"))
         self._check()
 
     def _check(self) -> None:
         """Checks that span several fields."""
+
+    @classmethod
+    def from_bare(cls, value: Any) -> "Checked":
+        """What a plain value, such as a name or a function, means where this class is expected."""
+        raise TypeError
+
+
+def checked(value: Any, hint: Any, title: str) -> Any:
+    try:
+        return _conform(value, hint)
+    except TypeError:
+        raise UserError(f"{title} must be {_in_words(hint)}, not {value!r:.300}.") from None
 
 
 def field_types(cls: type) -> dict[str, Any]:
@@ -88,8 +98,11 @@ def _conform(value: Any, hint: Any) -> Any:
         if value in arguments:
             return arguments[arguments.index(value)]
     elif origin is collections.abc.Sequence:
-        if isinstance(value, list | tuple):
-            return tuple(_conform(item, arguments[0]) for item in value)
+        with contextlib.suppress(TypeError):
+            if isinstance(value, list | tuple):
+                return tuple(_conform(item, arguments[0]) for item in value)
+        if _is_config_class(arguments[0]):  # One reward or source needs no list.
+            return (_conform(value, arguments[0]),)
     elif hint in (int, float):
         kind = numbers.Integral if hint is int else numbers.Real
         if isinstance(value, kind) and not isinstance(value, bool) and math.isfinite(value):
@@ -98,7 +111,13 @@ def _conform(value: Any, hint: Any) -> Any:
         return os.fspath(value)
     elif isinstance(value, origin or hint):
         return value
+    elif _is_config_class(hint) or hint is Rows:
+        return hint.from_bare(value)
     raise TypeError
+
+
+def _is_config_class(hint: Any) -> bool:
+    return isinstance(hint, type) and issubclass(hint, Checked)
 
 
 def _in_words(hint: Any) -> str:
@@ -114,4 +133,6 @@ def _in_words(hint: Any) -> str:
     if origin is collections.abc.Callable:
         return "a function"
     plain = {int: "a whole number", float: "a number", str: "a string", bool: "True or False", type(None): "None"}
-    return (plain | {dict: "a dict"}).get(origin or hint) or f"a config.{hint.__name__}"
+    return (plain | {dict: "a dict", Rows: "a datasets.Dataset or a list of dicts"}).get(
+        origin or hint
+    ) or f"a config.{hint.__name__}"

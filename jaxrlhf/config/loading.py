@@ -10,6 +10,7 @@ from pathlib import Path
 
 from jaxrlhf import config
 from jaxrlhf.config.overrides import apply_overrides
+from jaxrlhf.config.rows import Rows
 from jaxrlhf.errors import UserError, suggest
 
 _PACKAGE = Path(__file__).parent.parent
@@ -69,8 +70,10 @@ def _explain(error: Exception) -> str:
     return str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
 
 
-def _locate(path: str, config_folder: Path) -> str:
+def _locate(path: str | Rows, config_folder: Path) -> str | Rows:
     """A relative path is looked for in the working folder, then beside the config. Anything else stays as it is."""
+    if isinstance(path, Rows):
+        return path
     path = str(Path(path).expanduser()) if path.startswith("~") else path
     if Path(path).exists() or glob.glob(path, recursive=True):
         return path

@@ -41,7 +41,9 @@ def apply_overrides(stage: config.Stage, arguments: Sequence[str]) -> config.Sta
 
 def _changed(value: Any, hint: Any, changes: Changes | str, path: str) -> Any:
     if isinstance(changes, str):
-        return _parse(changes, hint, path)
+        parsed = _parse(changes, hint, path)
+        is_new_name = isinstance(parsed, str) and isinstance(value, config.Model | config.Critic | config.Source)
+        return dataclasses.replace(value, path=parsed) if is_new_name else parsed  # Its other settings stay.
     if isinstance(value, tuple):
         return _changed_items(value, hint, changes, path)
     options = [type(value)] if value is not None else alternatives(hint)

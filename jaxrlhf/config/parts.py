@@ -1,17 +1,21 @@
 """The parts that stages are configured from: models, optimisers, data, sampling, devices and checkpoints."""
 
 import json
+import os
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal
 
 from jaxrlhf.config.checks import Checked, Count, Natural, NonNegative, Positive, PositiveShare, ProperShare, Share
 from jaxrlhf.config.engines import VLLM, JaxSampler
+from jaxrlhf.config.rows import Rows
 from jaxrlhf.errors import UserError
 
 DType = Literal["float32", "bfloat16"]
 Kernel = Literal["auto", "plain", "splash", "cudnn"]
 Quantization = Literal["int8", "nf4"]
+RESERVED_LABELS = ("reward", "teacher")  # Metrics under `eval/` begin with these.
 
 
 @dataclass(frozen=True)
@@ -81,6 +85,12 @@ class _ModelOptions(Checked):
     trust_remote_code: bool = False
     """Allow the tokenizer, and a vLLM server, to run code from the model's folder. The trainer runs no model code."""
 
+    @classmethod
+    def from_bare(cls, value: Any) -> Checked:
+        if not isinstance(value, str | os.PathLike):
+            raise TypeError
+        return cls(path=value)  # type: ignore[call-arg]
+
 
 @dataclass(frozen=True)
 class Model(_ModelOptions):
@@ -107,9 +117,11 @@ class Critic(_ModelOptions):
 class Source(Checked):
     """A data set."""
 
-    path: str
-    """A file, a glob, a folder or a Hub name."""
+    path: str | Rows
+    """A file, a glob, a folder or a Hub name; or the rows themselves, as a `datasets.Dataset` or a list of dicts."""
     _: KW_ONLY
+    label: str | None = None
+    """Its name in metrics and saved samples. Sources with one label are pooled. None: from its path."""
     weight: Positive = 1.0
     """This source's share of the prompts or pretraining rows, relative to the others."""
     split: str | None = None
@@ -137,7 +149,21 @@ class Source(Checked):
     max_bad_fraction: Share = 0.05
     """Stop if more than this share of the rows is malformed."""
 
+    @classmethod
+    def from_bare(cls, value: Any) -> Checked:
+        return cls(os.fspath(value) if isinstance(value, str | os.PathLike) else Rows.from_bare(value))
+
+    @property
+    def title(self) -> str:
+        """What messages call it."""
+        return self.path if isinstance(self.path, str) else self.label or repr(self.path)
+
     def _check(self) -> None:
+        if self.label is not None and (self.label in RESERVED_LABELS or not re.fullmatch(r"\w[^/\n]*", self.label)):
+            raise UserError(
+                f"Source.label cannot be {self.label!r}. It is a part of metric names, so it begins with a letter or a "
+                f"digit, has no slash, and is not {' or '.join(map(repr, RESERVED_LABELS))}."
+            )
         try:
             "".encode(self.encoding or "utf-8")
         except LookupError:
@@ -181,9 +207,13 @@ class Rollout(Checked):
         return self.engine.max_staleness if isinstance(self.engine, VLLM) else 0
 
     @property
+    def truncates(self) -> bool:
+        return self.top_k is not None or self.top_p not in (None, 1)
+
+    @property
     def matches_trainer(self) -> bool:
-        """Whether the sampler's log-probabilities are the trainer's own, but for rounding."""
-        return isinstance(self.engine, JaxSampler) and self.top_k is None and self.top_p in (None, 1)
+        """Whether the sampler's log-probabilities are the model's own, but for rounding."""
+        return isinstance(self.engine, JaxSampler) and not self.truncates
 
 
 @dataclass(frozen=True)
@@ -201,6 +231,8 @@ class KL(Checked):
     """None: k1 in the reward, k3 in the loss."""
     placement: Literal["reward", "loss"] | None = None
     """None: in the reward for PPO, in the loss for GRPO."""
+    unbiased: bool = False
+    """Multiply k3 in the loss by the probability ratio, so that its gradient is that of KL(actor || reference)."""
 
     def _check(self) -> None:
         if self.target is not None and self.coef == 0:
@@ -251,4 +283,4 @@ class Checkpoint(Checked):
     keep: Count = 2
     """How many checkpoints stay: the latest, then the latest at multiples of `every`, then others."""
     keep_best: bool = False
-    """Also keep the step with the highest held-out reward, or the lowest held-out loss."""
+    """Also keep the step with the highest held-out reward, or else the lowest held-out loss or KL to the teacher."""

@@ -1,7 +1,9 @@
 """The kinds of reward. A run sums its rewards by weight and logs each under its name."""
 
-from collections.abc import Callable
-from dataclasses import KW_ONLY, dataclass
+import json
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal
 
 from jaxrlhf.config.checks import Checked, Count, Natural, NonNegative, Positive
@@ -16,9 +18,19 @@ class Reward(Checked):
     """What every reward has."""
 
     name: str | None = None
-    """Logged as `reward/NAME`. None: the function's name, or "model", "similarity" or "remote"."""
+    """Logged as `reward/NAME`. None: the function's name, or "model", "similarity", "remote" or "judge"."""
     weight: float = 1.0
     """Multiplies this reward in the sum."""
+
+    @classmethod
+    def from_bare(cls, value: Any) -> Checked:
+        if isinstance(value, str | os.PathLike):
+            return RemoteReward(value) if _is_url(value := os.fspath(value)) else RewardModel(value)
+        if not callable(value) or isinstance(value, type):
+            raise TypeError
+        if hasattr(value, "save_pretrained"):
+            raise UserError("A reward model is given by its Hub name or its folder, not as a loaded model.")
+        return RewardFunction(value)
 
 
 @dataclass(frozen=True)
@@ -49,13 +61,19 @@ class RewardModel(Reward):
     trust_remote_code: bool = False
     """Allow the tokenizer to run code from the model's folder."""
 
+    @classmethod
+    def from_bare(cls, value: Any) -> Checked:
+        if not isinstance(value, str | os.PathLike):
+            raise TypeError
+        return cls(os.fspath(value))
+
 
 @dataclass(frozen=True)
 class RewardFunction(Reward):
     """A Python function, plain or async."""
 
     fn: Callable[..., Any]
-    """Takes `prompts`, `completions`, `completion_ids` and the data's other columns; gives a float or None each."""
+    """Takes `prompts`, `completions`, `completion_ids` and the data's columns; gives a float, dict or None each."""
     _: KW_ONLY
     timeout: Positive = 300.0
     """Seconds that one call may take."""
@@ -109,5 +127,48 @@ class RemoteReward(Reward):
     """The environment variable that holds a bearer token for the service."""
 
     def _check(self) -> None:
-        if not self.url.startswith(("http://", "https://")):
+        if not _is_url(self.url):
             raise UserError(f"RemoteReward.url must start with http:// or https://, not {self.url!r}.")
+
+
+@dataclass(frozen=True)
+class JudgeReward(Reward):
+    """A language model behind an OpenAI-compatible endpoint. The reward is its grade over `max_score`."""
+
+    url: str
+    """The API's base, such as "http://127.0.0.1:8000/v1"."""
+    _: KW_ONLY
+    rubric: str = "Grade how helpful, correct and clear the response is."
+    """What to grade by, in plain words. The prompt, the completion and the verdict's form are added."""
+    model: str | None = None
+    """The judge's name on that server. None: left to the server, as vLLM allows."""
+    max_score: Positive = 10.0
+    """Grades run from 0 to this."""
+    columns: Sequence[str] = ()
+    """The row's columns that the judge sees too, such as a reference answer."""
+    request_options: dict[str, Any] | None = field(default=None, hash=False)
+    """More fields for each request, as {"max_tokens": 256}. None leaves one out, such as the temperature of 0."""
+    concurrency: Count = 16
+    """Requests in flight at once, on each host."""
+    timeout: Positive = 120.0
+    """Seconds that one request may take."""
+    retries: Natural = 5
+    """Further tries after a time-out, a lost connection, or status 408, 429 or 5xx. They honour Retry-After."""
+    on_error: OnError = "stop"
+    """When a request fails for good: save and stop the run, or leave its sample out of the step and count it."""
+    token_env: str | None = None
+    """The environment variable that holds the API key."""
+
+    def _check(self) -> None:
+        if not _is_url(self.url):
+            raise UserError(f"JudgeReward.url must start with http:// or https://, not {self.url!r}.")
+        if not self.rubric.strip():
+            raise UserError("JudgeReward.rubric is empty.")
+        try:
+            json.dumps(self.request_options)
+        except (TypeError, ValueError) as error:
+            raise UserError(f"JudgeReward.request_options must be plain data: {error}.") from None
+
+
+def _is_url(text: str) -> bool:
+    return text.startswith(("http://", "https://"))

@@ -16,22 +16,22 @@ def is_saved_folder(path: Path) -> bool:
 
 def load_dataset_of(source: Source) -> Any:
     """The `datasets.Dataset` of a Hub name or a folder."""
-    datasets, path = _import_datasets(source.path), Path(source.path)
+    datasets, path = _import_datasets(source.title), Path(source.title)
     is_saved = is_saved_folder(path)
     if is_saved and (source.name or source.data_dir):
         raise UserError(f"{path} was written by save_to_disk, so `name` and `data_dir` do not apply. Remove them.")
     try:
         if is_saved:
-            loaded = datasets.load_from_disk(source.path, keep_in_memory=False)
+            loaded = datasets.load_from_disk(source.title, keep_in_memory=False)
         else:
-            loaded = datasets.load_dataset(source.path, source.name, data_dir=source.data_dir, split=source.split)
+            loaded = datasets.load_dataset(source.title, source.name, data_dir=source.data_dir, split=source.split)
     except Exception as error:
         problem = "cannot be loaded" if path.exists() else "is no file or folder, and cannot be loaded from the Hub"
-        raise UserError(f"{source.path} {problem}: {error}") from error
+        raise UserError(f"{source.title} {problem}: {error}") from error
     if is_saved and not isinstance(loaded, dict):
         loaded = {str(loaded.split or "train"): loaded}
     if isinstance(loaded, dict):
-        loaded = loaded[choose_split([str(name) for name in loaded], source.split, source.path)]
+        loaded = loaded[choose_split([str(name) for name in loaded], source.split, source.title)]
     return loaded.with_format(None)  # A saved format would give tensors, or hide columns.
 
 

@@ -32,10 +32,10 @@ def cache_key(source: Source, content_hash: str, tokenizer: Tokenizer, options: 
     try:
         map_fn = _canonical(source.map_fn, [])
     except (_Opaque, RecursionError) as error:
-        logger.info(f"{source.path} is prepared anew at each start, as its map_fn uses {error}.")
+        logger.info(f"{source.title} is prepared anew at each start, as its map_fn uses {error}.")
         return None
-    # The path is in the key because the stored counts name files. Weight and tolerance do not change the examples.
-    settings = dataclasses.replace(source, map_fn=None, weight=1.0, max_bad_fraction=0.0)
+    # The path is in the key because the stored counts name files. These others do not change the examples.
+    settings = dataclasses.replace(source, map_fn=None, weight=1.0, max_bad_fraction=0.0, label=None)
     parts = (_code_version(), content_hash, tokenizer.fingerprint(), settings, options, map_fn)
     return hashlib.sha256(ascii(parts).encode()).hexdigest()[:32]
 

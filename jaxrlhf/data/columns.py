@@ -40,7 +40,7 @@ def _holds_text(value: Any) -> bool:
     return isinstance(value, str) and value.strip().lower() not in ("", "true", "false")
 
 
-def account(tally: Tally, rewards: Sequence[config.Reward] = (), margin_column: str | None = None) -> ColumnUse:
+def account(tally: Tally, rewards: Sequence[config.Reward] = (), for_the_loss: Collection[str] = ()) -> ColumnUse:
     found = ColumnUse([], [], [], [])
     for name, uses in tally.columns.items():
         used, others = uses.get("tokens", 0), sum(uses.values()) - uses.get("tokens", 0)
@@ -48,7 +48,7 @@ def account(tally: Tally, rewards: Sequence[config.Reward] = (), margin_column: 
             found.tokens.append(f"`{name}` ({used:,} rows)" if others else f"`{name}`")
         label = f"`{name}` ({others:,} rows)" if used else f"`{name}`"
         is_offered = "withheld" not in uses and any(_reads(reward, name) for reward in rewards)
-        if others and (is_offered or normal_key(name) == normal_key(margin_column or "")):
+        if others and (is_offered or normal_key(name) in map(normal_key, for_the_loss)):
             found.rewards.append(label)
         elif others:
             found.unused.append(label)
@@ -60,6 +60,8 @@ def _reads(reward: config.Reward, column: str) -> bool:
     names = {column, normal_key(column)}
     if isinstance(reward, config.SimilarityReward):
         return bool(names & {"good_answers", "bad_answers"})
+    if isinstance(reward, config.JudgeReward):
+        return bool(names & set(reward.columns))
     if not isinstance(reward, config.RewardFunction):
         return isinstance(reward, config.RemoteReward)
     if isinstance(reward.fn, verifiers.FinalAnswer):

@@ -13,7 +13,7 @@ from typing import Any, Self
 import numpy as np
 import pyarrow as pa
 
-from jaxrlhf.data.examples import Pair, Prompt, Tokens
+from jaxrlhf.data.examples import Labelled, Pair, Prompt, Tokens
 from jaxrlhf.data.skipping import BadRow
 
 Example = Prompt | Tokens | Pair
@@ -25,6 +25,7 @@ _SCHEMA = pa.schema(
         "loss_mask": pa.list_(pa.uint8()),  # Empty for a prompt.
         "details": pa.binary(),  # The rest of the example, as JSON.
         "prompt_key": pa.uint64(),
+        "actor_turns": pa.binary(),  # As JSON, or empty. The ids say the same, so the hash leaves it out.
     }
 )
 _ROWS_IN_A_BATCH = 1024
@@ -46,21 +47,22 @@ class DatasetWriter:
         self._type, self._column_names, self._hash = "", dict[str, None](), hashlib.sha256()
 
     def add(self, example: Example, prompt_key: int) -> None:
-        details, mask = b"", np.zeros(0, bool)
+        details, turns, mask = b"", b"", np.zeros(0, bool)
         if isinstance(example, Prompt):
             options = [example.template_options] if example.template_options else []
             details = _to_json([example.content, example.reward_turns, example.columns, *options])
+            turns = _to_json(example.actor_turns) if example.actor_turns else b""
             self._column_names |= dict.fromkeys(example.columns)
         elif isinstance(example, Pair):
             details, mask = _to_json(example.margin), np.r_[example.chosen.loss_mask, example.rejected.loss_mask]
         else:
-            mask = example.loss_mask
+            details, mask = _to_json(example.desirable) if isinstance(example, Labelled) else b"", example.loss_mask
         self._type, sequences = type(example).__name__, sequences_of(example)
         row = (np.array([len(ids) for ids in sequences], np.int32), np.concatenate(sequences), mask.view(np.uint8))
         # Run folders hold this hash, so what goes into it must not change.
         for part in (*row, np.int64(len(details)), np.frombuffer(details, np.uint8), np.uint64(prompt_key)):
             self._hash.update(part.tobytes())
-        self._rows.append(dict(zip(_SCHEMA.names, (*row, details, prompt_key), strict=True)))
+        self._rows.append(dict(zip(_SCHEMA.names, (*row, details, prompt_key, turns), strict=True)))
         if len(self._rows) == _ROWS_IN_A_BATCH:
             self._flush()
 
@@ -80,6 +82,7 @@ class Dataset:
 
     column_names: list[str]  # The keys of each prompt's `columns`.
     fingerprint: str  # A hash of the examples, wherever they came from.
+    label = ""  # The source's name in metrics.
 
     def __init__(self, folder: Path) -> None:
         self._type, self.column_names, self.fingerprint = json.loads((folder / "summary.json").read_text())
@@ -99,8 +102,12 @@ class Dataset:
 
     def column(self, name: str) -> Iterator[Any]:
         """Its value in each prompt."""
+        return (columns.get(name) for _, _, columns, *_ in self.details())
+
+    def details(self) -> Iterator[Any]:
+        """What each example has beside its tokens, such as a label."""
         details = self._table["details"]
-        return (json.loads(details[row].as_py())[2].get(name) for row in self._rows.tolist())
+        return (json.loads(details[row].as_py()) for row in self._rows.tolist())
 
     def select(self, rows: np.ndarray) -> Self:
         """A view of these rows."""
@@ -116,17 +123,19 @@ class Dataset:
         return (self[index] for index in range(len(self)))
 
     def __getitem__(self, index: int) -> Example:
-        lengths, ids, mask, details, _ = (column[int(self._rows[index])] for column in self._table.columns)
+        lengths, ids, mask, details, _, turns = (column[int(self._rows[index])] for column in self._table.columns)
         ids, mask, first = _to_numpy(ids.values).copy(), _to_numpy(mask.values) > 0, lengths[0].as_py()
         if self._type == "Tokens":
             return Tokens(ids, mask)
+        if self._type == "Labelled":
+            return Labelled(ids, mask, json.loads(details.as_py()))
         if self._type == "Pair":
             sides = Tokens(ids[:first], mask[:first]), Tokens(ids[first:], mask[first:])
             return Pair(*sides, json.loads(details.as_py()))
         content, reward_turns, columns, *options = json.loads(details.as_py())
-        return Prompt(
-            ids.tolist(), content, reward_turns, {name: columns.get(name) for name in self.column_names}, *options
-        )
+        columns = {name: columns.get(name) for name in self.column_names}
+        actor_turns = json.loads(turns.as_py() or "null")
+        return Prompt(ids.tolist(), content, reward_turns, columns, dict(*options), actor_turns, self.label)
 
 
 def _to_numpy(values: pa.Array) -> np.ndarray:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from jaxrlhf.data.dataset import Example
-from jaxrlhf.data.examples import Pair, Prompt, Tokens
+from jaxrlhf.data.examples import Labelled, Pair, Prompt, Tokens
 from jaxrlhf.data.stage_data import StageData
 from jaxrlhf.data.tokenizer import Tokenizer
 
@@ -21,7 +21,8 @@ def as_record(example: Example, *, with_margin: bool) -> dict[str, Any]:
     if isinstance(example, Prompt):
         return {"input_ids": example.ids, "loss_mask": [0] * len(example.ids)}
     if isinstance(example, Tokens):
-        return {"input_ids": example.ids.tolist(), "loss_mask": example.loss_mask.astype(int).tolist()}
+        label = {"label": example.desirable} if isinstance(example, Labelled) else {}
+        return {"input_ids": example.ids.tolist(), "loss_mask": example.loss_mask.astype(int).tolist(), **label}
     chosen, rejected = (as_record(side, with_margin=False) for side in (example.chosen, example.rejected))
     record: dict[str, Any] = {key: [chosen[key], rejected[key]] for key in chosen}
     return record | {"margin": example.margin} if with_margin else record
@@ -32,7 +33,7 @@ def preview_lines(data: StageData, tokenizer: Tokenizer, count: int) -> Iterator
     for (source, dataset), columns in zip(data.whole, data.column_uses, strict=True):
         lengths = dataset.lengths
         sizes = f"shortest {lengths.min():,}, median {np.median(lengths):,.0f}, longest {lengths.max():,}"
-        yield f"{source.path}: {len(dataset):,} examples. Tokens: {sizes}."
+        yield f"{source.title}: {len(dataset):,} examples. Tokens: {sizes}."
         yield str(columns)
         for index in range(min(count, len(dataset))):
             for title, text in _parts(dataset[index], tokenizer):
@@ -50,7 +51,12 @@ def _parts(example: Example, tokenizer: Tokenizer) -> Iterator[tuple[str, str]]:
         if example.columns:
             yield "its columns for rewards", "\n".join(f"{key}: {item!r:.200}" for key, item in example.columns.items())
         return
-    sides = {"chosen, ": example.chosen, "rejected, ": example.rejected} if isinstance(example, Pair) else {"": example}
+    if isinstance(example, Pair):
+        sides = {"chosen, ": example.chosen, "rejected, ": example.rejected}
+    elif isinstance(example, Labelled):
+        sides = {"desirable, " if example.desirable else "undesirable, ": example}
+    else:
+        sides = {"": example}
     for name, side in sides.items():
         title = f"{name}{len(side.ids):,} tokens, loss on {side.loss_mask.sum():,} in {_OPEN} {_CLOSE}"
         yield title, _mark_targets(side, tokenizer)

@@ -21,6 +21,17 @@ class Prompt:
     """The row's other columns."""
     template_options: dict[str, Any] = field(default_factory=dict)
     """Its tools and template variables, which a reward model's template gets too."""
+    actor_turns: list[Message] | None = None
+    """The conversation as the actor sees it, where neither `content` nor `reward_turns` is that."""
+    source: str = field(default="", compare=False)
+    """The label of its source."""
+
+    @property
+    def messages(self) -> list[Message]:
+        """The conversation as the actor sees it. Raw text counts as a user turn."""
+        if isinstance(self.content, list):
+            return self.content
+        return self.actor_turns or self.reward_turns or [{"role": "user", "content": self.content}]
 
 
 @dataclass(frozen=True)
@@ -29,6 +40,13 @@ class Tokens:
 
     ids: np.ndarray  # [tokens] int32
     loss_mask: np.ndarray  # [tokens] bool
+
+
+@dataclass(frozen=True)
+class Labelled(Tokens):
+    """A prompt and a completion that someone has approved of, or not."""
+
+    desirable: bool
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from jaxrlhf.config import Source
 from jaxrlhf.data.dataset import Dataset
 from jaxrlhf.log import logger
 
@@ -48,6 +49,13 @@ class Stream:
         self._shufflers = [_Shuffler(len(dataset), seed, source) for source, dataset in enumerate(datasets)]
         # Where the last call ended. It only saves working out the earlier batches again.
         self._last_call, self._taken = (0, 0), np.zeros(len(datasets), int)
+
+    @classmethod
+    def of(
+        cls, sources: Sequence[Source], datasets: Sequence[Dataset], *, seed: int, mixing: Literal["batch", "stream"]
+    ) -> "Stream":
+        weights, names = [source.weight for source in sources], [source.title for source in sources]
+        return cls(datasets, weights, seed=seed, mixing=mixing, names=names)
 
     def take(self, position: int, count: int) -> list[Any]:
         """The `count` examples after the first `position`, which were taken `count` at a time too."""

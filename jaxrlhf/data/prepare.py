@@ -24,11 +24,11 @@ from jaxrlhf.data.tokenizer import TemplateRefusal, Tokenizer
 from jaxrlhf.errors import RunError, UserError
 from jaxrlhf.log import logger
 
-Kind = Literal["prompts", "demonstrations", "reward_pairs", "dpo_pairs"]
+Kind = Literal["prompts", "demonstrations", "reward_pairs", "dpo_pairs", "labelled"]
 _PARTS = {
     "prompts": ("prompt",),
     "demonstrations": ("prompt", "reply"),
-    **dict.fromkeys(("reward_pairs", "dpo_pairs"), ("prompt", "reply", "rejected")),
+    **dict.fromkeys(("reward_pairs", "dpo_pairs", "labelled"), ("prompt", "reply", "rejected")),
 }
 
 _GIVE_UP_AFTER = 1000  # If so many rows at the start are all malformed, the rest are not worth the wait.
@@ -61,7 +61,7 @@ def prepare(
 ) -> Dataset:
     """The source's rows as examples of one kind, from the cache if they are there. Logs what was kept and dropped."""
     dataset, tally = load_prepared(source, tokenizer, kind, max_tokens, vocab_size, margin_column)
-    tally.log(source.path)
+    tally.log(source.title)
     return dataset
 
 
@@ -83,7 +83,8 @@ def load_prepared(
 
 def _load_or_build(reader: Reader, recipe: _Recipe) -> tuple[Dataset, Tally]:
     options = (recipe.kind, recipe.max_tokens, recipe.vocab_size, recipe.margin_column)
-    key = cache_key(recipe.source, reader.fingerprint(), recipe.tokenizer, options)
+    content = reader.fingerprint()
+    key = content and cache_key(recipe.source, content, recipe.tokenizer, options)
     entry = cache_folder("data") / key if key else None
     if entry and entry.exists():
         try:
@@ -109,7 +110,7 @@ def _load(folder: Path, source: Source) -> tuple[Dataset, Tally]:
     if (folder / "checksum").read_text() != _checksum(folder):
         raise ValueError("The files do not match their checksum.")
     tally = Tally(**json.loads((folder / "tally.json").read_text()))
-    tally.check(source.path, source.max_bad_fraction)
+    tally.check(source.title, source.max_bad_fraction)
     return Dataset(folder), tally
 
 
@@ -131,10 +132,10 @@ def _build(folder: Path, reader: Reader, recipe: _Recipe) -> None:
             except UserError as error:
                 raise UserError(f"{location}: {error}") from error
             if count == _GIVE_UP_AFTER == sum(tally.bad.values()) and source.max_bad_fraction < 1:
-                tally.check(f"The start of {source.path}", source.max_bad_fraction)
+                tally.check(f"The start of {source.title}", source.max_bad_fraction)
             if count % _REPORT_EVERY == 0:
-                logger.info(f"{source.path}: {count:,} rows read so far.")
-        tally.check(source.path, source.max_bad_fraction)
+                logger.info(f"{source.title}: {count:,} rows read so far.")
+        tally.check(source.title, source.max_bad_fraction)
     (folder / "tally.json").write_text(json.dumps(dataclasses.asdict(tally)))
     (folder / "checksum").write_text(_checksum(folder))
 
@@ -165,6 +166,8 @@ def _to_examples(row: Row, recipe: _Recipe) -> Sequence[Example]:
             examples = [tokenizing.to_reward_pair(row, source, tokenizer, recipe.margin_column)]
         case "dpo_pairs":
             examples = [tokenizing.to_dpo_pair(row, source, tokenizer, recipe.margin_column)]
+        case "labelled":
+            examples = tokenizing.to_labelled(row, source, tokenizer)
 
     sequences = [ids for example in examples for ids in sequences_of(example)]
     if (longest := max(map(len, sequences))) > limit:

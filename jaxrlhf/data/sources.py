@@ -1,5 +1,6 @@
-"""Finds a source's rows: in files, in a folder, or through `datasets`."""
+"""Finds a source's rows: in files, in a folder, in memory, or through `datasets`."""
 
+import copy
 import glob
 import hashlib
 import re
@@ -8,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxrlhf.config import Source
+from jaxrlhf.config.rows import Rows
 from jaxrlhf.data import arrow_data
 from jaxrlhf.data.json_files import read_json
 from jaxrlhf.data.layouts import Row, names_a_prompt, parse_row
@@ -32,19 +34,26 @@ class Reader:
 
     def __init__(self, source: Source) -> None:
         self._source = source
-        self._files = _find_files(source)
-        self._table = None if self._files else arrow_data.load_dataset_of(source)
+        if isinstance(source.path, Rows):
+            self._files, self._table = list[Path](), _in_memory(source, source.path.data)
+        else:
+            self._files = _find_files(source)
+            self._table = None if self._files else arrow_data.load_dataset_of(source)
 
-    def fingerprint(self) -> str:
-        """A hash of the files' names and content."""
+    def fingerprint(self) -> str | None:
+        """A hash of the files' names and content. Rows in memory have none."""
+        if isinstance(self._source.path, Rows):
+            return None
         if self._table is None:
             return _hash_files(self._files)
         # The library's own hash tells slices of the same files apart, but misses a change of content.
         return self._table._fingerprint + _hash_files(Path(file["filename"]) for file in self._table.cache_files)
 
     def rows(self) -> Iterator[tuple[str, Row | Skipped]]:
-        if self._table is not None:
-            yield from self._parsed(arrow_data.read_dataset(self._table, self._source.path), from_arrow=True)
+        if isinstance(self._table, list | tuple):  # Copies, as `map_fn` may change what it is given.
+            yield from self._parsed(arrow_data.read_dataset(map(copy.deepcopy, self._table), self._source.title))
+        elif self._table is not None:
+            yield from self._parsed(arrow_data.read_dataset(self._table, self._source.title), from_arrow=True)
         for file in (TextFile(path, self._source.encoding) for path in self._files):
             match _format_of(file):
                 case "parquet":
@@ -88,27 +97,37 @@ def read_rows(source: Source) -> Iterator[tuple[str, Row | Skipped]]:
     return Reader(source).rows()
 
 
+def _in_memory(source: Source, data: Any) -> Any:
+    has_splits = isinstance(data, dict)
+    if source.name or source.data_dir or (source.split and not has_splits):
+        raise UserError(f"{source.title} is loaded already, so `split`, `name` and `data_dir` do not apply.")
+    if has_splits:
+        data = data[arrow_data.choose_split(list(map(str, data)), source.split, source.title)]
+    # A format would give tensors, or hide columns. A transform is the user's way to make the rows.
+    return data if isinstance(data, list | tuple) or data.format["type"] == "custom" else data.with_format(None)
+
+
 def _find_files(source: Source) -> list[Path]:
     """The source's files in order, or none if it is for `datasets` to load."""
-    path = Path(source.path)
-    if not source.path.strip() or "://" in source.path:
-        raise UserError(f"Data must be a local file, glob or folder, or a Hub name, not {source.path!r}.")
+    path = Path(source.title)
+    if not source.title.strip() or "://" in source.title:
+        raise UserError(f"Data must be a local file, glob or folder, or a Hub name, not {source.title!r}.")
     if path.is_dir():
         is_for_datasets = arrow_data.is_saved_folder(path) or source.name or "[" in (source.split or "")
         return [] if is_for_datasets else _find_in_folder(path / (source.data_dir or ""), source.split)
-    matches = [path] if path.exists() else map(Path, sorted(glob.glob(source.path, recursive=True)))
+    matches = [path] if path.exists() else map(Path, sorted(glob.glob(source.title, recursive=True)))
     if files := [match for match in matches if match.is_file()]:
         if source.name or source.data_dir or source.split not in (None, "train"):
-            raise UserError(f"{source.path} names files, so `split`, `name` and `data_dir` do not apply. Remove them.")
+            raise UserError(f"{source.title} names files, so `split`, `name` and `data_dir` do not apply. Remove them.")
         return files
     if path.exists():
         raise UserError(f"{path} is not a regular file. Data is read more than once, so save it to a file first.")
-    is_hub_name = re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", source.path) and _format_suffix(path) not in _FORMATS
+    is_hub_name = re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", source.title) and _format_suffix(path) not in _FORMATS
     if is_hub_name:
         return []
     neighbours = sorted(file.name for file in path.parent.glob("*") if _format_suffix(file) in _FORMATS)
     hint = suggest(path.name, neighbours) if 0 < len(neighbours) < 50 else ""
-    raise UserError(f"No data file matches {source.path}. {hint}".strip())
+    raise UserError(f"No data file matches {source.title}. {hint}".strip())
 
 
 def _find_in_folder(folder: Path, split: str | None) -> list[Path]:

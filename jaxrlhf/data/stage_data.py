@@ -7,8 +7,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from jaxrlhf import config
+from jaxrlhf.config.stages import not_runnable
 from jaxrlhf.data.columns import ColumnUse, account
 from jaxrlhf.data.dataset import Dataset
+from jaxrlhf.data.feedback import LABEL_COLUMNS
+from jaxrlhf.data.labels import labels_of
 from jaxrlhf.data.prepare import Kind, load_prepared
 from jaxrlhf.data.skipping import Tally
 from jaxrlhf.data.tokenizer import Tokenizer
@@ -52,22 +55,28 @@ def load_stage_data(stage: config.Stage, tokenizer: Tokenizer, vocab_size: int) 
     if isinstance(stage, config.Online):
         _require_readable_answers(stage, [(source, dataset) for source, dataset, _ in prepared[:eval_end]])
     train, held_out, pretrain = datasets[:train_end], datasets[train_end:eval_end], datasets[eval_end:]
+    for sources, group in ((stage.data, train), (stage.eval_data, held_out)):
+        for label, dataset in zip(labels_of(sources), group, strict=True):
+            dataset.label = label
     if held_out:
         _warn_of_overlap(train, held_out)
-    elif isinstance(stage, config.Offline) and stage.eval_fraction:
+    elif isinstance(stage, config.Online | config.Offline) and stage.eval_fraction:
         train, held_out = _split_by_prompt(train, stage.eval_fraction, stage.seed)
         if stage.checkpoint.keep_best and not held_out:
             raise UserError("checkpoint.keep_best needs held-out rows, but all the rows have the same prompt.")
+        if isinstance(stage, config.Online) and (emptied := [dataset.label for dataset in train if not len(dataset)]):
+            raise UserError(f"eval_fraction leaves {emptied[0]} no prompt to train on. Lower it, or give eval_data.")
     return StageData(train, held_out, pretrain, [(source, dataset) for source, dataset, _ in prepared], uses)
 
 
 def _report(stage: config.Stage, source: config.Source, tally: Tally, has_rewards: bool) -> ColumnUse:
-    tally.log(source.path)
-    use = account(tally, getattr(stage, "rewards", ()) if has_rewards else (), getattr(stage, "margin_column", None))
-    logger.info(f"{source.path}: {use}")
+    tally.log(source.title)
+    for_the_loss = LABEL_COLUMNS if isinstance(stage, config.KTO) else [getattr(stage, "margin_column", None) or ""]
+    use = account(tally, getattr(stage, "rewards", ()) if has_rewards else (), for_the_loss)
+    logger.info(f"{source.title}: {use}")
     if use.unused_text and not has_rewards:
         logger.warning(
-            f"{source.path}: the text in {', '.join(use.unused_text)} is not trained on. If it should be, put it into "
+            f"{source.title}: the text in {', '.join(use.unused_text)} is not trained on. If it should be, put it into "
             "the prompt or the reply with the source's `map_fn`."
         )
     return use
@@ -78,7 +87,7 @@ def _require_readable_answers(stage: config.Online, sources: list[tuple[config.S
     for verifier in (fn for fn in functions if isinstance(fn, FinalAnswer)):
         column = verifier.column_among([name for _, dataset in sources for name in dataset.column_names])
         for source, dataset in sources:
-            verifier.require_readable(dataset.column(column), f"{source.path}, column {column!r}")
+            verifier.require_readable(dataset.column(column), f"{source.title}, column {column!r}")
 
 
 def _prepare_all(
@@ -104,7 +113,9 @@ def _kind_and_limit(stage: config.Stage) -> tuple[Kind, int]:
             return "reward_pairs", stage.max_tokens
         case config.DPO():
             return "dpo_pairs", stage.max_tokens
-    raise UserError(f"config.{type(stage).__name__} is only a base class. Use PPO, GRPO, SFT, RewardTraining or DPO.")
+        case config.KTO():
+            return "labelled", stage.max_tokens
+    raise not_runnable(stage)
 
 
 def _prompt_keys(datasets: Sequence[Dataset]) -> np.ndarray:

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from jaxrlhf.config import Source
-from jaxrlhf.data.examples import Message, Pair, Prompt, Tokens
+from jaxrlhf.data.examples import Labelled, Message, Pair, Prompt, Tokens
+from jaxrlhf.data.feedback import read_label
 from jaxrlhf.data.layouts import Row, with_system
 from jaxrlhf.data.masks import make_tokens, mask_completion, mask_conversation, with_end
 from jaxrlhf.data.messages import normal_key, switched_off, turn
@@ -46,7 +47,9 @@ def to_prompt(row: Row, source: Source, tokenizer: Tokenizer) -> Prompt:
     # A reward that asks for `answer` should find it under a header spelt `Answer` too.
     columns = {normal_key(key): value for key, value in row.columns.items()} | row.columns
     content = turns if row.form == "messages" else turns[-1]["content"]
-    return Prompt(ids, content, None if is_raw else _reward_turns(row, source) + prefill, columns, options)
+    reward_turns = None if is_raw else _reward_turns(row, source) + prefill
+    is_told = row.form == "messages" or turns == (reward_turns or turns[-1:]) or _is_templated(row, source, tokenizer)
+    return Prompt(ids, content, reward_turns, columns, options, None if is_told else turns)
 
 
 def to_demonstrations(row: Row, source: Source, tokenizer: Tokenizer, max_tokens: int) -> list[Tokens]:
@@ -93,6 +96,17 @@ def to_dpo_pair(row: Row, source: Source, tokenizer: Tokenizer, margin_column: s
     _require_pair(row)
     chosen, rejected = (_mask(row, reply, source, tokenizer, learns_prompt=False) for reply in row.replies)
     return _make_pair(chosen, rejected, _read_margin(row, margin_column))
+
+
+def to_labelled(row: Row, source: Source, tokenizer: Tokenizer) -> list[Labelled]:
+    """The row's completion with its label. A pair gives both its sides."""
+    if not row.replies:
+        raise BadRow("no completion to judge: add a `completion` or an assistant turn, and a `label`")
+    if row.form != "text":
+        _require_prompt(row)
+    labels = [True, False] if len(row.replies) == 2 else [read_label(row.columns)]
+    sides = [_mask(row, reply, source, tokenizer, learns_prompt=False) for reply in row.replies]
+    return [Labelled(side.ids, side.loss_mask, label) for side, label in zip(sides, labels, strict=True)]
 
 
 def template_options(row: Row, source: Source) -> dict[str, Any]:

@@ -12,8 +12,12 @@ import jax
 import jax.numpy as jnp
 
 from jaxrlhf.models.layers import contract, project, softcap
+from jaxrlhf.models.truncation import Truncation, cutoff
 
 CHUNK_LOOP = "logit_chunks"  # Its name in profiles and in compiled programs.
+_DROPPED = -1e9  # Not -inf, which would make 0 x log 0 a NaN.
+
+_Reader = Callable[[jax.Array], jax.Array]
 
 
 def scaled_logits(
@@ -22,85 +26,147 @@ def scaled_logits(
     return softcap(project(hidden, weight, jnp.float32, arranged=arranged), cap) / temperature
 
 
-def chunked_logprobs(
-    hidden: jax.Array,  # [shards, targets, hidden]
-    weight: jax.Array,  # [vocabulary, hidden]
-    labels: jax.Array,  # [shards, targets]
-    mask: jax.Array,  # [shards, targets], with the used slots first
-    *,
-    temperature: float,
-    cap: float | None,
-    chunk: int,
-    arranged: bool = False,
-) -> tuple[jax.Array, jax.Array]:
-    """Each label's log-probability and each distribution's entropy, in float32, and 0 where the mask is off."""
-    targets = labels.shape[1]
-    chunk = min(chunk, targets)
-    padding = ((0, 0), (0, -targets % chunk))
-    chunks = (mask.sum(1).max() + chunk - 1) // chunk
-    settings = Settings(temperature, cap, chunk, arranged)
-    results = _logprobs(settings, jnp.pad(hidden, (*padding, (0, 0))), weight, jnp.pad(labels, padding), chunks)
-    logprobs, entropy = (jnp.where(mask, result[:, :targets], 0) for result in results)
-    return logprobs, entropy
+class Unembedding(NamedTuple):
+    """What a model's logits are made from."""
+
+    hidden: jax.Array  # [shards, targets, hidden]
+    weight: jax.Array  # [vocabulary, hidden]
 
 
 class Settings(NamedTuple):
     temperature: float
     cap: float | None
     chunk: int
-    arranged: bool
+    arranged: bool = False
+    truncation: Truncation | None = None
+    teacher_cap: float | None = None
+
+
+class TargetStatistics(NamedTuple):
+    """Each [shards, targets], in float32."""
+
+    logprobs: jax.Array  # Of the labels.
+    entropy: jax.Array
+    teacher_kl: jax.Array | None = None  # KL(model || teacher), over the whole vocabulary.
+
+
+def chunked_logprobs(
+    model: Unembedding,
+    labels: jax.Array,  # [shards, targets]
+    mask: jax.Array,  # [shards, targets], with the used slots first
+    settings: Settings,
+    teacher: Unembedding | None = None,
+) -> TargetStatistics:
+    """All are 0 where the mask is off. No gradient reaches the teacher.
+
+    With a truncation, the log-probabilities and the entropy are those of what it keeps, and it always keeps the label.
+    """
+    targets = labels.shape[1]
+    chunk = min(settings.chunk, targets)
+    padding = ((0, 0), (0, -targets % chunk))
+
+    def padded(side: Unembedding) -> Unembedding:
+        return side._replace(hidden=jnp.pad(side.hidden, (*padding, (0, 0))))
+
+    fixed = _Fixed(jnp.pad(labels, padding), (mask.sum(1).max() + chunk - 1) // chunk, teacher and padded(teacher))
+    found = _statistics(settings._replace(chunk=chunk), padded(model), jax.lax.stop_gradient(fixed))
+    return jax.tree.map(lambda values: jnp.where(mask, values[:, :targets], 0), found)
+
+
+class _Fixed(NamedTuple):
+    labels: jax.Array
+    chunks: jax.Array
+    teacher: Unembedding | None
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _logprobs(settings: Settings, *arrays: jax.Array) -> tuple[jax.Array, jax.Array]:
-    return _forward(settings, *arrays)[0]
+def _statistics(settings: Settings, model: Unembedding, fixed: _Fixed) -> TargetStatistics:
+    return _forward(settings, model, fixed)[0]
 
 
-def _forward(
-    settings: Settings, hidden: jax.Array, weight: jax.Array, labels: jax.Array, chunks: jax.Array
-) -> tuple[tuple[jax.Array, jax.Array], Any]:
-    temperature, cap, chunk, arranged = settings
-
+def _forward(settings: Settings, model: Unembedding, fixed: _Fixed) -> tuple[TargetStatistics, Any]:
     def add_chunk(index: jax.Array, results: jax.Array) -> jax.Array:
-        part = _chunk_reader(index, chunk)
-        logits = scaled_logits(part(hidden), weight, temperature, cap, arranged)
+        part = _chunk_reader(index, settings.chunk)
+        logits, labels = _logits(settings, model, part), part(fixed.labels)
+        found = {}
+        if fixed.teacher:
+            probabilities, log_ratios = _against_teacher(settings, logits, fixed.teacher, part)
+            found["teacher_kl"] = (probabilities * log_ratios).sum(-1)
+        if settings.truncation:
+            found["cutoff"] = cutoff(logits, *settings.truncation)
+            logits = _truncated(logits, found["cutoff"], labels)
         peak = logits.max(-1)
         shifted = logits - peak[..., None]
         exponentials = jnp.exp(shifted)
         total = exponentials.sum(-1)
-        logprobs = jnp.take_along_axis(logits, part(labels)[..., None], -1, mode="clip")[..., 0] - peak - jnp.log(total)
-        entropy = jnp.log(total) - (exponentials * shifted).sum(-1) / total
-        found = jnp.stack([logprobs, entropy, peak + jnp.log(total)])
-        return jax.lax.dynamic_update_slice_in_dim(results, found, index * chunk, axis=2)
+        found["logprobs"] = (
+            jnp.take_along_axis(logits, labels[..., None], -1, mode="clip")[..., 0] - peak - jnp.log(total)
+        )
+        found["entropy"] = jnp.log(total) - (exponentials * shifted).sum(-1) / total
+        found["log_total"] = peak + jnp.log(total)
+        stacked = jnp.stack([found[name] for name in names])
+        return jax.lax.dynamic_update_slice_in_dim(results, stacked, index * settings.chunk, axis=2)
 
-    logprobs, entropy, log_totals = _over_chunks(chunks, add_chunk, jnp.zeros((3, *labels.shape)))
-    return (logprobs, entropy), (hidden, weight, labels, chunks, entropy, log_totals)
+    names = ["logprobs", "entropy", "log_total"]
+    names += ["teacher_kl"] * bool(fixed.teacher) + ["cutoff"] * bool(settings.truncation)
+    results = _over_chunks(fixed.chunks, add_chunk, jnp.zeros((len(names), *fixed.labels.shape)))
+    kept = dict(zip(names, results, strict=True))
+    return TargetStatistics(kept["logprobs"], kept["entropy"], kept.get("teacher_kl")), (model, fixed, kept)
 
 
-def _backward(settings: Settings, kept: Any, cotangents: tuple[jax.Array, jax.Array]) -> tuple[Any, ...]:
-    temperature, cap, chunk, arranged = settings
-    hidden, weight, labels, chunks, entropy, log_totals = kept
+def _backward(settings: Settings, saved: Any, cotangents: TargetStatistics) -> tuple[Unembedding, None]:
+    model, fixed, kept = saved
+    temperature, cap = settings.temperature, settings.cap
 
     def add_chunk(index: jax.Array, gradients: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        part = _chunk_reader(index, chunk)
-        logits = scaled_logits(part(hidden), weight, temperature, cap, arranged)
-        d_logprob, d_entropy = (part(cotangent)[..., None] for cotangent in cotangents)
-        all_logprobs = logits - part(log_totals)[..., None]
-        is_label = part(labels)[..., None] == jnp.arange(logits.shape[-1])
+        part = _chunk_reader(index, settings.chunk)
+        logits, labels = _logits(settings, model, part), part(fixed.labels)
+        d_logprob, d_entropy = part(cotangents.logprobs)[..., None], part(cotangents.entropy)[..., None]
+        sampled_from = _truncated(logits, part(kept["cutoff"]), labels) if settings.truncation else logits
+        all_logprobs = sampled_from - part(kept["log_total"])[..., None]
+        is_label = labels[..., None] == jnp.arange(logits.shape[-1])
         d_logits = d_logprob * is_label - jnp.exp(all_logprobs) * (
-            d_logprob + d_entropy * (all_logprobs + part(entropy)[..., None])
+            d_logprob + d_entropy * (all_logprobs + part(kept["entropy"])[..., None])
         )
+        if cotangents.teacher_kl is not None:  # d KL / d logit = p (log p - log q - KL)
+            probabilities, log_ratios = _against_teacher(settings, logits, fixed.teacher, part)
+            d_kl = (
+                part(cotangents.teacher_kl)[..., None]
+                * probabilities
+                * (log_ratios - part(kept["teacher_kl"])[..., None])
+            )
+            d_logits += jnp.pad(d_kl, ((0, 0), (0, 0), (0, logits.shape[-1] - d_kl.shape[-1])))
         slope = 1 if cap is None else 1 - jnp.square(logits * temperature / cap)
-        d_logits = (d_logits * slope / temperature).astype(hidden.dtype)
-        if arranged:  # As in `project`.
+        d_logits = (d_logits * slope / temperature).astype(model.hidden.dtype)
+        if settings.arranged:  # As in `project`.
             d_logits = jax.lax.optimization_barrier(d_logits)
-        d_chunk = contract("stv,vh->sth", d_logits, weight)
-        d_hidden = jax.lax.dynamic_update_slice_in_dim(gradients[0], d_chunk, index * chunk, axis=1)
-        d_weight = contract("stv,sth->vh", d_logits, part(hidden), jnp.float32)
+        d_chunk = contract("stv,vh->sth", d_logits, model.weight)
+        d_hidden = jax.lax.dynamic_update_slice_in_dim(gradients[0], d_chunk, index * settings.chunk, axis=1)
+        d_weight = contract("stv,sth->vh", d_logits, part(model.hidden), jnp.float32)
         return d_hidden, gradients[1] + d_weight
 
-    d_hidden, d_weight = _over_chunks(chunks, add_chunk, (jnp.zeros_like(hidden), jnp.zeros(weight.shape)))
-    return d_hidden, d_weight.astype(weight.dtype), None, None
+    start = (jnp.zeros_like(model.hidden), jnp.zeros(model.weight.shape))
+    d_hidden, d_weight = _over_chunks(fixed.chunks, add_chunk, start)
+    return Unembedding(d_hidden, d_weight.astype(model.weight.dtype)), None
+
+
+def _logits(settings: Settings, model: Unembedding, part: _Reader) -> jax.Array:
+    return scaled_logits(part(model.hidden), model.weight, settings.temperature, settings.cap, settings.arranged)
+
+
+def _against_teacher(
+    settings: Settings, logits: jax.Array, teacher: Unembedding, part: _Reader
+) -> tuple[jax.Array, jax.Array]:
+    """p and log(p / q), over the rows that both models have: sizes of one family pad their embeddings differently."""
+    teachers = _logits(settings._replace(cap=settings.teacher_cap), teacher, part)
+    rows = min(logits.shape[-1], teachers.shape[-1])
+    own = jax.nn.log_softmax(logits[..., :rows])
+    return jnp.exp(own), own - jax.nn.log_softmax(teachers[..., :rows])
+
+
+def _truncated(logits: jax.Array, lowest: jax.Array, labels: jax.Array) -> jax.Array:
+    is_kept = (logits >= lowest[..., None]) | (labels[..., None] == jnp.arange(logits.shape[-1]))
+    return jnp.where(is_kept, logits, _DROPPED)
 
 
 def _over_chunks(chunks: jax.Array, add_chunk: Callable[[jax.Array, Any], Any], start: Any) -> Any:
@@ -108,8 +174,8 @@ def _over_chunks(chunks: jax.Array, add_chunk: Callable[[jax.Array, Any], Any], 
         return jax.lax.fori_loop(0, chunks, add_chunk, start)
 
 
-def _chunk_reader(index: jax.Array, chunk: int) -> Callable[[jax.Array], jax.Array]:
+def _chunk_reader(index: jax.Array, chunk: int) -> _Reader:
     return lambda array: jax.lax.dynamic_slice_in_dim(array, index * chunk, chunk, axis=1)
 
 
-_logprobs.defvjp(_forward, _backward)
+_statistics.defvjp(_forward, _backward)

@@ -2,7 +2,7 @@
 
 import abc
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -22,7 +22,10 @@ Grids = dict[str, np.ndarray]
 
 
 class _Pass(abc.ABC):
-    """`fn(model, batch, **inputs)` gives named arrays with a value for each target."""
+    """`fn(model, batch, **inputs)` gives named arrays with a value for each target.
+
+    It also gets each of the `frozen` networks as a model, by its name. A call gives their weights under those names.
+    """
 
     def __init__(
         self,
@@ -32,8 +35,11 @@ class _Pass(abc.ABC):
         fn: Callable[..., PerTarget],
         meter: Meter,
         inputs: tuple[str, ...] = (),
+        frozen: Mapping[str, Network] | None = None,
     ) -> None:
         self.network, self.shape, self._fn, self._meter = network, shape, fn, meter
+        self._frozen = dict(frozen or {})
+        self._frozen_shapes = {role: other.shapes for role, other in self._frozen.items()}
         self._replicated = sharding(network.mesh, (), ())
         self._by_tokens: dict[int, Program] = {}
         for tokens in (shape.tokens, *shape.shorter):
@@ -46,10 +52,15 @@ class _Pass(abc.ABC):
     @abc.abstractmethod
     def _make_program(self, name: str, described: tuple[Microbatch, Any]) -> Program: ...
 
-    def _run(
-        self, packed: Packed, inputs: dict[str, Any], call: Callable[[Program, Microbatch, Grids], PerTarget]
-    ) -> Grids:
+    def _apply(self, weights: Weights, frozen: dict[str, Weights], batch: Microbatch, inputs: PerTarget) -> PerTarget:
+        models = {role: network.bind(frozen[role]) for role, network in self._frozen.items()}
+        return self._fn(self.network.bind(weights), batch, **inputs, **models)
+
+    def _run(self, packed: Packed, inputs: dict[str, Any], call: Callable[..., PerTarget]) -> Grids:
         grids: Grids = {}
+        frozen = {role: inputs.pop(role) for role in self._frozen}
+        for network in self._frozen.values():
+            self._meter.flops += network.forward_flops(packed.token_count, packed.target_count)
 
         def collect(microbatch: PlacedMicrobatch, outputs: PerTarget) -> None:
             for name, values in jax.device_get(outputs).items():
@@ -63,7 +74,7 @@ class _Pass(abc.ABC):
             tokens = min(size for size in self._by_tokens if size >= whole.used)
             microbatch = whole.cut(tokens)
             taken = {name: microbatch.take(values) for name, values in inputs.items()}
-            running.append((microbatch, call(self._by_tokens[tokens], microbatch.batch, taken)))
+            running.append((microbatch, call(self._by_tokens[tokens], frozen, microbatch.batch, taken)))
             if len(running) > 1:
                 collect(*running.pop(0))
         for last in running:
@@ -73,15 +84,13 @@ class _Pass(abc.ABC):
 
 class ForwardPass(_Pass):
     def _make_program(self, name: str, described: tuple[Microbatch, Any]) -> Program:
-        def forward(weights: Weights, batch: Microbatch, inputs: PerTarget) -> PerTarget:
-            return self._fn(self.network.bind(weights), batch, **inputs)
-
-        return Program(name, forward, (self.network.shapes, *described), self._replicated, transient=described)
+        inputs = (self.network.shapes, self._frozen_shapes, *described)
+        return Program(name, self._apply, inputs, self._replicated, transient=described)
 
     def __call__(self, weights: Weights, packed: Packed, **inputs: Any) -> Grids:
         """Each input is a grid, a value for each sequence, or one value for all."""
         self._meter.flops += self.network.forward_flops(packed.token_count, packed.target_count)
-        return self._run(packed, inputs, lambda program, batch, taken: program(weights, batch, taken))
+        return self._run(packed, inputs, lambda program, *rest: program(weights, *rest))
 
 
 class GradientPass(_Pass):
@@ -91,10 +100,10 @@ class GradientPass(_Pass):
         network = self.network
 
         def accumulate(
-            total: Weights, weights: Weights, batch: Microbatch, inputs: PerTarget
+            total: Weights, weights: Weights, frozen: dict[str, Weights], batch: Microbatch, inputs: PerTarget
         ) -> tuple[Weights, PerTarget]:
             def loss(trainable: Weights) -> tuple[jax.Array, PerTarget]:
-                outputs = self._fn(network.bind(weights | trainable), batch, **inputs)
+                outputs = self._apply(weights | trainable, frozen, batch, inputs)
                 return outputs["loss"].sum(where=batch.target_mask), outputs
 
             # Gradients are added in place as they are made, so that no second float32 copy of them exists.
@@ -103,7 +112,7 @@ class GradientPass(_Pass):
             pull_back.with_refs(sums)(jnp.ones(()))  # type: ignore[attr-defined]
             return {name: jax.ref.freeze(ref) for name, ref in sums.items()}, outputs
 
-        inputs = (network.trainable, network.shapes, *described)
+        inputs = (network.trainable, network.shapes, self._frozen_shapes, *described)
         outputs = (shardings_of(network.trainable), self._replicated)
         return Program(name, accumulate, inputs, outputs, (0,), (network.trainable, described))
 
@@ -112,8 +121,8 @@ class GradientPass(_Pass):
         passes = 2 if self.network.adapters else 3  # Frozen weights need no gradient of their own.
         self._meter.flops += passes * self.network.forward_flops(packed.token_count, packed.target_count)
 
-        def call(program: Program, batch: Microbatch, taken: Grids) -> PerTarget:
-            total, outputs = program(gradients, weights, batch, taken)
+        def call(program: Program, *rest: Any) -> PerTarget:
+            total, outputs = program(gradients, weights, *rest)
             gradients.update(total)
             return outputs
 

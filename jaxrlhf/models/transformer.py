@@ -14,7 +14,8 @@ from jaxrlhf.models.compute import Compute
 from jaxrlhf.models.heads import Head, ScoreHead
 from jaxrlhf.models.kernels import Pattern
 from jaxrlhf.models.layers import MLP, Attend, Attention, Embedding, Linear, Norm
-from jaxrlhf.models.logprobs import chunked_logprobs, scaled_logits
+from jaxrlhf.models.logprobs import Settings, TargetStatistics, Unembedding, chunked_logprobs, scaled_logits
+from jaxrlhf.models.truncation import Truncation
 from jaxrlhf.runtime.mesh import constrain
 
 
@@ -58,20 +59,19 @@ class Transformer(nnx.Module):
         if head.kind in ("linear", "mlp"):
             self.head = ScoreHead(a, head)
 
-    def logprobs(self, batch: Microbatch, temperature: float = 1.0) -> tuple[jax.Array, jax.Array]:
-        """Each target's log-probability and entropy, both [shards, targets]."""
-        mesh, platform = self.compute.mesh, self.compute.platform
-        weight = self._output_weight().astype(self.compute.dtype)
-        return chunked_logprobs(
-            self.target_states(batch),
-            constrain(weight, mesh, "vocab"),  # Gathered once, not for each chunk.
-            batch.target_labels,
-            batch.target_mask,
-            temperature=temperature,
-            cap=self.architecture.logit_softcap,
-            chunk=platform.logit_chunk,
-            arranged=platform.arranges_products,
-        )
+    def logprobs(
+        self,
+        batch: Microbatch,
+        temperature: float = 1.0,
+        truncation: Truncation | None = None,
+        teacher: "Transformer | None" = None,
+    ) -> TargetStatistics:
+        """Each target's log-probability, its entropy, and its KL to a teacher."""
+        platform, teacher_cap = self.compute.platform, teacher.architecture.logit_softcap if teacher else None
+        cap, arranged = self.architecture.logit_softcap, platform.arranges_products
+        settings = Settings(temperature, cap, platform.logit_chunk, arranged, truncation, teacher_cap)
+        taught = teacher._unembedding_of(batch) if teacher else None
+        return chunked_logprobs(self._unembedding_of(batch), batch.target_labels, batch.target_mask, settings, taught)
 
     def scores(self, batch: Microbatch) -> jax.Array:
         """The head's outputs at each target, [shards, targets, outputs]."""
@@ -135,6 +135,11 @@ class Transformer(nnx.Module):
             return None
         angles = positions[..., None] * jnp.array(rope.frequencies, jnp.float32)
         return rope.gain * jnp.stack([jnp.cos(angles), jnp.sin(angles)])
+
+    def _unembedding_of(self, batch: Microbatch) -> Unembedding:
+        weight = self._output_weight().astype(self.compute.dtype)
+        # Gathered once, not for each chunk.
+        return Unembedding(self.target_states(batch), constrain(weight, self.compute.mesh, "vocab"))
 
     def _output_weight(self) -> jax.Array:
         return (self.embedding if self.architecture.tied_embeddings else self.unembedding).weight[...]

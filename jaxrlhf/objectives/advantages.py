@@ -1,10 +1,18 @@
-"""From rewards to advantages. Whatever stands where a mask is off, NaN included, has no effect."""
+"""From rewards to advantages. Whatever stands where a mask is off, NaN included, has no effect.
+
+After `gae` and `whiten` come the choices of `GRPO.advantage`. A user's own has the same form: it takes `rewards`,
+[groups, samples] with NaN where there is no score, or other keywords.
+"""
+
+import functools
 
 import chex
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 
+@functools.partial(jax.jit, static_argnames=("gamma", "lam"))
 def gae(
     rewards: jax.Array, values: jax.Array, mask: jax.Array, is_last: jax.Array, gamma: float, lam: float
 ) -> jax.Array:
@@ -26,6 +34,7 @@ def gae(
     return jax.lax.scan(step_back, start, (rewards.T, values.T, mask.T, is_last.T), reverse=True)[1].T
 
 
+@jax.jit
 def whiten(values: jax.Array, mask: jax.Array) -> jax.Array:
     """Shifts and scales to mean 0 and variance 1, over all unmasked entries."""
     chex.assert_equal_shape([values, mask])
@@ -34,23 +43,51 @@ def whiten(values: jax.Array, mask: jax.Array) -> jax.Array:
     return centered * jax.lax.rsqrt(jnp.square(centered).sum() / count + 1e-8)
 
 
-def group_advantages(rewards: jax.Array, scored: jax.Array, kind: str) -> jax.Array:
-    """Compares each of [groups, samples] rewards with the scored ones of its group.
-
-    grpo: (r - mean) / (sample deviation + 1e-4) (Shao et al., 2024). dr_grpo: r - mean (Liu et al., 2025).
-    rloo: r - the mean of the others (Ahmadian et al., 2024).
-    """
+@jax.jit
+def dr_grpo(rewards: jax.Array) -> jax.Array:
+    """r - the group's mean (Liu et al., 2025)."""
     chex.assert_rank(rewards, 2)
-    count = scored.sum(1, keepdims=True)
+    scored = ~jnp.isnan(rewards)
     # Measured from the group's best, equal rewards cancel exactly and leave no rounding error to be scaled up.
     relative = jnp.where(scored, rewards - rewards.max(1, keepdims=True, where=scored, initial=-jnp.inf), 0)
-    centered = jnp.where(scored, relative - relative.sum(1, keepdims=True) / jnp.maximum(count, 1), 0)
-    others = jnp.maximum(count - 1, 1)
-    if kind == "grpo":
-        return centered / (jnp.sqrt(jnp.square(centered).sum(1, keepdims=True) / others) + 1e-4)
-    return centered * count / others if kind == "rloo" else centered
+    return jnp.where(scored, relative - relative.sum(1, keepdims=True) / jnp.maximum(_scored(rewards), 1), 0)
 
 
-def whitened_returns(rewards: jax.Array, mask: jax.Array) -> jax.Array:
-    """REINFORCE++ (Hu, 2025): each token's sum of later rewards, whitened over all [samples, tokens]."""
-    return whiten(jax.lax.cumsum(jnp.where(mask, rewards, 0), axis=1, reverse=True), mask)
+@jax.jit
+def grpo(rewards: jax.Array) -> jax.Array:
+    """(r - the group's mean) / (its sample deviation + 1e-4) (Shao et al., 2024)."""
+    centered = dr_grpo(rewards)
+    return centered / (jnp.sqrt(jnp.square(centered).sum(1, keepdims=True) / _others(rewards)) + 1e-4)
+
+
+@jax.jit
+def rloo(rewards: jax.Array) -> jax.Array:
+    """r - the mean of the group's others (Ahmadian et al., 2024)."""
+    return dr_grpo(rewards) * _scored(rewards) / _others(rewards)
+
+
+def gdpo(rewards: np.ndarray, rewards_by_name: dict[str, np.ndarray], weights: dict[str, float]) -> np.ndarray:
+    """Each reward normalised in its group, then their weighted sum over the batch (Liu et al., 2026).
+
+    Penalties, which are what `rewards` has beyond the weighted sum, are added as they are, less their group's mean.
+    """
+    scored = ~np.isnan(rewards)
+    apart = {name: np.where(scored, rewards_by_name[name], np.nan) for name, weight in weights.items() if weight}
+    penalties = rewards - sum(weights[name] * np.nan_to_num(values) for name, values in apart.items())
+    total = sum(weights[name] * np.asarray(grpo(values)) for name, values in apart.items())
+    total = np.where(scored, total + np.asarray(dr_grpo(penalties)), np.nan)
+    return np.asarray(grpo(total.reshape(1, -1))).reshape(rewards.shape)
+
+
+@jax.jit
+def reinforce_plus_plus(token_rewards: jax.Array, mask: jax.Array) -> jax.Array:
+    """Each token's sum of later rewards, whitened over all [groups, samples, tokens] (Hu, 2025)."""
+    return whiten(jax.lax.cumsum(jnp.where(mask, token_rewards, 0), axis=mask.ndim - 1, reverse=True), mask)
+
+
+def _scored(rewards: jax.Array) -> jax.Array:
+    return (~jnp.isnan(rewards)).sum(1, keepdims=True)
+
+
+def _others(rewards: jax.Array) -> jax.Array:
+    return jnp.maximum(_scored(rewards) - 1, 1)

@@ -1,5 +1,7 @@
 """Estimates of KL(policy || reference) from the policy's own samples, and the controller of its coefficient."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 
@@ -11,6 +13,7 @@ def safe_ratio(log_ratio: jax.Array) -> jax.Array:
     return jnp.exp(jnp.clip(log_ratio, -_MAX_LOG_RATIO, _MAX_LOG_RATIO))
 
 
+@functools.partial(jax.jit, static_argnames="estimator")
 def kl_estimate(logprobs: jax.Array, reference_logprobs: jax.Array, estimator: str) -> jax.Array:
     """With d = log policy - log reference: k1 = d, k2 = d^2 / 2, and k3 = exp(-d) - 1 + d (Schulman, 2020)."""
     difference = logprobs - reference_logprobs

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrlhf.objectives.kl import safe_ratio
+_MOST_LOGPROB = -1e-6  # At a probability of 1, the odds would be infinite.
 
 
 def averaging_weights(mask: np.ndarray, average: str) -> np.ndarray:
@@ -20,33 +20,21 @@ def averaging_weights(mask: np.ndarray, average: str) -> np.ndarray:
     return (mask / np.maximum(count, 1)).astype(np.float32)
 
 
-def clipped_policy_loss(
-    log_ratio: jax.Array, advantages: jax.Array, clip_low: float, clip_high: float, dual_clip: float | None
-) -> tuple[jax.Array, jax.Array]:
-    """-min(ratio A, clip(ratio) A) (Schulman et al., 2017), and whether the clip took effect.
+def importance_weights(
+    log_weights: jax.Array, cap: float, floor: float = 0.0, judged: jax.Array | None = None
+) -> jax.Array:
+    """From log(trainer's probability / sampler's): min(weight, cap), truncated importance sampling (Ionides, 2008).
 
-    `dual_clip` bounds the loss at -dual_clip A where A is negative (Ye et al., 2020).
+    It is 0 where the log-weight `judged`, which may be the token's own or its sequence's mean, is out of bounds.
     """
-    chex.assert_equal_shape([log_ratio, advantages])
-    ratio = safe_ratio(log_ratio)
-    ceiling = jnp.where(advantages < 0, dual_clip or jnp.inf, 1 + clip_high)
-    floor = jnp.where(advantages < 0, 1 - clip_low, 0)
-    clipped = (ratio > ceiling) | (ratio < floor)
-    return -advantages * jnp.where(clipped, jnp.where(ratio > ceiling, ceiling, floor), ratio), clipped & (
-        advantages != 0
-    )
+    weights = jnp.exp(jnp.minimum(log_weights, jnp.log(cap)))
+    return weights if judged is None else jnp.where((judged < jnp.log(floor)) | (judged > jnp.log(cap)), 0, weights)
 
 
-def importance_weights(old_logprobs: jax.Array, sampler_logprobs: jax.Array, cap: float) -> jax.Array:
-    """min(trainer's probability / sampler's, cap): truncated importance sampling (Ionides, 2008)."""
-    chex.assert_equal_shape([old_logprobs, sampler_logprobs])
-    return jnp.exp(jnp.minimum(old_logprobs - sampler_logprobs, jnp.log(cap)))
-
-
-def sequence_log_ratio(log_ratio: jax.Array, sequence_ids: jax.Array, mask: jax.Array) -> jax.Array:
-    """GSPO (Zheng et al., 2025) in its token form: the value is the sequence's mean, the gradient each token's own."""
-    means = sum_by_sequence(log_ratio, sequence_ids, mask) / jnp.maximum(sum_by_sequence(1.0, sequence_ids, mask), 1)
-    return log_ratio + jax.lax.stop_gradient(jnp.take_along_axis(means, sequence_ids, axis=1) - log_ratio)
+def sequence_means(values: jax.Array, sequence_ids: jax.Array, mask: jax.Array) -> jax.Array:
+    """At each of [rows, tokens], the mean over its sequence."""
+    means = sum_by_sequence(values, sequence_ids, mask) / jnp.maximum(sum_by_sequence(1.0, sequence_ids, mask), 1)
+    return jnp.take_along_axis(means, sequence_ids, axis=1)
 
 
 def sum_by_sequence(values: jax.Array | float, sequence_ids: jax.Array, mask: jax.Array) -> jax.Array:
@@ -76,3 +64,22 @@ def preference_loss(chosen: jax.Array, rejected: jax.Array, beta: float, kind: s
     """
     gap = chosen - rejected
     return jnp.square(gap - 1 / (2 * beta)) if kind == "ipo" else -jax.nn.log_sigmoid(beta * gap)
+
+
+def simpo_loss(chosen: jax.Array, rejected: jax.Array, beta: float, margin: float) -> jax.Array:
+    """From mean log-probabilities: -log sigmoid(beta (chosen - rejected) - margin) (Meng et al., 2024)."""
+    return -jax.nn.log_sigmoid(beta * (chosen - rejected) - margin)
+
+
+def orpo_loss(chosen: jax.Array, rejected: jax.Array, beta: float) -> jax.Array:
+    """From mean log-probabilities: -chosen - beta log sigmoid(log(chosen's odds / rejected's)) (Hong et al., 2024)."""
+
+    def log_odds(logprob: jax.Array) -> jax.Array:
+        return logprob - jnp.log(-jnp.expm1(jnp.minimum(logprob, _MOST_LOGPROB)))
+
+    return -chosen - beta * jax.nn.log_sigmoid(log_odds(chosen) - log_odds(rejected))
+
+
+def kto_loss(log_ratio: jax.Array, desirable: jax.Array, reference_point: jax.Array, beta: float) -> jax.Array:
+    """1 - sigmoid(beta (log(policy / reference) - z)), with the other sign if undesirable (Ethayarajh et al., 2024)."""
+    return jax.nn.sigmoid(jnp.where(desirable, -beta, beta) * (log_ratio - reference_point))

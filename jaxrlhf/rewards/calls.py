@@ -9,6 +9,7 @@ import traceback
 from typing import Any
 
 from jaxrlhf import config
+from jaxrlhf.rewards.keywords import CallLog
 from jaxrlhf.rewards.watchdog import watchdog
 from jaxrlhf.threads import in_background
 from jaxrlhf.user_code import exception_in_words, is_library_file, own_lines
@@ -37,7 +38,7 @@ class ThreadCaller:
         self._loop: asyncio.AbstractEventLoop | None = None
         self._loop_thread = 0
 
-    def call(self, keywords: dict[str, Any]) -> Any:
+    def call(self, keywords: dict[str, Any], log: CallLog) -> Any:
         thread, awaited = [], []
 
         def work() -> Any:

@@ -11,6 +11,7 @@ from jaxrlhf import config
 from jaxrlhf.batching.microbatches import Microbatch
 from jaxrlhf.batching.packing import consecutive, pack
 from jaxrlhf.batching.sequences import TokenSequence
+from jaxrlhf.data.episode import Episode
 from jaxrlhf.data.examples import Message
 from jaxrlhf.data.messages import turn
 from jaxrlhf.data.scored import encode_judged, joined
@@ -24,7 +25,6 @@ from jaxrlhf.hf.pretrained import Pretrained
 from jaxrlhf.log import logger
 from jaxrlhf.models.passes import ForwardPass, PerTarget
 from jaxrlhf.models.transformer import Transformer
-from jaxrlhf.rewards.samples import Sample
 from jaxrlhf.runtime.context import Context
 
 _OPENRLHF_SETTINGS = {"value_head_prefix", "normalize_reward"}
@@ -98,8 +98,8 @@ class ClassifierScorer:
         """Another tokenizer and template may need more tokens for the same text than the actor's."""
         return 3 * actor_tokens // 2 + 64
 
-    def score(self, samples: Sequence[Sample]) -> np.ndarray:
-        return self.score_items([Judged(self._as_item(s), s.prompt.template_options) for s in samples])
+    def score(self, episodes: Sequence[Episode]) -> np.ndarray:
+        return self.score_items([Judged(self._as_item(s), s.prompt.template_options) for s in episodes])
 
     def score_items(self, items: Sequence[Judged | str | list[Message]]) -> np.ndarray:
         """NaN for a conversation that the model's template refuses, as some do a system turn or a repeated role."""
@@ -117,10 +117,10 @@ class ClassifierScorer:
             scores[list(sequences)] = self._pass(self.model.weights, packed)["score"][:, 0]
         return scores
 
-    def _as_item(self, sample: Sample) -> str | list[Message]:
-        prompt, tokenizer = sample.prompt, self._folder.tokenizer
+    def _as_item(self, episode: Episode) -> str | list[Message]:
+        prompt, tokenizer = episode.prompt, self._folder.tokenizer
         turns = prompt.reward_turns
-        completion = tokenizer.escape(sample.completion)  # A policy could learn to spell the judge's special tokens.
+        completion = tokenizer.escape(episode.completion)  # A policy could learn to spell the judge's special tokens.
         if self._text_pair and turns is None:
             turns = [turn("user", str(prompt.content))]
         if turns is None:
@@ -129,7 +129,7 @@ class ClassifierScorer:
             return [*turns[:-1], turns[-1] | {"content": turns[-1]["content"] + completion}]
         if isinstance(prompt.content, str) and len(turns) == 1 and not (tokenizer.has_template or self._text_pair):
             # The reply may go on in mid-word, as a base model's does, or be a turn of its own.
-            return f"{tokenizer.escape(prompt.content)}{'' if sample.continues_prompt else ' '}{completion}"
+            return f"{tokenizer.escape(prompt.content)}{'' if episode.continues_prompt else ' '}{completion}"
         return [*turns, turn("assistant", completion.lstrip(" "))]  # A template sets its own space before a turn.
 
     def _sequence(self, item: Judged) -> TokenSequence:

@@ -3,23 +3,23 @@
 import collections
 import concurrent.futures
 import contextlib
-import dataclasses
 import functools
+import math
+import operator
 import re
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
-
-import numpy as np
 
 from jaxrlhf import config
 from jaxrlhf.batching.packing import consecutive
+from jaxrlhf.data.episode import Episode
 from jaxrlhf.errors import Interrupted, UserError
 from jaxrlhf.rewards.classifier import ClassifierScorer
 from jaxrlhf.rewards.functions import FunctionScorer
+from jaxrlhf.rewards.judge import JudgeScorer
+from jaxrlhf.rewards.keywords import AT_THE_START, TrainerState
 from jaxrlhf.rewards.remote import RemoteScorer
-from jaxrlhf.rewards.samples import Sample
-from jaxrlhf.rewards.scores import SKIPPED
+from jaxrlhf.rewards.scores import SKIPPED, Score, in_detail
 from jaxrlhf.rewards.similarity import SimilarityScorer
 from jaxrlhf.rewards.watchdog import watchdog
 from jaxrlhf.runtime import hosts, signals
@@ -27,29 +27,10 @@ from jaxrlhf.runtime.children import watch_for_children
 from jaxrlhf.runtime.context import Context
 from jaxrlhf.threads import in_background
 from jaxrlhf.tracking.names import REWARD_STATISTICS
+from jaxrlhf.user_code import function_name
 
 _SECONDS_TO_WAIT_AFTER_SIGNAL = 10  # A preempted machine may have only 30 in which to save.
-
-
-@dataclass(frozen=True)
-class Scores:
-    """Arrays with a value for each sample. NaN stands for no score."""
-
-    total: np.ndarray
-    by_name: dict[str, np.ndarray]
-    truncated: int = 0  # Inputs that were too long for a reward model.
-    skipped: int = 0  # Scores that are missing because a function or a service has failed.
-    retries: int = 0
-
-    @classmethod
-    def joined(cls, parts: Sequence["Scores"]) -> "Scores":
-        by_name = {name: np.concatenate([part.by_name[name] for part in parts]) for name in parts[0].by_name}
-        counts = (sum(getattr(part, name) for part in parts) for name in ("truncated", "skipped", "retries"))
-        return cls(np.concatenate([part.total for part in parts]), by_name, *counts)
-
-    def select(self, indices: np.ndarray) -> "Scores":
-        by_name = {name: values[indices] for name, values in self.by_name.items()}
-        return dataclasses.replace(self, total=self.total[indices], by_name=by_name)
+_COUNTS = ("reward/truncated", "skipped_scores", "perf/reward_retries")
 
 
 class CombinedRewards:
@@ -62,27 +43,27 @@ class CombinedRewards:
         *,
         columns: Collection[str],
         prompt_tokens: int,
-        reply_tokens: int,
+        completion_tokens: int,
         group_size: int,
     ) -> None:
-        self._weights = dict(zip(_names(rewards), (reward.weight for reward in rewards), strict=True))
-        if not any(self._weights.values()):
-            raise UserError("Every reward has weight 0, so there is nothing to learn from.")
+        self.weights = dict(zip(_names(rewards), (reward.weight for reward in rewards), strict=True))
         self._on_devices: dict[str, ClassifierScorer | SimilarityScorer] = {}
-        self._on_hosts: dict[str, FunctionScorer | RemoteScorer] = {}
-        for name, reward in zip(self._weights, rewards, strict=True):
+        self._on_hosts: dict[str, FunctionScorer | RemoteScorer | JudgeScorer] = {}
+        for name, reward in zip(self.weights, rewards, strict=True):
             if isinstance(reward, config.RewardModel):
-                ample = ClassifierScorer.ample_tokens(prompt_tokens + reply_tokens)
+                ample = ClassifierScorer.ample_tokens(prompt_tokens + completion_tokens)
                 self._on_devices[name] = ClassifierScorer(name, reward, context, ample, group_size)
             elif isinstance(reward, config.SimilarityReward):
-                self._on_devices[name] = SimilarityScorer(name, reward, context, 2 * reply_tokens + 32, columns)
+                self._on_devices[name] = SimilarityScorer(name, reward, context, 2 * completion_tokens + 32, columns)
             elif isinstance(reward, config.RewardFunction):
                 self._on_hosts[name] = FunctionScorer(name, reward, columns)
             elif isinstance(reward, config.RemoteReward):
                 self._on_hosts[name] = RemoteScorer(name, reward)
+            elif isinstance(reward, config.JudgeReward):
+                self._on_hosts[name] = JudgeScorer(name, reward, columns)
             else:
                 raise UserError("config.Reward is only a base class. Use RewardModel or RewardFunction, for example.")
-        self._retries_counted = 0
+        self._retries_counted, self._counts = 0, dict.fromkeys(_COUNTS, 0)
         self.models = [scorer.model for scorer in self._on_devices.values()]
         self.programs = [program for scorer in self._on_devices.values() for program in scorer.programs]
 
@@ -96,36 +77,52 @@ class CombinedRewards:
                 stack.enter_context(scorer.running())
             yield
 
-    def start(self, samples: Sequence[Sample], group_size: int = 1) -> Callable[[], Scores]:
-        """Sets the functions and services going. The function that it gives runs the models and waits for the rest."""
-        groups = consecutive(len(samples), group_size)  # A function may compare the replies to one prompt.
-        own = [samples[index] for group in groups[hosts.own_share(len(groups))] for index in group]
+    def start(
+        self, episodes: Sequence[Episode], group_size: int = 1, state: TrainerState = AT_THE_START
+    ) -> Callable[[], None]:
+        """Sets the functions and services going.
+
+        The function that it gives runs the models, waits for the rest, and writes the rewards into the episodes.
+        """
+        groups = consecutive(len(episodes), group_size)  # A function may compare the completions of one prompt.
+        own = [episodes[index] for group in groups[hosts.own_share(len(groups))] for index in group]
         has_had_children = watch_for_children()
         calls = {
-            name: in_background(functools.partial(scorer.score, own, group_size) if own else list)
+            name: in_background(functools.partial(scorer.score, own, group_size, state) if own else list)
             for name, scorer in self._on_hosts.items()
         }
 
         @functools.cache
-        def finish() -> Scores:
-            found = {name: scorer.score(samples) for name, scorer in self._on_devices.items()}
+        def finish() -> None:
+            found: dict[str, list[Score]] = {}
+            for name, scorer in self._on_devices.items():
+                found[name] = scorer.score(episodes).tolist()
+                self._counts["reward/truncated"] += scorer.truncated if isinstance(scorer, ClassifierScorer) else 0
             shares = hosts.gather_results(lambda: self._wait_for(calls, has_had_children))
-            given = {name: [score for share, _ in shares for score in share[name]] for name in calls}
-            found |= {name: np.array([None if s == SKIPPED else s for s in given[name]], float) for name in calls}
-            # A reward that gives no score adds nothing. A sample that no reward scores has no total.
-            weighted = np.array([weight * found[name] for name, weight in self._weights.items() if weight])
-            total = np.where(np.isnan(weighted).all(0), np.nan, np.nansum(weighted, 0))
-            for name in (name for name in calls if self._weights[name]):  # A failure must not pass for a 0.
-                total[[score == SKIPPED for score in given[name]]] = np.nan
-            return Scores(
-                total,
-                {name: found[name] for name in self._weights},
-                truncated=sum(s.truncated for s in self._on_devices.values() if isinstance(s, ClassifierScorer)),
-                skipped=sum(scores.count(SKIPPED) for scores in given.values()),
-                retries=sum(retries for _, retries in shares),
-            )
+            found |= {name: [score for share, _ in shares for score in share[name]] for name in calls}
+            self._counts["skipped_scores"] += sum(scores.count(SKIPPED) for scores in found.values())
+            self._counts["perf/reward_retries"] += sum(retries for _, retries in shares)
+            for index, episode in enumerate(episodes):
+                self._write(episode, {name: found[name][index] for name in self.weights})
 
-        return finish
+        return finish if episodes and self.weights else lambda: None
+
+    def take_metrics(self) -> dict[str, float]:
+        """Counts since the last call."""
+        counts, self._counts = self._counts, dict.fromkeys(_COUNTS, 0)
+        return dict(counts)
+
+    def _write(self, episode: Episode, scores: dict[str, Score]) -> None:
+        for name, score in scores.items():
+            found = in_detail(score)
+            named = {name: found["value"]} | {f"{name}/{part}": value for part, value in found["parts"].items()}
+            episode.rewards |= {key: math.nan if value is None else value for key, value in named.items()}
+            episode.extra |= {f"{name}/{key}": value for key, value in found["extra"].items()}
+        # A reward that gives no score adds nothing, but a failure must not pass for a 0.
+        counted = {name: weight * episode.rewards[name] for name, weight in self.weights.items() if weight}
+        terms = [term for term in counted.values() if not math.isnan(term)]
+        if terms and not any(scores[name] == SKIPPED for name in counted):
+            episode.reward = functools.reduce(operator.add, terms)  # `sum` rounds otherwise from Python 3.12 on.
 
     def _wait_for(
         self, calls: dict[str, concurrent.futures.Future], has_had_children: Callable[[], bool]
@@ -164,7 +161,6 @@ def _names(rewards: Sequence[config.Reward]) -> list[str]:
 
 def _default_name(reward: config.Reward) -> str:
     if isinstance(reward, config.RewardFunction):
-        fn = reward.fn.func if isinstance(reward.fn, functools.partial) else reward.fn
-        name = getattr(fn, "__name__", type(fn).__name__).replace("<lambda>", "function")
+        name = function_name(reward.fn).replace("<lambda>", "function")
         return re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()
     return type(reward).__name__.replace("Reward", "").lower()

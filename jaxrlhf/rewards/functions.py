@@ -1,25 +1,22 @@
-"""Scores with a user's function, called as TRL's GRPO trainer would, and decides what a failed call means."""
+"""Scores with a user's function, and decides what a failed call means."""
 
 import concurrent.futures
 import contextlib
-import copy
-import inspect
 import time
 from collections.abc import Collection, Iterator, Sequence
-from typing import Any
 
 from jaxrlhf import config
 from jaxrlhf.batching.packing import consecutive
+from jaxrlhf.data.episode import Episode
 from jaxrlhf.errors import Interrupted, RunError, UserError
 from jaxrlhf.log import logger
 from jaxrlhf.rewards.calls import CallFailed, ThreadCaller
-from jaxrlhf.rewards.samples import Sample
+from jaxrlhf.rewards.keywords import AT_THE_START, CallLog, Keywords, TrainerState
 from jaxrlhf.rewards.scores import SKIPPED, Score, checked_scores, pause_before
 from jaxrlhf.rewards.workers import WorkerPool
 from jaxrlhf.runtime.signals import stop_requested
 from jaxrlhf.threads import in_background
 
-_ALWAYS_GIVEN = ("prompts", "completions", "completion_ids")
 _LEAST_PATIENCE = 120.0  # Seconds without any success, after which a batch's other calls are not tried.
 
 Part = tuple[int, ...]  # The samples of one call, by their places in the batch.
@@ -28,16 +25,7 @@ Part = tuple[int, ...]  # The samples of one call, by their places in the batch.
 class FunctionScorer:
     def __init__(self, name: str, options: config.RewardFunction, columns: Collection[str]) -> None:
         self.name, self.options, self.retries = name, options, 0
-        parameters = inspect.signature(options.fn).parameters.values()
-        available = list(dict.fromkeys([*_ALWAYS_GIVEN, *columns]))
-        named = {p.name: p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
-        if missing := [name for name, p in named.items() if p.default is p.empty and name not in available]:
-            raise UserError(
-                f"The reward {name} needs {missing[0]!r}, which the data does not have. "
-                f"It can be given: {', '.join(available)}."
-            )
-        takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters)
-        self._keywords = [keyword for keyword in available if takes_all or keyword in named]
+        self._keywords = Keywords(options.fn, name, columns)
         self.caller = WorkerPool(name, options) if options.isolate else ThreadCaller(name, options)
         self._has_ended = False
 
@@ -49,10 +37,12 @@ class FunctionScorer:
             self._has_ended = True
             self.caller.close()
 
-    def score(self, samples: Sequence[Sample], group_size: int = 1) -> list[Score]:
-        batch, options = _Batch(self, samples), self.options
-        groups = [tuple(group) for group in consecutive(len(samples), group_size)]
-        failures = batch.attempt(groups if options.isolate else [tuple(range(len(samples)))])
+    def score(
+        self, episodes: Sequence[Episode], group_size: int = 1, state: TrainerState = AT_THE_START
+    ) -> list[Score]:
+        batch, options = _Batch(self, episodes, state), self.options
+        groups = [tuple(group) for group in consecutive(len(episodes), group_size)]
+        failures = batch.attempt(groups if options.isolate else [tuple(range(len(episodes)))])
         for retry in range(1, options.retries + 1):
             if not failures:
                 break
@@ -73,14 +63,14 @@ class FunctionScorer:
             ) from failure.__cause__
         batch.salvage(list(failures), groups)
         if skipped := batch.scores.count(SKIPPED):
-            logger.warning(f"{skipped} of {len(samples)} samples are left out, as the reward {self.name} {failure}.")
+            logger.warning(f"{skipped} of {len(episodes)} samples are left out, as the reward {self.name} {failure}.")
         return batch.scores
 
-    def call(self, samples: Sequence[Sample]) -> list[Score]:
+    def call(self, episodes: Sequence[Episode], state: TrainerState) -> list[Score]:
         if self._has_ended:
             raise Interrupted("The run has ended.")
-        keywords = {keyword: [_argument(sample, keyword) for sample in samples] for keyword in self._keywords}
-        return checked_scores(self.caller.call(keywords), samples, self.name)
+        log = CallLog()
+        return checked_scores(self.caller.call(self._keywords(episodes, state, log), log), episodes, self.name, log)
 
     def _require_going_on(self) -> None:
         if stop_requested():  # The signal may be why the call has failed.
@@ -90,9 +80,9 @@ class FunctionScorer:
 class _Batch:
     """The calls for one batch of samples, and the scores that they have given so far."""
 
-    def __init__(self, scorer: FunctionScorer, samples: Sequence[Sample]) -> None:
-        self._scorer, self._samples, self._options = scorer, samples, scorer.options
-        self.scores: list[Score] = [SKIPPED] * len(samples)
+    def __init__(self, scorer: FunctionScorer, episodes: Sequence[Episode], state: TrainerState) -> None:
+        self._scorer, self._episodes, self._state, self._options = scorer, episodes, state, scorer.options
+        self.scores: list[Score] = [SKIPPED] * len(episodes)
         self._patience = max(_LEAST_PATIENCE, (self._options.retries + 3) * self._options.timeout)
         self._last_success = time.monotonic()
         self._last_failure: CallFailed | None = None
@@ -123,14 +113,14 @@ class _Batch:
     def find_culprit(self, part: Part) -> str:
         """Tries the samples one at a time, for about the time limit again."""
         if len(part) == 1:
-            return f"It was given {self._samples[part[0]]}."
+            return f"It was given {self._episodes[part[0]]}."
         deadline = time.monotonic() + self._options.timeout
         for index in part:
             try:
-                self._scorer.call([self._samples[index]])
+                self._scorer.call([self._episodes[index]], self._state)
             except CallFailed as failure:
                 outcome = "was still busy with" if failure.is_timeout else "failed on"
-                return f"Given the samples one at a time, it {outcome} {self._samples[index]}."
+                return f"Given the samples one at a time, it {outcome} {self._episodes[index]}."
             except UserError:  # It needs whole groups.
                 break
             if time.monotonic() > deadline:
@@ -142,20 +132,10 @@ class _Batch:
         failure = self._last_failure
         if not failure or time.monotonic() - self._last_success < self._patience:
             try:
-                scores, failure = self._scorer.call([self._samples[index] for index in part]), None
+                scores, failure = self._scorer.call([self._episodes[index] for index in part], self._state), None
                 self._last_success = time.monotonic()
             except CallFailed as error:
                 self._last_failure = failure = error
         for index, score in zip(part, scores, strict=True):
             self.scores[index] = score
         return failure
-
-
-def _argument(sample: Sample, keyword: str) -> Any:
-    """A copy: the samples of a group have one row, and a function may change what it is given."""
-    content = sample.prompt.content
-    if keyword == "completions":
-        return sample.completion if isinstance(content, str) else [{"role": "assistant", "content": sample.completion}]
-    if keyword == "completion_ids":
-        return list(sample.completion_ids)
-    return copy.deepcopy(content if keyword == "prompts" else sample.prompt.columns.get(keyword))

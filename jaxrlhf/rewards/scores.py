@@ -2,16 +2,24 @@
 
 import math
 import sys
-from collections.abc import Sequence
-from typing import Any, Final, Literal
+from collections.abc import Mapping, Sequence
+from typing import Any, Final, Literal, TypedDict
 
+from jaxrlhf.data.episode import Episode
 from jaxrlhf.errors import UserError
-from jaxrlhf.rewards.samples import Sample
+from jaxrlhf.rewards.keywords import CallLog, as_plain_data
 
 SKIPPED: Final = "skipped"  # In place of a score, where the reward has failed. None is the reward's own "no score".
-Score = float | None | Literal["skipped"]
-
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 30.0
+
+
+class Detailed(TypedDict):
+    value: float | None
+    parts: dict[str, float | None]
+    extra: dict[str, Any]
+
+
+Score = float | None | Literal["skipped"] | Detailed  # Hosts exchange these as JSON.
 
 
 def pause_before(retry: int) -> float:
@@ -19,19 +27,63 @@ def pause_before(retry: int) -> float:
     return min(_FIRST_PAUSE * 2 ** min(retry - 1, 16), _LONGEST_PAUSE)
 
 
-def checked_scores(result: Any, samples: Sequence[Sample], name: str) -> list[Score]:
-    """One float for each sample. None and NaN both mean that the sample has no score."""
-    values = result.tolist() if hasattr(result, "tolist") else result
-    if not isinstance(values, list | tuple) or len(values) != len(samples):
-        found = f"{len(values)} values" if isinstance(values, list | tuple) else f"a {type(result).__name__}"
-        raise UserError(f"The reward {name} must give a list of {len(samples)} scores, one a sample, not {found}.")
+def checked_scores(result: Any, episodes: Sequence[Episode], name: str, log: CallLog | None = None) -> list[Score]:
+    """From a number or a dict for each episode, or a dict of lists. None and NaN both mean no score."""
+    log = log or CallLog()
+    if isinstance(result, Mapping) and result:
+        columns = [_one_for_each(column, episodes, f"{name}'s {key!r}") for key, column in result.items()]
+        result = [dict(zip(result, row, strict=True)) for row in zip(*columns, strict=True)]
+    values = _one_for_each(result, episodes, name)
+    extra = {key: _one_for_each(items, episodes, f"{name}'s log_extra({key!r})") for key, items in log.extra.items()}
+    metrics = {key: sum(logged) / len(logged) for key, logged in log.metrics.items()}
     scores: list[Score] = []
-    for value, sample in zip(values, samples, strict=True):
-        number = value.item() if getattr(value, "shape", None) == () else value
-        if number is not None and (not isinstance(number, int | float) or abs(number) > sys.float_info.max):
-            raise UserError(f"The reward {name} gave {_brief(value)}, not a finite number or None, for {sample}.")
-        scores.append(None if number is None or math.isnan(number) else float(number))
+    for index, (value, episode) in enumerate(zip(values, episodes, strict=True)):
+        found = (
+            _from_parts(value, episode, name) if isinstance(value, Mapping) else _plain(_number(value, episode, name))
+        )
+        found["parts"] |= metrics
+        found["extra"] |= {key: items[index] for key, items in extra.items()}
+        scores.append(found if found["parts"] or found["extra"] else found["value"])
     return scores
+
+
+def in_detail(score: Score) -> Detailed:
+    return score if isinstance(score, dict) else _plain(None if isinstance(score, str) else score)
+
+
+def _plain(value: float | None) -> Detailed:
+    return {"value": value, "parts": {}, "extra": {}}
+
+
+def _from_parts(given: Mapping[Any, Any], episode: Episode, name: str) -> Detailed:
+    """The part named `score` or `reward` is the value, and the rest may be anything. Otherwise the parts are summed."""
+    if (whole := next((key for key in ("score", "reward") if key in given), None)) is None:
+        parts = {str(key): _number(value, episode, f"{name}/{key}") for key, value in given.items()}
+        known = [value for value in parts.values() if value is not None]
+        return {"value": sum(known) if known else None, "parts": parts, "extra": {}}
+    rest = {str(key): as_plain_data(value) for key, value in given.items() if key != whole}
+    parts = {key: _number(value, episode, f"{name}/{key}") for key, value in rest.items() if _is_number(value)}
+    extra = {key: value for key, value in rest.items() if key not in parts and value is not None}
+    return {"value": _number(given[whole], episode, name), "parts": parts, "extra": extra}
+
+
+def _one_for_each(result: Any, episodes: Sequence[Episode], name: str) -> Sequence[Any]:
+    values = result.tolist() if hasattr(result, "tolist") else result
+    if not isinstance(values, list | tuple) or len(values) != len(episodes):
+        found = f"{len(values)} values" if isinstance(values, list | tuple) else f"a {type(result).__name__}"
+        raise UserError(f"The reward {name} must give a list of {len(episodes)} scores, one per sample, not {found}.")
+    return values
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and not abs(value) > sys.float_info.max
+
+
+def _number(value: Any, episode: Episode, name: str) -> float | None:
+    number = value.item() if getattr(value, "shape", None) == () else value
+    if number is not None and not _is_number(number):
+        raise UserError(f"The reward {name} gave {_brief(value)}, not a finite number or None, for {episode}.")
+    return None if number is None or math.isnan(number) else float(number)
 
 
 def _brief(value: Any) -> str:

@@ -10,13 +10,13 @@ from jaxrlhf import config
 from jaxrlhf.batching.microbatches import Microbatch
 from jaxrlhf.batching.packing import pack
 from jaxrlhf.batching.sequences import TokenSequence
+from jaxrlhf.data.episode import Episode
 from jaxrlhf.errors import UserError
 from jaxrlhf.hf.folder import open_model
 from jaxrlhf.hf.pretrained import Pretrained
 from jaxrlhf.models.attention import take_tokens
 from jaxrlhf.models.passes import ForwardPass, PerTarget
 from jaxrlhf.models.transformer import Transformer
-from jaxrlhf.rewards.samples import Sample
 from jaxrlhf.runtime.context import Context
 
 _SIGNS = {"good_answers": 1.0, "bad_answers": -1.0}
@@ -38,10 +38,10 @@ class SimilarityScorer:
         self._passes: dict[int, ForwardPass] = {}
         self.programs = self._pass_for(ample_tokens).programs
 
-    def score(self, samples: Sequence[Sample]) -> np.ndarray:
+    def score(self, episodes: Sequence[Episode]) -> np.ndarray:
         """The similarity to the closest example, negated if that is a bad one. NaN for a row without examples."""
-        examples = [_examples(sample) for sample in samples]
-        texts = [sample.completion for sample in samples] + [text for row in examples for text, _ in row]
+        examples = [_examples(episode) for episode in episodes]
+        texts = [episode.completion for episode in episodes] + [text for row in examples for text, _ in row]
         tokenizer = self._folder.tokenizer
         ids = {text: tokenizer.encode_whole(text) for text in texts}
         vectors = dict(zip(ids, self.embed(list(ids.values())), strict=True))
@@ -55,7 +55,7 @@ class SimilarityScorer:
 
         signed = [
             [sign * similarity(s.completion, text) for text, sign in row]
-            for s, row in zip(samples, examples, strict=True)
+            for s, row in zip(episodes, examples, strict=True)
         ]
         return np.array([max(row, key=abs, default=np.nan) for row in signed])
 
@@ -95,12 +95,12 @@ def _mean_states(model: Transformer, batch: Microbatch) -> PerTarget:
     return {"mean": take_tokens(means, batch.target_sequences)}
 
 
-def _examples(sample: Sample) -> list[tuple[str, float]]:
+def _examples(episode: Episode) -> list[tuple[str, float]]:
     examples = []
     for column, sign in _SIGNS.items():
-        value = sample.prompt.columns.get(column) or []
+        value = episode.prompt.columns.get(column) or []
         texts = [value] if isinstance(value, str) else value
         if not isinstance(texts, list) or not all(isinstance(text, str) for text in texts):
-            raise UserError(f"`{column}` must be a string or a list of strings, not {value!r}, for {sample}.")
+            raise UserError(f"`{column}` must be a string or a list of strings, not {value!r}, for {episode}.")
         examples += [(text, sign) for text in texts]
     return examples

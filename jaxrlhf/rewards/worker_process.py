@@ -10,6 +10,7 @@ import os
 import pickle
 import signal
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -51,12 +52,13 @@ def main(socket: int, lifeline: int, stacks: int) -> None:
     loop = asyncio.new_event_loop()  # One for all calls: clients and locks that the function keeps are tied to it.
     while True:
         try:
-            keywords = connection.recv()
+            keywords, log = connection.recv()
         except (EOFError, OSError):
             return
         try:
             result = function(**keywords)
-            answer = True, _plain(loop.run_until_complete(result) if inspect.isawaitable(result) else result)
+            result = loop.run_until_complete(result) if inspect.isawaitable(result) else result
+            answer: tuple[bool, Any] = True, (_plain(result), log.metrics, log.extra)
         except BaseException as error:
             answer = False, exception_in_words(error)
         connection.send(answer)
@@ -77,6 +79,8 @@ def _plain(value: Any) -> Any:
     value = value.tolist() if hasattr(value, "tolist") else value
     if isinstance(value, list | tuple):
         return [_plain(item) for item in value]
+    if isinstance(value, Mapping):
+        return {str(key): _plain(item) for key, item in value.items()}
     if isinstance(value, int | float):
         return float(value)
-    return None if value is None else repr(value)
+    return None if value is None else str(value)

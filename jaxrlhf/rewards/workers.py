@@ -22,6 +22,7 @@ import cloudpickle
 from jaxrlhf import config
 from jaxrlhf.errors import Interrupted, UserError
 from jaxrlhf.rewards.calls import CallFailed
+from jaxrlhf.rewards.keywords import CallLog
 from jaxrlhf.rewards.watchdog_process import DUMP_SIGNAL
 from jaxrlhf.user_code import is_library_file, own_lines
 
@@ -57,10 +58,11 @@ class WorkerPool:
         self._all: set[_Worker] = set()
         self._lock, self._is_closed = threading.Lock(), False
 
-    def call(self, keywords: dict[str, Any]) -> Any:
+    def call(self, keywords: dict[str, Any], log: CallLog) -> Any:
+        """Some keywords may write to `log`, so the worker sends its copy of that back."""
         worker = self._take()
         try:
-            has_answered, answer = worker.ask(keywords, self._timeout)
+            has_answered, answer = worker.ask((keywords, log), self._timeout)
         except CallFailed:
             self._end(worker)
             raise
@@ -68,7 +70,8 @@ class WorkerPool:
             self._idle.append(worker)
         if not has_answered:
             raise CallFailed(f"raised {answer}")
-        return answer
+        result, log.metrics, log.extra = answer
+        return result
 
     def close(self) -> None:
         with self._lock:

@@ -1,45 +1,39 @@
-"""Gathers an online step's collector: takes prompts, samples replies and has them scored."""
+"""Gathers an online step's episodes: takes prompts, has an engine complete them, and has them scored."""
 
-import functools
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
-
-import numpy as np
 
 from jaxrlhf import config
 from jaxrlhf.batching.lengths import Lengths
+from jaxrlhf.batching.packing import consecutive
+from jaxrlhf.batching.shapes import BatchShape
+from jaxrlhf.data.episode import Episode
 from jaxrlhf.data.examples import Prompt
 from jaxrlhf.data.order import Stream
 from jaxrlhf.data.stage_data import StageData
 from jaxrlhf.hf.pretrained import Pretrained
-from jaxrlhf.rewards.combined import CombinedRewards, Scores
-from jaxrlhf.rewards.samples import Sample
-from jaxrlhf.rollout.engine import Engine, Order, Reply, Waves, sample_seeds
-from jaxrlhf.rollout.jax.sampler import JaxEngine, Sampler
+from jaxrlhf.rewards.combined import CombinedRewards
+from jaxrlhf.rewards.keywords import TrainerState
+from jaxrlhf.rollout.batch import EpisodeBatch
+from jaxrlhf.rollout.engine import Engine, Request, Result, seeded_requests
+from jaxrlhf.rollout.jax.sampler import Sampler
 from jaxrlhf.rollout.vllm.engine import VLLMEngine
 from jaxrlhf.rollout.vllm.probes import PROBE_PROMPTS
 from jaxrlhf.runtime.context import Context
-from jaxrlhf.stages.rollouts import Rollouts, with_most_signal
 
 _TRAINING, _EVALUATION = 1, 2  # Keeps their seeds apart.
 
 
-@dataclass(frozen=True)
-class _Started:
-    prompts: list[Prompt]  # One for each sample.
-    each: int
-    waves: Callable[[int], Waves]
-
-
 class Collector:
-    def __init__(self, settings: config.Online, actor: Pretrained, data: StageData, context: Context) -> None:
-        self._settings, self._actor, self._meter = settings, actor, context.meter
+    def __init__(
+        self, settings: config.Online, actor: Pretrained, data: StageData, shape: BatchShape, context: Context
+    ) -> None:
+        self._settings, self._shape, self._meter = settings, shape, context.meter
         rollout, folder = settings.rollout, actor.folder
+        self._tokenizer, self._rows = folder.tokenizer, sum(map(len, data.train))
         self.stop_ids = folder.stop_ids() if rollout.stop_token_ids is None else list(rollout.stop_token_ids)
         folder.tokenizer.check_ids(self.stop_ids, folder.vocab_size)
-        weights, names = zip(*((source.weight, source.path) for source in settings.data), strict=True)
-        self._stream = Stream(data.train, weights, seed=settings.seed, mixing=settings.mixing, names=names)
+        self.stream = Stream.of(settings.data, data.train, seed=settings.seed, mixing=settings.mixing)
         datasets = [*data.train, *data.held_out]
         lengths = context.lengths(datasets, rollout.max_prompt_tokens)
         reward_prompts = [source.reward_prompt or "" for source in (*settings.data, *settings.eval_data)]
@@ -48,82 +42,95 @@ class Collector:
             context,
             columns=[column for dataset in datasets for column in dataset.column_names],
             prompt_tokens=lengths.longest + max(map(len, reward_prompts)) // 2,
-            reply_tokens=rollout.max_new_tokens,
+            completion_tokens=rollout.max_new_tokens,
             group_size=rollout.samples_per_prompt,
         )
         self.engine: Engine
         if isinstance(rollout.engine, config.VLLM):
-            prompts = [prompt.ids for prompt in self._stream.take(0, PROBE_PROMPTS)]
+            probes = [prompt.ids for prompt in self.stream.take(0, PROBE_PROMPTS)]
+            longest = Lengths.of(datasets).longest
             self.engine = VLLMEngine(
-                actor,
-                rollout,
-                self.stop_ids,
-                context,
-                longest_prompt=Lengths.of(datasets).longest,
-                probe_prompts=prompts,
+                actor, rollout, self.stop_ids, context, longest_prompt=longest, probe_prompts=probes
             )
         else:
             samples = rollout.prompts_per_step * rollout.samples_per_prompt
-            sampler = Sampler(actor.network, rollout, self.stop_ids, context, samples=samples, prompts=lengths)
-            self.engine = JaxEngine(actor, sampler)
-        self._ahead: _Started | None = None
+            self.engine = Sampler(actor, rollout, self.stop_ids, context, samples=samples, prompts=lengths)
+        self._running: dict[Request, Episode] = {}
+        self._ahead: list[Episode] = []
 
-    def collect(self, step: int, counters: dict[str, Any]) -> tuple[Rollouts, list[Rollouts]]:
-        """The rollouts to train on, and every round that was drawn for them."""
+    def collect(self, step: int, counters: dict[str, Any]) -> tuple[EpisodeBatch, EpisodeBatch]:
+        """The episodes to train on, and all that were drawn for them. Functions and services may still be scoring."""
         settings, rollout, version = self._settings, self._settings.rollout, step - 1
-        limit = 1 + settings.resample_rounds if isinstance(settings, config.GRPO) else 1
+        size, rounds = (
+            rollout.prompts_per_step,
+            1 + settings.resample_rounds if isinstance(settings, config.GRPO) else 1,
+        )
 
-        def start(step: int, number: int) -> _Started:
-            prompts = self._stream.take(counters["prompts"], rollout.prompts_per_step)
-            return self._start(prompts, rollout.samples_per_prompt, (_TRAINING, step, number), version)
+        def start(step: int, number: int) -> list[Episode]:
+            prompts = self.stream.take(counters["prompts"], size)
+            purpose = (_TRAINING, step, number)
+            return self._start(prompts, rollout.samples_per_prompt, rollout.temperature, purpose, version)
 
-        rounds: list[Rollouts] = []
-        while True:
-            started, self._ahead = self._ahead or start(step, len(rounds)), None
-            rounds.append(self._finish(started, version))
-            counters["prompts"] += rollout.prompts_per_step
-            if len(rounds) == limit:
-                break
+        earlier: list[Episode] = []
+        for number in range(rounds):
+            episodes, self._ahead = self._ahead or start(step, number), []
+            wait = self._finish(episodes, rollout.samples_per_prompt, self._state(step, version))
+            drawn = self._batch(earlier := earlier + episodes, rollout.samples_per_prompt, wait)
+            counters["prompts"] += size
             with self._meter.phase("reward"):
-                if sum(drawn.has_signal().sum() for drawn in rounds) >= rollout.prompts_per_step:
+                if number + 1 == rounds or drawn.has_signal().sum() >= size:
                     break
         # Its prompts are counted only once they are used, so a resumed run asks for this batch again.
         if rollout.max_staleness and step < settings.steps:
             self._ahead = start(step + 1, 0)
-        return rounds[0] if len(rounds) == 1 else with_most_signal(rounds), rounds
+        return drawn.with_most_signal(size) if number else drawn, drawn
 
-    def held_out(self, prompts: list[Prompt], part: int, version: int) -> Rollouts:
-        """One reply to each prompt, with the same seeds at every evaluation."""
-        return self._finish(self._start(prompts, 1, (_EVALUATION, part), version, self._settings.eval_greedy), version)
+    def held_out(self, prompts: list[Prompt], part: int, version: int) -> EpisodeBatch:
+        """With the same seeds at every evaluation."""
+        samples, temperature = self._settings.eval_samples, self._settings.held_out_temperature
+        episodes = self._start(prompts, samples, temperature, (_EVALUATION, part), version)
+        return self._batch(episodes, samples, self._finish(episodes, samples, self._state(version, version)))
 
     def _start(
-        self, prompts: list[Prompt], each: int, purpose: tuple[int, ...], version: int, greedy: bool = False
-    ) -> _Started:
-        repeated = [prompt for prompt in prompts for _ in range(each)]
-        seeds = sample_seeds(len(repeated), self._settings.seed, *purpose)
-        order = Order([prompt.ids for prompt in repeated], seeds, each, greedy)
-        return _Started(repeated, each, self.engine.start(order, version))
+        self, prompts: list[Prompt], group_size: int, temperature: float, purpose: tuple[int, ...], version: int
+    ) -> list[Episode]:
+        episodes = [Episode(prompt) for prompt in prompts for _ in range(group_size)]
+        requests = seeded_requests([e.prompt.ids for e in episodes], temperature, self._settings.seed, *purpose)
+        self._running |= zip(requests, episodes, strict=True)
+        self.engine.submit(requests, version)
+        return episodes
 
-    def _finish(self, started: _Started, version: int) -> Rollouts:
-        """Scores each wave of replies while the next is generated. The last one's scores are left running."""
-        tokenizer = self._actor.folder.tokenizer
-        replies: dict[int, Reply] = {}
-        samples: dict[int, Sample] = {}
-        scorings = []
+    def _finish(self, episodes: list[Episode], group_size: int, state: TrainerState) -> Callable[[], None]:
+        """Runs the episodes to their ends, and gives a function that waits for the last ones' rewards."""
+        groups = [episodes[group.start : group.stop] for group in consecutive(len(episodes), group_size)]
         with self._meter.phase("generate"):
-            for wave in started.waves(version):
-                replies |= wave
-                samples |= {i: Sample.of(started.prompts[i], r.ids, r.finished, tokenizer) for i, r in wave.items()}
-                scorings.append(self.rewards.start([samples[index] for index in wave], started.each))
-                if len(replies) < len(started.prompts):
-                    with self._meter.phase("reward"):
-                        scorings[-1]()
-        self._meter.tokens += sum(len(sample.prompt.ids) + len(sample.completion_ids) for sample in samples.values())
-        places, arrivals = sorted(replies), np.argsort(list(replies))
-        return Rollouts(
-            [samples[index] for index in places],
-            [replies[index] for index in places],
-            started.each,
-            self._settings.rollout.max_new_tokens,
-            functools.cache(lambda: Scores.joined([scoring() for scoring in scorings]).select(arrivals)),
-        )
+            while True:
+                for request, result in self.engine.poll(state.global_step).items():
+                    self._advance(self._running.pop(request), result)
+                running = [group for group in groups if not _has_ended(group)]
+                if running and not self.engine.works_between_polls:
+                    continue
+                ended = [episode for group in groups if _has_ended(group) for episode in group]
+                wait, groups = self.rewards.start(ended, group_size, state), running
+                if not running:
+                    break
+                with self._meter.phase("reward"):  # The servers go on meanwhile.
+                    wait()
+        self._meter.tokens += sum(len(episode.prompt.ids) + len(episode.ids) for episode in episodes)
+        return wait
+
+    def _advance(self, episode: Episode, result: Result) -> None:
+        """The default environment: it answers nothing, so the first turn is the last."""
+        episode.add_sampled(result.ids, result.logprobs, result.version)
+        episode.end(result.stop_reason, self._tokenizer)
+
+    def _batch(self, episodes: list[Episode], group_size: int, wait: Callable[[], None]) -> EpisodeBatch:
+        return EpisodeBatch(episodes, group_size, self._settings.rollout.max_new_tokens, self._shape, wait)
+
+    def _state(self, step: int, done: int) -> TrainerState:
+        epoch = done * self._settings.rollout.prompts_per_step / self._rows
+        return TrainerState(step, done, self._settings.steps, epoch)
+
+
+def _has_ended(group: list[Episode]) -> bool:
+    return all(episode.stop_reason for episode in group)

@@ -1,49 +1,62 @@
 """What every engine takes and gives."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
 
+from jaxrlhf.data.episode import StopReason
 from jaxrlhf.runtime.programs import Program
 
 
+@dataclass(frozen=True, eq=False)
+class Request:
+    """One turn to sample. Its result depends on these and on the weights, and not on any other request."""
+
+    prompt: Sequence[int]
+    seed: int
+    temperature: float  # 0: the likeliest token.
+
+
 @dataclass(frozen=True)
-class Order:
-    """A prompt and a seed for each sample. Groups of `each` samples in a row share a prompt."""
-
-    prompts: Sequence[list[int]]
-    seeds: np.ndarray
-    each: int = 1
-    greedy: bool = False
-
-
-@dataclass(frozen=True)
-class Reply:
+class Result:
     ids: list[int]  # The stop token included.
     logprobs: list[float]  # Under the distribution that each was drawn from, temperature and truncation included.
-    finished: bool
-    version: int = 0  # How many steps the weights that made it had been through.
-
-
-Waves = Iterator[dict[int, Reply]]  # Whole groups as they finish, by the samples' places in the order.
+    stop_reason: StopReason
+    version: int = 0
 
 
 class Engine(Protocol):
-    programs: list[Program]
+    """A `version` is the number of steps that the actor's weights have been through. All hosts make the same calls."""
 
-    def take_metrics(self) -> dict[str, float]:
-        """Counts are since the last call."""
+    programs: list[Program]
+    works_between_polls: bool
 
     def running(self) -> AbstractContextManager[None]:
         """Holds whatever the engine needs outside this process."""
 
-    def start(self, order: Order, version: int) -> Callable[[int], Waves]:
-        """The function that it gives takes the actor's version by then, and waits for the replies."""
+    def submit(self, requests: Sequence[Request], version: int) -> None:
+        """Requests with the same prompt should be adjacent."""
+
+    def poll(self, version: int) -> dict[Request, Result]:
+        """Waits until some requests have ended, and gives each result once."""
+
+    def take_metrics(self) -> dict[str, float]:
+        """Counts are since the last call."""
 
 
-def sample_seeds(count: int, *context: int) -> np.ndarray:
-    """A 64-bit seed for each sample, which follows from the context, such as seed and step, and its index alone."""
-    return np.random.SeedSequence(context).generate_state(count, np.uint64)
+def complete(engine: Engine, requests: Sequence[Request], version: int = 0) -> list[Result]:
+    """The results in order, from an engine that has nothing else to do."""
+    engine.submit(requests, version)
+    results: dict[Request, Result] = {}
+    while len(results) < len(requests):
+        results |= engine.poll(version)
+    return [results[request] for request in requests]
+
+
+def seeded_requests(prompts: Sequence[Sequence[int]], temperature: float, *context: int) -> list[Request]:
+    """Each gets a 64-bit seed that follows from the context, such as seed and step, and from its index alone."""
+    seeds = np.random.SeedSequence(context).generate_state(len(prompts), np.uint64).tolist()
+    return [Request(prompt, seed, temperature) for prompt, seed in zip(prompts, seeds, strict=True)]

@@ -2,131 +2,166 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
 
 from jaxrlhf import config
-from jaxrlhf.batching.lengths import Lengths
-from jaxrlhf.batching.microbatches import Microbatch, Packed
+from jaxrlhf.batching.microbatches import Microbatch
 from jaxrlhf.batching.shapes import BatchShape
 from jaxrlhf.data.dataset import Dataset
-from jaxrlhf.data.order import Stream
 from jaxrlhf.hf.pretrained import Pretrained
-from jaxrlhf.models.network import Weights
-from jaxrlhf.models.passes import ForwardPass, GradientPass, PerTarget
+from jaxrlhf.models.passes import ForwardPass, GradientPass, Grids, PerTarget
 from jaxrlhf.models.transformer import Transformer
-from jaxrlhf.objectives.kl import kl_estimate
-from jaxrlhf.objectives.losses import clipped_policy_loss, importance_weights, sequence_log_ratio
+from jaxrlhf.objectives.kl import kl_estimate, safe_ratio
+from jaxrlhf.objectives.loss_inputs import LossInputs
+from jaxrlhf.objectives.losses import importance_weights, sequence_means
+from jaxrlhf.rollout.batch import EpisodeBatch
 from jaxrlhf.runtime.context import Context
-from jaxrlhf.stages.language import language_loss, pack_demonstrations, read_logprobs
+from jaxrlhf.stages.language import read_logprobs
 from jaxrlhf.stages.learner import Learner
+from jaxrlhf.stages.minibatches import Minibatch
+from jaxrlhf.stages.policy_loss import PolicyLoss
+from jaxrlhf.stages.pretraining import Pretraining
 from jaxrlhf.stages.trainer import Metrics, averaged
 
-
-class Minibatch(NamedTuple):
-    """The samples of one optimiser update."""
-
-    packed: Packed
-    weight: np.ndarray  # [samples, max_new_tokens]: each token's share of the loss, and 0 outside the minibatch.
+# Outputs of the loss that are logged as means over the tokens.
+_METRICS = {
+    **{name: f"actor/{name}" for name in ("entropy", "clip_fraction", "update_kl")},
+    "masked": "sampler/masked",
+    "teacher_kl": "teacher/kl",
+}
 
 
 class Actor:
     def __init__(
-        self, settings: config.Online, model: Pretrained, shape: BatchShape, texts: list[Dataset], context: Context
+        self,
+        settings: config.Online,
+        model: Pretrained,
+        teacher: Pretrained | None,
+        shape: BatchShape,
+        texts: list[Dataset],
+        context: Context,
     ) -> None:
-        self._settings, self.model = settings, model
+        self._settings, self.model, self._meter = settings, model, context.meter
         self._waits = settings.critic_warmup_steps if isinstance(settings, config.PPO) else 0
-        self.learner = Learner(model, settings.steps - self._waits)
-        read = functools.partial(read_logprobs, temperature=settings.rollout.temperature)
-        self.read = ForwardPass("actor logprobs", model.network, shape, read, context.meter)
-        inputs: tuple[str, ...] = ("weight", "advantages")
-        inputs += () if settings.updates_once else ("old_logprobs",)
-        inputs += ("reference_logprobs", "kl_coef") if settings.kl.coef and settings.kl_placement == "loss" else ()
-        inputs += ("sampler_logprobs",) if settings.corrects_for_sampler else ()
-        self._inputs = inputs
-        self._train = GradientPass("actor gradient", model.network, shape, self._loss, context.meter, inputs)
-        self._pretraining = _Pretraining(settings, model, texts, context) if settings.pretrain else None
+        self.learner, self._policy_loss = Learner(model, settings.steps - self._waits), PolicyLoss(settings)
+        rollout = settings.rollout
+        truncation = (rollout.top_k, rollout.top_p) if settings.truncation_correction else None
+        self._distribution: dict[str, Any] = {"temperature": rollout.temperature, "truncation": truncation}
+        self.read_logprobs = functools.partial(read_logprobs, **self._distribution)
+        self.read = ForwardPass("actor logprobs", model.network, shape, self.read_logprobs, self._meter)
+
+        self._teacher, self._kl_in_loss = teacher, settings.kl.coef > 0 and settings.kl_placement == "loss"
+        self.reads_reference = self._kl_in_loss or self._policy_loss.reads_reference
+        self._inputs: tuple[str, ...] = ("weight", "advantages", "sampler_logprobs")
+        self._inputs += ("old_logprobs",) * (not settings.updates_once)
+        self._inputs += ("reference_logprobs",) * self.reads_reference + ("kl_coef",) * self._kl_in_loss
+        frozen = {"teacher": teacher.network} if teacher else {}
+        self._train = GradientPass(
+            "actor gradient", model.network, shape, self._loss, self._meter, self._inputs, frozen
+        )
+        self.compare = ForwardPass("teacher KL", model.network, shape, self._teacher_kl, self._meter, (), frozen)
+        self._pretraining = Pretraining(settings, model, texts, context) if settings.pretrain else None
         self.programs = [*self.learner.programs, *self._train.programs]
         self.programs += self._pretraining.train.programs if self._pretraining else []
 
     def trains_at(self, step: int) -> bool:
         return step > self._waits
 
-    def logprobs(self, packed: Packed) -> np.ndarray:
-        return self.read(self.model.weights, packed)["logprobs"]
+    def logprobs(self, batch: EpisodeBatch) -> np.ndarray:
+        return self.read(self.model.weights, batch.packed)["logprobs"]
 
-    def learn(
-        self, step: int, minibatches: Sequence[Minibatch], counters: dict[str, Any], **inputs: Any
-    ) -> tuple[Metrics, np.ndarray]:
-        """Gives the metrics, and the log-probabilities that the first update saw."""
-        limit, seen = self._settings.max_update_kl, []
-        updates: list[Metrics] = []
-        inputs = {name: value for name, value in inputs.items() if name in self._inputs}
-        for packed, weight in minibatches:
-            gradients = self.learner.zero_gradients()
-            found = self._train(self.model.weights, gradients, packed, weight=weight, **inputs)
-            seen.append(found["logprobs"])
-            means = {name: float(found[name][weight > 0].mean()) for name in ("entropy", "clip_fraction", "update_kl")}
-            if limit is not None and updates and means["update_kl"] > limit:
-                break
-            if self._pretraining:
-                means["pretrain"] = self._pretraining.add_gradient(gradients, counters)
-            updates.append({"loss": found["loss"].sum(), **means, **self.learner.update(gradients, step - self._waits)})
-        metrics = averaged("actor/", updates) | {"actor/updates": len(updates)}
-        if self._pretraining:
-            metrics["pretrain/loss"] = metrics.pop("actor/pretrain")
-        return metrics, seen[0]
+    def teacher_kl(self, batch: EpisodeBatch) -> np.ndarray:
+        assert self._teacher
+        return self.compare(self.model.weights, batch.packed, teacher=self._teacher.weights)["teacher_kl"]
+
+    def update(
+        self,
+        step: int,
+        batch: EpisodeBatch,
+        minibatches: Sequence[Minibatch],
+        advantages: np.ndarray,
+        kl_coef: float,
+        counters: dict[str, Any],
+    ) -> Metrics:
+        """A single update also fills in `batch.old_logprobs`, as its pass comes before any change."""
+        if not (minibatches and self.trains_at(step)):
+            return {}
+        given = {"advantages": advantages, "kl_coef": kl_coef, "sampler_logprobs": batch.sampler_logprobs}
+        given |= {"old_logprobs": batch.old_logprobs, "reference_logprobs": batch.reference_logprobs}
+        inputs = {name: value for name, value in given.items() if name in self._inputs}
+        inputs |= {"teacher": self._teacher.weights} if self._teacher else {}
+        limit, updates = self._settings.max_update_kl, list[Metrics]()
+        with self._meter.phase("actor"):
+            for packed, weight in minibatches:
+                gradients = self.learner.zero_gradients()
+                found = self._train(self.model.weights, gradients, packed, weight=weight, **inputs)
+                self._policy_loss.require_finite(found, advantages)
+                metrics = {"actor/loss": found["loss"].sum(), **_token_means(found, weight)}
+                if limit is not None and updates and metrics["actor/update_kl"] > limit:
+                    break
+                if self._pretraining:
+                    metrics["pretrain/loss"] = self._pretraining.add_gradient(gradients, counters)
+                applied = self.learner.update(gradients, step - self._waits)
+                updates.append(metrics | {f"actor/{name}": value for name, value in applied.items()})
+        if self._settings.updates_once:
+            batch.old_logprobs = found["logprobs"]
+        return averaged(updates) | {"actor/updates": len(updates)}
 
     def _loss(
-        self, model: Transformer, batch: Microbatch, weight: jax.Array, advantages: jax.Array, **given: Any
+        self,
+        model: Transformer,
+        batch: Microbatch,
+        weight: jax.Array,
+        advantages: jax.Array,
+        sampler_logprobs: jax.Array,
+        old_logprobs: jax.Array | None = None,
+        reference_logprobs: Any = None,
+        kl_coef: jax.Array | float = 0.0,
+        teacher: Transformer | None = None,
     ) -> PerTarget:
         settings = self._settings
-        logprobs, entropy = model.logprobs(batch, settings.rollout.temperature)
-        # With one update a batch, the actor has not moved since it sampled: its own values are the old ones.
-        old_logprobs = given.get("old_logprobs", jax.lax.stop_gradient(logprobs))
-        log_ratio = logprobs - old_logprobs
-        if settings.ratio == "sequence":
-            log_ratio = sequence_log_ratio(log_ratio, batch.target_sequences, batch.target_mask)
-        loss, clipped = clipped_policy_loss(
-            log_ratio, advantages, settings.clip_low, settings.clip_high, settings.dual_clip
-        )
-        if "sampler_logprobs" in given:
-            loss *= importance_weights(old_logprobs, given["sampler_logprobs"], settings.importance_cap)
+        logprobs, entropy, teacher_kl = model.logprobs(batch, teacher=teacher, **self._distribution)
+        if old_logprobs is None:  # With one update a batch, the actor has not moved since it sampled.
+            old_logprobs = jax.lax.stop_gradient(logprobs)
+        log_ratio, anchor = logprobs - old_logprobs, old_logprobs
+        if settings.ratio == "sequence":  # GSPO (Zheng et al., 2025): the sequence's ratio, and each token's gradient.
+            anchor = jax.lax.stop_gradient(logprobs - _sequence_means(log_ratio, batch))
+
+        inputs = LossInputs(logprobs, anchor, sampler_logprobs, reference_logprobs, advantages, entropy)
+        found = self._policy_loss(inputs, counts=weight > 0)
+        loss = found["loss"]
+        if settings.corrects_for_sampler:
+            importance = self._importance(old_logprobs - sampler_logprobs, batch)
+            found |= {"masked": importance == 0} if settings.importance_mask else {}
+            loss *= importance
         loss -= settings.entropy_coef * entropy
-        if "kl_coef" in given:
-            loss += given["kl_coef"] * kl_estimate(logprobs, given["reference_logprobs"], settings.kl_estimator)
-        return {
-            "loss": weight * loss,
-            "logprobs": logprobs,
-            "entropy": entropy,
-            "clip_fraction": clipped,
-            "update_kl": kl_estimate(old_logprobs, logprobs, "k3"),
-        }
+        if self._kl_in_loss:
+            kl = kl_estimate(logprobs, reference_logprobs, settings.kl_estimator)
+            loss += kl_coef * (kl * safe_ratio(log_ratio) if settings.kl.unbiased else kl)
+        if isinstance(settings, config.Distill) and teacher_kl is not None:
+            found["teacher_kl"] = teacher_kl
+            loss += settings.teacher_weight * teacher_kl
+        update_kl = kl_estimate(old_logprobs, logprobs, "k3")
+        return found | {"loss": weight * loss, "logprobs": logprobs, "entropy": entropy, "update_kl": update_kl}
+
+    def _importance(self, log_weights: jax.Array, batch: Microbatch) -> jax.Array:
+        settings = self._settings
+        judged = {None: None, "token": log_weights, "sequence": _sequence_means(log_weights, batch)}
+        bounds = settings.importance_cap, settings.importance_floor
+        return importance_weights(log_weights, *bounds, judged[settings.importance_mask])
+
+    def _teacher_kl(self, model: Transformer, batch: Microbatch, teacher: Transformer) -> PerTarget:
+        teacher_kl = model.logprobs(batch, self._settings.rollout.temperature, teacher=teacher).teacher_kl
+        assert teacher_kl is not None
+        return {"teacher_kl": teacher_kl}
 
 
-class _Pretraining:
-    """The language-model loss on rows of its own (PPO-ptx, Ouyang et al., 2022)."""
+def _sequence_means(values: jax.Array, batch: Microbatch) -> jax.Array:
+    return sequence_means(values, batch.target_sequences, batch.target_mask)
 
-    def __init__(self, settings: config.Online, model: Pretrained, texts: list[Dataset], context: Context) -> None:
-        assert settings.pretrain
-        self._options, self._model = settings.pretrain, model
-        weights, names = zip(*((source.weight, source.path) for source in self._options.data), strict=True)
-        self._stream = Stream(texts, weights, seed=settings.seed, mixing=settings.mixing, names=names)
-        lengths = context.lengths(texts, self._options.max_tokens)
-        model.folder.require_positions(Lengths.of(texts).longest, "The longest pretraining row (pretrain.max_tokens)")
-        shape = context.batch_shape(
-            lengths.longest, batch_tokens=lengths.ample(self._options.batch_size), typical=lengths.mean
-        )
-        self.train = GradientPass(
-            "pretraining gradient", model.network, shape, language_loss, context.meter, ("weight",)
-        )
 
-    def add_gradient(self, gradients: Weights, counters: dict[str, Any]) -> float:
-        """Gives the mean loss a token, before its weight."""
-        examples = self._stream.take(counters["pretrain_rows"], self._options.batch_size)
-        counters["pretrain_rows"] += len(examples)
-        packed = pack_demonstrations(examples, self.train.shape)
-        found = self.train(self._model.weights, gradients, packed, weight=self._options.weight / packed.target_count)
-        return float(found["loss"].sum()) / self._options.weight
+def _token_means(found: Grids, weight: np.ndarray) -> Metrics:
+    return {metric: float(found[name][weight > 0].mean()) for name, metric in _METRICS.items() if name in found}

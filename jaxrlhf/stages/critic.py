@@ -1,13 +1,14 @@
 """The critic's side of a PPO step."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import numpy as np
 
 from jaxrlhf import config
-from jaxrlhf.batching.microbatches import Microbatch, Packed
+from jaxrlhf.batching.microbatches import Microbatch
 from jaxrlhf.batching.shapes import BatchShape
 from jaxrlhf.hf.folder import open_model
 from jaxrlhf.hf.pretrained import Pretrained
@@ -15,9 +16,10 @@ from jaxrlhf.models.passes import ForwardPass, GradientPass, PerTarget
 from jaxrlhf.models.transformer import Transformer
 from jaxrlhf.objectives.advantages import gae
 from jaxrlhf.objectives.losses import clipped_value_loss
+from jaxrlhf.rollout.batch import EpisodeBatch
 from jaxrlhf.runtime.context import Context
-from jaxrlhf.stages.actor import Minibatch
 from jaxrlhf.stages.learner import Learner
+from jaxrlhf.stages.minibatches import Minibatch
 from jaxrlhf.stages.trainer import Metrics, averaged
 
 
@@ -40,50 +42,52 @@ class Critic:
             "critic", folder, options, context, head=options.head, trained=True, longest=shape.row_length
         )
         self.learner = Learner(self.model, settings.steps)
-        network, meter = self.model.network, context.meter
-        inputs: tuple[str, ...] = ("weight", "rewards", "is_last")
-        self._estimate = None
-        if not settings.updates_once:
-            self._estimate = ForwardPass("critic values", network, shape, self._values, meter, inputs[1:])
-            inputs = ("weight", "values", "advantages")
-        self._train = GradientPass("critic gradient", network, shape, self._loss, meter, inputs)
+        network, self._meter = self.model.network, context.meter
+        self._read: ForwardPass | None = None
+        loss: Callable[..., PerTarget]
+        if settings.updates_once:  # Its one pass comes before any change, so that finds the old values too.
+            loss, inputs = self._loss_from_rewards, ("weight", "rewards", "is_last")
+        else:
+            self._read = ForwardPass("critic values", network, shape, _read_values, self._meter)
+            loss, inputs = self._loss_from_returns, ("weight", "old_values", "returns")
+        self._train = GradientPass("critic gradient", network, shape, loss, self._meter, inputs)
         self.programs = [*self.learner.programs, *self._train.programs]
-        self.programs += self._estimate.programs if self._estimate else []
+        self.programs += self._read.programs if self._read else []
 
-    def learn(
-        self,
-        step: int,
-        packed: Packed,
-        minibatches: Sequence[Minibatch],
-        rewards: np.ndarray,
-        is_last: np.ndarray,
-        mask: np.ndarray,
-    ) -> tuple[Metrics, np.ndarray]:
-        """Gives the metrics, and the advantages under the values from before the update."""
-        inputs = {"rewards": rewards, "is_last": is_last}
-        if self._estimate:  # With one update a batch, the training pass finds the values itself.
-            inputs = self._estimate(self.model.weights, packed, **inputs)
-        updates = []
-        for minibatch in minibatches:
-            gradients = self.learner.zero_gradients()
-            found = self._train(self.model.weights, gradients, minibatch.packed, weight=minibatch.weight, **inputs)
-            updates.append({"loss": found["loss"].sum(), **self.learner.update(gradients, step)})
-        before = inputs if self._estimate else found
-        advantages, returns = before["advantages"], before["advantages"] + before["values"]
-        explained = 1 - advantages[mask].var() / returns[mask].var() if returns[mask].var() else np.nan
-        return averaged("critic/", updates) | {"critic/explained_variance": float(explained)}, advantages
+    def values_and_update(
+        self, step: int, batch: EpisodeBatch, minibatches: Sequence[Minibatch], rewards: np.ndarray
+    ) -> tuple[np.ndarray, Metrics]:
+        """Trains the values towards their lambda-returns. Gives the values from before that, and the metrics."""
+        with self._meter.phase("critic"):
+            inputs, values = {"rewards": rewards, "is_last": batch.is_last}, np.zeros(rewards.shape, np.float32)
+            if self._read and minibatches:
+                values = self._read(self.model.weights, batch.packed)["values"]
+                inputs = {"old_values": values, "returns": np.asarray(self._returns(values, batch.mask, **inputs))}
+            updates = []
+            for packed, weight in minibatches:
+                gradients = self.learner.zero_gradients()
+                found = self._train(self.model.weights, gradients, packed, weight=weight, **inputs)
+                values = values if self._read else found["values"]
+                updates.append({"loss": found["loss"].sum(), **self.learner.update(gradients, step)})
+        return values, {f"critic/{name}": value for name, value in averaged(updates).items()}
 
-    def _values(self, model: Transformer, batch: Microbatch, rewards: jax.Array, is_last: jax.Array) -> PerTarget:
-        return self._with_advantages(model.scores(batch)[..., 0], batch, rewards, is_last)
+    def _returns(self, values: Any, mask: Any, rewards: Any, is_last: Any) -> jax.Array:
+        return values + gae(rewards, values, mask, is_last, self._settings.gamma, self._settings.gae_lambda)
 
-    def _with_advantages(
-        self, values: jax.Array, batch: Microbatch, rewards: jax.Array, is_last: jax.Array
+    def _loss_from_rewards(
+        self, model: Transformer, batch: Microbatch, weight: jax.Array, rewards: jax.Array, is_last: jax.Array
     ) -> PerTarget:
-        gamma, lam = self._settings.gamma, self._settings.gae_lambda
-        return {"values": values, "advantages": gae(rewards, values, batch.target_mask, is_last > 0, gamma, lam)}
+        old_values = jax.lax.stop_gradient(values := _read_values(model, batch)["values"])
+        returns = self._returns(old_values, batch.target_mask, rewards, is_last > 0)
+        loss = clipped_value_loss(values, old_values, returns, self._settings.value_clip)
+        return {"loss": weight * loss, "values": values}
 
-    def _loss(self, model: Transformer, batch: Microbatch, weight: jax.Array, **given: jax.Array) -> PerTarget:
-        values = model.scores(batch)[..., 0]
-        old = given if "values" in given else self._with_advantages(jax.lax.stop_gradient(values), batch, **given)
-        loss = clipped_value_loss(values, old["values"], old["values"] + old["advantages"], self._settings.value_clip)
-        return {"loss": weight * loss, **old}
+    def _loss_from_returns(
+        self, model: Transformer, batch: Microbatch, weight: jax.Array, old_values: jax.Array, returns: jax.Array
+    ) -> PerTarget:
+        values = _read_values(model, batch)["values"]
+        return {"loss": weight * clipped_value_loss(values, old_values, returns, self._settings.value_clip)}
+
+
+def _read_values(model: Transformer, batch: Microbatch) -> PerTarget:
+    return {"values": model.scores(batch)[..., 0]}

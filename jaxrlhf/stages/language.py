@@ -11,14 +11,17 @@ from jaxrlhf.batching.shapes import BatchShape
 from jaxrlhf.data.examples import Tokens
 from jaxrlhf.models.passes import PerTarget
 from jaxrlhf.models.transformer import Transformer
+from jaxrlhf.models.truncation import Truncation
 
 
-def read_logprobs(model: Transformer, batch: Microbatch, temperature: float = 1.0) -> PerTarget:
-    return {"logprobs": model.logprobs(batch, temperature)[0]}
+def read_logprobs(
+    model: Transformer, batch: Microbatch, temperature: float = 1.0, truncation: Truncation | None = None
+) -> PerTarget:
+    return {"logprobs": model.logprobs(batch, temperature, truncation).logprobs}
 
 
 def language_loss(model: Transformer, batch: Microbatch, weight: jax.Array) -> PerTarget:
-    return {"loss": -weight * model.logprobs(batch)[0]}
+    return {"loss": -weight * model.logprobs(batch).logprobs}
 
 
 def pack_demonstrations(examples: Sequence[Tokens], shape: BatchShape) -> Packed:

@@ -8,15 +8,19 @@ import time
 from typing import Any
 
 from jaxrlhf import config
-from jaxrlhf.errors import Interrupted, RunError, UserError
+from jaxrlhf.config.stages import not_runnable
+from jaxrlhf.errors import Interrupted, RunError
 from jaxrlhf.log import logger
 from jaxrlhf.runtime import hosts
 from jaxrlhf.runtime.context import Context
 from jaxrlhf.runtime.programs import CompilationCounter, traced
 from jaxrlhf.runtime.signals import stop_requested
 from jaxrlhf.runtime.storage_failures import explaining_storage_failures
-from jaxrlhf.stages.offline import DPOTrainer, RewardTrainer, SFTTrainer
+from jaxrlhf.stages.callbacks import Callbacks
+from jaxrlhf.stages.kto import KTOTrainer
+from jaxrlhf.stages.offline import SFTTrainer
 from jaxrlhf.stages.online import OnlineTrainer
+from jaxrlhf.stages.pairs import DPOTrainer, RewardTrainer
 from jaxrlhf.stages.trainer import Metrics, Outcome, Trainer
 from jaxrlhf.storage.checkpoints import Checkpoints
 from jaxrlhf.storage.run_folder import RunFolder
@@ -36,7 +40,15 @@ def make_trainer(settings: config.Stage, context: Context) -> Trainer:
             return RewardTrainer(settings, context)
         case config.DPO():
             return DPOTrainer(settings, context)
-    raise UserError(f"Cannot run a {type(settings).__name__}. Use config.PPO, GRPO, SFT, RewardTraining or DPO.")
+        case config.KTO():
+            return KTOTrainer(settings, context)
+    raise not_runnable(settings)
+
+
+def last_step(steps: int, counters: dict[str, Any]) -> int:
+    """A callback's end holds for as long as the number of steps that it cut short."""
+    ended = counters.get("ended_early")
+    return ended["step"] if ended and ended["of"] == steps else steps
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,8 +75,12 @@ class Loop:
         folder: RunFolder,
         checkpoints: Checkpoints,
         compilations: CompilationCounter,
+        callbacks: Callbacks,
         done: int,
     ) -> None:
+        self._callbacks = callbacks
+        if last_step(trainer.steps, trainer.counters) == trainer.steps:
+            trainer.counters.pop("ended_early", None)
         self._settings, self._trainer, self._meter = settings, trainer, context.meter
         self._folder, self._checkpoints, self._compilations = folder, checkpoints, compilations
         self._peak_flops = peak_flops(context.mesh)
@@ -73,7 +89,8 @@ class Loop:
         logged = done - ("unlogged" in trainer.counters)
         self._tracker = Tracker(folder, logged, trainer.steps, writes=hosts.is_leader(), settings=settings)
 
-    def train(self, profile: bool) -> None:
+    def train(self, profile: bool) -> int:
+        """Gives the number of the last step."""
         trainer, done = self._trainer, self._trained.step
         profiled = min(done + 2, trainer.steps) if profile else None  # The first step compiles.
         with self._tracker:
@@ -81,7 +98,7 @@ class Loop:
                 if unlogged := trainer.counters.pop("unlogged", None):
                     self._write_samples("rollouts", done, unlogged["samples"])
                     self._conclude(done, unlogged["metrics"])
-                for step in range(done + 1, trainer.steps + 1):
+                while (step := self._trained.step + 1) <= last_step(trainer.steps, trainer.counters):
                     initial = self._evaluate(0, "initial/") if step == 1 else {}
                     with traced(self._folder.path / "profile") if step == profiled else contextlib.nullcontext():
                         metrics = self._step(step, initial)
@@ -95,6 +112,7 @@ class Loop:
                 if hosts.is_raised_on_all(error):
                     self._rescue()
                 raise
+        return self._trained.step
 
     def _step(self, step: int, initial: Metrics) -> Metrics:
         meter, trainer = self._meter, self._trainer
@@ -125,8 +143,12 @@ class Loop:
 
     def _conclude(self, step: int, metrics: Metrics) -> None:
         settings, is_last = self._settings, step == self._trainer.steps
-        if is_last or (settings.eval_every and step % settings.eval_every == 0):
-            metrics = metrics | self._evaluate(step, "eval/")
+        is_evaluated = is_last or (settings.eval_every and step % settings.eval_every == 0)
+        metrics = metrics | (self._evaluate(step, "eval/") if is_evaluated else {})
+        if self._callbacks.end_run(step, {"step": step, **metrics}) and not is_last:
+            logger.info(f"A callback ends the run after step {step}.")
+            metrics |= {} if is_evaluated else self._evaluate(step, "eval/")
+            self._trainer.counters["ended_early"], is_last = {"step": step, "of": self._trainer.steps}, True
         is_best = self._is_best(step, metrics)
         is_overdue = time.monotonic() - self._saved_at >= 60 * (settings.checkpoint.minutes or math.inf)
         stopping, is_overdue = map(any, zip(*hosts.gather([stop_requested(), is_overdue]), strict=True))
@@ -212,7 +234,7 @@ class Loop:
 
     def _is_best(self, step: int, metrics: Metrics) -> bool:
         counters: dict[str, Any] = self._trainer.counters
-        merit = metrics.get("eval/reward", -metrics.get("eval/loss", math.nan))
+        merit = metrics.get("eval/reward", -metrics.get("eval/loss", metrics.get("eval/teacher/kl", math.nan)))
         if not self._settings.checkpoint.keep_best or math.isnan(merit):
             return False
         held_out = [dataset.fingerprint for dataset in self._trainer.data.held_out]

@@ -49,10 +49,11 @@ def resume(
         checkpoints.remove_unfinished()
         for step, error in damage.items():
             logger.warning(f"{error} It is kept as {checkpoints.set_aside(step, folder.damaged)}.")
-        earlier = (folder.read_record() or {}).get("changes", []) if done else []
+        old = folder.require_record() if done else {}
         # After a damaged checkpoint, a change holds from an earlier step than it did.
-        history = [entry | {"step": min(entry["step"], done)} for entry in earlier]
-        write_record(folder, record | {"changes": history + [{"step": done, "change": c} for c in changes]}, trainer)
+        history = [entry | {"step": min(entry["step"], done)} for entry in old.get("changes", [])]
+        history += [{"step": done, "change": change} for change in changes]
+        write_record(folder, record | {"changes": history} | ({"fork": old["fork"]} if "fork" in old else {}), trainer)
         folder.rewind(done, is_logged="unlogged" not in trainer.counters)
 
     hosts.on_leader(take_over)
@@ -60,11 +61,15 @@ def resume(
         logger.info(f"Resuming after step {done}.")
     if changes:
         logger.warning(f"From step {done + 1} on, the run differs: {'; '.join(changes)}.")
+    load_models(trainer, seed, states)
+    return done
+
+
+def load_models(trainer: Trainer, seed: int, states: dict[str, Any]) -> None:
     for role, learner in trainer.learners.items():
         learner.load(seed, states.get(role))
     for model in trainer.frozen_models:
         model.load()
-    return done
 
 
 def _restore(trainer: Trainer, checkpoints: Checkpoints) -> tuple[int, dict[str, Any], dict[int, str]]:

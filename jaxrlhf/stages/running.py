@@ -1,13 +1,15 @@
 """A whole run, in order: checks, the run folder, loading, the loop and the export."""
 
 import contextlib
+import dataclasses
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from jaxrlhf import config
-from jaxrlhf.errors import HostError, Interrupted, RunError, UserError
+from jaxrlhf.config.stages import not_runnable
+from jaxrlhf.errors import DamagedCheckpoint, HostError, Interrupted, RunError, UserError
 from jaxrlhf.log import log_to_console, logger
 from jaxrlhf.rollout.vllm.gpus import leave_room_for_vllm
 from jaxrlhf.runtime import hosts
@@ -19,8 +21,10 @@ from jaxrlhf.runtime.out_of_memory import FOR_TRAIN, explaining_out_of_memory
 from jaxrlhf.runtime.programs import CompilationCounter, compiling_ahead, use_compilation_cache
 from jaxrlhf.runtime.signals import noting_stop_requests
 from jaxrlhf.runtime.storage_failures import explaining_storage_failures, mute_orbax_tracebacks
+from jaxrlhf.stages.callbacks import Callbacks
 from jaxrlhf.stages.exports import export_final, exported_step
-from jaxrlhf.stages.loop import Loop, make_trainer
+from jaxrlhf.stages.forking import Fork
+from jaxrlhf.stages.loop import Loop, last_step, make_trainer
 from jaxrlhf.stages.resuming import permitted_changes, resume
 from jaxrlhf.stages.trainer import Trainer
 from jaxrlhf.storage.checkpoints import Checkpoints
@@ -30,31 +34,52 @@ from jaxrlhf.tracking.wandb_run import require_wandb
 from jaxrlhf.tracking.warnings import standing_warnings
 
 
-def run_stage(
-    settings: config.Stage,
-    *,
-    allow_changes: bool = False,
-    profile: bool = False,
-    show_result: Callable[[RunFolder], None] | None = None,
-) -> Path:
-    """The leader calls `show_result` at the end, before the warnings that still hold."""
-    if settings.wandb:
-        require_wandb()
+@dataclasses.dataclass(frozen=True)
+class _Options:
+    allow_changes: bool
+    profile: bool
+    callbacks: Callbacks
+    fork: Fork | None
+
+
+@contextlib.contextmanager
+def on_devices(settings: config.Stage) -> Iterator[Context]:
+    """Sets this process up to run a stage's programs."""
+    if not isinstance(settings, config.Stage):
+        raise not_runnable(settings)
     log_to_console()
     mute_orbax_tracebacks()
     keep_freed_memory()
     leave_room_for_vllm(settings)
     with explaining_storage_failures(), explaining_out_of_memory(FOR_TRAIN):
         context = Context.on_devices(settings.mesh, settings.microbatch_tokens)
-        folder = hosts.on_each(lambda: RunFolder(settings.run_dir))
         if not hosts.is_leader():
             logger.setLevel(logging.ERROR)
         logger.info(f"Running on {devices_in_words(context.mesh)}.")
         warn_of_mixed_cuda()
         use_compilation_cache()
+        yield context
+
+
+def run_stage(
+    settings: config.Stage,
+    *,
+    allow_changes: bool = False,
+    profile: bool = False,
+    callbacks: Sequence[Callable[..., Any]] = (),
+    fork: str | None = None,
+    show_result: Callable[[RunFolder], None] | None = None,
+) -> Path:
+    """The leader calls `show_result` at the end, before the warnings that still hold."""
+    if getattr(settings, "wandb", None):
+        require_wandb()
+    with on_devices(settings) as context:
+        folder = hosts.on_each(lambda: RunFolder(settings.run_dir))
+        forking = None if fork is None else hosts.on_each(lambda: Fork(fork, folder))
+        options = _Options(allow_changes, profile, Callbacks(callbacks), forking)
         hosts.on_leader(folder.require_ours_or_unused)  # Before the slower checks.
         try:
-            _run(settings, context, folder, allow_changes, profile)
+            _run(settings, context, folder, options)
         except (Interrupted, RunError) as error:
             if not isinstance(error, HostError):
                 with contextlib.suppress(Exception):  # It must not hide the error.
@@ -66,32 +91,46 @@ def run_stage(
     return folder.export if folder.is_remote else Path(folder.export)
 
 
-def _run(settings: config.Stage, context: Context, folder: RunFolder, allow_changes: bool, profile: bool) -> None:
+def _run(settings: config.Stage, context: Context, folder: RunFolder, options: _Options) -> None:
     trainer, record = _prepare_on_all_hosts(settings, context)
     with contextlib.ExitStack() as stack:
         hosts.on_leader(lambda: stack.enter_context(folder.locked()))
         _require_shared(folder)
         hosts.on_leader(folder.warn_of_soft_delete)
-        changes = hosts.on_leader(lambda: permitted_changes(folder, record, trainer, allow_changes))
-        if hosts.on_leader(
-            lambda: Checkpoints.latest_step(folder.checkpoints) == trainer.steps == exported_step(folder)
-        ):
-            logger.info(f"This run has finished its {trainer.steps} steps. Raise `steps` to go on.")
+        fork_step = hosts.on_leader(options.fork.step_to_take) if options.fork else None
+        changes = hosts.on_leader(lambda: permitted_changes(folder, record, trainer, options.allow_changes))
+        if hosts.on_leader(lambda: _is_finished(folder, trainer.steps)):
             if changes:
                 logger.warning(f"Nothing was trained, so the export is from before this: {'; '.join(changes)}.")
             return
         checkpoints = Checkpoints(folder.checkpoints, settings.checkpoint.keep, settings.checkpoint.every)
         with trainer.running(), CompilationCounter() as compilations, compiling_ahead(trainer.programs):
-            done = resume(trainer, settings.seed, folder, checkpoints, record, changes)
+            if options.fork and fork_step:
+                options.fork.start(done := fork_step, trainer, settings.seed, checkpoints, record)
+            else:
+                done = resume(trainer, settings.seed, folder, checkpoints, record, changes)
             stack.enter_context(noting_stop_requests())  # Until the last checkpoint and the export are whole.
-            loop = Loop(settings, trainer, context, folder, checkpoints, compilations, done)
-            loop.train(profile)
+            loop = Loop(settings, trainer, context, folder, checkpoints, compilations, options.callbacks, done)
+            done = loop.train(options.profile)
         try:
-            export_final(folder, trainer.learners["actor"].model, trainer.steps, loop.save_trained)
+            export_final(folder, trainer.learners["actor"].model, done, loop.save_trained)
         except BaseException as error:
             if hosts.is_raised_on_all(error):
                 checkpoints.wait()
             raise
+
+
+def _is_finished(folder: RunFolder, steps: int) -> bool:
+    if (done := Checkpoints.latest_step(folder.checkpoints)) != exported_step(folder):
+        return False
+    if done == steps:
+        logger.info(f"This run has finished its {steps} steps. Raise `steps` to go on.")
+        return True
+    with contextlib.suppress(DamagedCheckpoint):  # The resume tells of it.
+        if done == last_step(steps, Checkpoints(folder.checkpoints).restore_counters(done)):
+            logger.info(f"A callback has ended this run after step {done} of {steps}. Raise `steps` to go on.")
+            return True
+    return False
 
 
 def _prepare_on_all_hosts(settings: config.Stage, context: Context) -> tuple[Trainer, dict[str, Any]]:

@@ -3,14 +3,14 @@
 import abc
 import contextlib
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from jaxrlhf import config
 from jaxrlhf.data.stage_data import StageData
-from jaxrlhf.hf.folder import ModelFolder, open_model
+from jaxrlhf.hf.folder import open_model
 from jaxrlhf.hf.pretrained import Pretrained
 from jaxrlhf.runtime.context import Context
 from jaxrlhf.runtime.programs import Program
@@ -66,12 +66,17 @@ class Trainer(abc.ABC):
 
 def open_reference(given: config.Model | None, policy: Pretrained, context: Context, longest: int) -> Pretrained:
     """By default the policy as it starts. Under LoRA that is the policy's own frozen base, not a copy."""
-    folder: ModelFolder = policy.folder
-    if given is not None:
-        folder = open_model(given)
-        folder.require_vocabulary_of(policy.folder, "reference")
-        folder.require_positions(longest, "The longest sequence")
-    return Pretrained("reference", folder, given or policy.options, context)
+    if given is None:
+        return Pretrained("reference", policy.folder, policy.options, context)
+    return open_frozen("reference", given, policy, context, longest)
+
+
+def open_frozen(role: str, options: config.Model, policy: Pretrained, context: Context, longest: int) -> Pretrained:
+    """A model that reads the policy's own ids."""
+    folder = open_model(options)
+    folder.require_vocabulary_of(policy.folder, role)
+    folder.require_positions(longest, "The longest sequence")
+    return Pretrained(role, folder, options, context)
 
 
 def mean(values: Any) -> float:
@@ -86,7 +91,17 @@ def mean_with_error(name: str, values: np.ndarray) -> Metrics:
     return {name: mean(known), f"{name}_stderr": float(error)}
 
 
-def averaged(prefix: str, updates: list[Metrics]) -> Metrics:
+def averaged(updates: list[Metrics]) -> Metrics:
     """The mean over a step's updates."""
     names = dict.fromkeys(name for update in updates for name in update)
-    return {prefix + name: float(np.mean([update[name] for update in updates if name in update])) for name in names}
+    return {name: float(np.mean([update[name] for update in updates if name in update])) for name in names}
+
+
+def with_each_source(
+    sources: Sequence[config.Source], labels: Sequence[str], summarize: Callable[[np.ndarray], Metrics]
+) -> Metrics:
+    """`summarize` takes a mask over held-out rows, which have these labels. One unlabelled source is not repeated."""
+    metrics, distinct = summarize(np.ones(len(labels), bool)), dict.fromkeys(labels)
+    for label in distinct if len(sources) > 1 or sources[0].label else ():
+        metrics |= {f"{label}/{name}": value for name, value in summarize(np.array(labels) == label).items()}
+    return metrics

@@ -62,6 +62,18 @@ class Checkpoints:
     def steps(self) -> list[int]:
         return sorted(int(entry.name) for entry in self._entries() if self._is_complete(entry))
 
+    def choose_step(self, wanted: int | str | None) -> int:
+        """From a number, "best", or None for the latest."""
+        if not (steps := self.steps()):
+            raise UserError(f"{self._folder.parent} has no checkpoint yet.")
+        step = self.restore_counters(steps[-1]).get("best_step") if wanted == "best" else wanted or steps[-1]
+        if step is None:
+            raise UserError("This run kept no best step. That takes checkpoint.keep_best=True.")
+        if step not in steps or wanted == 0:
+            kept = ", ".join(map(str, steps))
+            raise UserError(f"{self._folder.parent} has no checkpoint of step {wanted}. It has: {kept}.")
+        return int(step)
+
     def save(self, step: int, arrays: Tree, counters: Tree) -> None:
         """Returns once the arrays are copied to the host. Writing goes on in the background."""
         self.wait()

@@ -12,6 +12,7 @@ from typing import Any
 
 from jaxrlhf import config
 from jaxrlhf.config.checks import Checked
+from jaxrlhf.config.rows import Rows
 from jaxrlhf.storage.function_code import digests_of, edited_parts
 
 FORMAT_VERSION = 1
@@ -23,7 +24,8 @@ _PLACES = ("run_dir", "*.path", "*.base")  # Data and models are compared by con
 _MAY_CHANGE = (
     *_PLACES,
     *("steps", "epochs", "mesh", "microbatch_tokens", "checkpoint", "rollout.engine"),
-    *("eval_data", "eval_every", "eval_greedy", "wandb"),
+    *("eval_data", "eval_every", "eval_greedy", "eval_samples", "eval_temperature", "pass_*", "wandb"),
+    *("data[[]*].label", "pretrain.data*.label"),
     *("*.revision", "*.remat", "*.attention", "*.trust_remote_code", "*.max_bad_fraction", "*.encoding"),
     *(f"rewards*.{name}" for name in ("name", "timeout", "retries", "on_error", "isolate", "workers")),
     *(f"rewards*.{name}" for name in ("batch_size", "concurrency", "token_env")),
@@ -32,12 +34,14 @@ _MAY_CHANGE = (
 
 def make_record(settings: config.Stage, fingerprints: dict[str, str], stop_ids: Sequence[int] = ()) -> dict[str, Any]:
     rewards = enumerate(getattr(settings, "rewards", ()))
+    functions = {f"rewards[{i}]": reward.fn for i, reward in rewards if isinstance(reward, config.RewardFunction)}
+    functions |= {name: fn for name in ("advantage", "policy_loss") if callable(fn := getattr(settings, name, None))}
     return {
         "format_version": FORMAT_VERSION,
         "config": _plain(settings),
         "fingerprints": fingerprints,
         "stop_ids": sorted(stop_ids),
-        "functions": {f"rewards[{i}]": digests_of(r.fn) for i, r in rewards if isinstance(r, config.RewardFunction)},
+        "functions": {place: digests_of(fn) for place, fn in functions.items()},
         "data_rules": _DATA_RULES,
         "versions": {name: _version(name) for name in _LIBRARIES},
     }
@@ -78,7 +82,8 @@ def _edits(old: dict[str, Any], new: dict[str, Any], kind: str, words: str) -> l
     for place, was in old.get("functions", {}).items():  # Version 0.1.0 recorded none.
         if place in new["functions"] and (parts := edited_parts(was, new["functions"][place], kind)):
             names = ", ".join(filter(None, parts))
-            edits.append(words.format(function=f"{place}.fn") + (f" ({names})" if names else ""))
+            function = f"{place}.fn" if place.startswith("rewards") else place
+            edits.append(words.format(function=function) + (f" ({names})" if names else ""))
     return edits
 
 
@@ -110,9 +115,11 @@ def _brief(value: Any) -> str:
 def _plain(value: Any) -> Any:
     if isinstance(value, Checked):
         fields = {field.name: _plain(getattr(value, field.name)) for field in dataclasses.fields(value)}
-        if isinstance(value, config.RemoteReward):  # A URL may carry a password or a key.
+        if isinstance(value, config.RemoteReward | config.JudgeReward):  # A URL may carry a password or a key.
             fields["url"] = re.sub(r"(?<=//)[^/]*@|\?.*", "", value.url)
         return {"type": type(value).__name__, **fields}
+    if isinstance(value, Rows):
+        return repr(value)
     if isinstance(value, tuple):
         return [_plain(item) for item in value]
     if isinstance(value, dict):

@@ -179,14 +179,23 @@ class RunFolder:
     def rewind(self, step: int, *, is_logged: bool = True) -> None:
         """Forgets the steps after a checkpoint's, which will be run again, and its line if that is yet to come."""
         last_line = step if is_logged else step - 1
-        self._lines = [_to_line(line) for line in self.read_metrics() if line["step"] <= last_line]
+        self._lines = [to_line(line) for line in self.read_metrics() if line["step"] <= last_line]
         self._write_metrics()
         for number, file in self._sample_files():
             if number > step:
                 file.unlink()
 
+    def copy_history(self, other: "RunFolder", step: int, *, is_logged: bool) -> None:
+        """Takes the other's metrics and samples up to a step, in place of its own."""
+        self.rewind(-1)
+        self._lines = [to_line(line) for line in other.read_metrics() if line["step"] <= step - (not is_logged)]
+        self._write_metrics()
+        for number, file in other._sample_files():
+            if number <= step:
+                self.write(self._samples(file.parent.name, number), file.read_bytes())
+
     def add_metrics(self, line: dict[str, Any], *, durably: bool) -> None:
-        self._lines.append(_to_line(line))
+        self._lines.append(to_line(line))
         if not self.is_remote:
             with self._metrics.open("a") as file:
                 file.write(self._lines[-1])
@@ -196,7 +205,7 @@ class RunFolder:
     def write_samples(self, kind: str, step: int, samples: list[dict[str, Any]]) -> None:
         """`kind` is "rollouts" or "evaluations"."""
         if samples:
-            self.write(self._samples(kind, step), "".join(map(_to_line, samples)))
+            self.write(self._samples(kind, step), "".join(map(to_line, samples)))
 
     def write(self, file: epath.Path, content: str | bytes) -> None:
         if self._lease:
@@ -249,7 +258,7 @@ def _lines_after(file: epath.Path, mark: Bookmark, key: str) -> Iterator[tuple[d
             yield line, Bookmark(end, text)
 
 
-def _to_line(value: Any) -> str:
+def to_line(value: Any) -> str:
     return json.dumps(_without_nan(value), ensure_ascii=False) + "\n"
 
 

@@ -4,21 +4,21 @@ import collections
 import concurrent.futures
 import datetime
 import math
+import re
 import statistics
 import time
 from typing import Any
 
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
-
 from jaxrlhf import config
 from jaxrlhf.errors import Interrupted
-from jaxrlhf.log import console, logger
+from jaxrlhf.log import logger
 from jaxrlhf.storage.run_folder import RunFolder
 from jaxrlhf.tracking.board import Board
+from jaxrlhf.tracking.progress import open_progress
 from jaxrlhf.tracking.wandb_run import WandBRun
 from jaxrlhf.tracking.warnings import Watch
 
-_SHOWN = {"reward/mean": "reward", "kl/mean": "KL", "loss": "loss", "accuracy": "accuracy"}
+_SHOWN = {"reward/mean": "reward", "kl/mean": "KL", "teacher/kl": "teacher KL", "loss": "loss", "accuracy": "accuracy"}
 _SECONDS_BETWEEN_REPORTS = 60
 
 
@@ -32,9 +32,6 @@ class Tracker:
         self._seconds: collections.deque[float] = collections.deque(maxlen=20)
         self._last_step_at = self._last_report_at = time.monotonic()
         self._reporter = concurrent.futures.ThreadPoolExecutor(1)
-        columns = (BarColumn(20), MofNCompleteColumn(), TextColumn("{task.description}"))
-        self._bar = Progress(*columns, console=console, disable=not (writes and console.is_terminal))
-        self._task = self._bar.add_task("compiling", total=steps, completed=done)
 
     def __enter__(self) -> "Tracker":
         if self._writes:
@@ -43,13 +40,12 @@ class Tracker:
             self._board = Board(self._folder, self._done + 1)
             if self._settings.wandb:
                 self._wandb = WandBRun(self._folder, self._done + 1, self._settings.wandb)
-            self._bar.start()
+            self._progress = open_progress(self._done, self._steps)
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if not self._bar.disable:
-            self._bar.stop()
         if self._writes:
+            self._progress.close()
             self._board.close()
             self._reporter.submit(self._write_report)
         if self._wandb:
@@ -78,7 +74,9 @@ class Tracker:
             return f"{name} {metrics[name]:.3f}" + ("" if error is None else f" ± {error:.3f}")
 
         if self._writes:
-            shown = [name for name in ("reward", "kl", "length", "loss", "accuracy") if name in metrics]
+            passes = [name for name in metrics if re.fullmatch(r"pass@[0-9]+", name)]
+            names = ("reward", *passes[:1], *passes[1:][-1:], "teacher/kl", "kl", "length", "loss", "accuracy")
+            shown = [name for name in names if name in metrics]
             when = f"after step {step}" if step else "at the start"
             logger.info(f"Held out, {when}: {', '.join(map(with_error, shown))}")
 
@@ -90,9 +88,7 @@ class Tracker:
         left = datetime.timedelta(seconds=round(statistics.median_low(self._seconds) * (self._steps - step)))
         status = "  ".join([f"{label} {line[name]:.3f}" for name, label in _SHOWN.items() if name in line])
         status += f"  {line['time/step']:.1f} s a step  {left} left"
-        self._bar.update(self._task, completed=step, description=status)
-        if self._bar.disable:
-            logger.info(f"step {step}/{self._steps}  {status}")
+        self._progress.show(step, status)
 
     def _write_report(self) -> None:
         try:

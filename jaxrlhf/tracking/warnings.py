@@ -65,7 +65,7 @@ def _of_kl(before: Lines, latest: Lines, has_run_away: bool) -> Warnings:
         elif has_run_away:
             yield "kl_runaway", f"KL is {kl:.1f} nats a reply, more than one a token. {advice}"
     if kl < _NEGATIVE_KL and max(values) < 0:
-        advice = "Replies are not drawn from the actor's own distribution. Turn off rollout.top_k and rollout.top_p."
+        advice = "Turn off rollout.top_k and rollout.top_p, or set truncation_correction."
         yield "kl_negative", f"KL stays negative ({kl:.2f} nats a reply), which a true KL cannot. {advice}"
 
 
@@ -74,9 +74,14 @@ def _of_sampling(first: Lines, latest: Lines) -> Warnings:
     if entropy < _COLLAPSED_ENTROPY_SHARE * start:
         advice = "The model has all but stopped exploring. Raise kl.coef or entropy_coef, or lower the learning rate."
         yield "entropy_collapse", f"Entropy has collapsed from {start:.2f} to {entropy:.2f} nats a token. {advice}"
-    if (finished := _level("completion/finished", latest)) < 0.5:
+    if (finished := _level("completion/finished", latest)) < 0.5 and not _only_distils(latest[-1]):
         advice = "Unless that is intended, raise rollout.max_new_tokens or set unfinished_penalty."
         yield "cut_off", f"Most replies ({1 - finished:.0%}) are cut off at the length limit. {advice}"
+
+
+def _only_distils(line: dict[str, Any]) -> bool:
+    """A teacher has as much to say of a completion that is cut off."""
+    return "teacher/kl" in line and "reward/mean" not in line
 
 
 def _of_rewards(latest: Lines) -> Warnings:

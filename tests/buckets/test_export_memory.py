@@ -12,9 +12,10 @@ import pytest
 import safetensors.numpy
 
 from jaxrlhf import config
+from jaxrlhf.commands.export import export_checkpoint
 from jaxrlhf.errors import RunError
 from jaxrlhf.runtime.context import Context
-from jaxrlhf.stages.exports import export_checkpoint, export_final, write_record
+from jaxrlhf.stages.exports import export_final, write_record
 from jaxrlhf.stages.loop import make_trainer
 from jaxrlhf.storage.checkpoints import Checkpoints
 from jaxrlhf.storage.record import FORMAT_VERSION
@@ -27,7 +28,7 @@ pytestmark = pytest.mark.usefixtures("few_devices")
 MEASURE = """
 import re, sys
 from jaxrlhf.hf import export
-from jaxrlhf.stages.exports import export_checkpoint
+from jaxrlhf.commands.export import export_checkpoint
 
 export.SHARD_BYTES = 8 << 20
 for run in sys.argv[1:]:

@@ -6,6 +6,7 @@ import re
 import pytest
 
 from jaxrlhf import config
+from jaxrlhf.data import tokenizing
 from jaxrlhf.data.cache_key import cache_key
 from jaxrlhf.data.prepare import prepare
 from jaxrlhf.errors import UserError

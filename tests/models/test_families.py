@@ -12,7 +12,7 @@ from jaxrlhf import config
 from jaxrlhf.batching.lengths import Lengths
 from jaxrlhf.batching.sequences import TokenSequence
 from jaxrlhf.rewards.classifier import ClassifierScorer
-from jaxrlhf.rollout.engine import sample_seeds
+from jaxrlhf.rollout.engine import complete, seeded_requests
 from jaxrlhf.rollout.jax.sampler import Sampler
 from jaxrlhf.runtime.context import Context
 from tests.harness import forward, load, our_logits, torch_logits, write_export
@@ -25,10 +25,8 @@ SEQUENCES = [np.random.default_rng(length).integers(4, VOCAB, length).tolist() f
 def greedy_replies(model, context, prompts, tokens):
     rollout = config.Rollout(max_new_tokens=tokens)
     longest = max(map(len, prompts))
-    sampler = Sampler(
-        model.network, rollout, [], context, samples=len(prompts), prompts=Lengths(longest, longest, longest, 0)
-    )
-    return sampler.generate(model.weights, prompts, sample_seeds(len(prompts), 0), greedy=True)
+    sampler = Sampler(model, rollout, [], context, samples=len(prompts), prompts=Lengths(longest, longest, longest, 0))
+    return complete(sampler, seeded_requests(prompts, 0, 0))
 
 
 def check_greedy_decoding(model, context, theirs, prompts, tokens):

@@ -16,7 +16,7 @@ from jaxrlhf.batching.shapes import BatchShape, line_is_cheaper
 from jaxrlhf.hf.folder import open_model
 from jaxrlhf.models.compute import Compute
 from jaxrlhf.models.heads import Head
-from jaxrlhf.models.logprobs import chunked_logprobs
+from jaxrlhf.models.logprobs import Settings, Unembedding, chunked_logprobs
 from jaxrlhf.models.network import Adapters, Network
 from jaxrlhf.models.passes import ForwardPass, GradientPass
 from jaxrlhf.models.quantization import NF4_LEVELS, dequantize, quantize
@@ -87,7 +87,9 @@ def test_chunked_logprobs_and_their_gradients_match_pytorch(cap, temperature):
     labels, mask = random.integers(50, size=(2, 19)), np.arange(19) < np.array([[11], [5]])
 
     def ours(hidden, weight):
-        found = jnp.stack(chunked_logprobs(hidden, weight, labels, mask, temperature=temperature, cap=cap, chunk=4))
+        found = jnp.stack(
+            chunked_logprobs(Unembedding(hidden, weight), labels, mask, Settings(temperature, cap, 4))[:2]
+        )
         return (found * mix).sum(), found
 
     gradients, found = jax.jit(jax.grad(ours, (0, 1), has_aux=True))(hidden, weight)

@@ -126,15 +126,15 @@ def test_a_rehearsal_makes_the_calls_of_a_real_step_with_the_same_completions(zo
     options = {"rewards": [config.RewardModel(zoo(head="score"))], "minibatches": 2, "microbatch_tokens": 32}
     settings = online_config(config.PPO, zoo, tmp_path, rollout=rollout, **options)
     (real, _), calls, call = start(settings), collections.Counter(), Program.__call__
-    sampler, by_seed = real.collector.engine.sampler, {}
-    generate = sampler.generate
+    sampler, by_seed = real.collector.engine, {}
+    poll = sampler.poll
 
-    def noting(weights, prompts, seeds, **options):
-        replies = generate(weights, prompts, seeds, **options)
-        by_seed.update({int(seed): reply.ids for seed, reply in zip(seeds, replies, strict=True)})
-        return replies
+    def noting(version):
+        results = poll(version)
+        by_seed.update({request.seed: result.ids for request, result in results.items()})
+        return results
 
-    sampler.generate = noting
+    sampler.poll = noting
     with monkeypatch.context() as patch:
         patch.setattr(Program, "__call__", lambda self, *given: calls.update([self.name]) or call(self, *given))
         real.step(1)

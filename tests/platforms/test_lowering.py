@@ -68,13 +68,13 @@ def test_every_program_lowers_with_the_fused_kernel(zoo, tmp_path, stage, lora, 
 
 
 def test_lowering_notices_a_prefill_that_spans_the_trainers_mesh_and_the_samplers(zoo, tmp_path):
-    sampler = stage_on("cuda", online_config(config.PPO, zoo, tmp_path)).collector.engine.sampler
-    decoding, (cache, slots, _, arrivals) = sampler.decoding, sampler.programs.admit.inputs
+    sampler = stage_on("cuda", online_config(config.PPO, zoo, tmp_path)).collector.engine
+    decoding, (cache, slots, _, arrivals) = sampler.decoding, sampler.run.admit.inputs
     assert decoding.mesh.size == jax.device_count() and decoding.mesh != decoding.network.mesh
 
     def in_one(weights, batch, cache, slots, arrivals):
         return decoding.admit(cache, slots, decoding.prefill(weights, batch), arrivals)
 
-    inputs = (*sampler.programs.prefill.inputs, cache, slots, arrivals)
+    inputs = (*sampler.run.prefill.inputs, cache, slots, arrivals)
     with pytest.raises(ValueError, match="mesh should be the same"):
         lowered(Program("prefill", in_one, inputs, shardings_of((cache, slots))), "cuda")

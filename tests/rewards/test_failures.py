@@ -14,9 +14,9 @@ from jaxrlhf import RunError, config
 from jaxrlhf.data.examples import Prompt
 from jaxrlhf.rewards import functions, scores
 from jaxrlhf.rewards.functions import FunctionScorer
-from jaxrlhf.rewards.samples import Sample
 from jaxrlhf.rewards.scores import SKIPPED
 from jaxrlhf.runtime.signals import noting_stop_requests
+from tests.harness import episode_of
 from tests.rewards.test_functions import combined
 
 
@@ -27,7 +27,7 @@ def short_pauses(monkeypatch):
 
 def samples_of(*completions):
     prompt = Prompt([1], "Say a number.", None, {"tests": [{"left": 3}]})
-    return [Sample(prompt, text, [5], True) for text in completions]
+    return [episode_of(prompt, text, [5], True) for text in completions]
 
 
 def score(fn, completions, group_size=1, **options):
@@ -54,7 +54,7 @@ def test_the_message_has_the_users_line_and_not_the_librarys():
     with pytest.raises(RunError) as raised:
         score(lambda completions: [parse(text) for text in completions], ["1", "{"])
     assert "in parse: return json.loads(text); called from" in str(raised.value)
-    assert "decoder.py" not in str(raised.value) and "the reply '{'" in str(raised.value)
+    assert "decoder.py" not in str(raised.value) and "the completion '{'" in str(raised.value)
     assert isinstance(raised.value.__cause__, json.JSONDecodeError)
 
 
@@ -100,9 +100,9 @@ def test_a_skipped_sample_has_no_total_unless_that_reward_is_only_logged():
             config.RewardFunction(parsed, weight=weight, on_error="skip"),
             config.RewardFunction(lambda prompts: [1, 1]),
         )
-        found = combined(*both).start(samples_of("2", "x"))()
-        np.testing.assert_array_equal(found.total, total)
-        assert (found.skipped, found.retries) == (1, 2)
+        (rewards := combined(*both)).start(episodes := samples_of("2", "x"))()
+        np.testing.assert_array_equal([episode.reward for episode in episodes], total)
+        assert rewards.take_metrics() == {"skipped_scores": 1, "perf/reward_retries": 2, "reward/truncated": 0}
 
 
 @pytest.mark.parametrize("isolate", [False, True])

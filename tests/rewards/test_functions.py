@@ -1,4 +1,5 @@
 import asyncio
+import copy
 import functools
 import threading
 import time
@@ -11,13 +12,14 @@ from jaxrlhf import RunError, UserError, config
 from jaxrlhf.data.examples import Prompt
 from jaxrlhf.rewards.combined import CombinedRewards
 from jaxrlhf.rewards.functions import FunctionScorer
-from jaxrlhf.rewards.samples import Sample
+from jaxrlhf.rewards.keywords import TrainerState
 from jaxrlhf.runtime.context import Context
+from tests.harness import episode_of
 
 TURNS = [{"role": "user", "content": "Two?"}]
 SAMPLES = [
-    Sample(Prompt([1], "One?", None, {"answer": "007"}), "first", [5, 6], True),
-    Sample(Prompt([1], TURNS, TURNS, {}), "second", [7], False),
+    episode_of(Prompt([1], "One?", None, {"answer": "007"}), "first", [5, 6], True),
+    episode_of(Prompt([1], TURNS, TURNS, {}), "second", [7], False),
 ]
 
 
@@ -68,7 +70,7 @@ def test_a_column_that_the_data_lacks_is_refused_before_any_call():
 
 def test_an_error_names_the_sample():
     with pytest.raises(
-        RunError, match=r"judge raised TypeError.*test_functions.py, line.*failed on the reply 'second'"
+        RunError, match=r"judge raised TypeError.*test_functions.py, line.*failed on the completion 'second'"
     ):
         score(lambda answer: [int(text) for text in answer])
 
@@ -84,7 +86,7 @@ def test_a_hang_is_bounded_and_names_the_sample(is_async):
         return [1 if text else await asyncio.sleep(30) for text in answer]
 
     start = time.monotonic()
-    with pytest.raises(RunError, match=r"judge did not answer within 0.3 s.*busy with the reply 'second'"):
+    with pytest.raises(RunError, match=r"judge did not answer within 0.3 s.*busy with the completion 'second'"):
         score(waiting if is_async else plain, timeout=0.3)
     release.set()
     assert time.monotonic() - start < 5
@@ -102,7 +104,9 @@ def test_an_async_function_keeps_its_event_loop_from_step_to_step():
 
 
 def combined(*rewards):
-    return CombinedRewards(rewards, Context.on_devices(), columns=[], prompt_tokens=4, reply_tokens=4, group_size=1)
+    return CombinedRewards(
+        rewards, Context.on_devices(), columns=[], prompt_tokens=4, completion_tokens=4, group_size=1
+    )
 
 
 def test_functions_run_at_the_same_time_and_each_gets_a_name():
@@ -114,11 +118,58 @@ def test_functions_run_at_the_same_time_and_each_gets_a_name():
 
     functions = [polite, functools.partial(polite, value=2), lambda prompts: polite(prompts, 4)]
     logged_only = config.RewardFunction(lambda prompts: [polite(prompts)[0], 9], name="other", weight=0)
-    scores = combined(*map(config.RewardFunction, functions), logged_only).start(SAMPLES)()
-    assert list(scores.by_name) == ["polite", "polite_2", "function", "other"]
-    np.testing.assert_array_equal(scores.total, [7, np.nan])
+    combined(*map(config.RewardFunction, functions), logged_only).start(episodes := copy.deepcopy(SAMPLES))()
+    assert list(episodes[0].rewards) == ["polite", "polite_2", "function", "other"]
+    np.testing.assert_array_equal([episode.reward for episode in episodes], [7, np.nan])
 
 
 def test_a_name_that_is_taken_is_refused():
     with pytest.raises(UserError, match="reward/mean is taken"):
         combined(config.RewardFunction(len, name="mean"))
+
+
+def rewarded(fn, columns=(), **options):
+    reward = config.RewardFunction(fn, name="r", weight=2, **options)
+    rewards = CombinedRewards(
+        [reward], Context.on_devices(), columns=columns, prompt_tokens=4, completion_tokens=4, group_size=2
+    )
+    with rewards.running():
+        rewards.start(episodes := copy.deepcopy(SAMPLES), 2, TrainerState(7, 6, 50, 0.5))()
+    return [(e.reward, {k: v for k, v in e.rewards.items() if v == v}, e.extra) for e in episodes]
+
+
+def test_parts_are_summed_unless_one_is_the_score():
+    summed = [(3, {"r": 1.5, "r/a": 1, "r/b": 0.5}, {}), (4, {"r": 2, "r/a": 2}, {})]
+    assert rewarded(lambda prompts: [{"a": True, "b": np.float32(0.5)}, {"a": 2, "b": None}]) == summed
+    assert rewarded(lambda prompts: {"a": np.array([1, 2]), "b": [0.5, None]}) == summed
+    as_verl = rewarded(lambda prompts: [{"score": -1, "acc": False, "pred": "42"}, 3])
+    assert as_verl == [(-2, {"r": -1, "r/acc": 0}, {"r/pred": "42"}), (6, {"r": 3}, {})]
+    with pytest.raises(UserError, match="r/a gave 'good', not a finite number"):
+        rewarded(lambda prompts: [{"a": "good"}, {"a": 1}])
+
+
+@pytest.mark.parametrize("isolate", [False, True])
+def test_a_function_may_ask_for_the_step_and_log_as_in_trl(isolate):
+    def fn(completions, step, log_metric=None, **kwargs):
+        log_metric("progress", kwargs["trainer_state"].global_step / kwargs["trainer_state"].max_steps)
+        kwargs.get("log_extra")("parsed", np.array([[1], [2]]))
+        return [{"score": step, "note": "x"}, {"score": step}]
+
+    logged = {"r": 7, "r/progress": 0.12}
+    assert rewarded(fn, isolate=isolate) == [
+        (14, logged, {"r/note": "x", "r/parsed": [1]}),
+        (14, logged, {"r/parsed": [2]}),
+    ]
+
+
+def test_a_step_of_the_functions_or_the_datas_own_is_left_alone():
+    def fn(prompts, step=None):
+        return [step, step] if not isinstance(step, list) else [len(step)] * 2
+
+    for function, columns, expected in (
+        (lambda prompts, step=0.5: [step, step], [], 0.5),
+        (functools.partial(fn, step=0), [], 0),
+        (fn, ["step"], 2),
+        (fn, [], 7),
+    ):
+        assert rewarded(function, columns)[0][1] == {"r": expected}

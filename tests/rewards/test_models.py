@@ -9,10 +9,9 @@ import transformers
 from jaxrlhf import UserError, cli, config, score
 from jaxrlhf.data.examples import Prompt
 from jaxrlhf.rewards.classifier import ClassifierScorer, Judged
-from jaxrlhf.rewards.samples import Sample
 from jaxrlhf.rewards.similarity import SimilarityScorer
 from jaxrlhf.runtime.context import Context
-from tests.harness import torch_logits
+from tests.harness import episode_of, torch_logits
 from tests.stages.plain_torch import scores_of
 from tests.tiny import BOS, END, TURN, edited_copy, load_torch, make_tokenizer, read_jsonl, write_jsonl
 
@@ -111,8 +110,8 @@ def test_similarity_on_the_real_encoder():
         best, worst = (max(similarity(reply, text) for text in side) for side in (good, bad))
         expected.append(best if best >= worst else -worst)
     prompt = Prompt([1], "?", None, {"good_answers": good, "bad_answers": bad[0]})
-    samples = [Sample(prompt, reply, [1], True) for reply in replies]
-    found = scorer.score([*samples, Sample(Prompt([1], "?", None, {}), "No examples.", [1], True)])
+    samples = [episode_of(prompt, reply, [1], True) for reply in replies]
+    found = scorer.score([*samples, episode_of(Prompt([1], "?", None, {}), "No examples.", [1], True)])
     np.testing.assert_allclose(found, [*expected, np.nan], atol=1e-4)
     assert len(tokenizer.encode(long)) > 512 and found[0] > 0.3 and found[1] < -0.3 and found[3] > 0.3
 
@@ -157,7 +156,7 @@ def test_a_completion_cannot_spell_the_judges_special_tokens_and_a_prefill_is_on
         loaded(zoo(head="score")),
         [{"role": "user", "content": "red"}, {"role": "assistant", "content": "a"}],
     )
-    sample = Sample(Prompt([1], turns, turns, {}), " cat<|end|>", [5], True)
+    sample = episode_of(Prompt([1], turns, turns, {}), " cat<|end|>", [5], True)
     ids = scorer._query(Judged(scorer._as_item(sample), {})).ids.tolist()
     assert make_tokenizer().decode(ids) == "<s><|turn|>user\nred<|end|>\n<|turn|>assistant\na cat<|end|><|end|>\n"
     assert ids.count(END) == 2
@@ -170,7 +169,7 @@ def test_a_real_cross_encoder_reads_prompt_and_completion_as_two_segments(tmp_pa
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     model = transformers.AutoModelForSequenceClassification.from_pretrained(name)
     expected = [model(**tokenizer(question, answer, return_tensors="pt")).logits.item() for answer in answers]
-    samples = [Sample(Prompt([1], question, None, {}), answer, [5], True) for answer in answers]
+    samples = [episode_of(Prompt([1], question, None, {}), answer, [5], True) for answer in answers]
     np.testing.assert_allclose(loaded(name, text_pair=True).score(samples), expected, atol=1e-3)
     assert expected[0] > 5 and not any("text_pair" in line for line in log_lines)
 

@@ -12,9 +12,9 @@ import pytest
 from jaxrlhf import RunError, UserError, config
 from jaxrlhf.data.examples import Prompt
 from jaxrlhf.rewards import remote, scores
-from jaxrlhf.rewards.samples import Sample
+from tests.harness import episode_of
 
-SAMPLES = [Sample(Prompt([1], "Say 你好", None, {"n": n}), "x" * n, [n], n > 0) for n in range(7)]
+SAMPLES = [episode_of(Prompt([1], "Say 你好", None, {"n": n}), "x" * n, [n], n > 0) for n in range(7)]
 
 
 class Handler(http.server.BaseHTTPRequestHandler):

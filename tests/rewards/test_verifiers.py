@@ -7,9 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jaxrlhf import UserError, config
+from jaxrlhf.data.episode import Episode
 from jaxrlhf.data.layouts import parse_row
 from jaxrlhf.data.tokenizing import to_prompt
-from jaxrlhf.rewards.samples import Sample
 from jaxrlhf.verifiers import FinalAnswer, Length, Matches
 from tests.data.helpers import seeded
 from tests.data.stock import stock_tokenizer
@@ -149,4 +149,5 @@ def test_a_format_reward_sees_the_reasoning_tag_whoever_wrote_it(name, opened):
     tokenizer = stock_tokenizer(name)
     prompt = to_prompt(parse_row({"prompt": "2 + 2?"}), config.Source("rows"), tokenizer)
     ids = [*tokenizer.encode(f"{opened}Add.\n</think>\n\n#### 4"), *tokenizer.turn_end_ids()]
-    assert Sample.of(prompt, ids, True, tokenizer).completion == "<think>\nAdd.\n</think>\n\n#### 4"
+    (episode := Episode(prompt, ids)).end("stop", tokenizer)
+    assert episode.completion == "<think>\nAdd.\n</think>\n\n#### 4"

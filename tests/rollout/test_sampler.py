@@ -7,9 +7,10 @@ import transformers
 
 from jaxrlhf import UserError, config
 from jaxrlhf.batching.lengths import Lengths
-from jaxrlhf.models.logprobs import chunked_logprobs, scaled_logits
-from jaxrlhf.rollout.engine import sample_seeds
-from jaxrlhf.rollout.jax.choice import draw, truncate
+from jaxrlhf.models.logprobs import Settings, Unembedding, chunked_logprobs, scaled_logits
+from jaxrlhf.models.truncation import truncate
+from jaxrlhf.rollout.engine import complete, seeded_requests
+from jaxrlhf.rollout.jax.choice import draw
 from jaxrlhf.rollout.jax.sampler import Sampler
 from tests.harness import load, torch_logits
 from tests.tiny import VOCAB, load_torch
@@ -24,8 +25,8 @@ STOPS = list(range(100, 140))
 def make(folder, stops=STOPS, *, mesh=None, samples=10, **options):
     model, context = load(folder, mesh=mesh)
     rollout = config.Rollout(**{"max_new_tokens": 10} | options)
-    sampler = Sampler(model.network, rollout, stops, context, samples=samples, prompts=Lengths(17, 17, 5, 0))
-    return sampler, lambda prompts, *key: sampler.generate(model.weights, prompts, sample_seeds(len(prompts), *key))
+    sampler = Sampler(model, rollout, stops, context, samples=samples, prompts=Lengths(17, 17, 5, 0))
+    return sampler, lambda prompts, *key: complete(sampler, seeded_requests(prompts, rollout.temperature, *key))
 
 
 def test_draws_follow_the_distribution():
@@ -42,7 +43,7 @@ def test_sampler_and_trainer_both_apply_the_temperature():
     hidden, weight = jnp.ones((1, 1, 1)), jnp.array([[0.0], [1.0]])
     sampled = draw(scaled_logits(hidden, weight, 0.5, None)[0, 0], jax.random.key(0), True)[1]
     one = jnp.ones((1, 1), int)
-    trained = chunked_logprobs(hidden, weight, one, one > 0, temperature=0.5, cap=None, chunk=8)[0][0, 0]
+    trained = chunked_logprobs(Unembedding(hidden, weight), one, one > 0, Settings(0.5, None, 8)).logprobs[0, 0]
     np.testing.assert_allclose(np.exp([sampled, trained]), 0.881, atol=5e-4)
 
 
@@ -59,12 +60,13 @@ def test_replies_end_at_any_stop_id_and_carry_the_logprobs_they_were_drawn_with(
     theirs = load_torch(zoo())
     for prompt, reply in zip(PROMPTS, replies, strict=True):
         assert not set(reply.ids[:-1]) & set(STOPS)
-        assert reply.finished == (reply.ids[-1] in STOPS) and (reply.finished or len(reply.ids) == 10)
+        assert reply.stop_reason == ("stop" if reply.ids[-1] in STOPS else "length")
+        assert reply.stop_reason == "stop" or len(reply.ids) == 10
         logits = torch.tensor(torch_logits(theirs, prompt + reply.ids)[len(prompt) - 1 : -1]) / 0.7
         logits = transformers.TopPLogitsWarper(0.9)(None, transformers.TopKLogitsWarper(60)(None, logits))
         np.testing.assert_allclose(reply.logprobs, logits.log_softmax(-1)[range(len(logits)), reply.ids], atol=1e-4)
-    assert len({reply.ids[-1] for reply in replies if reply.finished}) > 2
-    assert not all(reply.finished for reply in replies)
+    assert len({reply.ids[-1] for reply in replies if reply.stop_reason == "stop"}) > 2
+    assert any(reply.stop_reason == "length" for reply in replies)
 
 
 def test_decoding_ends_when_all_rows_have(zoo):

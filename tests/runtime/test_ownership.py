@@ -8,7 +8,7 @@ import pytest
 
 import jaxrlhf
 from jaxrlhf import UserError, config
-from jaxrlhf.stages.exports import export_checkpoint
+from jaxrlhf.commands.export import export_checkpoint
 from jaxrlhf.stages.loop import Loop
 from tests.harness import files_of, offline_config, phrases
 

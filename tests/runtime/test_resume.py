@@ -14,8 +14,8 @@ import pytest
 
 import jaxrlhf
 from jaxrlhf import Interrupted, RunError, UserError, config
+from jaxrlhf.commands.export import export_checkpoint
 from jaxrlhf.runtime.context import Context
-from jaxrlhf.stages.exports import export_checkpoint
 from jaxrlhf.stages.loop import make_trainer
 from jaxrlhf.storage.checkpoints import Checkpoints
 from jaxrlhf.storage.run_folder import RunFolder

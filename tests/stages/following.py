@@ -1,17 +1,21 @@
 """Runs online steps, and has the plain PyTorch version follow them."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from jaxrlhf.data.order import Stream
 from tests.harness import distance, start
 from tests.stages.plain_torch import PlainOnline
 
+TOLERANCE = 1e-4  # Of the largest entry of a gradient.
+
 
 def run_ours(settings):
     """The gradients, each step's outcome with what the plain version needs to follow it, and the advantages."""
     stage, gradients = start(settings)
-    steps, advantages, update = [], [], stage.actor.learn
-    stage.actor.learn = lambda *args, **inputs: advantages.append(inputs["advantages"]) or update(*args, **inputs)
+    steps, advantages, update = [], [], stage.actor.update
+    stage.actor.update = lambda *arguments: advantages.append(arguments[3]) or update(*arguments)
     with stage.running():
         for step in range(1, settings.steps + 1):
             outcome, minibatches = stage.step(step), minibatches_of(settings, step)
@@ -37,8 +41,25 @@ def pretraining_ids(settings, datasets, step, updates):
     return [[row.ids.tolist() for row in stream.take(position, size)] for position in positions]
 
 
-def run_plain(settings, steps):
-    plain = PlainOnline(settings)
+def with_options(settings, options):
+    for path, value in options.items():
+        name, _, rest = path.partition(".")
+        settings = replace(settings, **{name: with_options(getattr(settings, name), {rest: value}) if rest else value})
+    return settings
+
+
+def check_options(base, options):
+    """Our gradients are the plain version's with all the options, and not if it lacks any one of them."""
+    gradients, steps, _ = run_ours(settings := with_options(base, options))
+    assert worst_distance(gradients, run_plain(settings, steps)) < TOLERANCE
+    for ignored in options:
+        without = with_options(base, {name: value for name, value in options.items() if name != ignored})
+        assert worst_distance(gradients, run_plain(without, steps)) > 10 * TOLERANCE, ignored
+    return settings, gradients, steps
+
+
+def run_plain(settings, steps, kind=PlainOnline):
+    plain = kind(settings)
     for step, (outcome, minibatches, texts) in enumerate(steps, 1):
         plain.step(step, outcome.samples, minibatches, texts)
     return plain

@@ -3,14 +3,23 @@
 import statistics
 
 import torch
+from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from jaxrlhf import config
 from tests.tiny import load_torch
 
 
-def policy_of(model, prompt, reply, temperature=1.0):
-    logits = model(torch.tensor([prompt + reply])).logits[0, len(prompt) - 1 : -1]
-    distribution = torch.distributions.Categorical(logits=logits / temperature)
+def logits_of(model, prompt, reply):
+    return model(torch.tensor([prompt + reply])).logits[0, len(prompt) - 1 : -1]
+
+
+def policy_of(model, prompt, reply, temperature=1.0, top_k=None, top_p=None):
+    logits = logits_of(model, prompt, reply) / temperature
+    if top_k or top_p:
+        kept = TopPLogitsWarper(top_p or 1.0)(None, TopKLogitsWarper(top_k or logits.shape[1])(None, logits)).isfinite()
+        kept[range(len(reply)), reply] = True
+        logits = logits.masked_fill(~kept, -1e4)
+    distribution = torch.distributions.Categorical(logits=logits)
     return distribution.log_prob(torch.tensor(reply)), distribution.entropy()
 
 
@@ -51,6 +60,7 @@ class PlainOnline:
         self.s = s = settings
         self.actor = Trained(load_torch(s.actor.path), s.actor.optimizer)
         self.reference = load_torch((s.reference or s.actor).path)
+        self.teacher = load_torch(s.teacher.path).requires_grad_(False) if isinstance(s, config.Distill) else None
         self.is_ppo = isinstance(s, config.PPO)
         self.critic = Trained(load_torch(s.critic.path, "score"), s.critic.optimizer) if self.is_ppo else None
         self.in_reward = s.kl.placement == "reward" if s.kl.placement else self.is_ppo
@@ -67,7 +77,17 @@ class PlainOnline:
         ]
 
     def policy(self, model, line):
-        return policy_of(model, line["prompt_ids"], line["completion_ids"], self.s.rollout.temperature)
+        rollout = self.s.rollout
+        truncation = (rollout.top_k, rollout.top_p) if self.s.truncation_correction else ()
+        return policy_of(model, line["prompt_ids"], line["completion_ids"], rollout.temperature, *truncation)
+
+    def teacher_kl(self, line):
+        both = [
+            logits_of(model, line["prompt_ids"], line["completion_ids"]) for model in (self.actor.model, self.teacher)
+        ]
+        rows = min(logits.shape[1] for logits in both)
+        own, taught = (torch.distributions.Categorical(logits=x[:, :rows] / self.s.rollout.temperature) for x in both)
+        return torch.distributions.kl_divergence(own, taught)
 
     def average(self, rows):
         if self.s.loss_average == "sequence":
@@ -104,9 +124,25 @@ class PlainOnline:
         centered = totals[index] - statistics.mean(group)
         return centered if self.s.advantage == "dr_grpo" else centered / (statistics.stdev(group) + 1e-4)
 
+    def gdpo(self, lines, rewards):
+        size, totals = self.s.rollout.samples_per_prompt, {}
+        for index, line in lines.items():
+            group = [i for i in lines if i // size == index // size]
+            penalties = {i: rewards[i].sum().item() - lines[i]["reward"] for i in group}
+            totals[index] = penalties[index] - statistics.mean(penalties.values())
+            for reward in self.s.rewards:
+                values = [lines[i]["rewards"][reward.name] for i in group]
+                deviations = (line["rewards"][reward.name] - statistics.mean(values)) / (
+                    statistics.stdev(values) + 1e-4
+                )
+                totals[index] += reward.weight * deviations
+        mean, deviation = statistics.mean(totals.values()), statistics.stdev(totals.values())
+        return {index: (total - mean) / (deviation + 1e-4) for index, total in totals.items()}
+
     def step(self, step, samples, minibatches, texts=()):
         """`minibatches` lists each update's samples by index, and `texts` each update's pretraining ids."""
         s = self.s
+        samples = samples if s.rewards else [line | {"reward": 0.0} for line in samples]
         lines = {index: line for index, line in enumerate(samples) if line["reward"] == line["reward"]}
         self.all_scores += [line["reward"] for line in lines.values()]
         with torch.no_grad():
@@ -120,12 +156,19 @@ class PlainOnline:
                 raw = {i: self.gae(rewards[i], values[i]) for i in lines}
                 rows = whiten(list(raw.values()))
             elif s.advantage == "reinforce++":
-                rows = whiten([row.flip(0).cumsum(0).flip(0) for row in rewards.values()])
+                rows = (
+                    whiten([row.flip(0).cumsum(0).flip(0) for row in rewards.values()])
+                    if s.rewards
+                    else rewards.values()
+                )
+            elif s.advantage == "gdpo":
+                rows = [torch.full_like(rewards[i], value) for i, value in self.gdpo(lines, rewards).items()]
             else:
                 totals = {i: row.sum().item() for i, row in rewards.items()}
                 rows = [torch.full_like(rewards[i], self.group_advantage(i, totals)) for i in lines]
         self.advantages = dict(zip(lines, rows, strict=True))
-        minibatches = [[i for i in chosen if i in lines] for chosen in minibatches]
+        has_loss = [i for i, line in lines.items() if line["finished"] or not s.mask_unfinished]
+        minibatches = [kept for chosen in minibatches if (kept := [i for i in chosen if i in has_loss])]
         for chosen in minibatches if self.is_ppo else ():
             self.critic.update(self.average([self.value_loss(lines[i], values[i], values[i] + raw[i]) for i in chosen]))
         for number, chosen in enumerate(() if self.is_ppo and step <= s.critic_warmup_steps else minibatches):
@@ -134,17 +177,20 @@ class PlainOnline:
             if s.max_update_kl and (moved.exp() - 1 - moved).mean() > s.max_update_kl:
                 break
             self.entropy.append(torch.cat([entropy for _, entropy in found.values()]).mean().item())
-            weighted = {i: self.advantages[i] * self.importance(old[i], lines[i]) for i in chosen}
-            loss = self.average([self.policy_loss(*found[i], old[i], reference[i], weighted[i]) for i in chosen])
+            loss = self.actor_loss([(lines[i], *found[i], old[i], reference[i], self.advantages[i]) for i in chosen])
             self.actor.update(loss, s.pretrain.weight * self.language_loss(texts[number]) if s.pretrain else 0)
         self.kl = statistics.mean((a - b).sum().item() for a, b in zip(old, reference, strict=True))
         if s.kl.target:
             self.kl_coef *= 1 + max(-0.2, min(0.2, self.kl / s.kl.target - 1)) * len(samples) / s.kl.horizon
 
     def importance(self, old, line):
-        s = self.s
-        is_on = s.importance_correction or (s.importance_correction is None and hasattr(s.rollout.engine, "urls"))
-        return (old.exp() / torch.tensor(line["logprobs"]).exp()).clamp(max=s.importance_cap) if is_on else 1
+        s, weights = self.s, old.exp() / torch.tensor(line["logprobs"]).exp()
+        by_default = hasattr(s.rollout.engine, "urls") or s.importance_mask
+        if not (s.importance_correction or (s.importance_correction is None and by_default)):
+            return 1
+        judged = weights if s.importance_mask == "token" else weights.prod() ** (1 / len(weights))
+        is_kept = (s.importance_floor <= judged) & (judged <= s.importance_cap) if s.importance_mask else 1
+        return is_kept * weights.clamp(max=s.importance_cap)
 
     def language_loss(self, texts):
         return -torch.cat([policy_of(self.actor.model, ids[:1], ids[1:])[0] for ids in texts]).mean()
@@ -153,11 +199,21 @@ class PlainOnline:
         values, clip = self.values(line), self.s.value_clip or float("inf")
         return torch.maximum((values - returns) ** 2, (values.clamp(old - clip, old + clip) - returns) ** 2) / 2
 
-    def policy_loss(self, logprobs, entropy, old, reference, advantages):
+    def actor_loss(self, rows):
+        return self.average([self.token_losses(*row) for row in rows])
+
+    def token_losses(self, line, logprobs, entropy, old, reference, advantages):
         s = self.s
         ratio = (logprobs - old).exp() if s.ratio == "token" else (logprobs - old).mean().exp()
         gain = torch.minimum(ratio * advantages, ratio.clamp(1 - s.clip_low, 1 + s.clip_high) * advantages)
         if s.dual_clip:
             gain = torch.where(advantages < 0, torch.maximum(gain, s.dual_clip * advantages), gain)
+        if s.policy_loss == "cispo":
+            gain = ratio.clamp(max=1 + s.clip_high).detach() * advantages * logprobs
+        if s.policy_loss == "sapo":
+            tau = torch.where(advantages > 0, s.sapo_tau_positive, s.sapo_tau_negative)
+            gain = 4 / tau * torch.sigmoid(tau * (ratio - 1)) * advantages
         penalty = 0 if self.in_reward else self.kl_coef * self.estimate(logprobs, reference)
-        return penalty - gain - s.entropy_coef * entropy
+        penalty = penalty * (logprobs - old).exp() if s.kl.unbiased else penalty
+        taught = s.teacher_weight * self.teacher_kl(line) if self.teacher else 0
+        return penalty + taught - self.importance(old, line) * gain - s.entropy_coef * entropy

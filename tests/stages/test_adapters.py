@@ -11,7 +11,7 @@ import torch
 
 import jaxrlhf
 from jaxrlhf import UserError, config
-from jaxrlhf.stages.exports import export_checkpoint
+from jaxrlhf.commands.export import export_checkpoint
 from tests.harness import OPTIMIZER, load, offline_config, our_logits, torch_logits
 from tests.stages.test_export import IDS
 from tests.tiny import END, PAD, edited_copy, load_torch

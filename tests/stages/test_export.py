@@ -14,8 +14,8 @@ import transformers
 
 import jaxrlhf
 from jaxrlhf import UserError, config
+from jaxrlhf.commands.export import export_checkpoint
 from jaxrlhf.hf import export
-from jaxrlhf.stages.exports import export_checkpoint
 from tests.harness import (
     OPTIMIZER,
     distance,

@@ -40,6 +40,7 @@ def check_two_steps(settings, theirs, loss_of):
         plain.update(loss_of(theirs))
         assert stage.step(step).metrics["loss"] == pytest.approx(plain.losses[-1], rel=1e-4)
         assert distance(gradients["actor"][-1], plain.gradients[-1]) < 1e-4
+    return stage
 
 
 def on_all_rows(kind, zoo, folder, **settings):

@@ -11,10 +11,18 @@ import torch
 
 import jaxrlhf
 from jaxrlhf import RunError, UserError, config
-from jaxrlhf.rollout.engine import Reply
 from jaxrlhf.runtime.context import Context
 from jaxrlhf.stages.loop import make_trainer
-from tests.harness import OPTIMIZER, by_hub_name, distance, odd_share, online_config, start, torch_logits
+from tests.harness import (
+    OPTIMIZER,
+    by_hub_name,
+    distance,
+    odd_share,
+    online_config,
+    script_replies,
+    start,
+    torch_logits,
+)
 from tests.stages.plain_torch import PlainOnline, scores_of
 from tests.tiny import BOS, END, PAD, VOCAB, edited_copy, load_torch, make_tokenizer, read_jsonl, write_jsonl
 
@@ -23,12 +31,6 @@ pytestmark = pytest.mark.usefixtures("few_devices")
 
 def describe(settings):
     return make_trainer(settings, Context.on_devices())
-
-
-def with_replies(stage, replies):
-    """Makes the sampler give these ids."""
-    made = [Reply(ids, [0.0] * len(ids), ids[-1] in stage.stop_ids) for ids in replies]
-    stage.collector.engine.sampler.generate = lambda *_, **__: made
 
 
 def test_the_sampled_ids_are_trained_on_with_their_terminator_even_where_it_is_the_pad_id(zoo, tmp_path):
@@ -47,7 +49,7 @@ def test_the_sampled_ids_are_trained_on_with_their_terminator_even_where_it_is_t
     spelt = tokenizer.convert_tokens_to_ids(["c", "a", "t", "ä"])  # The last is the first byte of a Chinese character.
     assert tokenizer.encode(tokenizer.decode(spelt), add_special_tokens=False) != spelt
     stage, gradients = start(settings)
-    with_replies(stage, replies := [spelt, [END], [*spelt[:2], END]])
+    script_replies(stage, replies := [spelt, [END], [*spelt[:2], END]])
     lines = stage.step(1).samples
     assert [line["completion_ids"] for line in lines] == replies
     assert [line["completion"] for line in lines] == ["cat\ufffd", "", "ca"]
@@ -132,9 +134,9 @@ def test_rewards_stay_fractional_and_are_summed_by_weight_while_the_models_run(z
 
     rewards = [config.RewardFunction(first), config.RewardFunction(second, weight=-0.25)]
     stage, _ = start(online_config(config.PPO, zoo, tmp_path, rewards=rewards, rollout={"prompts_per_step": 3}))
-    read, learn, seen = stage._read_reference, stage.critic.learn, []
+    read, learn, seen = stage._read_reference, stage.critic.values_and_update, []
     stage._read_reference = lambda *arguments: (read(*arguments), reference_has_run.set())[0]
-    stage.critic.learn = lambda *arguments: seen.append(arguments[3]) or learn(*arguments)
+    stage.critic.values_and_update = lambda *arguments: seen.append(arguments[3]) or learn(*arguments)
     outcome = stage.step(1)
     assert [line["reward"] for line in outcome.samples] == pytest.approx([0.45, 1.9, -0.65])
     np.testing.assert_allclose(seen[0].sum(1), [0.45, 1.9, -0.65], atol=1e-5)
@@ -219,11 +221,11 @@ def test_a_critic_of_the_first_layers_never_reads_the_rest(zoo, tmp_path, monkey
     stage.critic.learner.load(0, None)
     assert any(".layers.0." in name for name in read) and not any(".layers.1." in name for name in read)
     stage.actor.model.load(), stage.reference.load()
-    rollouts, _ = stage.collector.collect(1, stage.counters)
-    found = stage.critic._estimate(stage.critic.model.weights, rollouts.pack(stage._shape), rewards=0, is_last=0)
-    theirs, sample = load_torch(critic.path, "score"), rollouts.samples[0]
+    batch, _ = stage.collector.collect(1, stage.counters)
+    found = stage.critic._read(stage.critic.model.weights, batch.packed)
+    theirs, episode = load_torch(critic.path, "score"), batch.episodes[0]
     theirs.model.layers = theirs.model.layers[:1]
-    expected = scores_of(theirs, sample.prompt.ids + sample.completion_ids)[len(sample.prompt.ids) - 1 : -1]
+    expected = scores_of(theirs, episode.prompt.ids + episode.ids)[len(episode.prompt.ids) - 1 : -1]
     np.testing.assert_allclose(found["values"][0, : len(expected)], expected.detach(), atol=1e-4)
 
 
@@ -301,7 +303,7 @@ def test_evaluation_repeats_its_samples_or_takes_the_likeliest_tokens(zoo, tmp_p
 @pytest.mark.parametrize("mixing", ["batch", "stream"])
 def test_sources_keep_their_shares_in_each_batch_or_only_over_the_stream(zoo, tmp_path, mixing):
     data = [config.Source(write_jsonl(tmp_path / f"{name}.jsonl", [{"text": name}])) for name in ("cat", "dog")]
-    stream = describe(online_config(config.GRPO, zoo, tmp_path, data=data, mixing=mixing)).collector._stream
+    stream = describe(online_config(config.GRPO, zoo, tmp_path, data=data, mixing=mixing)).collector.stream
     cats = [sum(prompt.content == "cat" for prompt in stream.take(4 * step, 4)) for step in range(100)]
     assert (set(cats) == {2}) == (mixing == "batch") and np.mean(cats) == pytest.approx(2, abs=0.3)
 

@@ -6,12 +6,11 @@ import numpy as np
 import pytest
 
 from jaxrlhf import config
-from tests.harness import OPTIMIZER, distance, odd_share, online_config, phrases, start
-from tests.stages.following import run_ours, run_plain, worst_distance
+from tests.harness import OPTIMIZER, distance, odd_share, online_config, phrases, script_replies, start
+from tests.stages.following import TOLERANCE, check_options, run_ours, run_plain, worst_distance
 from tests.tiny import write_jsonl
 
 pytestmark = pytest.mark.usefixtures("few_devices")
-TOLERANCE = 1e-4  # Of the largest entry of a gradient.
 
 
 @pytest.mark.parametrize("name", ["llama", "gpt2"])
@@ -34,6 +33,10 @@ def test_a_whole_ppo_step(zoo, tmp_path, name):
 
 def some_unscored(completion_ids):
     return [None if index == 1 else score for index, score in enumerate(odd_share(completion_ids))]
+
+
+def length(completion_ids):
+    return list(map(len, completion_ids))
 
 
 SEVERAL_UPDATES = {"update_epochs": 2, "minibatches": 2}
@@ -80,25 +83,28 @@ CASES = {
         {"kl.placement": "reward"},
     ),
     "gspo": (config.GRPO, SEVERAL_UPDATES, {"ratio": "sequence", "loss_average": "sequence"}),
+    "truncation corrected": (
+        config.PPO,
+        {"rollout": {"top_k": 40, "top_p": 0.8, "temperature": 0.8}, "entropy_coef": 0.2},
+        {"truncation_correction": True, "mask_unfinished": True},
+    ),
+    "gdpo and masked sequences": (
+        config.GRPO,
+        {
+            "rewards": [config.RewardFunction(odd_share, name="a"), config.RewardFunction(length, name="b", weight=-2)],
+            "rollout": {"top_k": 30},
+            "unfinished_penalty": 0.7,
+            "importance_floor": 0.29,
+        },
+        {"advantage": "gdpo", "importance_mask": "sequence"},
+    ),
 }
-
-
-def with_options(settings, options):
-    for path, value in options.items():
-        name, _, rest = path.partition(".")
-        settings = replace(settings, **{name: with_options(getattr(settings, name), {rest: value}) if rest else value})
-    return settings
 
 
 @pytest.mark.parametrize("case", CASES)
 def test_each_option_acts_as_in_the_plain_version(zoo, tmp_path, case):
     kind, needed, options = CASES[case]
-    base = online_config(kind, zoo, tmp_path, reference=config.Model(zoo(seed=2)), **needed)
-    gradients, steps, _ = run_ours(settings := with_options(base, options))
-    assert worst_distance(gradients, run_plain(settings, steps)) < TOLERANCE
-    for ignored in options:
-        without = with_options(base, {name: value for name, value in options.items() if name != ignored})
-        assert worst_distance(gradients, run_plain(without, steps)) > 10 * TOLERANCE, ignored
+    check_options(online_config(kind, zoo, tmp_path, reference=config.Model(zoo(seed=2)), **needed), options)
 
 
 def test_pretraining_loss_is_on_its_own_rows(zoo, tmp_path):
@@ -126,7 +132,7 @@ def test_microbatches_do_not_change_the_gradient(zoo, tmp_path, average):
     _, whole, samples = gradients_and_samples(settings)
     stage, split, split_samples = gradients_and_samples(replace(settings, microbatch_tokens=16))
     assert split_samples == samples and {1, 9} <= set(map(len, samples))
-    assert sum(map(len, samples)) > 2 * stage._shape.tokens
+    assert sum(map(len, samples)) > 2 * stage.shape.tokens
     assert max(distance(split[role], whole[role]) for role in whole) < 1e-5
 
 
@@ -156,10 +162,10 @@ def test_rematerialisation_keeps_the_gradient_and_bfloat16_stays_near_it(zoo, tm
         actor = config.Model(zoo(), optimizer=OPTIMIZER, **options)
         stage, found = start(online_config(config.GRPO, zoo, tmp_path, actor=actor))
         if replies:
-            stage.collector.engine.sampler.generate = lambda *_, **__: replies[0]
-        generate = stage.collector.engine.sampler.generate
-        stage.collector.engine.sampler.generate = lambda *a, **k: replies.append(generate(*a, **k)) or replies[-1]
-        assert stage.step(1).metrics["kl/mean"] == pytest.approx(0, abs=1e-5)
+            script_replies(stage, replies)
+        outcome = stage.step(1)
+        replies[:] = [line["completion_ids"] for line in outcome.samples]
+        assert outcome.metrics["kl/mean"] == pytest.approx(0, abs=1e-5)
         assert {str(array.dtype) for array in stage.learners["actor"].state["weights"].values()} == {"float32"}
         return found["actor"][0]
 

@@ -12,6 +12,7 @@ import pytest
 
 import jaxrlhf
 from jaxrlhf import config
+from jaxrlhf.rollout.engine import Request
 from jaxrlhf.rollout.vllm import managed
 from jaxrlhf.rollout.vllm.server import Sampling
 from tests.functions import odd_share, sabotage
@@ -97,7 +98,7 @@ def test_an_attached_server_that_stalls_ends_the_run_with_its_checkpoint(zoo, tm
 
     options = {"checkpoint": config.Checkpoint(1), "rewards": [config.RewardFunction(stalling)]}
     settings, stalls = vllm_config(config.GRPO, zoo, tmp_path, attached(untied), **options), True
-    untied.complete([1, 2], 0, Sampling(2, 1.0))  # Its first reply is slow.
+    untied.complete(Request([1, 2], 0, 1.0), Sampling(2))  # Its first reply is slow.
     impatient = replace(settings.rollout, engine=attached(untied, timeout=6, retries=1))
     try:
         with pytest.raises(jaxrlhf.RunError, match=rf"{re.escape(untied.url)} did not answer .* within 6 s"):

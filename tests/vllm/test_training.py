@@ -11,6 +11,7 @@ import pytest
 import jaxrlhf
 from jaxrlhf import config
 from jaxrlhf.config.loading import load_config
+from jaxrlhf.rollout.engine import Request
 from jaxrlhf.rollout.vllm import transfer
 from jaxrlhf.rollout.vllm.server import Sampling, Server
 from tests.functions import odd_share, troubled
@@ -40,7 +41,7 @@ def assert_on_policy(folder, steps):
 
 def assert_holds(server, export):
     """The server's samples have the log-probabilities that PyTorch gives them under the export."""
-    reply = server.complete(prompt := [1, 70, 80, 90], 0, Sampling(8, 1.0))
+    reply = server.complete(Request(prompt := [1, 70, 80, 90], 0, 1.0), Sampling(8))
     np.testing.assert_allclose(reply.logprobs, policy_of(load_torch(export), prompt, reply.ids)[0].detach(), atol=1e-3)
 
 

@@ -6,6 +6,7 @@ import pytest
 import jaxrlhf
 from jaxrlhf import config
 from jaxrlhf.hf.export import HubTensors
+from jaxrlhf.rollout.engine import Request
 from jaxrlhf.rollout.vllm import transfer
 from jaxrlhf.rollout.vllm.requirements import Requirements
 from jaxrlhf.rollout.vllm.server import Sampling, Server
@@ -143,7 +144,7 @@ def test_a_reply_is_cut_to_the_room_that_is_left(zoo, tmp_path, careless, export
     with pytest.raises(jaxrlhf.UserError, match=r"--max-model-len 1\d\d or more"):
         jaxrlhf.run(careless_config(zoo, tmp_path, careless, export, rollout={"max_new_tokens": 80}))
     with pytest.raises(jaxrlhf.RunError, match="cut a reply off after 8 of 20 tokens"):
-        careless.complete([70] * 40, 0, Sampling(20, 1.0))
+        careless.complete(Request([70] * 40, 0, 1.0), Sampling(20))
 
 
 def test_other_missing_flags_are_named(zoo, tmp_path, careless, export):

@@ -55,13 +55,12 @@ def run(job: Job, recorder: Recorder) -> None:
 
 def _both_steps(job: Job, kernel: str) -> list[dict[str, Any]]:
     """The second step gets the first one's replies, or rounding would soon have it sample others."""
-    generate, replies, lines = Sampler.generate, [], []
+    poll, by_seed, lines = Sampler.poll, dict[int, Any](), []
 
-    def sample_once(*arguments: Any, **options: Any) -> Any:
-        replies[:] = replies or generate(*arguments, **options)
-        return replies
+    def sample_once(sampler: Sampler, version: int) -> Any:
+        return {request: by_seed.setdefault(request.seed, result) for request, result in poll(sampler, version).items()}
 
-    with mock.patch.object(Sampler, "generate", sample_once):
+    with mock.patch.object(Sampler, "poll", sample_once):
         for attention in (kernel, "plain"):
             folder = Path(job.folder) / "saved" / attention
             settings = to_config(dataclasses.replace(job, attention=attention, folder=str(folder)), steps=1)

@@ -14,7 +14,7 @@ from jaxrlhf.stages.loop import make_trainer
 
 def run(job: Job, recorder: Recorder) -> None:
     context = Context.on_devices(microbatch_tokens=job.microbatch_tokens)
-    shape, sizes = make_trainer(to_config(job, 1), context)._shape, Sizes(**job.sizes)  # The very shape that trains.
+    shape, sizes = make_trainer(to_config(job, 1), context).shape, Sizes(**job.sizes)  # The very shape that trains.
     pairs = job.kind == "reward"
     queries = _pair_queries(job) if pairs else _group_queries(job)
     figures = {}

@@ -9,7 +9,7 @@ import jax
 from jaxrlhf.commands.planning.absent import GPU_COMPILER_OPTIONS
 from jaxrlhf.commands.planning.work import Work, count_work
 from jaxrlhf.errors import RunError
-from jaxrlhf.rollout.jax.sampler import JaxEngine, Sampler, SamplerPrograms
+from jaxrlhf.rollout.jax.sampler import Sampler, SamplerPrograms
 from jaxrlhf.runtime.mesh import bytes_per_device
 from jaxrlhf.runtime.programs import Program
 from jaxrlhf.stages.online import OnlineTrainer
@@ -30,14 +30,14 @@ class Estimate(NamedTuple):
 
 def sampler_of(trainer: Trainer) -> Sampler | None:
     engine = trainer.collector.engine if isinstance(trainer, OnlineTrainer) else None
-    return engine.sampler if isinstance(engine, JaxEngine) else None
+    return engine if isinstance(engine, Sampler) else None
 
 
 def estimate(trainer: Trainer, program: Program) -> Estimate:
     """Most programs scan over the layers, and compile as fast at any depth. The sampler's repeat their code for each
     layer, so they are compiled at two small depths, and the figures are carried on in a straight line."""
     sampler = sampler_of(trainer)
-    if not sampler or program not in sampler.programs or program in (sampler.programs.prefill, sampler.programs.share):
+    if not sampler or program not in sampler.programs or program in (sampler.run.prefill, sampler.run.share):
         return estimate_whole(program)
     decoding, (few, more) = sampler.decoding, SMALL_DEPTHS
     if (layers := decoding.network.architecture.num_layers) <= few + more:

@@ -3,7 +3,7 @@
 import collections
 import contextlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +14,7 @@ from jaxrlhf import config
 from jaxrlhf.batching.microbatches import Microbatch
 from jaxrlhf.commands.planning.estimates import sampler_of
 from jaxrlhf.commands.planning.stand_ins import LETTER_IDS, mixed_lengths
-from jaxrlhf.rollout.engine import Order, Reply, Waves
+from jaxrlhf.rollout.engine import Request, Result
 from jaxrlhf.rollout.jax.decoding import Arrivals, Cache, Decoding, Slots
 from jaxrlhf.runtime.programs import Program
 from jaxrlhf.stages.online import OnlineTrainer
@@ -32,7 +32,7 @@ def rehearse(trainer: Trainer, settings: config.Stage) -> dict[str, Use]:
     uses: dict[str, Use] = collections.defaultdict(Use)
     answers: dict[Program, Callable[..., Any]] = {}
     if sampler := sampler_of(trainer):
-        slots = _SimulatedSlots(sampler.decoding, uses[sampler.programs.decode.name])
+        slots = _SimulatedSlots(sampler.decoding, uses[sampler.run.decode.name])
         answers = dict(zip(sampler.programs, slots.answers(), strict=True))
     elif isinstance(trainer, OnlineTrainer) and isinstance(settings, config.Online):
         trainer.collector.engine = _SimulatedServers(settings.rollout.max_new_tokens)
@@ -55,9 +55,9 @@ def _counted(answer: Callable[..., Any], use: Use, chunk: int) -> Callable[..., 
 
 
 def _ones_for(program: Program) -> Callable[..., Any]:
-    """Broadcast arrays take no memory, whatever their size."""
+    """Broadcast arrays take no memory, whatever their size. Flags are off."""
     outputs = program.trace().out_info
-    return lambda *_: jax.tree.map(lambda output: np.broadcast_to(np.ones((), output.dtype), output.shape), outputs)
+    return lambda *_: jax.tree.map(lambda x: np.broadcast_to(np.array(x.dtype != bool, x.dtype), x.shape), outputs)
 
 
 def _completion(seed: int, limit: int) -> np.ndarray:
@@ -88,7 +88,7 @@ class _SimulatedSlots:
             slots.active[slot], slots.length[slot] = True, 0
         return cache, slots
 
-    def _decode(self, _: None, cache: Cache, slots: Slots, leave_active: int, greedy: bool) -> tuple[Cache, Slots]:
+    def _decode(self, _: None, cache: Cache, slots: Slots, leave_active: int) -> tuple[Cache, Slots]:
         remaining = self._final_lengths - slots.length
         steps = int(np.sort(remaining)[::-1][leave_active])
         self._decode_use.turns += steps
@@ -99,9 +99,12 @@ class _SimulatedSlots:
 class _SimulatedServers:
     """An `Engine` in place of vLLM, whose own work is not counted."""
 
+    works_between_polls = False
+
     def __init__(self, max_new_tokens: int) -> None:
         self._limit = max_new_tokens
         self.programs: list[Program] = []
+        self._batches: list[Sequence[Request]] = []
 
     def take_metrics(self) -> dict[str, float]:
         return {}
@@ -109,7 +112,9 @@ class _SimulatedServers:
     def running(self) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
 
-    def start(self, order: Order, version: int) -> Callable[[int], Waves]:
-        completions = (_completion(int(seed), self._limit).tolist() for seed in order.seeds)
-        replies = {index: Reply(ids, [0.0] * len(ids), True, version) for index, ids in enumerate(completions)}
-        return lambda _: iter([replies])
+    def submit(self, requests: Sequence[Request], version: int) -> None:
+        self._batches.append(requests)
+
+    def poll(self, version: int) -> dict[Request, Result]:
+        completions = {request: _completion(request.seed, self._limit).tolist() for request in self._batches.pop(0)}
+        return {request: Result(ids, [0.0] * len(ids), "stop", version) for request, ids in completions.items()}

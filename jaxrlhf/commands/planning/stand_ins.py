@@ -37,7 +37,8 @@ LETTER_IDS = (1, 2)
 _ROWS = 256
 _MEDIAN_SHARE, _SIGMA = 0.3, 0.7
 # Settings that name a column, or make the number of calls in a step depend on what a model gives.
-_SWITCHED_OFF = {"margin_column": None, "max_update_kl": None, "resample_rounds": 0}
+_SWITCHED_OFF: dict[str, Any] = {"margin_column": None, "max_update_kl": None, "resample_rounds": 0}
+_SWITCHED_OFF |= {"mask_unfinished": False, "pass_reward": None}
 
 
 def mixed_lengths(random: np.random.Generator, limit: int, count: int) -> np.ndarray:
@@ -63,7 +64,9 @@ def with_stand_ins(settings: config.Stage) -> Iterator[config.Stage]:
         def replaced(value: Any) -> Any:
             if isinstance(value, tuple):
                 return [replaced(item) for item in value]
-            if isinstance(value, config.RewardFunction | config.RemoteReward):  # They take no device memory.
+            if isinstance(
+                value, config.RewardFunction | config.RemoteReward | config.JudgeReward
+            ):  # They take no device memory.
                 return config.RewardFunction(_full_marks, name=value.name, weight=value.weight)
             if isinstance(value, config.RewardModel | config.SimilarityReward):
                 return _stand_in_model(value, scratch)[0]
@@ -74,6 +77,8 @@ def with_stand_ins(settings: config.Stage) -> Iterator[config.Stage]:
 
         fields = {field.name: replaced(getattr(settings, field.name)) for field in dataclasses.fields(settings)}
         fields |= {name: value for name, value in _SWITCHED_OFF.items() if name in fields}
+        if callable(fields.get("advantage")):  # It runs on the host, and might refuse made-up rewards.
+            fields["advantage"] = "reinforce++"
         yield type(settings)(**fields | _stand_in_data(settings, scratch, min(positions, default=0)))
 
 

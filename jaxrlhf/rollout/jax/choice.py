@@ -6,18 +6,6 @@ import jax
 import jax.numpy as jnp
 
 
-def truncate(logits: jax.Array, top_k: int | None, top_p: float | None) -> jax.Array:
-    """Sets [slots, vocabulary] logits to -inf outside the top k, and then outside the top p of what is left."""
-    top_p = None if top_p == 1 else top_p
-    if top_k is None and top_p is None:
-        return logits
-    best = -jnp.sort(-logits) if top_k is None else jax.lax.top_k(logits, min(top_k, logits.shape[-1]))[0]
-    if top_p is not None:
-        probabilities = jax.nn.softmax(best)
-        best = jnp.where(jnp.cumsum(probabilities, axis=-1) - probabilities < top_p, best, jnp.inf)
-    return jnp.where(logits >= best.min(-1, keepdims=True), logits, -jnp.inf)
-
-
 def draw(logits: jax.Array, key: jax.Array, greedy: jax.Array) -> tuple[jax.Array, jax.Array]:
     """One token from [vocabulary] logits, and its log-probability.
 

@@ -19,7 +19,8 @@ from jaxrlhf.batching.shapes import BatchShape
 from jaxrlhf.models.attention import take_tokens
 from jaxrlhf.models.kernels import masked_attention
 from jaxrlhf.models.network import Network, Weights, is_stacked
-from jaxrlhf.rollout.jax.choice import draw, truncate
+from jaxrlhf.models.truncation import truncate
+from jaxrlhf.rollout.jax.choice import draw
 from jaxrlhf.runtime.mesh import abstract_array, batch_shards, constrain
 
 DECODE_LOOP = "decode_steps"  # Its name in profiles and in compiled programs.
@@ -39,6 +40,7 @@ class Slots(NamedTuple):
     token: Any  # [slots]: the next to go through the model. At first, the prompt's last.
     position: Any  # [slots]: that token's.
     seed: Any  # [slots, 2]
+    sharpness: Any  # [slots]: multiplies the logits. 0 stands for the likeliest token.
     length: Any  # [slots]
     ids: Any  # [slots, max_new_tokens]
     logprobs: Any  # [slots, max_new_tokens]
@@ -51,6 +53,7 @@ class Arrivals(NamedTuple):
     token: Any
     position: Any
     seed: Any
+    sharpness: Any
     sources: Any  # [slots, prompt_cells]: where each earlier token is in the microbatch, within the slot's shard.
 
 
@@ -86,6 +89,7 @@ class Decoding:
             token=count,
             position=count,
             seed=self._per_slot(2, dtype=jnp.uint32),
+            sharpness=self._per_slot(dtype=jnp.float32),
             length=count,
             ids=self._per_slot(replies),
             logprobs=self._per_slot(replies, dtype=jnp.float32),
@@ -99,7 +103,12 @@ class Decoding:
 
     def abstract_arrivals(self) -> Arrivals:
         slots = self.abstract_state()[1]
-        return Arrivals(slots.active, slots.token, slots.position, slots.seed, self._per_slot(self.prompt_cells))
+        sources = self._per_slot(self.prompt_cells)
+        return Arrivals(slots.active, slots.token, slots.position, slots.seed, slots.sharpness, sources)
+
+    def sharpness(self, temperature: float) -> float:
+        """Logits come at the rollout's temperature, by the trainer's own arithmetic. This takes them to another."""
+        return temperature and self.rollout.temperature / temperature
 
     def _per_slot(self, *shape: int, dtype: Any = jnp.int32) -> jax.ShapeDtypeStruct:
         return abstract_array(self.mesh, (self.slots, *shape), dtype, ("batch",))
@@ -135,17 +144,18 @@ class Decoding:
             token=arriving(new.token, slots.token),
             position=arriving(new.position, slots.position),
             seed=arriving(new.seed, slots.seed),
+            sharpness=arriving(new.sharpness, slots.sharpness),
             length=arriving(0, slots.length),
         )
 
     def decode(
-        self, weights: dict[str, Any], cache: Cache, slots: Slots, leave_active: jax.Array, greedy: jax.Array
+        self, weights: dict[str, Any], cache: Cache, slots: Slots, leave_active: jax.Array
     ) -> tuple[Cache, Slots]:
         """Samples tokens until no more than `leave_active` slots are still going."""
 
         def advance(state: tuple[Cache, Slots]) -> tuple[Cache, Slots]:
             cache, logits = self._next_logits(weights, *state)
-            return cache, self._append(state[1], logits, greedy)
+            return cache, self._append(state[1], logits)
 
         with jax.named_scope(DECODE_LOOP):
             return jax.lax.while_loop(lambda state: state[1].active.sum() > leave_active, advance, (cache, slots))
@@ -183,10 +193,11 @@ class Decoding:
         logits = constrain(logits, self.mesh, "batch")
         return Cache(keys, values, positions, cache.clock + 1), logits
 
-    def _append(self, slots: Slots, logits: jax.Array, greedy: jax.Array) -> Slots:
-        rollout = self.rollout
+    def _append(self, slots: Slots, logits: jax.Array) -> Slots:
+        rollout, greedy = self.rollout, slots.sharpness == 0
+        logits *= jnp.where(greedy, 1, slots.sharpness)[:, None]
         keys = jax.vmap(jax.random.fold_in)(jax.random.wrap_key_data(slots.seed, impl="threefry2x32"), slots.length)
-        token, logprob = jax.vmap(draw, (0, 0, None))(truncate(logits, rollout.top_k, rollout.top_p), keys, greedy)
+        token, logprob = jax.vmap(draw)(truncate(logits, rollout.top_k, rollout.top_p), keys, greedy)
         here = slots.active[:, None] & (jnp.arange(rollout.max_new_tokens) == slots.length[:, None])
         length = slots.length + slots.active
         stops = jnp.isin(token, jnp.array(self.stop_ids, jnp.int32)) | (length == rollout.max_new_tokens)

@@ -1,9 +1,10 @@
-"""The JAX sampler's host side: it keeps the slots filled from a queue of prompts, and collects finished replies."""
+"""The JAX sampler's host side: it keeps the slots filled from a queue of requests, and collects their results."""
 
+import collections
 import contextlib
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
@@ -19,15 +20,14 @@ from jaxrlhf.batching.shapes import BatchShape
 from jaxrlhf.errors import UserError
 from jaxrlhf.hf.pretrained import Pretrained
 from jaxrlhf.models.network import Network, Weights
-from jaxrlhf.rollout.engine import Order, Reply, Waves
-from jaxrlhf.rollout.jax.decoding import Arrivals, Decoding
+from jaxrlhf.rollout.engine import Request, Result
+from jaxrlhf.rollout.jax.decoding import Arrivals, Cache, Decoding, Slots
 from jaxrlhf.runtime import mesh as meshes
 from jaxrlhf.runtime.context import Context
 from jaxrlhf.runtime.programs import Program, shardings_of, zeros_program
 
 # The shares of a device's memory that the automatic settings aim at.
 _WEIGHTS_SHARE, _CACHE_SHARE = 0.25, 0.2
-_FREE = -1
 
 
 class SamplerPrograms(NamedTuple):
@@ -42,7 +42,7 @@ class SamplerPrograms(NamedTuple):
     def of(cls, decoding: Decoding, shape: BatchShape) -> "SamplerPrograms":
         network, weights, state = decoding.network, decoding.abstract_weights(), decoding.abstract_state()
         batch, prefilled = network.abstract_microbatch(shape), decoding.abstract_prefilled(shape)
-        flag, count = (meshes.abstract_array(decoding.mesh, (), dtype) for dtype in (bool, jnp.int32))
+        count = meshes.abstract_array(decoding.mesh, (), jnp.int32)
         held, new_state, replicated = (weights, state), shardings_of(state), meshes.sharding(decoding.mesh, (), ())
         arriving = (prefilled, decoding.abstract_arrivals())
         return cls(
@@ -50,17 +50,19 @@ class SamplerPrograms(NamedTuple):
             zeros_program("sampler cache", state, weights),
             Program("prefill", decoding.prefill, (network.shapes, batch), shardings_of(prefilled), transient=held),
             Program("sampler admission", decoding.admit, (*state, *arriving), new_state, (0, 1), (held, arriving)),
-            Program("decode", decoding.decode, (weights, *state, count, flag), new_state, (1, 2), held),
+            Program("decode", decoding.decode, (weights, *state, count), new_state, (1, 2), held),
             Program("sampler results", lambda slots: slots, (state[1],), replicated, transient=held),
         )
 
 
 class Sampler:
-    """`samples` is how many replies a typical call asks for."""
+    """An `Engine` on the training devices. `samples` is how many requests typically come at once."""
+
+    works_between_polls = False
 
     def __init__(
         self,
-        network: Network,
+        model: Pretrained,
         rollout: config.Rollout,
         stop_ids: Sequence[int],
         context: Context,
@@ -68,7 +70,7 @@ class Sampler:
         samples: int,
         prompts: Lengths,
     ) -> None:
-        self._meter = context.meter
+        self._model, self._meter, network = model, context.meter, model.network
         self.decoding = decoding = _size_decoding(network, rollout, stop_ids, context, samples, prompts.longest)
         self._shards = meshes.batch_shards(decoding.mesh)
         distinct = math.ceil(decoding.slots / rollout.samples_per_prompt)
@@ -76,47 +78,62 @@ class Sampler:
         self.prefill_shape = shape
         # Each shard of slots packs its own prompts, so that keys and values are computed near where they are kept.
         self._shard_shape = dataclasses.replace(shape, shards=shape.shards // self._shards)
-        self.slot_use = 1.0  # The share of slots that did useful work in the last call.
-        self.programs = SamplerPrograms.of(decoding, shape)
+        self.run = SamplerPrograms.of(decoding, shape)
+        self.programs = list(self.run)
+        self.slot_use = 1.0  # The share of slots that did useful work, from the last time that all were empty.
+        self._queue: collections.deque[Request] = collections.deque()
+        self._by_slot: dict[int, Request] = {}
+        self._state: tuple[Weights, Cache, Slots] | None = None  # Held only while there is work.
+        self._tokens = 0
 
-    def generate(
-        self, weights: Weights, prompts: Sequence[Sequence[int]], seeds: np.ndarray, *, greedy: bool = False
-    ) -> list[Reply]:
-        """A reply to each prompt. It depends on the weights, the prompt and its seed, and not on the other prompts."""
-        decoding, run = self.decoding, self.programs
-        laid_out, (cache, slots) = run.lay_out(weights), run.empty()
-        owners = np.full(decoding.slots, _FREE)
-        replies: dict[int, Reply] = {}
-        started = 0
-        while len(replies) < len(prompts):
-            free = np.flatnonzero(owners == _FREE)[: len(prompts) - started]
-            owners[free] = np.arange(started, started := started + len(free))
-            arriving = {int(slot): (tuple(prompts[owners[slot]]), seeds[owners[slot]]) for slot in free}
-            for batch, arrivals in self._pack_arrivals(arriving):
-                cache, slots = run.admit(cache, slots, run.prefill(weights, batch), arrivals)
-            # A refill has a fixed cost, so wait until it can serve an eighth of the slots.
-            wanted = min(len(prompts) - started, math.ceil(decoding.slots / 8))
-            cache, slots = run.decode(laid_out, cache, slots, decoding.slots - wanted if wanted else 0, greedy)
-            found = jax.device_get(run.share(slots))
-            for slot in np.flatnonzero((owners != _FREE) & ~found.active):
-                ids, logprobs = (array[slot, : found.length[slot]].tolist() for array in (found.ids, found.logprobs))
-                replies[owners[slot]] = Reply(ids, logprobs, finished=ids[-1] in decoding.stop_ids)
-                owners[slot] = _FREE
-        tokens = sum(len(reply.ids) for reply in replies.values())
-        self.slot_use = tokens / max(1, int(cache.clock) * decoding.slots)
-        self._meter.flops += decoding.network.forward_flops(tokens, tokens)
-        return [replies[index] for index in range(len(prompts))]
+    def running(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
 
-    def _pack_arrivals(self, arriving: dict[int, tuple[tuple[int, ...], int]]) -> list[tuple[Microbatch, Arrivals]]:
+    def submit(self, requests: Sequence[Request], version: int) -> None:
+        self._queue += requests
+
+    def poll(self, version: int) -> dict[Request, Result]:
+        """Fills the free slots from the queue, and decodes until a refill is worth it or all have ended."""
+        decoding, run, weights = self.decoding, self.run, self._model.weights
+        laid_out, cache, slots = self._state or (run.lay_out(weights), *run.empty())
+        free = [slot for slot in range(decoding.slots) if slot not in self._by_slot]
+        arriving = {slot: self._queue.popleft() for slot in free[: len(self._queue)]}
+        self._by_slot |= arriving
+        for batch, arrivals in self._pack_arrivals(arriving):
+            cache, slots = run.admit(cache, slots, run.prefill(weights, batch), arrivals)
+        # A refill has a fixed cost, so wait until it can serve an eighth of the slots.
+        wanted = min(len(self._queue), math.ceil(decoding.slots / 8))
+        cache, slots = run.decode(laid_out, cache, slots, decoding.slots - wanted if wanted else 0)
+        results = self._take_ended(jax.device_get(run.share(slots)), version)
+        self._state = laid_out, cache, slots
+        if not (self._queue or self._by_slot):
+            self.slot_use = self._tokens / max(1, int(cache.clock) * decoding.slots)
+            self._meter.flops += decoding.network.forward_flops(self._tokens, self._tokens)
+            self._state, self._tokens = None, 0
+        return results
+
+    def take_metrics(self) -> dict[str, float]:
+        return {"sampler/slot_use": self.slot_use}
+
+    def _take_ended(self, slots: Slots, version: int) -> dict[Request, Result]:
+        results = {}
+        for slot in [slot for slot in self._by_slot if not slots.active[slot]]:
+            ids, logprobs = (array[slot, : slots.length[slot]].tolist() for array in (slots.ids, slots.logprobs))
+            has_stopped = ids[-1] in self.decoding.stop_ids
+            results[self._by_slot.pop(slot)] = Result(ids, logprobs, "stop" if has_stopped else "length", version)
+            self._tokens += len(ids)
+        return results
+
+    def _pack_arrivals(self, arriving: dict[int, Request]) -> list[tuple[Microbatch, Arrivals]]:
         """Microbatches for the prompts that arrive in these slots. Slots with the same prompt share its tokens."""
         decoding, shape = self.decoding, self._shard_shape
         parts: list[list[Microbatch]] = []
         arrivals: list[Arrivals] = []
         for shard in range(self._shards):
             slots_of: dict[tuple[int, ...], list[int]] = {}
-            for slot, (prompt, _) in arriving.items():
+            for slot, request in arriving.items():
                 if slot * self._shards // decoding.slots == shard:
-                    slots_of.setdefault(prompt, []).append(slot)
+                    slots_of.setdefault(tuple(request.prompt), []).append(slot)
             # The last token goes through the first decoding step. A sequence needs at least one, even so.
             heads = [np.array(prompt[:-1] or prompt) for prompt in slots_of]
             packed = pack(
@@ -136,29 +153,10 @@ class Sampler:
                     if source[0] >= 0:
                         new.arrives[slots], new.sources[slots] = True, source
                         new.token[slots], new.position[slots] = prompt[-1], len(prompt) - 1
-                        new.seed[slots] = [divmod(int(arriving[slot][1]), 1 << 32) for slot in slots]
+                        new.seed[slots] = [divmod(arriving[slot].seed, 1 << 32) for slot in slots]
+                        new.sharpness[slots] = [decoding.sharpness(arriving[slot].temperature) for slot in slots]
         batches = [jax.tree.map(lambda *arrays: np.concatenate(arrays), *part) for part in parts]
         return list(zip(batches, arrivals, strict=True))
-
-
-class JaxEngine:
-    """The sampler as an `Engine`. It has the training devices to itself, so all replies come at once."""
-
-    def __init__(self, actor: Pretrained, sampler: Sampler) -> None:
-        self._actor, self.sampler, self.programs = actor, sampler, list(sampler.programs)
-
-    def take_metrics(self) -> dict[str, float]:
-        return {"sampler/slot_use": self.sampler.slot_use}
-
-    def running(self) -> contextlib.AbstractContextManager[None]:
-        return contextlib.nullcontext()
-
-    def start(self, order: Order, version: int) -> Callable[[int], Waves]:
-        def waves(version: int) -> Waves:
-            replies = self.sampler.generate(self._actor.weights, order.prompts, order.seeds, greedy=order.greedy)
-            yield {index: dataclasses.replace(reply, version=version) for index, reply in enumerate(replies)}
-
-        return waves
 
 
 def _size_decoding(

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import itertools
 import math
 import uuid
 from collections.abc import Callable, Iterator, Sequence
@@ -11,14 +12,13 @@ from typing import Any
 import numpy as np
 
 from jaxrlhf import config
-from jaxrlhf.batching.packing import consecutive
 from jaxrlhf.errors import RunError
 from jaxrlhf.hf.pretrained import Pretrained
 from jaxrlhf.log import logger
 from jaxrlhf.models.network import Weights
-from jaxrlhf.rollout.engine import Order, Reply, Waves
+from jaxrlhf.rollout.engine import Request, Result
 from jaxrlhf.rollout.vllm.fleet import Fleet
-from jaxrlhf.rollout.vllm.generation import Generation, Request
+from jaxrlhf.rollout.vllm.generation import Generation
 from jaxrlhf.rollout.vllm.probes import Probes
 from jaxrlhf.rollout.vllm.requirements import Requirements
 from jaxrlhf.rollout.vllm.server import Sampling, Server, ServerDown
@@ -33,8 +33,7 @@ _WAVES = 4  # Each wave is scored by itself, and may leave a microbatch part emp
 
 @dataclasses.dataclass
 class _Batch:
-    missing: dict[int, list[Request]]  # Groups, by their first sample's place in the order.
-    sampling: Sampling
+    missing: dict[int, list[Request]]  # Groups with one prompt each, by number.
     wave: int  # Groups to wait for at a time.
     generation: Generation | None = None
     version: int = 0
@@ -48,11 +47,13 @@ class _Batch:
         assert self.generation
         if not (complete := self.generation.take(min(self.wave, len(self.missing)))):
             raise next(iter(self.generation.errors.values()))
-        return [(first, list(map(_plain, replies))) for first, replies in sorted(complete.items())]
+        return [(group, list(map(_plain, results))) for group, results in sorted(complete.items())]
 
 
 class VLLMEngine:
-    """A version is the number of steps that the actor's weights have been through."""
+    """An `Engine` on servers."""
+
+    works_between_polls = True
 
     def __init__(
         self,
@@ -66,7 +67,7 @@ class VLLMEngine:
     ) -> None:
         assert isinstance(rollout.engine, config.VLLM)
         self._actor, self._options, self._meter = actor, rollout.engine, context.meter
-        self._sampling = Sampling(rollout.max_new_tokens, rollout.temperature, stop_ids, rollout.top_k, rollout.top_p)
+        self._sampling = Sampling(rollout.max_new_tokens, stop_ids, rollout.top_k, rollout.top_p)
         self.transfer = Transfer(actor, lambda work: self.fleet.on_each(work))
         network = actor.network
         rank = network.adapters.rank if network.adapters and self.transfer.sends_adapter else None
@@ -78,6 +79,7 @@ class VLLMEngine:
         self._version = 0  # The actor's, when it was last heard of.
         self._served: int | None = None  # None: the servers may hold anything.
         self._proven = False
+        self._batches: list[_Batch] = []
         self._generations: list[Generation] = []
         self._most_gap = self._probe_gap = math.nan
         self._revivals = self._revivals_reported = 0
@@ -96,23 +98,23 @@ class VLLMEngine:
         retries, self._revivals_reported = self._revivals - self._revivals_reported, self._revivals
         return {"sampler/probe_gap": self._probe_gap, "sampler/retries": retries}
 
-    def start(self, order: Order, version: int) -> Callable[[int], Waves]:
+    def submit(self, requests: Sequence[Request], version: int) -> None:
         """Sets the servers generating with the actor as it is now."""
         self._version = version
         self._persistently(self._sync)
-        sampling = dataclasses.replace(self._sampling, temperature=0) if order.greedy else self._sampling
-        requests = [Request(prompt, int(seed)) for prompt, seed in zip(order.prompts, order.seeds, strict=True)]
-        groups = {group.start: requests[group.start : group.stop] for group in consecutive(len(requests), order.each)}
-        batch = _Batch(groups, sampling, wave=math.ceil(len(groups) / _WAVES))
+        groups = dict(enumerate(list(group) for _, group in itertools.groupby(requests, lambda r: r.prompt)))
+        self._batches.append(batch := _Batch(groups, wave=math.ceil(len(groups) / _WAVES)))
         self._generate(batch)
-        return functools.partial(self._waves, batch)
 
-    def _waves(self, batch: _Batch, version: int) -> Waves:
-        self._version = version
-        while batch.missing:
-            yield self._persistently(lambda: self._next_wave(batch))
+    def poll(self, version: int) -> dict[Request, Result]:
+        """Serves the latest submission first: an earlier one is a batch ahead, for which nothing waits yet."""
+        self._version, batch = version, self._batches[-1]
+        results = self._persistently(lambda: self._next_wave(batch))
+        if not batch.missing:
+            self._batches.pop()
+        return results
 
-    def _next_wave(self, batch: _Batch) -> dict[int, Reply]:
+    def _next_wave(self, batch: _Batch) -> dict[Request, Result]:
         if batch.revivals < self._revivals and not hosts.on_leader(batch.is_sound):
             batch.generation = None  # It met a failure that has been mended since.
         try:
@@ -123,17 +125,15 @@ class VLLMEngine:
         except ServerDown:
             batch.generation = None
             raise
-        for first, _ in taken:
-            del batch.missing[first]
         return {
-            first + member: Reply(ids, logprobs, finished, batch.version)
-            for first, replies in taken
-            for member, (ids, logprobs, finished) in enumerate(replies)
+            request: Result(ids, logprobs, stop_reason, batch.version)
+            for group, results in taken
+            for request, (ids, logprobs, stop_reason) in zip(batch.missing.pop(group), results, strict=True)
         }
 
     def _generate(self, batch: _Batch) -> None:
         servers = self.fleet.servers if hosts.is_leader() else []
-        batch.generation, batch.version = Generation(servers, dict(batch.missing), batch.sampling), self._version
+        batch.generation, batch.version = Generation(servers, dict(batch.missing), self._sampling), self._version
         batch.revivals = self._revivals
         self._generations.append(batch.generation)
 
@@ -178,8 +178,8 @@ class VLLMEngine:
         weights = self._actor.weights
         changed = self.probes.visibly_changed(weights, self._probe()[0], max(3 * self._most_gap, 0.1))
         self._send(changed, "a test", with_base=True)
-        for server, replies in zip(self.fleet.servers, self._probe(), strict=True):
-            to_changed, to_actor = self.probes.gap(changed, replies), self.probes.gap(weights, replies)
+        for server, results in zip(self.fleet.servers, self._probe(), strict=True):
+            to_changed, to_actor = self.probes.gap(changed, results), self.probes.gap(weights, results)
             if not to_changed < min(2 * self._most_gap, to_actor / 2):
                 self._send(weights, "the start", with_base=False)
                 raise RunError(
@@ -189,7 +189,7 @@ class VLLMEngine:
                 )
 
     def _require_agreement(self) -> None:
-        gaps = [self.probes.gap(self._actor.weights, replies) for replies in self._probe()]
+        gaps = [self.probes.gap(self._actor.weights, results) for results in self._probe()]
         self._probe_gap = max(gaps)
         if self._probe_gap > self._most_gap:
             raise RunError(
@@ -198,18 +198,18 @@ class VLLMEngine:
                 f"({self._most_gap:g}). Nothing was trained on its replies."
             )
 
-    def _probe(self) -> list[list[Reply]]:
-        """Each server's replies to the probes."""
+    def _probe(self) -> list[list[Result]]:
+        """Each server's results for the probes."""
 
         def ask(server: Server) -> list[tuple[Any, ...]]:
             calls = [
-                in_background(functools.partial(server.complete, *r, self.probes.sampling))
-                for r in self.probes.requests
+                in_background(functools.partial(server.complete, request, self.probes.sampling))
+                for request in self.probes.requests
             ]
             return [_plain(call.result()) for call in calls]
 
-        return [[Reply(*reply) for reply in replies] for replies in self.fleet.on_each(ask)]
+        return [[Result(*result) for result in results] for results in self.fleet.on_each(ask)]
 
 
-def _plain(reply: Reply) -> tuple[Any, ...]:
-    return reply.ids, reply.logprobs, reply.finished
+def _plain(result: Result) -> tuple[Any, ...]:
+    return result.ids, result.logprobs, result.stop_reason

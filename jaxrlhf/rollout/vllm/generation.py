@@ -5,18 +5,12 @@ import contextlib
 import resource
 import threading
 from collections.abc import Sequence
-from typing import NamedTuple
 
-from jaxrlhf.rollout.engine import Reply
+from jaxrlhf.rollout.engine import Request, Result
 from jaxrlhf.rollout.vllm.server import Sampling, Server
 
 _REQUESTS_AT_ONCE = 256  # For each server: about as many as vLLM decodes together.
 _OPEN_FILES = 8192
-
-
-class Request(NamedTuple):
-    prompt: list[int]
-    seed: int
 
 
 class Generation:
@@ -29,8 +23,8 @@ class Generation:
         self._groups, self._sampling = groups, sampling
         self.errors: dict[Server, Exception] = {}
         self._changed = threading.Condition()
-        self._partial: dict[int, dict[int, Reply]] = collections.defaultdict(dict)
-        self._complete: dict[int, list[Reply]] = {}
+        self._partial: dict[int, dict[int, Result]] = collections.defaultdict(dict)
+        self._complete: dict[int, list[Result]] = {}
         self._cancelled = False
         self._workers = 0
         at_once = min(_REQUESTS_AT_ONCE, _spare_sockets() // max(len(servers), 1))
@@ -42,7 +36,7 @@ class Generation:
                     self._workers += 1
                     threading.Thread(target=self._work, args=(server, queue), daemon=True).start()
 
-    def take(self, count: int) -> dict[int, list[Reply]]:
+    def take(self, count: int) -> dict[int, list[Result]]:
         """Waits for so many complete groups, or for the end, and gives all that have not been taken."""
         with self._changed:
             self._changed.wait_for(lambda: len(self._complete) >= count or not self._workers)
@@ -63,7 +57,7 @@ class Generation:
                     if not queue or self._cancelled or server in self.errors:
                         return
                     group, member = queue.popleft()
-                self._add(server, group, member, server.complete(*self._groups[group][member], self._sampling))
+                self._add(server, group, member, server.complete(self._groups[group][member], self._sampling))
         except Exception as error:
             self.errors.setdefault(server, error)
         finally:
@@ -71,15 +65,15 @@ class Generation:
                 self._workers -= 1
                 self._changed.notify_all()
 
-    def _add(self, server: Server, group: int, member: int, reply: Reply) -> None:
+    def _add(self, server: Server, group: int, member: int, result: Result) -> None:
         with self._changed:
-            replies = self._partial[group]
-            replies[member] = reply
-            if len(replies) < len(self._groups[group]):
+            results = self._partial[group]
+            results[member] = result
+            if len(results) < len(self._groups[group]):
                 return
         server.require_stamp()
         with self._changed:
-            self._complete[group] = [replies[member] for member in range(len(replies))]
+            self._complete[group] = [results[member] for member in range(len(results))]
             self._changed.notify_all()
 
 

@@ -13,8 +13,7 @@ from jaxrlhf.batching.sequences import TokenSequence
 from jaxrlhf.models.network import Network, Weights
 from jaxrlhf.models.passes import ForwardPass, PerTarget
 from jaxrlhf.models.transformer import Transformer
-from jaxrlhf.rollout.engine import Reply
-from jaxrlhf.rollout.vllm.generation import Request
+from jaxrlhf.rollout.engine import Request, Result
 from jaxrlhf.rollout.vllm.server import Sampling
 from jaxrlhf.runtime.context import Context
 from jaxrlhf.runtime.mesh import abstract_array
@@ -31,8 +30,8 @@ class Probes:
 
     def __init__(self, network: Network, prompts: Sequence[list[int]], max_new_tokens: int, context: Context) -> None:
         self._network, self._prompts = network, prompts
-        self.sampling = Sampling(min(_TOKENS, max_new_tokens), _TEMPERATURE)
-        self.requests = [Request(prompt, 2 * index) for index, prompt in enumerate(self._prompts)]
+        self.sampling = Sampling(min(_TOKENS, max_new_tokens))
+        self.requests = [Request(prompt, 2 * index, _TEMPERATURE) for index, prompt in enumerate(self._prompts)]
         lengths = [len(prompt) + self.sampling.max_tokens for prompt in self._prompts]
         shape = context.batch_shape(max(lengths), batch_tokens=sum(lengths))
         self._read = ForwardPass("probes", network, shape, _read_logprobs, context.meter)
@@ -40,25 +39,25 @@ class Probes:
         self._perturb = Program("perturbation", self._perturbed, inputs, shardings_of(network.trainable))
         self.programs = [*self._read.programs, self._perturb]
 
-    def logprobs(self, weights: Weights, replies: Sequence[Reply]) -> np.ndarray:
-        """The trainer's, for one server's replies to `requests`."""
+    def logprobs(self, weights: Weights, results: Sequence[Result]) -> np.ndarray:
+        """The trainer's, for one server's results to `requests`."""
         sequences = [
-            TokenSequence.replying(prompt, reply.ids) for prompt, reply in zip(self._prompts, replies, strict=True)
+            TokenSequence.completing(prompt, result.ids) for prompt, result in zip(self._prompts, results, strict=True)
         ]
         return self._read(weights, pack(sequences, consecutive(len(sequences)), self._read.shape))["logprobs"]
 
-    def gap(self, weights: Weights, replies: Sequence[Reply]) -> float:
-        gap = np.abs(self.logprobs(weights, replies) - [reply.logprobs for reply in replies]).mean()
+    def gap(self, weights: Weights, results: Sequence[Result]) -> float:
+        gap = np.abs(self.logprobs(weights, results) - [result.logprobs for result in results]).mean()
         return float(np.nan_to_num(gap, nan=np.inf))
 
-    def visibly_changed(self, weights: Weights, replies: Sequence[Reply], gap: float) -> Weights:
-        """The weights under the weakest noise that moves these replies' log-probabilities by `gap`."""
-        before = self.logprobs(weights, replies)
+    def visibly_changed(self, weights: Weights, results: Sequence[Result], gap: float) -> Weights:
+        """The weights under the weakest noise that moves these results' log-probabilities by `gap`."""
+        before = self.logprobs(weights, results)
         changed: Weights = {}
         for strength in _STRENGTHS:
             changed.clear()  # So that there is never more than one copy.
             changed = weights | self._perturb({name: weights[name] for name in self._network.trainable}, strength)
-            if np.abs(self.logprobs(changed, replies) - before).mean() > gap:
+            if np.abs(self.logprobs(changed, results) - before).mean() > gap:
                 break
         return changed
 
@@ -77,4 +76,4 @@ class Probes:
 
 
 def _read_logprobs(model: Transformer, batch: Microbatch) -> PerTarget:
-    return {"logprobs": model.logprobs(batch, _TEMPERATURE)[0]}
+    return {"logprobs": model.logprobs(batch, _TEMPERATURE).logprobs}

@@ -11,7 +11,7 @@ from typing import Any
 import httpx
 
 from jaxrlhf.errors import RunError
-from jaxrlhf.rollout.engine import Reply
+from jaxrlhf.rollout.engine import Request, Result
 
 _SECONDS_TO_CONNECT = 10
 _SECONDS_TO_COME_BACK = 30
@@ -34,7 +34,6 @@ class Refused(RunError):
 @dataclass(frozen=True)
 class Sampling:
     max_tokens: int
-    temperature: float  # 0: greedy.
     stop_ids: Sequence[int] = ()
     top_k: int | None = None
     top_p: float | None = None
@@ -68,14 +67,14 @@ class Server:
             raise ServerDown(message, self) if response.is_server_error else Refused(message, response.status_code)
         return response.json() if "json" in response.headers.get("content-type", "") else None
 
-    def complete(self, prompt: Sequence[int], seed: int, sampling: Sampling) -> Reply:
+    def complete(self, request: Request, sampling: Sampling) -> Result:
         """One sample a request: in a batch, vLLM would give equal prompts equal replies."""
         body = {
             "model": self.adapter,
-            "prompt": list(prompt),
-            "seed": seed >> 1,  # It takes 63 bits.
+            "prompt": list(request.prompt),
+            "seed": request.seed >> 1,  # It takes 63 bits.
             "max_tokens": sampling.max_tokens,
-            "temperature": sampling.temperature,
+            "temperature": request.temperature,
             "stop_token_ids": list(sampling.stop_ids),
             "ignore_eos": True,
             # What is left out here would come from the model's generation config.
@@ -97,13 +96,14 @@ class Server:
         if choice["finish_reason"] not in ("stop", "length"):
             raise ServerDown(f"{self} gave up on a reply ({choice['finish_reason']}).", self)
         ids = choice["token_ids"]
-        reply = Reply(ids, choice["logprobs"]["token_logprobs"], finished=bool(ids) and ids[-1] in sampling.stop_ids)
-        if not reply.finished and len(ids) < sampling.max_tokens:
+        has_stopped = bool(ids) and ids[-1] in sampling.stop_ids
+        if not has_stopped and len(ids) < sampling.max_tokens:
+            needed = len(request.prompt) + sampling.max_tokens
             raise RunError(
                 f"{self} cut a reply off after {len(ids)} of {sampling.max_tokens} tokens. Start it with "
-                f"--generation-config vllm, and --max-model-len of at least {len(prompt) + sampling.max_tokens}."
+                f"--generation-config vllm, and --max-model-len of at least {needed}."
             )
-        return reply
+        return Result(ids, choice["logprobs"]["token_logprobs"], "stop" if has_stopped else "length")
 
     def set_stamp(self, stamp: str) -> None:
         self.call("POST", "/update_weight_version", {"new_version": stamp})

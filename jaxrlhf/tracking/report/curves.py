@@ -1,5 +1,6 @@
 """Which charts the report has, and the points in each. It draws nothing."""
 
+import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -22,8 +23,9 @@ class Metric(NamedTuple):
 REWARD = Metric("Reward", "before clipping and KL", "reward/mean", "reward")
 KL = Metric("KL from the reference", "nats a reply", "kl/mean", "kl")
 LENGTH = Metric("Reply length", "tokens", "completion/length", "length")
+TEACHER_KL = Metric("KL to the teacher", "nats per token", "teacher/kl", "teacher/kl")
 LOSS = Metric("Loss", "", "loss", "loss")
-ACCURACY = Metric("Accuracy", "share of pairs ranked right", "accuracy", "accuracy")
+ACCURACY = Metric("Accuracy", "share judged right", "accuracy", "accuracy")
 _DETAILS = (
     Metric("Reward of chosen replies", "", "chosen_reward", "chosen_reward"),
     Metric("Reward of rejected replies", "", "rejected_reward", "rejected_reward"),
@@ -63,7 +65,7 @@ def charts_of(histories: Sequence[History]) -> list[Chart]:
         return Chart(metric.title, metric.unit, [_by_step(history, metric) for history in histories])
 
     against_kl = Chart("Reward against KL", "both from the same step", list(map(_against_kl, histories)), False)
-    others = (LENGTH, LOSS, ACCURACY, *_reward_parts(histories), *_DETAILS)
+    others = (TEACHER_KL, LENGTH, LOSS, ACCURACY, *_reward_parts(histories), *_held_out_only(histories), *_DETAILS)
     charts = [by_step(REWARD), by_step(KL), against_kl, *map(by_step, others)]
     return [chart for chart in charts if not all(curve.is_empty for curve in chart.curves)]
 
@@ -75,6 +77,18 @@ def _reward_parts(histories: Sequence[History]) -> list[Metric]:
     ]
     shown = dict.fromkeys(name for own in names if len(own) > 1 for name in own)
     return [Metric(f"Reward: {name}", "before its weight", f"reward/{name}", f"reward/{name}") for name in shown]
+
+
+def _held_out_only(histories: Sequence[History]) -> list[Metric]:
+    """pass@k, and the main figure of each source."""
+    names = dict.fromkeys(name for history in histories for name in history.names_under("initial/"))
+    passes = [Metric(name, "held out", "", name) for name in names if re.fullmatch(r"pass@[0-9]+", name)]
+    labels = [name.removesuffix("/count") for name in names if re.fullmatch(r"(?!reward/)[^/]+/count", name)]
+    return passes + [
+        Metric(f"{metric.title}: {label}", "held out", "", f"{label}/{metric.held_out}")
+        for label in labels
+        for metric in (REWARD, TEACHER_KL, LOSS)
+    ]
 
 
 def _by_step(history: History, metric: Metric) -> Curve:

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxrlhf.tracking.report.curves import ACCURACY, KL, LENGTH, LOSS, REWARD, Metric
+from jaxrlhf.tracking.report.curves import ACCURACY, KL, LENGTH, LOSS, REWARD, TEACHER_KL, Metric
 from jaxrlhf.tracking.report.history import History
 
 _MOST_STEPS_AVERAGED = 20
@@ -29,7 +29,7 @@ class Phase(NamedTuple):
 
 
 def headline(history: History) -> list[Change]:
-    changes = (_change(history, metric) for metric in (REWARD, KL, LENGTH, LOSS, ACCURACY))
+    changes = (_change(history, metric) for metric in (REWARD, TEACHER_KL, KL, LENGTH, LOSS, ACCURACY))
     return [change for change in changes if change]
 
 

@@ -1,0 +1,43 @@
+"""The work of `evaluate`."""
+
+import dataclasses
+from typing import Any
+
+from jaxrlhf import config
+from jaxrlhf.commands.output import OutputFile
+from jaxrlhf.errors import UserError
+from jaxrlhf.runtime import hosts
+from jaxrlhf.stages.loop import make_trainer
+from jaxrlhf.stages.running import on_devices
+
+
+def evaluate_stage(settings: config.Stage, model: str | None, out: str | None) -> dict[str, float]:
+    with on_devices(settings) as context:
+        if not settings.eval_data and not getattr(settings, "eval_fraction", None):
+            raise UserError("The config holds nothing out. Give it eval_data or eval_fraction.")
+        if out is not None and not isinstance(settings, config.Online):
+            raise UserError(f"{type(settings).__name__} samples nothing, so there is nothing to write to --out.")
+        file = None if out is None else hosts.on_each(lambda: OutputFile(out, [*settings.data, *settings.eval_data]))
+        trainer = hosts.on_each(
+            lambda: make_trainer(settings if model is None else _with_model(settings, model), context)
+        )
+        if not trainer.data.held_out:
+            raise UserError("Nothing is held out, as all the rows have the same prompt.")
+        with trainer.running():
+            trainer.learners["actor"].model.load(settings.seed)  # Neither a critic nor an optimiser is needed.
+            for frozen in trainer.frozen_models:
+                frozen.load()
+            outcome = trainer.evaluate(0)
+        if file:
+            hosts.on_leader(lambda: file.write(outcome.samples))
+    return {f"eval/{name}": value for name, value in outcome.metrics.items()}
+
+
+def _with_model(settings: Any, path: str) -> config.Stage:
+    """Where the config's own model was the reference, it stays that."""
+    field = "actor" if isinstance(settings, config.Online) else "model"
+    original = getattr(settings, field)
+    changes = {field: dataclasses.replace(original, path=path, revision=None, base=None)}
+    if getattr(settings, "reference", original) is None and getattr(settings, "needs_reference", True):
+        changes["reference"] = original
+    return dataclasses.replace(settings, **changes)

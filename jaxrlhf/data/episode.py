@@ -1,0 +1,102 @@
+"""What passes from the sampler to the rewards, the loss and the run folder."""
+
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from jaxrlhf.data.examples import Message, Prompt
+from jaxrlhf.data.messages import turn
+from jaxrlhf.data.tokenizer import Tokenizer
+
+StopReason = Literal["stop", "length"]
+
+_CONTEXT_TOKENS = 8
+_OPEN_REASONING = re.compile(r"<think>\s*\Z")
+
+
+@dataclass
+class Episode:
+    """A prompt and all that follows it. Tokens are only ever appended: text never turns back into ids."""
+
+    prompt: Prompt
+    ids: list[int] = field(default_factory=list)
+    """Every token after the prompt, stop tokens included."""
+    mask: list[bool] = field(default_factory=list)
+    """Which of `ids` the model sampled. Only those count in any loss or mean."""
+    logprobs: list[float] = field(default_factory=list)
+    """The sampler's, for each of `ids`."""
+    versions: list[int] = field(default_factory=list)
+    """For each turn, how many steps the weights that sampled it had been through."""
+    stop_reason: StopReason | None = None
+    """None while it runs."""
+    completion: str = ""
+    """As text, without special tokens. It begins with the `<think>` that the template opened, if any."""
+    continues_prompt: bool = True
+    """Whether the actor went on from the prompt's own text, with no chat template between them."""
+    reward: float = math.nan
+    """The weighted sum of the rewards. NaN stands for no score."""
+    rewards: dict[str, float] = field(default_factory=dict)
+    """Each reward by its name, and each part of one as NAME/PART."""
+    extra: dict[str, Any] = field(default_factory=dict)
+    """What else the rewards have said of it."""
+
+    @property
+    def finished(self) -> bool:
+        """Whether no limit has ended it."""
+        return self.stop_reason == "stop"
+
+    @property
+    def messages(self) -> list[Message]:
+        """The whole conversation."""
+        *earlier, last = self.prompt.messages
+        if last["role"] == "assistant":
+            return [*earlier, last | {"content": last["content"] + self.completion}]
+        return [*earlier, last, turn("assistant", self.completion)]
+
+    def add_sampled(self, ids: Sequence[int], logprobs: Sequence[float], version: int) -> None:
+        self.ids += ids
+        self.mask += [True] * len(ids)
+        self.logprobs += logprobs
+        self.versions.append(version)
+
+    def end(self, stop_reason: StopReason, tokenizer: Tokenizer) -> None:
+        self.stop_reason, turns = stop_reason, self.prompt.reward_turns
+        self.continues_prompt = turns is None or not tokenizer.has_template or turns[-1]["role"] == "assistant"
+        text_ids = self.ids[:-1] if self.finished else self.ids  # A stop token need not be a special one.
+        text, tail = tokenizer.decode(text_ids), self.prompt.ids[-_CONTEXT_TOKENS:]
+        before = tokenizer.decode(tail)
+        if self.continues_prompt:
+            # SentencePiece drops the space before a text's first word, so decode the completion in its place.
+            both = tokenizer.decode(tail + text_ids)
+            text = both.removeprefix(before) if both.startswith(before) else text
+        elif opened := _OPEN_REASONING.search(before):
+            text = opened[0] + text
+        self.completion = text
+
+    def as_line(self, advantage: float = math.nan) -> dict[str, Any]:
+        """As the run folder keeps it."""
+        return {
+            "prompt": self.prompt.content,
+            "completion": self.completion,
+            "reward": self.reward,
+            "rewards": self.rewards,
+            **({"extra": self.extra} if self.extra else {}),
+            "advantage": advantage,
+            "finished": self.finished,
+            "stop_reason": self.stop_reason,
+            "source": self.prompt.source,
+            "columns": self.prompt.columns,
+            "messages": self.messages,
+            "weights_version": self.versions[0],
+            "prompt_ids": self.prompt.ids,
+            "completion_ids": self.ids,
+            "completion_mask": list(map(int, self.mask)),
+            "logprobs": self.logprobs,
+        }
+
+    def __str__(self) -> str:
+        content = self.prompt.content
+        prompt = content if isinstance(content, str) else str(content[-1]["content"])
+        return f"the completion {self.completion[:200]!r} to {prompt[-200:]!r}"

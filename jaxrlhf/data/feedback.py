@@ -1,0 +1,22 @@
+"""Reads a thumb up or down."""
+
+from typing import Any
+
+from jaxrlhf.data.messages import normal_key
+from jaxrlhf.data.skipping import BadRow
+
+LABEL_COLUMNS = ("label", "kto_tag")  # As TRL and LLaMA-Factory have it.
+_UP = ("true", "1", "1.0", "+1", "yes", "up", "thumbs_up", "good", "positive", "desirable", "👍")
+_DOWN = ("false", "0", "0.0", "-1", "-1.0", "no", "down", "thumbs_down", "bad", "negative", "undesirable", "👎")
+
+
+def read_label(columns: dict[str, Any]) -> bool:
+    values = {normal_key(key): value for key, value in columns.items()}
+    value = next((values[name] for name in LABEL_COLUMNS if values.get(name) is not None), "")
+    if not (word := "_".join(str(value).lower().split())):
+        raise BadRow("no `label` says whether the completion is good", f"the other columns are {list(columns)!r:.200}")
+    if word not in _UP + _DOWN:
+        raise BadRow(
+            "`label` is not true or false, 1 or 0: turn a rating into those with `map_fn`", f"it is {value!r:.60}"
+        )
+    return word in _UP

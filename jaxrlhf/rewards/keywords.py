@@ -1,0 +1,80 @@
+"""What a reward function is given, by the names that TRL's GRPO trainer has for it."""
+
+import copy
+import functools
+import inspect
+import json
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from jaxrlhf.user_code import accepted_keywords, mentions
+
+if TYPE_CHECKING:  # A worker process imports this module, and should not pay for Transformers.
+    from jaxrlhf.data.episode import Episode
+
+_FOR_EACH_EPISODE = ("prompts", "completions", "completion_ids")
+_ON_REQUEST = ("step", "trainer_state", "log_metric", "log_extra")
+
+
+class TrainerState(NamedTuple):
+    step: int = 0  # The one that is being trained, from 1. In an evaluation, the last that is done.
+    global_step: int = 0  # Steps that are done.
+    max_steps: int = 0
+    epoch: float = 0.0
+
+
+AT_THE_START = TrainerState()
+
+
+@dataclass
+class CallLog:
+    """What a function logs in one call, as plain data."""
+
+    metrics: dict[str, list[float]] = field(default_factory=dict)
+    extra: dict[str, list[Any]] = field(default_factory=dict)
+
+    def log_metric(self, name: str, value: float) -> None:
+        self.metrics.setdefault(str(name), []).append(float(value))
+
+    def log_extra(self, column: str, values: Sequence[Any]) -> None:
+        self.extra.setdefault(str(column), []).extend(as_plain_data(list(values)))
+
+
+class Keywords:
+    """Those that one function takes."""
+
+    def __init__(self, fn: Callable[..., Any], name: str, columns: Collection[str]) -> None:
+        self._requested = [word for word in _ON_REQUEST if word not in columns and _asks_for(fn, word)]
+        available = list(dict.fromkeys([*_FOR_EACH_EPISODE, *columns, *self._requested]))
+        self._names = accepted_keywords(fn, available, f"The reward {name}")
+
+    def __call__(self, episodes: Sequence["Episode"], state: TrainerState, log: CallLog) -> dict[str, Any]:
+        once = {"step": state.step, "trainer_state": state, "log_metric": log.log_metric, "log_extra": log.log_extra}
+        return {
+            name: once[name] if name in self._requested else [_value(episode, name) for episode in episodes]
+            for name in self._names
+        }
+
+
+def as_plain_data(value: Any) -> Any:
+    return json.loads(json.dumps(value, default=lambda item: item.tolist() if hasattr(item, "tolist") else str(item)))
+
+
+def _asks_for(fn: Callable[..., Any], keyword: str) -> bool:
+    """A function may have a `step=0.5` of its own, or take all of its `**kwargs` for columns."""
+    if isinstance(fn, functools.partial) and keyword in fn.keywords:
+        return False
+    if parameter := inspect.signature(fn).parameters.get(keyword):
+        return any(parameter.default is blank for blank in (parameter.empty, None, 0))
+    return mentions(fn, keyword)
+
+
+def _value(episode: "Episode", keyword: str) -> Any:
+    """A copy: the episodes of a group have one row, and a function may change what it is given."""
+    content, text = episode.prompt.content, episode.completion
+    if keyword == "completions":
+        return text if isinstance(content, str) else [{"role": "assistant", "content": text}]
+    if keyword == "completion_ids":
+        return list(episode.ids)
+    return copy.deepcopy(content if keyword == "prompts" else episode.prompt.columns.get(keyword))

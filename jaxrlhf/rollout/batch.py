@@ -1,0 +1,98 @@
+"""A step's episodes as arrays."""
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from jaxrlhf.batching.microbatches import Packed
+from jaxrlhf.batching.packing import consecutive, pack
+from jaxrlhf.batching.sequences import TokenSequence
+from jaxrlhf.batching.shapes import BatchShape
+from jaxrlhf.data.episode import Episode
+
+
+@dataclass
+class EpisodeBatch:
+    """Episodes that have ended, each group with one prompt in a row.
+
+    An array is [episodes], or a grid [episodes, width] whose column t is an episode's t-th sampled token.
+    """
+
+    episodes: list[Episode]
+    group_size: int
+    width: int
+    shape: BatchShape
+    wait_for_rewards: Callable[[], Any] = lambda: None
+    old_logprobs: np.ndarray | None = None  # The actor's before this step's updates, if a pass has read them.
+    reference_logprobs: np.ndarray | None = None
+
+    @functools.cached_property
+    def lengths(self) -> np.ndarray:
+        return np.array([sum(episode.mask) for episode in self.episodes])
+
+    @functools.cached_property
+    def finished(self) -> np.ndarray:
+        return np.array([episode.finished for episode in self.episodes])
+
+    @functools.cached_property
+    def mask(self) -> np.ndarray:
+        return np.arange(self.width) < self.lengths[:, None]
+
+    @functools.cached_property
+    def is_last(self) -> np.ndarray:
+        return np.arange(self.width) == self.lengths[:, None] - 1
+
+    @functools.cached_property
+    def sampler_logprobs(self) -> np.ndarray:
+        grid = np.zeros(self.mask.shape, np.float32)
+        grid[self.mask] = np.concatenate([list(itertools.compress(e.logprobs, e.mask)) for e in self.episodes])
+        return grid
+
+    @functools.cached_property
+    def scores(self) -> np.ndarray:
+        """The weighted sum of the rewards, or NaN. Waits for them."""
+        self.wait_for_rewards()
+        return np.array([episode.reward for episode in self.episodes])
+
+    @functools.cached_property
+    def scores_by_name(self) -> dict[str, np.ndarray]:
+        self.wait_for_rewards()
+        names = dict.fromkeys(name for episode in self.episodes for name in episode.rewards)
+        return {name: np.array([episode.rewards.get(name, np.nan) for episode in self.episodes]) for name in names}
+
+    @functools.cached_property
+    def packed(self) -> Packed:
+        return self._pack(consecutive(len(self.episodes), self.group_size))
+
+    def pack_only(self, chosen: np.ndarray) -> Packed:
+        """Grids keep a row for every episode."""
+        if chosen.all():
+            return self.packed
+        groups = consecutive(len(self.episodes), self.group_size)
+        return self._pack([kept for group in groups if (kept := [index for index in group if chosen[index]])])
+
+    def by_group(self, values: np.ndarray) -> np.ndarray:
+        """From [episodes, ...] to [groups, samples, ...]."""
+        return values.reshape(-1, self.group_size, *values.shape[1:])
+
+    def has_signal(self) -> np.ndarray:
+        """For each group, whether its scores differ."""
+        groups = self.by_group(self.scores)
+        return np.fmax.reduce(groups, axis=1) > np.fmin.reduce(groups, axis=1)
+
+    def with_most_signal(self, count: int) -> "EpisodeBatch":
+        """So many groups: the first whose scores differ, and others only if those are too few."""
+        groups = np.argsort(~self.has_signal(), kind="stable")[:count]
+        chosen = self.by_group(np.arange(len(self.episodes)))[groups].ravel()
+        return EpisodeBatch([self.episodes[index] for index in chosen], self.group_size, self.width, self.shape)
+
+    def _pack(self, groups: Sequence[Sequence[int]]) -> Packed:
+        return pack(self._sequences, groups, self.shape, width=self.width)
+
+    @functools.cached_property
+    def _sequences(self) -> list[TokenSequence]:
+        return [TokenSequence.completing(episode.prompt.ids, episode.ids, episode.mask) for episode in self.episodes]

@@ -1,0 +1,48 @@
+"""A program's own functions, which hear of each step and may end the run."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxrlhf.errors import UserError
+from jaxrlhf.runtime import hosts
+from jaxrlhf.user_code import accepted_keywords, function_name
+
+_KEYWORDS = ("step", "metrics")
+
+
+class Callbacks:
+    def __init__(self, functions: Sequence[Callable[..., Any]] | Callable[..., Any] = ()) -> None:
+        self._functions = [(fn, _keywords_of(fn)) for fn in ([functions] if callable(functions) else functions)]
+
+    def end_run(self, step: int, metrics: dict[str, Any]) -> bool:
+        """Calls each of them on the leader, and tells all hosts whether any has returned True."""
+
+        def call(fn: Callable[..., Any], keywords: list[str] | None) -> bool:
+            plain = {name: np.asarray(value).item() for name, value in metrics.items()}
+            given = {"step": step, "metrics": plain}
+            result = fn(step, plain) if keywords is None else fn(**{name: given[name] for name in keywords})
+            return isinstance(result, bool | np.bool_) and bool(result)
+
+        return any(hosts.on_leader(lambda: [call(*entry) for entry in self._functions])) if self._functions else False
+
+
+def _keywords_of(fn: Any) -> list[str] | None:
+    """None for a function that takes the two by position."""
+    if not callable(fn) or inspect.iscoroutinefunction(fn):
+        raise UserError(f"A callback is a plain function of `step` and `metrics`, not {fn!r:.100}.")
+    try:
+        signature = inspect.signature(fn)
+    except ValueError:  # Some built-in functions, such as `print`, have none.
+        return None
+    if not set(_KEYWORDS) <= set(signature.parameters):
+        try:
+            signature.bind(*_KEYWORDS)
+        except TypeError:
+            pass
+        else:
+            if all(p.default is p.empty for p in list(signature.parameters.values())[:2]):
+                return None
+    return accepted_keywords(fn, _KEYWORDS, f"The callback {function_name(fn)}")
