@@ -1,5 +1,6 @@
 """A user's own code: what tells it from libraries, what its functions take, and where it has failed."""
 
+import contextlib
 import dis
 import functools
 import inspect
@@ -47,11 +48,20 @@ def accepted_keywords(fn: Callable[..., Any], available: Sequence[str], title: s
     return [keyword for keyword in available if takes_all or keyword in named]
 
 
-def mentions(fn: Callable[..., Any], text: str) -> bool:
-    """Whether the function's own code has this string as a constant, as in `kwargs["step"]`."""
+def mentions(fn: Callable[..., Any], text: str, depth: int = 3) -> bool:
+    """Whether the function, or a helper of the user's that it calls, has this constant, as in `kwargs["step"]`."""
     fn = inspect.unwrap(fn.func if isinstance(fn, functools.partial) else fn)
-    code = getattr(fn, "__code__", None) or getattr(type(fn).__call__, "__code__", None)
-    return code is not None and any(i.opname == "LOAD_CONST" and i.argval == text for i in instructions(code))
+    fn = getattr(fn, "__func__", fn) if inspect.isroutine(fn) else type(fn).__call__
+    if not inspect.isfunction(fn):
+        return False
+    found = instructions(fn.__code__)
+    if any(one.opname == "LOAD_CONST" and one.argval == text for one in found):
+        return True
+    used = [fn.__globals__.get(one.argval) for one in found if one.opname == "LOAD_GLOBAL"]
+    with contextlib.suppress(ValueError):  # A variable that is not set yet.
+        used += [cell.cell_contents for cell in fn.__closure__ or ()]
+    helpers = (one for one in used if inspect.isfunction(one) and not is_library_file(one.__code__.co_filename))
+    return depth > 0 and any(mentions(helper, text, depth - 1) for helper in helpers)
 
 
 def own_lines(frames: Iterable[traceback.FrameSummary]) -> str:

@@ -11,6 +11,10 @@ def odd_share(completion_ids):
     return [1.7 * sum(token % 2 for token in ids) / len(ids) - 0.4 + 0.1 * len(ids) for ids in completion_ids]
 
 
+def above_the_worst(rewards):
+    return rewards - rewards.min(1, keepdims=True)
+
+
 _calls = []
 
 

@@ -183,7 +183,7 @@ def free_address():
         return f"127.0.0.1:{probe.getsockname()[1]}"
 
 
-def on_two_hosts(folder, settings, *, second_settings=None, trouble="", variables=({}, {})):
+def on_two_hosts(folder, settings, *, second_settings=None, trouble="", variables=({}, {}), arguments=()):
     """Each host's exit status and messages. The second host may get other settings or variables, or trouble."""
     address, hosts = free_address(), []
     with contextlib.ExitStack() as stack:
@@ -191,7 +191,7 @@ def on_two_hosts(folder, settings, *, second_settings=None, trouble="", variable
             file = write_config(folder / f"host{index}.py", replace(own, mesh=MESH))
             cluster = ("--coordinator", address, "--num-processes", 2, "--process-id", index)
             env = {"CALLS": str(folder / f"calls{index}"), "TROUBLE": trouble * index} | variables[index]
-            hosts.append(command("train", "--config", file, *cluster, devices=2, wait=False, env=env))
+            hosts.append(command("train", "--config", file, *arguments, *cluster, devices=2, wait=False, env=env))
             stack.callback(hosts[-1].kill)
         messages = [host.communicate(timeout=400)[1] for host in hosts]
     return [host.returncode for host in hosts], messages

@@ -9,6 +9,9 @@ import pytest
 
 import jaxrlhf
 from jaxrlhf import cli, config
+from jaxrlhf.batching.packing import pack
+from jaxrlhf.batching.sequences import TokenSequence
+from jaxrlhf.batching.shapes import BatchShape
 from jaxrlhf.config.describing import settings_of
 from jaxrlhf.config.loading import SHIPPED_CONFIGS, load_config
 from scripts import config_reference
@@ -115,3 +118,15 @@ def test_our_settings_in_the_migration_tables_exist():
     first_cells = re.findall(r"^\| (`.*?) \|", (ROOT / "docs/migrating.md").read_text(), re.MULTILINE)
     named = set(re.findall("`(.*?)`", " ".join(first_cells)))
     assert len(named) > 40 and not named - known
+
+
+def test_the_manuals_picture_is_what_pack_makes():
+    page = (ROOT / "docs/architecture.md").read_text()
+    rows = {name: values.split() for name, values in re.findall(r"^  (\w+_\w+|positions) +(.*)", page, re.MULTILINE)}
+    texts = [("abc", "xy."), ("abc", "z."), ("de", "w.")]
+    sequences = [TokenSequence.completing(*([*map(ord, part)] for part in text)) for text in texts]
+    [placed] = pack(sequences, [[0, 1], [2]], BatchShape(1, 9, 2, 8)).microbatches
+    assert len(rows) == 7
+    for name, drawn in rows.items():
+        spell = chr if name in ("token_ids", "target_labels") else str
+        assert [*map(spell, getattr(placed.batch, name).ravel()[: len(drawn)])] == drawn, name

@@ -38,6 +38,11 @@ def test_bare_names_functions_and_rows_mean_their_config_classes(tmp_path):
     )
     tuned = replace(bare, actor=config.Model("a/b", lora=config.LoRA(2)), rewards=len)
     assert apply_overrides(tuned, ["--config.actor=f/g"]).actor == config.Model("f/g", lora=config.LoRA(2))
+    assert apply_overrides(
+        replace(bare, rewards=config.RewardModel("a", weight=2)), ["--config.rewards=b"]
+    ).rewards == (config.RewardModel("b", weight=2),)
+    conversations = [[{"role": "user", "content": "cat"}]] * 2
+    assert replace(bare, data=conversations).data == (config.Source(conversations),)
     table = datasets.Dataset.from_list(rows)
     for data, message in ((table.to_iterable_dataset(), "cannot be a stream"), (table.to_pandas(), "from_pandas")):
         with pytest.raises(UserError, match=message):

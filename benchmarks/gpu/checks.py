@@ -15,6 +15,7 @@ SIDE_BY_SIDE = {
     "plan": "memory.plan",
     "ppo_and_resume": "learning.ppo_and_resume",
     "grpo": "learning.grpo",
+    "distill": "learning.distill",
     "sft": "learning.sft",
     "reward": "learning.reward",
     "dpo": "learning.dpo",

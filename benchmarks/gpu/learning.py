@@ -13,7 +13,6 @@ import jaxrlhf
 from benchmarks.gpu.outcomes import Figures, require
 from benchmarks.speed import models
 from jaxrlhf import config, export
-from jaxrlhf.storage.run_folder import RunFolder
 
 _SHAPE = models.Shape(hidden=128, mlp=256, layers=2, heads=2, kv_heads=1, vocabulary=64)
 _GOOD, _BAD = list("abcdefghijklm"), list("nopqrstuvwxyz")  # Each letter is a word, and a token.
@@ -41,6 +40,14 @@ def grpo(folder: Path, toy: bool) -> Figures:
     settings = config.GRPO(**_online(folder / "grpo", prompts=8, samples_per_prompt=8))
     actor = dataclasses.replace(settings.actor, lora=config.LoRA(8), optimizer=config.Optimizer(3e-2))
     return _moved(_train(dataclasses.replace(settings, actor=actor)), "reward/mean", above=0.65)  # From 0.5.
+
+
+def distill(folder: Path, toy: bool) -> Figures:
+    """From a wider random teacher, with top-k samples that the trainer follows."""
+    options = _online(folder / "distill", prompts=32, top_k=16) | {"rewards": [], "truncation_correction": True}
+    teacher = models.random_model(dataclasses.replace(_SHAPE, hidden=256, heads=4), folder / "distill")
+    lines = _train(config.Distill(**options, teacher=config.Model(teacher, dtype="bfloat16")))
+    return _moved(lines, "teacher/kl", below=0.7 * lines[0]["teacher/kl"])
 
 
 def ppo_and_resume(folder: Path, toy: bool) -> Figures:
@@ -93,7 +100,7 @@ def _online(folder: Path, prompts: int, **rollout: int) -> dict[str, Any]:
 
 def _train(settings: config.Stage) -> list[dict[str, Any]]:
     jaxrlhf.run(settings)
-    return RunFolder(settings.run_dir).read_metrics()
+    return jaxrlhf.read_metrics(settings.run_dir)
 
 
 def _moved(lines: list[dict[str, Any]], metric: str, *, above: float = -np.inf, below: float = np.inf) -> Figures:

@@ -42,8 +42,9 @@ def apply_overrides(stage: config.Stage, arguments: Sequence[str]) -> config.Sta
 def _changed(value: Any, hint: Any, changes: Changes | str, path: str) -> Any:
     if isinstance(changes, str):
         parsed = _parse(changes, hint, path)
-        is_new_name = isinstance(parsed, str) and isinstance(value, config.Model | config.Critic | config.Source)
-        return dataclasses.replace(value, path=parsed) if is_new_name else parsed  # Its other settings stay.
+        part = value[0] if isinstance(value, tuple) and len(value) == 1 else value
+        has_path = isinstance(part, config.Model | config.Critic | config.Source | config.RewardModel)
+        return dataclasses.replace(part, path=parsed) if has_path and isinstance(parsed, str) else parsed
     if isinstance(value, tuple):
         return _changed_items(value, hint, changes, path)
     options = [type(value)] if value is not None else alternatives(hint)

@@ -151,6 +151,8 @@ class Source(Checked):
 
     @classmethod
     def from_bare(cls, value: Any) -> Checked:
+        if isinstance(value, list) and all(isinstance(item, dict) and {"role", "from"} & item.keys() for item in value):
+            raise TypeError  # One conversation is a row, and not a source.
         return cls(os.fspath(value) if isinstance(value, str | os.PathLike) else Rows.from_bare(value))
 
     @property

@@ -17,6 +17,7 @@ from jaxrlhf.data import tokenizing
 from jaxrlhf.data.cache_key import cache_key
 from jaxrlhf.data.columns import uses_of_columns
 from jaxrlhf.data.dataset import Dataset, DatasetWriter, Example, sequences_of
+from jaxrlhf.data.feedback import require_two_labels
 from jaxrlhf.data.layouts import Row
 from jaxrlhf.data.skipping import BadRow, Skipped, Tally
 from jaxrlhf.data.sources import Reader
@@ -111,6 +112,7 @@ def _load(folder: Path, source: Source) -> tuple[Dataset, Tally]:
         raise ValueError("The files do not match their checksum.")
     tally = Tally(**json.loads((folder / "tally.json").read_text()))
     tally.check(source.title, source.max_bad_fraction)
+    require_two_labels(tally.notes, source.title)
     return Dataset(folder), tally
 
 

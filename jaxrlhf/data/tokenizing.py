@@ -104,7 +104,7 @@ def to_labelled(row: Row, source: Source, tokenizer: Tokenizer) -> list[Labelled
         raise BadRow("no completion to judge: add a `completion` or an assistant turn, and a `label`")
     if row.form != "text":
         _require_prompt(row)
-    labels = [True, False] if len(row.replies) == 2 else [read_label(row.columns)]
+    labels = [True, False] if len(row.replies) == 2 else [read_label(row.columns, row.notes)]
     sides = [_mask(row, reply, source, tokenizer, learns_prompt=False) for reply in row.replies]
     return [Labelled(side.ids, side.loss_mask, label) for side, label in zip(sides, labels, strict=True)]
 

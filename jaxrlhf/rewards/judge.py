@@ -94,10 +94,11 @@ class JudgeScorer(Service):
         return f"{content}{_CUT_OFF}" if choice.get("finish_reason") == "length" else content
 
     def _verdict(self, answer: str, label: str) -> float | None:
-        """The last one after any reasoning, as "Score: 7", "**Score:** 7.5" or "Score: 7/10"."""
-        number, most = r"-?[0-9]+(?:\.[0-9]+)?", self._judge.max_score
-        pattern = rf"\b{label}[*_`\s]*:[*_`\s]*({number})(?:\s*(?:/|out of)\s*({number}))?"
-        found = re.findall(pattern, answer.rpartition("</think>")[2], re.IGNORECASE)
+        """The last sentence after any reasoning that is just "Score: 7", "**Score:** 7.5" or "Score: 7/10"."""
+        number, markup, most = r"[0-9]+(?:\.[0-9]+)?", r"[*_`# \t]*", self._judge.max_score
+        opening = rf"(?:^|[.!] ){markup}(?:final |overall )?{label}{markup}:{markup}"
+        pattern = rf"{opening}(-?{number}){markup}(?:(?:/|out of) *({number}))?{markup}\.?{markup}\r?$"
+        found = re.findall(pattern, answer.rpartition("</think>")[2], re.IGNORECASE | re.MULTILINE | re.ASCII)
         if not found or answer.endswith(_CUT_OFF):
             return None
         value, scale = float(found[-1][0]), float(found[-1][1] or most)

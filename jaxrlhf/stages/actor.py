@@ -88,7 +88,7 @@ class Actor:
     ) -> Metrics:
         """A single update also fills in `batch.old_logprobs`, as its pass comes before any change."""
         if not (minibatches and self.trains_at(step)):
-            return {}
+            return {"actor/updates": 0} if self.trains_at(step) else {}
         given = {"advantages": advantages, "kl_coef": kl_coef, "sampler_logprobs": batch.sampler_logprobs}
         given |= {"old_logprobs": batch.old_logprobs, "reference_logprobs": batch.reference_logprobs}
         inputs = {name: value for name, value in given.items() if name in self._inputs}

@@ -6,16 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from jaxrlhf.errors import UserError
+from jaxrlhf.errors import RunError, UserError
 from jaxrlhf.runtime import hosts
-from jaxrlhf.user_code import accepted_keywords, function_name
+from jaxrlhf.user_code import accepted_keywords, exception_in_words, function_name
 
 _KEYWORDS = ("step", "metrics")
 
 
 class Callbacks:
-    def __init__(self, functions: Sequence[Callable[..., Any]] | Callable[..., Any] = ()) -> None:
-        self._functions = [(fn, _keywords_of(fn)) for fn in ([functions] if callable(functions) else functions)]
+    def __init__(self, functions: Sequence[Callable[..., Any]] | Callable[..., Any] | None = ()) -> None:
+        self._functions = [(fn, _keywords_of(fn)) for fn in ([functions] if callable(functions) else functions or ())]
 
     def end_run(self, step: int, metrics: dict[str, Any]) -> bool:
         """Calls each of them on the leader, and tells all hosts whether any has returned True."""
@@ -23,10 +23,16 @@ class Callbacks:
         def call(fn: Callable[..., Any], keywords: list[str] | None) -> bool:
             plain = {name: np.asarray(value).item() for name, value in metrics.items()}
             given = {"step": step, "metrics": plain}
-            result = fn(step, plain) if keywords is None else fn(**{name: given[name] for name in keywords})
+            try:
+                result = fn(step, plain) if keywords is None else fn(**{name: given[name] for name in keywords})
+            except Exception as error:
+                if hosts.count() == 1:
+                    raise
+                # Only one of ours reaches the other hosts, which must help to save.
+                raise RunError(f"The callback {function_name(fn)} raised {exception_in_words(error)}.") from error
             return isinstance(result, bool | np.bool_) and bool(result)
 
-        return any(hosts.on_leader(lambda: [call(*entry) for entry in self._functions])) if self._functions else False
+        return any(hosts.on_leader(lambda: [call(*entry) for entry in self._functions]))
 
 
 def _keywords_of(fn: Any) -> list[str] | None:

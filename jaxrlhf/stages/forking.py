@@ -47,6 +47,9 @@ class Fork:
         counters.pop("ended_early", None)
         if counters.get("best_step") != step:  # That checkpoint stays behind.
             counters = {name: value for name, value in counters.items() if not name.startswith("best_")}
+        was, now = (hosts.on_leader(origin.require_record)["config"].get("kl"), record["config"].get("kl"))
+        if was and now and (was["coef"] != now["coef"] or not now["target"]):  # The new one is meant as it stands.
+            counters.pop("kl_factor", None)
         trainer.counters |= counters
 
         def take_history() -> None:

@@ -9,6 +9,7 @@ import numpy as np
 from jaxrlhf import config
 from jaxrlhf.data.dataset import Dataset
 from jaxrlhf.errors import UserError, suggest
+from jaxrlhf.log import logger
 from jaxrlhf.rollout.batch import EpisodeBatch
 from jaxrlhf.rollout.collector import Collector
 from jaxrlhf.stages.trainer import Metrics, Outcome, mean, mean_with_error, with_each_source
@@ -41,6 +42,11 @@ def evaluate_episodes(
     collector.rewards.take_metrics()  # They must not count for the next step.
     names = dict.fromkeys(name for part in parts for name in part)  # A reward's part may be missing from some.
     found = {name: np.concatenate([p.get(name, np.full(len(p["length"]), np.nan)) for p in parts]) for name in names}
+
+    if settings.pass_reward and f"reward/{settings.pass_reward}" not in found:
+        given = [name.removeprefix("reward/") for name in found if name.startswith("reward/")]
+        hint = suggest(settings.pass_reward, given)
+        logger.warning(f"There is no pass@k, as no held-out sample has got {settings.pass_reward!r}. {hint}")
 
     def summarize(chosen: np.ndarray) -> Metrics:
         values = {name: by_prompt[chosen] for name, by_prompt in found.items()}

@@ -17,7 +17,8 @@ class Minibatch(NamedTuple):
 
 def minibatches_of(settings: config.Online, step: int, batch: EpisodeBatch, scored: np.ndarray) -> list[Minibatch]:
     """In order. Each epoch shuffles whole groups, so that most still share their prompt."""
-    has_loss = scored & batch.finished[:, None] if settings.mask_unfinished else scored
+    has_loss = batch.mask if isinstance(settings, config.Distill) else scored  # A teacher needs no score.
+    has_loss = has_loss & batch.finished[:, None] if settings.mask_unfinished else has_loss
     indices, minibatches = np.arange(len(scored)), []
     for epoch in range(settings.update_epochs):
         order = np.random.default_rng([settings.seed, step, epoch]).permutation(batch.by_group(indices)).ravel()

@@ -128,18 +128,22 @@ class OnlineTrainer(Trainer):
         with self._meter.phase("reward"):
             drawn.wait_for_rewards()
         counts = self.collector.rewards.take_metrics()
-        if self._settings.learns_from_rewards:
-            self._require_scores(step, batch, has_failed=counts["skipped_scores"] > 0)
+        self._require_progress(step, batch, has_failed=counts["skipped_scores"] > 0)
         metrics = online_metrics.of_episodes(self._settings, drawn) | (counts if self._settings.rewards else {})
         return metrics | self.collector.engine.take_metrics()
 
-    def _require_scores(self, step: int, batch: EpisodeBatch, has_failed: bool) -> None:
-        """A reward may have nothing to say of a few batches. One that keeps failing is given less time."""
-        empty = self.counters.get("unscored_steps_in_a_row", 0) + 1 if np.isnan(batch.scores).all() else 0
+    def _require_progress(self, step: int, batch: EpisodeBatch, has_failed: bool) -> None:
+        """A few batches may teach nothing. A reward that keeps failing is given less time."""
+        settings, scored = self._settings, ~np.isnan(batch.scores)
+        lacking, cause = "has got a score", None
+        if settings.learns_from_rewards and not scored.any() and (has_failed or not self.teacher):
+            cause = "A reward keeps failing, as the warnings show" if has_failed else "The rewards gave None or NaN"
+        elif settings.mask_unfinished and not batch.finished.any():
+            lacking, cause = "has finished", "mask_unfinished leaves nothing to train on: raise rollout.max_new_tokens"
+        empty = self.counters.get("unscored_steps_in_a_row", 0) + 1 if cause else 0
         self.counters["unscored_steps_in_a_row"] = empty
         if empty >= min(_MOST_FAILED_STEPS if has_failed else _MOST_UNSCORED_STEPS, self.steps):
-            cause = "A reward keeps failing, as the warnings show" if has_failed else "The rewards gave None or NaN"
-            raise RunError(f"No sample has got a score in steps {step - empty + 1} to {step}. {cause}.")
+            raise RunError(f"No sample {lacking} in steps {step - empty + 1} to {step}. {cause}.")
 
 
 def _steps(settings: config.Online, data: StageData) -> int:
@@ -148,7 +152,11 @@ def _steps(settings: config.Online, data: StageData) -> int:
     if settings.steps != config.Online.steps:
         logger.warning(f"`epochs` is not used, as `steps` is set to {settings.steps}.")
         return settings.steps
-    return math.ceil(settings.epochs * sum(map(len, data.train)) / settings.rollout.prompts_per_step)
+    prompts, total = settings.epochs * sum(map(len, data.train)), sum(source.weight for source in settings.data)
+    steps, sources = math.ceil(prompts / settings.rollout.prompts_per_step), zip(settings.data, data.train, strict=True)
+    passes = (f"{prompts * source.weight / total / len(rows):.2g} over {rows.label}" for source, rows in sources)
+    logger.info(f"`epochs` makes it {steps} steps. Passes, by the sources' weights: {', '.join(passes)}.")
+    return steps
 
 
 def _batch_shape(settings: config.Online, prompts: Lengths, context: Context) -> BatchShape:

@@ -1,6 +1,8 @@
 """The policy loss that a config names, and the checks that a user's own must pass."""
 
+import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +21,10 @@ _PROBE_SHAPE = (2, 6)
 class PolicyLoss:
     def __init__(self, settings: config.Online) -> None:
         chosen, self.reads_reference = settings.policy_loss, False
-        self._fn: Callable[[LossInputs], jax.Array] = chosen if callable(chosen) else _built_in(settings)
+        # A partial can be hashed, as JAX needs, whatever object the function is.
+        self._fn: Callable[[LossInputs], jax.Array] = functools.partial(
+            chosen if callable(chosen) else _built_in(settings)
+        )
         self._title = f"The policy_loss {function_name(chosen)}" if callable(chosen) else None
         if self._title:
             self._check()
@@ -63,10 +68,16 @@ class PolicyLoss:
                 f"{self._title} makes a token's loss depend on other tokens, as a mean or a sum does. It sees packed "
                 "microbatches, so that would change with microbatch_tokens. Use `advantage` or ratio='sequence'."
             )
+        self.reads_reference = self._computes_otherwise_without_reference(inputs)
+
+    def _computes_otherwise_without_reference(self, inputs: LossInputs) -> bool:
+        def traced(**changes: Any) -> str:
+            return str(jax.make_jaxpr(lambda x: self._fn(x._replace(**changes)))(inputs))
+
         try:
-            jax.eval_shape(self._fn, inputs._replace(reference_logprobs=None))  # type: ignore[arg-type]
+            return traced(reference_logprobs=None) != traced()
         except Exception:
-            self.reads_reference = True
+            return True
 
     def _is_per_token(self, inputs: LossInputs, whole: jax.Array) -> bool:
         try:

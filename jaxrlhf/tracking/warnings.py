@@ -91,7 +91,10 @@ def _of_rewards(latest: Lines) -> Warnings:
         sign = f"In most groups ({silent:.0%}) all replies get the same reward"
         yield "no_signal", f"{sign}, so they teach nothing. {advice}"
     if (unscored := last.get("reward/unscored")) and last.get("reward/mean") is None:
-        yield "unscored", f"None of a step's {unscored} samples got a score, so the step changed nothing."
+        outcome = "only the teacher taught" if "teacher/kl" in last else "the step changed nothing"
+        yield "unscored", f"None of a step's {unscored} samples got a score, so {outcome}."
+    elif last.get("actor/updates") == 0:
+        yield "masked", "All of a step's completions were cut off, so mask_unfinished left nothing to train on."
     if skipped := last.get("skipped_scores"):
         yield "skipped", f"A reward has failed on {skipped} of a step's samples, which were left out."
     if truncated := last.get("reward/truncated"):

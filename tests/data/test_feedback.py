@@ -14,10 +14,14 @@ def labelled(rows, **options):
 
 
 def test_labels_as_people_write_them():
-    marks = {True: [True, 1, 1.0, "TRUE ", "Yes", "thumbs up", "👍"], False: [False, 0, -1, "false", "0", "No", "👎"]}
+    marks = {True: [True, 1, 1.0, "TRUE ", "Yes", "thumbs up", "👍"], False: [False, 0, "false", "0", "No", "👎"]}
     for expected, values in marks.items():
         found = labelled([{"prompt": "a", "completion": "b", "Label": value} for value in values])
         assert [example.desirable for example in found] == [expected] * len(values)
+    signed = [{"prompt": "a", "completion": "b", "label": value} for value in (1, -1, 0)]
+    assert [example.desirable for example in labelled(signed[:2])] == [True, False]
+    with pytest.raises(UserError, match="has the labels 0 and -1"):
+        labelled(signed)
 
 
 def test_only_the_last_completion_is_judged_and_a_pair_gives_both_sides():

@@ -1,6 +1,3 @@
-import re
-from pathlib import Path
-
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -78,15 +75,3 @@ def test_values_go_to_the_targets_and_back():
 def test_a_sequence_that_cannot_fit_is_never_cut():
     with pytest.raises(ValueError, match="do not fit"):
         pack([as_query([1] * 9, [2])], [[0]], BatchShape(1, 8, 1, 8))
-
-
-def test_the_manuals_picture_is_what_pack_makes():
-    page = (Path(__file__).parents[2] / "docs/architecture.md").read_text()
-    rows = {name: values.split() for name, values in re.findall(r"^  (\w+_\w+|positions) +(.*)", page, re.MULTILINE)}
-    texts = [("abc", "xy."), ("abc", "z."), ("de", "w.")]
-    sequences = [TokenSequence.completing(*([*map(ord, part)] for part in text)) for text in texts]
-    [placed] = pack(sequences, [[0, 1], [2]], BatchShape(1, 9, 2, 8)).microbatches
-    assert len(rows) == 7
-    for name, drawn in rows.items():
-        spell = chr if name in ("token_ids", "target_labels") else str
-        assert [*map(spell, getattr(placed.batch, name).ravel()[: len(drawn)])] == drawn, name

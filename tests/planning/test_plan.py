@@ -144,3 +144,19 @@ def test_a_rehearsal_makes_the_calls_of_a_real_step_with_the_same_completions(zo
     assert calls["decode"] > 3 and calls["actor gradient"] > 2
     assert math.isclose(uses["decode"].turns, sum(map(len, by_seed.values())) / sampler.slot_use / 4)
     assert uses["actor gradient"].turns == calls["actor gradient"]
+
+
+@pytest.mark.usefixtures("few_devices")
+@pytest.mark.parametrize("kind", [config.Distill, config.KTO])
+def test_stand_ins_serve_a_teacher_a_judge_and_labelled_rows(zoo, tmp_path, kind):
+    if kind is config.KTO:
+        settings, expected = offline_config(kind, zoo, tmp_path), {"gradient": 1, "logprobs": 1, "reference": 2}
+    else:
+        options = {"teacher": zoo("gpt2"), "rewards": config.JudgeReward("http://127.0.0.1:1"), "data": pair_rows(2)}
+        settings = online_config(kind, zoo, tmp_path, **options, policy_loss=lambda inputs: -inputs.logprobs)
+        expected = {"actor gradient": 1, "actor update": 1}
+    with with_stand_ins(settings) as stand_in:
+        trainer = make_trainer(stand_in, Context.on_devices(None, 4096, platform=PLAIN_GPU))
+        uses = rehearsal.rehearse(trainer, stand_in)
+    assert {name: uses[name].calls for name in expected} == expected
+    assert {"teacher", "reference"} & resident_bytes(trainer).keys()

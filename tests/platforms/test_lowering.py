@@ -35,6 +35,8 @@ def settings_for(stage, lora, zoo, folder):
     elif stage == "PPO on vLLM":
         engine = config.VLLM(urls=["http://127.0.0.1:1"])
         common |= {"critic": critic, "update_epochs": 2, "rollout": {"engine": engine}}
+    elif stage == "Distill":
+        common |= {"teacher": zoo("gemma3"), "rollout": {"top_k": 9}, "truncation_correction": True}
     else:
         return offline_config(getattr(config, stage), zoo, folder, model=model, max_tokens=200, **common)
     return online_config(getattr(config, stage.split()[0]), zoo, folder, actor=model, **common)
@@ -57,7 +59,8 @@ def case(stage, lora, mesh, target):
 @pytest.mark.usefixtures("few_devices")
 @pytest.mark.parametrize(
     ("stage", "lora", "mesh", "target"),
-    list(itertools.starmap(case, itertools.product(STAGES, (False, True), MESHES, PLATFORMS))),
+    list(itertools.starmap(case, itertools.product(STAGES, (False, True), MESHES, PLATFORMS)))
+    + [case(stage, False, "tensor", target) for stage in ("Distill", "KTO") for target in PLATFORMS],
 )
 def test_every_program_lowers_with_the_fused_kernel(zoo, tmp_path, stage, lora, mesh, target):
     programs = stage_on(target, replace(settings_for(stage, lora, zoo, tmp_path), mesh=MESHES[mesh])).programs

@@ -166,10 +166,14 @@ def test_a_step_of_the_functions_or_the_datas_own_is_left_alone():
     def fn(prompts, step=None):
         return [step, step] if not isinstance(step, list) else [len(step)] * 2
 
+    def helper(given):
+        return [given.get("step")] * 2
+
     for function, columns, expected in (
         (lambda prompts, step=0.5: [step, step], [], 0.5),
         (functools.partial(fn, step=0), [], 0),
         (fn, ["step"], 2),
         (fn, [], 7),
+        (lambda **kwargs: helper(kwargs), [], 7),
     ):
         assert rewarded(function, columns)[0][1] == {"r": expected}

@@ -28,18 +28,18 @@ def test_a_fork_repeats_its_origin_and_a_changed_one_has_the_same_luck(zoo, tmp_
     def interrupt(step):
         raise KeyError(step)
 
-    other = replace(settings, run_dir=tmp_path / "other", unfinished_penalty=3)
+    other = replace(settings, run_dir=tmp_path / "other", unfinished_penalty=3, kl=config.KL(0.01))
     with pytest.raises(KeyError, match="3"):
         jaxrlhf.run(other, fork=f"{origin}:2", callbacks=[interrupt])
     jaxrlhf.run(other, fork=f"{origin}:2")  # The same call resumes.
     ours, theirs = (read_jsonl(run / "rollouts/step_000003.jsonl") for run in (tmp_path / "other", origin))
     assert [line["logprobs"] for line in ours] == [line["logprobs"] for line in theirs]
     assert [line["advantage"] for line in ours] != [line["advantage"] for line in theirs]
-    assert [line["step"] for line in jaxrlhf.read_metrics(other.run_dir)] == [1, 2, 3, 4]
+    coefficients = [line["kl/coef"] for line in jaxrlhf.read_metrics(other.run_dir)]
+    assert coefficients[0] == 0.1 != coefficients[1] and coefficients[2:] == [0.01, 0.01]
     changes = RunFolder(other.run_dir).require_record()["changes"]
-    assert changes == [
-        {"step": 2, "change": c} for c in (f"forked from {origin}", "unfinished_penalty was 0.0 and is 3.0")
-    ]
+    told = [f"forked from {origin}", "unfinished_penalty was 0.0 and is 3.0", "kl.coef was 0.1 and is 0.01"]
+    assert all({"step": 2, "change": change} in changes for change in told)
 
     new = replace(settings, run_dir=tmp_path / "new")
     for stage, fork, message in (

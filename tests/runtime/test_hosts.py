@@ -8,7 +8,7 @@ import pytest
 
 import jaxrlhf
 from jaxrlhf import config
-from tests.functions import troubled
+from tests.functions import above_the_worst, troubled
 from tests.harness import (
     command,
     free_address,
@@ -40,21 +40,24 @@ def five_held_out_rows(folder):
     return [config.Source(write_jsonl(folder / "held_out.jsonl", pair_rows(5, seed=7)))]
 
 
-@pytest.mark.parametrize("kind", [config.PPO, config.GRPO, config.SFT, config.RewardTraining])
+@pytest.mark.parametrize("kind", [config.PPO, config.Distill, config.SFT, config.RewardTraining])
 def test_two_hosts_give_the_samples_and_metrics_of_one(zoo, tmp_path, monkeypatch, kind):
     options = {"steps": 3, "eval_data": five_held_out_rows(tmp_path)}
     if is_online := issubclass(kind, config.Online):
         rewards = [config.RewardFunction(troubled), config.RewardModel(zoo(head="score"))]
         # With one prompt a step, the first host's share of the rewards is empty.
-        rollout = {"prompts_per_step": 1, "samples_per_prompt": 8} if kind is config.GRPO else {}
+        rollout = {"prompts_per_step": 1, "samples_per_prompt": 8} if kind is config.Distill else {}
+        if kind is config.Distill:  # It does all that GRPO does, and more.
+            options |= {"teacher": zoo(seed=2), "advantage": above_the_worst, "eval_samples": 2, "kl": config.KL()}
         settings = online_config(kind, zoo, tmp_path, rewards=rewards, rollout=rollout, **options)
     else:
-        settings = offline_config(kind, zoo, tmp_path, **options)
-    statuses, messages = on_two_hosts(tmp_path, settings)
-    assert statuses == [0, 0], messages
-    assert "step 3/3" in messages[0] and "step 3/3" not in messages[1]
+        settings = offline_config(kind, zoo, tmp_path, checkpoint=config.Checkpoint(1, keep=3), **options)
     monkeypatch.setenv("CALLS", str(tmp_path / "calls"))
     alone = jaxrlhf.run(replace(settings, run_dir=tmp_path / "alone"))
+    fork = ("--fork", f"{alone.parent}:1") if kind is config.SFT else ()
+    statuses, messages = on_two_hosts(tmp_path, settings, arguments=fork)
+    assert statuses == [0, 0], messages
+    assert "step 3/3" in messages[0] and "step 3/3" not in messages[1] and ("step 1/3" in messages[0]) != bool(fork)
     assert_alike(tmp_path / "run", tmp_path / "alone")
     assert read_jsonl(tmp_path / "run/metrics.jsonl")[-1]["eval/count"] == 5
     head = "score" if kind is config.RewardTraining else "language"
@@ -84,7 +87,9 @@ def test_trouble_on_one_host_ends_both_with_the_last_step_saved(zoo, tmp_path, t
     settings = online_config(config.GRPO, zoo, tmp_path, steps=5, rewards=rewards)
     statuses, messages = on_two_hosts(tmp_path, settings, trouble=trouble)
     assert statuses == [1, 1] and (tmp_path / "run/checkpoints/2").exists(), messages
-    assert all("On host 1: The reward troubled" in text and words in text and "the reply" in text for text in messages)
+    assert all(
+        "On host 1: The reward troubled" in text and words in text and "the completion" in text for text in messages
+    )
 
 
 def test_a_host_that_jax_aborts_because_the_first_is_lost_gives_one_message(zoo, tmp_path):

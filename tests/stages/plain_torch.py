@@ -167,6 +167,9 @@ class PlainOnline:
                 totals = {i: row.sum().item() for i, row in rewards.items()}
                 rows = [torch.full_like(rewards[i], self.group_advantage(i, totals)) for i in lines]
         self.advantages = dict(zip(lines, rows, strict=True))
+        if self.teacher:
+            lines = dict(enumerate(samples))
+            self.advantages = {i: torch.zeros_like(old[i]) for i in lines} | self.advantages
         has_loss = [i for i, line in lines.items() if line["finished"] or not s.mask_unfinished]
         minibatches = [kept for chosen in minibatches if (kept := [i for i in chosen if i in has_loss])]
         for chosen in minibatches if self.is_ppo else ():

@@ -12,6 +12,7 @@ from jaxrlhf.stages.loop import make_trainer
 from tests.harness import online_config, start
 from tests.stages.following import check_options, run_plain
 from tests.stages.plain_torch import PlainOnline
+from tests.stages.test_online_step import some_unscored
 from tests.tiny import VOCAB
 
 pytestmark = pytest.mark.usefixtures("few_devices")
@@ -30,7 +31,9 @@ def test_a_teacher_of_another_family_with_capped_logits_and_spare_rows(zoo, tmp_
 
 
 def test_rewards_are_mixed_in_and_the_held_out_kl_is_per_token(zoo, tmp_path):
-    base = online_config(config.Distill, zoo, tmp_path, teacher=zoo("gpt2"), steps=1, eval_fraction=0.4)
+    base = online_config(
+        config.Distill, zoo, tmp_path, teacher=zoo("gpt2"), rewards=some_unscored, steps=1, eval_fraction=0.4
+    )
     settings, _, steps = check_options(base, {"teacher_weight": 0.4, "advantage": "grpo"})
     assert steps[0][0].metrics["actor/loss"] == pytest.approx(run_plain(settings, steps).actor.losses[0], abs=1e-4)
     outcome, plain = start(settings)[0].evaluate(0), PlainOnline(settings)

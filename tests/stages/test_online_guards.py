@@ -318,3 +318,10 @@ def test_the_actors_schedule_begins_after_the_critics_warm_up(zoo, tmp_path):
     np.testing.assert_allclose(np.abs(stage.actor.model.weights["norm.weight"] - before), 5e-4, rtol=1e-2)
     rates += [stage.step(step).metrics["actor/learning_rate"] for step in (3, 4, 5)]
     assert rates == pytest.approx([5e-4, 1e-3, 1e-3, 5e-4])
+
+
+def test_a_run_in_which_mask_unfinished_leaves_nothing_says_so_and_stops(zoo, tmp_path, log_lines):
+    settings = online_config(config.GRPO, zoo, tmp_path, mask_unfinished=True, rollout={"stop_token_ids": []})
+    with pytest.raises(RunError, match="No sample has finished in steps 1 to 2"):
+        jaxrlhf.run(settings)
+    assert any("mask_unfinished left nothing to train on" in line for line in log_lines)

@@ -1,5 +1,6 @@
 """A user's own `advantage` and `policy_loss`."""
 
+import dataclasses
 from dataclasses import replace
 
 import jax
@@ -7,10 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxrlhf import RunError, UserError, config
+from jaxrlhf import LossInputs, RunError, UserError, config
 from jaxrlhf.objectives import advantages, policy_losses
 from jaxrlhf.runtime.context import Context
 from jaxrlhf.stages.loop import make_trainer
+from jaxrlhf.stages.policy_loss import PolicyLoss
 from tests.harness import distance, odd_share, online_config, start
 
 pytestmark = pytest.mark.usefixtures("few_devices")
@@ -118,12 +120,23 @@ def test_a_mistake_is_refused_before_any_weights_load(zoo, tmp_path, options, me
 
 
 def test_a_finite_loss_whose_gradient_is_not_is_noticed(zoo, tmp_path):
-    from jaxrlhf import LossInputs
-    from jaxrlhf.stages.policy_loss import PolicyLoss
-
     settings = online_config(
         config.GRPO, zoo, tmp_path, policy_loss=lambda x: jnp.sqrt(abs(x.logprobs - x.old_logprobs))
     )
     logprobs, ones = jnp.array([-1.0, -2.0, jnp.nan]), jnp.ones(3)
     found = PolicyLoss(settings)(LossInputs(logprobs, -ones, ones, None, ones, ones), ones > 0)
     assert found["loss"][0] == 0 and found["not_finite"].tolist() == [True, False, False]
+
+
+def test_a_function_that_can_do_without_the_reference_still_gets_it(zoo, tmp_path):
+    @dataclasses.dataclass
+    class Anchored:
+        uses_reference: bool
+
+        def __call__(self, inputs):
+            has_reference = self.uses_reference and inputs.reference_logprobs is not None
+            return (inputs.logprobs - (inputs.reference_logprobs if has_reference else 0)) ** 2
+
+    for uses in (True, False):
+        settings = online_config(config.GRPO, zoo, tmp_path, policy_loss=Anchored(uses), kl=config.KL(0))
+        assert bool(make_trainer(settings, Context.on_devices()).reference) == uses

@@ -109,9 +109,13 @@ def test_two_servers_both_get_work_and_new_weights(zoo, tmp_path, tied_pair):
     held_out = [config.Source(write_jsonl(tmp_path / "held_out.jsonl", pair_rows(2)))]
     rollout = {"prompts_per_step": 4, "samples_per_prompt": 8}
     engine = attached(*tied_pair)
-    export = jaxrlhf.run(
-        vllm_config(config.GRPO, zoo, tmp_path, engine, tied=True, rollout=rollout, eval_data=held_out)
-    )
+    options = {"eval_data": held_out, "eval_samples": 3, "eval_temperature": 0.4}
+    export = jaxrlhf.run(vllm_config(config.GRPO, zoo, tmp_path, engine, tied=True, rollout=rollout, **options))
+    lines, trained = read_jsonl(tmp_path / "run/evaluations/step_000003.jsonl"), load_torch(export)
+    assert len(lines) == 6 and lines[0]["prompt"] == lines[2]["prompt"] != lines[3]["prompt"]
+    for line in lines:
+        expected = policy_of(trained, line["prompt_ids"], line["completion_ids"], 0.4)[0]
+        np.testing.assert_allclose(line["logprobs"], expected.detach(), atol=1e-3)
     first, second = [requests_answered(server) for server in tied_pair] - before
     assert min(first, second) >= 3 * 16 + 6 * 4  # Half of each batch, and the probes.
     assert_on_policy(tmp_path, 3)
