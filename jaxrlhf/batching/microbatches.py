@@ -58,3 +58,4 @@ class Packed:
     grid_shape: tuple[int, int]  # The number of sequences, and the most targets that one has.
     token_count: int  # Distinct tokens, over all microbatches.
     target_count: int
+    spans: np.ndarray  # [sequences, 2]: from where to where each has tokens of its own.

@@ -11,6 +11,10 @@ from jaxrlhf.batching.microbatches import Packed, PlacedMicrobatch
 from jaxrlhf.batching.sequences import TokenSequence
 from jaxrlhf.batching.shapes import BatchShape
 
+_GROUPS_AT_A_TIME = 1024  # First fit is quadratic. Each further lot of so many leaves at most one shard part empty.
+
+_Members = list[tuple[int, TokenSequence]]  # Of a group, each with its index.
+
 
 def pack(
     sequences: Sequence[TokenSequence],
@@ -38,6 +42,7 @@ def pack(
         (len(sequences), max([width, *(len(sequence.read_at) for sequence in sequences)])),
         sum(shard.tokens for shard in shards),
         sum(shard.targets for shard in shards),
+        np.array([(p.shared, len(p.sequence.ids)) for shard in shards for p in shard.placements]).reshape(-1, 2),
     )
 
 
@@ -49,7 +54,9 @@ def consecutive(count: int, size: int = 1) -> list[range]:
 class _Placement(NamedTuple):
     grid_row: int
     sequence: TokenSequence
-    tokens: np.ndarray  # Where each of the sequence's tokens is in the shard's line.
+    shared: int  # Its first tokens, which an earlier sequence has put into the line.
+    shared_start: int  # Where those are in the line.
+    own_start: int  # Where the others are.
     row: int
     column: int
 
@@ -62,74 +69,99 @@ class _Shard:
     row_ends: list[int] = field(default_factory=list)
     placements: list[_Placement] = field(default_factory=list)
 
-    def add(self, members: list[tuple[int, TokenSequence]], shared: int) -> bool:
-        """Takes all of the sequences, whose first `shared` tokens are the same, or none."""
-        tokens = self.tokens + shared + sum(len(sequence.ids) - shared for _, sequence in members)
-        targets = self.targets + sum(len(sequence.read_at) for _, sequence in members)
-        if max(tokens, targets) > self.shape.tokens:
-            return False
-        row_ends = list(self.row_ends) or [0] * self.shape.rows
-        placements, start = [], self.tokens + shared
+    def add(self, members: _Members, shared: int, at_least: int) -> int:
+        """Takes as many of the first sequences as fit, or none if those are too few, and gives their number.
+
+        Their first `shared` tokens are the same.
+        """
+        shape, tokens, targets = self.shape, self.tokens, self.targets
+        row_ends, placements = list(self.row_ends) or [0] * shape.rows, list[_Placement]()
         for index, sequence in members:
-            length = len(sequence.ids)
-            row = next((row for row, end in enumerate(row_ends) if end + length <= self.shape.row_length), None)
-            if row is None:
-                return False
-            places = np.r_[self.tokens : self.tokens + shared, start : start + length - shared]
-            placements.append(_Placement(index, sequence, places, row, row_ends[row]))
+            length, reused = len(sequence.ids), shared if placements else 0
+            row = next((row for row, end in enumerate(row_ends) if end + length <= shape.row_length), None)
+            if row is None or max(tokens + length - reused, targets + len(sequence.read_at)) > shape.tokens:
+                break
+            placements.append(_Placement(index, sequence, reused, self.tokens, tokens, row, row_ends[row]))
+            tokens, targets = tokens + length - reused, targets + len(sequence.read_at)
             row_ends[row] += length
-            start += length - shared
+        if len(placements) < at_least:
+            return 0
         self.tokens, self.targets, self.row_ends = tokens, targets, row_ends
         self.placements += placements
-        return True
+        return len(placements)
 
-    def add_some(self, members: list[tuple[int, TokenSequence]], shared: int) -> int:
-        """Takes as many of the first sequences as fit, and gives their number."""
-        return next((count for count in range(len(members), 0, -1) if self.add(members[:count], shared)), 0)
+    def room(self) -> tuple[int, ...]:
+        """Free tokens, targets and cells, and the most free cells in one row."""
+        shape, ends = self.shape, self.row_ends
+        cells = shape.rows * shape.row_length - sum(ends)
+        return shape.tokens - self.tokens, shape.tokens - self.targets, cells, shape.row_length - min(ends)
 
 
-def _fill(
-    groups: list[list[tuple[int, TokenSequence]]], shape: BatchShape, together: bool, into_gaps: bool
-) -> list[_Shard]:
+def _fill(groups: list[_Members], shape: BatchShape, together: bool, into_gaps: bool) -> list[_Shard]:
+    lots = math.ceil(len(groups) / _GROUPS_AT_A_TIME)  # Each takes every so-manyth group, and so some of each size.
+    return [shard for lot in range(lots) for shard in _first_fit(groups[lot::lots], shape, together, into_gaps)]
+
+
+def _first_fit(groups: list[_Members], shape: BatchShape, together: bool, into_gaps: bool) -> list[_Shard]:
     shards: list[_Shard] = []
+    rooms = np.zeros((4, sum(map(len, groups))), int)  # Of each shard, so that most need not be asked.
     for members in groups:
         shared = _common_length([sequence.ids for _, sequence in members])
-        while members and not any(shard.add(members, shared) for shard in shards):
-            placed = shards[-1].add_some(members, shared) if into_gaps and shards else 0
+        while members:
+            has_room = (rooms[:, : len(shards)] >= np.array(_need(members, shared))[:, None]).all(0)
+            home = next(
+                (index for index in np.flatnonzero(has_room) if shards[index].add(members, shared, len(members))), None
+            )
+            placed = len(members)
+            if home is None:
+                home, placed = len(shards) - 1, shards[-1].add(members, shared, 1) if into_gaps and shards else 0
             if not placed:
                 shards.append(shard := _Shard(shape))
-                placed = len(members) * shard.add(members, shared) if together else shard.add_some(members, shared)
+                home += 1
+                placed = shard.add(members, shared, len(members) if together else 1)
             if not placed:
-                raise ValueError(
-                    f"Sequences of {[len(sequence.ids) for _, sequence in members]} tokens do not fit {shape}."
-                )
-            members = members[placed:]
+                lengths = [len(sequence.ids) for _, sequence in members]
+                raise ValueError(f"Sequences of {lengths} tokens do not fit {shape}.")
+            rooms[:, home], members = shards[home].room(), members[placed:]
     return shards
+
+
+def _need(members: _Members, shared: int) -> tuple[int, ...]:
+    """As `_Shard.room`."""
+    lengths = [len(sequence.ids) for _, sequence in members]
+    targets = sum(len(sequence.read_at) for _, sequence in members)
+    return sum(lengths) - shared * (len(lengths) - 1), targets, sum(lengths), max(lengths)
 
 
 def _write(shards: list[_Shard], shape: BatchShape) -> PlacedMicrobatch:
     batch = shape.empty()
     grid_rows, grid_columns = np.zeros_like(batch.target_indices), np.zeros_like(batch.target_indices)
+    counting = np.arange(max(shape.tokens, shape.row_length))
     for s, shard in enumerate(shards):
         next_target = 0
-        for number, (grid_row, sequence, tokens, row, column) in enumerate(shard.placements):
-            columns = column + np.arange(len(tokens))
-            batch.token_ids[s, tokens] = sequence.ids
-            batch.positions[s, tokens] = np.arange(len(tokens)) if sequence.positions is None else sequence.positions
-            batch.token_types[s, tokens] = 0 if sequence.token_types is None else sequence.token_types
-            batch.cell_indices[s, row, columns] = tokens
-            batch.segment_ids[s, row, columns] = number + 1
-            batch.token_cell_indices[s, tokens] = row * shape.row_length + columns
+        for number, (grid_row, sequence, shared, shared_start, start, row, column) in enumerate(shard.placements):
+            length = len(sequence.ids)
+            own, cells = slice(start, start + length - shared), slice(column, column + length)
+            batch.token_ids[s, own] = sequence.ids[shared:]
+            batch.positions[s, own] = (counting if sequence.positions is None else sequence.positions)[shared:length]
+            if sequence.token_types is not None:
+                batch.token_types[s, own] = sequence.token_types[shared:]
+            tokens = np.concatenate([counting[shared_start : shared_start + shared], counting[own]])
+            batch.cell_indices[s, row, cells] = tokens
+            batch.segment_ids[s, row, cells] = number + 1
+            batch.token_cell_indices[s, tokens] = row * shape.row_length + counting[cells]
             targets = slice(next_target, next_target := next_target + len(sequence.read_at))
             batch.target_indices[s, targets] = tokens[sequence.read_at]
             batch.target_labels[s, targets] = sequence.labels
             batch.target_sequences[s, targets] = number
             batch.target_mask[s, targets] = True
-            grid_rows[s, targets], grid_columns[s, targets] = grid_row, np.arange(len(sequence.read_at))
+            grid_rows[s, targets], grid_columns[s, targets] = grid_row, counting[: len(sequence.read_at)]
     return PlacedMicrobatch(batch, grid_rows, grid_columns, max(max(shard.tokens, shard.targets) for shard in shards))
 
 
 def _common_length(sequences: list[np.ndarray]) -> int:
     shortest = min(map(len, sequences))
+    if len(sequences) == 1:
+        return shortest
     same = np.all([sequence[:shortest] == sequences[0][:shortest] for sequence in sequences], axis=0)
     return shortest if same.all() else int(same.argmin())

@@ -82,6 +82,8 @@ class Online(Stage):
     """The reward, or NAME/PART of one, that says whether a completion is right. None: the weighted sum."""
     pass_threshold: float = 1.0
     """A completion is right, for pass@k, if that reward is at least this."""
+    keep_rollouts: Count | None = None
+    """How many of the latest steps keep their file in `rollouts/`, beside step 1. None: all."""
     mixing: Literal["batch", "stream"] = "batch"
     """Sources keep their proportions exactly in each batch, or only over the whole stream."""
     update_epochs: Count = 1

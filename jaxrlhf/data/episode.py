@@ -65,15 +65,14 @@ class Episode:
         self.stop_reason, turns = stop_reason, self.prompt.reward_turns
         self.continues_prompt = turns is None or not tokenizer.has_template or turns[-1]["role"] == "assistant"
         text_ids = self.ids[:-1] if self.finished else self.ids  # A stop token need not be a special one.
-        text, tail = tokenizer.decode(text_ids), self.prompt.ids[-_CONTEXT_TOKENS:]
+        tail = self.prompt.ids[-_CONTEXT_TOKENS:]
         before = tokenizer.decode(tail)
-        if self.continues_prompt:
-            # SentencePiece drops the space before a text's first word, so decode the completion in its place.
-            both = tokenizer.decode(tail + text_ids)
-            text = both.removeprefix(before) if both.startswith(before) else text
-        elif opened := _OPEN_REASONING.search(before):
-            text = opened[0] + text
-        self.completion = text
+        # SentencePiece drops the space before a text's first word, so decode the completion in its place.
+        if self.continues_prompt and (both := tokenizer.decode(tail + text_ids)).startswith(before):
+            self.completion = both.removeprefix(before)
+        else:
+            opened = not self.continues_prompt and _OPEN_REASONING.search(before)
+            self.completion = (opened[0] if opened else "") + tokenizer.decode(text_ids)
 
     def as_line(self, advantage: float = math.nan) -> dict[str, Any]:
         """As the run folder keeps it."""

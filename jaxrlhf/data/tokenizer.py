@@ -222,14 +222,17 @@ class Tokenizer:
 
     def decode(self, ids: Sequence[int] | np.ndarray) -> str:
         """Text without special tokens but reasoning tags. Spare rows' ids vanish, and half a character is U+FFFD."""
-        known = [int(id_) for id_ in ids if 0 <= id_ < self._id_limit and id_ not in self._hidden_ids]
+        known = np.array(ids, int)  # Transformers would check a list's items one by one.
+        known = known[(known >= 0) & (known < self._id_limit)]
+        known = known[self._is_shown[known]]
         return self.hf.decode(known, clean_up_tokenization_spaces=False)
 
     @functools.cached_property
-    def _hidden_ids(self) -> set[int]:
+    def _is_shown(self) -> np.ndarray:
         special = {id_: token.content for id_, token in self.hf.added_tokens_decoder.items() if token.special}
         special |= {id_: self.hf.convert_ids_to_tokens(id_) for id_ in self.hf.all_special_ids}
-        return {id_ for id_, token in special.items() if not _REASONING_TAG.fullmatch(token)}
+        hidden = [id_ for id_, token in special.items() if not _REASONING_TAG.fullmatch(token)]
+        return np.isin(np.arange(self._id_limit), hidden, invert=True)
 
     @functools.cached_property
     def _id_limit(self) -> int:

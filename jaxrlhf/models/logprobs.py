@@ -10,9 +10,11 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import Mesh
 
 from jaxrlhf.models.layers import contract, project, softcap
 from jaxrlhf.models.truncation import Truncation, cutoff
+from jaxrlhf.runtime.mesh import constrain
 
 CHUNK_LOOP = "logit_chunks"  # Its name in profiles and in compiled programs.
 _DROPPED = -1e9  # Not -inf, which would make 0 x log 0 a NaN.
@@ -40,6 +42,7 @@ class Settings(NamedTuple):
     arranged: bool = False
     truncation: Truncation | None = None
     teacher_cap: float | None = None
+    mesh: Mesh | None = None
 
 
 class TargetStatistics(NamedTuple):
@@ -85,6 +88,11 @@ def _statistics(settings: Settings, model: Unembedding, fixed: _Fixed) -> Target
 
 
 def _forward(settings: Settings, model: Unembedding, fixed: _Fixed) -> tuple[TargetStatistics, Any]:
+    model, fixed = (
+        _gathered(settings, model),
+        fixed._replace(teacher=fixed.teacher and _gathered(settings, fixed.teacher)),
+    )
+
     def add_chunk(index: jax.Array, results: jax.Array) -> jax.Array:
         part = _chunk_reader(index, settings.chunk)
         logits, labels = _logits(settings, model, part), part(fixed.labels)
@@ -142,12 +150,32 @@ def _backward(settings: Settings, saved: Any, cotangents: TargetStatistics) -> t
             d_logits = jax.lax.optimization_barrier(d_logits)
         d_chunk = contract("stv,vh->sth", d_logits, model.weight)
         d_hidden = jax.lax.dynamic_update_slice_in_dim(gradients[0], d_chunk, index * settings.chunk, axis=1)
-        d_weight = contract("stv,sth->vh", d_logits, part(model.hidden), jnp.float32)
+        d_weight = contract("stv,sth->svh", d_logits, part(model.hidden), jnp.float32)
         return d_hidden, gradients[1] + d_weight
 
-    start = (jnp.zeros_like(model.hidden), jnp.zeros(model.weight.shape))
-    d_hidden, d_weight = _over_chunks(fixed.chunks, add_chunk, start)
-    return Unembedding(d_hidden, d_weight.astype(model.weight.dtype)), None
+    # Each shard sums its own chunks, so that the devices add theirs up once, after the loop.
+    own_sums = _placed(settings, jnp.zeros((len(model.hidden), *model.weight.shape)), "batch", "vocab")
+    d_hidden, own_sums = _over_chunks(fixed.chunks, add_chunk, (jnp.zeros_like(model.hidden), own_sums))
+    dtype = model.weight.dtype
+    d_weight = _rounded_before_moving(settings, own_sums.astype(dtype), "batch", "vocab").sum(0, dtype)
+    return Unembedding(d_hidden, _rounded_before_moving(settings, d_weight, "vocab", "hidden")), None
+
+
+def _gathered(settings: Settings, model: Unembedding) -> Unembedding:
+    """Once, and not for each chunk."""
+    return model._replace(
+        weight=_placed(settings, _rounded_before_moving(settings, model.weight, "vocab", "hidden"), "vocab")
+    )
+
+
+def _rounded_before_moving(settings: Settings, array: jax.Array, *axes: str) -> jax.Array:
+    """Otherwise the compiler moves the cast past the collective, which then carries float32."""
+    is_split = settings.mesh is not None and settings.mesh.size > 1
+    return jax.lax.optimization_barrier(_placed(settings, array, *axes)) if is_split else array
+
+
+def _placed(settings: Settings, array: jax.Array, *axes: str) -> jax.Array:
+    return array if settings.mesh is None else constrain(array, settings.mesh, *axes)
 
 
 def _logits(settings: Settings, model: Unembedding, part: _Reader) -> jax.Array:

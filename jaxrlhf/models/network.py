@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx, traverse_util
 
 from jaxrlhf.batching.microbatches import Microbatch
@@ -101,12 +102,31 @@ class Network:
     def abstract_microbatch(self, shape: BatchShape) -> Microbatch:
         return Microbatch(*(abstract_array(self.mesh, x.shape, x.dtype, ("batch",)) for x in shape.empty()))
 
-    def forward_flops(self, tokens: int, targets: int) -> float:
-        """Arithmetic in the linear layers of one forward pass. Attention's own is left out."""
+    def forward_flops(self, spans: np.ndarray, targets: int) -> float:
+        """The arithmetic that one forward pass needs, for the tokens in these [sequences, 2] ranges of positions."""
+        a, (starts, ends) = self.architecture, np.asarray(spans, float).reshape(-1, 2).T
+
+        def keys_seen(window: float) -> float:
+            def by_first(count: np.ndarray) -> np.ndarray:
+                within = np.minimum(count, window)
+                return within * (within + 1) / 2 + (count - within) * within
+
+            return (ends * (ends - starts) if a.encoder else by_first(ends) - by_first(starts)).sum()
+
+        sliding = len(a.sliding_layers)
+        keys = (a.num_layers - sliding) * keys_seen(math.inf) + sliding * keys_seen(a.window or math.inf)
+        outputs = a.hidden_size * (a.vocab_size if self.head.kind == "language" else 1)
+        products = (
+            (ends - starts).sum() * self.layer_parameters + targets * outputs + 2 * a.num_heads * a.head_dim * keys
+        )
+        return 2.0 * float(products)
+
+    @property
+    def layer_parameters(self) -> int:
+        """In the linear layers of all layers."""
         a = self.architecture
         attention = 2 * (a.num_heads + a.num_kv_heads) * a.head_dim
-        layers = a.num_layers * a.hidden_size * (attention + (2 + a.gated_mlp) * a.mlp_size)
-        return 2.0 * (tokens * layers + targets * a.hidden_size * (a.vocab_size if self.head.kind == "language" else 1))
+        return a.num_layers * a.hidden_size * (attention + (2 + a.gated_mlp) * a.mlp_size)
 
 
 def is_stacked(name: str) -> bool:

@@ -60,7 +60,7 @@ class _Pass(abc.ABC):
         grids: Grids = {}
         frozen = {role: inputs.pop(role) for role in self._frozen}
         for network in self._frozen.values():
-            self._meter.flops += network.forward_flops(packed.token_count, packed.target_count)
+            self._meter.flops += network.forward_flops(packed.spans, packed.target_count)
 
         def collect(microbatch: PlacedMicrobatch, outputs: PerTarget) -> None:
             for name, values in jax.device_get(outputs).items():
@@ -89,7 +89,7 @@ class ForwardPass(_Pass):
 
     def __call__(self, weights: Weights, packed: Packed, **inputs: Any) -> Grids:
         """Each input is a grid, a value for each sequence, or one value for all."""
-        self._meter.flops += self.network.forward_flops(packed.token_count, packed.target_count)
+        self._meter.flops += self.network.forward_flops(packed.spans, packed.target_count)
         return self._run(packed, inputs, lambda program, *rest: program(weights, *rest))
 
 
@@ -119,7 +119,7 @@ class GradientPass(_Pass):
     def __call__(self, weights: Weights, gradients: Weights, packed: Packed, **inputs: Any) -> Grids:
         """Updates the dictionary `gradients` in place: its arrays are donated."""
         passes = 2 if self.network.adapters else 3  # Frozen weights need no gradient of their own.
-        self._meter.flops += passes * self.network.forward_flops(packed.token_count, packed.target_count)
+        self._meter.flops += passes * self.network.forward_flops(packed.spans, packed.target_count)
 
         def call(program: Program, *rest: Any) -> PerTarget:
             total, outputs = program(gradients, weights, *rest)

@@ -69,7 +69,9 @@ class Transformer(nnx.Module):
         """Each target's log-probability, its entropy, and its KL to a teacher."""
         platform, teacher_cap = self.compute.platform, teacher.architecture.logit_softcap if teacher else None
         cap, arranged = self.architecture.logit_softcap, platform.arranges_products
-        settings = Settings(temperature, cap, platform.logit_chunk, arranged, truncation, teacher_cap)
+        settings = Settings(
+            temperature, cap, platform.logit_chunk, arranged, truncation, teacher_cap, self.compute.mesh
+        )
         taught = teacher._unembedding_of(batch) if teacher else None
         return chunked_logprobs(self._unembedding_of(batch), batch.target_labels, batch.target_mask, settings, taught)
 
@@ -137,9 +139,7 @@ class Transformer(nnx.Module):
         return rope.gain * jnp.stack([jnp.cos(angles), jnp.sin(angles)])
 
     def _unembedding_of(self, batch: Microbatch) -> Unembedding:
-        weight = self._output_weight().astype(self.compute.dtype)
-        # Gathered once, not for each chunk.
-        return Unembedding(self.target_states(batch), constrain(weight, self.compute.mesh, "vocab"))
+        return Unembedding(self.target_states(batch), self._output_weight().astype(self.compute.dtype))
 
     def _output_weight(self) -> jax.Array:
         return (self.embedding if self.architecture.tied_embeddings else self.unembedding).weight[...]

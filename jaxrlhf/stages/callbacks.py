@@ -16,6 +16,7 @@ _KEYWORDS = ("step", "metrics")
 class Callbacks:
     def __init__(self, functions: Sequence[Callable[..., Any]] | Callable[..., Any] | None = ()) -> None:
         self._functions = [(fn, _keywords_of(fn)) for fn in ([functions] if callable(functions) else functions or ())]
+        self.are_given = hosts.on_leader(lambda: bool(self._functions))
 
     def end_run(self, step: int, metrics: dict[str, Any]) -> bool:
         """Calls each of them on the leader, and tells all hosts whether any has returned True."""
@@ -32,7 +33,7 @@ class Callbacks:
                 raise RunError(f"The callback {function_name(fn)} raised {exception_in_words(error)}.") from error
             return isinstance(result, bool | np.bool_) and bool(result)
 
-        return any(hosts.on_leader(lambda: [call(*entry) for entry in self._functions]))
+        return self.are_given and any(hosts.on_leader(lambda: [call(*entry) for entry in self._functions]))
 
 
 def _keywords_of(fn: Any) -> list[str] | None:

@@ -21,7 +21,8 @@ from jaxrlhf.stages.kto import KTOTrainer
 from jaxrlhf.stages.offline import SFTTrainer
 from jaxrlhf.stages.online import OnlineTrainer
 from jaxrlhf.stages.pairs import DPOTrainer, RewardTrainer
-from jaxrlhf.stages.trainer import Metrics, Outcome, Trainer
+from jaxrlhf.stages.rollout_writer import RolloutWriter
+from jaxrlhf.stages.trainer import Metrics, Trainer
 from jaxrlhf.storage.checkpoints import Checkpoints
 from jaxrlhf.storage.run_folder import RunFolder
 from jaxrlhf.tracking.throughput import peak_flops
@@ -63,8 +64,8 @@ class _Trained:
 class Loop:
     """A step is trained, and then concluded: evaluated, logged and perhaps saved.
 
-    A run that ends between the two is saved with the step's outcome in `counters["unlogged"]`, and its resume begins
-    by concluding that step.
+    A run that ends between the two is saved with the step's metrics in `counters["unlogged"]`, and its resume begins
+    by concluding that step. Likewise, samples that could not be written are saved in `counters["unwritten"]`.
     """
 
     def __init__(
@@ -78,7 +79,8 @@ class Loop:
         callbacks: Callbacks,
         done: int,
     ) -> None:
-        self._callbacks = callbacks
+        self._callbacks, keep = callbacks, getattr(settings, "keep_rollouts", None)
+        self._rollouts = RolloutWriter(folder, keep, trainer.counters.pop("unwritten", {}))
         if last_step(trainer.steps, trainer.counters) == trainer.steps:
             trainer.counters.pop("ended_early", None)
         self._settings, self._trainer, self._meter = settings, trainer, context.meter
@@ -95,14 +97,15 @@ class Loop:
         profiled = min(done + 2, trainer.steps) if profile else None  # The first step compiles.
         with self._tracker:
             try:
+                self._rollouts.start()
                 if unlogged := trainer.counters.pop("unlogged", None):
-                    self._write_samples("rollouts", done, unlogged["samples"])
                     self._conclude(done, unlogged["metrics"])
                 while (step := self._trained.step + 1) <= last_step(trainer.steps, trainer.counters):
                     initial = self._evaluate(0, "initial/") if step == 1 else {}
                     with traced(self._folder.path / "profile") if step == profiled else contextlib.nullcontext():
                         metrics = self._step(step, initial)
                     self._conclude(step, metrics)
+                self._rollouts.wait()
             except Interrupted as reason:
                 self.save_trained()
                 step = self._trained.step
@@ -136,15 +139,18 @@ class Loop:
                 "perf/mfu": meter.flops / seconds / self._peak_flops,
             }
 
-        self._mark_trained(step, Outcome(metrics_by_now(), outcome.samples))
-        self._write_samples("rollouts", step, outcome.samples)
-        self._mark_trained(step, Outcome(metrics := metrics_by_now()))
+        self._rollouts.add(step, outcome.samples)
+        self._mark_trained(step, metrics_by_now())
+        self._rollouts.start()
+        self._mark_trained(step, metrics := metrics_by_now())
         return metrics
 
     def _conclude(self, step: int, metrics: Metrics) -> None:
         settings, is_last = self._settings, step == self._trainer.steps
         is_evaluated = is_last or (settings.eval_every and step % settings.eval_every == 0)
         metrics = metrics | (self._evaluate(step, "eval/") if is_evaluated else {})
+        if self._callbacks.are_given:  # They may read the step's samples.
+            self._rollouts.wait()
         if self._callbacks.end_run(step, {"step": step, **metrics}) and not is_last:
             logger.info(f"A callback ends the run after step {step}.")
             metrics |= {} if is_evaluated else self._evaluate(step, "eval/")
@@ -166,13 +172,14 @@ class Loop:
         if stopping and not is_last:
             raise Interrupted
         if is_due:
+            self._rollouts.wait()
             self._save()
 
     def _bad_steps(self) -> int:
         return self._trainer.counters.get("bad_steps_in_a_row", 0)
 
-    def _mark_trained(self, step: int, unlogged: Outcome | None = None) -> None:
-        counters = copy.deepcopy(self._trainer.counters) | ({"unlogged": vars(unlogged)} if unlogged else {})
+    def _mark_trained(self, step: int, unlogged: Metrics | None = None) -> None:
+        counters = copy.deepcopy(self._trainer.counters) | ({"unlogged": {"metrics": unlogged}} if unlogged else {})
         self._trained = _Trained(step, counters, self._updates_begun())
 
     def _updates_begun(self) -> int:
@@ -180,7 +187,9 @@ class Loop:
 
     def _save(self) -> None:
         states = {role: learner.state for role, learner in self._trainer.learners.items()}
-        self._checkpoints.save(self._trained.step, states, self._trained.counters)
+        unwritten = self._rollouts.unwritten()
+        counters = self._trained.counters | ({"unwritten": unwritten} if unwritten else {})
+        self._checkpoints.save(self._trained.step, states, counters)
         self._saved, self._saved_at = self._trained, time.monotonic()
         self._compilations.take()  # Those of the checksums belong to no step.
 
@@ -208,6 +217,7 @@ class Loop:
         try:
             with explaining_storage_failures():
                 self._checkpoints.wait() if flaw else self.save_trained()
+                self._rollouts.unwritten()  # Nothing may write to the folder once its lock is gone.
         except Exception as error:
             logger.warning("The last steps could not be saved. Earlier checkpoints are unharmed.")
             if not hosts.is_raised_on_all(error):
@@ -218,16 +228,12 @@ class Loop:
             elif step:
                 logger.info(f"Step {step} is saved. The same command goes on from there.")
 
-    def _write_samples(self, kind: str, step: int, samples: list[dict[str, Any]]) -> None:
-        if samples:
-            hosts.on_leader(lambda: self._folder.write_samples(kind, step, samples))
-
     def _evaluate(self, step: int, prefix: str) -> Metrics:
         if not self._trainer.data.held_out:
             return {}
         start = time.perf_counter()
         outcome = self._trainer.evaluate(step)
-        self._write_samples("evaluations", step, outcome.samples)
+        hosts.on_leader(lambda: self._folder.write_samples("evaluations", step, outcome.samples))
         self._tracker.show_evaluation(step, outcome.metrics)
         metrics = {prefix + name: value for name, value in outcome.metrics.items()}
         return metrics | {f"time/{prefix[:-1]}": time.perf_counter() - start}

@@ -23,7 +23,7 @@ _PLACES = ("run_dir", "*.path", "*.base")  # Data and models are compared by con
 # These change only speed, memory, length or what is logged.
 _MAY_CHANGE = (
     *_PLACES,
-    *("steps", "epochs", "mesh", "microbatch_tokens", "checkpoint", "rollout.engine"),
+    *("steps", "epochs", "mesh", "microbatch_tokens", "checkpoint", "keep_rollouts", "rollout.engine"),
     *("eval_data", "eval_every", "eval_greedy", "eval_samples", "eval_temperature", "pass_*", "wandb"),
     *("data[[]*].label", "pretrain.data*.label"),
     *("*.revision", "*.remat", "*.attention", "*.trust_remote_code", "*.max_bad_fraction", "*.encoding"),

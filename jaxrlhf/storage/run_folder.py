@@ -207,6 +207,11 @@ class RunFolder:
         if samples:
             self.write(self._samples(kind, step), "".join(map(to_line, samples)))
 
+    def remove_rollouts(self, steps: range) -> None:
+        for number, file in self._sample_files():
+            if number in steps and file.parent.name == "rollouts":
+                file.unlink()
+
     def write(self, file: epath.Path, content: str | bytes) -> None:
         if self._lease:
             self._lease.require_held()
@@ -267,5 +272,8 @@ def _without_nan(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _without_nan(item) for key, item in value.items()}
     if isinstance(value, list):
+        with contextlib.suppress(TypeError, OverflowError):  # Most are ids or log-probabilities, and long.
+            if math.isfinite(sum(value)):
+                return value
         return [_without_nan(item) for item in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -3,6 +3,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from jaxrlhf.batching import packing
 from jaxrlhf.batching.packing import consecutive, pack
 from jaxrlhf.batching.sequences import TokenSequence
 from jaxrlhf.batching.shapes import BatchShape
@@ -75,3 +76,18 @@ def test_values_go_to_the_targets_and_back():
 def test_a_sequence_that_cannot_fit_is_never_cut():
     with pytest.raises(ValueError, match="do not fit"):
         pack([as_query([1] * 9, [2])], [[0]], BatchShape(1, 8, 1, 8))
+
+
+def test_the_work_of_packing_grows_linearly_and_lots_lose_next_to_no_room(monkeypatch):
+    def attempts_and_fill(count):
+        lengths = np.random.default_rng(0).lognormal(3, 0.7, count).clip(2, 100).astype(int)
+        sequences, calls[:] = [TokenSequence.reading(np.zeros(length), 0) for length in lengths], []
+        packed = pack(sequences, consecutive(count), BatchShape(1, 256, 4, 100))
+        assert packed.token_count == lengths.sum() and packed.target_count == count
+        return len(calls), packed.token_count / (256 * len(packed.microbatches))
+
+    calls, add = [], packing._Shard.add
+    monkeypatch.setattr(packing._Shard, "add", lambda *arguments: calls.append(1) or add(*arguments))
+    for count in (800, 8000):
+        attempts, fill = attempts_and_fill(count)
+        assert attempts <= 1.1 * count and fill > 0.98

@@ -161,3 +161,19 @@ def test_int8_is_within_half_a_step():
     weight = np.random.default_rng(0).normal(size=(4, 40)).astype("f4")
     error = np.abs(dequantize(*quantize(weight, "int8"), "float32") - weight)
     assert (error <= np.abs(weight).max(1, keepdims=True) / 254 + 1e-7).all()
+
+
+def test_needed_flops_count_a_shared_prompt_once_and_attention_within_its_window(zoo):
+    network = load(zoo("gemma3"))[0].network
+    a, prompt = network.architecture, list(range(20))
+    sequences = [TokenSequence.completing(prompt, [30 + size] * size) for size in (3, 6)]
+    packed = pack(sequences, [[0, 1]], BatchShape(1, 64, 2, 32))
+    positions = [*range(20), 20, 21, *range(20, 25)]
+    windows = [a.window if layer in a.sliding_layers else 99 for layer in range(a.num_layers)]
+    assert min(windows) < 20 < max(windows)
+    keys = sum(min(position + 1, window) for position in positions for window in windows)
+    matrices = sum(x.size for name, x in network.shapes.items() if name.startswith("layers.") and x.ndim == 3)
+    expected = (
+        2 * len(positions) * matrices + 2 * 9 * a.hidden_size * a.vocab_size + 4 * a.num_heads * a.head_dim * keys
+    )
+    assert network.forward_flops(packed.spans, packed.target_count) == expected

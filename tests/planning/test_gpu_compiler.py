@@ -1,12 +1,14 @@
 import dataclasses
 import importlib.util
 import json
+import re
 
 import pytest
 
 from jaxrlhf import config
 from jaxrlhf.commands.planning import estimates
 from jaxrlhf.commands.planning.absent import CUDNN_CALL, absent_cudnn
+from jaxrlhf.commands.planning.hlo import parse_module
 from jaxrlhf.commands.planning.machines import Machine, parse_topology
 from jaxrlhf.commands.planning.plans import make_plan
 from jaxrlhf.commands.planning.stand_ins import with_stand_ins
@@ -43,6 +45,20 @@ def test_the_counts_of_a_pass_are_the_worked_ones(stage):
     gathered = 7 / 8 * 2 * (LAYERS * PARAMETERS_IN_A_LAYER + HIDDEN * 4096)  # In bfloat16.
     assert gathered <= found.per_call.collective_bytes < 1.1 * gathered
     assert CUDNN_CALL in next(p for p in stage.programs if p.name == "reference").compiled.as_text()
+
+
+def test_the_output_weight_and_its_gradient_each_move_once_in_bfloat16(stage):
+    estimate_of(stage, "actor gradient")
+    module = parse_module(next(p for p in stage.programs if p.name == "actor gradient").compiled.as_text())
+    moved = [
+        (instruction.opcode.removesuffix("-start"), operand.results[0].dtype, computation is module.entry)
+        for computation in module.computations.values()
+        for instruction in computation.instructions
+        if re.fullmatch("(all-gather|all-reduce|reduce-scatter)(-start)?", instruction.opcode)
+        for operand in instruction.operands
+        if 4096 in operand.results[0].shape
+    ]
+    assert sorted(moved) == [("all-gather", "bf16", True), ("reduce-scatter", "bf16", True)]
 
 
 def test_decoding_reads_the_weights_and_the_cache_once_for_each_token_and_gathers_nothing(stage):

@@ -68,7 +68,7 @@ def test_the_cpu_compiler_keeps_the_barriers_only_because_a_pass_is_off():
         def gradient(weight, x):
             return jax.grad(lambda weight: jnp.tanh(project(x, weight, arranged=True)).sum())(weight)
 
-        inputs = [mesh.describe(Context.on_devices().mesh, shape, "float32") for shape in ((160, 96), (1, 256, 96))]
+        inputs = [mesh.abstract_array(Context.on_devices().mesh, shape, "float32") for shape in ((160, 96), (1, 256, 96))]
         program = Program("test", gradient, tuple(inputs), inputs[0].sharding)
         assert program.compiler_options == CPU.compiler_options
         program.compiler_options = options
@@ -79,7 +79,7 @@ def test_the_cpu_compiler_keeps_the_barriers_only_because_a_pass_is_off():
 
 
 def test_a_product_of_few_tokens_keeps_the_weight_on_the_left():
-    inputs = tuple(mesh.describe(Context.on_devices().mesh, shape, "float32") for shape in ((8, 96), (160, 96)))
+    inputs = tuple(mesh.abstract_array(Context.on_devices().mesh, shape, "float32") for shape in ((8, 96), (160, 96)))
     program = Program("test", lambda x, weight: 2 * project(x, weight, arranged=True), inputs, inputs[0].sharding)
     assert re.findall(r"f32\[([\d,]+)\]\S* dot\(", program.compiled.as_text()) == ["160,8"]
 

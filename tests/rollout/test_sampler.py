@@ -55,6 +55,15 @@ def test_truncation_matches_transformers(top_k, top_p):
     np.testing.assert_array_equal(truncate(logits, top_k, top_p), expected)
 
 
+def test_top_p_sorts_nothing_and_keeps_ties_on_a_real_size_of_vocabulary():
+    logits = 4 * np.random.default_rng(0).normal(size=(8, 150_000)).astype("f4") + np.float32([[0], [-90]] * 4)
+    expected = transformers.TopPLogitsWarper(0.9)(None, torch.tensor(logits).double()).isfinite()
+    np.testing.assert_array_equal(np.isfinite(truncate(logits, None, 0.9)), expected)
+    assert "sort" not in str(jax.make_jaxpr(lambda x: truncate(x, None, 0.9))(logits))
+    tied = np.float32([1, 0, -np.inf, 0, -1])
+    assert np.isfinite(truncate(tied, None, 0.6)).tolist() == [True, True, False, True, False]
+
+
 def test_replies_end_at_any_stop_id_and_carry_the_logprobs_they_were_drawn_with(zoo):
     replies = make(zoo(), temperature=0.7, top_k=60, top_p=0.9)[1](PROMPTS, 0)
     theirs = load_torch(zoo())

@@ -4,6 +4,7 @@ import os
 import signal
 import socket
 import subprocess
+import threading
 import time
 from dataclasses import replace
 
@@ -35,9 +36,8 @@ def saved(settings):
 def test_failures_in_scoring_in_evaluation_and_in_writing_lose_no_step(zoo, tmp_path, monkeypatch, log_lines):
     run, trouble = tmp_path / "run", {}
 
-    def reward(completion_ids):
-        trained, is_training = len(list(run.glob("rollouts/*"))), len(completion_ids) == 9
-        if action := trouble.get(("step", trained + 1) if is_training else ("evaluation", trained)):
+    def reward(completion_ids, step):
+        if action := trouble.get(("step" if len(completion_ids) == 9 else "evaluation", step)):
             return action() or [0] * len(completion_ids)
         return odd_share(completion_ids)
 
@@ -69,7 +69,7 @@ def test_failures_in_scoring_in_evaluation_and_in_writing_lose_no_step(zoo, tmp_
 
     with monkeypatch.context() as patch:
         patch.setattr(RunFolder, "write_samples", lambda *_: os.write(os.open("/dev/full", os.O_WRONLY), b"x"))
-        ends_with(RunError, "No space left", 4)
+        ends_with(RunError, "No space left", 5)  # Step 5 has run beside the writing of step 4.
 
     trouble["evaluation", 5] = lambda: 1 / 0
     ends_with(RunError, "ZeroDivisionError", 5)
@@ -82,8 +82,10 @@ def test_failures_in_scoring_in_evaluation_and_in_writing_lose_no_step(zoo, tmp_
 
 
 def test_a_state_that_a_step_has_half_changed_is_not_saved(zoo, tmp_path, monkeypatch, log_lines):
-    settings, learn = online_config(config.PPO, zoo, tmp_path, steps=4, checkpoint=config.Checkpoint(2)), Actor.learn
-    monkeypatch.setattr(Actor, "learn", lambda actor, step, *a, **k: learn(actor, step, *a, **k) if step < 4 else 1 / 0)
+    settings, learn = online_config(config.PPO, zoo, tmp_path, steps=4, checkpoint=config.Checkpoint(2)), Actor.update
+    monkeypatch.setattr(
+        Actor, "update", lambda actor, step, *a, **k: learn(actor, step, *a, **k) if step < 4 else 1 / 0
+    )
     with pytest.raises(ZeroDivisionError):
         jaxrlhf.run(settings)
     assert saved(settings) == [2] and any("part of the state, so nothing after step 2" in line for line in log_lines)
@@ -146,3 +148,22 @@ def test_under_nohup_and_with_a_full_log_file_a_run_goes_on(zoo, tmp_path):
     env = {"CALLS": str(tmp_path / "calls"), "TROUBLE": "SIGHUP"}
     result = command("train", "--config", write_config(tmp_path / "c.py", settings), env=env, preexec_fn=as_nohup_does)
     assert result.returncode == 0 and saved(settings) == [5]
+
+
+def test_samples_are_written_beside_the_next_step_and_only_so_many_stay(zoo, tmp_path, monkeypatch):
+    write, next_step_has_begun = RunFolder.write_samples, threading.Event()
+
+    def slow_write(folder, kind, step, samples):
+        assert step != 1 or next_step_has_begun.wait(60)
+        write(folder, kind, step, samples)
+
+    def reward(completion_ids, step):
+        next_step_has_begun.set() if step == 2 else None
+        return odd_share(completion_ids)
+
+    monkeypatch.setattr(RunFolder, "write_samples", slow_write)
+    (tmp_path / "run/rollouts").mkdir(parents=True)
+    (tmp_path / "run/rollouts/step_2.jsonl").write_text("mine")
+    jaxrlhf.run(online_config(config.GRPO, zoo, tmp_path, steps=5, rewards=reward, keep_rollouts=2, kl=config.KL(0)))
+    kept = sorted(file.stem for file in (tmp_path / "run/rollouts").iterdir())
+    assert kept == ["step_000001", "step_000004", "step_000005", "step_2"]

@@ -186,14 +186,14 @@ def test_the_next_batch_is_generated_while_a_step_trains(zoo, tmp_path, untied, 
 
     monkeypatch.setattr(Server, "complete", waiting_for_training)
     with running(vllm_config(config.GRPO, zoo, tmp_path, attached(untied, max_staleness=1))) as stage:
-        learn = stage.actor.learn
+        learn = stage.actor.update
 
         def learn_once_asked(*arguments, **inputs):
             assert asked.wait(60)
             training.set()
             return learn(*arguments, **inputs)
 
-        stage.actor.learn = learn_once_asked
+        stage.actor.update = learn_once_asked
         assert [stage.step(step).metrics["sampler/staleness"] for step in (1, 2)] == [0, 1]
 
 

@@ -35,7 +35,7 @@ def vllm_memory(settings: config.Stage, machine: Machine, actor: Network) -> VLL
     if not (isinstance(settings, config.Online) and (division := _division(settings, machine))):
         return None
     a, width, split = actor.architecture, actor.compute.dtype.itemsize, len(division.servers[0])
-    parameters = actor.forward_flops(1, 1) / 2 + (0 if a.tied_embeddings else a.vocab_size * a.hidden_size)
+    parameters = actor.layer_parameters + (1 if a.tied_embeddings else 2) * a.vocab_size * a.hidden_size
     limit, weights = int(division.vllm_share * machine.chip.memory), int(parameters * width / split)
     per_token = 2 * a.num_layers * max(a.num_kv_heads // split, 1) * a.head_dim * width
     needed = settings.rollout.max_prompt_tokens + settings.rollout.max_new_tokens

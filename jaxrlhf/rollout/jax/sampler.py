@@ -108,7 +108,6 @@ class Sampler:
         self._state = laid_out, cache, slots
         if not (self._queue or self._by_slot):
             self.slot_use = self._tokens / max(1, int(cache.clock) * decoding.slots)
-            self._meter.flops += decoding.network.forward_flops(self._tokens, self._tokens)
             self._state, self._tokens = None, 0
         return results
 
@@ -121,7 +120,10 @@ class Sampler:
             ids, logprobs = (array[slot, : slots.length[slot]].tolist() for array in (slots.ids, slots.logprobs))
             has_stopped = ids[-1] in self.decoding.stop_ids
             results[self._by_slot.pop(slot)] = Result(ids, logprobs, "stop" if has_stopped else "length", version)
-            self._tokens += len(ids)
+        spans = [(len(asked.prompt) - 1, len(asked.prompt) - 1 + len(result.ids)) for asked, result in results.items()]
+        tokens = sum(len(result.ids) for result in results.values())
+        self._meter.flops += self.decoding.network.forward_flops(np.array(spans), tokens)
+        self._tokens += tokens
         return results
 
     def _pack_arrivals(self, arriving: dict[int, Request]) -> list[tuple[Microbatch, Arrivals]]:
@@ -139,7 +141,7 @@ class Sampler:
             packed = pack(
                 [TokenSequence(ids, np.arange(len(ids)), ids) for ids in heads], consecutive(len(heads)), shape
             )
-            self._meter.flops += decoding.network.forward_flops(packed.token_count, 0)
+            self._meter.flops += decoding.network.forward_flops(packed.spans, 0)
             for number, microbatch in enumerate(packed.microbatches):
                 if number == len(parts):
                     parts.append([shape.empty()] * self._shards)

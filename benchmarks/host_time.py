@@ -1,0 +1,45 @@
+"""The host's time in a GRPO step of 8,192 samples, with stand-ins for the devices' programs.
+
+python benchmarks/host_time.py [PROMPTS]
+
+Prompts and completions have mixed lengths, under limits of 512 and 1,024 tokens.
+"""
+
+import json
+import os
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+os.environ.update(JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="8", TPU_SKIP_MDS_QUERY="1")
+
+from jaxrlhf import config
+from jaxrlhf.commands.planning.rehearsal import rehearse
+from jaxrlhf.commands.planning.stand_ins import quietly, with_stand_ins
+from jaxrlhf.runtime.context import Context
+from jaxrlhf.runtime.platform import PLAIN_GPU
+from jaxrlhf.stages.loop import make_trainer
+from jaxrlhf.storage.run_folder import RunFolder
+
+SIZES = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 1, "num_hidden_layers": 1}
+
+
+def main(prompts: str = "1024") -> None:
+    with tempfile.TemporaryDirectory() as scratch:
+        Path(scratch, "config.json").write_text(json.dumps(SIZES | {"model_type": "llama", "vocab_size": 4096}))
+        rollout = config.Rollout(int(prompts), samples_per_prompt=8, max_prompt_tokens=512, max_new_tokens=1024)
+        settings = config.GRPO("unused", actor=scratch, data="unused", rewards=len, rollout=rollout)
+        with with_stand_ins(settings) as stand_in, quietly():
+            trainer = make_trainer(stand_in, Context.on_devices(platform=PLAIN_GPU))
+            rehearse(trainer, stand_in)  # It leaves the stand-ins in place.
+            start = time.process_time()
+            samples = trainer.step(2).samples
+            stepped = time.process_time()
+            RunFolder(f"{scratch}/run").write_samples("rollouts", 2, samples)
+    print(f"{len(samples):,} samples: {stepped - start:.1f} s in the step", end=", ")
+    print(f"and {time.process_time() - stepped:.1f} s to write them in the background.")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
