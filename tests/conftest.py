@@ -13,6 +13,8 @@ os.environ.update(
     JAX_DISABLE_MOST_OPTIMIZATIONS="1",  # Tiny models spend their time compiling, not computing.
 )
 
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Or each of the many subprocesses would compile the package anew.
+
 import logging
 
 import pytest

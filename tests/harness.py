@@ -206,6 +206,7 @@ def write_config(path, settings):
     path.with_suffix(".pickle").write_bytes(pickle.dumps(settings))
     path.write_text(
         f"import pathlib, pickle, sys\nsys.path.append({str(Path(__file__).parent.parent)!r})\n"
+        "sys.modules.setdefault('torch', None)  # As in a plain install. Importing it would take seconds.\n"
         "def get_config():\n    return pickle.loads(pathlib.Path(__file__).with_suffix('.pickle').read_bytes())\n"
     )
     return path

@@ -70,7 +70,9 @@ def mute_orbax_tracebacks() -> None:
         return error is None or not any(module.startswith("orbax") for module in _modules_of(error))
 
     def report_unraisable(event: "sys.UnraisableHookArgs") -> None:
-        if str(event.exc_value) != "Event loop is closed":
+        # Reads that were under way beside a failed one are abandoned, and complain when they are collected.
+        is_abandoned = "/orbax/" in getattr(getattr(event.object, "cr_code", None), "co_filename", "")
+        if not is_abandoned and str(event.exc_value) != "Event loop is closed":
             usual_hook(event)
 
     for name in ("absl", "asyncio"):

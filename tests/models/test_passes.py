@@ -71,7 +71,7 @@ def test_attention_along_the_line_and_in_rows_give_pytorchs_gradient(zoo, name):
     for rows, on_the_line in ((20, False), (80, True)):
         shape = BatchShape(1, 600, rows, 40, shorter=(392, 200))
         assert line_is_cheaper(392, rows, 40) == on_the_line
-        packed = pack([TokenSequence.replying(*pair) for pair in pairs], consecutive(20, 5), shape)
+        packed = pack([TokenSequence.completing(*pair) for pair in pairs], consecutive(20, 5), shape)
         assert len(packed.microbatches) == 1 and packed.token_count > 2 * 392 / 3  # All three blocks have tokens.
         gradients = {name: jnp.zeros_like(weight) for name, weight in model.weights.items()}
         run = GradientPass("test", model.network, shape, language_loss, context.meter, ("weight",))

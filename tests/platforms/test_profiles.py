@@ -68,7 +68,9 @@ def test_the_cpu_compiler_keeps_the_barriers_only_because_a_pass_is_off():
         def gradient(weight, x):
             return jax.grad(lambda weight: jnp.tanh(project(x, weight, arranged=True)).sum())(weight)
 
-        inputs = [mesh.abstract_array(Context.on_devices().mesh, shape, "float32") for shape in ((160, 96), (1, 256, 96))]
+        inputs = [
+            mesh.abstract_array(Context.on_devices().mesh, shape, "float32") for shape in ((160, 96), (1, 256, 96))
+        ]
         program = Program("test", gradient, tuple(inputs), inputs[0].sharding)
         assert program.compiler_options == CPU.compiler_options
         program.compiler_options = options

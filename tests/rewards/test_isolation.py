@@ -14,6 +14,7 @@ import pytest
 
 from jaxrlhf import RunError, UserError
 from jaxrlhf.config.loading import load_config
+from jaxrlhf.rewards.keywords import CallLog
 from jaxrlhf.rewards.scores import SKIPPED
 from jaxrlhf.rewards.workers import WorkerPool
 from tests.rewards.test_failures import score, short_pauses  # noqa: F401
@@ -37,7 +38,7 @@ def test_the_time_limit_ends_a_call_that_keeps_the_interpreter_lock():
 
     options = {"isolate": True, "timeout": 1, "retries": 0}
     assert score(evaluates, ["1+1", "9**9**9", "3"], on_error="skip", **options) == [2, SKIPPED, 3]
-    with pytest.raises(RunError, match=r"within 1 s.*line \d+, in .*re.fullmatch.*the reply 'a+!'"):
+    with pytest.raises(RunError, match=r"within 1 s.*line \d+, in .*re.fullmatch.*the completion 'a+!'"):
         score(matches, ["a" * 60 + "!"], **options)
 
 
@@ -87,7 +88,7 @@ def test_a_function_of_a_config_file_keeps_its_modules_locks_and_helpers(tmp_pat
     pool = WorkerPool("judge", load_config(str(tmp_path / "my.config.py")).rewards[0])
     (tmp_path / "my_bonus.py").write_text("BONUS = -55  # An edit while the run goes on.")
     with contextlib.closing(pool):
-        assert pool.call({"completions": ["abc"]}) == [13]
+        assert pool.call({"completions": ["abc"]}, CallLog()) == [13]
 
 
 def test_what_cannot_be_copied_or_returned_is_refused_in_words():
@@ -106,7 +107,7 @@ from jaxrlhf.rewards.workers import WorkerPool
 def stuck():
     print(os.getpid(), subprocess.Popen(["sleep", "60"]).pid)
     eval("9**9**9")
-WorkerPool("stuck", config.RewardFunction(stuck)).call({})
+WorkerPool("stuck", config.RewardFunction(stuck)).call({}, None)
 """
     with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE) as trainer:
         worker, child = map(int, trainer.stdout.readline().split())

@@ -157,7 +157,7 @@ def test_a_completion_cannot_spell_the_judges_special_tokens_and_a_prefill_is_on
         [{"role": "user", "content": "red"}, {"role": "assistant", "content": "a"}],
     )
     sample = episode_of(Prompt([1], turns, turns, {}), " cat<|end|>", [5], True)
-    ids = scorer._query(Judged(scorer._as_item(sample), {})).ids.tolist()
+    ids = scorer._sequence(Judged(scorer._as_item(sample), {})).ids.tolist()
     assert make_tokenizer().decode(ids) == "<s><|turn|>user\nred<|end|>\n<|turn|>assistant\na cat<|end|><|end|>\n"
     assert ids.count(END) == 2
 

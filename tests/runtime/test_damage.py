@@ -1,7 +1,9 @@
 """Files that have rotted or been edited, and disks that are full."""
 
+import gc
 import random
 import shutil
+import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,6 +16,7 @@ import jaxrlhf
 from jaxrlhf import RunError, config
 from jaxrlhf.errors import DamagedCheckpoint
 from jaxrlhf.runtime.mesh import make_mesh
+from jaxrlhf.runtime.storage_failures import mute_orbax_tracebacks
 from jaxrlhf.storage.checkpoints import Checkpoints
 from jaxrlhf.storage.checksums import checksums
 from tests.harness import assert_same_run, damage, files_of, full_disk, offline_config, phrases, write_config
@@ -40,7 +43,9 @@ def test_checksums_have_their_worked_value_on_any_mesh():
     assert checksums(values[1], whole=True) == [plainly(values[1])] != checksums(values[1, ::-1], whole=True)
 
 
-def test_no_flipped_bit_in_any_file_gives_other_values(tmp_path):
+def test_no_flipped_bit_in_any_file_gives_other_values_or_a_stray_traceback(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "unraisablehook", (strays := []).append)
+    mute_orbax_tracebacks.__wrapped__()
     values = np.random.default_rng(0).standard_normal((2, 40, 40), np.float32)
     arrays, counters = {"actor": {"up": jax.numpy.array(values)}}, {"kl_factor": 1.25}
     shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding), arrays)
@@ -61,6 +66,8 @@ def test_no_flipped_bit_in_any_file_gives_other_values(tmp_path):
                 assert found_counters == counters
         (tmp_path / name).write_bytes(content)
     assert any("actor/up does not match" in sign for sign in signs) and any("its counters" in sign for sign in signs)
+    gc.collect()
+    assert not strays
 
 
 def test_a_damaged_checkpoint_is_kept_aside_and_the_run_goes_on_from_the_one_before(zoo, tmp_path, log_lines, capsys):

@@ -137,7 +137,8 @@ def test_kto(zoo, tmp_path):
     stage, gradients = start(settings)
     metrics = stage.step(1).metrics
     examples = Epochs(stage.data.train, batch_size=6, seed=0).batch(0)
-    prompts, replies = ([e.ids[e.loss_mask == side].tolist() for e in examples] for side in (False, True))
+    prompts = [example.ids[: example.loss_mask.argmax()].tolist() for example in examples]
+    replies = [example.ids[example.loss_mask].tolist() for example in examples]
     others, labels = replies[3:] + replies[:3], torch.tensor([example.desirable for example in examples])
     assert labels.sum() == 2
     plain, reference = Trained(load_torch(zoo(seed=2)), OPTIMIZER), load_torch(zoo()).requires_grad_(False)

@@ -16,6 +16,7 @@ import jaxrlhf
 from jaxrlhf import UserError, config
 from jaxrlhf.commands.export import export_checkpoint
 from jaxrlhf.hf import export
+from jaxrlhf.stages import running
 from tests.harness import (
     OPTIMIZER,
     distance,
@@ -37,11 +38,9 @@ IDS = list(range(5, 45))
 @pytest.fixture
 def trained(monkeypatch):
     """Runs a config, and gives its export and the model as it stood in memory at the end."""
-    from jaxrlhf.stages import loop
-
-    models, export_final = [], loop.export_final
+    models, export_final = [], running.export_final
     monkeypatch.setattr(
-        loop, "export_final", lambda *arguments: models.append(arguments[1]) or export_final(*arguments)
+        running, "export_final", lambda *arguments: models.append(arguments[1]) or export_final(*arguments)
     )
     return lambda settings: (jaxrlhf.run(settings), models[-1])
 
