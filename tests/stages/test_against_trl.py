@@ -155,13 +155,8 @@ def test_kto(zoo, tmp_path):
     assert distance(gradients["actor"][0], plain.gradients[0]) < 1e-4
 
     arguments = trl.KTOConfig(str(tmp_path), per_device_train_batch_size=6, **options, **QUIET)
-    theirs = trl.KTOTrainer(
-        load_torch(zoo(seed=2)),
-        reference,
-        arguments,
-        datasets.Dataset.from_list(rows),
-        processing_class=make_tokenizer(),
-    )
+    given = {"train_dataset": datasets.Dataset.from_list(rows), "processing_class": make_tokenizer()}
+    theirs = trl.KTOTrainer(load_torch(zoo(seed=2)), reference, args=arguments, **given)
     batch = {"label": labels}
     for prefix, completions in (("", replies), ("KL_", others)):
         ids = [torch.tensor(prompt + completion) for prompt, completion in zip(prompts, completions, strict=True)]
