@@ -19,7 +19,8 @@ _STORING_MODULES = (
     "jaxrlhf.hf.export",
     "jaxrlhf.hf.description",
     "jaxrlhf.stages.exports",
-    "jaxrlhf.commands.inference",
+    "jaxrlhf.commands.export",
+    "jaxrlhf.commands.output",
 )
 _BUCKET_CLIENTS = ("gcsfs", "aiohttp", "google", "requests")
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -93,7 +94,9 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
 def _is_from_storage(error: BaseException) -> bool:
     """The clients' errors share no base class, and TensorStore's are plain ValueErrors that begin with a status."""
     if type(error) is ValueError:
-        return bool(re.match(r"[A-Z_]+: .*Error (writing|reading|opening)", str(error)))
+        return bool(
+            re.match(r"[A-Z_]+: .*(Error|Failed) (to )?(writ|read|open)|[A-Z_]+: .*os_error_code", str(error), re.S)
+        )
     if type(error).__name__ == "SafetensorError":
         return "os error" in str(error)
     return isinstance(error, OSError) or _is_from_a_bucket_client(error)

@@ -16,9 +16,10 @@ import jaxrlhf
 from jaxrlhf import RunError, config
 from jaxrlhf.errors import DamagedCheckpoint
 from jaxrlhf.runtime.mesh import make_mesh
-from jaxrlhf.runtime.storage_failures import mute_orbax_tracebacks
+from jaxrlhf.runtime.storage_failures import explaining_storage_failures, mute_orbax_tracebacks
 from jaxrlhf.storage.checkpoints import Checkpoints
 from jaxrlhf.storage.checksums import checksums
+from jaxrlhf.threads import in_background
 from tests.harness import assert_same_run, damage, files_of, full_disk, offline_config, phrases, write_config
 from tests.test_commands import run_here
 from tests.tiny import read_jsonl, write_jsonl
@@ -131,3 +132,14 @@ def test_edited_logs_a_full_disk_and_a_bad_cache_give_no_traceback(zoo, tmp_path
 
     monkeypatch.setenv("JAXRLHF_CACHE", str(Path(prompts, "cache")))
     fails_with(2, "Set JAXRLHF_CACHE", "train", "--config", file)
+
+
+@pytest.mark.parametrize("stage", ['Error writing local file "x"', 'Failed writing: "x": Failed to write 9 bytes'])
+def test_a_full_disk_at_any_stage_of_a_save_is_one_message(tmp_path, stage):
+    def write():
+        raise ValueError(f"OUT_OF_RANGE: {stage}: File too large [os_error_code='27']")
+
+    checkpoints = Checkpoints(epath.Path(tmp_path))
+    checkpoints._saving = in_background(write)
+    with pytest.raises(RunError, match=r"disk or bucket has failed.*too large"), explaining_storage_failures():
+        checkpoints.wait()

@@ -1,6 +1,6 @@
 """Real processes meet fault after fault, and must end as an unbroken run does.
 
-JAXRLHF_TEST_FAULTS=160,40 sets the number of faults for one host and for two.
+JAXRLHF_TEST_FAULTS=180,20 sets the number of faults for one host and for two.
 """
 
 import collections
@@ -81,7 +81,7 @@ class Soak:
         self.folder, self.host_count, self.rng = folder, host_count, random.Random(seed)
         self.file, self.run = write_config(folder / "c.py", settings), RunFolder(settings.run_dir)
         self.checkpoints, self.met = Checkpoints(self.run.checkpoints), collections.Counter()
-        self.damaged_step = None
+        self.damaged_step, self.flaws = None, []
 
     @contextlib.contextmanager
     def started(self):
@@ -137,7 +137,13 @@ class Soak:
             hosts[0].reads = False
             if fault == "Ctrl-C through tee":
                 hosts[0].signal(signal.SIGINT)
-        self._check_ending(fault, hosts, victim)
+        try:
+            self._check_ending(fault, hosts, victim)
+        except AssertionError as error:  # It fails the test at the end, so that one long run shows every flaw.
+            self.flaws.append(f"{fault}: {error}")
+            print(self.flaws[-1], flush=True)
+            for host in hosts:
+                host.process.wait(300)
 
     def _check_ending(self, fault, hosts, victim):
         statuses, logs = [host.wait() for host in hosts], [host.log for host in hosts]
@@ -197,4 +203,5 @@ def test_a_run_that_meets_random_faults_ends_bit_for_bit_as_an_unbroken_one(zoo,
     Soak(other, replace(settings, run_dir=other / "run"), host_count, seed).finish()
     assert_same_run(tmp_path / "run", other / "run")
     assert files_of(tmp_path / "run/evaluations") == files_of(other / "run/evaluations")
+    assert not soak.flaws
     print(f"{host_count} host(s), {settings.steps} steps, the same after: {dict(soak.met)}")
