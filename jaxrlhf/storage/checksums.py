@@ -10,12 +10,15 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 _MOST_PARTS = 512  # More than any model has layers.
+_POSITION_FACTOR, _HOST_BLOCK = 0x9E3779B1, 1 << 16
 
 
 def checksums(array: Any, *, whole: bool = False) -> list[int]:
     """One for each index of a short first axis, so that a layer can be checked alone. Or else, one for all."""
     in_parts = not whole and array.ndim > 1 and array.shape[0] <= _MOST_PARTS
-    mesh = getattr(getattr(array, "sharding", None), "mesh", None)
+    if isinstance(array, np.ndarray):
+        return [_on_host(part.reshape(-1)) for part in (array if in_parts else [array])]
+    mesh = getattr(array.sharding, "mesh", None)
     return np.asarray(_program(mesh)(array, in_parts)).ravel().tolist()
 
 
@@ -32,8 +35,22 @@ def _sum_of_hashes(array: jax.Array, in_parts: bool) -> jax.Array:
     bits = jax.lax.bitcast_convert_type(array, jnp.dtype(f"uint{8 * array.dtype.itemsize}")).astype(jnp.uint32)
     axes = tuple(range(in_parts, array.ndim))
     for axis in axes:
-        stride = math.prod(array.shape[axis + 1 :]) * 0x9E3779B1 % 2**32
+        stride = math.prod(array.shape[axis + 1 :]) * _POSITION_FACTOR % 2**32
         bits += jax.lax.broadcasted_iota(jnp.uint32, array.shape, axis) * np.uint32(stride)
+    return _mixed(bits).sum(axes, dtype=jnp.uint32)
+
+
+def _on_host(values: np.ndarray) -> int:
+    """The same sum, with no program to compile for each shape and little memory."""
+    total, bits = 0, values.view(f"uint{8 * values.itemsize}")
+    for start in range(0, len(bits), _HOST_BLOCK):
+        block = bits[start : start + _HOST_BLOCK]
+        positions = np.arange(start, start + len(block)).astype(np.uint32)
+        total += int(_mixed(block + positions * np.uint32(_POSITION_FACTOR)).sum(dtype=np.uint32))
+    return total % 2**32
+
+
+def _mixed(bits: Any) -> Any:
     for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35), (16, 1)):  # MurmurHash3's finaliser.
         bits = (bits ^ (bits >> shift)) * np.uint32(factor)
-    return bits.sum(axes, dtype=jnp.uint32)
+    return bits

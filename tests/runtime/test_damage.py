@@ -42,6 +42,8 @@ def test_checksums_have_their_worked_value_on_any_mesh():
     split = jax.device_put(values, jax.sharding.NamedSharding(make_mesh(config.Mesh(fsdp=4, tensor=2)), spec))
     assert checksums(split) == checksums(values) == [plainly(layer) for layer in values]
     assert checksums(values[1], whole=True) == [plainly(values[1])] != checksums(values[1, ::-1], whole=True)
+    large = np.random.default_rng(0).standard_normal((600, 300), np.float32)
+    assert checksums(large) == checksums(jax.device_put(large))
 
 
 def test_no_flipped_bit_in_any_file_gives_other_values_or_a_stray_traceback(tmp_path, monkeypatch):
