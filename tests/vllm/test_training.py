@@ -178,11 +178,11 @@ def test_a_stale_run_resumes_with_the_batch_that_was_in_flight(zoo, tmp_path, un
 def test_the_next_batch_is_generated_while_a_step_trains(zoo, tmp_path, untied, monkeypatch):
     asked, training, complete, count = threading.Event(), threading.Event(), Server.complete, itertools.count()
 
-    def waiting_for_training(server, prompt, seed, sampling):
+    def waiting_for_training(server, request, sampling):
         if sampling.stop_ids and next(count) == 9:  # The second batch's first.
             asked.set()
             assert training.wait(60)
-        return complete(server, prompt, seed, sampling)
+        return complete(server, request, sampling)
 
     monkeypatch.setattr(Server, "complete", waiting_for_training)
     with running(vllm_config(config.GRPO, zoo, tmp_path, attached(untied, max_staleness=1))) as stage:
@@ -204,11 +204,11 @@ def test_scoring_starts_while_replies_are_still_to_come(zoo, tmp_path, untied, m
         scored.set()
         return odd_share(completion_ids)
 
-    def holding_one_back(server, prompt, seed, sampling):
+    def holding_one_back(server, request, sampling):
         if sampling.stop_ids and not late:
-            late.append(prompt)
+            late.append(request)
             assert scored.wait(60)
-        return complete(server, prompt, seed, sampling)
+        return complete(server, request, sampling)
 
     monkeypatch.setattr(Server, "complete", holding_one_back)
     rewards = [config.RewardFunction(reward)]
