@@ -11,8 +11,8 @@ SYSTEM = "Solve the problem."
 def get_config() -> config.Distill:
     return config.Distill(
         run_dir="runs/distill",
-        steps=30,
-        actor=config.Model("HuggingFaceTB/SmolLM2-135M-Instruct", optimizer=config.Optimizer(1e-4, schedule="linear")),
+        steps=20,
+        actor=config.Model("HuggingFaceTB/SmolLM2-135M-Instruct", optimizer=config.Optimizer(3e-5, schedule="linear")),
         teacher=config.Model("HuggingFaceTB/SmolLM2-360M-Instruct"),  # Any family or size, with the same vocabulary.
         data=[config.Source("openai/gsm8k", name="main", split="train", system_prompt=SYSTEM)],
         eval_data=[config.Source("openai/gsm8k", name="main", split="test[:64]", system_prompt=SYSTEM)],
