@@ -14,6 +14,7 @@ from jaxrlhf.commands.planning.plans import make_plan
 from jaxrlhf.commands.planning.stand_ins import with_stand_ins
 from jaxrlhf.commands.planning.summary import as_text
 from jaxrlhf.config.loading import load_config
+from jaxrlhf.plan import plan as plan_from_python
 from jaxrlhf.stages.loop import make_trainer
 from tests.harness import command, write_config
 from tests.planning.models import context_on, model_folder, plannable
@@ -94,7 +95,7 @@ def test_a_name_without_a_count_finds_the_smallest_machine_and_its_settings_fit_
         "none", model=model, data=[config.Source("absent.jsonl")], microbatch_tokens=16384, batch_size=256
     )
     options = ["--config", write_config(tmp_path / "c.py", settings), "--json", "--topology"]
-    found = json.loads(command("plan", *options, "a100-40gb").stdout)
+    found = plan_from_python(settings, "a100-40gb")
     assert found["fits"] and found["topology"] == "a100-40gb-2" and found["microbatch_tokens"] < 16384
     assert found["step_seconds_lower_bound"] >= found["programs"]["gradient"]["flops"] / 312e12 > 0
 

@@ -159,4 +159,4 @@ def test_stand_ins_serve_a_teacher_a_judge_and_labelled_rows(zoo, tmp_path, kind
         trainer = make_trainer(stand_in, Context.on_devices(None, 4096, platform=PLAIN_GPU))
         uses = rehearsal.rehearse(trainer, stand_in)
     assert {name: uses[name].calls for name in expected} == expected
-    assert {"teacher", "reference"} & resident_bytes(trainer).keys()
+    assert resident_bytes(trainer)["reference weights" if kind is config.KTO else "teacher weights"] > 0
