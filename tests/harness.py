@@ -139,9 +139,9 @@ def load(path, head="language", *, mesh=None, trained=False, **options):
 
 
 def forward(model, context, queries, fn, groups=None):
-    shape = context.batch_shape(max(len(query.ids) for query in queries), reuse=2)
-    packed = pack(queries, groups or consecutive(len(queries)), shape)
-    return ForwardPass("test", model.network, shape, fn, context.meter)(model.weights, packed)
+    shape = context.batch_shape(max(len(query.ids) for query in queries))
+    run = ForwardPass("test", model.network, shape, fn, context.meter)
+    return run(model.weights, pack(queries, groups or consecutive(len(queries)), run.shape))
 
 
 def our_logits(model, sequences):

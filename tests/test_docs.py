@@ -125,8 +125,8 @@ def test_the_manuals_picture_is_what_pack_makes():
     rows = {name: values.split() for name, values in re.findall(r"^  (\w+_\w+|positions) +(.*)", page, re.MULTILINE)}
     texts = [("abc", "xy."), ("abc", "z."), ("de", "w.")]
     sequences = [TokenSequence.completing(*([*map(ord, part)] for part in text)) for text in texts]
-    [placed] = pack(sequences, [[0, 1], [2]], BatchShape(1, 9, 2, 8)).microbatches
-    assert len(rows) == 7
+    [placed] = pack(sequences, [[0, 1], [2]], BatchShape(1, 9)).microbatches
+    assert len(rows) == 6
     for name, drawn in rows.items():
         spell = chr if name in ("token_ids", "target_labels") else str
         assert [*map(spell, getattr(placed.batch, name).ravel()[: len(drawn)])] == drawn, name

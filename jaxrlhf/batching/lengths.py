@@ -23,12 +23,11 @@ class Lengths:
     @classmethod
     def of_array(cls, lengths: np.ndarray) -> "Lengths":
         totals = lengths.reshape(len(lengths), -1).sum(1)
-        return cls(int(lengths.max()), int(totals.max()), float(totals.mean()), float(totals.std()))
+        usual = np.minimum(totals, np.quantile(totals, 0.99))  # A few long rows get batch sizes of their own.
+        return cls(int(lengths.max()), int(totals.max()), float(usual.mean()), float(usual.std()))
 
-    @classmethod
-    def within(cls, limit: int, sides: int = 1) -> "Lengths":
-        """A guess from the limit alone."""
-        return cls(limit, sides * limit, sides * limit / 2, sides * limit / 4)
+    def followed_by(self, tokens: int) -> "Lengths":
+        return Lengths(self.longest + tokens, self.longest_example + tokens, self.mean + tokens, self.deviation)
 
     def ample(self, examples: int) -> float:
         """A number of tokens that few batches of this many examples exceed."""

@@ -1,8 +1,8 @@
 """The one batch format that every model pass takes.
 
-A microbatch holds each distinct token once, in one flat line for each data-parallel shard. Projections and MLPs run on
-that line. For attention, an index gathers the line into rows of ordinary segments. So sequences with a common
-beginning, such as the replies to one prompt, share its tokens, and attention needs nothing but segment ids.
+Each data-parallel shard has one flat line of tokens: the prefix tree of its sequences, in depth-first order. So what
+sequences have in common, such as a system prompt or a group's prompt, stands once. A token's descendants follow it
+directly, and they are the tokens that see it, so one number for each token is the whole attention mask.
 """
 
 from dataclasses import dataclass
@@ -12,18 +12,20 @@ import numpy as np
 
 
 class Microbatch(NamedTuple):
-    """One microbatch, on the host or on devices. Unused slots are told by `segment_ids` and `target_mask` alone."""
+    """On the host or on devices. Each array is [shards, size], and its used slots come first."""
 
-    token_ids: Any  # [shards, tokens]
-    positions: Any  # [shards, tokens]
-    token_types: Any  # [shards, tokens]: the segment of a text pair, for encoders that tell them apart
-    cell_indices: Any  # [shards, rows, row_length]: which token stands in each cell of the attention rows
-    segment_ids: Any  # [shards, rows, row_length]: 0 in unused cells
-    token_cell_indices: Any  # [shards, tokens]: a cell that holds each token, counted along all rows
-    target_indices: Any  # [shards, targets]: which token each target reads; used slots come first
-    target_labels: Any  # [shards, targets]
-    target_sequences: Any  # [shards, targets]: the sequence's number in the shard; its targets are adjacent
-    target_mask: Any  # [shards, targets]
+    token_ids: Any
+    positions: Any
+    token_types: Any  # The segment of a text pair, for encoders that tell them apart.
+    subtree_ends: Any  # Token j is seen by the tokens from j up to this. An unused slot sees only itself.
+    target_indices: Any  # Which token each target reads.
+    target_labels: Any
+    target_sequences: Any  # The sequence's number in the shard. Its targets are adjacent.
+    target_mask: Any
+
+    @property
+    def size(self) -> int:
+        return self.token_ids.shape[1]
 
 
 @dataclass(frozen=True)
@@ -31,14 +33,8 @@ class PlacedMicrobatch:
     """A batch, and where each of its targets belongs in a [sequences, targets] grid."""
 
     batch: Microbatch
-    grid_rows: np.ndarray  # [shards, targets]
-    grid_columns: np.ndarray  # [shards, targets]
-    used: int  # The most tokens or targets that a shard has.
-
-    def cut(self, tokens: int) -> "PlacedMicrobatch":
-        """Without the slots from `tokens` on, which must be unused."""
-        batch = Microbatch(*(array[:, :tokens] if array.ndim == 2 else array for array in self.batch))
-        return PlacedMicrobatch(batch, self.grid_rows[:, :tokens], self.grid_columns[:, :tokens], self.used)
+    grid_rows: np.ndarray  # [shards, size]
+    grid_columns: np.ndarray  # [shards, size]
 
     def take(self, values: np.ndarray | float) -> np.ndarray:
         """Lays a grid, a value for each sequence, or one value for all along the targets, with 0 in unused slots."""
@@ -56,6 +52,17 @@ class Packed:
 
     microbatches: list[PlacedMicrobatch]
     grid_shape: tuple[int, int]  # The number of sequences, and the most targets that one has.
-    token_count: int  # Distinct tokens, over all microbatches.
-    target_count: int
     spans: np.ndarray  # [sequences, 2]: from where to where each has tokens of its own.
+
+    @property
+    def token_count(self) -> int:
+        """In all lines. What a shard's sequences share counts once."""
+        return int(np.diff(self.spans).sum())
+
+    @property
+    def target_count(self) -> int:
+        return sum(int(placed.batch.target_mask.sum()) for placed in self.microbatches)
+
+    @property
+    def slot_count(self) -> int:
+        return sum(placed.batch.token_ids.size for placed in self.microbatches)

@@ -7,69 +7,46 @@ import numpy as np
 
 from jaxrlhf.batching.microbatches import Microbatch
 
+_SHORTER = (0.6, 0.25)  # Of the usual size. Each size costs a compilation of each pass.
+_MOST_LONGER, _LONGER_RATIO = 3, 2.5
+_FEW_TOKENS, _SHORT_SEQUENCE = 384, 96  # Below these, a further size saves less than it takes to compile.
+
 
 @dataclass(frozen=True)
 class BatchShape:
-    """The sizes of every microbatch of one kind."""
+    """The few sizes that the microbatches of one kind may have, in tokens for each shard."""
 
     shards: int
-    tokens: int
-    rows: int
-    row_length: int
-    shorter: tuple[int, ...] = ()  # Smaller values of `tokens`, for microbatches that are far from full.
+    tokens: int  # The usual size.
+    others: tuple[int, ...] = ()  # Shorter ones for what is left over, and longer ones for batches with long rows.
+    shares_prefixes: bool = True  # Not in an encoder, whose tokens depend on what follows them.
 
     @classmethod
-    def fitting(
-        cls,
-        shards: int,
-        tokens: int,
-        longest: int,
-        *,
-        typical: float | None = None,
-        reuse: float = 1,
-        longest_group: int = 0,
-        multiple: int = 8,
-        is_plain: bool = False,
-    ) -> "BatchShape":
-        """About `tokens` a shard, and at least the longest sequence, or the longest group that must stay together.
+    def fitting(cls, shards: int, tokens: int, longest: int, multiple: int = 8) -> "BatchShape":
+        """Usually about `tokens`. The largest size holds `longest`, the most tokens that must stay together."""
+        if longest <= max(1.5 * tokens, _FEW_TOKENS):
+            tokens = max(tokens, longest)
+        ratio = longest / tokens
+        steps = min(math.ceil(math.log(ratio, _LONGER_RATIO)), _MOST_LONGER)
+        others = [longest / ratio ** (step / steps) for step in range(steps)]
+        if tokens >= _FEW_TOKENS and longest >= _SHORT_SEQUENCE:
+            others += [tokens * share for share in _SHORTER]
+        usual = round_up(tokens, multiple)
+        return cls(shards, usual, tuple({round_up(size, multiple) for size in others} - {usual}))
 
-        The `typical` length of a sequence, and the number of sequences that `reuse` a token on average, size the
-        attention rows. A wrong guess costs only speed.
-        """
-        tokens = _round_up(max(tokens, longest, longest_group), multiple)
-        row_length = _round_up(longest, multiple)
-        typical = typical or longest / 2
-        per_row = max(row_length / typical - 0.5, 1)  # Half a sequence's room is lost at the end of a row.
-        rows = max(math.ceil(1.1 * reuse * tokens / typical / per_row), 2)  # A spare row is cheaper than a microbatch.
-        if reuse == 1 and rows * row_length**2 >= tokens**2:
-            rows, row_length = 1, tokens  # One long row is then less work.
-        elif is_plain and line_is_cheaper(tokens, rows, row_length):
-            rows *= 3  # They only describe the mask then, and should never be what fills up.
-        return cls(shards, tokens, rows, row_length)
+    @property
+    def sizes(self) -> list[int]:
+        return sorted({self.tokens, *self.others})
 
-    def empty(self) -> Microbatch:
-        def zeros(*shape: int, dtype: type = np.int32) -> np.ndarray:
-            return np.zeros((self.shards, *shape), dtype)
+    def size_for(self, tokens: int) -> int:
+        """The smallest that holds so many, or else the largest."""
+        return next((size for size in self.sizes if size >= tokens), self.sizes[-1])
 
-        line, cells = self.tokens, (self.rows, self.row_length)
-        return Microbatch(
-            token_ids=zeros(line),
-            positions=zeros(line),
-            token_types=zeros(line),
-            cell_indices=zeros(*cells),
-            segment_ids=zeros(*cells),
-            token_cell_indices=zeros(line),
-            target_indices=zeros(line),
-            target_labels=zeros(line),
-            target_sequences=zeros(line),
-            target_mask=zeros(line, dtype=bool),
-        )
+    def empty(self, size: int) -> Microbatch:
+        batch = Microbatch(*np.zeros((len(Microbatch._fields), self.shards, size), np.int32))
+        batch.subtree_ends[:] = np.arange(size) + 1
+        return batch._replace(target_mask=np.zeros((self.shards, size), bool))
 
 
-def line_is_cheaper(tokens: int, rows: int, row_length: int) -> bool:
-    """Whether attention under a free mask is less work on the line itself, of which it skips about a third."""
-    return 2 * tokens**2 <= 3 * rows * row_length**2
-
-
-def _round_up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple
+def round_up(size: float, multiple: int) -> int:
+    return math.ceil(size / multiple) * multiple

@@ -115,9 +115,9 @@ def generated_lines(
     prompts = Lengths.of_array(lengths)
     model = Pretrained("model", folder, options, context)
     samples = each * min(len(lengths), _ROWS_AT_A_TIME)
-    sampler = Sampler(model, rollout, folder.stop_ids(), context, samples=samples, prompts=prompts)
     ample = ClassifierScorer.ample_tokens(prompts.longest + rollout.max_new_tokens)
     scorer = ClassifierScorer("model", reward, context, ample, each) if reward else None
+    sampler = Sampler(model, rollout, folder.stop_ids(), context, samples=samples, prompts=prompts)
     for pretrained in (model, scorer.model) if scorer else (model,):
         pretrained.load()
 

@@ -17,7 +17,9 @@ class JaxSampler(Checked):
     """Devices that share one copy of the weights. None: as few as memory allows."""
     _: KW_ONLY
     slots: Count | None = None
-    """Replies decoded at once. None: as many as memory allows."""
+    """Completions decoded at once. None: as many as memory allows."""
+    cache_tokens: Count | None = None
+    """The KV cache's size over all shards, each of which gets at least one whole sequence. None: from free memory."""
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """The parts that stages are configured from: models, optimisers, data, sampling, devices and checkpoints."""
 
 import json
+import math
 import os
 import re
 from collections.abc import Callable, Sequence
@@ -199,10 +200,27 @@ class Rollout(Checked):
     """Any of these ends a reply. None: the model's."""
     engine: JaxSampler | VLLM = JaxSampler()
     """What generates."""
+    extra_prompts: Natural = 0
+    """Start so many more groups than a step needs, and end it when enough have finished. The rest go on in the next."""
+    max_age: Count | None = None
+    """With `extra_prompts`, a step waits for groups begun so many steps ago. None: 2 more than the least possible."""
 
     def _check(self) -> None:
         if isinstance(self.engine, VLLM) and not 0.01 <= self.temperature <= 2:
             raise UserError(f"vLLM samples at temperatures from 0.01 to 2, not {self.temperature:g}.")
+        if self.extra_prompts and isinstance(self.engine, VLLM):
+            raise UserError(
+                "Rollout.extra_prompts needs the JAX sampler. With vLLM, VLLM.max_staleness hides the wait."
+            )
+        if self.max_age and self.max_age * self.prompts_per_step < self.extra_prompts:
+            raise UserError(
+                f"{self.extra_prompts} extra prompts cannot all be used within Rollout.max_age={self.max_age} steps of "
+                f"{self.prompts_per_step}. Raise it to {math.ceil(self.extra_prompts / self.prompts_per_step)} or more."
+            )
+
+    @property
+    def age_limit(self) -> int:
+        return self.max_age or math.ceil(self.extra_prompts / self.prompts_per_step) + 2
 
     @property
     def max_staleness(self) -> int:
@@ -213,9 +231,14 @@ class Rollout(Checked):
         return self.top_k is not None or self.top_p not in (None, 1)
 
     @property
+    def is_on_policy(self) -> bool:
+        """Whether every token comes from the trainer's own code and latest weights."""
+        return isinstance(self.engine, JaxSampler) and not self.extra_prompts
+
+    @property
     def matches_trainer(self) -> bool:
         """Whether the sampler's log-probabilities are the model's own, but for rounding."""
-        return isinstance(self.engine, JaxSampler) and not self.truncates
+        return self.is_on_policy and not self.truncates
 
 
 @dataclass(frozen=True)

@@ -140,14 +140,12 @@ class Online(Stage):
     @property
     def corrects_for_sampler(self) -> bool:
         wanted = self.importance_correction
-        return isinstance(self.rollout.engine, VLLM) or bool(self.importance_mask) if wanted is None else wanted
+        return not self.rollout.is_on_policy or bool(self.importance_mask) if wanted is None else wanted
 
     @property
     def sampler_matches_trainer(self) -> bool:
         """Whether their log-probabilities are the same, but for rounding."""
-        return self.rollout.matches_trainer or (
-            self.truncation_correction and not isinstance(self.rollout.engine, VLLM)
-        )
+        return self.rollout.matches_trainer or (self.truncation_correction and self.rollout.is_on_policy)
 
     @property
     def held_out_temperature(self) -> float:

@@ -28,7 +28,7 @@ class Episode:
     logprobs: list[float] = field(default_factory=list)
     """The sampler's, for each of `ids`."""
     versions: list[int] = field(default_factory=list)
-    """For each turn, how many steps the weights that sampled it had been through."""
+    """For each stretch sampled in one go, how many steps the weights that sampled it had been through."""
     stop_reason: StopReason | None = None
     """None while it runs."""
     completion: str = ""
@@ -61,7 +61,7 @@ class Episode:
         self.logprobs += logprobs
         self.versions.append(version)
 
-    def end(self, stop_reason: StopReason, tokenizer: Tokenizer) -> None:
+    def end(self, stop_reason: StopReason | None, tokenizer: Tokenizer) -> None:
         self.stop_reason, turns = stop_reason, self.prompt.reward_turns
         self.continues_prompt = turns is None or not tokenizer.has_template or turns[-1]["role"] == "assistant"
         text_ids = self.ids[:-1] if self.finished else self.ids  # A stop token need not be a special one.

@@ -17,11 +17,13 @@ from jaxrlhf.hf.tensors import read_tensors
 from jaxrlhf.log import logger
 from jaxrlhf.models.compute import Compute
 from jaxrlhf.models.heads import HeadKind
-from jaxrlhf.models.kernels import Pattern, check_kernel, choose_kernel
+from jaxrlhf.models.kernels import check_kernel, choose_kernel
 from jaxrlhf.models.layers import ACTIVATIONS
 from jaxrlhf.models.network import Network, Weights, is_stacked, new_weight
+from jaxrlhf.models.patterns import Pattern
 from jaxrlhf.models.quantization import quantize
 from jaxrlhf.runtime.context import Context
+from jaxrlhf.runtime.mesh import bytes_per_device
 
 _ALIKE = 0.1  # Of a typical row's distance from the mean row.
 
@@ -40,7 +42,7 @@ class Pretrained:
         trained: bool = False,
         longest: int = 0,
     ) -> None:
-        self.role, self.folder, self.options, self._context = role, folder, options, context
+        self.role, self.folder, self.options, self.context = role, folder, options, context
         self.weights: Weights = {}
         a = folder.architecture
         if a.encoder and (trained or head == "language"):
@@ -66,6 +68,8 @@ class Pretrained:
         )
         self._new = {name for name in self.network.shapes if self.inventory.starts_new(self.network, name)}
         self.inventory.check(self.network, role)
+        context.resident_bytes |= {self.origin(name): bytes_per_device(x) for name, x in self.network.frozen.items()}
+        context.resident_bytes[role] = bytes_per_device(self.network.trainable)
 
     def load(self, seed: int = 0, trainable: Weights | None = None) -> None:
         """Reads the weights. A resumed run brings the trainable ones from its checkpoint."""
@@ -82,9 +86,9 @@ class Pretrained:
             elif name in network.trainable:
                 self.weights |= self._read(name)
             else:
-                if (origin := self.origin(name)) not in self._context.frozen_weights:
-                    self._context.frozen_weights[origin] = self._read(name)
-                self.weights |= self._context.frozen_weights[origin]
+                if (origin := self.origin(name)) not in self.context.frozen_weights:
+                    self.context.frozen_weights[origin] = self._read(name)
+                self.weights |= self.context.frozen_weights[origin]
         self.inventory.check_tied_copy(network)
         if network.adapters and network.trainable and network.head.kind == "language":
             self._warn_if_it_cannot_stop()
@@ -118,7 +122,7 @@ class Pretrained:
         return ", ".join(str(note) for note in notes if note)
 
     def _activations_are_large(self, dtype: Any, longest: int) -> bool:
-        a, context = self.folder.architecture, self._context
+        a, context = self.folder.architecture, self.context
         per_token = (5 * a.hidden_size + 2 * a.mlp_size) * dtype.itemsize  # The linear layers' outputs.
         total = max(context.microbatch_tokens, longest) * a.num_layers * per_token / context.mesh.shape["tensor"]
         return total > 0.15 * context.device_bytes

@@ -99,8 +99,8 @@ class Network:
         }
         return nnx.merge(self._graph, traverse_util.unflatten_dict(cast, sep="."))
 
-    def abstract_microbatch(self, shape: BatchShape) -> Microbatch:
-        return Microbatch(*(abstract_array(self.mesh, x.shape, x.dtype, ("batch",)) for x in shape.empty()))
+    def abstract_microbatch(self, shape: BatchShape, size: int) -> Microbatch:
+        return Microbatch(*(abstract_array(self.mesh, x.shape, x.dtype, ("batch",)) for x in shape.empty(size)))
 
     def forward_flops(self, spans: np.ndarray, targets: int) -> float:
         """The arithmetic that one forward pass needs, for the tokens in these [sequences, 2] ranges of positions."""

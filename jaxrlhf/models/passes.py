@@ -37,13 +37,14 @@ class _Pass(abc.ABC):
         inputs: tuple[str, ...] = (),
         frozen: Mapping[str, Network] | None = None,
     ) -> None:
-        self.network, self.shape, self._fn, self._meter = network, shape, fn, meter
+        self.network, self._fn, self._meter = network, fn, meter
+        self.shape = dataclasses.replace(shape, shares_prefixes=not network.architecture.encoder)
         self._frozen = dict(frozen or {})
         self._frozen_shapes = {role: other.shapes for role, other in self._frozen.items()}
         self._replicated = sharding(network.mesh, (), ())
         self._by_tokens: dict[int, Program] = {}
-        for tokens in (shape.tokens, *shape.shorter):
-            batch = network.abstract_microbatch(dataclasses.replace(shape, tokens=tokens))
+        for tokens in sorted(shape.sizes, key=lambda size: (size > shape.tokens, abs(size - shape.tokens))):
+            batch = network.abstract_microbatch(shape, tokens)
             per_target = abstract_array(network.mesh, (shape.shards, tokens), jnp.float32, ("batch",))
             label = name if tokens == shape.tokens else f"{tokens}-token {name}"
             self._by_tokens[tokens] = self._make_program(label, (batch, dict.fromkeys(inputs, per_target)))
@@ -58,6 +59,8 @@ class _Pass(abc.ABC):
 
     def _run(self, packed: Packed, inputs: dict[str, Any], call: Callable[..., PerTarget]) -> Grids:
         grids: Grids = {}
+        self._meter.filled += packed.token_count
+        self._meter.slots += packed.slot_count
         frozen = {role: inputs.pop(role) for role in self._frozen}
         for network in self._frozen.values():
             self._meter.flops += network.forward_flops(packed.spans, packed.target_count)
@@ -70,11 +73,9 @@ class _Pass(abc.ABC):
 
         # One microbatch is queued behind the running one: the devices never wait, and memory stays bounded.
         running = []
-        for whole in packed.microbatches:
-            tokens = min(size for size in self._by_tokens if size >= whole.used)
-            microbatch = whole.cut(tokens)
+        for microbatch in packed.microbatches:
             taken = {name: microbatch.take(values) for name, values in inputs.items()}
-            running.append((microbatch, call(self._by_tokens[tokens], frozen, microbatch.batch, taken)))
+            running.append((microbatch, call(self._by_tokens[microbatch.batch.size], frozen, microbatch.batch, taken)))
             if len(running) > 1:
                 collect(*running.pop(0))
         for last in running:

@@ -12,9 +12,10 @@ from jaxrlhf.models.architecture import Architecture, Rope
 from jaxrlhf.models.attention import packed_attention, take_tokens
 from jaxrlhf.models.compute import Compute
 from jaxrlhf.models.heads import Head, ScoreHead
-from jaxrlhf.models.kernels import Pattern
+from jaxrlhf.models.kernels import is_kernel_output
 from jaxrlhf.models.layers import MLP, Attend, Attention, Embedding, Linear, Norm
 from jaxrlhf.models.logprobs import Settings, TargetStatistics, Unembedding, chunked_logprobs, scaled_logits
+from jaxrlhf.models.patterns import Pattern
 from jaxrlhf.models.truncation import Truncation
 from jaxrlhf.runtime.mesh import constrain
 
@@ -103,10 +104,8 @@ class Transformer(nnx.Module):
         a, mesh = self.architecture, self.compute.mesh
         rotations = {sliding: self.rotation(batch.positions, sliding) for sliding in (False, True)}
 
-        kernels = {kind: packed_attention(batch, Pattern.of(a, kind), self.compute) for kind in rotations}
-
         def attention(sliding: bool, *qkv: jax.Array) -> jax.Array:
-            return kernels[sliding](*qkv)
+            return packed_attention(batch, Pattern.of(a, sliding), self.compute, *qkv)
 
         def run_layer(x: jax.Array, scanned: tuple[Layer, jax.Array]) -> tuple[jax.Array, Any]:
             layer, sliding = scanned
@@ -124,8 +123,10 @@ class Transformer(nnx.Module):
 
         is_sliding = jnp.array([index in a.sliding_layers for index in range(a.num_layers)])
         x = constrain(self.embed(batch.token_ids, batch.positions, batch.token_types), mesh, "batch")
-        # Even without remat, only the linear layers' outputs are kept: the rest is cheaper to redo than to store.
-        kept = None if self.compute.remat else jax.checkpoint_policies.dots_with_no_batch_dims_saveable
+        # Even without remat, only attention's and the linear layers' outputs are kept: the rest is cheaper to redo.
+        policies = jax.checkpoint_policies
+        products = policies.nothing_saveable if self.compute.remat else policies.dots_with_no_batch_dims_saveable
+        kept = policies.save_from_both_policies(is_kernel_output, products)
         body = jax.checkpoint(run_layer, prevent_cse=False, policy=kept)
         return jax.lax.scan(body, x, (self.layers, is_sliding))
 

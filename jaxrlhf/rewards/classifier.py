@@ -87,9 +87,8 @@ class ClassifierScorer:
         folder.require_positions(self.max_tokens, "RewardModel.max_tokens")
         self.truncated = 0  # In the last call.
         self._has_warned = False
-        shares_prompts = group_size > 1 and not folder.architecture.encoder
-        self._group_size = group_size if shares_prompts else 1
-        shape = context.batch_shape(self.max_tokens, typical=self.max_tokens / 3, reuse=2 if shares_prompts else 1)
+        self._group_size = 1 if folder.architecture.encoder else group_size
+        shape = context.batch_shape(self.max_tokens)
         self._pass = ForwardPass(f"reward {name}", self.model.network, shape, self._read_score, context.meter)
         self.programs = self._pass.programs
 

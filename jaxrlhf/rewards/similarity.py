@@ -85,14 +85,11 @@ class SimilarityScorer:
 
 
 def _mean_states(model: Transformer, batch: Microbatch) -> PerTarget:
-    shards, targets = batch.target_sequences.shape
-    states = take_tokens(model.run_layers(batch)[0], batch.cell_indices.reshape(shards, -1)).astype(jnp.float32)
-    # Unused cells get the id -1, which a segment sum drops.
-    add_up = jax.vmap(lambda cells, segment_ids: jax.ops.segment_sum(cells, segment_ids.ravel() - 1, targets))
-    means = add_up(states, batch.segment_ids) / jnp.maximum(
-        add_up(jnp.ones_like(states[..., :1]), batch.segment_ids), 1
-    )
-    return {"mean": take_tokens(means, batch.target_sequences)}
+    """An encoder's tokens have the same subtree end just if they are of one sequence."""
+    states = model.run_layers(batch)[0].astype(jnp.float32)
+    add_up = jax.vmap(lambda values, ends: jax.ops.segment_sum(values, ends - 1, batch.size)[ends - 1])
+    means = add_up(states, batch.subtree_ends) / add_up(jnp.ones_like(states[..., :1]), batch.subtree_ends)
+    return {"mean": take_tokens(means, batch.target_indices)}
 
 
 def _examples(episode: Episode) -> list[tuple[str, float]]:

@@ -17,6 +17,7 @@ from jaxrlhf.rewards.keywords import TrainerState
 from jaxrlhf.rollout.batch import EpisodeBatch
 from jaxrlhf.rollout.engine import Engine, Request, Result, seeded_requests
 from jaxrlhf.rollout.jax.sampler import Sampler
+from jaxrlhf.rollout.partial import PartialRollouts, has_backlog
 from jaxrlhf.rollout.vllm.engine import VLLMEngine
 from jaxrlhf.rollout.vllm.probes import PROBE_PROMPTS
 from jaxrlhf.runtime.context import Context
@@ -35,7 +36,7 @@ class Collector:
         folder.tokenizer.check_ids(self.stop_ids, folder.vocab_size)
         self.stream = Stream.of(settings.data, data.train, seed=settings.seed, mixing=settings.mixing)
         datasets = [*data.train, *data.held_out]
-        lengths = context.lengths(datasets, rollout.max_prompt_tokens)
+        lengths = Lengths.of(datasets)
         reward_prompts = [source.reward_prompt or "" for source in (*settings.data, *settings.eval_data)]
         self.rewards = CombinedRewards(
             settings.rewards,
@@ -48,15 +49,15 @@ class Collector:
         self.engine: Engine
         if isinstance(rollout.engine, config.VLLM):
             probes = [prompt.ids for prompt in self.stream.take(0, PROBE_PROMPTS)]
-            longest = Lengths.of(datasets).longest
             self.engine = VLLMEngine(
-                actor, rollout, self.stop_ids, context, longest_prompt=longest, probe_prompts=probes
+                actor, rollout, self.stop_ids, context, longest_prompt=lengths.longest, probe_prompts=probes
             )
         else:
             samples = rollout.prompts_per_step * rollout.samples_per_prompt
             self.engine = Sampler(actor, rollout, self.stop_ids, context, samples=samples, prompts=lengths)
         self._running: dict[Request, Episode] = {}
         self._ahead: list[Episode] = []
+        self._partial = PartialRollouts(rollout, self.stop_ids, self.engine, self._draw)
 
     def collect(self, step: int, counters: dict[str, Any]) -> tuple[EpisodeBatch, EpisodeBatch]:
         """The episodes to train on, and all that were drawn for them. Functions and services may still be scoring."""
@@ -73,7 +74,13 @@ class Collector:
 
         earlier: list[Episode] = []
         for number in range(rounds):
-            episodes, self._ahead = self._ahead or start(step, number), []
+            if rollout.extra_prompts or has_backlog(counters):
+                with self._meter.phase("generate"):
+                    episodes = self._partial.take(counters, version)
+                    for episode in episodes:
+                        episode.end(episode.stop_reason, self._tokenizer)
+            else:
+                episodes, self._ahead = self._ahead or start(step, number), []
             wait = self._finish(episodes, rollout.samples_per_prompt, self._state(step, version))
             drawn = self._batch(earlier := earlier + episodes, rollout.samples_per_prompt, wait)
             counters["prompts"] += size
@@ -81,7 +88,7 @@ class Collector:
                 if number + 1 == rounds or drawn.has_signal().sum() >= size:
                     break
         # Its prompts are counted only once they are used, so a resumed run asks for this batch again.
-        if rollout.max_staleness and step < settings.steps:
+        if rollout.max_staleness and step < settings.steps and not has_backlog(counters):
             self._ahead = start(step + 1, 0)
         return drawn.with_most_signal(size) if number else drawn, drawn
 
@@ -90,6 +97,13 @@ class Collector:
         samples, temperature = self._settings.eval_samples, self._settings.held_out_temperature
         episodes = self._start(prompts, samples, temperature, (_EVALUATION, part), version)
         return self._batch(episodes, samples, self._finish(episodes, samples, self._state(version, version)))
+
+    def _draw(self, block: int) -> tuple[list[Prompt], list[Request]]:
+        """What the step after `block` others would start without `extra_prompts`."""
+        rollout = self._settings.rollout
+        prompts = self.stream.take(block * rollout.prompts_per_step, rollout.prompts_per_step)
+        ids = [prompt.ids for prompt in prompts for _ in range(rollout.samples_per_prompt)]
+        return prompts, seeded_requests(ids, rollout.temperature, self._settings.seed, _TRAINING, block + 1, 0)
 
     def _start(
         self, prompts: list[Prompt], group_size: int, temperature: float, purpose: tuple[int, ...], version: int
@@ -105,8 +119,9 @@ class Collector:
         groups = [episodes[group.start : group.stop] for group in consecutive(len(episodes), group_size)]
         with self._meter.phase("generate"):
             while True:
-                for request, result in self.engine.poll(state.global_step).items():
-                    self._advance(self._running.pop(request), result)
+                if not all(map(_has_ended, groups)):
+                    for request, result in self.engine.poll(state.global_step).items():
+                        self._advance(self._running.pop(request), result)
                 running = [group for group in groups if not _has_ended(group)]
                 if running and not self.engine.works_between_polls:
                     continue

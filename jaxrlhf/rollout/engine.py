@@ -18,13 +18,14 @@ class Request:
     prompt: Sequence[int]
     seed: int
     temperature: float  # 0: the likeliest token.
+    sampled: Sequence[int] = ()  # The turn's tokens so far, if an earlier request for it was cut.
 
 
 @dataclass(frozen=True)
 class Result:
     ids: list[int]  # The stop token included.
     logprobs: list[float]  # Under the distribution that each was drawn from, temperature and truncation included.
-    stop_reason: StopReason
+    stop_reason: StopReason | None  # None: it was cut, and can go on.
     version: int = 0
 
 

@@ -5,7 +5,7 @@ import contextlib
 import dataclasses
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -13,8 +13,7 @@ from jax.sharding import Mesh
 
 from jaxrlhf import config
 from jaxrlhf.batching.lengths import Lengths
-from jaxrlhf.batching.shapes import BatchShape
-from jaxrlhf.data.dataset import Dataset
+from jaxrlhf.batching.shapes import BatchShape, round_up
 from jaxrlhf.runtime import hosts
 from jaxrlhf.runtime import mesh as meshes
 from jaxrlhf.runtime.platform import Platform, platform_of
@@ -30,6 +29,7 @@ class Meter:
         self.seconds: dict[str, float] = collections.defaultdict(float)
         self.flops = 0.0
         self.tokens = 0
+        self.filled = self.slots = 0  # Of the microbatches of all passes.
 
     @contextlib.contextmanager
     def phase(self, name: str) -> Iterator[None]:
@@ -51,6 +51,8 @@ class Context:
     meter: Meter = dataclasses.field(default_factory=Meter)
     # Frozen weights by origin, so that a LoRA actor, its critic and its reference hold one base between them.
     frozen_weights: dict[Any, dict[str, jax.Array]] = dataclasses.field(default_factory=dict)
+    resident_bytes: dict[Any, int] = dataclasses.field(default_factory=dict)  # On a device, by what always holds them.
+    covers_any_data: bool = False  # For `plan`, which has only stand-ins to size batches from.
 
     @classmethod
     def on_devices(
@@ -69,22 +71,19 @@ class Context:
         device_bytes = device_bytes or min(hosts.gather(meshes.device_bytes(mesh)))
         return cls(mesh, platform, microbatch_tokens or platform.microbatch_tokens, device_bytes)
 
-    def lengths(self, datasets: Sequence[Dataset], limit: int) -> Lengths:
-        """The lengths to size batches for, where `limit` is the config's bound on a sequence."""
-        if self.platform.shapes_fit_data:
-            return Lengths.of(datasets)
-        return Lengths.within(limit, sides=datasets[0].lengths.ndim)
+    def batch_shape(self, longest: int, examples: Lengths | None = None, count: int = 1) -> BatchShape:
+        """For batches of `count` such examples, of which `longest` tokens at most must stay together."""
+        shards, multiple = meshes.batch_shards(self.mesh), self.platform.token_multiple
 
-    def batch_shape(self, longest: int, *, batch_tokens: float | None = None, **sizing: Any) -> BatchShape:
-        """`batch_tokens`, which few batches exceed, is split evenly, so that the last microbatch is not half empty."""
-        shards, tokens = meshes.batch_shards(self.mesh), self.microbatch_tokens
-        if batch_tokens:
-            parts = shards * math.ceil(batch_tokens / (shards * tokens))
-            tokens = min(tokens, math.ceil(batch_tokens / parts) + (longest // 2 if parts > 1 else 0))
-        platform = self.platform
-        sizing |= {"multiple": platform.token_multiple, "is_plain": not platform.fused_attention}
-        shape = BatchShape.fitting(shards, tokens, longest, **sizing)
-        # With few sequences to a microbatch, the last is often far from full. That is worth two more compilations.
-        if platform.shapes_fit_data and 384 <= shape.tokens < 6 * longest:
-            return dataclasses.replace(shape, shorter=tuple(math.ceil(shape.tokens * part / 24) * 8 for part in (2, 1)))
+        def usual_size(batch_tokens: float) -> int:
+            """An even split, so that the last microbatch is not half empty."""
+            parts = shards * math.ceil(batch_tokens / (shards * self.microbatch_tokens))
+            slack = min(longest, examples.mean if examples else 0) / 2 if parts > 1 else 0
+            return min(self.microbatch_tokens, math.ceil(batch_tokens / parts + slack))
+
+        tokens = usual_size(examples.ample(count)) if examples else self.microbatch_tokens
+        shape = BatchShape.fitting(shards, tokens, longest, multiple)
+        if self.covers_any_data and examples:
+            most = min(self.microbatch_tokens, count * examples.longest_example / shards + longest / 2)
+            return dataclasses.replace(shape, others=(*shape.others, max(round_up(most, multiple), *shape.sizes)))
         return shape

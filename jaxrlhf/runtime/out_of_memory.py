@@ -20,7 +20,7 @@ class Advice(NamedTuple):
 
 
 FOR_TRAIN = Advice(
-    generation="Lower rollout.engine.slots or rollout.max_new_tokens, or raise rollout.engine.tensor.",
+    generation="Lower rollout.engine.slots or rollout.engine.cache_tokens, or raise rollout.engine.tensor.",
     passes="Lower microbatch_tokens, set remat=True on the trained model, or allow fewer tokens in a sequence.",
     state="Train with `lora`, `quantize` the frozen weights, or split them over more devices with mesh.fsdp.",
 )
@@ -68,7 +68,7 @@ def _is_from_a_device(error: Exception) -> bool:
 
 
 def place_of_program(name: str) -> str:
-    if name.startswith(("sampler", "prefill", "decode")):
+    if re.match(r"(\d+-\w+ )?(sampler|prefill|decode)", name):
         return "generation"
     return "state" if name.endswith((" optimiser", " gradients", " update", "perturbation")) else "passes"
 

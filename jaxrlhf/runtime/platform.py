@@ -11,10 +11,13 @@ class Platform:
     name: Literal["cpu", "gpu", "tpu"]
     dtype: str = "bfloat16"  # Of compute, where the config leaves it open.
     microbatch_tokens: int = 4096  # Likewise.
-    token_multiple: int = 128  # Microbatches and attention rows are padded to it.
+    token_multiple: int = 128  # Microbatches are padded to it.
+    attention_block: int = 256  # Of the plain kernel.
     logit_chunk: int = 1024  # Tokens whose logits exist at once.
     slots_per_shard: int = 256  # Past this, more decoding slots add no speed.
-    shapes_fit_data: bool = False  # Otherwise they follow from the config's limits, so that `plan` needs no data.
+    page_tokens: tuple[int, int] = (32, 256)  # The least and the most in a page of the KV cache.
+    least_chunk_pages: int = 4  # That decoding reads at a time.
+    most_chunk_pages: int = 1024
 
     fused_attention: Literal["splash", "cudnn"] | None = None
     largest_cudnn_head: int = 0
@@ -34,9 +37,12 @@ CPU = Platform(
     dtype="float32",
     microbatch_tokens=448,
     token_multiple=8,
+    attention_block=64,
     logit_chunk=128,
     slots_per_shard=64,
-    shapes_fit_data=True,  # Every padded token costs.
+    page_tokens=(32, 32),
+    least_chunk_pages=16,
+    most_chunk_pages=16,
     interprets_pallas=True,
     arranges_products=True,
     disabled_passes=("cse_barrier_expander",),  # It would drop the barriers before they had any effect.

@@ -38,9 +38,7 @@ class Critic:
             folder = open_model(options)
             folder.require_vocabulary_of(actor.folder, "critic")
         folder.require_positions(longest, "The longest prompt plus rollout.max_new_tokens")
-        self.model = Pretrained(
-            "critic", folder, options, context, head=options.head, trained=True, longest=shape.row_length
-        )
+        self.model = Pretrained("critic", folder, options, context, head=options.head, trained=True, longest=longest)
         self.learner = Learner(self.model, settings.steps)
         network, self._meter = self.model.network, context.meter
         self._read: ForwardPass | None = None

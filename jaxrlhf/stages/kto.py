@@ -8,7 +8,6 @@ import numpy as np
 
 from jaxrlhf import config
 from jaxrlhf.batching.microbatches import Microbatch
-from jaxrlhf.batching.shapes import BatchShape
 from jaxrlhf.data.examples import Labelled, Tokens
 from jaxrlhf.log import logger
 from jaxrlhf.models.passes import ForwardPass, Grids, PerTarget
@@ -29,16 +28,14 @@ class KTOTrainer(OfflineTrainer):
     def __init__(self, settings: config.KTO, context: Context) -> None:
         self._settings = settings
         super().__init__(settings, context)
-        self._add_reference(settings.reference, context, self._needed_positions)
+        self._add_reference(settings.reference, context)
         self._read = ForwardPass("logprobs", self.model.network, self._shape, read_logprobs, self._meter)
         self.programs += self._read.programs
         self._limit = min(settings.max_tokens, *(model.folder.architecture.max_positions for model in self.models))
         self._warn_of_imbalance()
 
-    def _batch_shape(self, settings: config.Offline, context: Context) -> BatchShape:
-        lengths = self._lengths
-        longest = min(2 * lengths.longest, settings.max_tokens)  # One row's prompt, with another's completion.
-        return context.batch_shape(longest, batch_tokens=lengths.ample(settings.batch_size), typical=lengths.mean)
+    def _most_together(self) -> int:
+        return min(2 * self._lengths.longest, self._settings.max_tokens)  # One row's prompt, with another's completion.
 
     def _prepare(self, examples: Sequence[Labelled]) -> Prepared:
         settings, packed = self._settings, pack_demonstrations(examples, self._shape)

@@ -10,7 +10,7 @@ import optax
 from jaxrlhf import config
 from jaxrlhf.hf.pretrained import Pretrained
 from jaxrlhf.models.network import Weights, is_stacked
-from jaxrlhf.runtime.mesh import abstract_array
+from jaxrlhf.runtime.mesh import abstract_array, bytes_per_device
 from jaxrlhf.runtime.programs import Program, shardings_of, zeros_program
 
 # "weights" (the trainable ones), Adam's "mean" and "variance" by the same names, and the number of "updates".
@@ -36,6 +36,7 @@ class Learner:
         moments = {"mean": trainable, "variance": trainable, "updates": abstract_array(mesh, (), jnp.int32)}
         self.shapes: TrainState = {"weights": trainable, **moments}
         self._moments: TrainState = {}
+        model.context.resident_bytes[f"{model.role} optimiser"] = bytes_per_device(moments)
         self._start = zeros_program(f"{model.role} optimiser", moments)
         self.zero_gradients = zeros_program(f"{model.role} gradients", trainable)
         scalar = abstract_array(mesh, (), jnp.float32)

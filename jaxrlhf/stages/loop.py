@@ -137,6 +137,7 @@ class Loop:
                 **{f"time/{phase}": spent for phase, spent in meter.seconds.items()},
                 "perf/tokens_per_second": meter.tokens / seconds,
                 "perf/mfu": meter.flops / seconds / self._peak_flops,
+                "perf/batch_fill": meter.filled / meter.slots if meter.slots else 1.0,
             }
 
         self._rollouts.add(step, outcome.samples)

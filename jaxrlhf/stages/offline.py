@@ -12,7 +12,6 @@ import numpy as np
 from jaxrlhf import config
 from jaxrlhf.batching.lengths import Lengths
 from jaxrlhf.batching.microbatches import Microbatch, Packed
-from jaxrlhf.batching.shapes import BatchShape
 from jaxrlhf.data.examples import Tokens
 from jaxrlhf.data.order import Epochs
 from jaxrlhf.data.stage_data import load_stage_data
@@ -48,17 +47,14 @@ class OfflineTrainer(Trainer):
         self._epochs = Epochs(self.data.train, batch_size=settings.batch_size, seed=settings.seed)
         self.steps = settings.steps or math.ceil(settings.epochs * self._epochs.steps_per_epoch)
         datasets = [*self.data.train, *self.data.held_out]
-        self._lengths, self._needed_positions = (
-            context.lengths(datasets, settings.max_tokens),
-            Lengths.of(datasets).longest,
-        )
+        self._lengths = Lengths.of(datasets)
         longest = self._lengths.longest
-        folder.require_positions(self._needed_positions, "The longest example within max_tokens")
+        folder.require_positions(longest, "The longest example within max_tokens")
         self.model = Pretrained(
             "model", folder, settings.model, context, head=self._head, trained=True, longest=longest
         )
         self._learner = Learner(self.model, self.steps)
-        self._shape = self._batch_shape(settings, context)
+        self._shape = context.batch_shape(self._most_together(), self._lengths, settings.batch_size)
         arguments = (self.model.network, self._shape, self._loss, context.meter, self._inputs)
         self._train, self._measure = GradientPass("gradient", *arguments), ForwardPass("evaluation", *arguments)
         self.learners, self.frozen_models, self.counters = {"actor": self._learner}, [], {}
@@ -68,7 +64,7 @@ class OfflineTrainer(Trainer):
     def step(self, step: int) -> Outcome:
         packed, inputs, terms = self._prepare(examples := self._epochs.batch(step - 1))
         inputs["weight"] = inputs["weight"] / int(terms.sum())
-        self._meter.tokens += sum(int((part.batch.segment_ids > 0).sum()) for part in packed.microbatches)
+        self._meter.tokens += int(packed.spans[:, 1].sum())
         with self._meter.phase("update"):
             gradients = self._learner.zero_gradients()
             found = self._train(self.model.weights, gradients, packed, **inputs)
@@ -96,8 +92,8 @@ class OfflineTrainer(Trainer):
         labels = [dataset.label for dataset in self.data.held_out for _ in range(len(dataset))]
         return Outcome(with_each_source(self._sources_held_out, labels, summarize))
 
-    def _add_reference(self, given: config.Model | None, context: Context, longest: int) -> None:
-        self._reference = open_reference(given, self.model, context, longest)
+    def _add_reference(self, given: config.Model | None, context: Context) -> None:
+        self._reference = open_reference(given, self.model, context, self._lengths.longest)
         self._read_reference = ForwardPass(
             "reference", self._reference.network, self._shape, read_logprobs, self._meter
         )
@@ -108,8 +104,9 @@ class OfflineTrainer(Trainer):
         with self._meter.phase("logprobs"):
             return self._read_reference(self._reference.weights, packed)["logprobs"]
 
-    @abc.abstractmethod
-    def _batch_shape(self, settings: config.Offline, context: Context) -> BatchShape: ...
+    def _most_together(self) -> int:
+        """The most tokens that must share a shard."""
+        return self._lengths.longest_example
 
     @abc.abstractmethod
     def _prepare(self, examples: Sequence[Any]) -> Prepared: ...
@@ -124,11 +121,6 @@ class OfflineTrainer(Trainer):
 class SFTTrainer(OfflineTrainer):
     def step(self, step: int) -> Outcome:
         return Outcome(super().step(step).metrics | {"uniform_loss": math.log(self.model.folder.vocab_size)})
-
-    def _batch_shape(self, settings: config.Offline, context: Context) -> BatchShape:
-        return context.batch_shape(
-            self._lengths.longest, batch_tokens=self._lengths.ample(settings.batch_size), typical=self._lengths.mean
-        )
 
     def _prepare(self, examples: Sequence[Tokens]) -> Prepared:
         packed = pack_demonstrations(examples, self._shape)

@@ -41,26 +41,23 @@ class OnlineTrainer(Trainer):
         self.steps = _steps(settings, self.data)
         self._settings = settings = dataclasses.replace(settings, steps=self.steps)
         datasets = [*self.data.train, *self.data.held_out]
-        prompt, completion = Lengths.of(datasets).longest, rollout.max_new_tokens
+        prompts = Lengths.of(datasets)
+        prompt, completion = prompts.longest, rollout.max_new_tokens
         needed = prompt + completion
         folder.require_positions(needed, f"The longest prompt ({prompt}) plus rollout.max_new_tokens ({completion})")
-        self.shape = shape = _batch_shape(settings, context.lengths(datasets, rollout.max_prompt_tokens), context)
+        self.shape = shape = _batch_shape(settings, prompts, context)
 
-        model = Pretrained("actor", folder, settings.actor, context, trained=True, longest=shape.row_length)
-        self.collector = Collector(settings, model, self.data, shape, context)
-        require_pass_reward(settings, list(self.collector.rewards.weights))
+        model = Pretrained("actor", folder, settings.actor, context, trained=True, longest=needed)
         self.critic = self.reference = self.teacher = None
         if isinstance(settings, config.Distill):
             self.teacher = open_frozen("teacher", settings.teacher, model, context, needed)
         self.actor = Actor(settings, model, self.teacher, shape, self.data.pretrain, context)
         self.learners = {"actor": self.actor.learner}
-        self.programs = [*self.collector.engine.programs, *self.collector.rewards.programs, *self.actor.programs]
+        self.programs = list(self.actor.programs)
         if isinstance(settings, config.PPO):
             self.critic = Critic(settings, model, shape, needed, context)
             self.learners["critic"] = self.critic.learner
             self.programs += self.critic.programs
-        elif isinstance(settings, config.GRPO):
-            self.group_advantage = GroupAdvantage(settings, self.collector.rewards.weights)
         if settings.kl.coef or self.actor.reads_reference:
             self.reference = open_reference(settings.reference, model, context, needed)
             network, read = self.reference.network, self.actor.read_logprobs
@@ -69,6 +66,13 @@ class OnlineTrainer(Trainer):
         if self._needs_old_logprobs(1) or (self.reference and self.data.held_out):
             self.programs += self.actor.read.programs
         self.programs += self.actor.compare.programs if self.teacher and self.data.held_out else []
+        self.collector = Collector(
+            settings, model, self.data, shape, context
+        )  # Last: it takes the memory that is left.
+        self.programs[:0] = [*self.collector.engine.programs, *self.collector.rewards.programs]
+        require_pass_reward(settings, list(self.collector.rewards.weights))
+        if isinstance(settings, config.GRPO):
+            self.group_advantage = GroupAdvantage(settings, self.collector.rewards.weights)
         self.frozen_models = [*self.collector.rewards.models, *filter(None, (self.reference, self.teacher))]
         self.stop_ids, self.counters = self.collector.stop_ids, {"prompts": 0, "pretrain_rows": 0}
         self.shaping = RewardShaping(settings, self.counters)
@@ -162,11 +166,7 @@ def _steps(settings: config.Online, data: StageData) -> int:
 def _batch_shape(settings: config.Online, prompts: Lengths, context: Context) -> BatchShape:
     """Sized for one minibatch of full-length completions."""
     rollout = settings.rollout
-    groups, group = math.ceil(rollout.prompts_per_step / settings.minibatches), rollout.samples_per_prompt
-    completion = rollout.max_new_tokens
-    return context.batch_shape(
-        prompts.longest + completion - 1,  # A completion's last token is a target, and never an input.
-        batch_tokens=prompts.ample(groups) + groups * group * (completion - 1),
-        typical=prompts.mean + 0.9 * completion,
-        reuse=group * (prompts.mean + completion) / (prompts.mean + group * completion),
-    )
+    completion = rollout.max_new_tokens - 1  # Its last token is a target, and never an input.
+    groups = prompts.followed_by(rollout.samples_per_prompt * completion)
+    count = math.ceil(rollout.prompts_per_step / settings.minibatches)
+    return context.batch_shape(prompts.longest + completion, groups, count)

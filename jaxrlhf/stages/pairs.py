@@ -10,7 +10,6 @@ from jaxrlhf import config
 from jaxrlhf.batching.microbatches import Microbatch, Packed
 from jaxrlhf.batching.packing import consecutive, pack
 from jaxrlhf.batching.sequences import TokenSequence
-from jaxrlhf.batching.shapes import BatchShape
 from jaxrlhf.data.examples import Pair
 from jaxrlhf.models.passes import Grids, PerTarget
 from jaxrlhf.models.transformer import Transformer
@@ -21,17 +20,6 @@ from jaxrlhf.stages.offline import OfflineTrainer, Prepared
 
 class PairTrainer(OfflineTrainer):
     """A pair stays in one shard and shares its prompt. Its loss stands at the chosen completion's first target."""
-
-    def _batch_shape(self, settings: config.Offline, context: Context) -> BatchShape:
-        lengths = self._lengths
-        tokens = lengths.ample(settings.batch_size)
-        return context.batch_shape(
-            lengths.longest,
-            batch_tokens=tokens,
-            longest_group=lengths.longest_example,
-            typical=lengths.mean / 2,
-            reuse=1.3,
-        )
 
     def _pack(self, sequences: list[TokenSequence]) -> tuple[Packed, np.ndarray]:
         packed = pack(sequences, consecutive(len(sequences), 2), self._shape, together=True)
@@ -78,7 +66,7 @@ class DPOTrainer(PairTrainer):
         self._inputs = ("weight", "token_weight") + ("reference_logprobs",) * settings.needs_reference
         super().__init__(settings, context)
         if settings.needs_reference:
-            self._add_reference(settings.reference, context, self._needed_positions)
+            self._add_reference(settings.reference, context)
 
     def _prepare(self, examples: Sequence[Pair]) -> Prepared:
         sequences = [TokenSequence.predicting(side) for pair in examples for side in (pair.chosen, pair.rejected)]

@@ -20,11 +20,9 @@ class Pretraining:
         assert settings.pretrain
         self._options, self._model = settings.pretrain, model
         self._stream = Stream.of(self._options.data, texts, seed=settings.seed, mixing=settings.mixing)
-        lengths = context.lengths(texts, self._options.max_tokens)
-        model.folder.require_positions(Lengths.of(texts).longest, "The longest pretraining row (pretrain.max_tokens)")
-        shape = context.batch_shape(
-            lengths.longest, batch_tokens=lengths.ample(self._options.batch_size), typical=lengths.mean
-        )
+        lengths = Lengths.of(texts)
+        model.folder.require_positions(lengths.longest, "The longest pretraining row (pretrain.max_tokens)")
+        shape = context.batch_shape(lengths.longest, lengths, self._options.batch_size)
         self.train = GradientPass(
             "pretraining gradient", model.network, shape, language_loss, context.meter, ("weight",)
         )

@@ -1,4 +1,4 @@
-"""Packed rows and chunked log-probabilities."""
+"""Packed lines and chunked log-probabilities."""
 
 import dataclasses
 import re
@@ -12,7 +12,7 @@ import torch
 from jaxrlhf import config
 from jaxrlhf.batching.packing import consecutive, pack
 from jaxrlhf.batching.sequences import TokenSequence
-from jaxrlhf.batching.shapes import BatchShape, line_is_cheaper
+from jaxrlhf.batching.shapes import BatchShape
 from jaxrlhf.hf.folder import open_model
 from jaxrlhf.models.compute import Compute
 from jaxrlhf.models.heads import Head
@@ -41,7 +41,7 @@ def test_a_row_scores_the_same_alone_and_packed_among_junk(zoo, name, head):
     def read(model, batch):
         return {"found": model.logprobs(batch)[0] if head == "language" else model.scores(batch)[..., 0]}
 
-    shape = BatchShape(1, 64, 6, 24)
+    shape = BatchShape(1, 64)
     run = ForwardPass("test", model.network, shape, read, context.meter)
     alone = sum(run(model.weights, pack(queries, [[index]], shape))["found"] for index in range(6))
     packed = pack(queries, consecutive(6, 2), shape)
@@ -50,7 +50,6 @@ def test_a_row_scores_the_same_alone_and_packed_among_junk(zoo, name, head):
     for array, unused, limit in (
         (batch.token_ids, np.arange(64)[None] >= packed.token_count, 10 * VOCAB),
         (batch.positions, np.arange(64)[None] >= packed.token_count, 1000),
-        (batch.cell_indices, batch.segment_ids == 0, 64),
         (batch.target_indices, ~batch.target_mask, 64),
         (batch.target_labels, ~batch.target_mask, 10 * VOCAB),
     ):
@@ -60,24 +59,23 @@ def test_a_row_scores_the_same_alone_and_packed_among_junk(zoo, name, head):
 
 
 @pytest.mark.parametrize("name", ["llama", "mistral"])
-def test_attention_along_the_line_and_in_rows_give_pytorchs_gradient(zoo, name):
+def test_attention_over_several_blocks_and_nested_prefixes_gives_pytorchs_gradient(zoo, name):
     model, context = load(zoo(name), trained=True)
     random = np.random.default_rng(0)
-    prompts = [random.integers(VOCAB, size=size).tolist() for size in (20, 3, 14, 17)]
+    system = random.integers(VOCAB, size=70).tolist()
+    prompts = [system[: size + 50] + random.integers(VOCAB, size=size).tolist() for size in (20, 3, 14, 17)]
     pairs = [(prompt, random.integers(VOCAB, size=size).tolist()) for prompt in prompts for size in (20, 9, 17, 21, 2)]
     theirs = load_torch(zoo(name))
     (-sum(policy_of(theirs, *pair)[0].sum() for pair in pairs)).backward()
     expected = {name: parameter.grad.numpy() for name, parameter in theirs.named_parameters()}
-    for rows, on_the_line in ((20, False), (80, True)):
-        shape = BatchShape(1, 600, rows, 40, shorter=(392, 200))
-        assert line_is_cheaper(392, rows, 40) == on_the_line
-        packed = pack([TokenSequence.completing(*pair) for pair in pairs], consecutive(20, 5), shape)
-        assert len(packed.microbatches) == 1 and packed.token_count > 2 * 392 / 3  # All three blocks have tokens.
-        gradients = {name: jnp.zeros_like(weight) for name, weight in model.weights.items()}
-        run = GradientPass("test", model.network, shape, language_loss, context.meter, ("weight",))
-        run(model.weights, gradients, packed, weight=1.0)
-        assert distance(by_hub_name(model, gradients), expected) < 1e-4
-        assert [program.name for program in run.programs if program._compiled] == ["392-token test"]
+    shape = BatchShape(1, 600, (408, 200))
+    packed = pack([TokenSequence.completing(*pair) for pair in pairs], consecutive(20, 5), shape)
+    assert len(packed.microbatches) == 1 and packed.token_count <= 70 + 54 + 4 * 64
+    gradients = {name: jnp.zeros_like(weight) for name, weight in model.weights.items()}
+    run = GradientPass("test", model.network, shape, language_loss, context.meter, ("weight",))
+    run(model.weights, gradients, packed, weight=1.0)
+    assert distance(by_hub_name(model, gradients), expected) < 1e-4
+    assert [program.name for program in run.programs if program._compiled] == ["408-token test"]
 
 
 @pytest.mark.parametrize(("cap", "temperature"), [(None, 1.0), (2.0, 0.7)])
@@ -114,16 +112,14 @@ def compile_gradient(zoo, shape, *, remat=False, dtype=jnp.float32, lora=False, 
 
 def test_memory_follows_the_chunk_and_not_tokens_times_vocabulary(zoo):
     tokens, vocabulary = 8 * 2048, 151_936
-    _, compiled = compile_gradient(zoo, BatchShape(1, tokens, 8, 2048), remat=True, vocab_size=vocabulary, num_heads=2)
+    _, compiled = compile_gradient(zoo, BatchShape(1, tokens), remat=True, vocab_size=vocabulary, num_heads=2)
     rows = {int(rows) for rows in re.findall(rf"\[(?:1,)?(\d+),{vocabulary}\]", compiled.as_text())}
     assert max(rows) == 128
     assert compiled.memory_analysis().temp_size_in_bytes < 0.2 * tokens * vocabulary * 4
 
 
 def test_rematerialisation_saves_memory_and_the_accumulator_is_donated(zoo):
-    plain, saving = (
-        compile_gradient(zoo, BatchShape(1, 256, 2, 128), remat=remat, num_layers=48) for remat in (False, True)
-    )
+    plain, saving = (compile_gradient(zoo, BatchShape(1, 256), remat=remat, num_layers=48) for remat in (False, True))
     assert saving[1].memory_analysis().temp_size_in_bytes < plain[1].memory_analysis().temp_size_in_bytes / 3
     assert plain[1].memory_analysis().alias_size_in_bytes >= bytes_per_device(plain[0].trainable)
 
@@ -132,7 +128,7 @@ def test_rematerialisation_saves_memory_and_the_accumulator_is_donated(zoo):
 def test_a_4_bit_base_stays_under_a_third_of_bfloat16_during_the_step(zoo, remat):
     sizes = {"hidden_size": 512, "mlp_size": 2048, "num_heads": 64, "num_kv_heads": 32, "num_layers": 160}
     options = {"remat": remat, "dtype": jnp.bfloat16, "lora": True, "quantize": "nf4"}
-    network, compiled = compile_gradient(zoo, BatchShape(1, 2, 1, 2), **options, **sizes)
+    network, compiled = compile_gradient(zoo, BatchShape(1, 2), **options, **sizes)
     codes = [shape for name, shape in network.frozen.items() if name.endswith(".codes")]
     in_bfloat16 = 2 * 2 * bytes_per_device(codes)
     assert in_bfloat16 == 2 * 160 * 512 * (3 * 2048 + 2 * 512 + 2 * 256)
@@ -167,7 +163,7 @@ def test_needed_flops_count_a_shared_prompt_once_and_attention_within_its_window
     network = load(zoo("gemma3"))[0].network
     a, prompt = network.architecture, list(range(20))
     sequences = [TokenSequence.completing(prompt, [30 + size] * size) for size in (3, 6)]
-    packed = pack(sequences, [[0, 1]], BatchShape(1, 64, 2, 32))
+    packed = pack(sequences, [[0, 1]], BatchShape(1, 64))
     positions = [*range(20), 20, 21, *range(20, 25)]
     windows = [a.window if layer in a.sliding_layers else 99 for layer in range(a.num_layers)]
     assert min(windows) < 20 < max(windows)

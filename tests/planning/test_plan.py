@@ -9,11 +9,15 @@ import jax
 import pytest
 
 from jaxrlhf import UserError, config
+from jaxrlhf.batching.lengths import Lengths
 from jaxrlhf.commands.planning import rehearsal
 from jaxrlhf.commands.planning.machines import Machine, parse_topology
 from jaxrlhf.commands.planning.memory import resident_bytes
 from jaxrlhf.commands.planning.shares import jax_part
 from jaxrlhf.commands.planning.stand_ins import with_stand_ins
+from jaxrlhf.commands.planning.work import CALL
+from jaxrlhf.models.logprobs import CHUNK_LOOP
+from jaxrlhf.rollout.jax.decoding import DECODE_LOOP
 from jaxrlhf.runtime.context import Context
 from jaxrlhf.runtime.platform import PLAIN_GPU
 from jaxrlhf.runtime.programs import Program
@@ -98,6 +102,7 @@ def test_a_plan_has_the_programs_and_the_resident_bytes_of_the_real_run(zoo, tmp
     def context():
         return Context.on_devices(config.Mesh(fsdp=2), 64, platform=PLAIN_GPU)
 
+    monkeypatch.setattr(Lengths, "of", lambda datasets: Lengths(48, 96, 20, 9))  # All that shapes take from the data.
     bare = settings(config_only(zoo(), tmp_path / "a"), config_only(zoo(head="score"), tmp_path / "b"))
     with with_stand_ins(bare) as stand_in:
         planned = make_trainer(stand_in, context())
@@ -140,10 +145,12 @@ def test_a_rehearsal_makes_the_calls_of_a_real_step_with_the_same_completions(zo
         real.step(1)
     monkeypatch.setattr(rehearsal, "_completion", lambda seed, limit: by_seed[seed])
     uses = rehearsal.rehearse(make_trainer(settings, Context.on_devices(None, 32)), settings)
-    assert {name: use.calls for name, use in uses.items() if use.calls} == calls
+    assert {name: use[CALL] for name, use in uses.items() if use[CALL]} == calls
     assert calls["decode"] > 3 and calls["actor gradient"] > 2
-    assert math.isclose(uses["decode"].turns, sum(map(len, by_seed.values())) / sampler.slot_use / 4)
-    assert uses["actor gradient"].turns == calls["actor gradient"]
+    assert math.isclose(
+        uses["decode"][DECODE_LOOP], sum(map(len, by_seed.values())) / sampler.take_metrics()["sampler/slot_use"] / 4
+    )
+    assert uses["actor gradient"][CHUNK_LOOP] == calls["actor gradient"]
 
 
 @pytest.mark.usefixtures("few_devices")
@@ -158,5 +165,13 @@ def test_stand_ins_serve_a_teacher_a_judge_and_labelled_rows(zoo, tmp_path, kind
     with with_stand_ins(settings) as stand_in:
         trainer = make_trainer(stand_in, Context.on_devices(None, 4096, platform=PLAIN_GPU))
         uses = rehearsal.rehearse(trainer, stand_in)
-    assert {name: uses[name].calls for name in expected} == expected
+    assert {name: uses[name][CALL] for name in expected} == expected
     assert resident_bytes(trainer)["reference weights" if kind is config.KTO else "teacher weights"] > 0
+
+
+@pytest.mark.parametrize("count", [1, 8, 64, 1024])
+def test_a_plans_largest_microbatch_covers_data_whose_rows_are_all_at_the_limit(count):
+    context = Context.on_devices(platform=PLAIN_GPU)
+    real = context.batch_shape(512, Lengths(512, 512, 512, 0), count)
+    context.covers_any_data = True
+    assert context.batch_shape(512, Lengths(512, 512, 190, 120), count).sizes[-1] >= real.sizes[-1]

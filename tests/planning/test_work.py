@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import pytest
 
 from jaxrlhf import config
-from jaxrlhf.commands.planning.work import Work, count_work
+from jaxrlhf.commands.planning.work import CALL, Work, count_work
 from jaxrlhf.models.logprobs import CHUNK_LOOP
 from jaxrlhf.runtime.chips import Chip
 from jaxrlhf.runtime.mesh import abstract_array, make_mesh, sharding
@@ -17,8 +17,8 @@ def compiled(fn, *shapes, **options):
 
 
 def test_a_product_reads_its_operands_and_writes_its_result():
-    per_call, per_turn = count_work(compiled(jnp.matmul, (64, 96), (96, 128)).as_text())
-    assert per_call == Work(2 * 64 * 96 * 128, 4 * (64 * 96 + 96 * 128 + 64 * 128)) and per_turn == Work()
+    counts = count_work(compiled(jnp.matmul, (64, 96), (96, 128)).as_text())
+    assert counts == {CALL: Work(2 * 64 * 96 * 128, 4 * (64 * 96 + 96 * 128 + 64 * 128))}
 
 
 @pytest.mark.parametrize("states_its_length", [True, False])
@@ -27,7 +27,7 @@ def test_a_scan_counts_for_each_layer_and_reads_each_layers_weight_once(states_i
         return jax.lax.scan(lambda x, weight: (x @ weight, None), x, weights)[0]
 
     text = compiled(layers, (2, 256), (24, 256, 256)).as_text()
-    work = count_work(text if states_its_length else text.replace("known_trip_count", "unknown"))[0]
+    work = count_work(text if states_its_length else text.replace("known_trip_count", "unknown"))[CALL]
     assert work.flops == 24 * 2 * 2 * 256 * 256
     assert 1 <= work.bytes_moved / (24 * 256 * 256 * 4) < 3.1  # A slice may be copied before it is used.
 
@@ -37,8 +37,8 @@ def test_a_loop_of_open_length_is_counted_apart():
         with jax.named_scope(CHUNK_LOOP):
             return jax.lax.fori_loop(0, turns, lambda _, y: y @ x, x @ x.T)
 
-    per_call, per_turn = count_work(compiled(chunks, (32, 32), jax.ShapeDtypeStruct((), "int32")).as_text())
-    assert per_call.flops == per_turn.flops == 2 * 32**3
+    counts = count_work(compiled(chunks, (32, 32), jax.ShapeDtypeStruct((), "int32")).as_text())
+    assert counts[CALL].flops == counts[CHUNK_LOOP].flops == 2 * 32**3
 
 
 def test_a_write_into_a_cache_moves_only_what_is_written():
@@ -46,15 +46,15 @@ def test_a_write_into_a_cache_moves_only_what_is_written():
         return jax.lax.dynamic_update_slice_in_dim(cache, 2 * new, place, 0)
 
     text = compiled(write, (4096, 64), (1, 64), jax.ShapeDtypeStruct((), "int32"), donate_argnums=0).as_text()
-    assert 2 * 64 * 4 <= count_work(text)[0].bytes_moved < 5 * 64 * 4
+    assert 2 * 64 * 4 <= count_work(text)[CALL].bytes_moved < 5 * 64 * 4
 
 
 def test_collectives_count_what_a_chip_receives():
     mesh = make_mesh(config.Mesh())
     split, whole = abstract_array(mesh, (64, 32), "float32", ("batch",)), sharding(mesh, (), ())
     gathered, summed = (compiled(fn, split, out_shardings=whole) for fn in (lambda x: x, lambda x: x.sum(0)))
-    assert count_work(gathered.as_text())[0].collective_bytes == 64 * 32 * 4 * 7 / 8
-    assert count_work(summed.as_text())[0].collective_bytes == 32 * 4
+    assert count_work(gathered.as_text())[CALL].collective_bytes == 64 * 32 * 4 * 7 / 8
+    assert count_work(summed.as_text())[CALL].collective_bytes == 32 * 4
 
 
 @pytest.mark.parametrize(
@@ -68,7 +68,7 @@ def test_products_that_are_written_as_convolutions(left, options):
     lowered = jax.jit(lambda x, w: jax.lax.conv_general_dilated(x, w, **options)).lower(
         jnp.ones(left), jnp.ones((11, 7, 3))
     )
-    assert count_work(lowered.compile().as_text())[0].flops == lowered.cost_analysis()["flops"] == 2 * 3 * 5 * 7 * 11
+    assert count_work(lowered.compile().as_text())[CALL].flops == lowered.cost_analysis()["flops"] == 2 * 3 * 5 * 7 * 11
 
 
 def test_the_bound_is_that_of_the_slowest_part():

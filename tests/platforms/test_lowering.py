@@ -1,16 +1,27 @@
 """Every program lowers for CUDA with cuDNN and for TPU with splash attention. That needs neither compiler."""
 
 import itertools
+import math
+import re
 from dataclasses import replace
 
 import jax
+import jax.extend
+import jax.numpy as jnp
 import pytest
 
 from jaxrlhf import config
+from jaxrlhf.batching.shapes import BatchShape
 from jaxrlhf.commands.planning.absent import CUDNN_CALL, absent_cudnn
+from jaxrlhf.hf.folder import open_model
+from jaxrlhf.models.compute import Compute
+from jaxrlhf.models.heads import Head
+from jaxrlhf.models.network import Network
+from jaxrlhf.models.passes import GradientPass
 from jaxrlhf.runtime.context import Context
-from jaxrlhf.runtime.platform import HOPPER, TPU
+from jaxrlhf.runtime.platform import CPU, HOPPER, TPU
 from jaxrlhf.runtime.programs import Program, shardings_of
+from jaxrlhf.stages.language import language_loss
 from jaxrlhf.stages.loop import make_trainer
 from tests.harness import offline_config, online_config, pair_rows
 from tests.tiny import write_jsonl
@@ -72,12 +83,47 @@ def test_every_program_lowers_with_the_fused_kernel(zoo, tmp_path, stage, lora, 
 
 def test_lowering_notices_a_prefill_that_spans_the_trainers_mesh_and_the_samplers(zoo, tmp_path):
     sampler = stage_on("cuda", online_config(config.PPO, zoo, tmp_path)).collector.engine
-    decoding, (cache, slots, _, arrivals) = sampler.decoding, sampler.run.admit.inputs
+    [prefill], [store], decoding = sampler.run.prefill.values(), sampler.run.store.values(), sampler.decoding
     assert decoding.mesh.size == jax.device_count() and decoding.mesh != decoding.network.mesh
+    pools, _, new_pages = store.inputs
 
-    def in_one(weights, batch, cache, slots, arrivals):
-        return decoding.admit(cache, slots, decoding.prefill(weights, batch), arrivals)
+    def in_one(weights, batch, pools, new_pages):
+        return decoding.store(pools, decoding.prefill(weights, batch), new_pages)
 
-    inputs = (*sampler.run.prefill.inputs, cache, slots, arrivals)
     with pytest.raises(ValueError, match="mesh should be the same"):
-        lowered(Program("prefill", in_one, inputs, shardings_of((cache, slots))), "cuda")
+        lowered(Program("prefill", in_one, (*prefill.inputs, pools, new_pages), shardings_of(pools)), "cuda")
+
+
+@pytest.mark.parametrize("remat", [False, True])
+@pytest.mark.parametrize("target", ["cpu", "cuda", "tpu"])
+def test_a_long_gradient_pass_has_no_square_array_and_runs_attention_forward_once(zoo, target, remat):
+    platform, kernel = {"cpu": (CPU, "plain"), "cuda": (HOPPER, "cudnn"), "tpu": (TPU, "splash")}[target]
+    context, tokens = Context.on_devices(platform=platform), 32 * 1024
+    compute = Compute(context.mesh, platform, jnp.dtype("bfloat16"), remat, kernel)
+    network = Network(open_model(config.Model(zoo())).architecture, Head("language"), compute, trained=True)
+    shape = BatchShape(context.mesh.size, tokens)
+    program = GradientPass("test", network, shape, language_loss, context.meter, ("weight",)).program
+    text = lowered(program, target)
+    shapes = {tuple(map(int, sizes.split("x")[:-1])) for sizes in re.findall(r"tensor<((?:\d+x)+)", text)}
+    assert max(map(math.prod, shapes)) <= tokens**2 / 8
+    expected = {
+        "cpu": ["key_blocks"] * 2,
+        "cuda": ["dot_product_attention_fwd_wrapper", "dot_product_attention_bwd_wrapper"],
+        "tpu": ["splash_mha_fwd_residuals", "splash_mha_dkv_no_residuals", "splash_mha_dq_no_residuals"],
+    }
+    assert list(kernels_in(program.trace().jaxpr.jaxpr)) == expected[target]
+
+
+def kernels_in(jaxpr):
+    """Those whose results are used. The compiler drops the others."""
+    used = {id(variable) for variable in [*jaxpr.outvars, *(given for each in jaxpr.eqns for given in each.invars)]}
+    for equation in (each for each in jaxpr.eqns if each.effects or used & set(map(id, each.outvars))):
+        name = equation.primitive.name
+        if name == "pallas_call" and used & set(map(id, equation.outvars)):
+            yield equation.params["name"]
+        elif "attention" in name:
+            yield name
+        elif name == "while" and "key_blocks" in str(equation.source_info.name_stack):
+            yield "key_blocks"
+        for inner in jax.extend.core.jaxprs_in_params(equation.params):
+            yield from kernels_in(inner)

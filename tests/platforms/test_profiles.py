@@ -88,5 +88,5 @@ def test_a_product_of_few_tokens_keeps_the_weight_on_the_left():
 
 def test_gradients_are_added_in_place_with_no_second_copy(zoo):
     sizes = {"hidden_size": 128, "mlp_size": 512, "num_layers": 32}
-    network, compiled = compile_gradient(zoo, BatchShape(1, 8, 1, 8), remat=True, **sizes)
+    network, compiled = compile_gradient(zoo, BatchShape(1, 8), remat=True, **sizes)
     assert compiled.memory_analysis().temp_size_in_bytes < mesh.bytes_per_device(network.trainable) / 4

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,10 +10,16 @@ import transformers
 from jaxrlhf import UserError, config
 from jaxrlhf.batching.lengths import Lengths
 from jaxrlhf.models.logprobs import Settings, Unembedding, chunked_logprobs, scaled_logits
+from jaxrlhf.models.patterns import Pattern
 from jaxrlhf.models.truncation import truncate
 from jaxrlhf.rollout.engine import complete, seeded_requests
+from jaxrlhf.rollout.jax.cache import CacheShape, PageTable, Pool
 from jaxrlhf.rollout.jax.choice import draw
+from jaxrlhf.rollout.jax.paged_attention import PagedAttention, Readers
 from jaxrlhf.rollout.jax.sampler import Sampler
+from jaxrlhf.rollout.jax.sizing import size_sampler
+from jaxrlhf.runtime.mesh import bytes_per_device
+from jaxrlhf.runtime.platform import CPU, PLAIN_GPU, TPU
 from tests.harness import load, torch_logits
 from tests.tiny import VOCAB, load_torch
 
@@ -22,10 +30,10 @@ PROMPTS = [
 STOPS = list(range(100, 140))
 
 
-def make(folder, stops=STOPS, *, mesh=None, samples=10, **options):
+def make(folder, stops=STOPS, *, mesh=None, samples=10, longest=17, **options):
     model, context = load(folder, mesh=mesh)
     rollout = config.Rollout(**{"max_new_tokens": 10} | options)
-    sampler = Sampler(model, rollout, stops, context, samples=samples, prompts=Lengths(17, 17, 5, 0))
+    sampler = Sampler(model, rollout, stops, context, samples=samples, prompts=Lengths(longest, longest, 5, 0))
     return sampler, lambda prompts, *key: complete(sampler, seeded_requests(prompts, rollout.temperature, *key))
 
 
@@ -82,7 +90,7 @@ def test_decoding_ends_when_all_rows_have(zoo):
     sampler, generate = make(zoo(), range(150), max_new_tokens=200)
     lengths = [len(reply.ids) for reply in generate(PROMPTS, 0)]
     assert max(lengths) < 30
-    assert sampler.slot_use == sum(lengths) / (max(lengths) * len(lengths))
+    assert sampler.take_metrics()["sampler/slot_use"] == sum(lengths) / (max(lengths) * len(lengths))
 
 
 def test_samples_differ_by_index_step_and_seed_and_a_rerun_repeats_them(zoo):
@@ -113,9 +121,78 @@ def test_refilled_slots_do_useful_work_on_long_tailed_lengths(zoo):
     )
     lengths = np.array([len(reply.ids) for reply in generate(PROMPTS * 40, 0)])
     assert lengths.reshape(-1, 16).sum() / (lengths.reshape(-1, 16).max(1).sum() * 16) < 0.4
-    assert sampler.slot_use > 0.8
+    assert sampler.take_metrics()["sampler/slot_use"] > 0.8
 
 
 def test_a_tensor_size_that_does_not_divide_the_devices_is_refused(zoo):
     with pytest.raises(UserError, match=r"engine\.tensor is 3.*1, 2, 4"):
         make(zoo(), mesh=config.Mesh(fsdp=4), engine=config.JaxSampler(3))
+
+
+LONG = {"max_new_tokens": 150, "samples_per_prompt": 4}
+LONG_PROMPTS = [
+    np.random.default_rng(size).integers(VOCAB, size=size).tolist() for size in (70, 1, 33, 40) for _ in range(4)
+]
+
+
+@pytest.fixture(scope="module")
+def roomy(zoo):
+    """Gemma 3 has layers of both kinds, and so two pools."""
+    folder = zoo("gemma3", max_position_embeddings=256)
+    return folder, lambda **options: make(folder, [100, 101, 102], samples=16, longest=70, **LONG | options)
+
+
+def test_decoding_over_many_shared_own_and_sliding_pages_matches_pytorch(roomy):
+    folder, make_one = roomy
+    sampler, generate = make_one(mesh=config.Mesh(fsdp=1))
+    results, theirs = generate(LONG_PROMPTS, 0), load_torch(folder)
+    assert max(len(result.ids) for result in results) == 150 and min(len(result.ids) for result in results) < 32
+    for prompt, result in zip(LONG_PROMPTS, results, strict=True):
+        logits = torch.tensor(torch_logits(theirs, prompt + result.ids)[len(prompt) - 1 : -1])
+        np.testing.assert_allclose(result.logprobs, logits.log_softmax(-1)[range(len(logits)), result.ids], atol=1e-4)
+    full, sliding = sampler.decoding.pools
+    assert full.pages == 4 * 3 + 16 * 5 and sliding.pages <= 20 * 2  # Prompts once for each group, and only a window.
+    assert sampler.take_metrics()["sampler/evictions"] == 0
+
+    for engine in (config.JaxSampler(cache_tokens=1), config.JaxSampler(slots=6, cache_tokens=20 * 32)):
+        sampler, generate = make_one(mesh=config.Mesh(fsdp=2), engine=engine)
+        for found, expected in zip(generate(LONG_PROMPTS, 0), results, strict=True):
+            assert found.ids == expected.ids
+            np.testing.assert_allclose(found.logprobs, expected.logprobs, atol=1e-4)
+        assert sampler.take_metrics()["sampler/evictions"] > 0
+
+
+@pytest.mark.parametrize("cap", [None, 2.0])
+def test_the_tpu_kernel_matches_the_loop_over_pages(cap):
+    random, shape = np.random.default_rng(0), CacheShape(256, page=64, burst=16, readers=1, own_chunk=3)
+    positions, own_pages = np.array([130, 0, 5, 64]), np.array([[4, 0, 2, 0], [0] * 4, [5, 0, 0, 0], [3, 1, 0, 0]])
+    readers, first = np.array([0, 3, 0, 3, 0, 2, -1])[:, None], np.array([64, 64, 128, 0, 0, 0, 0])
+    table, slots = (
+        PageTable(None, None, 6, 0, readers, first, own_pages),
+        Readers(positions > 0, positions, 0 * positions),
+    )
+    pool = Pool(*random.normal(size=(2, 2, 7, 2, 64, 128)).astype("f4"))
+    qkv = [random.normal(size=(4, heads, 128)).astype("f4") / 4 for heads in (4, 2, 2)]
+    attentions = [
+        PagedAttention(shape, Pattern(softcap=cap), 1, p) for p in (CPU, replace(TPU, interprets_pallas=True))
+    ]
+    looped, by_kernel = (jax.jit(attend)(pool, table, slots, *qkv)[1] for attend in attentions)
+    np.testing.assert_allclose(by_kernel, looped, atol=1e-2)  # The kernel rounds keys and values to bfloat16.
+    traced = jax.jit(replace(attentions[1], platform=TPU)).trace(pool, table, slots, *qkv)
+    assert "paged_flash_attention" in traced.lower(lowering_platforms=("tpu",)).as_text()
+
+
+def test_slots_and_tensor_size_follow_the_memory_that_is_left(zoo):
+    model, context = load(zoo(), mesh=config.Mesh(fsdp=4))
+    context.platform, rollout = PLAIN_GPU, config.Rollout(max_new_tokens=100)
+
+    def sized(free):
+        context.resident_bytes["others"] = 0
+        context.resident_bytes["others"] = context.device_bytes - sum(context.resident_bytes.values()) - free
+        sizes = size_sampler(model.network, rollout, STOPS, context, 256, Lengths(17, 17, 5, 0))
+        assert bytes_per_device([sizes.decoding.abstract_pools(), sizes.decoding.abstract_weights()]) < free
+        return sizes.decoding.mesh.shape["tensor"], sizes.slots[0] * sizes.decoding.shards
+
+    assert sized(1 << 30) == (1, 256)
+    (_, more), (tensor, fewer) = sized(1_600_000), sized(1_000_000)
+    assert fewer < more < 256 and tensor == 1

@@ -27,7 +27,9 @@ pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("few_devices")]
 
 def assert_alike(one, other):
     for found, expected in zip(*(untimed(read_jsonl(run / "metrics.jsonl")) for run in (one, other)), strict=True):
-        expected = {name: value for name, value in expected.items() if name != "sampler/slot_use"}
+        expected = {
+            name: value for name, value in expected.items() if name not in ("sampler/slot_use", "sampler/cache_use")
+        }
         assert {name: found[name] for name in expected} == pytest.approx(expected, rel=2e-3, abs=2e-5)
     for file in other.glob("*/step_*.jsonl"):
         found, expected = (

@@ -1,5 +1,7 @@
 """Counts a forward pass's FLOPs from the packed batches, with and without prompt sharing. It times nothing."""
 
+import dataclasses
+
 import numpy as np
 
 from benchmarks.speed.flops import Sizes
@@ -19,7 +21,8 @@ def run(job: Job, recorder: Recorder) -> None:
     queries = _pair_queries(job) if pairs else _group_queries(job)
     figures = {}
     for name, group in (("shared", 2 if pairs else job.group_size), ("apart", 1)):
-        packed = pack(queries, consecutive(len(queries), group), shape, together=pairs)
+        own = dataclasses.replace(shape, shares_prefixes=name == "shared")
+        packed = pack(queries, consecutive(len(queries), group), own, together=pairs)
         flops = sizes.forward(packed.token_count, 0 if pairs else packed.target_count)
         figures[name] = {"tokens": packed.token_count, "flops": flops}
     save_figures(job, figures)

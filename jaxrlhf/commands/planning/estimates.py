@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 
 from jaxrlhf.commands.planning.absent import GPU_COMPILER_OPTIONS
-from jaxrlhf.commands.planning.work import Work, count_work
+from jaxrlhf.commands.planning.work import Counts, Work, count_work
 from jaxrlhf.errors import RunError
 from jaxrlhf.rollout.jax.sampler import Sampler, SamplerPrograms
 from jaxrlhf.runtime.mesh import bytes_per_device
@@ -23,9 +23,8 @@ class Estimate(NamedTuple):
     """For one chip."""
 
     working_bytes: int  # Beside the resident arrays.
-    code_bytes: int = 0
-    per_call: Work = Work()
-    per_turn: Work = Work()  # Of its loop over logit chunks or over decoding steps.
+    code_bytes: int
+    work: Counts
 
 
 def sampler_of(trainer: Trainer) -> Sampler | None:
@@ -37,7 +36,7 @@ def estimate(trainer: Trainer, program: Program) -> Estimate:
     """Most programs scan over the layers, and compile as fast at any depth. The sampler's repeat their code for each
     layer, so they are compiled at two small depths, and the figures are carried on in a straight line."""
     sampler = sampler_of(trainer)
-    if not sampler or program not in sampler.programs or program in (sampler.run.prefill, sampler.run.share):
+    if not sampler or program not in (sampler.run.lay_out, *sampler.run.decode.values()):
         return estimate_whole(program)
     decoding, (few, more) = sampler.decoding, SMALL_DEPTHS
     if (layers := decoding.network.architecture.num_layers) <= few + more:
@@ -45,13 +44,17 @@ def estimate(trainer: Trainer, program: Program) -> Estimate:
 
     def at(depth: int) -> Estimate:
         shallow = dataclasses.replace(decoding, network=decoding.network.first_layers(depth))
-        return estimate_whole(SamplerPrograms.of(shallow, sampler.prefill_shape)[sampler.programs.index(program)])
+        own = SamplerPrograms.of(sampler.sizes._replace(decoding=shallow)).all[sampler.programs.index(program)]
+        found = estimate_whole(own)
+        return found._replace(working_bytes=found.working_bytes - bytes_per_device(own.transient))
 
     def carried_on(low: Any, high: Any) -> Any:
         return low + (high + low * -1) * ((layers - few) / (more - few))
 
-    working, code, per_call, per_turn = map(carried_on, at(few), at(more))
-    return Estimate(max(round(working), bytes_per_device(program.transient)), max(round(code), 0), per_call, per_turn)
+    low, high = at(few), at(more)
+    working, code = (max(round(carried_on(*pair)), 0) for pair in zip(low[:2], high[:2], strict=True))
+    work = Counts(Work, {name: carried_on(low.work[name], high.work[name]) for name in high.work})
+    return Estimate(bytes_per_device(program.transient) + working, code, work)
 
 
 def estimate_whole(program: Program) -> Estimate:
@@ -65,9 +68,9 @@ def estimate_whole(program: Program) -> Estimate:
         if not (used := re.search(r"(?:Used |requirement \(?|temporaries \()([\d.]+)([KMGT])", str(error))):
             raise RunError(f"The compiler refuses the program {program.name!r}: {error}") from error
         others = bytes_per_device(program.inputs) if used[0].startswith("Used") else 0
-        return Estimate(held + int(float(used[1]) * _UNITS[used[2]]) - others)
+        return Estimate(held + int(float(used[1]) * _UNITS[used[2]]) - others, 0, Counts(Work))
     memory, text = compiled.memory_analysis(), compiled.as_text()
     assert memory and text
     new_outputs = memory.output_size_in_bytes - memory.alias_size_in_bytes
     working = held + new_outputs + memory.temp_size_in_bytes
-    return Estimate(working, memory.generated_code_size_in_bytes, *count_work(text))
+    return Estimate(working, memory.generated_code_size_in_bytes, count_work(text))

@@ -47,7 +47,7 @@ class Memory:
                 "critic.num_layers."
             )
         if place_of_program(program) == "generation":
-            settings = "lower rollout.engine.slots, raise rollout.engine.tensor, or lower rollout.max_new_tokens"
+            settings = "lower rollout.engine.slots or rollout.engine.cache_tokens, or raise rollout.engine.tensor"
         elif place_of_program(program) == "state":
             settings = "lower mesh.data, or train with `lora`"
         elif program.endswith("gradient"):

@@ -13,7 +13,7 @@ from jaxrlhf.commands.planning.memory import Memory
 from jaxrlhf.commands.planning.rehearsal import rehearse
 from jaxrlhf.commands.planning.shares import VLLMMemory, jax_part, vllm_memory
 from jaxrlhf.commands.planning.stand_ins import quietly, with_stand_ins
-from jaxrlhf.commands.planning.work import Work
+from jaxrlhf.commands.planning.work import CALL, Work
 from jaxrlhf.errors import UserError
 from jaxrlhf.log import logger
 from jaxrlhf.rollout.vllm.gpus import managed_engine
@@ -71,6 +71,7 @@ class _Trial:
         own, limit = jax_part(settings, machine)
         devices = absent_devices(own)
         self.context = Context.on_devices(settings.mesh, settings.microbatch_tokens, devices, device_bytes=limit)
+        self.context.covers_any_data = True
         with quietly():
             self._stage = make_trainer(settings, self.context)
         self._vllm = vllm_memory(settings, machine, self._stage.learners["actor"].model.network)
@@ -121,11 +122,11 @@ class _Trial:
         with quietly():
             uses = rehearse(self._stage, self._settings)
         work = {
-            name: found.per_call * uses[name].calls + found.per_turn * uses[name].turns
+            name: sum((each * uses[name][part] for part, each in found.work.items()), Work())
             for name, found in self._estimates.items()
-            if uses[name].calls
+            if uses[name][CALL]
         }
-        return {name: uses[name].calls for name in work}, work
+        return {name: int(uses[name][CALL]) for name in work}, work
 
     def _not_counted(self) -> Iterator[str]:
         yield "fragmentation"

@@ -2,9 +2,9 @@
 
 import collections
 import contextlib
+import functools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -14,41 +14,62 @@ from jaxrlhf import config
 from jaxrlhf.batching.microbatches import Microbatch
 from jaxrlhf.commands.planning.estimates import sampler_of
 from jaxrlhf.commands.planning.stand_ins import LETTER_IDS, mixed_lengths
+from jaxrlhf.commands.planning.work import CALL, FUSED_KERNEL, PAGED_KERNEL
+from jaxrlhf.models.blockwise import KEY_LOOP
+from jaxrlhf.models.compute import Compute
+from jaxrlhf.models.kernels import block_sizes, keys_visited
+from jaxrlhf.models.logprobs import CHUNK_LOOP
+from jaxrlhf.models.patterns import Pattern
 from jaxrlhf.rollout.engine import Request, Result
-from jaxrlhf.rollout.jax.decoding import Arrivals, Cache, Decoding, Slots
+from jaxrlhf.rollout.jax.cache import STORE_LOOP, SWAP_LOOP, NewPages, PageTable
+from jaxrlhf.rollout.jax.decoding import DECODE_LOOP, Burst, Decoding, Slots
+from jaxrlhf.rollout.jax.paged_attention import OWN_LOOP, SHARED_LOOP
+from jaxrlhf.rollout.jax.usage import chunk_counts
 from jaxrlhf.runtime.programs import Program
 from jaxrlhf.stages.online import OnlineTrainer
 from jaxrlhf.stages.trainer import Trainer
 
-
-@dataclass
-class Use:
-    calls: int = 0
-    turns: int = 0  # Of its loop over logit chunks or over decoding steps, in all calls.
+# A program's calls, and the turns of each of its open loops on the busiest chip, under the names of `work.Counts`.
+Use = collections.defaultdict[str, float]
 
 
 def rehearse(trainer: Trainer, settings: config.Stage) -> dict[str, Use]:
     """The use of each program in a step that trains every model. The stage cannot train afterwards."""
-    uses: dict[str, Use] = collections.defaultdict(Use)
+    uses: dict[str, Use] = collections.defaultdict(lambda: Use(float))
     answers: dict[Program, Callable[..., Any]] = {}
     if sampler := sampler_of(trainer):
-        slots = _SimulatedSlots(sampler.decoding, uses[sampler.run.decode.name])
-        answers = dict(zip(sampler.programs, slots.answers(), strict=True))
+        simulated = _SimulatedDecoding(sampler.decoding)
+        answers = dict.fromkeys(sampler.programs, lambda *_: None)
+        answers |= {each: functools.partial(simulated.store, uses[each.name]) for each in sampler.run.store.values()}
+        answers |= {each: functools.partial(simulated.decode, uses[each.name]) for each in sampler.run.decode.values()}
     elif isinstance(trainer, OnlineTrainer) and isinstance(settings, config.Online):
         trainer.collector.engine = _SimulatedServers(settings.rollout.max_new_tokens)
-    chunk = trainer.models[0].network.compute.platform.logit_chunk
+    compute = trainer.models[0].network.compute
     for program in trainer.programs:
-        program.stand_in = _counted(answers.get(program) or _ones_for(program), uses[program.name], chunk)
+        program.stand_in = _counted(answers.get(program) or _ones_for(program), uses[program.name], compute)
     for model in trainer.models:
         model.weights = dict(model.network.shapes)
-    trainer.step(1 + (settings.critic_warmup_steps if isinstance(settings, config.PPO) else 0))
+    first = 1 + (settings.critic_warmup_steps if isinstance(settings, config.PPO) else 0)
+    # With `extra_prompts`, the first steps are unlike the others, as nothing is left over for them.
+    steps = (
+        2 * settings.rollout.age_limit if isinstance(settings, config.Online) and settings.rollout.extra_prompts else 1
+    )
+    for step in range(first, first + steps):
+        for use in uses.values():
+            use.clear()
+        trainer.step(step)
     return uses
 
 
-def _counted(answer: Callable[..., Any], use: Use, chunk: int) -> Callable[..., Any]:
+def _counted(answer: Callable[..., Any], use: Use, compute: Compute) -> Callable[..., Any]:
     def call(*arguments: Any) -> Any:
-        use.calls += 1
-        use.turns += sum(math.ceil(a.target_mask.sum(1).max() / chunk) for a in arguments if isinstance(a, Microbatch))
+        use[CALL] += 1
+        for batch in (argument for argument in arguments if isinstance(argument, Microbatch)):
+            use[CHUNK_LOOP] += math.ceil(batch.target_mask.sum(1).max() / compute.platform.logit_chunk)
+            lines = zip(batch.positions, batch.subtree_ends, strict=True)
+            keys = max(keys_visited(compute.kernel, Pattern(), compute.platform, *line) for line in lines)
+            use[FUSED_KERNEL] += keys
+            use[KEY_LOOP] += keys / block_sizes("plain", batch.size, compute.platform)[1]
         return answer(*arguments)
 
     return call
@@ -65,35 +86,43 @@ def _completion(seed: int, limit: int) -> np.ndarray:
     return random.choice(LETTER_IDS, mixed_lengths(random, limit, 1)[0])
 
 
-class _SimulatedSlots:
-    """What `Decoding` does to the slots, for completions whose lengths follow from their seeds."""
+class _SimulatedDecoding:
+    """What `Decoding` gives the host, for completions whose lengths follow from their seeds."""
 
-    def __init__(self, decoding: Decoding, decode_use: Use) -> None:
-        self._decoding, self._decode_use = decoding, decode_use
-        self._final_lengths = np.zeros(decoding.slots, int)
+    def __init__(self, decoding: Decoding) -> None:
+        self._decoding, layers = decoding, np.array([len(pool.layers) for pool in decoding.pools])
+        self._pool_shares = layers / layers.sum()
+        self._completions: dict[int, np.ndarray] = {}
 
-    def answers(self) -> tuple[Callable[..., Any], ...]:
-        """In the order of `SamplerPrograms`."""
-        return lambda _: None, self._empty, lambda *_: None, self._admit, self._decode, lambda slots: slots
+    def store(self, use: Use, _pools: None, _prefilled: None, new: list[NewPages]) -> None:
+        use[STORE_LOOP] += self._pool_shares @ [pages.used.max() for pages in new]
 
-    def _empty(self) -> tuple[Cache, Slots]:
-        slots = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), self._decoding.abstract_state()[1])
-        return Cache(None, None, None, clock=0), slots
+    def decode(
+        self, use: Use, _weights: None, _pools: None, tables: list[PageTable], slots: Slots, leave_active: int
+    ) -> tuple[None, Burst]:
+        burst = self._decoding.cache.burst
+        ids, remaining = np.zeros((*slots.room.shape, burst), int), np.zeros_like(slots.room)
+        for slot in zip(*np.nonzero(slots.room), strict=True):
+            rest = self._completion(*slots.seed[slot].tolist())[slots.sampled[slot] :][: slots.room[slot]]
+            ids[slot][: len(rest)], remaining[slot] = rest[:burst], len(rest)
+        steps = min(int(np.sort(remaining, None)[::-1][leave_active]), burst)
+        lengths = np.minimum(remaining, steps)
+        own, shared = self._pool_shares @ [np.max(chunk_counts(self._decoding, table), axis=1) for table in tables]
+        use[DECODE_LOOP] += steps
+        use[OWN_LOOP] += steps * own
+        use[SHARED_LOOP] += steps * shared
+        use[SWAP_LOOP] += self._pool_shares @ [table.swap_count.max() for table in tables]
+        use[PAGED_KERNEL] += (lengths * (slots.position + lengths / 2)).mean(1).max()
+        return None, Burst(lengths, ids, np.zeros(ids.shape))
 
-    def _admit(self, cache: Cache, slots: Slots, _: None, new: Arrivals) -> tuple[Cache, Slots]:
-        for slot in np.flatnonzero(new.arrives):
-            high, low = new.seed[slot].tolist()
-            ids = _completion(high << 32 | low, self._decoding.rollout.max_new_tokens)
-            slots.ids[slot, : len(ids)], self._final_lengths[slot] = ids, len(ids)
-            slots.active[slot], slots.length[slot] = True, 0
-        return cache, slots
-
-    def _decode(self, _: None, cache: Cache, slots: Slots, leave_active: int) -> tuple[Cache, Slots]:
-        remaining = self._final_lengths - slots.length
-        steps = int(np.sort(remaining)[::-1][leave_active])
-        self._decode_use.turns += steps
-        slots = slots._replace(active=remaining > steps, length=slots.length + np.minimum(remaining, steps))
-        return cache._replace(clock=cache.clock + steps), slots
+    def _completion(self, high: int, low: int) -> np.ndarray:
+        if (seed := high << 32 | low) not in self._completions:
+            limit, stop_ids = self._decoding.rollout.max_new_tokens, self._decoding.stop_ids
+            ids = np.array(_completion(seed, limit))
+            ids = self._completions[seed] = ids if stop_ids else np.resize(ids, limit)
+            if len(ids) < limit and ids[-1] not in stop_ids:
+                ids[-1] = stop_ids[0]
+        return self._completions[seed]
 
 
 class _SimulatedServers:

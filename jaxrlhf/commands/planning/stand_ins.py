@@ -1,6 +1,6 @@
 """A config whose models and data are stand-ins, made from each model's `config.json` alone.
 
-On accelerators every shape follows from the config, so the unchanged stages then describe the real run's programs.
+The data's lengths reach the config's limits, so the unchanged stages describe the largest programs of a real run.
 """
 
 import contextlib
@@ -102,7 +102,8 @@ def _stand_in_data(settings: config.Stage, scratch: Path, positions: int) -> dic
 
     def sources(given: Any, make_row: Any, limit: int, count: int = _ROWS) -> list[config.Source]:
         file = scratch / f"{make_row.__name__}s.jsonl"
-        file.write_text("".join(json.dumps(make_row(n)) + "\n" for n in mixed_lengths(random, limit, count)))
+        lengths = [limit, *mixed_lengths(random, limit, count - 1)]
+        file.write_text("".join(json.dumps(make_row(n)) + "\n" for n in lengths))
         return [config.Source(str(file), reward_prompt=source.reward_prompt) for source in given]
 
     changes: dict[str, Any] = {}

@@ -1,5 +1,6 @@
 """Counts what a compiled program makes one chip do. XLA's own analysis counts a loop once, or gives nothing at all."""
 
+import collections
 import math
 import re
 from dataclasses import astuple, dataclass
@@ -8,11 +9,16 @@ import numpy as np
 
 from jaxrlhf.commands.planning.absent import CUDNN_CALL
 from jaxrlhf.commands.planning.hlo import Computation, Instruction, Module, parse_module
+from jaxrlhf.models.blockwise import KEY_LOOP
 from jaxrlhf.models.logprobs import CHUNK_LOOP
+from jaxrlhf.rollout.jax.cache import STORE_LOOP, SWAP_LOOP
 from jaxrlhf.rollout.jax.decoding import DECODE_LOOP
+from jaxrlhf.rollout.jax.paged_attention import OWN_LOOP, SHARED_LOOP
 from jaxrlhf.runtime.chips import Chip
 
-_OPEN_LOOP = re.compile(rf'op_name="[^"]*({CHUNK_LOOP}|{DECODE_LOOP})\)*/while"')
+FUSED_KERNEL, PAGED_KERNEL = "fused_keys", "paged_tokens"  # These loop inside.
+_OPEN_LOOPS = "|".join((CHUNK_LOOP, KEY_LOOP, DECODE_LOOP, OWN_LOOP, SHARED_LOOP, SWAP_LOOP, STORE_LOOP))
+_OPEN_LOOP = re.compile(rf'op_name="[^"]*({_OPEN_LOOPS})\)*/while"')
 _MOVE_NOTHING = {"parameter", "constant", "tuple", "get-tuple-element", "bitcast", "opt-barrier", "after-all"}
 _ELEMENT_FOR_ELEMENT = {"bitcast", "reshape", "convert", "transpose", "copy"}
 _READ_A_PART = {"slice", "dynamic-slice", "gather"}
@@ -38,39 +44,70 @@ class Work:
         return max(count / rate for count, rate in zip(astuple(self), rates, strict=True))
 
 
-def count_work(text: str) -> tuple[Work, Work]:
-    """The work of each call, and of each turn of the loops whose length the data decides."""
+# By the name of the loop whose length the data decides, and under CALL for what lies outside those. A loop within
+# another counts for each turn of its own in one turn of the other.
+Counts = collections.defaultdict[str, Work]
+CALL = "call"
+
+
+def count_work(text: str) -> Counts:
     module = parse_module(text)
-    per_call = _of_computation(module, module.entry, turns=0)
-    return per_call, _of_computation(module, module.entry, turns=1) + per_call * -1
+    return _of_computation(module, module.entry)
 
 
-def _of_computation(module: Module, computation: Computation, turns: int) -> Work:
-    return sum((_of_instruction(module, instruction, turns) for instruction in computation.instructions), Work())
+def _of_computation(module: Module, computation: Computation) -> Counts:
+    counts = Counts(Work)
+    for instruction in computation.instructions:
+        for name, work in _of_instruction(module, instruction).items():
+            counts[name] += work
+    return counts
 
 
-def _of_instruction(module: Module, instruction: Instruction, turns: int) -> Work:
-    def inner(*keys: str) -> list[Work]:
-        return [_of_computation(module, called, turns) for called in module.called(instruction, *keys)]
+def _of_instruction(module: Module, instruction: Instruction) -> dict[str, Work]:
+    def inner(*keys: str) -> list[Counts]:
+        return [_of_computation(module, called) for called in module.called(instruction, *keys)]
 
     opcode = instruction.opcode
     if opcode in _MOVE_NOTHING or opcode.endswith(("-done", "-update")) or "AllocateBuffer" in instruction.attributes:
-        return Work()
+        return {}
+    if opcode == "while" and (loop := _OPEN_LOOP.search(instruction.attributes)):
+        return {loop[1] if name == CALL else name: work for name, work in inner("body")[0].items()}
     if opcode == "while":
-        return inner("body")[0] * (turns if _OPEN_LOOP.search(instruction.attributes) else _length(module, instruction))
+        return {name: work * _length(module, instruction) for name, work in inner("body")[0].items()}
     if opcode == "conditional":
-        return min(inner("branch_computations", "true_computation", "false_computation"))
+        return min(inner("branch_computations", "true_computation", "false_computation"), key=lambda own: own[CALL])
     if opcode in ("call", "call-start", "async-start"):
         return inner("to_apply", "calls")[0]
     if opcode in ("fusion", "fusion-start"):
-        [fused], [within] = module.called(instruction, "calls"), inner("calls")
-        return Work(within.flops, _bytes_read(fused) + _bytes_written(fused.root), within.collective_bytes)
+        [fused], within = module.called(instruction, "calls"), inner("calls")[0][CALL]
+        return {CALL: Work(within.flops, _bytes_read(fused) + _bytes_written(fused.root), within.collective_bytes)}
     if (received := _received(instruction)) is not None:
-        return Work(collective_bytes=received)
+        return {CALL: Work(collective_bytes=received)}
     if opcode.endswith("-start"):  # A copy beside other work, whose result repeats its operand.
-        return Work()
+        return {}
+    if opcode == "custom-call" and (kernel := _of_attention_kernel(instruction)):
+        return kernel
     read = sum(operand.bytes * _share_read(instruction, place) for place, operand in enumerate(instruction.operands))
-    return Work(_flops(instruction), read + _bytes_written(instruction))
+    return {CALL: Work(_flops(instruction), read + _bytes_written(instruction))}
+
+
+def _of_attention_kernel(call: Instruction) -> dict[str, Work]:
+    """Training's kernels count for each key that a query visits, and decoding's for each token of a mean sequence."""
+    arrays = [array for operand in call.operands for array in operand.results]
+    floats, text = [array for array in arrays if array.dtype in ("bf16", "f32")], call.name + call.attributes
+    if target := call.attribute(rf'custom_call_target="({CUDNN_CALL}[^"]*)"'):
+        products = 5 if target.endswith("Backward") else 2
+    elif kernel := re.search(r"splash_mha_(fwd|dq|dkv)", text):
+        products = _SPLASH_PRODUCTS[kernel[1]]
+    elif "paged_attention" in text and "tpu_custom_call" in text:
+        queries, pool = floats[:2]
+        token = queries.shape[0] * queries.shape[-1] * pool.bits // 8
+        return {PAGED_KERNEL: Work(4 * queries.size, 2 * token)}
+    else:
+        return {}
+    # It reads little of the keys and the mask that it is given, so only the queries and outputs count.
+    moved = 2 * floats[0].size * floats[0].bits // 8
+    return {CALL: Work(bytes_moved=moved), FUSED_KERNEL: Work(2 * products * floats[0].size)}
 
 
 def _length(module: Module, loop: Instruction) -> int:
@@ -120,18 +157,7 @@ def _flops(instruction: Instruction) -> float:
         summed = instruction.attribute(r'lhs_contracting_dim\w*"?[=:][{\[]([^}\]]*)') or ""
         left = instruction.operands[0].results[0].shape
         return 2 * instruction.results[0].size * math.prod(left[int(axis)] for axis in re.findall(r"\d+", summed))
-    if instruction.opcode == "convolution":
-        return _convolution_flops(instruction)
-    # Fused attention, whose queries are [..., length, head_dim]. Under a causal mask it skips half of its blocks.
-    if target.startswith(CUDNN_CALL):
-        queries, products = instruction.results[0], 5 if target.endswith("Backward") else 2
-    elif target and (kernel := re.search(r"splash_mha_(fwd|dq|dkv)", instruction.name + instruction.attributes)):
-        arrays = [array for operand in instruction.operands for array in operand.results]
-        queries = next(array for array in arrays if array.dtype in ("bf16", "f32"))
-        products = _SPLASH_PRODUCTS[kernel[1]]
-    else:
-        return 0
-    return products * queries.size * queries.shape[-2]
+    return _convolution_flops(instruction) if instruction.opcode == "convolution" else 0
 
 
 def _convolution_flops(instruction: Instruction) -> float:

@@ -1,11 +1,7 @@
-"""The JAX sampler's device side: slots with a KV cache, and the functions that fill and advance them.
-
-A slot's cache holds its prompt, and then a ring of `max_new_tokens` cells. All slots write to the same cell of their
-rings at each step, whenever they began, so the write is one slice updated in place.
-"""
+"""The JAX sampler's device side: the functions that fill the cache and decode. All else is the host's to keep."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -15,46 +11,37 @@ from jax.sharding import Mesh
 
 from jaxrlhf import config
 from jaxrlhf.batching.microbatches import Microbatch
-from jaxrlhf.batching.shapes import BatchShape
-from jaxrlhf.models.attention import take_tokens
-from jaxrlhf.models.kernels import masked_attention
 from jaxrlhf.models.network import Network, Weights, is_stacked
+from jaxrlhf.models.patterns import Pattern
 from jaxrlhf.models.truncation import truncate
+from jaxrlhf.rollout.jax.cache import CacheShape, NewPages, PageTable, Pool, PoolShape, store_pages, swap_pages
 from jaxrlhf.rollout.jax.choice import draw
-from jaxrlhf.runtime.mesh import abstract_array, batch_shards, constrain
+from jaxrlhf.rollout.jax.paged_attention import PagedAttention, Readers
+from jaxrlhf.runtime.mesh import Axes, abstract_array, batch_shards, constrain, sharding
 
 DECODE_LOOP = "decode_steps"  # Its name in profiles and in compiled programs.
+PAGES_AT_A_TIME = 256  # That one call stores.
 
-Prefilled = tuple[Any, Any]  # Keys and values, each [layers, shards, tokens, kv_heads, head_dim].
-
-
-class Cache(NamedTuple):
-    keys: Any  # For each layer, [slots, kv_heads, cells, head_dim].
-    values: Any
-    positions: Any  # [slots, cells], and -1 in empty cells.
-    clock: Any  # Decoding steps so far.
+_POOL_AXES: Axes = ("batch", None, None, "heads")
+_HEAD_AXES: Axes = ("batch", None, "heads")
 
 
 class Slots(NamedTuple):
-    active: Any  # [slots]
-    token: Any  # [slots]: the next to go through the model. At first, the prompt's last.
-    position: Any  # [slots]: that token's.
-    seed: Any  # [slots, 2]
-    sharpness: Any  # [slots]: multiplies the logits. 0 stands for the likeliest token.
-    length: Any  # [slots]
-    ids: Any  # [slots, max_new_tokens]
-    logprobs: Any  # [slots, max_new_tokens]
+    """The sequences that a burst decodes, each array [shards, slots]."""
+
+    room: Any  # How many more tokens it may sample. 0 in an unused slot.
+    token: Any  # The next to go through the model. At first, the prompt's last.
+    position: Any  # That token's.
+    shared: Any  # How many of its first tokens are in shared pages.
+    sampled: Any  # How many tokens it has sampled so far, which with the seed decides its random numbers.
+    seed: Any  # [shards, slots, 2]
+    sharpness: Any  # Multiplies the logits. 0 stands for the likeliest token.
 
 
-class Arrivals(NamedTuple):
-    """The prompts of one microbatch, by the slot that each goes to."""
-
-    arrives: Any  # [slots]
-    token: Any
-    position: Any
-    seed: Any
-    sharpness: Any
-    sources: Any  # [slots, prompt_cells]: where each earlier token is in the microbatch, within the slot's shard.
+class Burst(NamedTuple):
+    lengths: Any  # [shards, slots]
+    ids: Any  # [shards, slots, burst]
+    logprobs: Any
 
 
 @dataclass(frozen=True)
@@ -63,8 +50,19 @@ class Decoding:
     mesh: Mesh  # The same devices as the network's, with no weight split over the batch axes.
     rollout: config.Rollout
     stop_ids: Sequence[int]
-    slots: int
-    prompt_cells: int
+    cache: CacheShape
+
+    @property
+    def shards(self) -> int:
+        return batch_shards(self.mesh)
+
+    @functools.cached_property
+    def pools(self) -> list[PoolShape]:
+        return self.cache.pools(self.network.architecture)
+
+    def sharpness(self, temperature: float) -> float:
+        """Logits come at the rollout's temperature, by the trainer's own arithmetic. This takes them to another."""
+        return temperature and self.rollout.temperature / temperature
 
     def abstract_weights(self) -> dict[str, Any]:
         """A copy in the compute precision, with an array for each layer: slicing a stack would copy at each token."""
@@ -77,135 +75,125 @@ class Decoding:
 
         return {name: laid_out(name, weight) for name, weight in network.shapes.items()}
 
-    def abstract_state(self) -> tuple[Cache, Slots]:
-        a, replies = self.network.architecture, self.rollout.max_new_tokens
-        cells = self.prompt_cells + replies
-        shape = (self.slots, a.num_kv_heads, cells, a.head_dim)
-        layers = (abstract_array(self.mesh, shape, self.network.compute.dtype, ("batch", "heads")),) * a.num_layers
-        cache = Cache(layers, layers, self._per_slot(cells), abstract_array(self.mesh, (), jnp.int32))
-        count = self._per_slot()
-        return cache, Slots(
-            active=self._per_slot(dtype=bool),
-            token=count,
-            position=count,
-            seed=self._per_slot(2, dtype=jnp.uint32),
-            sharpness=self._per_slot(dtype=jnp.float32),
-            length=count,
-            ids=self._per_slot(replies),
-            logprobs=self._per_slot(replies, dtype=jnp.float32),
-        )
+    def abstract_pools(self) -> list[Pool]:
+        a, dtype = self.network.architecture, self.network.compute.dtype
+        shapes = [
+            (self.shards, len(p.layers), p.pages, a.num_kv_heads, self.cache.page, a.head_dim) for p in self.pools
+        ]
+        return [Pool(*[abstract_array(self.mesh, shape, dtype, _POOL_AXES)] * 2) for shape in shapes]
 
-    def abstract_prefilled(self, batch: BatchShape) -> Prefilled:
+    def abstract_prefilled(self, batch: Microbatch) -> Pool:
         network, a = self.network, self.network.architecture
-        shape = (a.num_layers, batch.shards, batch.tokens, a.num_kv_heads, a.head_dim)
-        keys = abstract_array(network.mesh, shape, network.compute.dtype, (None, "batch", None, "heads"))
-        return keys, keys
+        shape = (a.num_layers, *batch.token_ids.shape, a.num_kv_heads, a.head_dim)
+        return Pool(*[abstract_array(network.mesh, shape, network.compute.dtype, (None, *_HEAD_AXES))] * 2)
 
-    def abstract_arrivals(self) -> Arrivals:
-        slots = self.abstract_state()[1]
-        sources = self._per_slot(self.prompt_cells)
-        return Arrivals(slots.active, slots.token, slots.position, slots.seed, slots.sharpness, sources)
+    def abstract_new_pages(self) -> list[NewPages]:
+        of = self._per_shard
+        return [NewPages(of(), of(PAGES_AT_A_TIME), of(PAGES_AT_A_TIME, self.cache.page)) for _ in self.pools]
 
-    def sharpness(self, temperature: float) -> float:
-        """Logits come at the rollout's temperature, by the trainer's own arithmetic. This takes them to another."""
-        return temperature and self.rollout.temperature / temperature
+    def abstract_tables(self, slots: int) -> list[PageTable]:
+        of, cache = self._per_shard, self.cache
+        own_pages = of(slots, cache.pages_for(cache.longest))
+        return [
+            PageTable(of(pages, 2), of(), of(), of(), of(pages, cache.readers), of(pages), own_pages)
+            for *_, pages in self.pools
+        ]
 
-    def _per_slot(self, *shape: int, dtype: Any = jnp.int32) -> jax.ShapeDtypeStruct:
-        return abstract_array(self.mesh, (self.slots, *shape), dtype, ("batch",))
+    def abstract_slots(self, slots: int) -> Slots:
+        count, seed = self._per_shard(slots), self._per_shard(slots, 2, dtype=jnp.uint32)
+        return Slots(count, count, count, count, count, seed, self._per_shard(slots, dtype=jnp.float32))
+
+    def _per_shard(self, *shape: int, dtype: Any = jnp.int32) -> jax.ShapeDtypeStruct:
+        return abstract_array(self.mesh, (self.shards, *shape), dtype, ("batch",))
 
     def lay_out(self, weights: Weights) -> dict[str, Any]:
         cast = {name: w.astype(self.network.compute_dtype(name, w.dtype)) for name, w in weights.items()}
         return {name: jnp.unstack(weight) if is_stacked(name) else weight for name, weight in cast.items()}
 
-    def prefill(self, weights: Weights, batch: Microbatch) -> Prefilled:
+    def prefill(self, weights: Weights, batch: Microbatch) -> Pool:
         """Runs packed prompts in the training layout. Beside cuDNN, JAX allows a program no second mesh."""
-        return self.network.bind(weights).run_layers(batch, keep_keys=True)[1]
+        return Pool(*self.network.bind(weights).run_layers(batch, keep_keys=True)[1])
 
-    def admit(self, cache: Cache, slots: Slots, prefilled: Prefilled, new: Arrivals) -> tuple[Cache, Slots]:
-        """Copies each prompt's keys and values to its slots."""
-        shards, (keys, values) = batch_shards(self.mesh), prefilled
-
-        def arriving(fresh: Any, old: jax.Array) -> jax.Array:
-            return jnp.where(new.arrives.reshape(-1, *[1] * (old.ndim - 1)), fresh, old)
-
-        def store(cells: jax.Array, packed: jax.Array) -> jax.Array:
-            packed = constrain(packed.reshape(shards, -1, *packed.shape[2:]), self.mesh, "batch", None, "heads")
-            prompts = take_tokens(packed, new.sources.reshape(shards, -1, self.prompt_cells))
-            prompts = prompts.reshape(self.slots, *prompts.shape[2:]).swapaxes(1, 2)
-            return jax.lax.dynamic_update_slice_in_dim(cells, arriving(prompts, cells[:, :, : self.prompt_cells]), 0, 2)
-
-        cells = jnp.arange(cache.positions.shape[1])
-        positions = arriving(jnp.where(cells < new.position[:, None], cells, -1), cache.positions)
-        cache = Cache(
-            tuple(map(store, cache.keys, keys)), tuple(map(store, cache.values, values)), positions, cache.clock
-        )
-        return cache, slots._replace(
-            active=slots.active | new.arrives,
-            token=arriving(new.token, slots.token),
-            position=arriving(new.position, slots.position),
-            seed=arriving(new.seed, slots.seed),
-            sharpness=arriving(new.sharpness, slots.sharpness),
-            length=arriving(0, slots.length),
-        )
+    def store(self, pools: list[Pool], prefilled: Pool, new: list[NewPages]) -> list[Pool]:
+        lines = Pool(*(x.reshape(len(x), self.shards, -1, *x.shape[3:]).swapaxes(0, 1) for x in prefilled))
+        return [
+            self._on_each_device(functools.partial(store_pages, shape.layers), (_POOL_AXES, _POOL_AXES, ("batch",)))(
+                pool, lines, pages
+            )
+            for shape, pool, pages in zip(self.pools, pools, new, strict=True)
+        ]
 
     def decode(
-        self, weights: dict[str, Any], cache: Cache, slots: Slots, leave_active: jax.Array
-    ) -> tuple[Cache, Slots]:
-        """Samples tokens until no more than `leave_active` slots are still going."""
+        self, weights: dict[str, Any], pools: list[Pool], tables: list[PageTable], slots: Slots, leave_active: jax.Array
+    ) -> tuple[list[Pool], Burst]:
+        """Samples a burst of tokens, or fewer if by then no more than `leave_active` slots are still going."""
+        swap = self._on_each_device(swap_pages, (_POOL_AXES, ("batch",)))
+        ids = jnp.zeros((*slots.room.shape, self.cache.burst), jnp.int32)
 
-        def advance(state: tuple[Cache, Slots]) -> tuple[Cache, Slots]:
-            cache, logits = self._next_logits(weights, *state)
-            return cache, self._append(state[1], logits)
+        def goes_on(state: tuple[Any, ...]) -> jax.Array:
+            return (state[0] < self.cache.burst) & ((state[1].room > 0).sum() > leave_active)
 
+        def advance(state: tuple[Any, ...]) -> tuple[Any, ...]:
+            step, slots, pools, ids, logprobs = state
+            pools, logits = self._next_logits(weights, pools, tables, slots)
+            slots, logprob = self._sample(slots, logits)
+            return step + 1, slots, pools, ids.at[..., step].set(slots.token), logprobs.at[..., step].set(logprob)
+
+        start = (0, slots, list(map(swap, pools, tables)), ids, ids.astype(jnp.float32))
         with jax.named_scope(DECODE_LOOP):
-            return jax.lax.while_loop(lambda state: state[1].active.sum() > leave_active, advance, (cache, slots))
+            _, after, pools, ids, logprobs = jax.lax.while_loop(goes_on, advance, start)
+        return pools, Burst(after.sampled - slots.sampled, ids, logprobs)
 
-    def _next_logits(self, weights: dict[str, Any], cache: Cache, slots: Slots) -> tuple[Cache, jax.Array]:
-        a, arranged = self.network.architecture, self.network.compute.platform.arranges_products
-        position = slots.position[:, None]
-        cell = self.prompt_cells + cache.clock % self.rollout.max_new_tokens
-        positions = jax.lax.dynamic_update_slice_in_dim(cache.positions, position, cell, axis=1)
+    def _next_logits(
+        self, weights: dict[str, Any], pools: list[Pool], tables: list[PageTable], slots: Slots
+    ) -> tuple[list[Pool], jax.Array]:
+        a, pools = self.network.architecture, list(pools)
+        readers = Readers(slots.room > 0, slots.position, slots.shared)
 
-        def attend(layer: int, query: jax.Array, key: jax.Array, value: jax.Array) -> tuple[jax.Array, Any]:
-            keys = jax.lax.dynamic_update_slice_in_dim(cache.keys[layer], key.swapaxes(1, 2), cell, axis=2)
-            values = jax.lax.dynamic_update_slice_in_dim(cache.values[layer], value.swapaxes(1, 2), cell, axis=2)
-            visible = positions >= 0
-            if layer in a.sliding_layers:
-                visible &= position - positions < a.window
-            heads = masked_attention(
-                query.swapaxes(1, 2), keys, values, visible[:, None], a.attention_softcap, arranged
-            )
-            return heads.swapaxes(1, 2), (keys, values)
+        def attend(layer: int, *qkv: jax.Array) -> tuple[jax.Array, None]:
+            [kind] = [kind for kind, shape in enumerate(self.pools) if layer in shape.layers]
+            shape, axes = self.pools[kind], (_POOL_AXES, ("batch",), ("batch",), *[_HEAD_AXES] * 3)
+            pattern = Pattern(window=shape.window, softcap=a.attention_softcap)
+            attention = PagedAttention(self.cache, pattern, shape.layers.index(layer), self.network.compute.platform)
+            on_each = self._on_each_device(attention, axes, (_POOL_AXES, _HEAD_AXES))
+            pools[kind], heads = on_each(pools[kind], tables[kind], readers, *qkv)
+            return heads, None
 
         models = [
             self.network.bind({name: weight[layer] if is_stacked(name) else weight for name, weight in weights.items()})
             for layer in range(a.num_layers)
         ]
-        rotations = {sliding: models[0].rotation(position, sliding) for sliding in (False, True)}
-        x, written = models[0].embed(slots.token[:, None], position), []
+        rotations = {sliding: models[0].rotation(slots.position, sliding) for sliding in (False, True)}
+        x = models[0].embed(slots.token, slots.position)
         for layer, model in enumerate(models):
             x = constrain(x, self.mesh, "batch")
-            x, kept = model.layers(x, rotations[layer in a.sliding_layers], functools.partial(attend, layer))
-            written.append(kept)
-        keys, values = zip(*written, strict=True)
+            x, _ = model.layers(x, rotations[layer in a.sliding_layers], functools.partial(attend, layer))
         # Split first, so that the compiler gathers the logits and not the output weight.
-        logits = constrain(models[0].logits(x[:, 0], self.rollout.temperature), self.mesh, "batch", "vocab")
-        logits = constrain(logits, self.mesh, "batch")
-        return Cache(keys, values, positions, cache.clock + 1), logits
+        logits = constrain(models[0].logits(x, self.rollout.temperature), self.mesh, "batch", None, "vocab")
+        return pools, constrain(logits, self.mesh, "batch")
 
-    def _append(self, slots: Slots, logits: jax.Array) -> Slots:
-        rollout, greedy = self.rollout, slots.sharpness == 0
-        logits *= jnp.where(greedy, 1, slots.sharpness)[:, None]
-        keys = jax.vmap(jax.random.fold_in)(jax.random.wrap_key_data(slots.seed, impl="threefry2x32"), slots.length)
-        token, logprob = jax.vmap(draw)(truncate(logits, rollout.top_k, rollout.top_p), keys, greedy)
-        here = slots.active[:, None] & (jnp.arange(rollout.max_new_tokens) == slots.length[:, None])
-        length = slots.length + slots.active
-        stops = jnp.isin(token, jnp.array(self.stop_ids, jnp.int32)) | (length == rollout.max_new_tokens)
-        return slots._replace(
-            active=slots.active & ~stops,
-            token=token,
-            position=slots.position + slots.active,
-            length=length,
-            ids=jnp.where(here, token[:, None], slots.ids),
-            logprobs=jnp.where(here, logprob[:, None], slots.logprobs),
+    def _sample(self, slots: Slots, logits: jax.Array) -> tuple[Slots, jax.Array]:
+        rollout, greedy, active = self.rollout, slots.sharpness == 0, slots.room > 0
+        logits = truncate(logits * jnp.where(greedy, 1, slots.sharpness)[..., None], rollout.top_k, rollout.top_p)
+        keys = jax.vmap(jax.vmap(jax.random.fold_in))(
+            jax.random.wrap_key_data(slots.seed, impl="threefry2x32"), slots.sampled
         )
+        token, logprob = jax.vmap(jax.vmap(draw))(logits, keys, greedy)
+        room = jnp.where(jnp.isin(token, jnp.array(self.stop_ids, jnp.int32)), 0, slots.room - active)
+        moved_on = {"position": slots.position + active, "sampled": slots.sampled + active}
+        return slots._replace(room=room, token=token, **moved_on), logprob
+
+    def _on_each_device(
+        self, fn: Callable[..., Any], inputs: tuple[Axes, ...], outputs: tuple[Axes, ...] = ()
+    ) -> Callable[..., Any]:
+        """Runs `fn` on one shard's arrays, less their first axis. Without `outputs`, it gives a pool."""
+        sizes = {"batch": self.shards, "heads": self.network.architecture.num_kv_heads, None: 1}
+
+        def specs(all_axes: tuple[Axes, ...]) -> tuple[Any, ...]:
+            return tuple(sharding(self.mesh, [sizes[axis] for axis in axes], axes).spec for axes in all_axes)
+
+        def on_device(*arguments: Any) -> Any:
+            return jax.tree.map(lambda x: x[None], fn(*jax.tree.map(lambda x: x[0], arguments)))
+
+        out_specs = specs(outputs) or specs((_POOL_AXES,))[0]
+        return jax.shard_map(on_device, mesh=self.mesh, in_specs=specs(inputs), out_specs=out_specs, check_vma=False)

@@ -1,8 +1,8 @@
-"""The JAX sampler's host side: it keeps the slots filled from a queue of requests, and collects their results."""
+"""The JAX sampler's host side: it takes requests from a queue into the shards, and decodes them burst by burst."""
 
 import collections
 import contextlib
-import dataclasses
+import itertools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -13,50 +13,59 @@ import numpy as np
 
 from jaxrlhf import config
 from jaxrlhf.batching.lengths import Lengths
-from jaxrlhf.batching.microbatches import Microbatch
-from jaxrlhf.batching.packing import consecutive, pack
-from jaxrlhf.batching.sequences import TokenSequence
-from jaxrlhf.batching.shapes import BatchShape
-from jaxrlhf.errors import UserError
 from jaxrlhf.hf.pretrained import Pretrained
-from jaxrlhf.models.network import Network, Weights
+from jaxrlhf.models.network import Weights
 from jaxrlhf.rollout.engine import Request, Result
-from jaxrlhf.rollout.jax.decoding import Arrivals, Cache, Decoding, Slots
+from jaxrlhf.rollout.jax.cache import Pool
+from jaxrlhf.rollout.jax.decoding import Burst
+from jaxrlhf.rollout.jax.prefill import plan_prefills
+from jaxrlhf.rollout.jax.scheduler import Job, Scheduler
+from jaxrlhf.rollout.jax.sizing import Sizes, size_sampler
+from jaxrlhf.rollout.jax.usage import Usage
 from jaxrlhf.runtime import mesh as meshes
 from jaxrlhf.runtime.context import Context
 from jaxrlhf.runtime.programs import Program, shardings_of, zeros_program
-
-# The shares of a device's memory that the automatic settings aim at.
-_WEIGHTS_SHARE, _CACHE_SHARE = 0.25, 0.2
 
 
 class SamplerPrograms(NamedTuple):
     lay_out: Program
     empty: Program
-    prefill: Program
-    admit: Program
-    decode: Program
-    share: Program
+    prefill: dict[int, Program]  # By the microbatch's size, as is the next.
+    store: dict[int, Program]
+    decode: dict[int, Program]  # By the slots in a shard.
 
     @classmethod
-    def of(cls, decoding: Decoding, shape: BatchShape) -> "SamplerPrograms":
-        network, weights, state = decoding.network, decoding.abstract_weights(), decoding.abstract_state()
-        batch, prefilled = network.abstract_microbatch(shape), decoding.abstract_prefilled(shape)
-        count = meshes.abstract_array(decoding.mesh, (), jnp.int32)
-        held, new_state, replicated = (weights, state), shardings_of(state), meshes.sharding(decoding.mesh, (), ())
-        arriving = (prefilled, decoding.abstract_arrivals())
-        return cls(
-            Program("sampler weights", decoding.lay_out, (network.shapes,), shardings_of(weights)),
-            zeros_program("sampler cache", state, weights),
-            Program("prefill", decoding.prefill, (network.shapes, batch), shardings_of(prefilled), transient=held),
-            Program("sampler admission", decoding.admit, (*state, *arriving), new_state, (0, 1), (held, arriving)),
-            Program("decode", decoding.decode, (weights, *state, count), new_state, (1, 2), held),
-            Program("sampler results", lambda slots: slots, (state[1],), replicated, transient=held),
-        )
+    def of(cls, sizes: Sizes) -> "SamplerPrograms":
+        decoding, network, shape = sizes.decoding, sizes.decoding.network, sizes.prefill
+        held = weights, pools = decoding.abstract_weights(), decoding.abstract_pools()
+        count, new_pools = meshes.abstract_array(decoding.mesh, (), jnp.int32), shardings_of(pools)
+        lay_out = Program("sampler weights", decoding.lay_out, (network.shapes,), shardings_of(weights))
+        programs = cls(lay_out, zeros_program("sampler cache", pools, weights), {}, {}, {})
+        for size in shape.sizes:
+            batch, label = network.abstract_microbatch(shape, size), "" if size == shape.tokens else f"{size}-token "
+            keys = decoding.abstract_prefilled(batch)
+            inputs = (network.shapes, batch)
+            programs.prefill[size] = Program(f"{label}prefill", decoding.prefill, inputs, shardings_of(keys), (), held)
+            stored = (pools, keys, decoding.abstract_new_pages())
+            programs.store[size] = Program(
+                f"{label}sampler admission", decoding.store, stored, new_pools, (0,), (held, keys)
+            )
+        for slots in sizes.slots:
+            name = "decode" if slots == sizes.slots[0] else f"{slots}-slot decode"
+            given = (*held, decoding.abstract_tables(slots), decoding.abstract_slots(slots), count)
+            programs.decode[slots] = Program(name, decoding.decode, given, (new_pools, count.sharding), (1,), held)
+        return programs
+
+    @property
+    def all(self) -> list[Program]:
+        return [self.lay_out, self.empty, *self.decode.values(), *self.prefill.values(), *self.store.values()]
 
 
 class Sampler:
-    """An `Engine` on the training devices. `samples` is how many requests typically come at once."""
+    """An `Engine` on the training devices. `samples` is how many requests typically come at once.
+
+    Make it after every model and optimiser, as it takes the memory that they leave.
+    """
 
     works_between_polls = False
 
@@ -70,116 +79,98 @@ class Sampler:
         samples: int,
         prompts: Lengths,
     ) -> None:
-        self._model, self._meter, network = model, context.meter, model.network
-        self.decoding = decoding = _size_decoding(network, rollout, stop_ids, context, samples, prompts.longest)
-        self._shards = meshes.batch_shards(decoding.mesh)
-        distinct = math.ceil(decoding.slots / rollout.samples_per_prompt)
-        shape = context.batch_shape(decoding.prompt_cells, batch_tokens=prompts.ample(distinct), typical=prompts.mean)
-        self.prefill_shape = shape
-        # Each shard of slots packs its own prompts, so that keys and values are computed near where they are kept.
-        self._shard_shape = dataclasses.replace(shape, shards=shape.shards // self._shards)
-        self.run = SamplerPrograms.of(decoding, shape)
-        self.programs = list(self.run)
-        self.slot_use = 1.0  # The share of slots that did useful work, from the last time that all were empty.
-        self._queue: collections.deque[Request] = collections.deque()
-        self._by_slot: dict[int, Request] = {}
-        self._state: tuple[Weights, Cache, Slots] | None = None  # Held only while there is work.
-        self._tokens = 0
+        self._model, self._meter = model, context.meter
+        self.sizes = size_sampler(model.network, rollout, stop_ids, context, samples, prompts)
+        self.decoding, self.run = self.sizes.decoding, SamplerPrograms.of(self.sizes)
+        self.programs, self.usage = self.run.all, Usage()  # Since the last time that it was idle.
+        self._queue: collections.deque[Job] = collections.deque()
+        self._ended: list[Job] = []
+        # Held only while there is work.
+        self._shards: list[Scheduler] = []
+        self._weights: Weights = {}
+        self._pools: list[Pool] = []
 
     def running(self) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
 
     def submit(self, requests: Sequence[Request], version: int) -> None:
-        self._queue += requests
+        self._queue += [Job(asked, self.decoding.rollout.max_new_tokens - len(asked.sampled)) for asked in requests]
+
+    def cut(self, tokens: int) -> None:
+        """Ends each request once it has gained so many tokens. Its result may have more already."""
+        for job in itertools.chain(self._queue, *(shard.jobs.values() for shard in self._shards)):
+            job.limit = min(job.limit, tokens)
+        self._ended += [job for shard in self._shards for job in shard.shorten()]
+        self._ended += [job for job in self._queue if len(job.ids) >= job.limit]
+        self._queue = collections.deque(job for job in self._queue if len(job.ids) < job.limit)
 
     def poll(self, version: int) -> dict[Request, Result]:
-        """Fills the free slots from the queue, and decodes until a refill is worth it or all have ended."""
-        decoding, run, weights = self.decoding, self.run, self._model.weights
-        laid_out, cache, slots = self._state or (run.lay_out(weights), *run.empty())
-        free = [slot for slot in range(decoding.slots) if slot not in self._by_slot]
-        arriving = {slot: self._queue.popleft() for slot in free[: len(self._queue)]}
-        self._by_slot |= arriving
-        for batch, arrivals in self._pack_arrivals(arriving):
-            cache, slots = run.admit(cache, slots, run.prefill(weights, batch), arrivals)
-        # A refill has a fixed cost, so wait until it can serve an eighth of the slots.
-        wanted = min(len(self._queue), math.ceil(decoding.slots / 8))
-        cache, slots = run.decode(laid_out, cache, slots, decoding.slots - wanted if wanted else 0)
-        results = self._take_ended(jax.device_get(run.share(slots)), version)
-        self._state = laid_out, cache, slots
-        if not (self._queue or self._by_slot):
-            self.slot_use = self._tokens / max(1, int(cache.clock) * decoding.slots)
-            self._state, self._tokens = None, 0
-        return results
+        if not self._shards:
+            self._shards = [Scheduler(self.sizes) for _ in range(self.decoding.shards)]
+            self._weights, self._pools, self.usage = self.run.lay_out(self._model.weights), self.run.empty(), Usage()
+        while not self._ended and self._has_work():
+            if self._queue and any(len(shard.jobs) < self.sizes.slots[0] for shard in self._shards):
+                self._admit()
+            self._decode()
+        if not self._has_work():
+            self._shards, self._weights, self._pools = [], {}, []
+        ended, self._ended = self._ended, []
+        spans = np.array([(job.position - len(job.ids), job.position) for job in ended])
+        self._meter.flops += self.decoding.network.forward_flops(spans, sum(len(job.ids) for job in ended))
+        return {job.request: self._result(job, version) for job in ended}
 
     def take_metrics(self) -> dict[str, float]:
-        return {"sampler/slot_use": self.slot_use}
+        return self.usage.metrics
 
-    def _take_ended(self, slots: Slots, version: int) -> dict[Request, Result]:
-        results = {}
-        for slot in [slot for slot in self._by_slot if not slots.active[slot]]:
-            ids, logprobs = (array[slot, : slots.length[slot]].tolist() for array in (slots.ids, slots.logprobs))
-            has_stopped = ids[-1] in self.decoding.stop_ids
-            results[self._by_slot.pop(slot)] = Result(ids, logprobs, "stop" if has_stopped else "length", version)
-        spans = [(len(asked.prompt) - 1, len(asked.prompt) - 1 + len(result.ids)) for asked, result in results.items()]
-        tokens = sum(len(result.ids) for result in results.values())
-        self._meter.flops += self.decoding.network.forward_flops(np.array(spans), tokens)
-        self._tokens += tokens
-        return results
+    def _has_work(self) -> bool:
+        return bool(self._queue) or any(shard.jobs for shard in self._shards)
 
-    def _pack_arrivals(self, arriving: dict[int, Request]) -> list[tuple[Microbatch, Arrivals]]:
-        """Microbatches for the prompts that arrive in these slots. Slots with the same prompt share its tokens."""
-        decoding, shape = self.decoding, self._shard_shape
-        parts: list[list[Microbatch]] = []
-        arrivals: list[Arrivals] = []
-        for shard in range(self._shards):
-            slots_of: dict[tuple[int, ...], list[int]] = {}
-            for slot, request in arriving.items():
-                if slot * self._shards // decoding.slots == shard:
-                    slots_of.setdefault(tuple(request.prompt), []).append(slot)
-            # The last token goes through the first decoding step. A sequence needs at least one, even so.
-            heads = [np.array(prompt[:-1] or prompt) for prompt in slots_of]
-            packed = pack(
-                [TokenSequence(ids, np.arange(len(ids)), ids) for ids in heads], consecutive(len(heads)), shape
+    def _admit(self) -> None:
+        """Gives each group to the emptiest shard that has room for it, and computes the keys and values so far."""
+        while self._queue:
+            prompt, next_ones = (
+                self._queue[0].request.prompt,
+                itertools.islice(self._queue, self.decoding.cache.readers),
             )
-            self._meter.flops += decoding.network.forward_flops(packed.spans, 0)
-            for number, microbatch in enumerate(packed.microbatches):
-                if number == len(parts):
-                    parts.append([shape.empty()] * self._shards)
-                    arrivals.append(jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), decoding.abstract_arrivals()))
-                parts[number][shard], new = microbatch.batch, arrivals[number]
-                sources = np.full((len(heads), decoding.prompt_cells), -1)
-                microbatch.put(
-                    microbatch.batch.target_indices + shape.tokens * np.arange(shape.shards)[:, None], sources
-                )
-                for (prompt, slots), source in zip(slots_of.items(), sources, strict=True):
-                    if source[0] >= 0:
-                        new.arrives[slots], new.sources[slots] = True, source
-                        new.token[slots], new.position[slots] = prompt[-1], len(prompt) - 1
-                        new.seed[slots] = [divmod(arriving[slot].seed, 1 << 32) for slot in slots]
-                        new.sharpness[slots] = [decoding.sharpness(arriving[slot].temperature) for slot in slots]
-        batches = [jax.tree.map(lambda *arrays: np.concatenate(arrays), *part) for part in parts]
-        return list(zip(batches, arrivals, strict=True))
+            group = list(itertools.takewhile(lambda job: job.request.prompt == prompt, next_ones))  # noqa: B023
+            shards = sorted(self._shards, key=lambda shard: len(shard.jobs))
+            if not any(shard.admit(group) for shard in shards):
+                if shards[0].jobs:
+                    break
+                while not shards[0].admit(group):  # Even an empty pool is too small for all of them.
+                    group.pop()
+            for _ in group:
+                self._queue.popleft()
+        arrivals = [shard.take_arrivals() for shard in self._shards]
+        prefills, spans = plan_prefills(arrivals, self.sizes.prefill, self.decoding.cache.page)
+        self._meter.flops += self.decoding.network.forward_flops(spans, 0)
+        for batch, stores in prefills:
+            prefilled = self.run.prefill[batch.size](self._model.weights, batch)
+            for new_pages in stores:
+                self._pools = self.run.store[batch.size](self._pools, prefilled, new_pages)
+            del prefilled
+            jax.block_until_ready(self._pools)  # Or several microbatches' keys would exist at once.
 
+    def _decode(self) -> None:
+        for shard in self._shards:
+            evicted = shard.choose(self.sizes.slots[0])
+            self._queue.extendleft(evicted)
+            self.usage.evictions += len(evicted)
+        running = [len(shard.running) for shard in self._shards]
+        count = min(slots for slots in self.sizes.slots if slots >= max(running))
+        described = [shard.describe(count) for shard in self._shards]
+        tables, slots = jax.tree.map(lambda *arrays: np.stack(arrays), *described)
+        # A refill has a fixed cost, so wait until it can serve an eighth of the slots.
+        waiting = len(self._queue) + sum(len(shard.jobs) for shard in self._shards) - sum(running)
+        leave_active = max(sum(running) - math.ceil(slots.room.size / 8), 0) if waiting else 0
+        self._pools, burst = self.run.decode[count](self._weights, self._pools, tables, slots, leave_active)
+        burst = jax.device_get(burst)
+        self.usage.add(self.decoding, tables, slots, burst.lengths)
+        for shard, *own in zip(self._shards, *burst, strict=True):
+            self._ended += shard.advance(Burst(*own))
 
-def _size_decoding(
-    network: Network, rollout: config.Rollout, stop_ids: Sequence[int], context: Context, samples: int, longest: int
-) -> Decoding:
-    """Picks the tensor size and the number of slots, where the config leaves them open."""
-    engine, devices = rollout.engine, list(context.mesh.devices.flat)
-    assert isinstance(engine, config.JaxSampler)
-    step = context.mesh.shape["tensor"]
-    sizes = [size for size in range(step, len(devices) + 1, step) if len(devices) % size == 0]
-    if engine.tensor and engine.tensor not in sizes:
-        raise UserError(
-            f"rollout.engine.tensor is {engine.tensor}. It must divide the {len(devices)} devices and be a multiple "
-            f"of mesh.tensor: one of {', '.join(map(str, sizes))}."
-        )
-    for tensor in [engine.tensor] if engine.tensor else sizes:
-        shards = len(devices) // tensor
-        mesh = meshes.mesh_of(devices, (shards, 1, tensor))
-        one_each = Decoding(network, mesh, rollout, tuple(stop_ids), shards, max(longest - 1, 1))
-        if meshes.bytes_per_device(one_each.abstract_weights()) <= _WEIGHTS_SHARE * context.device_bytes:
-            break
-    affordable = int(_CACHE_SHARE * context.device_bytes / meshes.bytes_per_device(one_each.abstract_state()))
-    slots = min(samples, engine.slots or shards * max(1, min(affordable, context.platform.slots_per_shard)))
-    return dataclasses.replace(one_each, slots=shards * math.ceil(slots / shards))
+    def _result(self, job: Job, version: int) -> Result:
+        if job.ids and job.ids[-1] in self.decoding.stop_ids:
+            return Result(job.ids, job.logprobs, "stop", version)
+        is_at_limit = len(job.request.sampled) + len(job.ids) == self.decoding.rollout.max_new_tokens
+        return Result(job.ids, job.logprobs, "length" if is_at_limit else None, version)

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxrlhf.batching.lengths import Lengths
 from jaxrlhf.batching.microbatches import Microbatch
 from jaxrlhf.batching.packing import consecutive, pack
 from jaxrlhf.batching.sequences import TokenSequence
@@ -33,7 +34,7 @@ class Probes:
         self.sampling = Sampling(min(_TOKENS, max_new_tokens))
         self.requests = [Request(prompt, 2 * index, _TEMPERATURE) for index, prompt in enumerate(self._prompts)]
         lengths = [len(prompt) + self.sampling.max_tokens for prompt in self._prompts]
-        shape = context.batch_shape(max(lengths), batch_tokens=sum(lengths))
+        shape = context.batch_shape(max(lengths), Lengths.of_array(np.array([sum(lengths)])))
         self._read = ForwardPass("probes", network, shape, _read_logprobs, context.meter)
         inputs = (network.trainable, abstract_array(network.mesh, (), jnp.float32))
         self._perturb = Program("perturbation", self._perturbed, inputs, shardings_of(network.trainable))

@@ -1,0 +1,116 @@
+"""Decides which sequences share a shard, and which shards a microbatch."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxrlhf.batching.prefixes import depth_first
+from jaxrlhf.batching.sequences import TokenSequence
+from jaxrlhf.batching.shapes import BatchShape
+
+_PARCELS_AT_A_TIME = 1024  # Choosing among all at once would be quadratic.
+_CALL_COST = 1 / 8  # Of the usual size: every call moves the weights, however few its tokens.
+_SHARING_STEP = 8  # A few more tokens in common do not outweigh a better fit.
+
+
+class Parcel(NamedTuple):
+    """Sequences that go into one shard."""
+
+    indices: Sequence[int]
+    prefix: np.ndarray  # What all of them begin with.
+    tokens: int  # Distinct ones.
+    targets: int
+
+    @classmethod
+    def of(cls, sequences: Sequence[TokenSequence], indices: Sequence[int], shares: bool) -> "Parcel":
+        ids = [sequences[index].ids for index in indices]
+        shared = depth_first(ids)[1][1:] if shares and len(ids) > 1 else []
+        prefix = ids[0][: min(shared, default=len(ids[0])) if shares else 0]
+        targets = sum(len(sequences[index].read_at) for index in indices)
+        return cls(indices, prefix, sum(map(len, ids)) - sum(shared), targets)
+
+    @property
+    def slots(self) -> int:
+        return max(self.tokens, self.targets)
+
+
+class Shard(NamedTuple):
+    parcels: list[Parcel]
+    slots: int  # At most so many are used.
+
+
+class Bin(NamedTuple):
+    """One microbatch."""
+
+    size: int
+    shards: list[Shard]
+
+
+def assign(
+    sequences: Sequence[TokenSequence], groups: Sequence[Sequence[int]], shape: BatchShape, together: bool
+) -> list[Bin]:
+    """Groups stay whole unless they are too large, or splitting them saves more than their repeated prompts cost."""
+
+    def apart(parcel: Parcel) -> list[Parcel]:
+        return [Parcel.of(sequences, [index], shape.shares_prefixes) for index in parcel.indices]
+
+    whole = [Parcel.of(sequences, group, shape.shares_prefixes) for group in groups]
+    size = shape.size_for(max([shape.tokens, *(parcel.slots for parcel in whole)]))
+    parcels = [part for parcel in whole for part in ([parcel] if together or parcel.slots <= size else apart(parcel))]
+    if too_large := [parcel.slots for parcel in parcels if parcel.slots > size]:
+        raise ValueError(f"Sequences of {too_large} tokens do not fit {shape}.")
+    bins = _bins(parcels, size, shape)
+    used = sum(shard.slots for _, shards in bins for shard in shards)
+    if together or all(len(p.indices) == 1 for p in parcels) or used > 0.95 * shape.shards * sum(b.size for b in bins):
+        return bins
+    split = _bins([part for parcel in parcels for part in apart(parcel)], size, shape)
+    return min(bins, split, key=lambda bins: _cost(bins, shape))
+
+
+def _cost(bins: list[Bin], shape: BatchShape) -> float:
+    return sum(size + _CALL_COST * shape.tokens for size, _ in bins)
+
+
+def _bins(parcels: list[Parcel], size: int, shape: BatchShape) -> list[Bin]:
+    """The emptiest shards come last, and are spread anew over a smaller size if that is less work."""
+    shards = sorted(_shards(parcels, size), key=lambda shard: -shard.slots)
+    bins = [
+        Bin(shape.size_for(shards[start].slots), shards[start : start + shape.shards])
+        for start in range(0, len(shards), shape.shards)
+    ]
+    rest = [parcel for last in bins[-1:] for shard in last.shards for parcel in shard.parcels]
+    smaller = max((other for other in shape.sizes if other < size), default=0)
+    if rest and max(parcel.slots for parcel in rest) <= smaller:
+        bins[-1:] = min(bins[-1:], _bins(rest, smaller, shape), key=lambda bins: _cost(bins, shape))
+    return bins
+
+
+def _shards(parcels: list[Parcel], size: int) -> list[Shard]:
+    if len(parcels) > _PARCELS_AT_A_TIME:
+        parcels = [parcels[index] for index in depth_first([parcel.prefix for parcel in parcels])[0]]
+    shards: list[Shard] = []
+    for start in range(0, len(parcels), _PARCELS_AT_A_TIME):
+        left_over = shards.pop().parcels if shards else []
+        shards += _fill(left_over + parcels[start : start + _PARCELS_AT_A_TIME], size)
+    return shards
+
+
+def _fill(parcels: list[Parcel], size: int) -> list[Shard]:
+    """Fills one shard after another. Of what fits, it takes what shares the most with the shard, and the largest."""
+    order, neighbours = depth_first([parcel.prefix for parcel in parcels])
+    parcels, with_previous = [parcels[index] for index in order], np.array([*neighbours, 0])
+    tokens, targets, prefixes = np.array([(p.tokens, p.targets, len(p.prefix)) for p in parcels]).T
+    shards, waiting = [], np.ones(len(parcels), bool)
+    while waiting.any():
+        chosen, shared, used, read = [], np.zeros(len(parcels), int), 0, 0
+        while (fits := waiting & (tokens - shared <= size - used) & (targets <= size - read)).any():
+            best = int(np.where(fits, shared // _SHARING_STEP * size + tokens, -1).argmax())
+            chosen.append(parcels[best])
+            waiting[best], used, read = False, used + tokens[best] - shared[best], read + targets[best]
+            if prefixes[best]:  # Two have in common the least that any neighbours between them have.
+                before, after = shared[:best][::-1], shared[best + 1 :]
+                np.maximum(before, np.minimum.accumulate(with_previous[best:0:-1]), out=before)
+                np.maximum(after, np.minimum.accumulate(with_previous[best + 1 : -1]), out=after)
+        shards.append(Shard(chosen, int(max(used, read))))
+    return shards

@@ -1,0 +1,119 @@
+"""Attention in plain JAX, as FlashAttention does it (Dao et al., 2022): each block of queries visits the blocks of
+keys that it sees, with a running softmax. JAX cannot differentiate a loop of unknown length, hence the custom gradient.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
+
+from jaxrlhf.models.layers import contract, softcap
+from jaxrlhf.models.patterns import Pattern, Places
+
+KEY_LOOP = "key_blocks"  # Its name in profiles and in compiled programs.
+KEPT = "attention_output"  # The name under which the backward pass keeps what a kernel gave.
+HIDDEN = -1e30  # The score of a key that is not seen. Not -inf, which would make -inf minus -inf a NaN.
+
+
+class _Visits(NamedTuple):
+    """For each block of queries."""
+
+    places: Places
+    order: jax.Array  # [blocks]: the blocks of keys, with the live ones first.
+    live: jax.Array
+
+
+def blockwise_attention(
+    pattern: Pattern, block: int, query: jax.Array, key: jax.Array, value: jax.Array, *line: jax.Array
+) -> jax.Array:
+    (tokens, heads, head_dim), kv_heads = query.shape, key.shape[1]
+    places = Places.in_blocks(block, *line)
+    live = pattern.live(places, places)
+
+    def in_blocks(x: jax.Array) -> jax.Array:
+        """[blocks, kv_heads, block x heads of a group, head_dim]"""
+        x = jnp.pad(x, ((0, -tokens % block), (0, 0), (0, 0))).reshape(len(live), block, kv_heads, -1, head_dim)
+        return x.swapaxes(1, 2).reshape(len(live), kv_heads, -1, head_dim)
+
+    visits = _Visits(places, jnp.argsort(~live, axis=1), live.sum(1))
+    output = _attend(pattern, in_blocks(query), in_blocks(key), in_blocks(value), visits)
+    return output.reshape(len(live), kv_heads, block, -1).swapaxes(1, 2).reshape(-1, heads, head_dim)[:tokens]
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _attend(pattern: Pattern, query: jax.Array, key: jax.Array, value: jax.Array, visits: _Visits) -> jax.Array:
+    return _forward(pattern, query, key, value, visits)[0]
+
+
+def _forward(
+    pattern: Pattern, query: jax.Array, key: jax.Array, value: jax.Array, visits: _Visits
+) -> tuple[jax.Array, Any]:
+    def of_block(scanned: tuple[jax.Array, _Visits]) -> tuple[jax.Array, jax.Array]:
+        queries, own = scanned
+
+        def add(index: jax.Array, state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+            peak, total, output = state
+            scores, mask = _scores(pattern, queries, key[index], own.places, visits.places.at(index))
+            scores = jnp.where(mask, scores, HIDDEN)
+            new_peak = jnp.maximum(peak, scores.max(-1, keepdims=True))
+            weights, decay = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
+            added = contract("hqk,hkd->hqd", weights.astype(value.dtype), value[index], jnp.float32)
+            return new_peak, decay * total + weights.sum(-1, keepdims=True), decay * output + added
+
+        zero = jnp.zeros((*queries.shape[:2], 1))
+        peak, total, output = _over_keys(own, add, (zero + HIDDEN, zero, jnp.zeros(queries.shape)))
+        return (output / total).astype(value.dtype), (peak + jnp.log(total))[..., 0]
+
+    output, log_total = (checkpoint_name(x, KEPT) for x in jax.lax.map(of_block, (query, visits)))
+    return output, (query, key, value, visits, output, log_total)
+
+
+def _backward(pattern: Pattern, saved: Any, d_output: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array, None]:
+    query, key, value, visits, output, log_total = saved
+    dtype = value.dtype
+
+    def of_block(sums: tuple[jax.Array, jax.Array], scanned: Any) -> tuple[Any, jax.Array]:
+        queries, own, log_total, d_output, mean_slope = scanned
+
+        def add(index: jax.Array, state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+            d_queries, d_key, d_value = state
+            scores, mask = _scores(pattern, queries, key[index], own.places, visits.places.at(index))
+            weights = jnp.where(mask, jnp.exp(scores - log_total[..., None]), 0)
+            d_scores = weights * (contract("hqd,hkd->hqk", d_output, value[index], jnp.float32) - mean_slope)
+            if pattern.softcap is not None:
+                d_scores *= 1 - jnp.square(scores / pattern.softcap)
+            d_scores = d_scores.astype(dtype)
+            return (
+                d_queries + contract("hqk,hkd->hqd", d_scores, key[index], jnp.float32),
+                _add_at(d_key, index, contract("hqk,hqd->hkd", d_scores, queries, jnp.float32)),
+                _add_at(d_value, index, contract("hqk,hqd->hkd", weights.astype(dtype), d_output, jnp.float32)),
+            )
+
+        d_queries, d_key, d_value = _over_keys(own, add, (jnp.zeros(queries.shape), *sums))
+        return (d_key, d_value), d_queries.astype(dtype)
+
+    mean_slope = (output.astype(jnp.float32) * d_output).sum(-1, keepdims=True)
+    zeros = jnp.zeros(key.shape), jnp.zeros(value.shape)
+    (d_key, d_value), d_query = jax.lax.scan(of_block, zeros, (query, visits, log_total, d_output, mean_slope))
+    return d_query, d_key.astype(dtype), d_value.astype(dtype), None
+
+
+def _scores(pattern: Pattern, queries: jax.Array, keys: jax.Array, *places: Places) -> tuple[jax.Array, jax.Array]:
+    mask = pattern.mask(*places)
+    scores = softcap(contract("hqd,hkd->hqk", queries, keys, jnp.float32), pattern.softcap)
+    return scores, jnp.repeat(mask, queries.shape[1] // len(mask), axis=0)
+
+
+def _over_keys(visits: _Visits, add: Callable[[jax.Array, Any], Any], start: Any) -> Any:
+    with jax.named_scope(KEY_LOOP):
+        return jax.lax.fori_loop(0, visits.live, lambda turn, state: add(visits.order[turn], state), start)
+
+
+def _add_at(blocks: jax.Array, index: jax.Array, block: jax.Array) -> jax.Array:
+    return jax.lax.dynamic_update_index_in_dim(blocks, blocks[index] + block, index, 0)
+
+
+_attend.defvjp(_forward, _backward)

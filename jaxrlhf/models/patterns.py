@@ -1,0 +1,57 @@
+"""Which tokens of a packed line see which. All of this works on NumPy's arrays as on JAX's."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxrlhf.models.architecture import Architecture
+
+
+class Places(NamedTuple):
+    """Of some tokens of a line, as in `Microbatch`."""
+
+    indices: Any
+    positions: Any
+    subtree_ends: Any
+
+    @classmethod
+    def in_blocks(cls, block: int, positions: Any, subtree_ends: Any) -> "Places":
+        """[tokens] to [blocks, block]. Unused slots fill up the last."""
+        xp, used = positions.__array_namespace__(), len(positions)
+        indices = xp.arange(used + -used % block, dtype=positions.dtype)
+        padded = xp.concat([positions, 0 * indices[used:]]), xp.concat([subtree_ends, indices[used:] + 1])
+        return cls(*(array.reshape(-1, block) for array in (indices, *padded)))
+
+    def at(self, index: Any) -> "Places":
+        return Places(*(array[index] for array in self))
+
+
+@dataclass(frozen=True)
+class Pattern:
+    """Which tokens of its own sequence a token sees, and the cap on its scores."""
+
+    causal: bool = True
+    window: int | None = None
+    softcap: float | None = None
+
+    @classmethod
+    def of(cls, architecture: Architecture, sliding: bool) -> "Pattern":
+        return cls(not architecture.encoder, architecture.window if sliding else None, architecture.attention_softcap)
+
+    def mask(self, queries: Places, keys: Places) -> Any:
+        """[queries, keys]"""
+        queries = queries.at(np.s_[:, None])
+        if not self.causal:
+            return queries.subtree_ends == keys.subtree_ends
+        mask = (keys.indices <= queries.indices) & (queries.indices < keys.subtree_ends)
+        return mask if self.window is None else mask & (queries.positions - keys.positions < self.window)
+
+    def live(self, queries: Places, keys: Places) -> Any:
+        """[query blocks, key blocks]: off only where no query of the one sees any key of the other."""
+        first, last = queries.indices[:, :1], queries.indices[:, -1:]
+        reach = last + 1 if self.causal else queries.subtree_ends[:, -1:]
+        live = (keys.indices[:, 0] < reach) & (keys.subtree_ends.max(1) > first)
+        if self.window is None:
+            return live
+        return live & (queries.positions.min(1)[:, None] - keys.positions.max(1) < self.window)

@@ -1,0 +1,178 @@
+"""Decides, for one shard, which sequences hold pages and which of those decode. No clock has a say in it."""
+
+import itertools
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxrlhf.rollout.engine import Request
+from jaxrlhf.rollout.jax.cache import PageTable
+from jaxrlhf.rollout.jax.decoding import Burst, Slots
+from jaxrlhf.rollout.jax.pages import Pages
+from jaxrlhf.rollout.jax.sizing import Sizes
+
+
+@dataclass(eq=False)
+class Job:
+    """A request, and what has been sampled for it."""
+
+    request: Request
+    limit: int  # Of `ids`.
+    ids: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+
+    @property
+    def position(self) -> int:
+        """Of the next token to go through the model. All before it belong in the cache."""
+        return len(self.request.prompt) + len(self.request.sampled) + len(self.ids) - 1
+
+
+class Arrivals(NamedTuple):
+    """What a prefill must compute, and where that goes."""
+
+    sequences: list[np.ndarray]
+    pages: list[np.ndarray]  # For each pool, [3, new pages]: the page, its sequence, and its first position.
+
+
+class Scheduler:
+    """A sequence with pages has a row. There may be more rows than slots, so that one prefill serves many refills.
+
+    The oldest decode, or with `extra_prompts` the least advanced, since a step then ends at a count of tokens.
+    """
+
+    def __init__(self, sizes: Sizes) -> None:
+        decoding, rows, self._foresight = sizes.decoding, sizes.rows, sizes.foresight
+        self._decoding, self._cache, self._lockstep = decoding, decoding.cache, decoding.rollout.extra_prompts > 0
+        self._pools = [Pages(decoding.cache, shape, rows) for shape in decoding.pools]
+        self.jobs: dict[int, Job] = {}  # By row, oldest first.
+        self._free_rows, self._free_prompts = list(range(rows)), set(range(rows, 2 * rows))
+        self._state = Slots(*(np.zeros(x.shape[1:], x.dtype) for x in decoding.abstract_slots(rows)))
+        # For each row: the holder of its shared pages or -1, its place among their readers, and its pages' end.
+        self._prompt, self._lane, self._covered, self._progress = np.zeros((4, rows), int)
+        self._arriving: list[tuple[int, int, int, int]] = []  # A holder, a row whose tokens it has, and which of them.
+        self._expected: list[int] | None = None
+        self.running = np.zeros(0, int)  # The row in each slot.
+
+    def admit(self, group: list[Job]) -> bool:
+        """Takes jobs with one prompt, if they can be expected to have room for a while."""
+        shared = len(group[0].request.prompt) - 1 if len(group) > 1 else 0
+        spans = [shared, *(self._soon(job.position, job.limit - len(job.ids)) - shared for job in group)]
+        expected = [
+            held + sum(self._cache.pages_for(span, pool.shape.window) for span in spans)
+            for held, pool in zip(self._expected or self._expected_pages(), self._pools, strict=True)
+        ]
+        is_full = any(pages > pool.shape.pages for pages, pool in zip(expected, self._pools, strict=True))
+        if is_full or len(group) > len(self._free_rows):
+            return False
+        self._expected, prompt = expected, self._free_prompts.pop() if shared else -1
+        for lane, job in enumerate(group):
+            row, request = self._free_rows.pop(), job.request
+            self.jobs[row], sampled = job, len(request.sampled) + len(job.ids)
+            token, seed = (job.ids or request.sampled or request.prompt)[-1], divmod(request.seed, 1 << 32)
+            sharpness = self._decoding.sharpness(request.temperature)
+            values = Slots(job.limit - len(job.ids), token, job.position, shared, sampled, seed, sharpness)
+            for array, value in zip(self._state, values, strict=True):
+                array[row] = value
+            self._prompt[row], self._lane[row], self._progress[row] = prompt, lane, len(job.ids)
+            self._covered[row] = shared + self._cache.page * self._cache.pages_for(job.position - shared)
+            self._arriving += [(row, row, shared, job.position)] * (job.position > shared)
+        self._arriving += [(prompt, row, 0, shared)] * bool(shared)
+        return True
+
+    def take_arrivals(self) -> Arrivals:
+        """Gives pages to those that have been admitted since the last call."""
+        holders, rows, starts, ends = np.array(self._arriving, int).reshape(-1, 4).T
+        self._arriving, self._expected = [], None
+        index, first = _pages_of(starts, ends, self._cache.page)
+        pages, next_positions = [], self._next_positions()[holders[index]]
+        for pool in self._pools:
+            kept = pool.is_needed(first, next_positions)
+            pages.append(np.stack([pool.take(holders[index][kept], first[kept]), index[kept], first[kept]]))
+        jobs = [self.jobs[row] for row in rows]
+        contexts = (itertools.chain(job.request.prompt, job.request.sampled, job.ids) for job in jobs)
+        return Arrivals([np.fromiter(ids, np.int32, end) for ids, end in zip(contexts, ends, strict=True)], pages)
+
+    def choose(self, slots: int) -> list[Job]:
+        """Picks the rows for the next burst, and gives them the pages for it. Gives the jobs that had to make room."""
+        evicted = []
+        while True:
+            rows = np.fromiter(self.jobs, int)
+            self.running = rows = (rows[self._progress[rows].argsort(kind="stable")] if self._lockstep else rows)[
+                :slots
+            ]
+            ends = self._state.position[rows] + np.minimum(self._state.room[rows], self._cache.burst)
+            index, first = _pages_of(self._covered[rows], ends, self._cache.page)
+            if all(len(index) <= pool.free for pool in self._pools):
+                break
+            evicted += self._remove([next(reversed(self.jobs))])
+        for pool in self._pools:
+            pool.take(rows[index], first)
+        self._covered[rows] += self._cache.page * np.bincount(index, minlength=len(rows))
+        return evicted
+
+    def describe(self, slots: int) -> tuple[list[PageTable], Slots]:
+        """The chosen rows, for a program with so many slots."""
+        rows, numbers = self.running, np.arange(len(self.running))
+        state = Slots(*(np.zeros((slots, *array.shape[1:]), array.dtype) for array in self._state))
+        for own, array in zip(state, self._state, strict=True):
+            own[numbers] = array[rows]
+        readers, shares = np.full((2 * len(self._prompt), self._cache.readers), -1), self._prompt[rows] >= 0
+        readers[rows, 0] = numbers
+        readers[self._prompt[rows[shares]], self._lane[rows[shares]]] = numbers[shares]
+        return [pool.table(readers, state.shared) for pool in self._pools], state
+
+    def advance(self, burst: Burst) -> list[Job]:
+        """Takes in what the chosen rows sampled, and gives the jobs that have ended."""
+        rows, state = self.running, self._state
+        lengths, ids, logprobs = jax.tree.map(lambda array: array[: len(rows)], burst)
+        for row, length, *new in zip(rows.tolist(), lengths.tolist(), ids.tolist(), logprobs.tolist(), strict=True):
+            self.jobs[row].ids += new[0][:length]
+            self.jobs[row].logprobs += new[1][:length]
+        state.token[rows] = ids[np.arange(len(rows)), lengths - 1]
+        for array in (state.position, state.sampled, self._progress):
+            array[rows] += lengths
+        state.room[rows] -= lengths
+        return self._remove(
+            rows[(state.room[rows] == 0) | np.isin(state.token[rows], self._decoding.stop_ids)].tolist()
+        )
+
+    def shorten(self) -> list[Job]:
+        """Follows the jobs' new limits, and gives those that have reached theirs."""
+        for row, job in self.jobs.items():
+            self._state.room[row] = job.limit - len(job.ids)
+        return self._remove([row for row in self.jobs if self._state.room[row] <= 0])
+
+    def _remove(self, rows: list[int]) -> list[Job]:
+        jobs = [self.jobs.pop(row) for row in rows]
+        self._free_rows += rows
+        self._expected, next_positions = None, self._next_positions()
+        self._free_prompts.update(prompt for prompt in self._prompt[rows].tolist() if next_positions[prompt] == np.inf)
+        self._free_prompts.discard(-1)
+        for pool in self._pools:
+            pool.release(next_positions)
+        return jobs
+
+    def _next_positions(self) -> np.ndarray:
+        """For each holder, that of its least advanced sequence."""
+        rows, positions = np.fromiter(self.jobs, int), np.full(2 * len(self._prompt) + 1, np.inf)
+        positions[rows] = self._state.position[rows]
+        np.minimum.at(positions, self._prompt[rows], positions[rows])  # The last takes those that share nothing.
+        return positions
+
+    def _soon(self, position: Any, room: Any) -> Any:
+        return position + np.minimum(room, self._foresight)
+
+    def _expected_pages(self) -> list[int]:
+        rows, state = np.fromiter(self.jobs, int), self._state
+        prompts = state.shared[rows][np.unique(self._prompt[rows], return_index=True)[1]]
+        spans = np.r_[prompts, self._soon(state.position[rows], state.room[rows]) - state.shared[rows]]
+        return [int(self._cache.pages_for(spans, pool.shape.window).sum()) for pool in self._pools]
+
+
+def _pages_of(starts: np.ndarray, ends: np.ndarray, page: int) -> tuple[np.ndarray, np.ndarray]:
+    """Cuts spans of positions into pages, and gives each page's span and first position."""
+    counts = np.maximum(-((starts - ends) // page), 0)
+    index = np.repeat(np.arange(len(counts)), counts)
+    return index, starts[index] + page * (np.arange(len(index)) - (counts.cumsum() - counts)[index])

@@ -1,0 +1,60 @@
+"""Counts how much of the sampler's work is of use."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from jaxrlhf.rollout.jax.cache import PageTable
+from jaxrlhf.rollout.jax.decoding import Decoding, Slots
+from jaxrlhf.rollout.jax.paged_attention import kernel_block
+
+
+@dataclass
+class Usage:
+    tokens: int = 0
+    slot_steps: int = 0
+    cache_seen: int = 0  # In tokens times layers. What a group shares counts once.
+    cache_read: int = 0
+    evictions: int = 0
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        return {
+            "sampler/slot_use": self.tokens / self.slot_steps if self.tokens else 1.0,
+            "sampler/cache_use": self.cache_seen / self.cache_read if self.tokens else 1.0,
+            "sampler/evictions": self.evictions,
+        }
+
+    def add(self, decoding: Decoding, tables: list[PageTable], slots: Slots, lengths: np.ndarray) -> None:
+        """One burst, in which each slot sampled so many tokens."""
+        cache, steps = decoding.cache, int(lengths.max())
+        self.tokens += int(lengths.sum())
+        self.slot_steps += steps * lengths.size
+        active = np.arange(steps) < lengths[..., None]  # [shards, slots, steps]
+        own = active * ((slots.position - slots.shared + 1)[..., None] + np.arange(steps))
+        for pool, table in zip(decoding.pools, tables, strict=True):
+            window, pages = pool.window or cache.longest, np.arange(pool.pages)
+            shards, shared = np.nonzero(pages >= pool.pages - table.shared_count[:, None])
+            readers, first = table.readers[shards, shared], table.first_positions[shards, shared]
+            oldest = np.where(active, slots.position[..., None] + np.arange(steps) + 1 - window, cache.longest)
+            oldest = np.where(readers[..., None] >= 0, oldest[shards[:, None], readers], cache.longest).min(1)
+            ends = np.minimum(first + cache.page, slots.shared[shards, readers.max(1)])
+            seen = np.minimum(own, window).sum() + (ends[:, None] - np.maximum(oldest, first[:, None])).clip(0).sum()
+            if block := cache.page * tpu_block(decoding, pool.window, lengths.shape[1]):
+                read = (-(-own // block) * block).sum()
+            else:
+                chunks = zip(chunk_counts(decoding, table), (cache.own_chunk, cache.shared_chunk), strict=True)
+                read = steps * cache.page * sum(counts.sum() * size for counts, size in chunks)
+            self.cache_seen += len(pool.layers) * int(seen)
+            self.cache_read += len(pool.layers) * int(read)
+
+
+def chunk_counts(decoding: Decoding, table: PageTable) -> tuple[np.ndarray, np.ndarray]:
+    """For each shard, the turns of the loop over own pages and of that over shared ones."""
+    return -(-table.own_count // decoding.cache.own_chunk), -(-table.shared_count // decoding.cache.shared_chunk)
+
+
+def tpu_block(decoding: Decoding, window: int | None, slots: int) -> int:
+    keys = decoding.abstract_pools()[0].keys
+    *_, kv_heads, _, head_dim = keys.sharding.shard_shape(keys.shape)
+    return kernel_block(decoding.cache, window, slots, (kv_heads, head_dim), decoding.network.compute.platform)
