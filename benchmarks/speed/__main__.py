@@ -26,10 +26,12 @@ from benchmarks.speed.peers import Interpreter, Peers
 from benchmarks.speed.tables import load_results, render
 from benchmarks.speed.workloads import CPU_WORKLOADS, GPU_WORKLOADS, HH, Workloads
 
+_FAMILIES = ("scaling", "sharing", "limit", "length")
+
 
 def parse(arguments: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m benchmarks.speed", description=__doc__)
-    add, names = parser.add_argument, [*CPU_WORKLOADS, "scaling", "sharing", *GPU_WORKLOADS]
+    add, names = parser.add_argument, [*CPU_WORKLOADS, *_FAMILIES, *GPU_WORKLOADS]
     add("--work-dir", type=Path, default=Path("runs/speed"), help="holds the peers, models, logs and results")
     add("--only", nargs="+", choices=names, metavar="WORKLOAD", help=f"some of: {', '.join(names)}")
     add("--tools", nargs="+", choices=[OURS, "trl", "tunix"], help="default: all; on GPU shapes, those installed")
@@ -37,6 +39,7 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     add("--warmup", type=int, help="steps before those (default: 1)")
     add("--data", type=Path, help="a file of hh-rlhf pairs (default: the Hub's harmless-base test split)")
     add("--microbatch", type=int, help="the peers' sequences or pairs in a pass; each size keeps its own result")
+    add("--continuous-batching", action="store_true", help="in TRL's GRPO; this keeps its own result too")
     add("--microbatch-tokens", type=int, help="jaxrlhf's setting of that name")
     add("--model", help="a Llama in place of the real language models, to try the benchmark quickly")
     add("--target", type=float, help="the quick start's reward (default: 0.9)")
@@ -61,7 +64,7 @@ def adjusted(job: Job, options: argparse.Namespace) -> Job:
         changes |= {"warmup": warmup, "steps": warmup + (options.steps or job.steps - job.warmup)}
     if job.batch_size * job.group_size % changes["microbatch"]:
         raise SystemExit(f"--microbatch must divide the {job.batch_size * job.group_size} of a {job.workload} step.")
-    return dataclasses.replace(job, **changes)
+    return dataclasses.replace(job, **changes, continuous_batching=options.continuous_batching)
 
 
 def run_all(options: argparse.Namespace, work_dir: Path) -> bool:
@@ -95,7 +98,7 @@ def run_all(options: argparse.Namespace, work_dir: Path) -> bool:
 
 
 def _family(name: str) -> str:
-    return name.split("_")[0] if name.startswith(("scaling", "sharing")) else name
+    return name.split("_")[0] if name.startswith(_FAMILIES) else name
 
 
 def _interpreter(peers: Peers, runner: str) -> Interpreter:

@@ -32,6 +32,7 @@ class Job:
     steps: int = 3  # With the warm-up.
 
     microbatch: int = 4  # The peers': sequences or pairs in a pass.
+    continuous_batching: bool = False  # In TRL's GRPO.
     microbatch_tokens: int | None = None  # Ours.
     slots: int | None = None
     attention: str = "auto"

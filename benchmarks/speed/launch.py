@@ -20,7 +20,9 @@ _LOG_LINES = 25
 
 def launch(job: Job, runner: str, interpreter: Interpreter, work_dir: Path) -> bool:
     """Whether it succeeded. A peer has a result for each microbatch size, so that sizes can be compared."""
-    name = f"{job.workload}-{job.tool}" + ("" if job.tool == OURS else f"-{job.microbatch}")
+    name = f"{job.workload}-{job.tool}" + (
+        "" if job.tool == OURS else f"-{job.microbatch}" + "-continuous" * job.continuous_batching
+    )
     folder, result = work_dir / "jobs" / name, work_dir / "results" / f"{name}.json"
     shutil.rmtree(folder, ignore_errors=True)
     result.unlink(missing_ok=True)

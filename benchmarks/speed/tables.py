@@ -7,7 +7,8 @@ from pathlib import Path
 from benchmarks.speed.figures import Result, slot_use_without_refills
 from benchmarks.speed.job import OURS, Job
 
-_STEP_WORKLOADS = ("ppo", "ppo_function", "grpo", "sft", "reward", "gpu_0.5b", "gpu_1.5b")
+_STEP_WORKLOADS = ("ppo", "ppo_function", "grpo", "long_tail", "sft", "reward", "gpu_0.5b", "gpu_1.5b")
+_STEP_WORKLOADS += ("limit_256", "limit_4096", "length_1200", "length_12000")
 _UNKNOWN = "-"
 
 
@@ -161,7 +162,8 @@ def _matrix_rate(results: list[Result], result: Result) -> float | None:
 
 def _tool(result: Result) -> str:
     job, version = result.job, next(iter(result.found["versions"].values()))
-    return OURS if job.tool == OURS else f"{job.tool} {version}, microbatch {job.microbatch}"
+    batching = ", continuous batching" * job.continuous_batching
+    return OURS if job.tool == OURS else f"{job.tool} {version}, microbatch {job.microbatch}{batching}"
 
 
 def _memory(result: Result) -> str:

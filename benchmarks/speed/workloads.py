@@ -7,7 +7,9 @@ from pathlib import Path
 from benchmarks.speed import models
 from benchmarks.speed.job import OURS, Job
 from benchmarks.speed.models import Shape
+from jaxrlhf import config
 from jaxrlhf.config.loading import load_config
+from jaxrlhf.hf.folder import open_model
 
 ROOT = Path(__file__).resolve().parents[2]
 CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -22,11 +24,16 @@ CPU_WORKLOADS = {
     "ppo": {OURS: "ours", "trl": "trl_ppo"},
     "ppo_function": {OURS: "ours", "tunix": "tunix_rl"},
     "grpo": {OURS: "ours", "trl": "trl_grpo", "tunix": "tunix_rl"},
+    "long_tail": {OURS: "ours", "trl": "trl_grpo"},
     "quickstart": {OURS: "ours", "trl": "trl_ppo"},
     "sft": {OURS: "ours", "trl": "trl_offline"},
     "reward": {OURS: "ours", "trl": "trl_offline"},
     "scaling_1x": {OURS: "ours"},
     "scaling_10x": {OURS: "ours"},
+    "limit_256": {OURS: "ours"},
+    "limit_4096": {OURS: "ours"},
+    "length_1200": {OURS: "ours"},
+    "length_12000": {OURS: "ours"},
     "sharing_grpo": {OURS: "sharing"},
     "sharing_pairs": {OURS: "sharing"},
     "sharing_slots": {OURS: "ours"},
@@ -48,7 +55,11 @@ class Workloads:
         if name in GPU_WORKLOADS:
             return self._on_gpu_shapes(name)
         if name == "sharing_slots":
-            return self._long_tail(name)
+            return self._geometric_lengths(name)
+        if name.startswith("length"):
+            length, model = int(name.split("_")[1]), models.random_model(TINY, self.folder)
+            source = {"path": models.random_prompts(TINY, length, self.folder)}
+            return Job(workload=name, kind="sft", model=model, source=source, batch_size=4, max_tokens=length + 1)
         if name == "quickstart" or name.startswith("scaling"):
             return self._on_openings(name)
         return self._on_conversations(name)
@@ -64,6 +75,14 @@ class Workloads:
                 return Job(**online, kind="ppo", batch_size=16)
             case "grpo" | "sharing_grpo":
                 return Job(**online, kind="grpo", batch_size=4, group_size=8, microbatch=4)
+            case "long_tail":
+                return Job(**online | {"new_tokens": 512}, kind="grpo", batch_size=4, group_size=8, steps=2)
+            case "limit_256" | "limit_4096":  # Completions end with their first sentence.
+                stop_ids = open_model(config.Model(model)).tokenizer.hf.convert_tokens_to_ids(
+                    [".", "?", "!", "<|im_end|>"]
+                )
+                limits = {"new_tokens": int(name.split("_")[1]), "stop_ids": [i for i in stop_ids if i is not None]}
+                return Job(**online | limits, kind="grpo", batch_size=4, group_size=8, warmup=3, steps=6)
             case "sft":
                 return Job(**common, kind="sft", batch_size=8, max_tokens=512, steps=4, microbatch=1)
             case "reward":
@@ -101,7 +120,7 @@ class Workloads:
             microbatch_tokens=shipped.microbatch_tokens,
         )
 
-    def _long_tail(self, name: str) -> Job:
+    def _geometric_lengths(self, name: str) -> Job:
         """One token in sixteen stops a reply, so lengths are geometric."""
         return Job(
             workload=name,

@@ -72,18 +72,20 @@ def _cost(bins: list[Bin], shape: BatchShape) -> float:
     return sum(size + _CALL_COST * shape.tokens for size, _ in bins)
 
 
-def _bins(parcels: list[Parcel], size: int, shape: BatchShape) -> list[Bin]:
-    """The emptiest shards come last, and are spread anew over a smaller size if that is less work."""
+def _bins(parcels: list[Parcel], size: int, shape: BatchShape, tail: int = 2) -> list[Bin]:
+    """The emptiest shards come last. Up to `tail` microbatches there are spread over a smaller size, if that pays."""
     shards = sorted(_shards(parcels, size), key=lambda shard: -shard.slots)
     bins = [
         Bin(shape.size_for(shards[start].slots), shards[start : start + shape.shards])
         for start in range(0, len(shards), shape.shards)
     ]
-    rest = [parcel for last in bins[-1:] for shard in last.shards for parcel in shard.parcels]
     smaller = max((other for other in shape.sizes if other < size), default=0)
-    if rest and max(parcel.slots for parcel in rest) <= smaller:
-        bins[-1:] = min(bins[-1:], _bins(rest, smaller, shape), key=lambda bins: _cost(bins, shape))
-    return bins
+    choices = [bins]
+    for kept in range(max(len(bins) - tail, 0), len(bins)):
+        rest = [parcel for last in bins[kept:] for shard in last.shards for parcel in shard.parcels]
+        if max(parcel.slots for parcel in rest) <= smaller:
+            choices.append(bins[:kept] + _bins(rest, smaller, shape, 1))
+    return min(choices, key=lambda bins: _cost(bins, shape))
 
 
 def _shards(parcels: list[Parcel], size: int) -> list[Shard]:

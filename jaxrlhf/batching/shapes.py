@@ -1,13 +1,13 @@
 """The sizes of microbatches."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from jaxrlhf.batching.microbatches import Microbatch
 
-_SHORTER = (0.6, 0.25)  # Of the usual size. Each size costs a compilation of each pass.
 _MOST_LONGER, _LONGER_RATIO = 3, 2.5
 _FEW_TOKENS, _SHORT_SEQUENCE = 384, 96  # Below these, a further size saves less than it takes to compile.
 
@@ -22,15 +22,15 @@ class BatchShape:
     shares_prefixes: bool = True  # Not in an encoder, whose tokens depend on what follows them.
 
     @classmethod
-    def fitting(cls, shards: int, tokens: int, longest: int, multiple: int = 8) -> "BatchShape":
-        """Usually about `tokens`. The largest size holds `longest`, the most tokens that must stay together."""
+    def fitting(cls, shards: int, tokens: int, longest: int, multiple: int, shorter: Sequence[float]) -> "BatchShape":
+        """About `tokens`, and `shorter` shares of that. The largest holds `longest`, which must stay together."""
         if longest <= max(1.5 * tokens, _FEW_TOKENS):
             tokens = max(tokens, longest)
         ratio = longest / tokens
         steps = min(math.ceil(math.log(ratio, _LONGER_RATIO)), _MOST_LONGER)
         others = [longest / ratio ** (step / steps) for step in range(steps)]
         if tokens >= _FEW_TOKENS and longest >= _SHORT_SEQUENCE:
-            others += [tokens * share for share in _SHORTER]
+            others += [tokens * share for share in shorter]
         usual = round_up(tokens, multiple)
         return cls(shards, usual, tuple({round_up(size, multiple) for size in others} - {usual}))
 

@@ -14,7 +14,7 @@ class JaxSampler(Checked):
     """Generate on the training devices."""
 
     tensor: Count | None = None
-    """Devices that share one copy of the weights. None: as few as memory allows."""
+    """Devices that share one copy of the weights. None: as few as memory allows, or up to 8 for large layers."""
     _: KW_ONLY
     slots: Count | None = None
     """Completions decoded at once. None: as many as memory allows."""

@@ -33,7 +33,7 @@ class Stage(_Located):
     seed: Seed = 0
     """Decides data order, samples and new weights."""
     microbatch_tokens: Count | None = None
-    """Tokens in one pass of each data-parallel shard. Changes memory and speed only. None: 448 on CPU, else 4096."""
+    """Tokens in one pass of each data-parallel shard. Changes memory and speed only. None: 1024 on CPU, else 4096."""
     mesh: Mesh = Mesh()
     """How devices share the work."""
     checkpoint: Checkpoint = Checkpoint()
@@ -107,7 +107,7 @@ class Online(Stage):
     ratio: Literal["token", "sequence"] = "token"
     """Clip each token's ratio, or each reply's geometric mean of them (GSPO)."""
     importance_correction: bool | None = None
-    """Weigh each token by the trainer's probability over the sampler's. None: with vLLM or importance_mask."""
+    """Weigh each token by the trainer's probability over the sampler's. None: with vLLM, extra_prompts or a mask."""
     importance_cap: AboveOne = 2.0
     """The most that this weight can be."""
     importance_mask: Literal["token", "sequence"] | None = None

@@ -169,11 +169,11 @@ def write_adapter(out: epath.Path, tensors: HubTensors, weights: Weights) -> Non
 
 
 def write_safetensors(file: epath.Path, tensors: list[Tensor]) -> None:
-    arrays = {}
-    for name, _, fetch in tensors:
+    fetched = {}
+    for fetch in dict.fromkeys(fetch for _, _, fetch in tensors):  # A tied embedding stands under two names.
         array = fetch()
-        if hosts.is_leader():
-            arrays[name] = array
+        fetched[fetch] = array if hosts.is_leader() else array[:0].copy()
+    arrays = {name: fetched[fetch] for name, _, fetch in tensors}
 
     def write() -> None:
         if "://" not in str(file):

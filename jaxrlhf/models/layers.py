@@ -117,12 +117,12 @@ class Norm(nnx.Module):
             # As a frozen copy holds it, so that actor and reference start out equal.
             return weight[...].astype(x.dtype).astype(jnp.float32)
 
-        y = x.astype(jnp.float32)
+        y = (x[0] if len(x) == 1 else x).astype(jnp.float32)  # A leading 1 slows a CPU's sums of products sixfold.
         if self.kind == "layer":
             y -= y.mean(-1, keepdims=True)
         y *= jax.lax.rsqrt(jnp.square(y).mean(-1, keepdims=True) + self.eps)
         y *= 1 + rounded(self.weight) if self.kind == "rms_plus_one" else rounded(self.weight)
-        return (y + rounded(self.bias) if self.kind == "layer" else y).astype(x.dtype)
+        return (y + rounded(self.bias) if self.kind == "layer" else y).astype(x.dtype).reshape(x.shape)
 
 
 class MLP(nnx.Module):

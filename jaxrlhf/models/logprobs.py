@@ -110,7 +110,7 @@ def _forward(settings: Settings, model: Unembedding, fixed: _Fixed) -> tuple[Tar
         found["logprobs"] = (
             jnp.take_along_axis(logits, labels[..., None], -1, mode="clip")[..., 0] - peak - jnp.log(total)
         )
-        found["entropy"] = jnp.log(total) - (exponentials * shifted).sum(-1) / total
+        found["entropy"] = jnp.log(total) - contract("stv,stv->st", exponentials, shifted) / total
         found["log_total"] = peak + jnp.log(total)
         stacked = jnp.stack([found[name] for name in names])
         return jax.lax.dynamic_update_slice_in_dim(results, stacked, index * settings.chunk, axis=2)

@@ -82,7 +82,7 @@ class Context:
             return min(self.microbatch_tokens, math.ceil(batch_tokens / parts + slack))
 
         tokens = usual_size(examples.ample(count)) if examples else self.microbatch_tokens
-        shape = BatchShape.fitting(shards, tokens, longest, multiple)
+        shape = BatchShape.fitting(shards, tokens, longest, multiple, self.platform.shorter_sizes)
         if self.covers_any_data and examples:
             most = min(self.microbatch_tokens, count * examples.longest_example / shards + longest / 2)
             return dataclasses.replace(shape, others=(*shape.others, max(round_up(most, multiple), *shape.sizes)))

@@ -12,6 +12,7 @@ class Platform:
     dtype: str = "bfloat16"  # Of compute, where the config leaves it open.
     microbatch_tokens: int = 4096  # Likewise.
     token_multiple: int = 128  # Microbatches are padded to it.
+    shorter_sizes: tuple[float, ...] = (0.7, 0.45, 0.2)  # Of the usual microbatch. Each is another compilation.
     attention_block: int = 256  # Of the plain kernel.
     logit_chunk: int = 1024  # Tokens whose logits exist at once.
     slots_per_shard: int = 256  # Past this, more decoding slots add no speed.
@@ -35,14 +36,15 @@ class Platform:
 CPU = Platform(
     name="cpu",
     dtype="float32",
-    microbatch_tokens=448,
+    microbatch_tokens=1024,
     token_multiple=8,
+    shorter_sizes=(0.6, 0.25),
     attention_block=64,
-    logit_chunk=128,
+    logit_chunk=256,
     slots_per_shard=64,
     page_tokens=(32, 32),
-    least_chunk_pages=16,
-    most_chunk_pages=16,
+    least_chunk_pages=24,
+    most_chunk_pages=32,
     interprets_pallas=True,
     arranges_products=True,
     disabled_passes=("cse_barrier_expander",),  # It would drop the barriers before they had any effect.

@@ -45,7 +45,7 @@ class OnlineTrainer(Trainer):
         prompt, completion = prompts.longest, rollout.max_new_tokens
         needed = prompt + completion
         folder.require_positions(needed, f"The longest prompt ({prompt}) plus rollout.max_new_tokens ({completion})")
-        self.shape = shape = _batch_shape(settings, prompts, context)
+        self.shape = shape = batch_shape(settings, prompts, context)
 
         model = Pretrained("actor", folder, settings.actor, context, trained=True, longest=needed)
         self.critic = self.reference = self.teacher = None
@@ -163,7 +163,7 @@ def _steps(settings: config.Online, data: StageData) -> int:
     return steps
 
 
-def _batch_shape(settings: config.Online, prompts: Lengths, context: Context) -> BatchShape:
+def batch_shape(settings: config.Online, prompts: Lengths, context: Context) -> BatchShape:
     """Sized for one minibatch of full-length completions."""
     rollout = settings.rollout
     completion = rollout.max_new_tokens - 1  # Its last token is a target, and never an input.

@@ -105,5 +105,5 @@ def test_one_long_row_enlarges_only_the_batch_that_has_it():
     shape = Context.on_devices(platform=TPU).batch_shape(20_000, Lengths.of_array(lengths), 64)
     rows = [TokenSequence.reading(np.full(length, index), 0) for index, length in enumerate(lengths)]
     usual, long = (pack(batch, consecutive(64), shape) for batch in (rows[:64], rows[-64:]))
-    assert usual.slot_count < 1.5 * usual.token_count and len(shape.sizes) <= 6
+    assert usual.slot_count < 1.5 * usual.token_count and len(shape.sizes) <= 7
     assert long.microbatches[0].batch.size == shape.sizes[-1] >= 20_000

@@ -114,7 +114,7 @@ def test_memory_follows_the_chunk_and_not_tokens_times_vocabulary(zoo):
     tokens, vocabulary = 8 * 2048, 151_936
     _, compiled = compile_gradient(zoo, BatchShape(1, tokens), remat=True, vocab_size=vocabulary, num_heads=2)
     rows = {int(rows) for rows in re.findall(rf"\[(?:1,)?(\d+),{vocabulary}\]", compiled.as_text())}
-    assert max(rows) == 128
+    assert max(rows) == 256
     assert compiled.memory_analysis().temp_size_in_bytes < 0.2 * tokens * vocabulary * 4
 
 

@@ -13,8 +13,12 @@ from jaxrlhf.commands.planning.machines import Machine, parse_topology
 from jaxrlhf.commands.planning.plans import make_plan
 from jaxrlhf.commands.planning.stand_ins import with_stand_ins
 from jaxrlhf.commands.planning.summary import as_text
+from jaxrlhf.commands.planning.work import CALL, FUSED_KERNEL, Work
 from jaxrlhf.config.loading import load_config
+from jaxrlhf.models.logprobs import CHUNK_LOOP
 from jaxrlhf.plan import plan as plan_from_python
+from jaxrlhf.rollout.jax.decoding import DECODE_LOOP
+from jaxrlhf.rollout.jax.paged_attention import OWN_LOOP
 from jaxrlhf.stages.loop import make_trainer
 from tests.harness import command, write_config
 from tests.planning.models import context_on, model_folder, plannable
@@ -40,11 +44,11 @@ def estimate_of(stage, name):
 
 def test_the_counts_of_a_pass_are_the_worked_ones(stage):
     found, shape = estimate_of(stage, "reference"), stage.actor.read.shape
-    attention = shape.rows * 2 * shape.row_length**2 * HIDDEN  # Two products, under a causal mask.
-    assert found.per_call.flops == LAYERS * (2 * shape.tokens * PARAMETERS_IN_A_LAYER + attention)
-    assert found.per_turn.flops == 2 * shape.tokens * HIDDEN * 4096
+    assert found.work[CALL].flops == LAYERS * 2 * shape.tokens * PARAMETERS_IN_A_LAYER
+    assert found.work[FUSED_KERNEL].flops == LAYERS * 2 * 2 * shape.tokens * HIDDEN  # Two products with each key.
+    assert found.work[CHUNK_LOOP].flops == 2 * shape.tokens * HIDDEN * 4096
     gathered = 7 / 8 * 2 * (LAYERS * PARAMETERS_IN_A_LAYER + HIDDEN * 4096)  # In bfloat16.
-    assert gathered <= found.per_call.collective_bytes < 1.1 * gathered
+    assert gathered <= found.work[CALL].collective_bytes < 1.1 * gathered
     assert CUDNN_CALL in next(p for p in stage.programs if p.name == "reference").compiled.as_text()
 
 
@@ -62,19 +66,23 @@ def test_the_output_weight_and_its_gradient_each_move_once_in_bfloat16(stage):
     assert sorted(moved) == [("all-gather", "bf16", True), ("reduce-scatter", "bf16", True)]
 
 
-def test_decoding_reads_the_weights_and_the_cache_once_for_each_token_and_gathers_nothing(stage):
-    found = estimate_of(stage, "decode").per_turn
-    weights, cache = 2 * (LAYERS * PARAMETERS_IN_A_LAYER + HIDDEN * 4096), 2 * 2 * LAYERS * 255 * HIDDEN
-    assert weights + cache < found.bytes_moved < 1.25 * (weights + cache)
-    assert found.collective_bytes < 100
+def test_decoding_reads_the_weights_once_for_each_token_and_a_page_once_for_each_turn_and_gathers_nothing(stage):
+    work, cache = estimate_of(stage, "decode").work, stage.collector.engine.decoding.cache
+    weights, chunk = (
+        2 * (LAYERS * PARAMETERS_IN_A_LAYER + HIDDEN * 4096),
+        2 * 2 * LAYERS * cache.own_chunk * cache.page * HIDDEN,
+    )
+    assert weights < work[DECODE_LOOP].bytes_moved < 1.25 * weights
+    assert chunk < work[OWN_LOOP].bytes_moved < 3.25 * chunk  # This compiler copies a chunk before its product.
+    assert (work[DECODE_LOOP] + work[OWN_LOOP]).collective_bytes < 100
 
 
-@pytest.mark.parametrize("name", ["sampler weights", "sampler admission", "decode"])
+@pytest.mark.parametrize("name", ["sampler weights", "decode"])
 def test_two_small_depths_give_the_figures_of_the_full_one(stage, name):
     found = estimate_of(stage, name)
     whole = estimates.estimate_whole(next(program for program in stage.programs if program.name == name))
     assert found.working_bytes == pytest.approx(whole.working_bytes, rel=0.03)
-    ours, theirs = (dataclasses.astuple(side.per_call + side.per_turn) for side in (found, whole))
+    ours, theirs = (dataclasses.astuple(sum(side.work.values(), Work())) for side in (found, whole))
     assert ours == pytest.approx(theirs, rel=0.03)
 
 

@@ -30,8 +30,9 @@ PROMPTS = [
 STOPS = list(range(100, 140))
 
 
-def make(folder, stops=STOPS, *, mesh=None, samples=10, longest=17, **options):
+def make(folder, stops=STOPS, *, mesh=None, samples=10, longest=17, platform=CPU, **options):
     model, context = load(folder, mesh=mesh)
+    context.platform = platform
     rollout = config.Rollout(**{"max_new_tokens": 10} | options)
     sampler = Sampler(model, rollout, stops, context, samples=samples, prompts=Lengths(longest, longest, 5, 0))
     return sampler, lambda prompts, *key: complete(sampler, seeded_requests(prompts, rollout.temperature, *key))
@@ -144,12 +145,13 @@ def roomy(zoo):
 
 def test_decoding_over_many_shared_own_and_sliding_pages_matches_pytorch(roomy):
     folder, make_one = roomy
-    sampler, generate = make_one(mesh=config.Mesh(fsdp=1))
+    sampler, generate = make_one(platform=PLAIN_GPU)
     results, theirs = generate(LONG_PROMPTS, 0), load_torch(folder)
     assert max(len(result.ids) for result in results) == 150 and min(len(result.ids) for result in results) < 32
     for prompt, result in zip(LONG_PROMPTS, results, strict=True):
         logits = torch.tensor(torch_logits(theirs, prompt + result.ids)[len(prompt) - 1 : -1])
         np.testing.assert_allclose(result.logprobs, logits.log_softmax(-1)[range(len(logits)), result.ids], atol=1e-4)
+    assert sampler.decoding.cache.bulk_chunk
     full, sliding = sampler.decoding.pools
     assert full.pages == 4 * 3 + 16 * 5 and sliding.pages <= 20 * 2  # Prompts once for each group, and only a window.
     assert sampler.take_metrics()["sampler/evictions"] == 0

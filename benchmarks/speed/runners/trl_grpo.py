@@ -21,6 +21,7 @@ def run(job: Job, recorder: Recorder) -> None:
         temperature=job.temperature,
         beta=job.kl,
         shuffle_dataset=False,
+        use_transformers_continuous_batching=job.continuous_batching,
     )
     texts = [tokenizer.decode(prompt) for batch in job.prompts() for prompt in batch]
     trainer = trl.GRPOTrainer(

@@ -23,13 +23,12 @@ from jaxrlhf.models.patterns import Pattern
 from jaxrlhf.rollout.engine import Request, Result
 from jaxrlhf.rollout.jax.cache import STORE_LOOP, SWAP_LOOP, NewPages, PageTable
 from jaxrlhf.rollout.jax.decoding import DECODE_LOOP, Burst, Decoding, Slots
-from jaxrlhf.rollout.jax.paged_attention import OWN_LOOP, SHARED_LOOP
-from jaxrlhf.rollout.jax.usage import chunk_counts
+from jaxrlhf.rollout.jax.paged_attention import sweeps
 from jaxrlhf.runtime.programs import Program
 from jaxrlhf.stages.online import OnlineTrainer
 from jaxrlhf.stages.trainer import Trainer
 
-# A program's calls, and the turns of each of its open loops on the busiest chip, under the names of `work.Counts`.
+# A program's calls, and the turns of each of its open loops on a mean chip, under the names of `work.Counts`.
 Use = collections.defaultdict[str, float]
 
 
@@ -67,7 +66,7 @@ def _counted(answer: Callable[..., Any], use: Use, compute: Compute) -> Callable
         for batch in (argument for argument in arguments if isinstance(argument, Microbatch)):
             use[CHUNK_LOOP] += math.ceil(batch.target_mask.sum(1).max() / compute.platform.logit_chunk)
             lines = zip(batch.positions, batch.subtree_ends, strict=True)
-            keys = max(keys_visited(compute.kernel, Pattern(), compute.platform, *line) for line in lines)
+            keys = float(np.mean([keys_visited(compute.kernel, Pattern(), compute.platform, *line) for line in lines]))
             use[FUSED_KERNEL] += keys
             use[KEY_LOOP] += keys / block_sizes("plain", batch.size, compute.platform)[1]
         return answer(*arguments)
@@ -107,12 +106,12 @@ class _SimulatedDecoding:
             ids[slot][: len(rest)], remaining[slot] = rest[:burst], len(rest)
         steps = min(int(np.sort(remaining, None)[::-1][leave_active]), burst)
         lengths = np.minimum(remaining, steps)
-        own, shared = self._pool_shares @ [np.max(chunk_counts(self._decoding, table), axis=1) for table in tables]
         use[DECODE_LOOP] += steps
-        use[OWN_LOOP] += steps * own
-        use[SHARED_LOOP] += steps * shared
-        use[SWAP_LOOP] += self._pool_shares @ [table.swap_count.max() for table in tables]
-        use[PAGED_KERNEL] += (lengths * (slots.position + lengths / 2)).mean(1).max()
+        for share, table in zip(self._pool_shares, tables, strict=True):
+            use[SWAP_LOOP] += share * table.swap_count.max()
+            for sweep in sweeps(self._decoding.cache, table):
+                use[sweep.name] += share * steps * sweep.turns.mean()
+        use[PAGED_KERNEL] += (lengths * (slots.position + lengths / 2)).mean()
         return None, Burst(lengths, ids, np.zeros(ids.shape))
 
     def _completion(self, high: int, low: int) -> np.ndarray:

@@ -13,11 +13,11 @@ from jaxrlhf.models.blockwise import KEY_LOOP
 from jaxrlhf.models.logprobs import CHUNK_LOOP
 from jaxrlhf.rollout.jax.cache import STORE_LOOP, SWAP_LOOP
 from jaxrlhf.rollout.jax.decoding import DECODE_LOOP
-from jaxrlhf.rollout.jax.paged_attention import OWN_LOOP, SHARED_LOOP
+from jaxrlhf.rollout.jax.paged_attention import PAGE_LOOPS
 from jaxrlhf.runtime.chips import Chip
 
 FUSED_KERNEL, PAGED_KERNEL = "fused_keys", "paged_tokens"  # These loop inside.
-_OPEN_LOOPS = "|".join((CHUNK_LOOP, KEY_LOOP, DECODE_LOOP, OWN_LOOP, SHARED_LOOP, SWAP_LOOP, STORE_LOOP))
+_OPEN_LOOPS = "|".join((CHUNK_LOOP, KEY_LOOP, DECODE_LOOP, *PAGE_LOOPS, SWAP_LOOP, STORE_LOOP))
 _OPEN_LOOP = re.compile(rf'op_name="[^"]*({_OPEN_LOOPS})\)*/while"')
 _MOVE_NOTHING = {"parameter", "constant", "tuple", "get-tuple-element", "bitcast", "opt-barrier", "after-all"}
 _ELEMENT_FOR_ELEMENT = {"bitcast", "reshape", "convert", "transpose", "copy"}

@@ -33,6 +33,7 @@ class CacheShape:
     burst: int  # The most tokens that a sequence gains before the host sees to its pages again.
     readers: int  # The most sequences that share a page.
     own_chunk: int = 1  # Pages that are read at a time.
+    bulk_chunk: int = 0  # A multiple of that.
     shared_chunk: int = 1
     pages: int = 0
     sliding_pages: int = 0

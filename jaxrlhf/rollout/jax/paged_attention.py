@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,8 @@ from jaxrlhf.models.patterns import Pattern
 from jaxrlhf.rollout.jax.cache import CacheShape, PageTable, Pool
 from jaxrlhf.runtime.platform import Platform
 
-OWN_LOOP, SHARED_LOOP = "own_pages", "shared_pages"  # Their names in profiles and in compiled programs.
+# Their names in profiles and in compiled programs.
+BULK_LOOP, OWN_LOOP, SHARED_LOOP = PAGE_LOOPS = "bulk_pages", "own_pages", "shared_pages"
 _TPU_LANES = 128
 _MOST_SCALARS = 1 << 16  # The TPU kernel keeps all page numbers in scalar memory.
 
@@ -33,6 +34,26 @@ class _Softmax(NamedTuple):
     peak: jax.Array
     total: jax.Array
     output: jax.Array
+
+
+class Sweep(NamedTuple):
+    """A loop over pages, from one end of the pool."""
+
+    name: str
+    chunk: int
+    done: Any  # The pages before it.
+    turns: Any
+
+
+def sweeps(shape: CacheShape, table: PageTable) -> list[Sweep]:
+    """Each turn has a fixed cost, so most own pages go in large chunks. Works on the host's tables too."""
+    found, done = [], 0
+    if bulk := shape.bulk_chunk:
+        turns = (table.own_count + shape.own_chunk - 1) // bulk
+        found, done = [Sweep(BULK_LOOP, bulk, 0, turns)], turns * bulk
+    found.append(Sweep(OWN_LOOP, shape.own_chunk, done, -((done - table.own_count) // shape.own_chunk)))
+    shared = Sweep(SHARED_LOOP, shape.shared_chunk, 0, -(-table.shared_count // shape.shared_chunk))
+    return [*found, shared] if shape.readers > 1 else found
 
 
 def kernel_block(shape: CacheShape, window: int | None, slots: int, heads: tuple[int, int], platform: Platform) -> int:
@@ -71,13 +92,10 @@ class PagedAttention:
             return pool, self._by_kernel(pool, table, slots, grouped, block).reshape(query.shape)
         zero = jnp.zeros((*grouped.shape[:-1], 1))
         state = _Softmax(zero + HIDDEN, zero, jnp.zeros(grouped.shape))
-        for shared in (False, True) if self.shape.readers > 1 else (False,):
-            pages, chunk = (
-                (table.shared_count, self.shape.shared_chunk) if shared else (table.own_count, self.shape.own_chunk)
-            )
-            add = functools.partial(self._add_chunk, pool, table, slots, grouped, shared)
-            with jax.named_scope(SHARED_LOOP if shared else OWN_LOOP):
-                state = jax.lax.fori_loop(0, (pages + chunk - 1) // chunk, add, state)
+        for sweep in sweeps(self.shape, table):
+            with jax.named_scope(sweep.name):
+                add = functools.partial(self._add_chunk, pool, table, slots, grouped, sweep)
+                state = jax.lax.fori_loop(0, sweep.turns, add, state)
         return pool, (state.output / jnp.maximum(state.total, 1)).astype(query.dtype).reshape(query.shape)
 
     def _add_chunk(
@@ -86,21 +104,21 @@ class PagedAttention:
         table: PageTable,
         slots: Readers,
         query: jax.Array,
-        shared: bool,
+        sweep: Sweep,
         turn: jax.Array,
         state: _Softmax,
     ) -> _Softmax:
         """The queries go to the pages, so each page is read once, however many sequences share it."""
-        shape, pages = self.shape, len(table.readers)
-        chunk = shape.shared_chunk if shared else shape.own_chunk
-        start = jnp.clip(pages - (turn + 1) * chunk if shared else turn * chunk, 0, pages - chunk)
+        shape, pages, chunk, shared = self.shape, len(table.readers), sweep.chunk, sweep.name == SHARED_LOOP
+        done = sweep.done + turn * chunk
+        start = jnp.clip(pages - done - chunk if shared else done, 0, pages - chunk)
         from_the_end = pages - 1 - start - jnp.arange(chunk) if shared else start + jnp.arange(chunk)
         keys, values = (
             jax.lax.dynamic_slice(array, (self.layer, start, 0, 0, 0), (1, chunk, *array.shape[2:]))[0]
             for array in pool
         )
         readers, first = (jax.lax.dynamic_slice_in_dim(x, start, chunk) for x in (table.readers, table.first_positions))
-        is_live = (turn * chunk <= from_the_end) & (from_the_end < (table.shared_count if shared else table.own_count))
+        is_live = (done <= from_the_end) & (from_the_end < (table.shared_count if shared else table.own_count))
         readers = jnp.where(is_live[:, None], readers if shared else readers[:, :1], -1)  # [pages, readers]
 
         positions, own = first[:, None, None] + jnp.arange(shape.page), slots.position[readers][..., None]
@@ -109,7 +127,7 @@ class PagedAttention:
         )
         if self.pattern.window:
             seen &= own - positions < self.pattern.window
-        scores = softcap(contract("prhgd,phtd->phrgt", query[readers], keys, jnp.float32), self.pattern.softcap)
+        scores = softcap(self._products(query[readers], keys), self.pattern.softcap)
         scores = jnp.where(seen[:, None, :, None], scores, HIDDEN)
 
         # Products and not scatters take the pages' results to their slots: on a GPU, those add in no fixed order.
@@ -123,6 +141,15 @@ class PagedAttention:
             for old, new in ((state.total, weights.sum(-1, keepdims=True)), (state.output, outputs))
         )
         return _Softmax(peak, total, output)
+
+    def _products(self, queries: jax.Array, keys: jax.Array) -> jax.Array:
+        if not self.platform.arranges_products:
+            return contract("prhgd,phtd->phrgt", queries, keys, jnp.float32)
+        # As in `project`, or every page would be repacked.
+        turned = jax.lax.optimization_barrier(queries.transpose(0, 2, 4, 1, 3))
+        return jax.lax.optimization_barrier(contract("phtd,phdrg->phtrg", keys, turned, jnp.float32)).transpose(
+            0, 1, 3, 4, 2
+        )
 
     def _by_kernel(self, pool: Pool, table: PageTable, slots: Readers, query: jax.Array, block: int) -> jax.Array:
         """It wants the heads as the pool's first axis, so each head of each slot passes as a sequence of its own."""

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -9,7 +10,7 @@ from jaxrlhf import config
 from jaxrlhf.batching.lengths import Lengths
 from jaxrlhf.batching.shapes import BatchShape, round_up
 from jaxrlhf.errors import UserError
-from jaxrlhf.models.network import Network
+from jaxrlhf.models.network import Network, is_stacked
 from jaxrlhf.rollout.jax.cache import CacheShape
 from jaxrlhf.rollout.jax.decoding import Decoding
 from jaxrlhf.runtime import mesh as meshes
@@ -17,10 +18,11 @@ from jaxrlhf.runtime.context import Context
 
 _USABLE = 0.8  # Of the free memory. The rest is for compiled code, fragmentation and what is not foreseen here.
 _USUAL_LENGTH = 0.5  # The share of `max_new_tokens` that a slot should have pages for.
-_CHUNK_SHARE = (
-    1 / 64
-)  # Of the slots' completions at full length: larger chunks read more in vain, and smaller take longer.
+_CHUNK_SHARE = 1 / 64  # Of the slots' tokens at full length. Larger chunks read more in vain, and smaller take longer.
+_BULK = 4
 _LONG_COMPLETION, _FEWER_SLOTS = 128, 4
+# Reading half of a layer of this size takes about as long as the two sums among devices that splitting it adds.
+_LAYER_BYTES, _MOST_SPLIT = 64 << 20, 8
 
 
 class Sizes(NamedTuple):
@@ -34,7 +36,6 @@ class Sizes(NamedTuple):
 def size_sampler(
     network: Network, rollout: config.Rollout, stop_ids: Sequence[int], context: Context, samples: int, prompts: Lengths
 ) -> Sizes:
-    """Where the config leaves the tensor size open, takes the smallest with which most samples decode at once."""
     engine, devices = rollout.engine, context.mesh.size
     assert isinstance(engine, config.JaxSampler)
     step = context.mesh.shape["tensor"]
@@ -44,80 +45,112 @@ def size_sampler(
             f"rollout.engine.tensor is {engine.tensor}. It must divide the {devices} devices and be a multiple "
             f"of mesh.tensor: one of {', '.join(map(str, tensors))}."
         )
-    candidates = []
-    for tensor in [engine.tensor] if engine.tensor else tensors:
-        mesh = meshes.mesh_of(list(context.mesh.devices.flat), (devices // tensor, 1, tensor))
-        decoding = Decoding(network, mesh, rollout, tuple(stop_ids), _one_page(rollout, context, prompts))
-        candidates.append(_fitted(decoding, engine, context, samples, prompts))
-        if math.isinf(candidates[-1][0]):
-            break
-    return max(candidates, key=lambda candidate: candidate[0])[1]
-
-
-def _one_page(rollout: config.Rollout, context: Context, prompts: Lengths) -> CacheShape:
     least, most = context.platform.page_tokens
     page = min(max(1 << int(math.log2(rollout.max_new_tokens / 16 + 1)), least), most)
     burst = min(max(page // 4, 16), rollout.max_new_tokens)
-    return CacheShape(prompts.longest + rollout.max_new_tokens - 1, page, burst, readers=1, pages=1, sliding_pages=1)
-
-
-def _fitted(
-    decoding: Decoding, engine: config.JaxSampler, context: Context, samples: int, prompts: Lengths
-) -> tuple[float, Sizes]:
-    """Also gives the slots that memory allows in all shards, which is infinite if it is not what limits them."""
-    rollout, cache, shards, platform = decoding.rollout, decoding.cache, decoding.shards, context.platform
-    group, completion = rollout.samples_per_prompt, rollout.max_new_tokens
-    most = math.ceil(engine.slots / shards) if engine.slots else platform.slots_per_shard
-    readers = min(group, most, math.ceil(samples / shards))
-
-    def in_a_shard(groups: int) -> int:
-        return readers * math.ceil(groups * math.ceil(group / readers) / shards)
-
-    groups = math.ceil(samples / group)
-    wanted = min(in_a_shard(groups), most)
-    page_bytes = [meshes.bytes_per_device(pool) for pool in decoding.abstract_pools()]
-    free = _USABLE * (context.device_bytes - sum(context.resident_bytes.values()))
-    free -= meshes.bytes_per_device(decoding.abstract_weights()) + _working_bytes(decoding, context, wanted)
-
-    def pages_of(rows: int, prompt: float, completion: float) -> list[int]:
-        """In each pool."""
-        spans = ((rows, prompt + completion),) if readers == 1 else ((rows, completion), (rows / readers, prompt))
-        return [
-            sum(math.ceil(n) * cache.pages_for(math.ceil(span), p.window) for n, span in spans) for p in decoding.pools
-        ]
-
-    usual = pages_of(wanted, prompts.mean, _USUAL_LENGTH * completion)
-    affordable = wanted * free / sum(pages * size for pages, size in zip(usual, page_bytes, strict=True))
-    slots = wanted if engine.slots else max(min(wanted, int(affordable)), 1)
-    held = in_a_shard(groups + rollout.extra_prompts)
-    held = held if rollout.extra_prompts else min(held, slots + max(readers, slots // 4))
-    full = pages_of(held, prompts.longest - 1, completion)
-    limit = _most_pages(full, page_bytes, free)
-    if engine.cache_tokens:
-        limit = engine.cache_tokens // (shards * cache.page)
-    elif platform.name == "cpu":  # It shares its memory with all else, and each page costs time to clear.
-        limit = min(limit, max(pages_of(held, prompts.longest, max(completion / 4, 512))))
-    shared_chunk = max(min(round(slots * prompts.mean / readers / cache.page / 6), platform.most_chunk_pages), 1)
-    own_tokens = slots * (completion + (prompts.mean if readers == 1 else 0))
-    own_chunk = max(round(_CHUNK_SHARE * own_tokens / cache.page), platform.least_chunk_pages)
-    own_chunk = min(own_chunk, platform.most_chunk_pages, slots * cache.pages_for(cache.longest), max(limit // 2, 1))
-    pages = {}
-    for pool, wish in zip(decoding.pools, full, strict=True):
-        least = cache.pages_for(cache.longest, pool.window) * (2 if pool.window else 1) + 1  # One sequence can finish.
-        pages["sliding_pages" if pool.window else "pages"] = max(min(wish, limit), least, own_chunk, shared_chunk)
-    cache = dataclasses.replace(cache, readers=readers, own_chunk=own_chunk, shared_chunk=shared_chunk, **pages)
-
-    has_long_tail = platform.name == "cpu" and completion >= _LONG_COMPLETION and slots >= 4 * _FEWER_SLOTS
-    prefill = context.batch_shape(max(prompts.longest - 1, 1), prompts, shards * math.ceil(held / readers))
-    may_evict = limit < max(full)
-    foresight = max(2 * cache.page, completion // 8) if may_evict else completion
-    if (may_evict or rollout.extra_prompts) and cache.longest > prefill.sizes[-1]:  # Completions are prefilled too.
-        prefill = dataclasses.replace(
-            prefill, others=(*prefill.others, round_up(cache.longest, platform.token_multiple))
+    one_page = CacheShape(prompts.longest + rollout.max_new_tokens - 1, page, burst, 1, pages=1, sliding_pages=1)
+    layouts = []
+    for tensor in [engine.tensor] if engine.tensor else tensors:
+        mesh = meshes.mesh_of(list(context.mesh.devices.flat), (devices // tensor, 1, tensor))
+        layouts.append(
+            _Layout(Decoding(network, mesh, rollout, tuple(stop_ids), one_page), engine, context, samples, prompts)
         )
-    counts = (slots, slots // _FEWER_SLOTS) if has_long_tail else (slots,)
-    sizes = Sizes(dataclasses.replace(decoding, cache=cache), counts, held, foresight, prefill)
-    return math.inf if affordable >= wanted else affordable * shards, sizes
+    # The smallest tensor size that memory does not hold back, or else the one that it holds back the least.
+    chosen = max(
+        layouts,
+        key=lambda layout: math.inf if layout.affordable >= layout.wanted else layout.affordable * layout.shards,
+    )
+    for wider in layouts[layouts.index(chosen) + 1 :]:
+        chosen = wider if chosen.is_slowed_by_its_weights and wider.splits_well else chosen
+    return chosen.sizes()
+
+
+class _Layout:
+    """The sampler at one tensor size. Counts are for one shard."""
+
+    def __init__(
+        self, decoding: Decoding, engine: config.JaxSampler, context: Context, samples: int, prompts: Lengths
+    ) -> None:
+        self._decoding, self._engine, self._context, self._prompts = decoding, engine, context, prompts
+        self._rollout, self._cache, self._platform = decoding.rollout, decoding.cache, context.platform
+        self.shards, self._groups = decoding.shards, math.ceil(samples / self._rollout.samples_per_prompt)
+        most = math.ceil(engine.slots / self.shards) if engine.slots else self._platform.slots_per_shard
+        self._readers = min(self._rollout.samples_per_prompt, most, math.ceil(samples / self.shards))
+        self.wanted = min(self._sequences(self._groups), most)
+
+        self._page_bytes = [meshes.bytes_per_device(pool) for pool in decoding.abstract_pools()]
+        self._free = _USABLE * (context.device_bytes - sum(context.resident_bytes.values()))
+        self._free -= meshes.bytes_per_device(decoding.abstract_weights()) + _working_bytes(
+            decoding, context, self.wanted
+        )
+        usual = self._pages(self.wanted, prompts.mean, _USUAL_LENGTH * self._rollout.max_new_tokens)
+        self.affordable = self.wanted * self._free / sum(map(operator.mul, usual, self._page_bytes))
+
+    @property
+    def is_slowed_by_its_weights(self) -> bool:
+        layer = [weight[0] for name, weight in self._decoding.abstract_weights().items() if is_stacked(name)]
+        return self._platform.name != "cpu" and meshes.bytes_per_device(layer) > _LAYER_BYTES
+
+    @property
+    def splits_well(self) -> bool:
+        """Whether the cache is split too, and all samples still decode at once."""
+        tensor, kv_heads = self._decoding.mesh.shape["tensor"], self._decoding.network.architecture.num_kv_heads
+        has_room = self._sequences(self._groups) <= min(self.affordable, self.wanted)
+        return has_room and tensor <= _MOST_SPLIT and kv_heads % tensor == 0
+
+    def sizes(self) -> Sizes:
+        rollout, prompts, completion = self._rollout, self._prompts, self._rollout.max_new_tokens
+        slots = self.wanted if self._engine.slots else max(min(self.wanted, int(self.affordable)), 1)
+        rows = self._sequences(self._groups + rollout.extra_prompts)
+        rows = rows if rollout.extra_prompts else min(rows, slots + max(self._readers, slots // 4))
+        wishes = self._pages(rows, prompts.longest - 1, completion)
+        limit = _most_pages(wishes, self._page_bytes, self._free)
+        if self._engine.cache_tokens:
+            limit = self._engine.cache_tokens // (self.shards * self._cache.page)
+        elif self._platform.name == "cpu":  # It shares its memory with all else, and each page takes time to clear.
+            limit = min(limit, max(self._pages(rows, prompts.longest, max(completion / 4, 512))))
+        cache, may_evict = self._cache_shape(slots, [min(wish, limit) for wish in wishes]), limit < max(wishes)
+
+        prefill = self._context.batch_shape(
+            max(prompts.longest - 1, 1), prompts, self.shards * math.ceil(rows / self._readers)
+        )
+        if (may_evict or rollout.extra_prompts) and cache.longest > prefill.sizes[-1]:  # Completions are prefilled too.
+            longest = round_up(cache.longest, self._platform.token_multiple)
+            prefill = dataclasses.replace(prefill, others=(*prefill.others, longest))
+        # On a CPU an empty slot costs as much as a busy one, so the last few completions get a program of their own.
+        has_tail = self._platform.name == "cpu" and completion >= _LONG_COMPLETION and slots >= 4 * _FEWER_SLOTS
+        counts = (slots, slots // _FEWER_SLOTS) if has_tail else (slots,)
+        foresight = max(2 * cache.page, completion // 8) if may_evict else completion
+        return Sizes(dataclasses.replace(self._decoding, cache=cache), counts, rows, foresight, prefill)
+
+    def _cache_shape(self, slots: int, allowed: list[int]) -> CacheShape:
+        cache, platform, prompt, pages = self._cache, self._platform, self._prompts.mean, {}
+        for pool, count in zip(self._decoding.pools, allowed, strict=True):
+            one_sequence = cache.pages_for(cache.longest, pool.window) * (2 if pool.window else 1) + 1
+            pages["sliding_pages" if pool.window else "pages"] = max(count, one_sequence)
+        most = min(platform.most_chunk_pages, *pages.values())
+        own_tokens = slots * (self._rollout.max_new_tokens + (prompt if self._readers == 1 else 0))
+        own = min(max(round(_CHUNK_SHARE * own_tokens / cache.page), platform.least_chunk_pages), most)
+        shared = min(
+            math.ceil(slots * prompt / self._readers / cache.page / (2 if platform.name == "cpu" else 4)), most
+        )
+        chunks = {"own_chunk": own, "bulk_chunk": _BULK * own if _BULK * own <= most else 0, "shared_chunk": shared}
+        return dataclasses.replace(cache, readers=self._readers, **chunks, **pages)
+
+    def _sequences(self, groups: int) -> int:
+        """Those that share pages stay in one shard."""
+        return self._readers * math.ceil(
+            groups * math.ceil(self._rollout.samples_per_prompt / self._readers) / self.shards
+        )
+
+    def _pages(self, sequences: int, prompt: float, completion: float) -> list[int]:
+        """In each pool."""
+        prompts = math.ceil(sequences / self._readers)
+        spans = (
+            [(sequences, prompt + completion)] if self._readers == 1 else [(sequences, completion), (prompts, prompt)]
+        )
+        pools = self._decoding.pools
+        return [sum(count * self._cache.pages_for(math.ceil(span), p.window) for count, span in spans) for p in pools]
 
 
 def _working_bytes(decoding: Decoding, context: Context, slots: int) -> float:

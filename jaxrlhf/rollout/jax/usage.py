@@ -6,7 +6,7 @@ import numpy as np
 
 from jaxrlhf.rollout.jax.cache import PageTable
 from jaxrlhf.rollout.jax.decoding import Decoding, Slots
-from jaxrlhf.rollout.jax.paged_attention import kernel_block
+from jaxrlhf.rollout.jax.paged_attention import kernel_block, sweeps
 
 
 @dataclass
@@ -40,21 +40,15 @@ class Usage:
             oldest = np.where(readers[..., None] >= 0, oldest[shards[:, None], readers], cache.longest).min(1)
             ends = np.minimum(first + cache.page, slots.shared[shards, readers.max(1)])
             seen = np.minimum(own, window).sum() + (ends[:, None] - np.maximum(oldest, first[:, None])).clip(0).sum()
-            if block := cache.page * tpu_block(decoding, pool.window, lengths.shape[1]):
+            if block := cache.page * _kernel_block(decoding, pool.window, lengths.shape[1]):
                 read = (-(-own // block) * block).sum()
             else:
-                chunks = zip(chunk_counts(decoding, table), (cache.own_chunk, cache.shared_chunk), strict=True)
-                read = steps * cache.page * sum(counts.sum() * size for counts, size in chunks)
+                read = steps * cache.page * sum(sweep.turns.sum() * sweep.chunk for sweep in sweeps(cache, table))
             self.cache_seen += len(pool.layers) * int(seen)
             self.cache_read += len(pool.layers) * int(read)
 
 
-def chunk_counts(decoding: Decoding, table: PageTable) -> tuple[np.ndarray, np.ndarray]:
-    """For each shard, the turns of the loop over own pages and of that over shared ones."""
-    return -(-table.own_count // decoding.cache.own_chunk), -(-table.shared_count // decoding.cache.shared_chunk)
-
-
-def tpu_block(decoding: Decoding, window: int | None, slots: int) -> int:
+def _kernel_block(decoding: Decoding, window: int | None, slots: int) -> int:
     keys = decoding.abstract_pools()[0].keys
     *_, kv_heads, _, head_dim = keys.sharding.shard_shape(keys.shape)
     return kernel_block(decoding.cache, window, slots, (kv_heads, head_dim), decoding.network.compute.platform)

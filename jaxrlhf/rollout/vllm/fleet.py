@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
+import jax
 from etils import epath
 
 from jaxrlhf import config
@@ -58,30 +59,42 @@ class Fleet:
                 self._python = self._find_python()
                 self._division = gpus.divide(self._options, visible_gpus())
                 self._arguments("")  # Mistakes show before any weights are loaded.
-            yield Path(hosts.on_leader(self._make_sync_folder))
+            sync_folder = Path(hosts.on_leader(self._make_sync_folder))
+            if not self._options.urls and self._reads_the_actors_files():
+                self._start()  # So they load while the run does.
+            yield sync_folder
 
     def wait_until_up(self) -> list[str]:
-        """Starts the run's own servers, and gives the servers' precisions. The actor must be loaded."""
+        """Gives the servers' precisions. The actor must be loaded."""
         if not self.servers:
-            where = "the CPU" if not self._division.vllm_share else f"GPUs {self._division.servers}"
-            logger.info(f"Starting {self._options.data_parallel} vLLM server(s) on {where}.")
-            arguments = self._arguments(str(self._write_model()))
-            # vLLM files compiled code by the model's path, which is new in each run, so its cache would only grow.
-            own = [
-                ManagedServer(self._python, arguments, part, self._options.timeout, cache=self._scratch(None))
-                for part in self._division.servers
-            ]
-            self.servers += own
-            for server in own:
-                self._stack.callback(server.stop)
-                server.start()
+            self._start()
+        if not self._options.urls and not self._dtypes:
             try:
-                for server in own:
+                for server in self._own:
                     server.wait_until_up()
             except ServerDown as error:
                 raise RunError(f"{error} {server.last_words()}") from None
-            self._dtypes = [self._requirements.check(server) for server in own]
+            self._dtypes = [self._requirements.check(server) for server in self._own]
         return self._dtypes
+
+    def _start(self) -> None:
+        where = "the CPU" if not self._division.vllm_share else f"GPUs {self._division.servers}"
+        logger.info(f"Starting {self._options.data_parallel} vLLM server(s) on {where}.")
+        # JAX takes its share of a card with its first array. vLLM would count that against its own, if it came later.
+        jax.block_until_ready([jax.device_put(0, device) for device in self._actor.network.mesh.local_devices])
+        arguments = self._arguments(str(self._write_model()))
+        # vLLM files compiled code by the model's path, which is new in each run, so its cache would only grow.
+        self._own = [
+            ManagedServer(self._python, arguments, part, self._options.timeout, cache=self._scratch(None))
+            for part in self._division.servers
+        ]
+        self.servers += self._own
+        for server in self._own:
+            self._stack.callback(server.stop)
+            server.start()
+
+    def _reads_the_actors_files(self) -> bool:
+        return self._actor.inventory.is_just_the_model() and "://" not in self._actor.folder.files.address
 
     def on_leader(self, work: Callable[[], Any]) -> Any:
         """Like `hosts.on_leader`, and a `ServerDown` stays one on all hosts."""
@@ -149,7 +162,7 @@ class Fleet:
         actor, out = self._actor, self._scratch(None)
         folder = actor.folder
         write_description(epath.Path(out), folder, is_classifier=False)
-        if actor.inventory.is_just_the_model() and "://" not in folder.files.address:
+        if self._reads_the_actors_files():
             for file in folder.files.weight_files:
                 (out / file.name).symlink_to(file)
         else:

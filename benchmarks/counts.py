@@ -1,0 +1,123 @@
+"""Counts the work that is done in vain in three realistic steps. It needs no accelerator.
+
+python -m benchmarks.counts           # The host's real scheduling and packing, for absent TPUs.
+python -m benchmarks.counts --bounds  # `plan`'s bound on each step's time, on absent H100s. Needs [cuda-compiler].
+
+Prompts and completions have mixed lengths: log-normal around 30% of their limits.
+"""
+
+import dataclasses
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+import jax
+import numpy as np
+
+from benchmarks.plans import write_model
+from jaxrlhf import config
+from jaxrlhf.batching.lengths import Lengths
+from jaxrlhf.batching.microbatches import Packed
+from jaxrlhf.batching.packing import consecutive, pack
+from jaxrlhf.batching.sequences import TokenSequence
+from jaxrlhf.commands.planning.machines import Machine
+from jaxrlhf.commands.planning.plans import make_plan
+from jaxrlhf.commands.planning.rehearsal import rehearse
+from jaxrlhf.commands.planning.stand_ins import quietly, with_stand_ins
+from jaxrlhf.config.loading import load_config
+from jaxrlhf.models.kernels import keys_visited
+from jaxrlhf.models.patterns import Pattern
+from jaxrlhf.runtime.context import Context
+from jaxrlhf.runtime.platform import CPU, TPU, Platform
+from jaxrlhf.stages.loop import make_trainer
+from jaxrlhf.stages.online import OnlineTrainer, batch_shape
+
+MACHINES = {"a": Machine("v6e", 8), "b": Machine("v5e", 64), "c": Machine("v6e", 8)}
+
+
+def case(name: str, folder: Path, extra_prompts: int = 0) -> config.Online:
+    """(a) Qwen2.5-1.5B in GRPO, (b) `ppo_llama2_7b`, (c) as (a) with 16,384 new tokens."""
+    model = write_model("7B" if name == "b" else "1.5B", folder / "actor")
+    if name == "b":
+        judge = write_model("7B", folder / "reward")
+        paths = {"actor": model, "critic": judge, "rewards[0]": judge}
+        return load_config("ppo_llama2_7b", [f"--config.{role}.path={path}" for role, path in paths.items()])
+    rollout = config.Rollout(64, samples_per_prompt=8, max_new_tokens=1024 if name == "a" else 16_384)
+    rollout = dataclasses.replace(rollout, extra_prompts=extra_prompts) if extra_prompts else rollout
+    return config.GRPO("unused", actor=str(model), data="unused", rewards=len, rollout=rollout)
+
+
+def rehearsed(name: str, extra_prompts: int = 0) -> dict[str, float]:
+    machine = MACHINES[name]
+    devices, memory = jax.devices()[: machine.chips], machine.chip.memory
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        with_stand_ins(case(name, Path(scratch), extra_prompts)) as settings,
+        quietly(),
+    ):
+        context = Context.on_devices(None, settings.microbatch_tokens, devices, platform=TPU, device_bytes=memory)
+        trainer = make_trainer(settings, context)
+        assert isinstance(trainer, OnlineTrainer)
+        batches, collect = [], trainer.collector.collect
+        trainer.collector.collect = lambda *given: batches.append(found := collect(*given)) or found
+        rehearse(trainer, settings)
+    metrics, packed = trainer.collector.engine.take_metrics(), batches[-1][0].packed
+    figures = {"cache read / filled": 1 / metrics["sampler/cache_use"], "slots busy": metrics["sampler/slot_use"]}
+    figures["microbatch fill"] = packed.token_count / packed.slot_count
+    return figures | {
+        f"{kernel} done / needed": attention_ratio(packed, kernel) for kernel in ("splash", "cudnn", "plain")
+    }
+
+
+def attention_ratio(packed: Packed, kernel: str) -> float:
+    lines = [
+        line
+        for placed in packed.microbatches
+        for line in zip(placed.batch.positions, placed.batch.subtree_ends, strict=True)
+    ]
+    done = sum(len(line[0]) * keys_visited(kernel, Pattern(), TPU, *line) for line in lines)
+    return done / float(np.diff(packed.spans * (packed.spans + 1) / 2).sum())
+
+
+def fill_with_short_completions(platform: Platform, shards: int, prompts: int = 64) -> float:
+    """Groups of 8, with prompts of 400 tokens and completions of 20, under the default limits."""
+    settings = config.GRPO(
+        "unused", actor="unused", data="unused", rewards=len, rollout=config.Rollout(prompts, samples_per_prompt=8)
+    )
+    context = Context.on_devices(devices=jax.devices()[:shards], platform=platform)
+    random = np.random.default_rng(0)
+    starts = random.integers(50_000, size=(prompts, 400)).repeat(8, axis=0).tolist()
+    sequences = [TokenSequence.completing(prompt, random.integers(50_000, size=20).tolist()) for prompt in starts]
+    packed = pack(sequences, consecutive(len(sequences), 8), batch_shape(settings, Lengths(400, 400, 400, 0), context))
+    return packed.token_count / packed.slot_count
+
+
+def print_bounds() -> None:
+    for name, machine in MACHINES.items():
+        with tempfile.TemporaryDirectory() as scratch, quietly():
+            plan = make_plan(case(name, Path(scratch)), [Machine("h100", machine.size)])
+        parts = ", ".join(
+            f"{program} {work.least_seconds(plan.machine.chip):.2f}" for program, work in plan.work.items()
+        )
+        print(
+            f"({name}) on {plan.machine}: {plan.least_step_seconds} s, in {plan.memory.peak / 2**30:.1f} GiB. {parts}",
+            flush=True,
+        )
+
+
+def print_counts() -> None:
+    for name, extra in (("a", 0), ("b", 0), ("c", 0), ("a", 64), ("a", 128)):
+        figures = ", ".join(f"{label} {value:.2f}" for label, value in rehearsed(name, extra).items())
+        print(f"({name}), {extra} extra prompts: {figures}", flush=True)
+    for platform, shards in ((CPU, 1), (TPU, 1), (TPU, 4), (TPU, 8), (TPU, 16), (TPU, 64)):
+        print(
+            f"Short completions on {shards} {platform.name}: fill {fill_with_short_completions(platform, shards):.2f}"
+        )
+
+
+if __name__ == "__main__":
+    os.environ["TPU_SKIP_MDS_QUERY"] = "1"
+    jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_num_cpu_devices", 64)
+    print_bounds() if "--bounds" in sys.argv else print_counts()

@@ -1,0 +1,24 @@
+"""How much of a realistic step's work is in vain, counted from the host's real scheduling and packing."""
+
+import pytest
+
+from benchmarks import counts
+from jaxrlhf.runtime.platform import CPU, TPU
+
+
+@pytest.mark.parametrize("name", ["a", pytest.param("c", marks=pytest.mark.slow)])
+def test_decoding_reads_little_more_than_what_is_filled_and_long_attention_little_more_than_it_needs(name):
+    found = counts.rehearsed(name)
+    assert 1 < found["cache read / filled"] <= 1.3 and found["microbatch fill"] >= 0.85
+    if name == "c":
+        assert all(1 < found[f"{kernel} done / needed"] <= 1.3 for kernel in ("splash", "cudnn", "plain"))
+
+
+@pytest.mark.slow
+def test_extra_prompts_keep_the_slots_busy():
+    assert counts.rehearsed("a", 128)["slots busy"] >= 0.85
+
+
+@pytest.mark.parametrize(("platform", "shards"), [(CPU, 1), (TPU, 1), (TPU, 4), (TPU, 8)])
+def test_short_completions_fill_their_microbatches(platform, shards):
+    assert counts.fill_with_short_completions(platform, shards) >= 0.85
