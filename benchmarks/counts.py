@@ -11,6 +11,7 @@ import os
 import sys
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
@@ -28,6 +29,7 @@ from jaxrlhf.commands.planning.stand_ins import quietly, with_stand_ins
 from jaxrlhf.config.loading import load_config
 from jaxrlhf.models.kernels import keys_visited
 from jaxrlhf.models.patterns import Pattern
+from jaxrlhf.rollout.jax.usage import Usage
 from jaxrlhf.runtime.context import Context
 from jaxrlhf.runtime.platform import CPU, TPU, Platform
 from jaxrlhf.stages.loop import make_trainer
@@ -59,11 +61,24 @@ def rehearsed(name: str, extra_prompts: int = 0) -> dict[str, float]:
         context = Context.on_devices(None, settings.microbatch_tokens, devices, platform=TPU, device_bytes=memory)
         trainer = make_trainer(settings, context)
         assert isinstance(trainer, OnlineTrainer)
-        batches, collect = [], trainer.collector.collect
-        trainer.collector.collect = lambda *given: batches.append(found := collect(*given)) or found
+        steps, collect = [], trainer.collector.collect
+
+        def noting(*given: Any) -> Any:
+            batches = collect(*given)
+            steps.append((batches[0].packed, trainer.collector.engine.usage))
+            return batches
+
+        trainer.collector.collect = noting
         rehearse(trainer, settings)
-    metrics, packed = trainer.collector.engine.take_metrics(), batches[-1][0].packed
-    figures = {"cache read / filled": 1 / metrics["sampler/cache_use"], "slots busy": metrics["sampler/slot_use"]}
+    steps = steps[settings.rollout.age_limit :] if extra_prompts else steps  # The first have nothing left over.
+    packed, usage = (
+        steps[-1][0],
+        Usage(*map(sum, zip(*(dataclasses.astuple(usage) for _, usage in steps), strict=True))),
+    )
+    figures = {
+        "cache read / filled": usage.cache_read / usage.cache_seen,
+        "slots busy": usage.tokens / usage.slot_steps,
+    }
     figures["microbatch fill"] = packed.token_count / packed.slot_count
     return figures | {
         f"{kernel} done / needed": attention_ratio(packed, kernel) for kernel in ("splash", "cudnn", "plain")

@@ -73,6 +73,8 @@ class Collector:
             return self._start(prompts, rollout.samples_per_prompt, rollout.temperature, purpose, version)
 
         earlier: list[Episode] = []
+        if isinstance(self.engine, Sampler):
+            self.engine.take_metrics()  # Those of an evaluation, which a resumed run would not have.
         for number in range(rounds):
             if rollout.extra_prompts or has_backlog(counters):
                 with self._meter.phase("generate"):

@@ -39,6 +39,7 @@ class _Group:
 class PartialRollouts:
     def __init__(self, rollout: config.Rollout, stop_ids: Sequence[int], engine: Engine, draw: Draw) -> None:
         self._rollout, self._engine, self._draw = rollout, engine, draw
+        self._drawn: dict[int, tuple[list[Prompt], list[Request]]] = {}  # The stream is slow to go back.
         # What was sampled under other settings cannot go on.
         self._settings = [rollout.samples_per_prompt, rollout.max_new_tokens, rollout.extra_prompts > 0, *stop_ids]
 
@@ -61,7 +62,9 @@ class PartialRollouts:
         running = {
             r: e for group in groups for e, r in zip(group.episodes, group.requests, strict=True) if not e.stop_reason
         }
-        self._engine.submit(list(running), version)
+        running = running if first_to_end()[1] else {}  # Enough may have ended in earlier steps.
+        if running:
+            self._engine.submit(list(running), version)
         while math.isinf(tokens := first_to_end()[1]):
             results |= self._engine.poll(version)
         if isinstance(self._engine, Sampler):  # Those that lag may yet end sooner, so they catch up.
@@ -72,8 +75,7 @@ class PartialRollouts:
         chosen, tokens = first_to_end()
         for request, episode in running.items():
             result, kept = results[request], int(tokens)
-            if kept:
-                episode.add_sampled(result.ids[:kept], result.logprobs[:kept], version)
+            episode.add_sampled(result.ids[:kept], result.logprobs[:kept], version)
             episode.stop_reason = result.stop_reason if len(result.ids) <= kept else None
         numbers = {group.number for group in chosen}
         left = [self._stored(group) for group in groups if group.number not in numbers] + stored[wanted:]
@@ -82,7 +84,8 @@ class PartialRollouts:
 
     def _open(self, stored: list[dict[str, Any]]) -> list[_Group]:
         size, each, groups = self._rollout.prompts_per_step, self._rollout.samples_per_prompt, []
-        drawn = {block: self._draw(block) for block in sorted({entry["number"] // size for entry in stored})}
+        blocks = sorted({entry["number"] // size for entry in stored})
+        self._drawn = drawn = {block: self._drawn.get(block) or self._draw(block) for block in blocks}
         for entry in stored:
             (prompts, requests), index = drawn[entry["number"] // size], entry["number"] % size
             goes_on = entry.get("digest") == self._digest(prompts[index])

@@ -24,6 +24,7 @@ _MESH_AXES = {
     "heads": ("tensor",),
     "mlp": ("tensor",),
     "vocab": ("tensor",),
+    "slots": ("tensor",),  # Only for drawing tokens.
 }
 
 

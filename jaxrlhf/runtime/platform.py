@@ -50,7 +50,8 @@ CPU = Platform(
     disabled_passes=("cse_barrier_expander",),  # It would drop the barriers before they had any effect.
 )
 TPU = Platform(name="tpu", fused_attention="splash")
-PLAIN_GPU = Platform(name="gpu")
+# That pass would join the weights of products with one input, at every decoding step anew.
+PLAIN_GPU = Platform(name="gpu", disabled_passes=("dot-merger",))
 GPU = dataclasses.replace(PLAIN_GPU, fused_attention="cudnn", largest_cudnn_head=128)
 HOPPER = dataclasses.replace(GPU, largest_cudnn_head=256)
 

@@ -142,14 +142,12 @@ def test_a_rehearsal_makes_the_calls_of_a_real_step_with_the_same_completions(zo
     sampler.poll = noting
     with monkeypatch.context() as patch:
         patch.setattr(Program, "__call__", lambda self, *given: calls.update([self.name]) or call(self, *given))
-        real.step(1)
+        metrics = real.step(1).metrics
     monkeypatch.setattr(rehearsal, "_completion", lambda seed, limit: by_seed[seed])
     uses = rehearsal.rehearse(make_trainer(settings, Context.on_devices(None, 32)), settings)
     assert {name: use[CALL] for name, use in uses.items() if use[CALL]} == calls
     assert calls["decode"] > 3 and calls["actor gradient"] > 2
-    assert math.isclose(
-        uses["decode"][DECODE_LOOP], sum(map(len, by_seed.values())) / sampler.take_metrics()["sampler/slot_use"] / 4
-    )
+    assert math.isclose(uses["decode"][DECODE_LOOP], sum(map(len, by_seed.values())) / metrics["sampler/slot_use"] / 4)
     assert uses["actor gradient"][CHUNK_LOOP] == calls["actor gradient"]
 
 
@@ -165,7 +163,10 @@ def test_stand_ins_serve_a_teacher_a_judge_and_labelled_rows(zoo, tmp_path, kind
     with with_stand_ins(settings) as stand_in:
         trainer = make_trainer(stand_in, Context.on_devices(None, 4096, platform=PLAIN_GPU))
         uses = rehearsal.rehearse(trainer, stand_in)
-    assert {name: uses[name][CALL] for name in expected} == expected
+    calls = {
+        name: sum(use[CALL] for sized, use in uses.items() if sized.split("-token ")[-1] == name) for name in expected
+    }
+    assert calls == expected
     assert resident_bytes(trainer)["reference weights" if kind is config.KTO else "teacher weights"] > 0
 
 
@@ -175,3 +176,11 @@ def test_a_plans_largest_microbatch_covers_data_whose_rows_are_all_at_the_limit(
     real = context.batch_shape(512, Lengths(512, 512, 512, 0), count)
     context.covers_any_data = True
     assert context.batch_shape(512, Lengths(512, 512, 190, 120), count).sizes[-1] >= real.sizes[-1]
+
+
+@pytest.mark.usefixtures("few_devices")
+def test_with_extra_prompts_a_rehearsal_gives_the_mean_step(zoo, tmp_path):
+    # No completion ends early, so one step in three decodes all nine groups, and the others nothing.
+    settings = online_config(config.GRPO, zoo, tmp_path, rollout={"extra_prompts": 6, "stop_token_ids": []})
+    uses = rehearsal.rehearse(make_trainer(settings, Context.on_devices()), settings)
+    assert uses["decode"][DECODE_LOOP] * 9 == pytest.approx(9 * 6) and uses["actor update"][CALL] == 1

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -126,7 +127,7 @@ class _Trial:
             for name, found in self._estimates.items()
             if uses[name][CALL]
         }
-        return {name: int(uses[name][CALL]) for name in work}, work
+        return {name: math.ceil(uses[name][CALL]) for name in work}, work
 
     def _not_counted(self) -> Iterator[str]:
         yield "fragmentation"

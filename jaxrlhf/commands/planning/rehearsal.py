@@ -49,14 +49,18 @@ def rehearse(trainer: Trainer, settings: config.Stage) -> dict[str, Use]:
     for model in trainer.models:
         model.weights = dict(model.network.shapes)
     first = 1 + (settings.critic_warmup_steps if isinstance(settings, config.PPO) else 0)
-    # With `extra_prompts`, the first steps are unlike the others, as nothing is left over for them.
-    steps = (
-        2 * settings.rollout.age_limit if isinstance(settings, config.Online) and settings.rollout.extra_prompts else 1
+    # With `extra_prompts`, steps differ by what is left over for them, and the first have nothing.
+    warm_up = (
+        settings.rollout.age_limit if isinstance(settings, config.Online) and settings.rollout.extra_prompts else 0
     )
-    for step in range(first, first + steps):
-        for use in uses.values():
-            use.clear()
-        trainer.step(step)
+    counted = max(2 * (warm_up - 1), 1)
+    for step in range(warm_up + counted):
+        if step == warm_up:
+            for use in uses.values():
+                use.clear()
+        trainer.step(first + step)
+    for use in uses.values():
+        use.update({part: count / counted for part, count in use.items()})
     return uses
 
 

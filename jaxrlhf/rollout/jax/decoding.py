@@ -170,7 +170,7 @@ class Decoding:
             x, _ = model.layers(x, rotations[layer in a.sliding_layers], functools.partial(attend, layer))
         # Split first, so that the compiler gathers the logits and not the output weight.
         logits = constrain(models[0].logits(x, self.rollout.temperature), self.mesh, "batch", None, "vocab")
-        return pools, constrain(logits, self.mesh, "batch")
+        return pools, constrain(logits, self.mesh, "batch", "slots")
 
     def _sample(self, slots: Slots, logits: jax.Array) -> tuple[Slots, jax.Array]:
         rollout, greedy, active = self.rollout, slots.sharpness == 0, slots.room > 0

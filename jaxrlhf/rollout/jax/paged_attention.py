@@ -78,6 +78,9 @@ class PagedAttention:
     ) -> tuple[Pool, jax.Array]:
         """Writes each slot's key and value, and gives the heads' outputs. All are [slots, heads, head_dim]."""
         count, kv_heads, head_dim = key.shape
+        query, key, value = jax.lax.optimization_barrier(
+            (query, key, value)
+        )  # Or each reader would finish the projection.
         number, offset = jnp.divmod(slots.position - slots.shared, self.shape.page)
         page = jnp.take_along_axis(table.own_pages, number[:, None], axis=1, mode="clip")
         place = (
@@ -113,9 +116,11 @@ class PagedAttention:
         done = sweep.done + turn * chunk
         start = jnp.clip(pages - done - chunk if shared else done, 0, pages - chunk)
         from_the_end = pages - 1 - start - jnp.arange(chunk) if shared else start + jnp.arange(chunk)
+        kv_heads = pool.keys.shape[2]
+        # With pages and heads as one axis, no compiler has a reason to transpose the pool.
+        merged = (array.reshape(-1, *array.shape[3:]) for array in pool)
         keys, values = (
-            jax.lax.dynamic_slice(array, (self.layer, start, 0, 0, 0), (1, chunk, *array.shape[2:]))[0]
-            for array in pool
+            jax.lax.dynamic_slice_in_dim(x, (self.layer * pages + start) * kv_heads, chunk * kv_heads) for x in merged
         )
         readers, first = (jax.lax.dynamic_slice_in_dim(x, start, chunk) for x in (table.readers, table.first_positions))
         is_live = (done <= from_the_end) & (from_the_end < (table.shared_count if shared else table.own_count))
@@ -127,29 +132,30 @@ class PagedAttention:
         )
         if self.pattern.window:
             seen &= own - positions < self.pattern.window
-        scores = softcap(self._products(query[readers], keys), self.pattern.softcap)
-        scores = jnp.where(seen[:, None, :, None], scores, HIDDEN)
+        queries, seen = query[readers].swapaxes(1, 2), seen[:, None, :, None]  # [pages, kv_heads, readers, group, ...]
+        scores = self._products(queries.reshape(len(keys), -1, keys.shape[-1]), keys).reshape(*queries.shape[:-1], -1)
+        scores = jnp.where(seen, softcap(scores, self.pattern.softcap), HIDDEN)
 
-        # Products and not scatters take the pages' results to their slots: on a GPU, those add in no fixed order.
-        belongs = readers == jnp.arange(len(query))[:, None, None]  # [slots, pages, readers]
-        peaks = jnp.where(belongs[:, :, None, :, None], scores.max(-1), HIDDEN).max((1, 3))
-        peak = jnp.maximum(state.peak, peaks[..., None])
-        weights = jnp.where(seen[:, None, :, None], jnp.exp(scores - peak[readers].swapaxes(1, 2)), 0)
-        outputs = contract("phrgt,phtd->phrgd", weights.astype(values.dtype), values, jnp.float32)
-        total, output = (
-            jnp.exp(state.peak - peak) * old + contract("spr,phrgd->shgd", belongs.astype(jnp.float32), new)
-            for old, new in ((state.total, weights.sum(-1, keepdims=True)), (state.output, outputs))
+        # Masks and products take the pages' results to their slots, as a GPU's scatter adds in no fixed order.
+        belongs = (readers == jnp.arange(len(query))[:, None, None])[
+            :, :, None, :, None
+        ]  # [slots, pages, 1, readers, 1]
+        peak = jnp.maximum(state.peak, jnp.where(belongs, scores.max(-1), HIDDEN).max((1, 3))[..., None])
+        weights = jnp.where(seen, jnp.exp(scores - peak[readers].swapaxes(1, 2)), 0)
+        total = jnp.where(belongs, weights.sum(-1), 0).sum((1, 3))[..., None]
+        outputs = contract(
+            "bqt,btd->bqd", weights.astype(values.dtype).reshape(len(keys), -1, shape.page), values, jnp.float32
         )
-        return _Softmax(peak, total, output)
+        output = contract("spr,phrgd->shgd", belongs[:, :, 0, :, 0].astype(jnp.float32), outputs.reshape(queries.shape))
+        decay = jnp.exp(state.peak - peak)
+        return _Softmax(peak, decay * state.total + total, decay * state.output + output)
 
     def _products(self, queries: jax.Array, keys: jax.Array) -> jax.Array:
         if not self.platform.arranges_products:
-            return contract("prhgd,phtd->phrgt", queries, keys, jnp.float32)
+            return contract("bqd,btd->bqt", queries, keys, jnp.float32)
         # As in `project`, or every page would be repacked.
-        turned = jax.lax.optimization_barrier(queries.transpose(0, 2, 4, 1, 3))
-        return jax.lax.optimization_barrier(contract("phtd,phdrg->phtrg", keys, turned, jnp.float32)).transpose(
-            0, 1, 3, 4, 2
-        )
+        turned = jax.lax.optimization_barrier(queries.swapaxes(1, 2))
+        return jax.lax.optimization_barrier(contract("btd,bdq->btq", keys, turned, jnp.float32)).swapaxes(1, 2)
 
     def _by_kernel(self, pool: Pool, table: PageTable, slots: Readers, query: jax.Array, block: int) -> jax.Array:
         """It wants the heads as the pool's first axis, so each head of each slot passes as a sequence of its own."""

@@ -82,7 +82,7 @@ class Sampler:
         self._model, self._meter = model, context.meter
         self.sizes = size_sampler(model.network, rollout, stop_ids, context, samples, prompts)
         self.decoding, self.run = self.sizes.decoding, SamplerPrograms.of(self.sizes)
-        self.programs, self.usage = self.run.all, Usage()  # Since the last time that it was idle.
+        self.programs, self.usage = self.run.all, Usage()
         self._queue: collections.deque[Job] = collections.deque()
         self._ended: list[Job] = []
         # Held only while there is work.
@@ -107,7 +107,7 @@ class Sampler:
     def poll(self, version: int) -> dict[Request, Result]:
         if not self._shards:
             self._shards = [Scheduler(self.sizes) for _ in range(self.decoding.shards)]
-            self._weights, self._pools, self.usage = self.run.lay_out(self._model.weights), self.run.empty(), Usage()
+            self._weights, self._pools = self.run.lay_out(self._model.weights), self.run.empty()
         while not self._ended and self._has_work():
             if self._queue and any(len(shard.jobs) < self.sizes.slots[0] for shard in self._shards):
                 self._admit()
@@ -120,7 +120,8 @@ class Sampler:
         return {job.request: self._result(job, version) for job in ended}
 
     def take_metrics(self) -> dict[str, float]:
-        return self.usage.metrics
+        usage, self.usage = self.usage, Usage()
+        return usage.metrics
 
     def _has_work(self) -> bool:
         return bool(self._queue) or any(shard.jobs for shard in self._shards)
@@ -170,7 +171,7 @@ class Sampler:
             self._ended += shard.advance(Burst(*own))
 
     def _result(self, job: Job, version: int) -> Result:
-        if job.ids and job.ids[-1] in self.decoding.stop_ids:
+        if job.ids[-1] in self.decoding.stop_ids:
             return Result(job.ids, job.logprobs, "stop", version)
         is_at_limit = len(job.request.sampled) + len(job.ids) == self.decoding.rollout.max_new_tokens
         return Result(job.ids, job.logprobs, "length" if is_at_limit else None, version)

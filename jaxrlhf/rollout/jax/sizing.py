@@ -120,7 +120,7 @@ class _Layout:
         # On a CPU an empty slot costs as much as a busy one, so the last few completions get a program of their own.
         has_tail = self._platform.name == "cpu" and completion >= _LONG_COMPLETION and slots >= 4 * _FEWER_SLOTS
         counts = (slots, slots // _FEWER_SLOTS) if has_tail else (slots,)
-        foresight = max(2 * cache.page, completion // 8) if may_evict else completion
+        foresight = max(2 * cache.page, cache.burst, completion // 8) if may_evict else completion
         return Sizes(dataclasses.replace(self._decoding, cache=cache), counts, rows, foresight, prefill)
 
     def _cache_shape(self, slots: int, allowed: list[int]) -> CacheShape:
