@@ -5,6 +5,7 @@ sequences have in common, such as a system prompt or a group's prompt, stands on
 directly, and they are the tokens that see it, so one number for each token is the whole attention mask.
 """
 
+import functools
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -36,14 +37,28 @@ class PlacedMicrobatch:
     grid_rows: np.ndarray  # [shards, size]
     grid_columns: np.ndarray  # [shards, size]
 
+    @functools.cached_property
+    def _runs(self) -> list[tuple[tuple[int, slice], tuple[int, slice]]]:
+        """Each sequence's targets in the batch and in a grid. Slices copy many times faster than indices do."""
+        used = self.batch.target_mask
+        shards, starts = np.nonzero(used & (self.grid_columns == 0))
+        counts = np.diff(used.cumsum().reshape(used.shape)[shards, starts], append=used.sum() + 1)
+        runs = zip(*(x.tolist() for x in (shards, starts, self.grid_rows[shards, starts], counts)), strict=True)
+        return [((shard, slice(start, start + count)), (row, slice(count))) for shard, start, row, count in runs]
+
     def take(self, values: np.ndarray | float) -> np.ndarray:
         """Lays a grid, a value for each sequence, or one value for all along the targets, with 0 in unused slots."""
         values = np.asarray(values)
-        return np.where(self.batch.target_mask, values[(self.grid_rows, self.grid_columns)[: values.ndim]], 0)
+        if values.ndim < 2:
+            return np.where(self.batch.target_mask, values[self.grid_rows] if values.ndim else values, 0)
+        taken = np.zeros(self.grid_rows.shape, values.dtype)
+        for in_batch, in_grid in self._runs:
+            taken[in_batch] = values[in_grid]
+        return taken
 
     def put(self, values: np.ndarray, grid: np.ndarray) -> None:
-        used = self.batch.target_mask
-        grid[self.grid_rows[used], self.grid_columns[used]] = values[used]
+        for in_batch, in_grid in self._runs:
+            grid[in_grid] = values[in_batch]
 
 
 @dataclass(frozen=True)

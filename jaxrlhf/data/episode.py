@@ -91,7 +91,7 @@ class Episode:
             "weights_version": self.versions[0],
             "prompt_ids": self.prompt.ids,
             "completion_ids": self.ids,
-            "completion_mask": list(map(int, self.mask)),
+            "completion_mask": list(bytes(self.mask)),
             "logprobs": self.logprobs,
         }
 

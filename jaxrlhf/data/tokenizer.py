@@ -225,6 +225,8 @@ class Tokenizer:
         known = np.array(ids, int)  # Transformers would check a list's items one by one.
         known = known[(known >= 0) & (known < self._id_limit)]
         known = known[self._is_shown[known]]
+        if self.hf.is_fast:
+            return self.hf.backend_tokenizer.decode(known.tolist(), skip_special_tokens=False)
         return self.hf.decode(known, clean_up_tokenization_spaces=False)
 
     @functools.cached_property

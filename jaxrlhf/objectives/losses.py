@@ -17,7 +17,7 @@ def averaging_weights(mask: np.ndarray, average: str) -> np.ndarray:
     lengths = mask.sum(1, keepdims=True)
     samples = np.count_nonzero(lengths)
     count = {"token": lengths.sum(), "sequence": lengths * samples, "constant": samples * mask.shape[1]}[average]
-    return (mask / np.maximum(count, 1)).astype(np.float32)
+    return mask * np.asarray(1 / np.maximum(count, 1), np.float32)
 
 
 def importance_weights(

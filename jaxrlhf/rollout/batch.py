@@ -32,7 +32,7 @@ class EpisodeBatch:
 
     @functools.cached_property
     def lengths(self) -> np.ndarray:
-        return np.array([sum(episode.mask) for episode in self.episodes])
+        return np.array([episode.mask.count(True) for episode in self.episodes])
 
     @functools.cached_property
     def finished(self) -> np.ndarray:
@@ -49,7 +49,8 @@ class EpisodeBatch:
     @functools.cached_property
     def sampler_logprobs(self) -> np.ndarray:
         grid = np.zeros(self.mask.shape, np.float32)
-        grid[self.mask] = np.concatenate([list(itertools.compress(e.logprobs, e.mask)) for e in self.episodes])
+        for row, episode, length in zip(grid, self.episodes, self.lengths, strict=True):
+            row[:length] = np.fromiter(itertools.compress(episode.logprobs, episode.mask), np.float32, length)
         return grid
 
     @functools.cached_property

@@ -119,14 +119,15 @@ class Collector:
     def _finish(self, episodes: list[Episode], group_size: int, state: TrainerState) -> Callable[[], None]:
         """Runs the episodes to their ends, and gives a function that waits for the last ones' rewards."""
         groups = [episodes[group.start : group.stop] for group in consecutive(len(episodes), group_size)]
+        waiting = [episode for episode in episodes if not episode.stop_reason]
         with self._meter.phase("generate"):
             while True:
-                if not all(map(_has_ended, groups)):
+                if waiting:
                     for request, result in self.engine.poll(state.global_step).items():
                         self._advance(self._running.pop(request), result)
-                running = [group for group in groups if not _has_ended(group)]
-                if running and not self.engine.works_between_polls:
+                if (waiting := [e for e in waiting if not e.stop_reason]) and not self.engine.works_between_polls:
                     continue
+                running = [group for group in groups if not _has_ended(group)]
                 ended = [episode for group in groups if _has_ended(group) for episode in group]
                 wait, groups = self.rewards.start(ended, group_size, state), running
                 if not running:

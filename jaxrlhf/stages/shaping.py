@@ -45,14 +45,12 @@ class RewardShaping:
             scores = np.clip(scores, -settings.reward_clip, settings.reward_clip)
         overlong = overlong_share(batch.lengths, batch.width, settings.overlong_tokens)
         scores = scores - settings.unfinished_penalty * ~batch.finished - settings.overlong_penalty * overlong
-        rewards = np.where(batch.is_last & scored, scores[:, None], 0)
+        rewards = np.zeros(scored.shape)
+        rewards[np.arange(len(scores)), batch.lengths - 1] = np.where(scored[:, 0], scores, 0)
         if settings.kl_in_reward:
             logprobs = batch.sampler_logprobs if batch.old_logprobs is None else batch.old_logprobs
-            rewards -= (
-                self.kl_coef
-                * scored
-                * np.asarray(kl_estimate(logprobs, batch.reference_logprobs, settings.kl_estimator))
-            )
+            kl = np.asarray(kl_estimate(logprobs, batch.reference_logprobs, settings.kl_estimator))
+            rewards -= self.kl_coef * scored * kl
         return Shaped(rewards, scored, moments, metrics)
 
     def adapt(self, shaped: Shaped, metrics: Metrics) -> None:

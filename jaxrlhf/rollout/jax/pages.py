@@ -12,7 +12,7 @@ class Pages:
 
     def __init__(self, cache: CacheShape, shape: PoolShape, rows: int) -> None:
         self._cache, self.shape, self._rows = cache, shape, rows
-        self._holders, self._first_positions = np.full(shape.pages, _FREE), np.zeros(shape.pages, int)
+        self._holders, self._first_positions = np.full(shape.pages, _FREE), np.zeros(shape.pages, np.int32)
 
     @property
     def free(self) -> int:
@@ -48,12 +48,10 @@ class Pages:
             swaps.append(pairs := np.stack([places[:count][~wanted[:count]], places[count:][wanted[count:]]], axis=1))
             for array in (self._holders, self._first_positions):
                 array[pairs] = array[pairs[:, ::-1]]
-        all_swaps, swap_count = np.zeros((len(numbers), 2), int), sum(map(len, swaps))
+        all_swaps, swap_count = np.zeros((len(numbers), 2), np.int32), sum(map(len, swaps))
         all_swaps[:swap_count] = np.concatenate(swaps)
-        own, own_pages = numbers[: counts[0]], np.zeros((len(shared), cache.pages_for(cache.longest)), int)
+        own, own_pages = numbers[: counts[0]], np.zeros((len(shared), cache.pages_for(cache.longest)), np.int32)
         slots = readers[self._holders[own], 0]
         own_pages[slots, (self._first_positions[own] - shared[slots]) // cache.page] = own
-        own_count, shared_count = counts
-        return PageTable(
-            all_swaps, swap_count, own_count, shared_count, readers[self._holders], self._first_positions, own_pages
-        )
+        (own_count, shared_count), by_page = counts, readers.take(self._holders, axis=0)
+        return PageTable(all_swaps, swap_count, own_count, shared_count, by_page, self._first_positions, own_pages)

@@ -4,7 +4,6 @@ import itertools
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
 from jaxrlhf.rollout.engine import Request
@@ -16,7 +15,7 @@ from jaxrlhf.rollout.jax.sizing import Sizes
 
 @dataclass(eq=False)
 class Job:
-    """A request, and what has been sampled for it."""
+    """A request, and what has been sampled for it. While it has a row, the scheduler holds its newest tokens."""
 
     request: Request
     limit: int  # Of `ids`.
@@ -51,6 +50,8 @@ class Scheduler:
         self._state = Slots(*(np.zeros(x.shape[1:], x.dtype) for x in decoding.abstract_slots(rows)))
         # For each row: the holder of its shared pages or -1, its place among their readers, and its pages' end.
         self._prompt, self._lane, self._covered, self._progress = np.zeros((4, rows), int)
+        room = decoding.rollout.max_new_tokens + decoding.cache.burst
+        self._ids, self._logprobs = np.zeros((rows, room), np.int32), np.zeros((rows, room), np.float32)
         self._arriving: list[tuple[int, int, int, int]] = []  # A holder, a row whose tokens it has, and which of them.
         self._expected: list[int] | None = None
         self.running = np.zeros(0, int)  # The row in each slot.
@@ -99,9 +100,8 @@ class Scheduler:
         evicted = []
         while True:
             rows = np.fromiter(self.jobs, int)
-            self.running = rows = (rows[self._progress[rows].argsort(kind="stable")] if self._lockstep else rows)[
-                :slots
-            ]
+            rows = rows[self._progress[rows].argsort(kind="stable")] if self._lockstep else rows
+            self.running = rows = rows[:slots]
             ends = self._state.position[rows] + np.minimum(self._state.room[rows], self._cache.burst)
             index, first = _pages_of(self._covered[rows], ends, self._cache.page)
             if all(len(index) <= pool.free for pool in self._pools):
@@ -118,7 +118,7 @@ class Scheduler:
         state = Slots(*(np.zeros((slots, *array.shape[1:]), array.dtype) for array in self._state))
         for own, array in zip(state, self._state, strict=True):
             own[numbers] = array[rows]
-        readers, shares = np.full((2 * len(self._prompt), self._cache.readers), -1), self._prompt[rows] >= 0
+        readers, shares = np.full((2 * len(self._prompt), self._cache.readers), -1, np.int32), self._prompt[rows] >= 0
         readers[rows, 0] = numbers
         readers[self._prompt[rows[shares]], self._lane[rows[shares]]] = numbers[shares]
         return [pool.table(readers, state.shared) for pool in self._pools], state
@@ -126,26 +126,28 @@ class Scheduler:
     def advance(self, burst: Burst) -> list[Job]:
         """Takes in what the chosen rows sampled, and gives the jobs that have ended."""
         rows, state = self.running, self._state
-        lengths, ids, logprobs = jax.tree.map(lambda array: array[: len(rows)], burst)
-        for row, length, *new in zip(rows.tolist(), lengths.tolist(), ids.tolist(), logprobs.tolist(), strict=True):
-            self.jobs[row].ids += new[0][:length]
-            self.jobs[row].logprobs += new[1][:length]
+        lengths, ids, logprobs = (array[: len(rows)] for array in burst)
+        places = rows[:, None], self._progress[rows, None] + np.arange(self._cache.burst)
+        self._ids[places], self._logprobs[places] = ids, logprobs
         state.token[rows] = ids[np.arange(len(rows)), lengths - 1]
         for array in (state.position, state.sampled, self._progress):
             array[rows] += lengths
         state.room[rows] -= lengths
-        return self._remove(
-            rows[(state.room[rows] == 0) | np.isin(state.token[rows], self._decoding.stop_ids)].tolist()
-        )
+        has_ended = (state.room[rows] == 0) | (state.token[rows, None] == self._decoding.stop_ids).any(1)
+        return self._remove(rows[has_ended].tolist())
 
     def shorten(self) -> list[Job]:
         """Follows the jobs' new limits, and gives those that have reached theirs."""
         for row, job in self.jobs.items():
-            self._state.room[row] = job.limit - len(job.ids)
+            self._state.room[row] = job.limit - self._progress[row]
         return self._remove([row for row in self.jobs if self._state.room[row] <= 0])
 
     def _remove(self, rows: list[int]) -> list[Job]:
         jobs = [self.jobs.pop(row) for row in rows]
+        for row, job in zip(rows, jobs, strict=True):
+            newest = row, slice(len(job.ids), self._progress[row])
+            job.ids += self._ids[newest].tolist()
+            job.logprobs += self._logprobs[newest].tolist()
         self._free_rows += rows
         self._expected, next_positions = None, self._next_positions()
         self._free_prompts.update(prompt for prompt in self._prompt[rows].tolist() if next_positions[prompt] == np.inf)

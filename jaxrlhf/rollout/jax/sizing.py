@@ -117,8 +117,8 @@ class _Layout:
         if (may_evict or rollout.extra_prompts) and cache.longest > prefill.sizes[-1]:  # Completions are prefilled too.
             longest = round_up(cache.longest, self._platform.token_multiple)
             prefill = dataclasses.replace(prefill, others=(*prefill.others, longest))
-        # On a CPU an empty slot costs as much as a busy one, so the last few completions get a program of their own.
-        has_tail = self._platform.name == "cpu" and completion >= _LONG_COMPLETION and slots >= 4 * _FEWER_SLOTS
+        # Outside attention an empty slot costs as much as a busy one, so the last completions get their own program.
+        has_tail = completion >= _LONG_COMPLETION and slots >= self._platform.slots_per_shard // _FEWER_SLOTS
         counts = (slots, slots // _FEWER_SLOTS) if has_tail else (slots,)
         foresight = max(2 * cache.page, cache.burst, completion // 8) if may_evict else completion
         return Sizes(dataclasses.replace(self._decoding, cache=cache), counts, rows, foresight, prefill)
