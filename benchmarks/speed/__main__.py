@@ -41,7 +41,7 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     add("--microbatch", type=int, help="the peers' sequences or pairs in a pass; each size keeps its own result")
     add("--continuous-batching", action="store_true", help="in TRL's GRPO; this keeps its own result too")
     add("--microbatch-tokens", type=int, help="jaxrlhf's setting of that name")
-    add("--model", help="a Llama in place of the real language models, to try the benchmark quickly")
+    add("--model", help="a Hub name or folder, in place of the CPU workloads' language models")
     add("--target", type=float, help="the quick start's reward (default: 0.9)")
     add("--gpu-shapes", action="store_true", help="run the GPU workloads even without a GPU")
     add("--tiny", action="store_true", help="the GPU workloads at toy sizes, to try them on a CPU")

@@ -98,6 +98,32 @@ def random_model(shape: Shape, root: Path) -> str:
     return str(folder)
 
 
+def with_tokenizer(model: str, tokenizer: str, root: Path) -> str:
+    """A random model with a real byte-level tokenizer, so that real text has its usual lengths."""
+    files = ModelFiles(tokenizer).local
+    end = tokenizers.Tokenizer.from_file(str(files / "tokenizer.json")).token_to_id("<|endoftext|>")
+    settings = json.loads(Path(model, "config.json").read_text()) | {"eos_token_id": end}
+    changes = {"tokenizer.json": (files / "tokenizer.json").read_text(), "config.json": json.dumps(settings)}
+    return _edited(model, changes, root)
+
+
+def with_stop_ids(model: str, stop_ids: list[int], root: Path) -> str:
+    """Every tool reads them from the model's folder."""
+    return _edited(model, {"generation_config.json": json.dumps({"eos_token_id": stop_ids})}, root)
+
+
+def _edited(model: str, changes: dict[str, str], root: Path) -> str:
+    folder = root / f"edited-{hashlib.sha256(repr((model, changes)).encode()).hexdigest()[:8]}"
+    if not folder.exists():
+        with _drafted(folder) as draft:
+            for file in Path(model).iterdir():
+                if file.name not in changes:
+                    (draft / file.name).symlink_to(file)
+            for name, text in changes.items():
+                (draft / name).write_text(text)
+    return str(folder)
+
+
 def random_prompts(shape: Shape, length: int, root: Path) -> str:
     """Prompts of exactly `length` tokens for `random_model`. The last word stays free, to serve as a pad token."""
     file, words = root / f"prompts-{shape.vocabulary}-{length}.jsonl", _vocabulary(shape.vocabulary)

@@ -1,18 +1,17 @@
 """What is measured, and which tools run it."""
 
 import dataclasses
+import json
 from dataclasses import dataclass
 from pathlib import Path
 
 from benchmarks.speed import models
 from benchmarks.speed.job import OURS, Job
 from benchmarks.speed.models import Shape
-from jaxrlhf import config
 from jaxrlhf.config.loading import load_config
-from jaxrlhf.hf.folder import open_model
 
 ROOT = Path(__file__).resolve().parents[2]
-CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMALL, TOKENIZER = Shape(576, 1536, 30, 9, 3, 50_257), "distilbert/distilgpt2"  # The layers are SmolLM2-135M's.
 HH = {"path": "Anthropic/hh-rlhf", "data_dir": "harmless-base", "split": "test"}
 OPENINGS = {"path": str(ROOT / "configs/data/review_openings.jsonl")}
 TINY = Shape(32, 64, 1, 2, 1, 256)
@@ -47,7 +46,7 @@ class Workloads:
 
     folder: Path
     source: dict[str, str]
-    model: str | None = None  # In place of every real language model.
+    model: str | None = None  # In place of every language model on a CPU.
     tiny: bool = False
 
     def job(self, name: str) -> Job:
@@ -65,7 +64,14 @@ class Workloads:
         return self._on_conversations(name)
 
     def _on_conversations(self, name: str) -> Job:
-        model = models.downloaded(self.model or CHAT_MODEL)
+        if self.model:
+            model = models.downloaded(self.model)
+        else:
+            model = models.with_tokenizer(models.random_model(SMALL, self.folder), TOKENIZER, self.folder)
+        if name == "long_tail" or name.startswith("limit"):  # Lengths are geometric, with this mean.
+            vocabulary = json.loads(Path(model, "config.json").read_text())["vocab_size"]
+            stop_ids = list(range(0, vocabulary, 128 if name == "long_tail" else 16))
+            model = models.with_stop_ids(model, stop_ids, self.folder)
         common = {"workload": name, "model": model, "source": self.source}
         online = common | {"max_tokens": 128, "new_tokens": 48}
         match name:
@@ -77,12 +83,9 @@ class Workloads:
                 return Job(**online, kind="grpo", batch_size=4, group_size=8, microbatch=4)
             case "long_tail":
                 return Job(**online | {"new_tokens": 512}, kind="grpo", batch_size=4, group_size=8, steps=2)
-            case "limit_256" | "limit_4096":  # Completions end with their first sentence.
-                stop_ids = open_model(config.Model(model)).tokenizer.hf.convert_tokens_to_ids(
-                    [".", "?", "!", "<|im_end|>"]
-                )
-                limits = {"new_tokens": int(name.split("_")[1]), "stop_ids": [i for i in stop_ids if i is not None]}
-                return Job(**online | limits, kind="grpo", batch_size=4, group_size=8, warmup=3, steps=6)
+            case "limit_256" | "limit_4096":
+                limit = {"new_tokens": int(name.split("_")[1])}
+                return Job(**online | limit, kind="grpo", batch_size=4, group_size=8, warmup=2, steps=5)
             case "sft":
                 return Job(**common, kind="sft", batch_size=8, max_tokens=512, steps=4, microbatch=1)
             case "reward":
