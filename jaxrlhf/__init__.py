@@ -8,8 +8,9 @@ from typing import Any
 from jaxrlhf import config, verifiers
 from jaxrlhf.errors import Interrupted, RunError, UserError
 from jaxrlhf.objectives.loss_inputs import LossInputs
+from jaxrlhf.rollout.step import Step
 
-__all__ = ["Interrupted", "LossInputs", "RunError", "UserError", "config", "read_metrics", "run", "verifiers"]
+__all__ = ["Interrupted", "LossInputs", "RunError", "Step", "UserError", "config", "read_metrics", "run", "verifiers"]
 
 
 def run(

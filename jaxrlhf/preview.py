@@ -1,5 +1,6 @@
 """Shows the data as the model will get it. Loads no weights."""
 
+import contextlib
 import json
 import sys
 from collections.abc import Sequence
@@ -18,7 +19,11 @@ def preview(stage: config.Stage, examples: int = 3) -> str:
     """The command's text, with so many examples of each source."""
     from jaxrlhf.data import display
 
-    return printable("\n".join(display.preview_lines(*_load(stage), examples)))
+    data, tokenizer = _load(stage)
+    lines = list(display.preview_lines(data, tokenizer, examples))
+    if isinstance(stage, config.Online) and stage.rollout.has_turns:
+        lines += display.episode_lines(next(iter(data.whole[0][1])), stage.rollout, tokenizer)
+    return printable("\n".join(lines))
 
 
 def main(argv: Sequence[str]) -> None:
@@ -47,7 +52,14 @@ def _load(stage: config.Stage) -> tuple["StageData", "Tokenizer"]:
         raise not_runnable(stage)
     log_to_console()
     model = open_model(stage.actor if isinstance(stage, config.Online) else stage.model)
-    return load_stage_data(stage, model.tokenizer, model.vocab_size), model.tokenizer
+    tools = None
+    if isinstance(stage, config.Online) and stage.rollout.has_turns:
+        from jaxrlhf.rollout.environments import Environments
+
+        with contextlib.closing(Environments(stage.rollout)) as environments:
+            environments.recycle()
+            tools = environments.schemas
+    return load_stage_data(stage, model.tokenizer, model.vocab_size, tools), model.tokenizer
 
 
 if __name__ == "__main__":

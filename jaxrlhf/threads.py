@@ -9,6 +9,7 @@ from typing import Any
 def in_background(work: Callable[[], Any]) -> concurrent.futures.Future:
     """Runs in a daemon thread, so that work that hangs cannot keep the process from ending."""
     future: concurrent.futures.Future = concurrent.futures.Future()
+    future.set_running_or_notify_cancel()  # A thread cannot be cancelled.
 
     def run() -> None:
         try:

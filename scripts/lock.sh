@@ -21,8 +21,8 @@ lock() {
 
 # [tpu] needs no lines: each version of JAX names its own libtpu.
 lock default "test cuda13 cuda-compiler" "$@"
-lock cuda "gcs math wandb cuda" --constraints <(grep -Ev '^(cuda|nvidia)-' constraints/default.txt) "$@"
-lock vllm "gcs math wandb cuda13 vllm" "$@"
+lock cuda "gcs math mcp wandb cuda" --constraints <(grep -Ev '^(cuda|nvidia)-' constraints/default.txt) "$@"
+lock vllm "gcs math mcp wandb cuda13 vllm" "$@"
 rm -f constraints/floors.txt
 lock floors test --resolution lowest-direct
 

@@ -26,6 +26,20 @@ def pytest_configure(config):
     os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """A Hub or its mirror may withhold a model. That says nothing of our code, so the test is reported as skipped."""
+    try:
+        return (yield)
+    except Exception as error:
+        cause = error
+        while cause and item.get_closest_marker("hub"):
+            if type(cause).__name__ == "HfHubHTTPError" and cause.response.status_code in (403, 404):
+                pytest.skip(f"The Hub refuses {cause.response.url}")
+            cause = cause.__cause__
+        raise
+
+
 @pytest.fixture(autouse=True, scope="session")
 def private_cache(tmp_path_factory):
     os.environ["JAXRLHF_CACHE"] = str(tmp_path_factory.mktemp("cache"))

@@ -23,6 +23,7 @@ from jaxrlhf.hf.folder import open_model
 from jaxrlhf.hf.pretrained import Pretrained
 from jaxrlhf.runtime.context import Context
 from jaxrlhf.stages.loop import make_trainer
+from tests.agents.helpers import TEMPLATE
 from tests.harness import command, offline_config, online_config, pair_rows, phrases, torch_logits, write_config
 from tests.tiny import END, load_torch, make_tokenizer, read_jsonl, write_jsonl
 
@@ -186,24 +187,29 @@ def test_generate_and_score_take_a_kernel(zoo, tmp_path, log_lines, name, head):
     assert any("splash attention" in line for line in log_lines) and "error" not in read_jsonl(out)[0]
 
 
-def shrunk(value, zoo, rows):
+def shrunk(value, zoo, rows, **model):
     """A config with tiny models and limits, and local rows in place of Hub data."""
     if isinstance(value, tuple):
-        return [shrunk(item, zoo, rows) for item in value]
+        return [shrunk(item, zoo, rows, **model) for item in value]
     if not isinstance(value, config.checks.Checked):
         return value
-    changes = {field.name: shrunk(getattr(value, field.name), zoo, rows) for field in dataclasses.fields(value)}
+    if isinstance(value, config.Online) and value.rollout.has_turns:
+        model = {"max_position_embeddings": 1024, "tokenizer": {"template": TEMPLATE}}
+    changes = {
+        field.name: shrunk(getattr(value, field.name), zoo, rows, **model) for field in dataclasses.fields(value)
+    }
     match value:
-        case config.Source() if not os.path.exists(value.path):
+        case config.Source() if isinstance(value.path, str) and not os.path.exists(value.path):
             changes |= {"path": rows, "name": None, "split": None, "data_dir": None}
         case config.Model():
-            changes["path"] = zoo()
+            changes["path"] = zoo(**model)
         case config.RewardModel() | config.Critic() if value.path:
             changes |= {"path": zoo(head="score")} | ({"label": 0} if getattr(value, "label", None) else {})
         case config.SimilarityReward():
             changes["path"] = zoo("bert", "none")
         case config.Rollout():
             changes |= {"prompts_per_step": 4, "max_prompt_tokens": 200, "max_new_tokens": 4}
+            changes |= {"max_prompt_tokens": 600, "max_episode_tokens": 24} if value.has_turns else {}
             changes["engine"] = config.JaxSampler()  # tests/vllm runs the config that has another.
         case config.Mesh():
             return config.Mesh()

@@ -41,6 +41,13 @@ _GEMMA3_ROPE = {
     "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
     "full_attention": {"rope_type": "linear", "rope_theta": 5000.0, "factor": 4.0},
 }
+_GRANITE = _DECODER | {
+    "embedding_multiplier": 3.0,
+    "attention_multiplier": 0.2,
+    "residual_multiplier": 0.6,
+    "logits_scaling": 1.5,
+}
+_GRANITE_4 = {"layer_types": ["attention"] * 2, "num_local_experts": 0, "position_embedding_type": "rope"}
 DECODERS = {
     "llama": ("llama", _DECODER),
     "llama3": ("llama", _DECODER | {"rope_parameters": _LLAMA3_ROPE, "tie_word_embeddings": True, "head_dim": 16}),
@@ -53,6 +60,8 @@ DECODERS = {
         "gemma3_text",
         _GEMMA | {"layer_types": ["sliding_attention", "full_attention"], "rope_parameters": _GEMMA3_ROPE},
     ),
+    "granite": ("granite", _GRANITE),
+    "granite4": ("granitemoehybrid", _GRANITE | _GRANITE_4 | {"shared_intermediate_size": 48, "mamba_n_heads": 4}),
     "gpt2": ("gpt2", {"n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 256}),
 }
 ENCODERS = {

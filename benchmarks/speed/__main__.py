@@ -91,7 +91,13 @@ def run_all(options: argparse.Namespace, work_dir: Path) -> bool:
     for name in filter(cells.get, names):
         job = with_batches(adjusted(workloads.job(name), options))
         for tool, runner, interpreter in cells[name]:
-            succeeded &= launch(dataclasses.replace(job, tool=tool, on_gpu=on_gpu), runner, interpreter, work_dir)
+            own = dataclasses.replace(job, tool=tool, on_gpu=on_gpu)
+            if tool == "trl" and name in (
+                "long_tail",
+                "agent",
+            ):  # Its step takes minutes, and it has nothing to compile.
+                own = dataclasses.replace(own, warmup=0, steps=job.steps - job.warmup)
+            succeeded &= launch(own, runner, interpreter, work_dir)
         if name == "gpu_check" and not succeeded:
             break  # The speed of wrong results means nothing.
     return succeeded

@@ -11,6 +11,7 @@ from jaxrlhf.data.examples import Pair, Prompt, Tokens
 from jaxrlhf.data.order import Epochs, Stream
 from jaxrlhf.data.stage_data import load_stage_data
 from jaxrlhf.hf.folder import open_model
+from jaxrlhf.rollout.environments import Environments
 
 _NO_LOSS = -100
 
@@ -18,7 +19,8 @@ _NO_LOSS = -100
 def with_batches(job: Job) -> Job:
     folder = open_model(config.Model(job.model))
     settings = to_config(job, job.steps)
-    data = load_stage_data(settings, folder.tokenizer, folder.vocab_size).train
+    tools = Environments(settings.rollout).schemas if job.workload == "agent" else None
+    data = load_stage_data(settings, folder.tokenizer, folder.vocab_size, tools).train
     if job.new_tokens:
         stream = Stream(data, [1], seed=settings.seed, mixing="batch", names=[job.source["path"]])
         batches = [stream.take(step * job.batch_size, job.batch_size) for step in range(job.steps)]

@@ -1,7 +1,9 @@
 """A job as a jaxrlhf config."""
 
+import dataclasses
 from pathlib import Path
 
+from benchmarks.speed import agent_task
 from benchmarks.speed.job import Job, length_reward
 from jaxrlhf import config
 
@@ -34,6 +36,9 @@ def to_config(job: Job, steps: int) -> config.Stage:
         stop_token_ids=job.stop_ids,
         engine=config.JaxSampler(slots=job.slots),
     )
+    if job.workload == "agent":
+        limits = {"max_turns": agent_task.MAX_TURNS, "max_episode_tokens": agent_task.EPISODE_TOKENS}
+        rollout = dataclasses.replace(rollout, tools=[agent_task.locker_code], **limits)
     common |= {"actor": model, "rewards": [reward], "rollout": rollout, "kl": config.KL(job.kl)}
     if job.kind == "grpo":
         return config.GRPO(**common)

@@ -5,7 +5,7 @@ import json
 from dataclasses import dataclass
 from pathlib import Path
 
-from benchmarks.speed import models
+from benchmarks.speed import agent_task, models
 from benchmarks.speed.job import OURS, Job
 from benchmarks.speed.models import Shape
 from jaxrlhf.config.loading import load_config
@@ -24,6 +24,7 @@ CPU_WORKLOADS = {
     "ppo_function": {OURS: "ours", "tunix": "tunix_rl"},
     "grpo": {OURS: "ours", "trl": "trl_grpo", "tunix": "tunix_rl"},
     "long_tail": {OURS: "ours", "trl": "trl_grpo"},
+    "agent": {OURS: "ours", "trl": "trl_grpo"},
     "quickstart": {OURS: "ours", "trl": "trl_ppo"},
     "sft": {OURS: "ours", "trl": "trl_offline"},
     "reward": {OURS: "ours", "trl": "trl_offline"},
@@ -55,6 +56,15 @@ class Workloads:
             return self._on_gpu_shapes(name)
         if name == "sharing_slots":
             return self._geometric_lengths(name)
+        if name == "agent":
+            (file := self.folder / "questions.jsonl").write_text(
+                "".join(json.dumps({"prompt": question}) + "\n" for question in agent_task.QUESTIONS)
+            )
+            model, sizes = models.downloaded(self.model or agent_task.MODEL), {"batch_size": 2, "group_size": 8}
+            source = {"path": str(file)}
+            return Job(
+                workload=name, kind="grpo", model=model, source=source, max_tokens=256, new_tokens=64, steps=2, **sizes
+            )
         if name.startswith("length"):
             length, model = int(name.split("_")[1]), models.random_model(TINY, self.folder)
             source = {"path": models.random_prompts(TINY, length, self.folder)}

@@ -30,7 +30,7 @@ class TokenSequence:
         whole = np.fromiter(prompt + ids, np.int32, len(prompt) + len(ids))
         is_whole = sampled is None or False not in sampled
         targets = len(prompt) + (np.arange(len(ids)) if is_whole else np.flatnonzero(sampled or ()))
-        return cls(whole[: targets[-1]], targets - 1, whole[targets])
+        return cls(whole[: targets.max(initial=0)], targets - 1, whole[targets])
 
     @classmethod
     def reading(cls, ids: Sequence[int] | np.ndarray, index: int) -> "TokenSequence":

@@ -126,7 +126,7 @@ def generated_lines(
         requests = seeded_requests([e.prompt.ids for e in drawn], 0 if greedy else rollout.temperature, seed, part)
         for episode, result in zip(drawn, complete(sampler, requests), strict=True):
             episode.add_sampled(result.ids, result.logprobs, result.version)
-            episode.end(result.stop_reason, folder.tokenizer)
+            episode.end(result.stop_reason, folder.tokenizer, folder.stop_ids())
         scores = scorer.score(drawn).reshape(-1, each) if scorer else None
         return [
             _line_of(drawn[row * each :][:each], None if scores is None else scores[row]) for row in range(len(rows))

@@ -10,10 +10,10 @@ from jaxrlhf.config.parts import (
     Model,
     Optimizer,
     Pretrain,
-    Rollout,
     Source,
 )
 from jaxrlhf.config.rewards import JudgeReward, RemoteReward, Reward, RewardFunction, RewardModel, SimilarityReward
+from jaxrlhf.config.rollout import MCP, Rollout
 from jaxrlhf.config.stages import DPO, GRPO, KTO, PPO, SFT, Distill, Offline, Online, RewardTraining, Stage
 from jaxrlhf.config.tracking import WandB
 
@@ -22,6 +22,7 @@ __all__ = [
     "GRPO",
     "KL",
     "KTO",
+    "MCP",
     "PPO",
     "SFT",
     "VLLM",

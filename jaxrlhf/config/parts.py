@@ -1,15 +1,13 @@
-"""The parts that stages are configured from: models, optimisers, data, sampling, devices and checkpoints."""
+"""The parts that stages are configured from: models, optimisers, data, devices and checkpoints."""
 
 import json
-import math
 import os
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal
 
-from jaxrlhf.config.checks import Checked, Count, Natural, NonNegative, Positive, PositiveShare, ProperShare, Share
-from jaxrlhf.config.engines import VLLM, JaxSampler
+from jaxrlhf.config.checks import Checked, Count, Natural, NonNegative, Positive, ProperShare, Share
 from jaxrlhf.config.rows import Rows
 from jaxrlhf.errors import UserError
 
@@ -175,70 +173,6 @@ class Source(Checked):
             json.dumps(self.chat_template_kwargs)
         except (TypeError, ValueError) as error:
             raise UserError(f"Source.chat_template_kwargs must be plain data: {error}.") from None
-
-
-@dataclass(frozen=True)
-class Rollout(Checked):
-    """How replies are sampled. The model's own generation settings are ignored, but for its stop tokens."""
-
-    prompts_per_step: Count = 64
-    """Prompts in a step, over all devices."""
-    _: KW_ONLY
-    samples_per_prompt: Count = 1
-    """Replies to each prompt."""
-    max_prompt_tokens: Count = 512
-    """Longer prompts are dropped and counted, never cut."""
-    max_new_tokens: Count = 256
-    """A reply that has not stopped by then is cut off, and counts as unfinished."""
-    temperature: Positive = 1.0
-    """Divides the logits, in sampling and in every log-probability."""
-    top_k: Count | None = None
-    """Sample among the k likeliest tokens."""
-    top_p: PositiveShare | None = None
-    """Sample among the likeliest tokens that together have this probability."""
-    stop_token_ids: Sequence[Natural] | None = None
-    """Any of these ends a reply. None: the model's."""
-    engine: JaxSampler | VLLM = JaxSampler()
-    """What generates."""
-    extra_prompts: Natural = 0
-    """Start so many more groups than a step needs, and end it when enough have finished. The rest go on in the next."""
-    max_age: Count | None = None
-    """With `extra_prompts`, a step waits for groups begun so many steps ago. None: 2 more than the least possible."""
-
-    def _check(self) -> None:
-        if isinstance(self.engine, VLLM) and not 0.01 <= self.temperature <= 2:
-            raise UserError(f"vLLM samples at temperatures from 0.01 to 2, not {self.temperature:g}.")
-        if self.extra_prompts and isinstance(self.engine, VLLM):
-            raise UserError(
-                "Rollout.extra_prompts needs the JAX sampler. With vLLM, VLLM.max_staleness hides the wait."
-            )
-        if self.max_age and self.max_age * self.prompts_per_step < self.extra_prompts:
-            raise UserError(
-                f"{self.extra_prompts} extra prompts cannot all be used within Rollout.max_age={self.max_age} steps of "
-                f"{self.prompts_per_step}. Raise it to {math.ceil(self.extra_prompts / self.prompts_per_step)} or more."
-            )
-
-    @property
-    def age_limit(self) -> int:
-        return self.max_age or math.ceil(self.extra_prompts / self.prompts_per_step) + 2
-
-    @property
-    def max_staleness(self) -> int:
-        return self.engine.max_staleness if isinstance(self.engine, VLLM) else 0
-
-    @property
-    def truncates(self) -> bool:
-        return self.top_k is not None or self.top_p not in (None, 1)
-
-    @property
-    def is_on_policy(self) -> bool:
-        """Whether every token comes from the trainer's own code and latest weights."""
-        return isinstance(self.engine, JaxSampler) and not self.extra_prompts
-
-    @property
-    def matches_trainer(self) -> bool:
-        """Whether the sampler's log-probabilities are the model's own, but for rounding."""
-        return self.is_on_policy and not self.truncates
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,9 @@ from typing import Any, ClassVar, Literal
 
 from jaxrlhf.config.checks import AboveOne, Checked, Count, Natural, NonNegative, Positive, ProperShare, Seed, Share
 from jaxrlhf.config.engines import VLLM
-from jaxrlhf.config.parts import KL, Checkpoint, Critic, Mesh, Model, Pretrain, Rollout, Source
+from jaxrlhf.config.parts import KL, Checkpoint, Critic, Mesh, Model, Pretrain, Source
 from jaxrlhf.config.rewards import Reward
+from jaxrlhf.config.rollout import Rollout
 from jaxrlhf.config.tracking import WandB
 from jaxrlhf.errors import UserError
 
@@ -62,8 +63,8 @@ class Online(Stage):
     """The model to improve."""
     reference: Model | None = None
     """The model that KL is measured against. None: the actor as it starts."""
-    rewards: Sequence[Reward]
-    """Summed by weight."""
+    rewards: Sequence[Reward] = ()
+    """Summed by weight. There may be none where an environment gives them."""
     rollout: Rollout = Rollout()
     """How replies are sampled."""
     kl: KL = KL()
@@ -155,7 +156,7 @@ class Online(Stage):
 
     @property
     def learns_from_rewards(self) -> bool:
-        return any(reward.weight for reward in self.rewards)
+        return any(reward.weight for reward in self.rewards) or self.rollout.has_environment
 
     @property
     def kl_placement(self) -> Literal["reward", "loss"]:
@@ -172,8 +173,10 @@ class Online(Stage):
     def _check(self) -> None:
         super()._check()
         stage = type(self).__name__
-        if not self.rewards and not isinstance(self, Distill):
+        if not (self.rewards or self.rollout.has_environment or isinstance(self, Distill)):
             raise UserError(f"{stage}.rewards needs at least one reward.")
+        if self.rollout.has_turns and any(source.continue_final_message for source in (*self.data, *self.eval_data)):
+            raise UserError("With tools or an environment, the model begins its own turns: no continue_final_message.")
         if self.kl_placement == "loss" and self.kl_estimator == "k1":
             raise UserError(
                 "k1 in the loss has an expected gradient of zero, so it would not hold the actor back. "
@@ -182,7 +185,7 @@ class Online(Stage):
         samples = self.rollout.prompts_per_step * self.rollout.samples_per_prompt
         if self.minibatches > samples:
             raise UserError(f"{stage}.minibatches is {self.minibatches}, but a step has only {samples} samples.")
-        if self.overlong_tokens > self.rollout.max_new_tokens:
+        if self.overlong_tokens > self.rollout.sampled_tokens:
             raise UserError(f"{stage}.overlong_tokens cannot be more than rollout.max_new_tokens.")
         self._check_objective()
         self._check_evaluation()

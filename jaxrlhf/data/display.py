@@ -7,10 +7,15 @@ from typing import Any
 
 import numpy as np
 
+from jaxrlhf import config
 from jaxrlhf.data.dataset import Example
+from jaxrlhf.data.episode import Episode
 from jaxrlhf.data.examples import Labelled, Pair, Prompt, Tokens
+from jaxrlhf.data.messages import turn
 from jaxrlhf.data.stage_data import StageData
+from jaxrlhf.data.template import Template
 from jaxrlhf.data.tokenizer import Tokenizer
+from jaxrlhf.data.turns import Turns, tool_call, tool_result
 
 _OPEN, _CLOSE = "⟦", "⟧"
 _CONTEXT_TOKENS = 4
@@ -43,6 +48,23 @@ def preview_lines(data: StageData, tokenizer: Tokenizer, count: int) -> Iterator
     groups = {"to train on": data.train, "held out": data.held_out, "for the pretraining loss": data.pretrain}
     totals = (f"{sum(map(len, datasets)):,} {purpose}" for purpose, datasets in groups.items() if datasets)
     yield f"Examples: {', '.join(totals)}."
+
+
+def episode_lines(prompt: Prompt, rollout: config.Rollout, tokenizer: Tokenizer) -> Iterator[str]:
+    """An episode with made-up turns and the real seams between them. No tool or environment is called."""
+    template, episode = Template(tokenizer, prompt.template_options), Episode(prompt)
+    turns, exchanges = Turns(template, rollout.response_template, has_observations=bool(rollout.environment)), []
+    for function in (tool["function"] for tool in prompt.template_options.get("tools", [])[:1]):
+        call = tool_call(function["name"], dict.fromkeys(function.get("parameters", {}).get("required", ()), "..."))
+        exchanges.append((turn("assistant", "") | {"tool_calls": [call]}, tool_result(function["name"], "(result)")))
+    exchanges += [(turn("assistant", "(a move)"), turn("user", "(observation)"))] * bool(rollout.environment)
+    for message, answer in [*exchanges, (turn("assistant", "(the last turn)"), None)]:
+        episode.add_sampled(ids := turns.as_sampled(message), [0.0] * len(ids), 0)
+        if answer:
+            episode.add_unsampled(turns.following([answer], ids, has_stopped=tokenizer.is_special(ids[-1])))
+    tokens = Tokens(np.array(prompt.ids + episode.ids), np.array([False] * len(prompt.ids) + episode.mask))
+    yield f"\nAn episode with made-up turns, loss on what the model samples in {_OPEN} {_CLOSE}:"
+    yield textwrap.indent(_mark_targets(tokens, tokenizer), "  | ", lambda line: True)
 
 
 def _parts(example: Example, tokenizer: Tokenizer) -> Iterator[tuple[str, str]]:

@@ -1,19 +1,19 @@
 """What passes from the sampler to the rewards, the loss and the run folder."""
 
+import collections
 import math
-import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from jaxrlhf.data.examples import Message, Prompt
-from jaxrlhf.data.messages import turn
+from jaxrlhf.data.messages import turn, with_calls_as_text
+from jaxrlhf.data.template import opened_reasoning
 from jaxrlhf.data.tokenizer import Tokenizer
 
-StopReason = Literal["stop", "length"]
+StopReason = Literal["stop", "length", "max_turns", "max_episode_tokens", "error"]
 
 _CONTEXT_TOKENS = 8
-_OPEN_REASONING = re.compile(r"<think>\s*\Z")
 
 
 @dataclass
@@ -32,7 +32,7 @@ class Episode:
     stop_reason: StopReason | None = None
     """None while it runs."""
     completion: str = ""
-    """As text, without special tokens. It begins with the `<think>` that the template opened, if any."""
+    """The last turn as text, without special tokens. It begins with the `<think>` that the template opened, if any."""
     continues_prompt: bool = True
     """Whether the actor went on from the prompt's own text, with no chat template between them."""
     reward: float = math.nan
@@ -41,6 +41,12 @@ class Episode:
     """Each reward by its name, and each part of one as NAME/PART."""
     extra: dict[str, Any] = field(default_factory=dict)
     """What else the rewards have said of it."""
+    turns: list[Message] = field(default_factory=list)
+    """With tools or an environment: the messages after the prompt."""
+    counts: collections.Counter[str] = field(default_factory=collections.Counter)
+    """Of its tool calls and their outcomes, by the names of their metrics."""
+    environment: Any = None
+    """The user's object, on the host that runs it."""
 
     @property
     def finished(self) -> bool:
@@ -51,9 +57,17 @@ class Episode:
     def messages(self) -> list[Message]:
         """The whole conversation."""
         *earlier, last = self.prompt.messages
+        if self.turns or self.stop_reason == "error":
+            return [*earlier, last, *self.turns]
         if last["role"] == "assistant":
             return [*earlier, last | {"content": last["content"] + self.completion}]
         return [*earlier, last, turn("assistant", self.completion)]
+
+    @property
+    def earlier_turns(self) -> list[Message]:
+        """Those between the prompt and the completion, for judges. Calls are text, which any template can show."""
+        roles = ("assistant" if each["role"] == "assistant" else "user" for each in self.turns[:-1])
+        return list(map(turn, roles, map(with_calls_as_text, self.turns)))
 
     def add_sampled(self, ids: Sequence[int], logprobs: Sequence[float], version: int) -> None:
         self.ids += ids
@@ -61,18 +75,23 @@ class Episode:
         self.logprobs += logprobs
         self.versions.append(version)
 
-    def end(self, stop_reason: StopReason | None, tokenizer: Tokenizer) -> None:
+    def add_unsampled(self, ids: Sequence[int]) -> None:
+        self.ids += ids
+        self.mask += [False] * len(ids)
+        self.logprobs += [0.0] * len(ids)
+
+    def end(self, stop_reason: StopReason | None, tokenizer: Tokenizer, stop_ids: Collection[int]) -> None:
+        """After its only turn."""
         self.stop_reason, turns = stop_reason, self.prompt.reward_turns
         self.continues_prompt = turns is None or not tokenizer.has_template or turns[-1]["role"] == "assistant"
-        text_ids = self.ids[:-1] if self.finished else self.ids  # A stop token need not be a special one.
+        text_ids = self.ids[:-1] if self.ids[-1] in stop_ids else self.ids  # A stop token need not be a special one.
         tail = self.prompt.ids[-_CONTEXT_TOKENS:]
         before = tokenizer.decode(tail)
         # SentencePiece drops the space before a text's first word, so decode the completion in its place.
         if self.continues_prompt and (both := tokenizer.decode(tail + text_ids)).startswith(before):
             self.completion = both.removeprefix(before)
         else:
-            opened = not self.continues_prompt and _OPEN_REASONING.search(before)
-            self.completion = (opened[0] if opened else "") + tokenizer.decode(text_ids)
+            self.completion = ("" if self.continues_prompt else opened_reasoning(before)) + tokenizer.decode(text_ids)
 
     def as_line(self, advantage: float = math.nan) -> dict[str, Any]:
         """As the run folder keeps it."""
@@ -88,7 +107,8 @@ class Episode:
             "source": self.prompt.source,
             "columns": self.prompt.columns,
             "messages": self.messages,
-            "weights_version": self.versions[0],
+            **({"prompt_messages": len(self.prompt.messages)} if self.turns else {}),
+            "weights_version": self.versions[0] if self.versions else None,
             "prompt_ids": self.prompt.ids,
             "completion_ids": self.ids,
             "completion_mask": list(bytes(self.mask)),

@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 
 Message = dict[str, Any]  # "role" and "content", and whatever else the chat template reads.
+# The tools' schemas for each value of the column `environment`, or under None for all rows.
+ToolsByEnvironment = dict[str | None, list[dict[str, Any]]]
 
 
 @dataclass(frozen=True)

@@ -53,6 +53,11 @@ def turn(role: str, content: str) -> Message:
     return {"role": role, "content": content}
 
 
+def with_calls_as_text(message: Message) -> str:
+    calls = (json.dumps(call["function"], ensure_ascii=False) for call in message.get("tool_calls", ()))
+    return "\n".join(filter(None, [message["content"], *calls]))
+
+
 def shared_length(first: str, second: str) -> int:
     """How many characters both texts begin with."""
     return len(os.path.commonprefix([first, second]))  # noqa: RUF071 (these are not paths)

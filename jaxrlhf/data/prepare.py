@@ -17,6 +17,7 @@ from jaxrlhf.data import tokenizing
 from jaxrlhf.data.cache_key import cache_key
 from jaxrlhf.data.columns import uses_of_columns
 from jaxrlhf.data.dataset import Dataset, DatasetWriter, Example, sequences_of
+from jaxrlhf.data.examples import ToolsByEnvironment
 from jaxrlhf.data.feedback import require_two_labels
 from jaxrlhf.data.layouts import Row
 from jaxrlhf.data.skipping import BadRow, Skipped, Tally
@@ -49,6 +50,7 @@ class _Recipe:
     max_tokens: int
     vocab_size: int
     margin_column: str | None
+    tools: ToolsByEnvironment | None
 
 
 def prepare(
@@ -67,10 +69,16 @@ def prepare(
 
 
 def load_prepared(
-    source: Source, tokenizer: Tokenizer, kind: Kind, max_tokens: int, vocab_size: int, margin_column: str | None
+    source: Source,
+    tokenizer: Tokenizer,
+    kind: Kind,
+    max_tokens: int,
+    vocab_size: int,
+    margin_column: str | None,
+    tools: ToolsByEnvironment | None = None,
 ) -> tuple[Dataset, Tally]:
-    """As `prepare`, but gives the counts in place of logging them."""
-    recipe = _Recipe(source, tokenizer, kind, max_tokens, vocab_size, margin_column)
+    """As `prepare`, but gives the counts in place of logging them. With `tools`, prompts begin several turns."""
+    recipe = _Recipe(source, tokenizer, kind, max_tokens, vocab_size, margin_column, tools)
     reader = Reader(source)
     try:
         try:
@@ -83,7 +91,7 @@ def load_prepared(
 
 
 def _load_or_build(reader: Reader, recipe: _Recipe) -> tuple[Dataset, Tally]:
-    options = (recipe.kind, recipe.max_tokens, recipe.vocab_size, recipe.margin_column)
+    options = (recipe.kind, recipe.max_tokens, recipe.vocab_size, recipe.margin_column, recipe.tools)
     content = reader.fingerprint()
     key = content and cache_key(recipe.source, content, recipe.tokenizer, options)
     entry = cache_folder("data") / key if key else None
@@ -161,6 +169,7 @@ def _to_examples(row: Row, recipe: _Recipe) -> Sequence[Example]:
     examples: Sequence[Example]
     match recipe.kind:
         case "prompts":
+            row = row if recipe.tools is None else tokenizing.with_tools(row, source, tokenizer, recipe.tools)
             examples = [tokenizing.to_prompt(row, source, tokenizer)]
         case "demonstrations":
             examples = tokenizing.to_demonstrations(row, source, tokenizer, limit)

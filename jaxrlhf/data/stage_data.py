@@ -10,6 +10,7 @@ from jaxrlhf import config
 from jaxrlhf.config.stages import not_runnable
 from jaxrlhf.data.columns import ColumnUse, account
 from jaxrlhf.data.dataset import Dataset
+from jaxrlhf.data.examples import ToolsByEnvironment
 from jaxrlhf.data.feedback import LABEL_COLUMNS
 from jaxrlhf.data.labels import labels_of
 from jaxrlhf.data.prepare import Kind, load_prepared
@@ -40,14 +41,16 @@ class StageData:
         return hashlib.sha256(repr(hashes).encode()).hexdigest()
 
 
-def load_stage_data(stage: config.Stage, tokenizer: Tokenizer, vocab_size: int) -> StageData:
+def load_stage_data(
+    stage: config.Stage, tokenizer: Tokenizer, vocab_size: int, tools: ToolsByEnvironment | None = None
+) -> StageData:
     """Prepares each of the stage's sources, and gives the tokenizer the plain template if they need it."""
-    if isinstance(stage, config.RewardTraining):
+    if isinstance(stage, config.RewardTraining) or tools is not None:
         ensure_template(tokenizer)
     had_template = tokenizer.has_template
-    prepared = _prepare_all(stage, tokenizer, vocab_size)
+    prepared = _prepare_all(stage, tokenizer, vocab_size, tools)
     if tokenizer.has_template != had_template:  # The sources before the one that needed it must use it too.
-        prepared = _prepare_all(stage, tokenizer, vocab_size)
+        prepared = _prepare_all(stage, tokenizer, vocab_size, tools)
     datasets = [dataset for _, dataset, _ in prepared]
     train_end, eval_end = len(stage.data), len(stage.data) + len(stage.eval_data)
     prompt_sources = eval_end if isinstance(stage, config.Online) else 0
@@ -72,6 +75,8 @@ def load_stage_data(stage: config.Stage, tokenizer: Tokenizer, vocab_size: int) 
 def _report(stage: config.Stage, source: config.Source, tally: Tally, has_rewards: bool) -> ColumnUse:
     tally.log(source.title)
     for_the_loss = LABEL_COLUMNS if isinstance(stage, config.KTO) else [getattr(stage, "margin_column", None) or ""]
+    if has_rewards and isinstance(stage, config.Online) and stage.rollout.has_environment:
+        for_the_loss = list(tally.columns)  # Its `reset` is offered them all.
     use = account(tally, getattr(stage, "rewards", ()) if has_rewards else (), for_the_loss)
     logger.info(f"{source.title}: {use}")
     if use.unused_text and not has_rewards:
@@ -91,14 +96,14 @@ def _require_readable_answers(stage: config.Online, sources: list[tuple[config.S
 
 
 def _prepare_all(
-    stage: config.Stage, tokenizer: Tokenizer, vocab_size: int
+    stage: config.Stage, tokenizer: Tokenizer, vocab_size: int, tools: ToolsByEnvironment | None
 ) -> list[tuple[config.Source, Dataset, Tally]]:
     jobs = [(source, *_kind_and_limit(stage)) for source in (*stage.data, *stage.eval_data)]
     if isinstance(stage, config.Online) and stage.pretrain:
         jobs += [(source, "demonstrations", stage.pretrain.max_tokens) for source in stage.pretrain.data]
     margin_column = stage.margin_column if isinstance(stage, config.RewardTraining) else None
     return [
-        (source, *load_prepared(source, tokenizer, kind, max_tokens, vocab_size, margin_column))
+        (source, *load_prepared(source, tokenizer, kind, max_tokens, vocab_size, margin_column, tools))
         for source, kind, max_tokens in jobs
     ]
 

@@ -156,6 +156,11 @@ def split_reasoning(content: str) -> tuple[str, str]:
     return "".join(reasoning), answer
 
 
+def opened_reasoning(prompt: str) -> str:
+    """The `<think>` that a generation prompt ends in, if any."""
+    return found[0] if (found := re.search(rf"{THINK}\s*\Z", prompt)) else ""
+
+
 def is_mid_reasoning(content: str) -> bool:
     return content.lstrip().startswith(THINK) and END_THINK not in content
 

@@ -6,7 +6,7 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -149,7 +149,11 @@ class Tokenizer:
     def escape(self, text: str) -> str:
         """Keeps the special tokens that someone has typed from being read as such."""
         pattern = _control_tokens(self, str(self.hf.chat_template))
-        return pattern.sub(lambda token: token[0][0] + ESCAPE + token[0][1:], text)
+        return break_up(pattern, text)
+
+    @staticmethod
+    def unescape(text: str) -> str:
+        return text.replace(ESCAPE, "")
 
     @functools.cached_property
     def _unescaping(self) -> tokenizers.Tokenizer:
@@ -229,6 +233,18 @@ class Tokenizer:
             return self.hf.backend_tokenizer.decode(known.tolist(), skip_special_tokens=False)
         return self.hf.decode(known, clean_up_tokenization_spaces=False)
 
+    def spell(self, ids: Sequence[int]) -> str:
+        """With special tokens, and as the ids read in the middle of a text, where an opening space stays."""
+        known, (anchor, written) = [id_ for id_ in ids if id_ < self._id_limit], self._anchor
+        return self.hf.decode(anchor + known, clean_up_tokenization_spaces=False).removeprefix(written)
+
+    @functools.cached_property
+    def _anchor(self) -> tuple[list[int], str]:
+        return (ids := self.encode("a")), self.hf.decode(ids, clean_up_tokenization_spaces=False)
+
+    def is_special(self, token_id: int) -> bool:
+        return token_id in self._special_ids
+
     @functools.cached_property
     def _is_shown(self) -> np.ndarray:
         special = {id_: token.content for id_, token in self.hf.added_tokens_decoder.items() if token.special}
@@ -261,6 +277,15 @@ class Tokenizer:
         return hashlib.sha256(ascii((sorted(self.hf.get_vocab().items()), self.hf.chat_template)).encode()).hexdigest()
 
 
+def break_up(tokens: re.Pattern[str], text: str) -> str:
+    return tokens.sub(lambda token: token[0][0] + ESCAPE + token[0][1:], text)
+
+
+def any_of(tokens: Iterable[str]) -> re.Pattern[str]:
+    spelt = sorted((token for token in tokens if len(token.strip()) > 1), key=len, reverse=True)
+    return re.compile("|".join(map(re.escape, spelt)) or "(?!)")
+
+
 @functools.cache
 def _with_fixed_date(template: str) -> str:
     return re.sub(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""", lambda call: repr(_TODAY.strftime(call[2])), template)
@@ -277,8 +302,7 @@ def _control_tokens(tokenizer: Tokenizer, template: str) -> re.Pattern[str]:
     added_tokens = tokenizer.hf.added_tokens_decoder.values()
     tokens = {token.content for token in added_tokens if token.special} | set(tokenizer.hf.all_special_tokens)
     tokens |= {token.content for token in added_tokens if token.content in seams and "think" not in token.content}
-    spelt = sorted((token for token in tokens if len(token.strip()) > 1), key=len, reverse=True)
-    return re.compile("|".join(map(re.escape, spelt)) or "(?!)")
+    return any_of(tokens)
 
 
 def _load(path: str | os.PathLike[str], revision: str | None, trust_remote_code: bool) -> Any:

@@ -1,12 +1,13 @@
 """Turns a parsed row into what a stage trains on. Each function raises `Skipped` for a row that will not do."""
 
+import dataclasses
 import math
 from typing import Any
 
 import numpy as np
 
 from jaxrlhf.config import Source
-from jaxrlhf.data.examples import Labelled, Message, Pair, Prompt, Tokens
+from jaxrlhf.data.examples import Labelled, Message, Pair, Prompt, Tokens, ToolsByEnvironment
 from jaxrlhf.data.feedback import read_label
 from jaxrlhf.data.layouts import Row, with_system
 from jaxrlhf.data.masks import make_tokens, mask_completion, mask_conversation, with_end
@@ -50,6 +51,35 @@ def to_prompt(row: Row, source: Source, tokenizer: Tokenizer) -> Prompt:
     reward_turns = None if is_raw else _reward_turns(row, source) + prefill
     is_told = row.form == "messages" or turns == (reward_turns or turns[-1:]) or _is_templated(row, source, tokenizer)
     return Prompt(ids, content, reward_turns, columns, options, None if is_told else turns)
+
+
+def with_tools(row: Row, source: Source, tokenizer: Tokenizer, tools: ToolsByEnvironment) -> Row:
+    """For an episode of several turns. The model is shown the tools that it can really call."""
+    if not _is_chat(row, source, tokenizer):
+        raise BadRow("tools and environments need turns: give a `prompt` or `messages`, not raw or templated text")
+    columns = {normal_key(key): value for key, value in row.columns.items()}
+    name = None if None in tools else str(columns.get("environment"))
+    if name not in tools:
+        raise BadRow(f"its `environment` is none of {', '.join(map(str, tools))}", f"it is {name!r:.60}")
+    options = dict(row.template_options)
+    if options.pop("tools", tools[name]) != tools[name]:
+        row.notes.add("have `tools` of their own, in whose place the model is shown those of the rollout")
+    return dataclasses.replace(row, template_options=options | ({"tools": tools[name]} if tools[name] else {}))
+
+
+def with_opening(prompt: Prompt, tokenizer: Tokenizer, added: str | list[Message], gap: str) -> Prompt:
+    """The prompt with what an environment has opened the episode with. Text joins a last user turn, after `gap`."""
+
+    def extended(turns: list[Message]) -> list[Message]:
+        if isinstance(added, str) and (turns[-1]["role"] == "user" or not gap):
+            return [*turns[:-1], turns[-1] | {"content": turns[-1]["content"] + gap + added}]
+        return turns + ([turn("user", added)] if isinstance(added, str) else added)
+
+    turns = extended(prompt.messages)
+    ids = tokenizer.encode(Template(tokenizer, prompt.template_options).render(turns, for_reply=True))
+    content = turns[-1]["content"] if isinstance(prompt.content, str) else turns
+    reward_turns = extended(prompt.reward_turns or prompt.messages)
+    return dataclasses.replace(prompt, ids=ids, content=content, reward_turns=reward_turns, actor_turns=turns)
 
 
 def to_demonstrations(row: Row, source: Source, tokenizer: Tokenizer, max_tokens: int) -> list[Tokens]:

@@ -27,7 +27,7 @@ def linear_modules(folder: ModelFolder) -> dict[str, str]:
     """The linear modules in a layer: our names to Hugging Face's, as in "layers.mlp.up" to "mlp.up_proj"."""
     a = folder.architecture
     attention = ["query", "key", "value", "output"] if a.qkv == "separate" else ["qkv", "output"]
-    mlp = ["gate", "up", "down"] if a.gated_mlp else ["up", "down"]
+    mlp = ["gate", "up", "down"] if a.gated_mlp and not a.fused_gate else ["up", "down"]
     ours = [f"layers.attention.{name}" for name in attention] + [f"layers.mlp.{name}" for name in mlp]
     return {name: folder.family.modules[name].partition("{layer}.")[2] for name in ours}
 

@@ -19,6 +19,7 @@ class Family:
     layers_setting: str = "num_hidden_layers"
     language_class: str | None = None  # Where it is not the prefix + "ForCausalLM".
     config_type: str | None = None  # Where Transformers lacks the family: the one whose config has the same form.
+    declares: tuple[str, ...] = ()  # Settings that it reads, and that would be refused for any other family.
 
 
 def _llama_like(s: Settings, activation: str = "hidden_act", **switches: Any) -> Architecture:
@@ -99,6 +100,31 @@ def _gemma2(s: Settings) -> Architecture:
 
 def _gemma3(s: Settings) -> Architecture:
     return _gemma(s, qk_norm=True)
+
+
+def _granite(s: Settings, **switches: Any) -> Architecture:
+    return _llama_like(
+        s,
+        embedding_scale=s["embedding_multiplier"],
+        attention_scale=s["attention_multiplier"],
+        residual_scale=s["residual_multiplier"],
+        logit_scale=1 / s["logits_scaling"],
+        mlp_bias=bool(s["mlp_bias"]),
+        **_biases(s),
+        **switches,
+    )
+
+
+def _granite_hybrid(s: Settings) -> Architecture:
+    """Only those that have neither Mamba layers nor experts."""
+    if set(s["layer_types"]) - {"attention", "full_attention"}:
+        raise unsupported("layer_types", sorted(set(s["layer_types"])))
+    for name, wanted in (("num_local_experts", 0), ("position_embedding_type", "rope")):
+        if s[name] != wanted:
+            raise unsupported(name, s[name])
+    s.ignore("mamba_*", "time_step_limit", "num_experts_per_tok", "router_aux_loss_coef", "output_router_logits")
+    s.ignore("init_method", "normalization_function")
+    return dataclasses.replace(_granite(s, fused_gate=True), mlp_size=s["shared_intermediate_size"])
 
 
 def _classic(s: Settings, hidden: str, heads: str, **switches: Any) -> Architecture:
@@ -200,6 +226,9 @@ _GEMMA = _LLAMA | _in_layers(
         "mlp_output_norm": "post_feedforward_layernorm",
     },
 )
+_GRANITE_HYBRID = {name: module for name, module in _LLAMA.items() if name != "layers.mlp.gate"} | _in_layers(
+    "layers", {"mlp.up": "shared_mlp.input_linear", "mlp.down": "shared_mlp.output_linear"}
+)
 _INTERNLM2 = {**_LLAMA, "embedding": "{base}.tok_embeddings", "unembedding": "output"} | _in_layers(
     "layers",
     {
@@ -270,6 +299,10 @@ FAMILIES = {  # By `model_type`.
     "qwen3": Family("Qwen3", _qwen3, _LLAMA),
     "gemma2": Family("Gemma2", _gemma2, _GEMMA),
     "gemma3_text": Family("Gemma3Text", _gemma3, _GEMMA, language_class="Gemma3ForCausalLM"),
+    "granite": Family("Granite", _granite, _LLAMA),
+    "granitemoehybrid": Family(
+        "GraniteMoeHybrid", _granite_hybrid, _GRANITE_HYBRID, declares=("position_embedding_type",)
+    ),
     "internlm2": Family("InternLM2", _internlm2, _INTERNLM2, config_type="llama"),
     "gpt2": Family(
         "GPT2",

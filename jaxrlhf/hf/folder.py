@@ -135,7 +135,7 @@ def read_architecture(settings: dict[str, Any], name: str) -> tuple[Family, Arch
     if model_type not in FAMILIES:
         raise UserError(f"{name} has model_type {model_type!r}. The supported ones are: {', '.join(FAMILIES)}.")
     try:
-        complete = Settings(settings, FAMILIES[model_type].config_type or model_type)
+        complete = Settings(settings, FAMILIES[model_type].config_type or model_type, FAMILIES[model_type].declares)
         architecture = FAMILIES[model_type].read(complete)
         complete.refuse_unread()
     except UserError as error:

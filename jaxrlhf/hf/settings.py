@@ -1,7 +1,9 @@
 """Reads a model's `config.json`, and refuses what would change the model in a way that we do not follow."""
 
 import copy
+import fnmatch
 import re
+from collections.abc import Collection
 from typing import Any
 
 from jaxrlhf.errors import UserError
@@ -27,12 +29,12 @@ _BOOKKEEPING = re.compile(
 class Settings:
     """A config with Transformers' defaults filled in. It notes which settings a family reads."""
 
-    def __init__(self, raw: dict[str, Any], config_type: str) -> None:
+    def __init__(self, raw: dict[str, Any], config_type: str, declared: Collection[str] = ()) -> None:
         from transformers import AutoConfig
 
         given = {name: value for name, value in copy.deepcopy(raw).items() if name != "model_type"}
         for name, wanted in _MUST_BE.items():
-            if given.get(name) not in (None, wanted):
+            if given.get(name) not in (None, wanted) and name not in declared:
                 raise unsupported(name, given[name])
         try:
             self._values = AutoConfig.for_model(config_type, **given).to_dict()
@@ -46,7 +48,8 @@ class Settings:
         return self._values.get(name)
 
     def ignore(self, *names: str) -> None:
-        self._read.update(names)
+        """A name may end in *."""
+        self._read.update(found for name in names for found in fnmatch.filter([name, *self._values], name))
 
     def refuse_unread(self) -> None:
         """A setting that the family did not read must have its default, which is what the family implements."""

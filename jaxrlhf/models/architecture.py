@@ -30,6 +30,7 @@ class Architecture:
 
     norm: Literal["rms", "rms_plus_one", "layer"] = "rms"
     gated_mlp: bool = True
+    fused_gate: bool = False  # The gate is the first half of `up`.
     qkv: Literal["separate", "fused", "grouped"] = "separate"  # Grouped: each key head's queries, key and value.
     qkv_bias: bool = False
     output_bias: bool = False
@@ -38,6 +39,8 @@ class Architecture:
     output_norms: bool = False  # Norms after attention and after the MLP too.
     tied_embeddings: bool = False
     embedding_scale: float = 1.0
+    residual_scale: float = 1.0  # Multiplies what each sublayer adds.
+    logit_scale: float = 1.0
     attention_scale: float | None = None  # None: head_dim ** -0.5.
     attention_softcap: float | None = None
     logit_softcap: float | None = None

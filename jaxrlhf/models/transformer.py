@@ -39,9 +39,9 @@ class Layer(nnx.Module):
             x = self.attention_norm(x + change)
             return self.mlp_norm(x + self.mlp(x)), kept
         change, kept = self.attention(self.attention_norm(x), rotation, attend)
-        x += self.attention_output_norm(change) if a.output_norms else change
+        x += _scaled(self.attention_output_norm(change) if a.output_norms else change, a.residual_scale)
         change = self.mlp(self.mlp_norm(x))
-        return x + (self.mlp_output_norm(change) if a.output_norms else change), kept
+        return x + _scaled(self.mlp_output_norm(change) if a.output_norms else change, a.residual_scale), kept
 
 
 class Transformer(nnx.Module):
@@ -88,7 +88,8 @@ class Transformer(nnx.Module):
     def logits(self, x: jax.Array, temperature: float) -> jax.Array:
         """Next-token logits from the last layer's output, for the few tokens of a decoding step."""
         cap, arranged = self.architecture.logit_softcap, self.compute.platform.arranges_products
-        return scaled_logits(self.norm(x), self._output_weight(), temperature, cap, arranged)
+        states = _scaled(self.norm(x), self.architecture.logit_scale)
+        return scaled_logits(states, self._output_weight(), temperature, cap, arranged)
 
     def embed(self, token_ids: jax.Array, positions: jax.Array, token_types: jax.Array | int = 0) -> jax.Array:
         a, dtype = self.architecture, self.compute.dtype
@@ -140,7 +141,13 @@ class Transformer(nnx.Module):
         return rope.gain * jnp.stack([jnp.cos(angles), jnp.sin(angles)])
 
     def _unembedding_of(self, batch: Microbatch) -> Unembedding:
-        return Unembedding(self.target_states(batch), self._output_weight().astype(self.compute.dtype))
+        states = _scaled(self.target_states(batch), self.architecture.logit_scale)
+        return Unembedding(states, self._output_weight().astype(self.compute.dtype))
 
     def _output_weight(self) -> jax.Array:
         return (self.embedding if self.architecture.tied_embeddings else self.unembedding).weight[...]
+
+
+def _scaled(x: jax.Array, factor: float) -> jax.Array:
+    """In float32, as bfloat16 would round the factor itself."""
+    return x if factor == 1 else (x.astype(jnp.float32) * factor).astype(x.dtype)

@@ -126,6 +126,7 @@ class ClassifierScorer:
             return f"{prompt.content}{completion}"
         if turns[-1]["role"] == "assistant":
             return [*turns[:-1], turns[-1] | {"content": turns[-1]["content"] + completion}]
+        turns = turns + [each | {"content": tokenizer.escape(each["content"])} for each in episode.earlier_turns]
         if isinstance(prompt.content, str) and len(turns) == 1 and not (tokenizer.has_template or self._text_pair):
             # The reply may go on in mid-word, as a base model's does, or be a turn of its own.
             return f"{tokenizer.escape(prompt.content)}{'' if episode.continues_prompt else ' '}{completion}"

@@ -4,6 +4,7 @@ import collections
 import concurrent.futures
 import contextlib
 import functools
+import itertools
 import math
 import operator
 import re
@@ -30,6 +31,7 @@ from jaxrlhf.tracking.names import REWARD_STATISTICS
 from jaxrlhf.user_code import function_name
 
 _SECONDS_TO_WAIT_AFTER_SIGNAL = 10  # A preempted machine may have only 30 in which to save.
+ENVIRONMENT = "environment"  # The name of the reward that an episode brings along.
 _COUNTS = ("reward/truncated", "skipped_scores", "perf/reward_retries")
 
 
@@ -45,11 +47,14 @@ class CombinedRewards:
         prompt_tokens: int,
         completion_tokens: int,
         group_size: int,
+        from_environment: bool = False,
     ) -> None:
-        self.weights = dict(zip(_names(rewards), (reward.weight for reward in rewards), strict=True))
+        self._names = _names(rewards, [*REWARD_STATISTICS, *[ENVIRONMENT] * from_environment])
+        self.weights = dict(zip(self._names, (reward.weight for reward in rewards), strict=True))
+        self.weights |= {ENVIRONMENT: 1.0} if from_environment else {}
         self._on_devices: dict[str, ClassifierScorer | SimilarityScorer] = {}
         self._on_hosts: dict[str, FunctionScorer | RemoteScorer | JudgeScorer] = {}
-        for name, reward in zip(self.weights, rewards, strict=True):
+        for name, reward in zip(self._names, rewards, strict=True):
             if isinstance(reward, config.RewardModel):
                 ample = ClassifierScorer.ample_tokens(prompt_tokens + completion_tokens)
                 self._on_devices[name] = ClassifierScorer(name, reward, context, ample, group_size)
@@ -84,26 +89,31 @@ class CombinedRewards:
 
         The function that it gives runs the models, waits for the rest, and writes the rewards into the episodes.
         """
-        groups = consecutive(len(episodes), group_size)  # A function may compare the completions of one prompt.
-        own = [episodes[index] for group in groups[hosts.own_share(len(groups))] for index in group]
+        # A function may compare the completions of one prompt. One whose environment failed gets no score.
+        groups = [
+            [i for i in group if episodes[i].stop_reason != "error"] for group in consecutive(len(episodes), group_size)
+        ]
+        sound, own = [episodes[i] for group in groups for i in group], groups[hosts.own_share(len(groups))]
         has_had_children = watch_for_children()
-        calls = {
-            name: in_background(functools.partial(scorer.score, own, group_size, state) if own else list)
-            for name, scorer in self._on_hosts.items()
-        }
+
+        def score_own(scorer: FunctionScorer | RemoteScorer | JudgeScorer) -> list[Score]:
+            runs = ((size, [episodes[i] for group in run for i in group]) for size, run in itertools.groupby(own, len))
+            return [score for size, run in runs if size for score in scorer.score(run, size, state)]
+
+        calls = {name: in_background(functools.partial(score_own, scorer)) for name, scorer in self._on_hosts.items()}
 
         @functools.cache
         def finish() -> None:
             found: dict[str, list[Score]] = {}
-            for name, scorer in self._on_devices.items():
-                found[name] = scorer.score(episodes).tolist()
+            for name, scorer in self._on_devices.items() if sound else ():
+                found[name] = scorer.score(sound).tolist()
                 self._counts["reward/truncated"] += scorer.truncated if isinstance(scorer, ClassifierScorer) else 0
             shares = hosts.gather_results(lambda: self._wait_for(calls, has_had_children))
             found |= {name: [score for share, _ in shares for score in share[name]] for name in calls}
             self._counts["skipped_scores"] += sum(scores.count(SKIPPED) for scores in found.values())
             self._counts["perf/reward_retries"] += sum(retries for _, retries in shares)
-            for index, episode in enumerate(episodes):
-                self._write(episode, {name: found[name][index] for name in self.weights})
+            for index, episode in enumerate(sound):
+                self._write(episode, {name: found[name][index] for name in self._names})
 
         return finish if episodes and self.weights else lambda: None
 
@@ -119,9 +129,11 @@ class CombinedRewards:
             episode.rewards |= {key: math.nan if value is None else value for key, value in named.items()}
             episode.extra |= {f"{name}/{key}": value for key, value in found["extra"].items()}
         # A reward that gives no score adds nothing, but a failure must not pass for a 0.
-        counted = {name: weight * episode.rewards[name] for name, weight in self.weights.items() if weight}
+        counted = {
+            name: weight * episode.rewards.get(name, math.nan) for name, weight in self.weights.items() if weight
+        }
         terms = [term for term in counted.values() if not math.isnan(term)]
-        if terms and not any(scores[name] == SKIPPED for name in counted):
+        if terms and not any(scores.get(name) == SKIPPED for name in counted):
             episode.reward = functools.reduce(operator.add, terms)  # `sum` rounds otherwise from Python 3.12 on.
 
     def _wait_for(
@@ -145,15 +157,15 @@ class CombinedRewards:
         return results, retries
 
 
-def _names(rewards: Sequence[config.Reward]) -> list[str]:
+def _names(rewards: Sequence[config.Reward], reserved: Sequence[str]) -> list[str]:
     given = collections.Counter(reward.name for reward in rewards if reward.name)
-    if taken := [name for name, count in given.items() if count > 1 or name in REWARD_STATISTICS]:
+    if taken := [name for name, count in given.items() if count > 1 or name in reserved]:
         raise UserError(f"The metric reward/{taken[0]} is taken. Give each reward a name of its own.")
     names: list[str] = []
     for reward in rewards:
         name = base = reward.name or _default_name(reward)
         number = 1
-        while not reward.name and name in (*names, *given, *REWARD_STATISTICS):
+        while not reward.name and name in (*names, *given, *reserved):
             name = f"{base}_{(number := number + 1)}"
         names.append(name)
     return names

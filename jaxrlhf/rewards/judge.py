@@ -75,7 +75,7 @@ class JudgeScorer(Service):
     def _blocks(self, episode: Episode) -> list[tuple[str, str]]:
         prompt = episode.prompt
         turns = prompt.reward_turns or prompt.messages
-        blocks = [(turn["role"], turn["content"]) for turn in turns]
+        blocks = [(turn["role"], turn["content"]) for turn in [*turns, *episode.earlier_turns]]
         blocks += [(name, prompt.columns[name]) for name in self._judge.columns if prompt.columns.get(name) is not None]
         return [(name, _as_inert_text(value)) for name, value in [*blocks, ("response", episode.completion)]]
 

@@ -74,7 +74,10 @@ def _value(episode: "Episode", keyword: str) -> Any:
     """A copy: the episodes of a group have one row, and a function may change what it is given."""
     content, text = episode.prompt.content, episode.completion
     if keyword == "completions":
-        return text if isinstance(content, str) else [{"role": "assistant", "content": text}]
+        turns = copy.deepcopy(episode.turns) or [{"role": "assistant", "content": text}]
+        return text if isinstance(content, str) else turns
+    if keyword == "environments" and episode.environment is not None:
+        return episode.environment
     if keyword == "completion_ids":
         return list(episode.ids)
     return copy.deepcopy(content if keyword == "prompts" else episode.prompt.columns.get(keyword))

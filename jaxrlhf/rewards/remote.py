@@ -40,6 +40,7 @@ def _body(episodes: Sequence[Episode]) -> dict[str, Any]:
             "prompt": episode.prompt.content,
             "completion": episode.completion,
             "completion_ids": episode.ids,
+            **({"messages": episode.messages} if episode.turns else {}),
             "finished": episode.finished,
             "columns": episode.prompt.columns,
         }

@@ -1,4 +1,4 @@
-"""Ends a run in which a reward's thread keeps the interpreter lock, so that no time limit or signal handler can run.
+"""Ends a run in which a reward or a tool keeps the interpreter lock, so that no time limit or signal handler can run.
 
 While calls are under way, a thread of ours sends heartbeats to `watchdog_process.py`, which acts when they cease.
 """
@@ -23,13 +23,15 @@ class _Watchdog:
 
     def __init__(self) -> None:
         self._is_running = False
-        self._calls: dict[int, tuple[str, float]] = {}  # The reward and its time limit, by thread.
+        self._calls: dict[
+            int, tuple[str, float]
+        ] = {}  # The reward, or nothing for a tool, and its time limit, by thread.
         self._lock = threading.Lock()
         self._beats = self._dumps = -1
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        if threading.current_thread() is not threading.main_thread():
+        if self._is_running or threading.current_thread() is not threading.main_thread():
             yield
             return
         (beats, self._beats), (dumps, self._dumps) = os.pipe(), os.pipe()
@@ -86,7 +88,7 @@ class _Watchdog:
         set_handler, warned = signal.signal, set[str]()
 
         def set_or_warn(number: int, handler: Any) -> Any:
-            names = {name for name, _ in list(self._calls.values())}
+            names = {name for name, _ in list(self._calls.values()) if name}
             if threading.current_thread() is not threading.main_thread() and names - warned:
                 warned.update(names)
                 logger.warning(

@@ -48,19 +48,25 @@ def _gets_stuck(trainer: int) -> bool:
 
 
 def _explained(dump: str) -> str:
-    """Only the threads that run a reward's code are shown."""
+    """Only the threads that run a user's code are shown."""
     threads = [block.splitlines()[1:] for block in dump[dump.lower().find("thread 0x") :].split("\n\n")]
-    marks = ("rewards/calls.py", "asyncio/events.py")
+    marks = ("rewards/calls.py", "rollout/calling.py", "asyncio/events.py")
     shown = [
         lines
         for lines in threads
         if any(mark in line for line in lines for mark in marks) and "/threading.py" not in lines[0]
     ]
     stacks = "\n\n".join("\n".join(lines) for lines in shown or threads)
+    is_tool = "rollout/calling.py" in stacks
+    remedy = (
+        "Have the tool do such work in a process that it can end."
+        if is_tool
+        else "With isolate=True on that function, its time limit ends only the call."
+    )
     return (
-        f"\nError: A reward function is stuck, and keeps every other thread from running. Innermost call first:\n"
-        f"{stacks}\nNothing can be saved now, so the same command goes on from the last checkpoint. With "
-        "isolate=True on that function, its time limit ends only the call.\n"
+        f"\nError: A {'tool' if is_tool else 'reward function'} is stuck, and keeps every other thread from running. "
+        f"Innermost call first:\n{stacks}\n"
+        f"Nothing can be saved now, so the same command goes on from the last checkpoint. {remedy}\n"
     )
 
 

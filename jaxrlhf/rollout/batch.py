@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -67,14 +67,11 @@ class EpisodeBatch:
 
     @functools.cached_property
     def packed(self) -> Packed:
-        return self._pack(consecutive(len(self.episodes), self.group_size))
+        return self._pack(self.lengths > 0)  # An environment may have failed before the first turn.
 
     def pack_only(self, chosen: np.ndarray) -> Packed:
         """Grids keep a row for every episode."""
-        if chosen.all():
-            return self.packed
-        groups = consecutive(len(self.episodes), self.group_size)
-        return self._pack([kept for group in groups if (kept := [index for index in group if chosen[index]])])
+        return self.packed if chosen.all() else self._pack(chosen & (self.lengths > 0))
 
     def by_group(self, values: np.ndarray) -> np.ndarray:
         """From [episodes, ...] to [groups, samples, ...]."""
@@ -91,7 +88,9 @@ class EpisodeBatch:
         chosen = self.by_group(np.arange(len(self.episodes)))[groups].ravel()
         return EpisodeBatch([self.episodes[index] for index in chosen], self.group_size, self.width, self.shape)
 
-    def _pack(self, groups: Sequence[Sequence[int]]) -> Packed:
+    def _pack(self, chosen: np.ndarray) -> Packed:
+        whole = consecutive(len(self.episodes), self.group_size)
+        groups = [kept for group in whole if (kept := [index for index in group if chosen[index]])]
         return pack(self._sequences, groups, self.shape, width=self.width)
 
     @functools.cached_property

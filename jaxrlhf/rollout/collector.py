@@ -1,6 +1,8 @@
 """Gathers an online step's episodes: takes prompts, has an engine complete them, and has them scored."""
 
-from collections.abc import Callable
+import contextlib
+import time
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from jaxrlhf import config
@@ -15,36 +17,52 @@ from jaxrlhf.hf.pretrained import Pretrained
 from jaxrlhf.rewards.combined import CombinedRewards
 from jaxrlhf.rewards.keywords import TrainerState
 from jaxrlhf.rollout.batch import EpisodeBatch
-from jaxrlhf.rollout.engine import Engine, Request, Result, seeded_requests
+from jaxrlhf.rollout.conversations import Conversations, SingleTurn
+from jaxrlhf.rollout.engine import Engine, Request, seeded_requests
+from jaxrlhf.rollout.environments import Environments
 from jaxrlhf.rollout.jax.sampler import Sampler
+from jaxrlhf.rollout.jax.turn_sampler import TurnSampler
 from jaxrlhf.rollout.partial import PartialRollouts, has_backlog
 from jaxrlhf.rollout.vllm.engine import VLLMEngine
 from jaxrlhf.rollout.vllm.probes import PROBE_PROMPTS
 from jaxrlhf.runtime.context import Context
 
 _TRAINING, _EVALUATION = 1, 2  # Keeps their seeds apart.
+_PATIENCE = 0.05  # Of a poll's time. Quick tools are waited for so long, or their episodes would miss the next burst.
 
 
 class Collector:
     def __init__(
-        self, settings: config.Online, actor: Pretrained, data: StageData, shape: BatchShape, context: Context
+        self,
+        settings: config.Online,
+        actor: Pretrained,
+        data: StageData,
+        lengths: Lengths,
+        shape: BatchShape,
+        environments: Environments | None,
+        context: Context,
     ) -> None:
-        self._settings, self._shape, self._meter = settings, shape, context.meter
+        self._settings, self._shape, self._meter, self._environments = settings, shape, context.meter, environments
         rollout, folder = settings.rollout, actor.folder
         self._tokenizer, self._rows = folder.tokenizer, sum(map(len, data.train))
         self.stop_ids = folder.stop_ids() if rollout.stop_token_ids is None else list(rollout.stop_token_ids)
         folder.tokenizer.check_ids(self.stop_ids, folder.vocab_size)
+        columns = [column for dataset in (*data.train, *data.held_out) for column in dataset.column_names]
+        self._answers: SingleTurn | Conversations = SingleTurn(folder.tokenizer, self.stop_ids)
+        if environments:
+            environments.require_columns(columns)
+            self._answers = Conversations(rollout, environments, folder, self.stop_ids, lengths.longest)
+            self.stop_ids = self._answers.stop_ids
         self.stream = Stream.of(settings.data, data.train, seed=settings.seed, mixing=settings.mixing)
-        datasets = [*data.train, *data.held_out]
-        lengths = Lengths.of(datasets)
         reward_prompts = [source.reward_prompt or "" for source in (*settings.data, *settings.eval_data)]
         self.rewards = CombinedRewards(
             settings.rewards,
             context,
-            columns=[column for dataset in datasets for column in dataset.column_names],
+            columns=columns + ["environments"] * rollout.has_environment,
             prompt_tokens=lengths.longest + max(map(len, reward_prompts)) // 2,
-            completion_tokens=rollout.max_new_tokens,
+            completion_tokens=rollout.episode_tokens,
             group_size=rollout.samples_per_prompt,
+            from_environment=bool(environments and environments.give_rewards),
         )
         self.engine: Engine
         if isinstance(rollout.engine, config.VLLM):
@@ -54,10 +72,17 @@ class Collector:
             )
         else:
             samples = rollout.prompts_per_step * rollout.samples_per_prompt
-            self.engine = Sampler(actor, rollout, self.stop_ids, context, samples=samples, prompts=lengths)
+            sampler = TurnSampler if environments else Sampler
+            self.engine = sampler(actor, rollout, self.stop_ids, context, samples=samples, prompts=lengths)
         self._running: dict[Request, Episode] = {}
         self._ahead: list[Episode] = []
         self._partial = PartialRollouts(rollout, self.stop_ids, self.engine, self._draw)
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        environments = self._environments.running() if self._environments else contextlib.nullcontext()
+        with self.engine.running(), self.rewards.running(), environments:
+            yield
 
     def collect(self, step: int, counters: dict[str, Any]) -> tuple[EpisodeBatch, EpisodeBatch]:
         """The episodes to train on, and all that were drawn for them. Functions and services may still be scoring."""
@@ -80,7 +105,7 @@ class Collector:
                 with self._meter.phase("generate"):
                     episodes = self._partial.take(counters, version)
                     for episode in episodes:
-                        episode.end(episode.stop_reason, self._tokenizer)
+                        episode.end(episode.stop_reason, self._tokenizer, self.stop_ids)
             else:
                 episodes, self._ahead = self._ahead or start(step, number), []
             wait = self._finish(episodes, rollout.samples_per_prompt, self._state(step, version))
@@ -112,9 +137,15 @@ class Collector:
     ) -> list[Episode]:
         episodes = [Episode(prompt) for prompt in prompts for _ in range(group_size)]
         requests = seeded_requests([e.prompt.ids for e in episodes], temperature, self._settings.seed, *purpose)
-        self._running |= zip(requests, episodes, strict=True)
-        self.engine.submit(requests, version)
+        with self._meter.phase("generate"):
+            first_turns = self._answers.begin(episodes, requests, group_size)
+        self._submit(first_turns, version)
         return episodes
+
+    def _submit(self, requests: dict[Request, Episode], version: int) -> None:
+        self._running |= requests
+        if requests:
+            self.engine.submit(list(requests), version)
 
     def _finish(self, episodes: list[Episode], group_size: int, state: TrainerState) -> Callable[[], None]:
         """Runs the episodes to their ends, and gives a function that waits for the last ones' rewards."""
@@ -123,8 +154,7 @@ class Collector:
         with self._meter.phase("generate"):
             while True:
                 if waiting:
-                    for request, result in self.engine.poll(state.global_step).items():
-                        self._advance(self._running.pop(request), result)
+                    self._advance(state.global_step)
                 if (waiting := [e for e in waiting if not e.stop_reason]) and not self.engine.works_between_polls:
                     continue
                 running = [group for group in groups if not _has_ended(group)]
@@ -137,13 +167,18 @@ class Collector:
         self._meter.tokens += sum(len(episode.prompt.ids) + len(episode.ids) for episode in episodes)
         return wait
 
-    def _advance(self, episode: Episode, result: Result) -> None:
-        """The default environment: it answers nothing, so the first turn is the last."""
-        episode.add_sampled(result.ids, result.logprobs, result.version)
-        episode.end(result.stop_reason, self._tokenizer)
+    def _advance(self, version: int) -> None:
+        """Takes in the turns that have ended, and starts those whose answers have come."""
+        start = time.monotonic()
+        for request, result in (self.engine.poll(version) if self._running else {}).items():
+            self._answers.add(self._running.pop(request), request, result)
+        next_turns, ended = self._answers.go_on(_PATIENCE * (time.monotonic() - start) if self._running else None)
+        self._submit(next_turns, version)
+        if ended:
+            self.engine.release(ended)
 
     def _batch(self, episodes: list[Episode], group_size: int, wait: Callable[[], None]) -> EpisodeBatch:
-        return EpisodeBatch(episodes, group_size, self._settings.rollout.max_new_tokens, self._shape, wait)
+        return EpisodeBatch(episodes, group_size, self._settings.rollout.sampled_tokens, self._shape, wait)
 
     def _state(self, step: int, done: int) -> TrainerState:
         epoch = done * self._settings.rollout.prompts_per_step / self._rows

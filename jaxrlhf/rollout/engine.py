@@ -1,6 +1,6 @@
 """What every engine takes and gives."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Protocol
@@ -19,6 +19,8 @@ class Request:
     seed: int
     temperature: float  # 0: the likeliest token.
     sampled: Sequence[int] = ()  # The turn's tokens so far, if an earlier request for it was cut.
+    limit: int | None = None  # Of the turn's tokens, where that is less than `max_new_tokens`.
+    episode: int | None = None  # The same in all turns of one. Each prompt then goes on from the last turn's tokens.
 
 
 @dataclass(frozen=True)
@@ -42,7 +44,13 @@ class Engine(Protocol):
         """Requests with the same prompt should be adjacent."""
 
     def poll(self, version: int) -> dict[Request, Result]:
-        """Waits until some requests have ended, and gives each result once."""
+        """Waits until some requests have ended, and gives each result once.
+
+        Where episodes have several turns it waits only briefly, as more requests may be about to come.
+        """
+
+    def release(self, episodes: Collection[int]) -> None:
+        """These have no further turn."""
 
     def take_metrics(self) -> dict[str, float]:
         """Counts are since the last call."""

@@ -41,7 +41,8 @@ class PartialRollouts:
         self._rollout, self._engine, self._draw = rollout, engine, draw
         self._drawn: dict[int, tuple[list[Prompt], list[Request]]] = {}  # The stream is slow to go back.
         # What was sampled under other settings cannot go on.
-        self._settings = [rollout.samples_per_prompt, rollout.max_new_tokens, rollout.extra_prompts > 0, *stop_ids]
+        self._settings: list[Any] = [rollout.samples_per_prompt, rollout.max_new_tokens, rollout.extra_prompts > 0]
+        self._settings += [*stop_ids, *rollout.stop]
 
     def take(self, counters: dict[str, Any], version: int) -> list[Episode]:
         """One step's groups, each episode with its stop reason. The others are left in the counters."""

@@ -19,6 +19,7 @@ class Platform:
     page_tokens: tuple[int, int] = (32, 256)  # The least and the most in a page of the KV cache.
     least_chunk_pages: int = 4  # That decoding reads at a time.
     most_chunk_pages: int = 1024
+    extension_tokens: int = 512  # That one call appends to a shard's episodes between their turns.
 
     fused_attention: Literal["splash", "cudnn"] | None = None
     largest_cudnn_head: int = 0
@@ -45,6 +46,7 @@ CPU = Platform(
     page_tokens=(32, 32),
     least_chunk_pages=24,
     most_chunk_pages=32,
+    extension_tokens=128,
     interprets_pallas=True,
     arranges_products=True,
     disabled_passes=("cse_barrier_expander",),  # It would drop the barriers before they had any effect.

@@ -36,7 +36,7 @@ def evaluate_episodes(
     parts, lines = list[ByPrompt](), []
     while some := list(itertools.islice(prompts, size)):
         batch = collector.held_out(some, len(parts), step)
-        sums = {name: grid.sum(1) for name, grid in measure(batch).items()}
+        sums = {name: grid.sum(1) for name, grid in measure(batch).items()} if batch.lengths.any() else {}
         parts.append(_by_prompt(settings, batch, sums))
         lines += [episode.as_line() for episode in batch.episodes]
     collector.rewards.take_metrics()  # They must not count for the next step.
@@ -69,6 +69,8 @@ def _by_prompt(settings: config.Online, batch: EpisodeBatch, sums: dict[str, np.
     measured |= {f"reward/{name}": values for name, values in batch.scores_by_name.items()}
     judged = measured.get(f"reward/{settings.pass_reward}" if settings.pass_reward else "reward")
     measured |= {"length": batch.lengths, **sums}
+    if settings.rollout.has_turns:
+        measured["turns"] = np.array([len(episode.versions) for episode in batch.episodes])
     found = {name: np.array(list(map(mean, batch.by_group(values)))) for name, values in measured.items()}
     if judged is not None and (samples := settings.eval_samples) > 1:
         groups = batch.by_group(judged)

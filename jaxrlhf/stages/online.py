@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import math
-from collections.abc import Iterator
 
 import numpy as np
 
@@ -12,13 +11,15 @@ from jaxrlhf.batching.lengths import Lengths
 from jaxrlhf.batching.shapes import BatchShape
 from jaxrlhf.data.stage_data import StageData, load_stage_data
 from jaxrlhf.errors import RunError, UserError
-from jaxrlhf.hf.folder import open_model
+from jaxrlhf.hf.folder import ModelFolder, open_model
 from jaxrlhf.hf.pretrained import Pretrained
 from jaxrlhf.log import logger
 from jaxrlhf.models.passes import ForwardPass
 from jaxrlhf.objectives.advantages import gae, whiten
 from jaxrlhf.rollout.batch import EpisodeBatch
 from jaxrlhf.rollout.collector import Collector
+from jaxrlhf.rollout.conversations import FAILURE
+from jaxrlhf.rollout.environments import Environments
 from jaxrlhf.runtime.context import Context
 from jaxrlhf.stages import online_metrics
 from jaxrlhf.stages.actor import Actor
@@ -34,17 +35,17 @@ _MOST_FAILED_STEPS, _MOST_UNSCORED_STEPS = 3, 10  # In a row, without any score.
 
 class OnlineTrainer(Trainer):
     def __init__(self, settings: config.Online, context: Context) -> None:
-        if not (settings.learns_from_rewards or isinstance(settings, config.Distill)):
-            raise UserError("Every reward has weight 0, so there is nothing to learn from.")
-        rollout, folder, self._meter = settings.rollout, open_model(settings.actor), context.meter
-        self.data = load_stage_data(settings, folder.tokenizer, folder.vocab_size)
+        self._meter, folder = context.meter, open_model(settings.actor)
+        environments = Environments(settings.rollout) if settings.rollout.has_turns else None
+        _require_signal(settings, environments)
+        self.data = load_stage_data(
+            settings, folder.tokenizer, folder.vocab_size, environments.schemas if environments else None
+        )
         self.steps = _steps(settings, self.data)
-        self._settings = settings = dataclasses.replace(settings, steps=self.steps)
-        datasets = [*self.data.train, *self.data.held_out]
-        prompts = Lengths.of(datasets)
-        prompt, completion = prompts.longest, rollout.max_new_tokens
-        needed = prompt + completion
-        folder.require_positions(needed, f"The longest prompt ({prompt}) plus rollout.max_new_tokens ({completion})")
+        prompts = Lengths.of([*self.data.train, *self.data.held_out])
+        rollout, prompts = _fitted(settings.rollout, prompts, folder, bool(environments and environments.open_episodes))
+        self._settings = settings = dataclasses.replace(settings, steps=self.steps, rollout=rollout)
+        needed = prompts.longest + rollout.episode_tokens
         self.shape = shape = batch_shape(settings, prompts, context)
 
         model = Pretrained("actor", folder, settings.actor, context, trained=True, longest=needed)
@@ -66,9 +67,8 @@ class OnlineTrainer(Trainer):
         if self._needs_old_logprobs(1) or (self.reference and self.data.held_out):
             self.programs += self.actor.read.programs
         self.programs += self.actor.compare.programs if self.teacher and self.data.held_out else []
-        self.collector = Collector(
-            settings, model, self.data, shape, context
-        )  # Last: it takes the memory that is left.
+        # Last, as it takes the memory that is left.
+        self.collector = Collector(settings, model, self.data, prompts, shape, environments, context)
         self.programs[:0] = [*self.collector.engine.programs, *self.collector.rewards.programs]
         require_pass_reward(settings, list(self.collector.rewards.weights))
         if isinstance(settings, config.GRPO):
@@ -80,6 +80,7 @@ class OnlineTrainer(Trainer):
     def step(self, step: int) -> Outcome:
         settings = self._settings
         batch, drawn = self.collector.collect(step, self.counters)  # Functions and services go on scoring.
+        self._require_working_environments(step, drawn)
         self._read_frozen_logprobs(step, batch)
         metrics = self._wait_for_scores(step, batch, drawn)
 
@@ -100,10 +101,8 @@ class OnlineTrainer(Trainer):
             self.shaping.adapt(shaped, metrics)
         return Outcome(metrics, online_metrics.lines_of(batch, advantages, scored))
 
-    @contextlib.contextmanager
-    def running(self) -> Iterator[None]:
-        with self.collector.engine.running(), self.collector.rewards.running():
-            yield
+    def running(self) -> contextlib.AbstractContextManager[None]:
+        return self.collector.running()
 
     def evaluate(self, step: int) -> Outcome:
         def measure(batch: EpisodeBatch) -> dict[str, np.ndarray]:
@@ -136,6 +135,18 @@ class OnlineTrainer(Trainer):
         metrics = online_metrics.of_episodes(self._settings, drawn) | (counts if self._settings.rewards else {})
         return metrics | self.collector.engine.take_metrics()
 
+    def _require_working_environments(self, step: int, drawn: EpisodeBatch) -> None:
+        if not self._settings.rollout.has_turns:
+            return
+        failures = [episode.extra[FAILURE] for episode in drawn.episodes if episode.stop_reason == "error"]
+        count = f"{len(failures)} of the {len(drawn.episodes)} episodes of step {step}"
+        in_a_row = self.counters.get("failing_steps_in_a_row", 0) + 1 if 2 * len(failures) > len(drawn.episodes) else 0
+        self.counters["failing_steps_in_a_row"] = in_a_row
+        if in_a_row >= min(_MOST_FAILED_STEPS, self.steps) or not drawn.lengths.any():
+            raise RunError(f"The environment keeps failing, now in {count}. {failures[0]}")
+        if failures:
+            logger.warning(f"{count} get no score, as their environment failed. {failures[0]}")
+
     def _require_progress(self, step: int, batch: EpisodeBatch, has_failed: bool) -> None:
         """A few batches may teach nothing. A reward that keeps failing is given less time."""
         settings, scored = self._settings, ~np.isnan(batch.scores)
@@ -148,6 +159,39 @@ class OnlineTrainer(Trainer):
         self.counters["unscored_steps_in_a_row"] = empty
         if empty >= min(_MOST_FAILED_STEPS if has_failed else _MOST_UNSCORED_STEPS, self.steps):
             raise RunError(f"No sample {lacking} in steps {step - empty + 1} to {step}. {cause}.")
+
+
+def _require_signal(settings: config.Online, environments: Environments | None) -> None:
+    if any(reward.weight for reward in settings.rewards) or isinstance(settings, config.Distill):
+        return
+    if not (environments and environments.give_rewards):
+        cause = (
+            "Every reward has weight 0"
+            if settings.rewards
+            else "The environment has no `get_reward`, and `rewards` is empty"
+        )
+        raise UserError(f"{cause}, so there is nothing to learn from.")
+
+
+def _fitted(
+    rollout: config.Rollout, prompts: Lengths, folder: ModelFolder, prompts_grow: bool
+) -> tuple[config.Rollout, Lengths]:
+    """With the limits that the config leaves open set to what the model's positions allow."""
+    positions, setting = folder.architecture.max_positions, "max_new_tokens"
+    if prompts_grow:
+        longest = min(rollout.max_prompt_tokens, positions - (rollout.max_episode_tokens or positions // 2))
+        prompts = dataclasses.replace(
+            prompts, longest=(longest := max(longest, prompts.longest)), longest_example=longest
+        )
+    if rollout.has_turns:
+        room = min(rollout.episode_tokens, max(positions - prompts.longest, rollout.max_new_tokens))
+        rollout = dataclasses.replace(rollout, max_episode_tokens=rollout.max_episode_tokens or room)
+        setting = "max_episode_tokens"
+    prompt, completion = prompts.longest, rollout.episode_tokens
+    folder.require_positions(
+        prompt + completion, f"The longest prompt ({prompt}) plus rollout.{setting} ({completion})"
+    )
+    return rollout, prompts
 
 
 def _steps(settings: config.Online, data: StageData) -> int:
@@ -166,7 +210,7 @@ def _steps(settings: config.Online, data: StageData) -> int:
 def batch_shape(settings: config.Online, prompts: Lengths, context: Context) -> BatchShape:
     """Sized for one minibatch of full-length completions."""
     rollout = settings.rollout
-    completion = rollout.max_new_tokens - 1  # Its last token is a target, and never an input.
+    completion = rollout.episode_tokens - 1  # Its last token is a target, and never an input.
     groups = prompts.followed_by(rollout.samples_per_prompt * completion)
     count = math.ceil(rollout.prompts_per_step / settings.minibatches)
     return context.batch_shape(prompts.longest + completion, groups, count)

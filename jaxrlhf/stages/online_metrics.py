@@ -9,6 +9,8 @@ from jaxrlhf import config
 from jaxrlhf.rollout.batch import EpisodeBatch
 from jaxrlhf.stages.trainer import Metrics, mean
 
+_COUNTS = ("tools/calls", "tools/errors", "tools/truncated")
+
 
 def of_episodes(settings: config.Online, drawn: EpisodeBatch) -> Metrics:
     scores, metrics = drawn.scores, {}
@@ -18,6 +20,11 @@ def of_episodes(settings: config.Online, drawn: EpisodeBatch) -> Metrics:
         metrics["reward/unscored"] = int(np.isnan(scores).sum())
     metrics |= {f"reward/{name}": mean(values) for name, values in drawn.scores_by_name.items()}
     metrics |= {"completion/length": mean(drawn.lengths), "completion/finished": mean(drawn.finished)}
+    if settings.rollout.has_turns:
+        episodes = drawn.episodes
+        metrics["episode/turns"] = mean([len(episode.versions) for episode in episodes])
+        metrics["episode/failed"] = sum(episode.stop_reason == "error" for episode in episodes)
+        metrics |= {name: mean([episode.counts[name] for episode in episodes]) for name in _COUNTS}
     if isinstance(settings, config.GRPO) and settings.learns_from_rewards and drawn.group_size > 1:
         metrics["groups/no_signal"] = 1 - mean(drawn.has_signal())
         metrics["groups/rounds"] = len(drawn.has_signal()) // settings.rollout.prompts_per_step
@@ -51,5 +58,5 @@ def of_logprobs(settings: config.Online, step: int, batch: EpisodeBatch, kl_coef
 
 def lines_of(batch: EpisodeBatch, advantages: np.ndarray, scored: np.ndarray) -> list[dict[str, Any]]:
     """Each episode with the mean of its tokens' advantages."""
-    means = np.where(scored.any(1), advantages.sum(1, dtype=float) / batch.lengths, np.nan)
+    means = np.where(scored.any(1), advantages.sum(1, dtype=float) / np.maximum(batch.lengths, 1), np.nan)
     return [episode.as_line(advantage) for episode, advantage in zip(batch.episodes, means.tolist(), strict=True)]

@@ -19,12 +19,14 @@ FORMAT_VERSION = 1
 _DATA_RULES = 2  # Raise it when a correction gives some rows other ids or masks, and list those in docs/upgrading.md.
 _LIBRARIES = ("jaxrlhf", "jax", "flax", "optax", "orbax-checkpoint", "transformers", "numpy")
 
+_ENVIRONMENTS = ("environment", "environment_factory")
 _PLACES = ("run_dir", "*.path", "*.base")  # Data and models are compared by content, wherever they lie.
 # These change only speed, memory, length or what is logged.
 _MAY_CHANGE = (
     *_PLACES,
     *("steps", "epochs", "mesh", "microbatch_tokens", "checkpoint", "keep_rollouts", "rollout.engine"),
     *("eval_data", "eval_every", "eval_greedy", "eval_samples", "eval_temperature", "pass_*", "wandb"),
+    *("rollout.tool_timeout", "rollout.tool_concurrency", "rollout.tools*.token_env"),
     *("data[[]*].label", "pretrain.data*.label"),
     *("*.revision", "*.remat", "*.attention", "*.trust_remote_code", "*.max_bad_fraction", "*.encoding"),
     *(f"rewards*.{name}" for name in ("name", "timeout", "retries", "on_error", "isolate", "workers")),
@@ -36,6 +38,10 @@ def make_record(settings: config.Stage, fingerprints: dict[str, str], stop_ids: 
     rewards = enumerate(getattr(settings, "rewards", ()))
     functions = {f"rewards[{i}]": reward.fn for i, reward in rewards if isinstance(reward, config.RewardFunction)}
     functions |= {name: fn for name in ("advantage", "policy_loss") if callable(fn := getattr(settings, name, None))}
+    if isinstance(settings, config.Online):
+        rollout = settings.rollout
+        functions |= {f"rollout.tools[{i}]": tool for i, tool in enumerate(rollout.tools) if callable(tool)}
+        functions |= {f"rollout.{name}": made for name in _ENVIRONMENTS if (made := getattr(rollout, name))}
     return {
         "format_version": FORMAT_VERSION,
         "config": _plain(settings),
@@ -117,13 +123,15 @@ def _plain(value: Any) -> Any:
         fields = {field.name: _plain(getattr(value, field.name)) for field in dataclasses.fields(value)}
         if isinstance(value, config.RemoteReward | config.JudgeReward):  # A URL may carry a password or a key.
             fields["url"] = re.sub(r"(?<=//)[^/]*@|\?.*", "", value.url)
+        if isinstance(value, config.MCP):  # So may a command. Its tools' schemas are in the data's fingerprint.
+            fields["server"] = "not recorded"
         return {"type": type(value).__name__, **fields}
     if isinstance(value, Rows):
         return repr(value)
     if isinstance(value, tuple):
         return [_plain(item) for item in value]
     if isinstance(value, dict):
-        return json.dumps(value, sort_keys=True)
+        return json.dumps(value, sort_keys=True, default=_plain)
     if isinstance(value, functools.partial):
         return _plain(value.func)
     if callable(value):

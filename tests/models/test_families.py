@@ -55,7 +55,14 @@ def test_scores(zoo, name):
 
 
 @pytest.mark.hub
-@pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "HuggingFaceTB/SmolLM2-135M-Instruct",
+        "distilbert/distilgpt2",
+        pytest.param("ibm-granite/granite-4.0-350m", marks=pytest.mark.slow),
+    ],
+)
 def test_real_decoders(name):
     model, context = load(name)
     theirs = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)

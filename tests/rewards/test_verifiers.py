@@ -149,5 +149,5 @@ def test_a_format_reward_sees_the_reasoning_tag_whoever_wrote_it(name, opened):
     tokenizer = stock_tokenizer(name)
     prompt = to_prompt(parse_row({"prompt": "2 + 2?"}), config.Source("rows"), tokenizer)
     ids = [*tokenizer.encode(f"{opened}Add.\n</think>\n\n#### 4"), *tokenizer.turn_end_ids()]
-    (episode := Episode(prompt, ids)).end("stop", tokenizer)
+    (episode := Episode(prompt, ids)).end("stop", tokenizer, ids[-1:])
     assert episode.completion == "<think>\nAdd.\n</think>\n\n#### 4"

@@ -27,6 +27,10 @@ def scores_of(model, ids):
     return model.score(model.base_model(torch.tensor([ids])).last_hidden_state)[0, :, 0]
 
 
+def sampled(values, line):
+    return values[torch.tensor(line["completion_mask"]) > 0]
+
+
 class Trained:
     def __init__(self, model, options):
         self.model, self.options, self.gradients, self.losses = model, options, [], []
@@ -72,14 +76,14 @@ class PlainOnline:
         return estimates[self.s.kl.estimator or ("k1" if self.in_reward else "k3")]
 
     def values(self, line):
-        return scores_of(self.critic.model, line["prompt_ids"] + line["completion_ids"])[
-            len(line["prompt_ids"]) - 1 : -1
-        ]
+        scores = scores_of(self.critic.model, line["prompt_ids"] + line["completion_ids"])
+        return sampled(scores[len(line["prompt_ids"]) - 1 : -1], line)
 
     def policy(self, model, line):
         rollout = self.s.rollout
         truncation = (rollout.top_k, rollout.top_p) if self.s.truncation_correction else ()
-        return policy_of(model, line["prompt_ids"], line["completion_ids"], rollout.temperature, *truncation)
+        found = policy_of(model, line["prompt_ids"], line["completion_ids"], rollout.temperature, *truncation)
+        return [sampled(values, line) for values in found]
 
     def teacher_kl(self, line):
         both = [
@@ -105,7 +109,8 @@ class PlainOnline:
             reward = (reward - statistics.mean(self.all_scores)) / statistics.pstdev(self.all_scores)
         if s.reward_clip:
             reward = max(-s.reward_clip, min(s.reward_clip, reward))
-        if (excess := len(line["completion_ids"]) - (s.rollout.max_new_tokens - s.overlong_tokens)) > 0:
+        excess = len(line["completion_ids"]) - (s.rollout.max_new_tokens - s.overlong_tokens)
+        if s.overlong_tokens and excess > 0:
             reward -= s.overlong_penalty * excess / s.overlong_tokens
         return reward - (0 if line["finished"] else s.unfinished_penalty)
 
@@ -142,7 +147,7 @@ class PlainOnline:
     def step(self, step, samples, minibatches, texts=()):
         """`minibatches` lists each update's samples by index, and `texts` each update's pretraining ids."""
         s = self.s
-        samples = samples if s.rewards else [line | {"reward": 0.0} for line in samples]
+        samples = samples if s.learns_from_rewards else [line | {"reward": 0.0} for line in samples]
         lines = {index: line for index, line in enumerate(samples) if line["reward"] == line["reward"]}
         self.all_scores += [line["reward"] for line in lines.values()]
         with torch.no_grad():
@@ -187,7 +192,7 @@ class PlainOnline:
             self.kl_coef *= 1 + max(-0.2, min(0.2, self.kl / s.kl.target - 1)) * len(samples) / s.kl.horizon
 
     def importance(self, old, line):
-        s, weights = self.s, old.exp() / torch.tensor(line["logprobs"]).exp()
+        s, weights = self.s, old.exp() / sampled(torch.tensor(line["logprobs"]), line).exp()
         by_default = hasattr(s.rollout.engine, "urls") or s.importance_mask
         if not (s.importance_correction or (s.importance_correction is None and by_default)):
             return 1

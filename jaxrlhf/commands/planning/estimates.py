@@ -36,7 +36,7 @@ def estimate(trainer: Trainer, program: Program) -> Estimate:
     """Most programs scan over the layers, and compile as fast at any depth. The sampler's repeat their code for each
     layer, so they are compiled at two small depths, and the figures are carried on in a straight line."""
     sampler = sampler_of(trainer)
-    if not sampler or program not in (sampler.run.lay_out, *sampler.run.decode.values()):
+    if not sampler or program not in (sampler.run.lay_out, *sampler.run.decode.values(), *sampler.run.extend):
         return estimate_whole(program)
     decoding, (few, more) = sampler.decoding, SMALL_DEPTHS
     if (layers := decoding.network.architecture.num_layers) <= few + more:

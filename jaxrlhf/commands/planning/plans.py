@@ -131,6 +131,8 @@ class _Trial:
 
     def _not_counted(self) -> Iterator[str]:
         yield "fragmentation"
+        if isinstance(self._settings, config.Online) and self._settings.rollout.has_turns:
+            yield "the time of tools, and of every turn after an episode's first"
         if any(model.network.compute.kernel == "cudnn" for model in self._stage.models):
             yield "cuDNN's workspace"
         if self._machine.is_gpu:

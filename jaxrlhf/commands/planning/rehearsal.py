@@ -4,7 +4,7 @@ import collections
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import jax
@@ -23,7 +23,7 @@ from jaxrlhf.models.patterns import Pattern
 from jaxrlhf.rollout.engine import Request, Result
 from jaxrlhf.rollout.jax.cache import STORE_LOOP, SWAP_LOOP, NewPages, PageTable
 from jaxrlhf.rollout.jax.decoding import DECODE_LOOP, Burst, Decoding, Slots
-from jaxrlhf.rollout.jax.paged_attention import sweeps
+from jaxrlhf.rollout.jax.paged_attention import OWN_LOOP, SHARED_LOOP, sweeps
 from jaxrlhf.runtime.programs import Program
 from jaxrlhf.stages.online import OnlineTrainer
 from jaxrlhf.stages.trainer import Trainer
@@ -111,6 +111,10 @@ class _SimulatedDecoding:
         steps = min(int(np.sort(remaining, None)[::-1][leave_active]), burst)
         lengths = np.minimum(remaining, steps)
         use[DECODE_LOOP] += steps
+        if self._decoding.rollout.has_turns:  # Each loop goes on to the longest sequence's last page.
+            for name, tokens in ((SHARED_LOOP, slots.shared), (OWN_LOOP, slots.position - slots.shared + 1)):
+                use[name] += steps * self._decoding.cache.pages_for(tokens.max(1)).mean()
+            return None, Burst(lengths, ids, np.zeros(ids.shape))
         for share, table in zip(self._pool_shares, tables, strict=True):
             use[SWAP_LOOP] += share * table.swap_count.max()
             for sweep in sweeps(self._decoding.cache, table):
@@ -140,6 +144,9 @@ class _SimulatedServers:
 
     def take_metrics(self) -> dict[str, float]:
         return {}
+
+    def release(self, episodes: Collection[int]) -> None:
+        pass
 
     def running(self) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()

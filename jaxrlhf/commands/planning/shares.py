@@ -38,7 +38,7 @@ def vllm_memory(settings: config.Stage, machine: Machine, actor: Network) -> VLL
     parameters = actor.layer_parameters + (1 if a.tied_embeddings else 2) * a.vocab_size * a.hidden_size
     limit, weights = int(division.vllm_share * machine.chip.memory), int(parameters * width / split)
     per_token = 2 * a.num_layers * max(a.num_kv_heads // split, 1) * a.head_dim * width
-    needed = settings.rollout.max_prompt_tokens + settings.rollout.max_new_tokens
+    needed = settings.rollout.max_prompt_tokens + settings.rollout.episode_tokens
     return VLLMMemory(split * len(division.servers), limit, weights, max(limit - weights, 0) // per_token, needed)
 
 

@@ -19,7 +19,7 @@ import numpy as np
 import tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from jaxrlhf import config
+from jaxrlhf import Step, config
 from jaxrlhf.errors import UserError
 from jaxrlhf.hf.families import Family
 from jaxrlhf.hf.files import ModelFiles
@@ -64,9 +64,11 @@ def with_stand_ins(settings: config.Stage) -> Iterator[config.Stage]:
         def replaced(value: Any) -> Any:
             if isinstance(value, tuple):
                 return [replaced(item) for item in value]
-            if isinstance(
-                value, config.RewardFunction | config.RemoteReward | config.JudgeReward
-            ):  # They take no device memory.
+            if isinstance(value, config.Rollout) and value.has_turns:
+                changes: dict[str, Any] = {"tools": (), "environment_factory": None, "response_template": None}
+                return dataclasses.replace(value, environment=_OneTurn, **changes)
+            # These take no device memory.
+            if isinstance(value, config.RewardFunction | config.RemoteReward | config.JudgeReward):
                 return config.RewardFunction(_full_marks, name=value.name, weight=value.weight)
             if isinstance(value, config.RewardModel | config.SimilarityReward):
                 return _stand_in_model(value, scratch)[0]
@@ -80,6 +82,13 @@ def with_stand_ins(settings: config.Stage) -> Iterator[config.Stage]:
         if callable(fields.get("advantage")):  # It runs on the host, and might refuse made-up rewards.
             fields["advantage"] = "reinforce++"
         yield type(settings)(**fields | _stand_in_data(settings, scratch, min(positions, default=0)))
+
+
+class _OneTurn:
+    """How many turns an episode takes cannot be known, so the time is for one. The memory is for them all."""
+
+    def step(self, message: Any) -> Step:
+        return Step(None, 1.0, done=True)
 
 
 def _full_marks(completions: list[Any]) -> list[float]:
@@ -109,7 +118,8 @@ def _stand_in_data(settings: config.Stage, scratch: Path, positions: int) -> dic
     changes: dict[str, Any] = {}
     if isinstance(settings, config.Online):
         rollout, pretrain = settings.rollout, settings.pretrain
-        data = sources(settings.data, prompt, min(rollout.max_prompt_tokens, positions - rollout.max_new_tokens))
+        room = (rollout.has_turns and rollout.max_episode_tokens) or rollout.max_new_tokens
+        data = sources(settings.data, prompt, min(rollout.max_prompt_tokens, positions - room))
         if pretrain:
             texts = sources(pretrain.data, pair, min(pretrain.max_tokens, positions))
             changes["pretrain"] = dataclasses.replace(pretrain, data=texts)

@@ -37,6 +37,9 @@ class CacheShape:
     shared_chunk: int = 1
     pages: int = 0
     sliding_pages: int = 0
+    # Only for episodes of several turns:
+    groups: int = 0  # The most prompts that are shared at a time.
+    extension: tuple[int, int] = (0, 0)  # The chunks of tokens that one call appends to sequences, and their size.
 
     def pools(self, a: Architecture) -> list[PoolShape]:
         sliding = tuple(sorted(a.sliding_layers)) if a.window and a.window < self.longest else ()
@@ -66,6 +69,15 @@ class PageTable(NamedTuple):
     readers: Any  # [pages, readers]: the slots that attend to each, or -1.
     first_positions: Any  # [pages]
     own_pages: Any  # [slots, pages of the longest sequence]: each slot's, in order.
+
+
+class PageLists(NamedTuple):
+    """In place of a `PageTable`, for attention in order. A row is a slot, or a chunk of tokens to append."""
+
+    own_pages: Any  # [rows, pages of the longest sequence]
+    shared_pages: Any  # [prompts, pages of the longest sequence]
+    readers: Any  # [prompts, readers]: the rows that attend to each prompt, or -1.
+    places: Any  # [rows]: where each is among those, flattened, or -1.
 
 
 class NewPages(NamedTuple):

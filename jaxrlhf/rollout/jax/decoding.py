@@ -13,9 +13,20 @@ from jaxrlhf import config
 from jaxrlhf.batching.microbatches import Microbatch
 from jaxrlhf.models.network import Network, Weights, is_stacked
 from jaxrlhf.models.patterns import Pattern
+from jaxrlhf.models.transformer import Transformer
 from jaxrlhf.models.truncation import truncate
-from jaxrlhf.rollout.jax.cache import CacheShape, NewPages, PageTable, Pool, PoolShape, store_pages, swap_pages
+from jaxrlhf.rollout.jax.cache import (
+    CacheShape,
+    NewPages,
+    PageLists,
+    PageTable,
+    Pool,
+    PoolShape,
+    store_pages,
+    swap_pages,
+)
 from jaxrlhf.rollout.jax.choice import draw
+from jaxrlhf.rollout.jax.ordered_attention import OrderedAttention
 from jaxrlhf.rollout.jax.paged_attention import PagedAttention, Readers
 from jaxrlhf.runtime.mesh import Axes, abstract_array, batch_shards, constrain, sharding
 
@@ -36,6 +47,15 @@ class Slots(NamedTuple):
     sampled: Any  # How many tokens it has sampled so far, which with the seed decides its random numbers.
     seed: Any  # [shards, slots, 2]
     sharpness: Any  # Multiplies the logits. 0 stands for the likeliest token.
+
+
+class Extension(NamedTuple):
+    """Tokens to append to sequences that have pages, each array [shards, chunks * tokens of a chunk]."""
+
+    token: Any
+    active: Any
+    position: Any
+    shared: Any
 
 
 class Burst(NamedTuple):
@@ -91,13 +111,24 @@ class Decoding:
         of = self._per_shard
         return [NewPages(of(), of(PAGES_AT_A_TIME), of(PAGES_AT_A_TIME, self.cache.page)) for _ in self.pools]
 
-    def abstract_tables(self, slots: int) -> list[PageTable]:
+    def abstract_tables(self, slots: int) -> list[Any]:
         of, cache = self._per_shard, self.cache
+        if self.rollout.has_turns:
+            return self._abstract_lists(slots, cache.groups, cache.readers)
         own_pages = of(slots, cache.pages_for(cache.longest))
         return [
             PageTable(of(pages, 2), of(), of(), of(), of(pages, cache.readers), of(pages), own_pages)
             for *_, pages in self.pools
         ]
+
+    def abstract_extension(self) -> tuple[list[PageLists], Extension]:
+        chunks, size = self.cache.extension
+        count, active = self._per_shard(chunks * size), self._per_shard(chunks * size, dtype=bool)
+        return self._abstract_lists(chunks, chunks, 1), Extension(count, active, count, count)
+
+    def _abstract_lists(self, rows: int, prompts: int, readers: int) -> list[PageLists]:
+        of, pages = self._per_shard, self.cache.pages_for(self.cache.longest)
+        return [PageLists(of(rows, pages), of(prompts, pages), of(prompts, readers), of(rows)) for _ in self.pools]
 
     def abstract_slots(self, slots: int) -> Slots:
         count, seed = self._per_shard(slots), self._per_shard(slots, 2, dtype=jnp.uint32)
@@ -123,8 +154,12 @@ class Decoding:
             for shape, pool, pages in zip(self.pools, pools, new, strict=True)
         ]
 
+    def extend(self, weights: dict[str, Any], pools: list[Pool], lists: list[PageLists], new: Extension) -> list[Pool]:
+        """Computes the keys and values of what has answered a turn."""
+        return self._run_layers(weights, pools, lists, new.token, Readers(new.active, new.position, new.shared))[0]
+
     def decode(
-        self, weights: dict[str, Any], pools: list[Pool], tables: list[PageTable], slots: Slots, leave_active: jax.Array
+        self, weights: dict[str, Any], pools: list[Pool], tables: list[Any], slots: Slots, leave_active: jax.Array
     ) -> tuple[list[Pool], Burst]:
         """Samples a burst of tokens, or fewer if by then no more than `leave_active` slots are still going."""
         swap = self._on_each_device(swap_pages, (_POOL_AXES, ("batch",)))
@@ -139,38 +174,51 @@ class Decoding:
             slots, logprob = self._sample(slots, logits)
             return step + 1, slots, pools, ids.at[..., step].set(slots.token), logprobs.at[..., step].set(logprob)
 
-        start = (0, slots, list(map(swap, pools, tables)), ids, ids.astype(jnp.float32))
+        start = (
+            0,
+            slots,
+            pools if self.rollout.has_turns else list(map(swap, pools, tables)),
+            ids,
+            ids.astype(jnp.float32),
+        )
         with jax.named_scope(DECODE_LOOP):
             _, after, pools, ids, logprobs = jax.lax.while_loop(goes_on, advance, start)
         return pools, Burst(after.sampled - slots.sampled, ids, logprobs)
 
     def _next_logits(
-        self, weights: dict[str, Any], pools: list[Pool], tables: list[PageTable], slots: Slots
+        self, weights: dict[str, Any], pools: list[Pool], tables: list[Any], slots: Slots
+    ) -> tuple[list[Pool], jax.Array]:
+        readers = Readers(slots.room > 0, slots.position, slots.shared)
+        pools, x = self._run_layers(weights, pools, tables, slots.token, readers)
+        # Split first, so that the compiler gathers the logits and not the output weight.
+        logits = self._layer(weights, 0).logits(x, self.rollout.temperature)
+        return pools, constrain(constrain(logits, self.mesh, "batch", None, "vocab"), self.mesh, "batch", "slots")
+
+    def _layer(self, weights: dict[str, Any], layer: int) -> Transformer:
+        return self.network.bind({name: each[layer] if is_stacked(name) else each for name, each in weights.items()})
+
+    def _run_layers(
+        self, weights: dict[str, Any], pools: list[Pool], tables: list[Any], tokens: jax.Array, readers: Readers
     ) -> tuple[list[Pool], jax.Array]:
         a, pools = self.network.architecture, list(pools)
-        readers = Readers(slots.room > 0, slots.position, slots.shared)
+        kernel = OrderedAttention if self.rollout.has_turns else PagedAttention
 
         def attend(layer: int, *qkv: jax.Array) -> tuple[jax.Array, None]:
             [kind] = [kind for kind, shape in enumerate(self.pools) if layer in shape.layers]
             shape, axes = self.pools[kind], (_POOL_AXES, ("batch",), ("batch",), *[_HEAD_AXES] * 3)
             pattern = Pattern(window=shape.window, softcap=a.attention_softcap)
-            attention = PagedAttention(self.cache, pattern, shape.layers.index(layer), self.network.compute.platform)
+            attention = kernel(self.cache, pattern, shape.layers.index(layer), self.network.compute.platform)
             on_each = self._on_each_device(attention, axes, (_POOL_AXES, _HEAD_AXES))
             pools[kind], heads = on_each(pools[kind], tables[kind], readers, *qkv)
             return heads, None
 
-        models = [
-            self.network.bind({name: weight[layer] if is_stacked(name) else weight for name, weight in weights.items()})
-            for layer in range(a.num_layers)
-        ]
-        rotations = {sliding: models[0].rotation(slots.position, sliding) for sliding in (False, True)}
-        x = models[0].embed(slots.token, slots.position)
+        models = [self._layer(weights, layer) for layer in range(a.num_layers)]
+        rotations = {sliding: models[0].rotation(readers.position, sliding) for sliding in (False, True)}
+        x = models[0].embed(tokens, readers.position)
         for layer, model in enumerate(models):
             x = constrain(x, self.mesh, "batch")
             x, _ = model.layers(x, rotations[layer in a.sliding_layers], functools.partial(attend, layer))
-        # Split first, so that the compiler gathers the logits and not the output weight.
-        logits = constrain(models[0].logits(x, self.rollout.temperature), self.mesh, "batch", None, "vocab")
-        return pools, constrain(logits, self.mesh, "batch", "slots")
+        return pools, x
 
     def _sample(self, slots: Slots, logits: jax.Array) -> tuple[Slots, jax.Array]:
         rollout, greedy, active = self.rollout, slots.sharpness == 0, slots.room > 0

@@ -28,12 +28,21 @@ class Readers(NamedTuple):
     shared: jax.Array  # How many of its first tokens are in shared pages.
 
 
-class _Softmax(NamedTuple):
+class Softmax(NamedTuple):
     """Over the keys so far, each [slots, kv_heads, heads of a group, ...]."""
 
     peak: jax.Array
     total: jax.Array
     output: jax.Array
+
+    @classmethod
+    def empty(cls, query: jax.Array) -> "Softmax":
+        zero = jnp.zeros((*query.shape[:-1], 1))
+        return cls(zero + HIDDEN, zero, jnp.zeros(query.shape))
+
+    @property
+    def result(self) -> jax.Array:
+        return self.output / jnp.maximum(self.total, 1)
 
 
 class Sweep(NamedTuple):
@@ -66,6 +75,24 @@ def kernel_block(shape: CacheShape, window: int | None, slots: int, heads: tuple
     return max(_TPU_LANES // shape.page, 1) if applies and is_small else 0
 
 
+def write_keys(pool: Pool, layer: int, own_pages: jax.Array, slots: Readers, new: Pool) -> Pool:
+    """Each row of `own_pages` serves as many consecutive slots. `new` is [slots, kv_heads, head_dim]."""
+    _, pages, kv_heads, page_tokens, _ = pool.keys.shape
+    number, offset = jnp.divmod(slots.position - slots.shared, page_tokens)
+    page = jnp.take_along_axis(own_pages, number.reshape(len(own_pages), -1), axis=1, mode="clip").reshape(-1, 1)
+    place = layer, jnp.where(slots.active[:, None], page, pages), jnp.arange(kv_heads), offset[:, None]
+    return Pool(*(array.at[place].set(part, mode="drop") for array, part in zip(pool, new, strict=True)))
+
+
+def products(queries: jax.Array, keys: jax.Array, platform: Platform) -> jax.Array:
+    """[batch, queries, keys], from two arrays [batch, ..., head_dim]."""
+    if not platform.arranges_products:
+        return contract("bqd,btd->bqt", queries, keys, jnp.float32)
+    # As in `project`, or every page would be repacked.
+    turned = jax.lax.optimization_barrier(queries.swapaxes(1, 2))
+    return jax.lax.optimization_barrier(contract("btd,bdq->btq", keys, turned, jnp.float32)).swapaxes(1, 2)
+
+
 @dataclass(frozen=True)
 class PagedAttention:
     shape: CacheShape
@@ -78,28 +105,17 @@ class PagedAttention:
     ) -> tuple[Pool, jax.Array]:
         """Writes each slot's key and value, and gives the heads' outputs. All are [slots, heads, head_dim]."""
         count, kv_heads, head_dim = key.shape
-        query, key, value = jax.lax.optimization_barrier(
-            (query, key, value)
-        )  # Or each reader would finish the projection.
-        number, offset = jnp.divmod(slots.position - slots.shared, self.shape.page)
-        page = jnp.take_along_axis(table.own_pages, number[:, None], axis=1, mode="clip")
-        place = (
-            self.layer,
-            jnp.where(slots.active[:, None], page, len(table.readers)),
-            jnp.arange(kv_heads),
-            offset[:, None],
-        )
-        pool = Pool(*(array.at[place].set(new, mode="drop") for array, new in zip(pool, (key, value), strict=True)))
+        query, key, value = jax.lax.optimization_barrier((query, key, value))  # Or each reader would redo a part.
+        pool = write_keys(pool, self.layer, table.own_pages, slots, Pool(key, value))
         grouped = query.reshape(count, kv_heads, -1, head_dim)
         if block := kernel_block(self.shape, self.pattern.window, count, (kv_heads, head_dim), self.platform):
             return pool, self._by_kernel(pool, table, slots, grouped, block).reshape(query.shape)
-        zero = jnp.zeros((*grouped.shape[:-1], 1))
-        state = _Softmax(zero + HIDDEN, zero, jnp.zeros(grouped.shape))
+        state = Softmax.empty(grouped)
         for sweep in sweeps(self.shape, table):
             with jax.named_scope(sweep.name):
                 add = functools.partial(self._add_chunk, pool, table, slots, grouped, sweep)
                 state = jax.lax.fori_loop(0, sweep.turns, add, state)
-        return pool, (state.output / jnp.maximum(state.total, 1)).astype(query.dtype).reshape(query.shape)
+        return pool, state.result.astype(query.dtype).reshape(query.shape)
 
     def _add_chunk(
         self,
@@ -109,8 +125,8 @@ class PagedAttention:
         query: jax.Array,
         sweep: Sweep,
         turn: jax.Array,
-        state: _Softmax,
-    ) -> _Softmax:
+        state: Softmax,
+    ) -> Softmax:
         """The queries go to the pages, so each page is read once, however many sequences share it."""
         shape, pages, chunk, shared = self.shape, len(table.readers), sweep.chunk, sweep.name == SHARED_LOOP
         done = sweep.done + turn * chunk
@@ -133,8 +149,8 @@ class PagedAttention:
         if self.pattern.window:
             seen &= own - positions < self.pattern.window
         queries, seen = query[readers].swapaxes(1, 2), seen[:, None, :, None]  # [pages, kv_heads, readers, group, ...]
-        scores = self._products(queries.reshape(len(keys), -1, keys.shape[-1]), keys).reshape(*queries.shape[:-1], -1)
-        scores = jnp.where(seen, softcap(scores, self.pattern.softcap), HIDDEN)
+        scores = products(queries.reshape(len(keys), -1, keys.shape[-1]), keys, self.platform)
+        scores = jnp.where(seen, softcap(scores.reshape(*queries.shape[:-1], -1), self.pattern.softcap), HIDDEN)
 
         # Masks and products take the pages' results to their slots, as a GPU's scatter adds in no fixed order.
         belongs = (readers == jnp.arange(len(query))[:, None, None])[
@@ -148,14 +164,7 @@ class PagedAttention:
         )
         output = contract("spr,phrgd->shgd", belongs[:, :, 0, :, 0].astype(jnp.float32), outputs.reshape(queries.shape))
         decay = jnp.exp(state.peak - peak)
-        return _Softmax(peak, decay * state.total + total, decay * state.output + output)
-
-    def _products(self, queries: jax.Array, keys: jax.Array) -> jax.Array:
-        if not self.platform.arranges_products:
-            return contract("bqd,btd->bqt", queries, keys, jnp.float32)
-        # As in `project`, or every page would be repacked.
-        turned = jax.lax.optimization_barrier(queries.swapaxes(1, 2))
-        return jax.lax.optimization_barrier(contract("btd,bdq->btq", keys, turned, jnp.float32)).swapaxes(1, 2)
+        return Softmax(peak, decay * state.total + total, decay * state.output + output)
 
     def _by_kernel(self, pool: Pool, table: PageTable, slots: Readers, query: jax.Array, block: int) -> jax.Array:
         """It wants the heads as the pool's first axis, so each head of each slot passes as a sequence of its own."""

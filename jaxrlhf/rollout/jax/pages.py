@@ -34,6 +34,13 @@ class Pages:
         """Frees what no token will see again. A holder that has gone has an infinite position."""
         self._holders[~self.is_needed(self._first_positions, next_positions[self._holders])] = _FREE
 
+    def by_holder(self, starts: np.ndarray) -> np.ndarray:
+        """[holders, pages of the longest sequence]: each one's pages in order, from its position in `starts` on."""
+        pages = np.zeros((len(starts), self._cache.pages_for(self._cache.longest)), np.int32)
+        holders = self._holders[held := np.flatnonzero(self._holders != _FREE)]
+        pages[holders, (self._first_positions[held] - starts[holders]) // self._cache.page] = held
+        return pages
+
     def table(self, readers: np.ndarray, shared: np.ndarray) -> PageTable:
         """Moves the pages that have readers to the pool's ends, and describes that.
 

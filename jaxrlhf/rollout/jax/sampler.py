@@ -4,8 +4,8 @@ import collections
 import contextlib
 import itertools
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -22,6 +22,7 @@ from jaxrlhf.rollout.jax.prefill import plan_prefills
 from jaxrlhf.rollout.jax.scheduler import Job, Scheduler
 from jaxrlhf.rollout.jax.sizing import Sizes, size_sampler
 from jaxrlhf.rollout.jax.usage import Usage
+from jaxrlhf.rollout.stop_strings import StopStrings
 from jaxrlhf.runtime import mesh as meshes
 from jaxrlhf.runtime.context import Context
 from jaxrlhf.runtime.programs import Program, shardings_of, zeros_program
@@ -33,6 +34,7 @@ class SamplerPrograms(NamedTuple):
     prefill: dict[int, Program]  # By the microbatch's size, as is the next.
     store: dict[int, Program]
     decode: dict[int, Program]  # By the slots in a shard.
+    extend: list[Program]  # One, where episodes have several turns.
 
     @classmethod
     def of(cls, sizes: Sizes) -> "SamplerPrograms":
@@ -40,7 +42,7 @@ class SamplerPrograms(NamedTuple):
         held = weights, pools = decoding.abstract_weights(), decoding.abstract_pools()
         count, new_pools = meshes.abstract_array(decoding.mesh, (), jnp.int32), shardings_of(pools)
         lay_out = Program("sampler weights", decoding.lay_out, (network.shapes,), shardings_of(weights))
-        programs = cls(lay_out, zeros_program("sampler cache", pools, weights), {}, {}, {})
+        programs = cls(lay_out, zeros_program("sampler cache", pools, weights), {}, {}, {}, [])
         for size in shape.sizes:
             batch, label = network.abstract_microbatch(shape, size), "" if size == shape.tokens else f"{size}-token "
             keys = decoding.abstract_prefilled(batch)
@@ -54,11 +56,15 @@ class SamplerPrograms(NamedTuple):
             name = "decode" if slots == sizes.slots[0] else f"{slots}-slot decode"
             given = (*held, decoding.abstract_tables(slots), decoding.abstract_slots(slots), count)
             programs.decode[slots] = Program(name, decoding.decode, given, (new_pools, count.sharding), (1,), held)
+        if decoding.rollout.has_turns:
+            appended = (*held, *decoding.abstract_extension())
+            programs.extend.append(Program("sampler extension", decoding.extend, appended, new_pools, (1,), held))
         return programs
 
     @property
     def all(self) -> list[Program]:
-        return [self.lay_out, self.empty, *self.decode.values(), *self.prefill.values(), *self.store.values()]
+        sized = (self.decode, self.prefill, self.store)
+        return [self.lay_out, self.empty, *(program for each in sized for program in each.values()), *self.extend]
 
 
 class Sampler:
@@ -68,6 +74,7 @@ class Sampler:
     """
 
     works_between_polls = False
+    _scheduler = Scheduler
 
     def __init__(
         self,
@@ -80,13 +87,14 @@ class Sampler:
         prompts: Lengths,
     ) -> None:
         self._model, self._meter = model, context.meter
+        self._stop_strings = StopStrings(rollout.stop, model.folder.tokenizer)
         self.sizes = size_sampler(model.network, rollout, stop_ids, context, samples, prompts)
         self.decoding, self.run = self.sizes.decoding, SamplerPrograms.of(self.sizes)
         self.programs, self.usage = self.run.all, Usage()
         self._queue: collections.deque[Job] = collections.deque()
         self._ended: list[Job] = []
         # Held only while there is work.
-        self._shards: list[Scheduler] = []
+        self._shards: list[Any] = []
         self._weights: Weights = {}
         self._pools: list[Pool] = []
 
@@ -94,7 +102,10 @@ class Sampler:
         return contextlib.nullcontext()
 
     def submit(self, requests: Sequence[Request], version: int) -> None:
-        self._queue += [Job(asked, self.decoding.rollout.max_new_tokens - len(asked.sampled)) for asked in requests]
+        self._queue += map(self._job, requests)
+
+    def release(self, episodes: Collection[int]) -> None:
+        """A request's pages have gone with its end."""
 
     def cut(self, tokens: int) -> None:
         """Ends each request once it has gained so many tokens. Its result may have more already."""
@@ -106,22 +117,31 @@ class Sampler:
 
     def poll(self, version: int) -> dict[Request, Result]:
         if not self._shards:
-            self._shards = [Scheduler(self.sizes) for _ in range(self.decoding.shards)]
+            self._shards = [self._scheduler(self.sizes, self._stop_strings) for _ in range(self.decoding.shards)]
             self._weights, self._pools = self.run.lay_out(self._model.weights), self.run.empty()
-        while not self._ended and self._has_work():
-            if self._queue and any(len(shard.jobs) < self.sizes.slots[0] for shard in self._shards):
-                self._admit()
-            self._decode()
-        if not self._has_work():
-            self._shards, self._weights, self._pools = [], {}, []
+        self._work()
+        self._let_go_if_idle()
         ended, self._ended = self._ended, []
-        spans = np.array([(job.position - len(job.ids), job.position) for job in ended])
+        spans = np.array([(job.position - len(job.ids), job.position) for job in ended]).reshape(-1, 2)
         self._meter.flops += self.decoding.network.forward_flops(spans, sum(len(job.ids) for job in ended))
         return {job.request: self._result(job, version) for job in ended}
 
     def take_metrics(self) -> dict[str, float]:
         usage, self.usage = self.usage, Usage()
         return usage.metrics
+
+    def _job(self, request: Request) -> Job:
+        return Job(request, (request.limit or self.decoding.rollout.max_new_tokens) - len(request.sampled))
+
+    def _work(self) -> None:
+        while not self._ended and self._has_work():
+            if self._queue and any(len(shard.jobs) < self.sizes.slots[0] for shard in self._shards):
+                self._admit()
+            self._decode()
+
+    def _let_go_if_idle(self) -> None:
+        if not self._has_work():
+            self._shards, self._weights, self._pools = [], {}, []
 
     def _has_work(self) -> bool:
         return bool(self._queue) or any(shard.jobs for shard in self._shards)
@@ -158,9 +178,10 @@ class Sampler:
             self._queue.extendleft(evicted)
             self.usage.evictions += len(evicted)
         running = [len(shard.running) for shard in self._shards]
+        if not any(running):  # All wait for their tools.
+            return
         count = min(slots for slots in self.sizes.slots if slots >= max(running))
-        described = [shard.describe(count) for shard in self._shards]
-        tables, slots = jax.tree.map(lambda *arrays: np.stack(arrays), *described)
+        tables, slots = stacked([shard.describe(count) for shard in self._shards])
         # A refill has a fixed cost, so wait until it can serve an eighth of the slots.
         waiting = len(self._queue) + sum(len(shard.jobs) for shard in self._shards) - sum(running)
         leave_active = max(sum(running) - math.ceil(slots.room.size / 8), 0) if waiting else 0
@@ -171,7 +192,11 @@ class Sampler:
             self._ended += shard.advance(Burst(*own))
 
     def _result(self, job: Job, version: int) -> Result:
-        if job.ids[-1] in self.decoding.stop_ids:
+        if job.has_stop_string or job.ids[-1] in self.decoding.stop_ids:
             return Result(job.ids, job.logprobs, "stop", version)
-        is_at_limit = len(job.request.sampled) + len(job.ids) == self.decoding.rollout.max_new_tokens
+        is_at_limit = len(job.ids) == self._job(job.request).limit
         return Result(job.ids, job.logprobs, "length" if is_at_limit else None, version)
+
+
+def stacked(by_shard: list[Any]) -> Any:
+    return jax.tree.map(lambda *arrays: np.stack(arrays), *by_shard)

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxrlhf.rollout.engine import Request
-from jaxrlhf.rollout.jax.cache import PageTable
 from jaxrlhf.rollout.jax.decoding import Burst, Slots
 from jaxrlhf.rollout.jax.pages import Pages
 from jaxrlhf.rollout.jax.sizing import Sizes
+from jaxrlhf.rollout.stop_strings import StopStrings
 
 
 @dataclass(eq=False)
@@ -21,6 +21,7 @@ class Job:
     limit: int  # Of `ids`.
     ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
+    has_stop_string: bool = False
 
     @property
     def position(self) -> int:
@@ -41,12 +42,13 @@ class Scheduler:
     The oldest decode, or with `extra_prompts` the least advanced, since a step then ends at a count of tokens.
     """
 
-    def __init__(self, sizes: Sizes) -> None:
+    def __init__(self, sizes: Sizes, stop_strings: StopStrings) -> None:
+        self._stop_strings, self._reserve = stop_strings, sizes.reserve
         decoding, rows, self._foresight = sizes.decoding, sizes.rows, sizes.foresight
         self._decoding, self._cache, self._lockstep = decoding, decoding.cache, decoding.rollout.extra_prompts > 0
         self._pools = [Pages(decoding.cache, shape, rows) for shape in decoding.pools]
         self.jobs: dict[int, Job] = {}  # By row, oldest first.
-        self._free_rows, self._free_prompts = list(range(rows)), set(range(rows, 2 * rows))
+        self._free_rows, self._free_prompts = list(range(rows)), set(range(rows, rows + (self._cache.groups or rows)))
         self._state = Slots(*(np.zeros(x.shape[1:], x.dtype) for x in decoding.abstract_slots(rows)))
         # For each row: the holder of its shared pages or -1, its place among their readers, and its pages' end.
         self._prompt, self._lane, self._covered, self._progress = np.zeros((4, rows), int)
@@ -58,25 +60,19 @@ class Scheduler:
 
     def admit(self, group: list[Job]) -> bool:
         """Takes jobs with one prompt, if they can be expected to have room for a while."""
-        shared = len(group[0].request.prompt) - 1 if len(group) > 1 else 0
+        shared = len(group[0].request.prompt) - 1 if len(group) > 1 and self._free_prompts else 0
         spans = [shared, *(self._soon(job.position, job.limit - len(job.ids)) - shared for job in group)]
         expected = [
             held + sum(self._cache.pages_for(span, pool.shape.window) for span in spans)
             for held, pool in zip(self._expected or self._expected_pages(), self._pools, strict=True)
         ]
-        is_full = any(pages > pool.shape.pages for pages, pool in zip(expected, self._pools, strict=True))
+        is_full = any(need + self._reserve > pool.shape.pages for need, pool in zip(expected, self._pools, strict=True))
         if is_full or len(group) > len(self._free_rows):
             return False
         self._expected, prompt = expected, self._free_prompts.pop() if shared else -1
         for lane, job in enumerate(group):
-            row, request = self._free_rows.pop(), job.request
-            self.jobs[row], sampled = job, len(request.sampled) + len(job.ids)
-            token, seed = (job.ids or request.sampled or request.prompt)[-1], divmod(request.seed, 1 << 32)
-            sharpness = self._decoding.sharpness(request.temperature)
-            values = Slots(job.limit - len(job.ids), token, job.position, shared, sampled, seed, sharpness)
-            for array, value in zip(self._state, values, strict=True):
-                array[row] = value
-            self._prompt[row], self._lane[row], self._progress[row] = prompt, lane, len(job.ids)
+            self._seat(row := self._free_rows.pop(), job, shared)
+            self._prompt[row], self._lane[row] = prompt, lane
             self._covered[row] = shared + self._cache.page * self._cache.pages_for(job.position - shared)
             self._arriving += [(row, row, shared, job.position)] * (job.position > shared)
         self._arriving += [(prompt, row, 0, shared)] * bool(shared)
@@ -86,7 +82,7 @@ class Scheduler:
         """Gives pages to those that have been admitted since the last call."""
         holders, rows, starts, ends = np.array(self._arriving, int).reshape(-1, 4).T
         self._arriving, self._expected = [], None
-        index, first = _pages_of(starts, ends, self._cache.page)
+        index, first = pages_of(starts, ends, self._cache.page)
         pages, next_positions = [], self._next_positions()[holders[index]]
         for pool in self._pools:
             kept = pool.is_needed(first, next_positions)
@@ -103,7 +99,7 @@ class Scheduler:
             rows = rows[self._progress[rows].argsort(kind="stable")] if self._lockstep else rows
             self.running = rows = rows[:slots]
             ends = self._state.position[rows] + np.minimum(self._state.room[rows], self._cache.burst)
-            index, first = _pages_of(self._covered[rows], ends, self._cache.page)
+            index, first = pages_of(self._covered[rows], ends, self._cache.page)
             if all(len(index) <= pool.free for pool in self._pools):
                 break
             evicted += self._remove([next(reversed(self.jobs))])
@@ -112,16 +108,20 @@ class Scheduler:
         self._covered[rows] += self._cache.page * np.bincount(index, minlength=len(rows))
         return evicted
 
-    def describe(self, slots: int) -> tuple[list[PageTable], Slots]:
+    def describe(self, slots: int) -> tuple[list[Any], Slots]:
         """The chosen rows, for a program with so many slots."""
         rows, numbers = self.running, np.arange(len(self.running))
         state = Slots(*(np.zeros((slots, *array.shape[1:]), array.dtype) for array in self._state))
         for own, array in zip(state, self._state, strict=True):
             own[numbers] = array[rows]
+        return self._tables(state), state
+
+    def _tables(self, state: Slots) -> list[Any]:
+        rows, numbers = self.running, np.arange(len(self.running))
         readers, shares = np.full((2 * len(self._prompt), self._cache.readers), -1, np.int32), self._prompt[rows] >= 0
         readers[rows, 0] = numbers
         readers[self._prompt[rows[shares]], self._lane[rows[shares]]] = numbers[shares]
-        return [pool.table(readers, state.shared) for pool in self._pools], state
+        return [pool.table(readers, state.shared) for pool in self._pools]
 
     def advance(self, burst: Burst) -> list[Job]:
         """Takes in what the chosen rows sampled, and gives the jobs that have ended."""
@@ -129,12 +129,13 @@ class Scheduler:
         lengths, ids, logprobs = (array[: len(rows)] for array in burst)
         places = rows[:, None], self._progress[rows, None] + np.arange(self._cache.burst)
         self._ids[places], self._logprobs[places] = ids, logprobs
+        lengths = self._up_to_stop_strings(lengths) if self._stop_strings.strings else lengths
         state.token[rows] = ids[np.arange(len(rows)), lengths - 1]
         for array in (state.position, state.sampled, self._progress):
             array[rows] += lengths
         state.room[rows] -= lengths
         has_ended = (state.room[rows] == 0) | (state.token[rows, None] == self._decoding.stop_ids).any(1)
-        return self._remove(rows[has_ended].tolist())
+        return self._finish(rows[has_ended].tolist())
 
     def shorten(self) -> list[Job]:
         """Follows the jobs' new limits, and gives those that have reached theirs."""
@@ -142,12 +143,41 @@ class Scheduler:
             self._state.room[row] = job.limit - self._progress[row]
         return self._remove([row for row in self.jobs if self._state.room[row] <= 0])
 
-    def _remove(self, rows: list[int]) -> list[Job]:
-        jobs = [self.jobs.pop(row) for row in rows]
+    def _seat(self, row: int, job: Job, shared: int) -> None:
+        request, done = job.request, len(job.ids)
+        token, seed = (job.ids or request.sampled or request.prompt)[-1], divmod(request.seed, 1 << 32)
+        sharpness = self._decoding.sharpness(request.temperature)
+        values = Slots(job.limit - done, token, job.position, shared, len(request.sampled) + done, seed, sharpness)
+        for array, value in zip(self._state, values, strict=True):
+            array[row] = value
+        self.jobs[row], self._progress[row], self._ids[row, :done] = job, done, job.ids
+
+    def _up_to_stop_strings(self, lengths: np.ndarray) -> np.ndarray:
+        """The devices know no text, so they have sampled on to the burst's end."""
+        lengths, reach = lengths.copy(), self._stop_strings.reach
+        for slot, row in enumerate(self.running.tolist()):
+            job, done = self.jobs[row], self._progress[row]
+            earlier = [*job.request.sampled[-reach:], *self._ids[row, max(done - reach, 0) : done].tolist()]
+            if end := self._stop_strings.end(earlier, self._ids[row, done : done + lengths[slot]].tolist()):
+                job.has_stop_string, lengths[slot], self._state.room[row] = True, end, end
+        return lengths
+
+    def _finish(self, rows: list[int]) -> list[Job]:
+        return self._remove(rows)
+
+    def _hand_over(self, rows: list[int]) -> list[Job]:
+        """Their jobs, with all that they have sampled."""
+        jobs = [self.jobs[row] for row in rows]
         for row, job in zip(rows, jobs, strict=True):
             newest = row, slice(len(job.ids), self._progress[row])
             job.ids += self._ids[newest].tolist()
             job.logprobs += self._logprobs[newest].tolist()
+        return jobs
+
+    def _remove(self, rows: list[int]) -> list[Job]:
+        jobs = self._hand_over(rows)
+        for row in rows:
+            del self.jobs[row]
         self._free_rows += rows
         self._expected, next_positions = None, self._next_positions()
         self._free_prompts.update(prompt for prompt in self._prompt[rows].tolist() if next_positions[prompt] == np.inf)
@@ -173,7 +203,7 @@ class Scheduler:
         return [int(self._cache.pages_for(spans, pool.shape.window).sum()) for pool in self._pools]
 
 
-def _pages_of(starts: np.ndarray, ends: np.ndarray, page: int) -> tuple[np.ndarray, np.ndarray]:
+def pages_of(starts: np.ndarray, ends: np.ndarray, page: int) -> tuple[np.ndarray, np.ndarray]:
     """Cuts spans of positions into pages, and gives each page's span and first position."""
     counts = np.maximum(-((starts - ends) // page), 0)
     index = np.repeat(np.arange(len(counts)), counts)

@@ -17,9 +17,9 @@ from jaxrlhf.runtime import mesh as meshes
 from jaxrlhf.runtime.context import Context
 
 _USABLE = 0.8  # Of the free memory. The rest is for compiled code, fragmentation and what is not foreseen here.
-_USUAL_LENGTH = 0.5  # The share of `max_new_tokens` that a slot should have pages for.
+_USUAL_LENGTH = 0.5  # The share of the longest completion that a slot should have pages for.
 _CHUNK_SHARE = 1 / 64  # Of the slots' tokens at full length. Larger chunks read more in vain, and smaller take longer.
-_BULK = 4
+_BULK, _TURN_BURST, _EXTENSION_CHUNK = 4, 8, 16
 _LONG_COMPLETION, _FEWER_SLOTS = 128, 4
 # Reading half of a layer of this size takes about as long as the two sums among devices that splitting it adds.
 _LAYER_BYTES, _MOST_SPLIT = 64 << 20, 8
@@ -31,6 +31,7 @@ class Sizes(NamedTuple):
     rows: int  # The sequences of a shard that can hold pages.
     foresight: int  # A sequence is admitted if there are pages for so many more tokens of each.
     prefill: BatchShape
+    reserve: int = 0  # Pages that only the oldest sequence may take.
 
 
 def size_sampler(
@@ -46,9 +47,10 @@ def size_sampler(
             f"of mesh.tensor: one of {', '.join(map(str, tensors))}."
         )
     least, most = context.platform.page_tokens
-    page = min(max(1 << int(math.log2(rollout.max_new_tokens / 16 + 1)), least), most)
-    burst = min(max(page // 4, 16), rollout.max_new_tokens)
-    one_page = CacheShape(prompts.longest + rollout.max_new_tokens - 1, page, burst, 1, pages=1, sliding_pages=1)
+    page = min(max(1 << int(math.log2(rollout.episode_tokens / 16 + 1)), least), most)
+    # An episode waits for a burst's end to call its tools, and for another's to go on.
+    burst = min(_TURN_BURST if rollout.has_turns else max(page // 4, 16), rollout.max_new_tokens)
+    one_page = CacheShape(prompts.longest + rollout.episode_tokens - 1, page, burst, 1, pages=1, sliding_pages=1)
     layouts = []
     for tensor in [engine.tensor] if engine.tensor else tensors:
         mesh = meshes.mesh_of(list(context.mesh.devices.flat), (devices // tensor, 1, tensor))
@@ -83,7 +85,7 @@ class _Layout:
         self._free -= meshes.bytes_per_device(decoding.abstract_weights()) + _working_bytes(
             decoding, context, self.wanted
         )
-        usual = self._pages(self.wanted, prompts.mean, _USUAL_LENGTH * self._rollout.max_new_tokens)
+        usual = self._pages(self.wanted, prompts.mean, _USUAL_LENGTH * self._rollout.episode_tokens)
         self.affordable = self.wanted * self._free / sum(map(operator.mul, usual, self._page_bytes))
 
     @property
@@ -99,10 +101,10 @@ class _Layout:
         return has_room and tensor <= _MOST_SPLIT and kv_heads % tensor == 0
 
     def sizes(self) -> Sizes:
-        rollout, prompts, completion = self._rollout, self._prompts, self._rollout.max_new_tokens
+        rollout, prompts, completion = self._rollout, self._prompts, self._rollout.episode_tokens
         slots = self.wanted if self._engine.slots else max(min(self.wanted, int(self.affordable)), 1)
         rows = self._sequences(self._groups + rollout.extra_prompts)
-        rows = rows if rollout.extra_prompts else min(rows, slots + max(self._readers, slots // 4))
+        rows = rows if rollout.extra_prompts or rollout.has_turns else min(rows, slots + max(self._readers, slots // 4))
         wishes = self._pages(rows, prompts.longest - 1, completion)
         limit = _most_pages(wishes, self._page_bytes, self._free)
         if self._engine.cache_tokens:
@@ -114,6 +116,8 @@ class _Layout:
         prefill = self._context.batch_shape(
             max(prompts.longest - 1, 1), prompts, self.shards * math.ceil(rows / self._readers)
         )
+        if rollout.has_turns:
+            return self._for_turns(Sizes(self._decoding, (slots,), rows, 0, prefill), cache, may_evict)
         if (may_evict or rollout.extra_prompts) and cache.longest > prefill.sizes[-1]:  # Completions are prefilled too.
             longest = round_up(cache.longest, self._platform.token_multiple)
             prefill = dataclasses.replace(prefill, others=(*prefill.others, longest))
@@ -123,13 +127,29 @@ class _Layout:
         foresight = max(2 * cache.page, cache.burst, completion // 8) if may_evict else completion
         return Sizes(dataclasses.replace(self._decoding, cache=cache), counts, rows, foresight, prefill)
 
+    def _for_turns(self, sizes: Sizes, cache: CacheShape, is_short: bool) -> Sizes:
+        """One decoding program, as another size may round otherwise. A sliding pool holds a whole result at once."""
+        completion, whole = self._rollout.episode_tokens, cache.pages_for(cache.longest) + 1
+        reserve = cache.pages_for(completion)
+        cache = dataclasses.replace(
+            cache,
+            groups=math.ceil(sizes.rows / self._readers),
+            extension=(self._platform.extension_tokens // _EXTENSION_CHUNK, _EXTENSION_CHUNK),
+            pages=max(cache.pages, whole) + reserve,
+            sliding_pages=max(cache.sliding_pages, whole) + reserve,
+        )
+        foresight = min(max(2 * cache.page, completion // 8), completion - 1) if is_short else 0
+        return sizes._replace(
+            decoding=dataclasses.replace(self._decoding, cache=cache), foresight=foresight, reserve=reserve
+        )
+
     def _cache_shape(self, slots: int, allowed: list[int]) -> CacheShape:
         cache, platform, prompt, pages = self._cache, self._platform, self._prompts.mean, {}
         for pool, count in zip(self._decoding.pools, allowed, strict=True):
             one_sequence = cache.pages_for(cache.longest, pool.window) * (2 if pool.window else 1) + 1
             pages["sliding_pages" if pool.window else "pages"] = max(count, one_sequence)
         most = min(platform.most_chunk_pages, *pages.values())
-        own_tokens = slots * (self._rollout.max_new_tokens + (prompt if self._readers == 1 else 0))
+        own_tokens = slots * (self._rollout.episode_tokens + (prompt if self._readers == 1 else 0))
         own = min(max(round(_CHUNK_SHARE * own_tokens / cache.page), platform.least_chunk_pages), most)
         shared = min(
             math.ceil(slots * prompt / self._readers / cache.page / (2 if platform.name == "cpu" else 4)), most

@@ -21,7 +21,7 @@ class Usage:
     def metrics(self) -> dict[str, float]:
         return {
             "sampler/slot_use": self.tokens / self.slot_steps if self.tokens else 1.0,
-            "sampler/cache_use": self.cache_seen / self.cache_read if self.tokens else 1.0,
+            "sampler/cache_use": self.cache_seen / self.cache_read if self.cache_read else 1.0,
             "sampler/evictions": self.evictions,
         }
 
@@ -30,6 +30,8 @@ class Usage:
         cache, steps = decoding.cache, int(lengths.max())
         self.tokens += int(lengths.sum())
         self.slot_steps += steps * lengths.size
+        if decoding.rollout.has_turns:
+            return
         active = np.arange(steps) < lengths[..., None]  # [shards, slots, steps]
         own = active * ((slots.position - slots.shared + 1)[..., None] + np.arange(steps))
         for pool, table in zip(decoding.pools, tables, strict=True):

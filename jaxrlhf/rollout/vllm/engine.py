@@ -5,8 +5,9 @@ import dataclasses
 import functools
 import itertools
 import math
+import time
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from jaxrlhf.hf.pretrained import Pretrained
 from jaxrlhf.log import logger
 from jaxrlhf.models.network import Weights
 from jaxrlhf.rollout.engine import Request, Result
+from jaxrlhf.rollout.stop_strings import StopStrings
 from jaxrlhf.rollout.vllm.fleet import Fleet
 from jaxrlhf.rollout.vllm.generation import Generation
 from jaxrlhf.rollout.vllm.probes import Probes
@@ -28,13 +30,14 @@ from jaxrlhf.runtime.context import Context
 from jaxrlhf.threads import in_background
 
 _FLOAT32_GAP, _ROUNDED_GAP = 0.002, 0.15
+_SECONDS_BETWEEN_POLLS = 0.005
 _WAVES = 4  # Each wave is scored by itself, and may leave a microbatch part empty.
 
 
 @dataclasses.dataclass
 class _Batch:
     missing: dict[int, list[Request]]  # Groups with one prompt each, by number.
-    wave: int  # Groups to wait for at a time.
+    wave: int  # Groups to wait for at a time. 0: it takes what there is.
     generation: Generation | None = None
     version: int = 0
     revivals: int = 0  # How many there had been when `generation` began.
@@ -45,15 +48,14 @@ class _Batch:
     def take(self) -> list[tuple[int, list[tuple[Any, ...]]]]:
         """Complete groups, as JSON for the other hosts. An error is raised only once nothing else is left to take."""
         assert self.generation
-        if not (complete := self.generation.take(min(self.wave, len(self.missing)))):
+        is_over = self.wave or self.generation.is_over
+        if not (complete := self.generation.take(min(self.wave, len(self.missing)))) and is_over:
             raise next(iter(self.generation.errors.values()))
         return [(group, list(map(_plain, results))) for group, results in sorted(complete.items())]
 
 
 class VLLMEngine:
     """An `Engine` on servers."""
-
-    works_between_polls = True
 
     def __init__(
         self,
@@ -67,11 +69,13 @@ class VLLMEngine:
     ) -> None:
         assert isinstance(rollout.engine, config.VLLM)
         self._actor, self._options, self._meter = actor, rollout.engine, context.meter
-        self._sampling = Sampling(rollout.max_new_tokens, stop_ids, rollout.top_k, rollout.top_p)
+        strings = StopStrings(rollout.stop, actor.folder.tokenizer) if rollout.stop else None
+        self._sampling = Sampling(rollout.max_new_tokens, stop_ids, rollout.top_k, rollout.top_p, strings)
+        self._rollout, self.works_between_polls = rollout, not rollout.has_turns  # Turns wait for the next poll.
         self.transfer = Transfer(actor, lambda work: self.fleet.on_each(work))
         network = actor.network
         rank = network.adapters.rank if network.adapters and self.transfer.sends_adapter else None
-        tokens = longest_prompt + rollout.max_new_tokens
+        tokens = longest_prompt + rollout.episode_tokens
         self.fleet = Fleet(self._options, actor, Requirements(actor.folder, str(network.compute.dtype), tokens, rank))
         self.probes = Probes(network, probe_prompts, rollout.max_new_tokens, context)
         self.programs = self.probes.programs
@@ -102,16 +106,26 @@ class VLLMEngine:
         """Sets the servers generating with the actor as it is now."""
         self._version = version
         self._persistently(self._sync)
-        groups = dict(enumerate(list(group) for _, group in itertools.groupby(requests, lambda r: r.prompt)))
-        self._batches.append(batch := _Batch(groups, wave=math.ceil(len(groups) / _WAVES)))
+        if self._rollout.has_turns:  # Each goes alone. Its number leads to the server that has its group's tokens.
+            size, servers = self._rollout.samples_per_prompt, len(self._options.urls) or self._options.data_parallel
+            batch = _Batch({(e := r.episode or 0) * servers + e // size % servers: [r] for r in requests}, wave=0)
+        else:
+            groups = dict(enumerate(list(group) for _, group in itertools.groupby(requests, lambda r: r.prompt)))
+            batch = _Batch(groups, wave=math.ceil(len(groups) / _WAVES))
+        self._batches.append(batch)
         self._generate(batch)
+
+    def release(self, episodes: Collection[int]) -> None:
+        """The servers' prefix caches look after themselves."""
 
     def poll(self, version: int) -> dict[Request, Result]:
         """Serves the latest submission first: an earlier one is a batch ahead, for which nothing waits yet."""
-        self._version, batch = version, self._batches[-1]
-        results = self._persistently(lambda: self._next_wave(batch))
-        if not batch.missing:
-            self._batches.pop()
+        self._version, results = version, dict[Request, Result]()
+        for batch in self._batches if self._rollout.has_turns else self._batches[-1:]:
+            results |= self._persistently(functools.partial(self._next_wave, batch))
+        self._batches = [batch for batch in self._batches if batch.missing]
+        if not results:
+            time.sleep(_SECONDS_BETWEEN_POLLS)
         return results
 
     def _next_wave(self, batch: _Batch) -> dict[Request, Result]:

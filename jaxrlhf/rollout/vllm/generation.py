@@ -14,7 +14,7 @@ _OPEN_FILES = 8192
 
 
 class Generation:
-    """Groups go to the servers in turn, each whole, so that its prompt is in one server's cache.
+    """Groups go to the servers in turn by their numbers, each whole, so that its prompt is in one server's cache.
 
     A server's first error ends its share of the work and stays in `errors`. The others go on.
     """
@@ -30,11 +30,15 @@ class Generation:
         at_once = min(_REQUESTS_AT_ONCE, _spare_sockets() // max(len(servers), 1))
         with self._changed:
             for turn, server in enumerate(servers):
-                own = list(groups)[turn :: len(servers)]
+                own = [group for group in groups if group % len(servers) == turn]
                 queue = collections.deque((group, member) for group in own for member in range(len(groups[group])))
                 for _ in range(min(len(queue), at_once)):
                     self._workers += 1
                     threading.Thread(target=self._work, args=(server, queue), daemon=True).start()
+
+    @property
+    def is_over(self) -> bool:
+        return not self._workers
 
     def take(self, count: int) -> dict[int, list[Result]]:
         """Waits for so many complete groups, or for the end, and gives all that have not been taken."""

@@ -12,6 +12,7 @@ import httpx
 
 from jaxrlhf.errors import RunError
 from jaxrlhf.rollout.engine import Request, Result
+from jaxrlhf.rollout.stop_strings import StopStrings
 
 _SECONDS_TO_CONNECT = 10
 _SECONDS_TO_COME_BACK = 30
@@ -37,6 +38,7 @@ class Sampling:
     stop_ids: Sequence[int] = ()
     top_k: int | None = None
     top_p: float | None = None
+    stop_strings: StopStrings | None = None
 
 
 class Server:
@@ -69,11 +71,12 @@ class Server:
 
     def complete(self, request: Request, sampling: Sampling) -> Result:
         """One sample a request: in a batch, vLLM would give equal prompts equal replies."""
-        body = {
+        limit, strings = request.limit or sampling.max_tokens, sampling.stop_strings
+        body: dict[str, Any] = {
             "model": self.adapter,
             "prompt": list(request.prompt),
             "seed": request.seed >> 1,  # It takes 63 bits.
-            "max_tokens": sampling.max_tokens,
+            "max_tokens": limit,
             "temperature": request.temperature,
             "stop_token_ids": list(sampling.stop_ids),
             "ignore_eos": True,
@@ -88,6 +91,12 @@ class Server:
             "return_token_ids": True,
             "return_tokens_as_token_ids": True,
         }
+        if strings:
+            body |= {
+                "stop": list(strings.strings),
+                "skip_special_tokens": False,
+                "spaces_between_special_tokens": False,
+            }
         try:
             [choice] = self.call("POST", "/v1/completions", body)["choices"]
         except Refused:
@@ -96,14 +105,17 @@ class Server:
         if choice["finish_reason"] not in ("stop", "length"):
             raise ServerDown(f"{self} gave up on a reply ({choice['finish_reason']}).", self)
         ids = choice["token_ids"]
-        has_stopped = bool(ids) and ids[-1] in sampling.stop_ids
-        if not has_stopped and len(ids) < sampling.max_tokens:
-            needed = len(request.prompt) + sampling.max_tokens
+        end = strings.end([], ids) if strings else None
+        has_stopped = (
+            bool(end) or isinstance(choice.get("stop_reason"), str) or any(i in sampling.stop_ids for i in ids[-1:])
+        )
+        if not has_stopped and len(ids) < limit:
+            needed = len(request.prompt) + limit
             raise RunError(
-                f"{self} cut a reply off after {len(ids)} of {sampling.max_tokens} tokens. Start it with "
+                f"{self} cut a reply off after {len(ids)} of {limit} tokens. Start it with "
                 f"--generation-config vllm, and --max-model-len of at least {needed}."
             )
-        return Result(ids, choice["logprobs"]["token_logprobs"], "stop" if has_stopped else "length")
+        return Result(ids[:end], choice["logprobs"]["token_logprobs"][:end], "stop" if has_stopped else "length")
 
     def set_stamp(self, stamp: str) -> None:
         self.call("POST", "/update_weight_version", {"new_version": stamp})

@@ -35,6 +35,8 @@ _DETAILS = (
     Metric("Pretraining loss", "nats a token", "pretrain/loss"),
     Metric("Entropy", "nats a token", "actor/entropy"),
     Metric("Explained variance", "of returns, by the critic", "critic/explained_variance"),
+    Metric("Turns", "in an episode", "episode/turns", "turns"),
+    Metric("Tool errors", "in an episode", "tools/errors"),
     Metric("Finished replies", "share not cut off", "completion/finished"),
     Metric("Groups without signal", "share", "groups/no_signal"),
 )

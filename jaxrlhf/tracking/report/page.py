@@ -8,6 +8,7 @@ from typing import Any
 
 import jinja2
 
+from jaxrlhf.data.messages import with_calls_as_text
 from jaxrlhf.errors import UserError
 from jaxrlhf.log import printable
 from jaxrlhf.storage.run_folder import RunFolder
@@ -74,6 +75,11 @@ def _number(value: float | None, digits: int = 3) -> str:
     return f"{value:,.0f}" if not value or 10 ** (digits - 1) <= abs(value) < 1e7 else f"{value:#.{digits}g}"
 
 
+def _turn_text(message: dict[str, Any]) -> str:
+    reasoning = f"<think>{message['reasoning_content']}</think>\n" if message.get("reasoning_content") else ""
+    return reasoning + with_calls_as_text(message)
+
+
 def _duration(seconds: float) -> str:
     size, unit = (3600, "h") if seconds >= 5400 else (60, "min") if seconds >= 90 else (1, "s")
     return f"{_number(seconds / size)} {unit}"
@@ -92,6 +98,7 @@ _environment.filters.update(
     whole="{:,}".format,
     duration=_duration,
     prompt_text=prompt_text,
+    turn_text=_turn_text,
     headline=summary.headline,
     time_by_phase=summary.time_by_phase,
     svg=drawing.to_svg,

@@ -1,0 +1,144 @@
+"""How episodes are sampled, and what answers their turns."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any
+
+from jaxrlhf.config.checks import Checked, Count, Natural, Positive, PositiveShare
+from jaxrlhf.config.engines import VLLM, JaxSampler
+from jaxrlhf.errors import UserError
+
+
+@dataclass(frozen=True)
+class MCP(Checked):
+    """All the tools of an MCP server. Needs the extra [mcp]."""
+
+    server: str | Sequence[str] | object
+    """A URL, a command that starts the server, or whatever else `mcp.Client` takes, such as a server object."""
+    _: KW_ONLY
+    token_env: str | None = None
+    """With a URL: the environment variable that holds a bearer token."""
+
+
+@dataclass(frozen=True)
+class Rollout(Checked):
+    """How replies are sampled. The model's own generation settings are ignored, but for its stop tokens."""
+
+    prompts_per_step: Count = 64
+    """Prompts in a step, over all devices."""
+    _: KW_ONLY
+    samples_per_prompt: Count = 1
+    """Replies to each prompt."""
+    max_prompt_tokens: Count = 512
+    """Longer prompts are dropped and counted, never cut."""
+    max_new_tokens: Count = 256
+    """A turn that has not stopped by then is cut off, and its episode counts as unfinished."""
+    temperature: Positive = 1.0
+    """Divides the logits, in sampling and in every log-probability."""
+    top_k: Count | None = None
+    """Sample among the k likeliest tokens."""
+    top_p: PositiveShare | None = None
+    """Sample among the likeliest tokens that together have this probability."""
+    stop_token_ids: Sequence[Natural] | None = None
+    """Any of these ends a reply. None: the model's."""
+    stop: Sequence[str] = ()
+    """Any of these strings ends a turn too, with the token that completes it."""
+    engine: JaxSampler | VLLM = JaxSampler()
+    """What generates."""
+    extra_prompts: Natural = 0
+    """Start so many more groups than a step needs, and end it when enough have finished. The rest go on in the next."""
+    max_age: Count | None = None
+    """With `extra_prompts`, a step waits for groups begun so many steps ago. None: 2 more than the least possible."""
+    tools: Sequence[MCP | Callable[..., Any]] = ()
+    """What the model may call: functions, plain or async, with type hints and Google docstrings, or MCP servers."""
+    environment_factory: Callable[..., Any] | dict[str, Any] | None = field(default=None, hash=False)
+    """As in TRL: a class whose public methods are tools, or a dict of those, chosen by the column `environment`."""
+    environment: Callable[..., Any] | None = None
+    """Makes an object for each episode, whose `step(message)` answers the model's turns with a `jaxrlhf.Step`."""
+    max_turns: Count = 8
+    """The model's turns in an episode with tools or an environment."""
+    max_episode_tokens: Count | None = None
+    """Tokens after the prompt, results included. None: room for every turn, as far as the model's positions go."""
+    max_result_tokens: Count = 512
+    """A tool's result or an observation is cut to so many tokens, and says so."""
+    tool_timeout: Positive = 60.0
+    """Seconds for one call of a tool or of an environment's method."""
+    tool_concurrency: Count = 64
+    """Such calls at a time, on each host."""
+    response_template: dict[str, Any] | None = field(default=None, hash=False)
+    """How to parse a turn, in Transformers' form. None: the tokenizer's own, or the known one that fits."""
+
+    def _check(self) -> None:
+        self._check_turns()
+        if isinstance(self.engine, VLLM) and not 0.01 <= self.temperature <= 2:
+            raise UserError(f"vLLM samples at temperatures from 0.01 to 2, not {self.temperature:g}.")
+        if self.extra_prompts and isinstance(self.engine, VLLM):
+            raise UserError(
+                "Rollout.extra_prompts needs the JAX sampler. With vLLM, VLLM.max_staleness hides the wait."
+            )
+        if self.max_age and self.max_age * self.prompts_per_step < self.extra_prompts:
+            raise UserError(
+                f"{self.extra_prompts} extra prompts cannot all be used within Rollout.max_age={self.max_age} steps of "
+                f"{self.prompts_per_step}. Raise it to {math.ceil(self.extra_prompts / self.prompts_per_step)} or more."
+            )
+
+    def _check_turns(self) -> None:
+        if "" in self.stop:
+            raise UserError("Rollout.stop has an empty string, which would end every turn at once.")
+        if not self.has_turns and (self.max_episode_tokens or math.inf) < self.max_new_tokens:
+            raise UserError("Without tools or an environment, an episode is one turn. Lower Rollout.max_new_tokens.")
+        if self.environment and self.environment_factory:
+            raise UserError("Give Rollout.environment or Rollout.environment_factory, not both.")
+        factories = self.environment_factory
+        if isinstance(factories, dict) and not (factories and all(map(callable, factories.values()))):
+            raise UserError("As a dict, Rollout.environment_factory maps each environment's name to its class.")
+        if self.has_turns and (self.extra_prompts or self.max_staleness):
+            raise UserError(
+                "With tools or an environment, every episode ends in its own step, as their state cannot be saved. "
+                f"Leave out {'Rollout.extra_prompts' if self.extra_prompts else 'VLLM.max_staleness'}."
+            )
+
+    @property
+    def has_environment(self) -> bool:
+        return bool(self.environment or self.environment_factory)
+
+    @property
+    def has_turns(self) -> bool:
+        """Whether anything answers the model, so that an episode can have several turns."""
+        return bool(self.tools) or self.has_environment
+
+    @property
+    def episode_tokens(self) -> int:
+        """The most that can follow a prompt."""
+        if not self.has_turns:
+            return self.max_new_tokens
+        ample = self.max_turns * (self.max_new_tokens + self.max_result_tokens) - self.max_result_tokens
+        return self.max_episode_tokens or ample
+
+    @property
+    def sampled_tokens(self) -> int:
+        """The most of those that the model can have sampled."""
+        return min(self.episode_tokens, self.max_turns * self.max_new_tokens)
+
+    @property
+    def age_limit(self) -> int:
+        return self.max_age or math.ceil(self.extra_prompts / self.prompts_per_step) + 2
+
+    @property
+    def max_staleness(self) -> int:
+        return self.engine.max_staleness if isinstance(self.engine, VLLM) else 0
+
+    @property
+    def truncates(self) -> bool:
+        return self.top_k is not None or self.top_p not in (None, 1)
+
+    @property
+    def is_on_policy(self) -> bool:
+        """Whether every token comes from the trainer's own code and latest weights."""
+        return isinstance(self.engine, JaxSampler) and not self.extra_prompts
+
+    @property
+    def matches_trainer(self) -> bool:
+        """Whether the sampler's log-probabilities are the model's own, but for rounding."""
+        return self.is_on_policy and not self.truncates

@@ -1,0 +1,34 @@
+"""Episodes of several turns through real servers."""
+
+import pytest
+
+from jaxrlhf import config
+from tests.agents.helpers import Echo
+from tests.agents.test_outside import assert_granite_uses_its_tool
+from tests.harness import OPTIMIZER, online_config, phrases
+from tests.stages.following import run_ours, run_plain, worst_distance
+from tests.tiny import make_tokenizer
+from tests.vllm.helpers import attached, model
+
+pytestmark = [pytest.mark.vllm, pytest.mark.usefixtures("few_devices")]
+
+
+def test_turns_and_stop_strings_on_two_servers(zoo, tmp_path, tied_pair):
+    rollout = {"engine": attached(*tied_pair), "environment": Echo, "stop": ["e", "s"], "stop_token_ids": [0]}
+    rollout |= {"max_new_tokens": 30, "max_episode_tokens": 100}
+    actor, rows = config.Model(model(zoo, tied=True), optimizer=OPTIMIZER), [{"prompt": p} for p in phrases(10)]
+    settings = online_config(config.GRPO, zoo, tmp_path, rollout=rollout, actor=actor, data=rows, rewards=[])
+    gradients, steps, _ = run_ours(settings)
+    assert worst_distance(gradients, run_plain(settings, steps)) < 1e-3
+    outcome, tokenizer = steps[-1][0], make_tokenizer()
+    assert outcome.metrics["episode/turns"] > 2 and outcome.metrics["sampler/logprob_gap_max"] < 1e-3
+    for line in outcome.samples:
+        first = line["completion_ids"][: [*line["completion_mask"], 0].index(0)]
+        assert not {"e", "s"} & set(tokenizer.decode(first[:-1]))
+        assert {"e", "s"} & set(tokenizer.decode(first)) or len(first) == 30
+
+
+@pytest.mark.hub
+def test_the_real_granite_calls_a_tool_and_uses_the_result(tmp_path, vllm_python):
+    flags = ["--enforce-eager", "--kv-cache-memory-bytes", "268435456"]
+    assert_granite_uses_its_tool(config.VLLM(python=vllm_python, arguments=flags), tmp_path)
