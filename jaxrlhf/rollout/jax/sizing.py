@@ -105,12 +105,13 @@ class _Layout:
         slots = self.wanted if self._engine.slots else max(min(self.wanted, int(self.affordable)), 1)
         rows = self._sequences(self._groups + rollout.extra_prompts)
         rows = rows if rollout.extra_prompts or rollout.has_turns else min(rows, slots + max(self._readers, slots // 4))
-        wishes = self._pages(rows, prompts.longest - 1, completion)
+        unshared = prompts.longest * bool(rollout.environment_factory)  # Its `reset` may give each episode its own.
+        wishes = self._pages(rows, prompts.longest - 1, unshared + completion)
         limit = _most_pages(wishes, self._page_bytes, self._free)
         if self._engine.cache_tokens:
             limit = self._engine.cache_tokens // (self.shards * self._cache.page)
         elif self._platform.name == "cpu":  # It shares its memory with all else, and each page takes time to clear.
-            limit = min(limit, max(self._pages(rows, prompts.longest, max(completion / 4, 512))))
+            limit = min(limit, max(self._pages(rows, prompts.longest, unshared + max(completion / 4, 512))))
         cache, may_evict = self._cache_shape(slots, [min(wish, limit) for wish in wishes]), limit < max(wishes)
 
         prefill = self._context.batch_shape(
