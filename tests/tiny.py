@@ -111,6 +111,8 @@ class Zoo:
             config = transformers.AutoConfig.for_model(
                 model_type, **json.loads(json.dumps(defaults | sizes | settings))
             )
+            if head == "score":
+                _ensure_classifier(type(config))
             torch.manual_seed(seed)
             model = _AUTO[head].from_config(config)
             with torch.no_grad():  # Norms of 1 and biases of 0 would hide a missing one.
@@ -126,6 +128,17 @@ _AUTO = {
     "score": transformers.AutoModelForSequenceClassification,
     "none": transformers.AutoModel,
 }
+
+
+def _ensure_classifier(config_class):
+    """For a family that has none, Transformers' generic one, as docs/models.md has it."""
+    if config_class not in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
+        from transformers.modeling_layers import GenericForSequenceClassification
+
+        base = transformers.MODEL_MAPPING[config_class].__base__
+        name = base.__name__.replace("PreTrainedModel", "ForSequenceClassification")
+        classifier = type(name, (GenericForSequenceClassification, base), {})
+        transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING.register(config_class, classifier, exist_ok=True)
 
 
 def load_torch(folder, head="language"):

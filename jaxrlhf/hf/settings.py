@@ -1,7 +1,7 @@
 """Reads a model's `config.json`, and refuses what would change the model in a way that we do not follow."""
 
-import copy
 import fnmatch
+import json
 import re
 from collections.abc import Collection
 from typing import Any
@@ -32,7 +32,7 @@ class Settings:
     def __init__(self, raw: dict[str, Any], config_type: str, declared: Collection[str] = ()) -> None:
         from transformers import AutoConfig
 
-        given = {name: value for name, value in copy.deepcopy(raw).items() if name != "model_type"}
+        given = {name: value for name, value in _decoded(raw).items() if name != "model_type"}
         for name, wanted in _MUST_BE.items():
             if given.get(name) not in (None, wanted) and name not in declared:
                 raise unsupported(name, given[name])
@@ -63,6 +63,11 @@ class Settings:
         """Settings that mean nothing to Transformers either. Published models have some, so they cannot be refused."""
         known = {*self._read, *self._defaults, *_MUST_BE}
         return [name for name in self._given if name not in known and not _BOOKKEEPING.search(name)]
+
+
+def _decoded(raw: dict[str, Any]) -> dict[str, Any]:
+    """A copy. Transformers writes an infinity as {"__float__": "Infinity"}."""
+    return json.loads(json.dumps(raw), object_hook=lambda x: float(x["__float__"]) if "__float__" in x else x)
 
 
 def unsupported(name: str, value: Any) -> UserError:

@@ -98,7 +98,7 @@ def _differences(old: Any, new: Any, path: str, free: tuple[str, ...]) -> Iterat
         return
     if isinstance(old, dict) and isinstance(new, dict) and old.get("type") == new.get("type"):
         # A version without a field did what that field's default does.
-        for name, value in (_defaults(new["type"]) | old).items():
+        for name, value in (old | _defaults(new["type"]) | old).items():
             yield from _differences(value, new.get(name), f"{path}.{name}".lstrip("."), free)
     elif isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
         for index, items in enumerate(zip(old, new, strict=True)):
