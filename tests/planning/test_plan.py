@@ -22,6 +22,7 @@ from jaxrlhf.runtime.context import Context
 from jaxrlhf.runtime.platform import PLAIN_GPU
 from jaxrlhf.runtime.programs import Program
 from jaxrlhf.stages.loop import make_trainer
+from tests.agents.setups import agent_config
 from tests.harness import command, offline_config, online_config, pair_rows, start, write_config
 from tests.planning.models import plannable
 from tests.tiny import write_jsonl
@@ -168,6 +169,17 @@ def test_stand_ins_serve_a_teacher_a_judge_and_labelled_rows(zoo, tmp_path, kind
     }
     assert calls == expected
     assert resident_bytes(trainer)["reference weights" if kind is config.KTO else "teacher weights"] > 0
+
+
+@pytest.mark.usefixtures("few_devices")
+def test_an_agent_is_planned_without_starting_its_tools(zoo, tmp_path):
+    rollout = {"tools": [config.MCP("no-such-program")]}
+    with with_stand_ins(agent_config(config.GRPO, zoo, tmp_path, rollout=rollout, rewards=len)) as stand_in:
+        trainer = make_trainer(stand_in, Context.on_devices(None, 4096, platform=PLAIN_GPU))
+        uses = rehearsal.rehearse(trainer, stand_in)
+    assert trainer.collector.engine.decoding.cache.longest == 64 + 160 - 1
+    assert "sampler extension" in [program.name for program in trainer.programs]
+    assert uses["decode"][DECODE_LOOP] > 0 and uses["actor update"][CALL] == 1
 
 
 @pytest.mark.parametrize("count", [1, 8, 64, 1024])

@@ -23,6 +23,8 @@ from jaxrlhf.runtime.platform import CPU, HOPPER, TPU
 from jaxrlhf.runtime.programs import Program, shardings_of
 from jaxrlhf.stages.language import language_loss
 from jaxrlhf.stages.loop import make_trainer
+from tests.agents.helpers import Echo
+from tests.agents.setups import SIZES, agent_config
 from tests.harness import offline_config, online_config, pair_rows
 from tests.tiny import write_jsonl
 
@@ -46,6 +48,9 @@ def settings_for(stage, lora, zoo, folder):
     elif stage == "PPO on vLLM":
         engine = config.VLLM(urls=["http://127.0.0.1:1"])
         common |= {"critic": critic, "update_epochs": 2, "rollout": {"engine": engine}}
+    elif stage == "GRPO with turns":
+        model = replace(model, path=zoo("gemma3", **SIZES))
+        return agent_config(config.GRPO, zoo, folder, rollout={"environment": Echo}, actor=model)
     elif stage == "Distill":
         common |= {"teacher": zoo("gemma3"), "rollout": {"top_k": 9}, "truncation_correction": True}
     else:
@@ -71,7 +76,7 @@ def case(stage, lora, mesh, target):
 @pytest.mark.parametrize(
     ("stage", "lora", "mesh", "target"),
     list(itertools.starmap(case, itertools.product(STAGES, (False, True), MESHES, PLATFORMS)))
-    + [case(stage, False, "tensor", target) for stage in ("Distill", "KTO") for target in PLATFORMS],
+    + [case(stage, False, "tensor", target) for stage in ("Distill", "KTO", "GRPO with turns") for target in PLATFORMS],
 )
 def test_every_program_lowers_with_the_fused_kernel(zoo, tmp_path, stage, lora, mesh, target):
     programs = stage_on(target, replace(settings_for(stage, lora, zoo, tmp_path), mesh=MESHES[mesh])).programs

@@ -8,6 +8,7 @@ import dataclasses
 import json
 import logging
 import shutil
+import string
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -32,7 +33,7 @@ from jaxrlhf.models.network import Network
 from jaxrlhf.runtime.mesh import make_mesh
 from jaxrlhf.runtime.platform import CPU
 
-_VOCABULARY = {"<end>": 0, "a": 1, "b": 2}  # Each letter is a token.
+_VOCABULARY = {token: index for index, token in enumerate(["<end>", *string.ascii_letters, *". "])}
 LETTER_IDS = (1, 2)
 _ROWS = 256
 _MEDIAN_SHARE, _SIGMA = 0.3, 0.7
