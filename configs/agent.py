@@ -29,22 +29,24 @@ def look_up(name: str) -> str:
     return f"Room {ROOMS[name]}"
 
 
-def names_only_the_room(completions: list[str], room: list[int]) -> list[float]:
-    """For a prompt that is a string, `completions` has the last turn."""
-    return [float(set(re.findall(r"\d+", text)) == {str(right)}) for text, right in zip(completions, room, strict=True)]
+def names_only_the_room(completions: list[list[dict[str, str]]], room: list[int]) -> list[float]:
+    """Each completion is the messages after the prompt. A number inside a tool call is no answer."""
+    said = [set(re.findall(r"\d+", messages[-1]["content"])) for messages in completions]
+    return [float(numbers == {str(right)}) for numbers, right in zip(said, room, strict=True)]
 
 
-def questions(names: list[str]) -> list[dict[str, object]]:
-    return [{"prompt": f"Which room is {name} in?", "room": ROOMS[LOGINS[name]]} for name in names]
+def question(name: str) -> dict[str, object]:
+    return {"prompt": [{"role": "user", "content": f"Which room is {name} in?"}], "room": ROOMS[LOGINS[name]]}
 
 
 def get_config() -> config.GRPO:
     return config.GRPO(
         run_dir="runs/agent",
-        steps=6,
-        actor=config.Model("ibm-granite/granite-4.0-350m", lora=config.LoRA(), optimizer=config.Optimizer(3e-4)),
-        data=questions(NAMES[32:]),
-        eval_data=questions(NAMES[:32]),
+        steps=8,
+        actor=config.Model("ibm-granite/granite-4.0-350m", lora=config.LoRA(), optimizer=config.Optimizer(2e-5)),
+        data=[question(name) for name in NAMES[32:]],
+        eval_data=[question(name) for name in NAMES[:32]],
+        eval_samples=2,
         rewards=[names_only_the_room],
         rollout=config.Rollout(
             prompts_per_step=3,
