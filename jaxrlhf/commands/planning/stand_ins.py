@@ -33,7 +33,8 @@ from jaxrlhf.models.network import Network
 from jaxrlhf.runtime.mesh import make_mesh
 from jaxrlhf.runtime.platform import CPU
 
-_VOCABULARY = {token: index for index, token in enumerate(["<end>", *string.ascii_letters, *". "])}
+# For some families Transformers makes any tokenizer byte-level, and such a one writes a space as Ġ.
+_VOCABULARY = {token: index for index, token in enumerate(["<end>", *string.ascii_letters, *". Ġ"])}
 LETTER_IDS = (1, 2)
 _ROWS = 256
 _MEDIAN_SHARE, _SIGMA = 0.3, 0.7
