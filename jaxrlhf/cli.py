@@ -2,6 +2,7 @@
 
 import argparse
 import ast
+import gc
 import itertools
 import os
 import shutil
@@ -124,6 +125,7 @@ def report_error(error: UserError | RunError | DoesNotFit | Interrupted) -> int:
 def run_command(command: Callable[[Sequence[str]], None], argv: Sequence[str] | None = None) -> int:
     """Runs a command and gives its exit status."""
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # It would advise installing PyTorch.
+    gc.set_threshold(20_000)  # At the default, scanning what imports and traces keep takes a seventh of a start.
     quiet_idle_plugins()
     log_to_console()
     try:

@@ -1,3 +1,5 @@
+import gc
+import importlib.metadata
 import os
 
 # Set before anything imports JAX or a Hugging Face library.
@@ -12,6 +14,9 @@ os.environ.update(
     HF_HUB_DISABLE_PROGRESS_BARS="1",
     JAX_DISABLE_MOST_OPTIMIZATIONS="1",  # Tiny models spend their time compiling, not computing.
 )
+if importlib.metadata.version("jaxlib").startswith("0.10."):  # Later ones lack this emitter, which is 3x as quick.
+    os.environ["XLA_FLAGS"] = "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
+gc.set_threshold(20_000)  # As the commands do.
 
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Or each of the many subprocesses would compile the package anew.
 
@@ -43,6 +48,13 @@ def pytest_runtest_call(item):
 @pytest.fixture(autouse=True, scope="session")
 def private_cache(tmp_path_factory):
     os.environ["JAXRLHF_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True)
+def optimized_for_real_models(request):
+    import jax
+
+    jax.config.update("jax_disable_most_optimizations", not request.node.get_closest_marker("hub"))
 
 
 @pytest.fixture
