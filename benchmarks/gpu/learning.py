@@ -36,8 +36,8 @@ def dpo(folder: Path, toy: bool) -> Figures:
 
 
 def grpo(folder: Path, toy: bool) -> Figures:
-    """With LoRA, which the others leave out."""
-    settings = config.GRPO(**_online(folder / "grpo", prompts=8, samples_per_prompt=8))
+    """With LoRA, which the others leave out. At temperature 1, frozen embeddings would allow no more than 0.66."""
+    settings = config.GRPO(**_online(folder / "grpo", prompts=8, samples_per_prompt=8, temperature=0.4))
     actor = dataclasses.replace(settings.actor, lora=config.LoRA(8), optimizer=config.Optimizer(3e-2))
     return _moved(_train(dataclasses.replace(settings, actor=actor)), "reward/mean", above=0.65)  # From 0.5.
 
@@ -90,7 +90,7 @@ def _common(folder: Path, role: str, rows: list[dict[str, str]]) -> dict[str, An
     return {"run_dir": str(folder / "run"), "steps": _STEPS, role: model, "data": data}
 
 
-def _online(folder: Path, prompts: int, **rollout: int) -> dict[str, Any]:
+def _online(folder: Path, prompts: int, **rollout: Any) -> dict[str, Any]:
     return _common(folder, "actor", [{"text": pair["prompt"]} for pair in _pairs()]) | {
         "rollout": config.Rollout(prompts, max_prompt_tokens=8, max_new_tokens=8, **rollout),
         "rewards": [config.RewardFunction(even_share)],
