@@ -22,6 +22,8 @@ MODELS = {
     "1.8B": ((2048, 8192, 24, 16, 8, 92544), {"model_type": "internlm2", "bias": False}),
     "7B": ((4096, 11008, 32, 32, 32, 32000), {}),  # Llama 2
     "8B": ((4096, 14336, 32, 32, 8, 128256), {}),  # Llama 3
+    "9B": ((4096, 12288, 32, 16, 4, 248320), {"model_type": "qwen3_5_text"}),  # Qwen3.5. The rest are its defaults.
+    "30B-A3B": ((2048, 6144, 48, 32, 4, 151936), {"model_type": "qwen3_moe", "head_dim": 128, "norm_topk_prob": True}),
     "70B": ((8192, 28672, 80, 64, 8, 128256), {}),  # Llama 3
 }
 # Each config's actor, and the model that its critic and its reward start from.
@@ -32,6 +34,8 @@ CONFIGS = {
     "ppo_vllm": ("1.7B", "135M"),
     "ppo_internlm2": ("1.8B", "1.8B"),
     "ppo_llama2_7b": ("7B", "7B"),
+    "qwen3_5": ("9B", None),
+    "qwen3_moe": ("30B-A3B", None),
 }
 
 

@@ -1,6 +1,9 @@
 import gc
 import importlib.metadata
+import logging
 import os
+
+import pytest
 
 # Set before anything imports JAX or a Hugging Face library.
 os.environ.update(
@@ -19,10 +22,6 @@ if importlib.metadata.version("jaxlib").startswith("0.10."):  # Later ones lack 
 gc.set_threshold(20_000)  # As the commands do.
 
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Or each of the many subprocesses would compile the package anew.
-
-import logging
-
-import pytest
 
 
 def pytest_configure(config):
@@ -87,6 +86,8 @@ def few_devices(monkeypatch):
     make_mesh = mesh.make_mesh
 
     def on_first_devices(sizes, devices=None):
-        return make_mesh(sizes, devices or jax.devices()[: sizes.data * (sizes.fsdp or 1) * sizes.tensor])
+        return make_mesh(
+            sizes, devices or jax.devices()[: sizes.data * (sizes.fsdp or 1) * sizes.expert * sizes.tensor]
+        )
 
     monkeypatch.setattr(mesh, "make_mesh", on_first_devices)

@@ -26,7 +26,6 @@ from jaxrlhf.hf import export, names
 from jaxrlhf.hf.description import description_files
 from jaxrlhf.hf.folder import open_model
 from jaxrlhf.hf.pretrained import Pretrained
-from jaxrlhf.models.network import is_stacked
 from jaxrlhf.models.passes import ForwardPass
 from jaxrlhf.rollout.engine import Result
 from jaxrlhf.runtime.context import Context
@@ -114,12 +113,15 @@ def episode_of(prompt, completion, ids=(5,), finished=True):
 def by_hub_name(model, weights):
     family, found = model.folder.family, {}
     for name, array in jax.device_get(weights).items():
-        layers = array if is_stacked(name) else [array]
-        if name.rpartition(".")[0] not in family.modules:
+        weight = model.network.described[name]
+        if weight.module in ("head.gate", "head.up"):
             found[name] = np.array(array)
             continue
-        for tensor, layer in zip(names.tensor_names(family, model.network, name), layers, strict=True):
-            found[tensor] = np.array(layer.T if names.is_transposed(family, name) else layer)
+        stored = names.Stored.of(family, weight)
+        layers = [
+            tensor for layer in (array if weight.layers else [array]) for tensor in names.to_theirs(stored.form, layer)
+        ]
+        found |= dict(zip(stored.all_names, map(np.array, layers), strict=True))
     return found
 
 
@@ -227,7 +229,7 @@ def assert_same_run(one, other):
 def write_export(model, out):
     out = export.epath.Path(out)
     description = description_files(model.folder, model.network.head.kind != "language")
-    export.write_model(out / "model", description, model.folder, model.network, model.weights)
+    export.write_model(out / "model", description, model.folder, model.network, model.weights, model.inventory.carried)
     return out / "model"
 
 

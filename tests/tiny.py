@@ -48,6 +48,35 @@ _GRANITE = _DECODER | {
     "logits_scaling": 1.5,
 }
 _GRANITE_4 = {"layer_types": ["attention"] * 2, "num_local_experts": 0, "position_embedding_type": "rope"}
+_EXPERTS = {"num_local_experts": 8, "num_experts_per_tok": 3}
+_ROUTED = {"num_experts_per_tok": 3, "moe_intermediate_size": 24}
+_ALTERNATING = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 4}
+_LONGROPE = {"rope_type": "longrope", "rope_theta": 500.0, "short_factor": [1.0, 1.5, 2.5], "long_factor": [9.0] * 3}
+_GROWING = {"llama_4_scaling_beta": 0.3, "original_max_position_embeddings": 8, "mscale": 2.0, "mscale_all_dim": 1.0}
+_GEMMA4 = _DECODER | {
+    "head_dim": 8,
+    "global_head_dim": 16,
+    "sliding_window": 4,
+    "final_logit_softcapping": 3.0,
+    "vocab_size_per_layer_input": VOCAB,
+    "hidden_size_per_layer_input": 8,
+    "use_double_wide_mlp": True,
+    "num_hidden_layers": 6,
+    "num_kv_shared_layers": 2,
+    "layer_types": ["sliding_attention", "full_attention"] * 3,
+}
+_QWEN3_5 = _DECODER | {
+    "head_dim": 16,
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 12,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 500.0, "mrope_section": [1, 1, 0]},
+}
+_QWEN3_5_MOE = {name: value for name, value in _QWEN3_5.items() if name != "intermediate_size"} | _ROUTED
+_QWEN3_5_MOE |= {"num_experts": 8, "shared_expert_intermediate_size": 16}
+_GLM4_MOE = {"n_routed_experts": 8, "n_group": 4, "topk_group": 2, "routed_scaling_factor": 1.5, "use_qk_norm": True}
 DECODERS = {
     "llama": ("llama", _DECODER),
     "llama3": ("llama", _DECODER | {"rope_parameters": _LLAMA3_ROPE, "tie_word_embeddings": True, "head_dim": 16}),
@@ -63,10 +92,72 @@ DECODERS = {
     "granite": ("granite", _GRANITE),
     "granite4": ("granitemoehybrid", _GRANITE | _GRANITE_4 | {"shared_intermediate_size": 48, "mamba_n_heads": 4}),
     "gpt2": ("gpt2", {"n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 256}),
+    "phi3": (
+        "phi3",
+        _DECODER
+        | {"rope_parameters": _LONGROPE, "partial_rotary_factor": 0.75, "sliding_window": 4}
+        | {"original_max_position_embeddings": 256, "max_position_embeddings": 2048},
+    ),
+    "olmo3": ("olmo3", _DECODER | _ALTERNATING | {"rope_scaling": _YARN}),
+    "smollm3": ("smollm3", _DECODER | {"num_hidden_layers": 5, "no_rope_layer_interval": 2}),
+    "ministral3": ("ministral3", _DECODER | {"head_dim": 16, "rope_parameters": _YARN | _GROWING}),
+    "gpt_neox": ("gpt_neox", _ENCODER | {"rotary_pct": 0.5, "rotary_emb_base": 300}),
+    "codegen": ("codegen", {"n_embd": 64, "n_layer": 2, "n_head": 8, "n_positions": 256, "rotary_dim": 4}),
+    "glm": ("glm", _DECODER | {"head_dim": 16}),
+    "glm4": ("glm4", _DECODER | {"head_dim": 16}),
+    "gemma4": ("gemma4_text", _GEMMA4),
+    "gemma4_large": (
+        "gemma4_text",
+        _GEMMA4
+        | {"num_hidden_layers": 2, "num_kv_shared_layers": 0, "hidden_size_per_layer_input": 0, **_ALTERNATING}
+        | {"attention_k_eq_v": True, "num_global_key_value_heads": 1},
+    ),
+    "qwen3_moe": ("qwen3_moe", _DECODER | _ROUTED | {"num_experts": 8, "head_dim": 16, "norm_topk_prob": True}),
+    "qwen3_moe_mixed": ("qwen3_moe", _DECODER | _ROUTED | {"num_experts": 8, "mlp_only_layers": [1]}),
+    "granitemoe": ("granitemoe", _GRANITE | _EXPERTS),
+    "mixtral": ("mixtral", _DECODER | _EXPERTS),
+    "glm4_moe": ("glm4_moe", _DECODER | _ROUTED | _GLM4_MOE | {"num_hidden_layers": 3, "attention_bias": True}),
+    "gpt_oss": (
+        "gpt_oss",
+        _DECODER
+        | _EXPERTS
+        | {"head_dim": 16, "sliding_window": 4, "swiglu_limit": 1.0, "rope_parameters": _YARN | {"truncate": False}},
+    ),
+    "qwen3_5": ("qwen3_5_text", _QWEN3_5),
+    "qwen3_5_deep": (
+        "qwen3_5_text",
+        _QWEN3_5 | {"num_hidden_layers": 6, "layer_types": (["linear_attention"] * 2 + ["full_attention"]) * 2},
+    ),
+    "qwen3_5_moe": ("qwen3_5_moe_text", _QWEN3_5_MOE),
 }
+_TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+_QWEN_TOWER = {"hidden_size": 16, "intermediate_size": 16, "depth": 1, "num_heads": 2, "out_hidden_size": 32}
+_IMAGES = {"image_size": 8, "patch_size": 4}
+# Their type, their text model, and their vision tower.
+WRAPPERS = {
+    "wrapped_gemma3": ("gemma3", "gemma3", _TOWER | _IMAGES),
+    "wrapped_mistral3": ("mistral3", "ministral3", _TOWER | _IMAGES | {"head_dim": 8}),
+    "wrapped_qwen3_5": ("qwen3_5", "qwen3_5", _QWEN_TOWER),
+    "wrapped_qwen3_5_moe": ("qwen3_5_moe", "qwen3_5_moe", _QWEN_TOWER),
+    "wrapped_gemma4": ("gemma4", "gemma4", _TOWER | {"num_key_value_heads": 2, "position_embedding_size": 16}),
+}
+_DEBERTA = {
+    "relative_attention": True,
+    "share_att_key": True,
+    "pos_att_type": "p2c|c2p",
+    "position_biased_input": False,
+    "position_buckets": 8,
+    "max_relative_positions": 20,
+    "norm_rel_ebd": "layer_norm",
+}
+_MODERNBERT = _ENCODER | {"num_hidden_layers": 4, "local_attention": 6, "cls_token_id": BOS, "sep_token_id": END}
 ENCODERS = {
     "bert": ("bert", _ENCODER),
     "roberta": ("roberta", _ENCODER),
+    "xlm-roberta": ("xlm-roberta", _ENCODER),
+    "deberta": ("deberta-v2", _ENCODER | _DEBERTA),
+    "modernbert": ("modernbert", _MODERNBERT),
+    "modernbert_mean": ("modernbert", _MODERNBERT | {"classifier_pooling": "mean", "norm_bias": True}),
     "distilbert": ("distilbert", {"dim": 32, "hidden_dim": 64, "n_layers": 2, "n_heads": 4}),
 }
 
@@ -105,29 +196,43 @@ class Zoo:
         key = repr((name, head, seed, tokenizer, settings))
         if key not in self._made:
             folder = self._made[key] = str(self._root / f"{name}-{len(self._made)}")
-            model_type, sizes = (DECODERS | ENCODERS)[name]
-            defaults = {"vocab_size": VOCAB, "bos_token_id": BOS, "eos_token_id": END, "pad_token_id": PAD}
-            defaults |= {"num_labels": 1} if head == "score" else {}
-            config = transformers.AutoConfig.for_model(
-                model_type, **json.loads(json.dumps(defaults | sizes | settings))
-            )
-            if head == "score":
-                _ensure_classifier(type(config))
+            config = _config(name, **({"num_labels": 1} if head == "score" else {}) | settings)
             torch.manual_seed(seed)
-            model = _AUTO[head].from_config(config)
+            model = _auto(head, config).from_config(config)
             with torch.no_grad():  # Norms of 1 and biases of 0 would hide a missing one.
                 for parameter in model.parameters():
                     parameter.add_(torch.randn_like(parameter) * (0.3 if parameter.ndim == 1 else 0.12))
+                for tensor, values in model.state_dict().items():
+                    if tensor.endswith(("correction_bias", "layer_scalar")):
+                        values.add_(0.1 * torch.randn_like(values))
+                    if tensor.endswith("A_log"):  # States that last, so that a leak or a lost one shows.
+                        values.sub_(5)
             model.save_pretrained(folder)
             make_tokenizer(**tokenizer or {}).save_pretrained(folder)
         return self._made[key]
 
 
-_AUTO = {
-    "language": transformers.AutoModelForCausalLM,
-    "score": transformers.AutoModelForSequenceClassification,
-    "none": transformers.AutoModel,
-}
+def _config(name, **settings):
+    if name in WRAPPERS:
+        model_type, text, tower = WRAPPERS[name]
+        labels = {"num_labels": settings.pop("num_labels")} if "num_labels" in settings else {}
+        # Transformers' wrapper of Gemma 3 has no cap.
+        text = _config(text, **({"final_logit_softcapping": None} if text == "gemma3" else {}) | settings)
+        own = {"text_config": text.to_dict(), "vision_config": dict(tower), "pad_token_id": PAD, **labels}
+        return transformers.AutoConfig.for_model(model_type, tie_word_embeddings=text.tie_word_embeddings, **own)
+    model_type, sizes = (DECODERS | ENCODERS).get(name, (name, _DECODER))
+    defaults = {"vocab_size": VOCAB, "bos_token_id": BOS, "eos_token_id": END, "pad_token_id": PAD}
+    return transformers.AutoConfig.for_model(model_type, **json.loads(json.dumps(defaults | sizes | settings)))
+
+
+def _auto(head, config):
+    if head == "score":
+        _ensure_classifier(type(config))
+        return transformers.AutoModelForSequenceClassification
+    if head == "language":
+        is_wrapper = hasattr(config, "vision_config")
+        return transformers.AutoModelForImageTextToText if is_wrapper else transformers.AutoModelForCausalLM
+    return transformers.AutoModelForMaskedLM if head == "masked" else transformers.AutoModel
 
 
 def _ensure_classifier(config_class):
@@ -143,7 +248,7 @@ def _ensure_classifier(config_class):
 
 def load_torch(folder, head="language"):
     """The model in Transformers, which must find every key that it wants and no other."""
-    model, report = _AUTO[head].from_pretrained(
+    model, report = _auto(head, transformers.AutoConfig.from_pretrained(folder)).from_pretrained(
         folder, attn_implementation="eager", dtype=torch.float32, output_loading_info=True
     )
     assert not any(report.values()), report

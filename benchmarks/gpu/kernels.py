@@ -8,8 +8,8 @@ import jax.numpy as jnp
 
 from benchmarks.gpu.outcomes import Figures, Skipped, require
 from jaxrlhf import RunError
-from jaxrlhf.models.kernels import check_kernel
-from jaxrlhf.models.patterns import Pattern
+from jaxrlhf.models.mixers.kernels import check_kernel
+from jaxrlhf.models.mixers.patterns import Pattern
 from jaxrlhf.runtime.platform import platform_of
 
 _PATTERNS = {"causal": Pattern(), "sliding": Pattern(window=40), "bidirectional": Pattern(causal=False)}

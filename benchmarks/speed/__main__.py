@@ -27,6 +27,12 @@ from benchmarks.speed.tables import load_results, render
 from benchmarks.speed.workloads import CPU_WORKLOADS, GPU_WORKLOADS, HH, Workloads
 
 _FAMILIES = ("scaling", "sharing", "limit", "length")
+_LONG_STEPS = (
+    "long_tail",
+    "agent",
+    "experts",
+    "hybrid",
+)  # TRL has nothing to compile, so it takes them without a warm-up.
 
 
 def parse(arguments: list[str] | None) -> argparse.Namespace:
@@ -92,10 +98,7 @@ def run_all(options: argparse.Namespace, work_dir: Path) -> bool:
         job = with_batches(adjusted(workloads.job(name), options))
         for tool, runner, interpreter in cells[name]:
             own = dataclasses.replace(job, tool=tool, on_gpu=on_gpu)
-            if tool == "trl" and name in (
-                "long_tail",
-                "agent",
-            ):  # Its step takes minutes, and it has nothing to compile.
+            if tool == "trl" and name in _LONG_STEPS:
                 own = dataclasses.replace(own, warmup=0, steps=job.steps - job.warmup)
             succeeded &= launch(own, runner, interpreter, work_dir)
         if name == "gpu_check" and not succeeded:

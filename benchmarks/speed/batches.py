@@ -11,6 +11,7 @@ from jaxrlhf.data.examples import Pair, Prompt, Tokens
 from jaxrlhf.data.order import Epochs, Stream
 from jaxrlhf.data.stage_data import load_stage_data
 from jaxrlhf.hf.folder import open_model
+from jaxrlhf.models.network import layer_parameters
 from jaxrlhf.rollout.environments import Environments
 
 _NO_LOSS = -100
@@ -28,11 +29,10 @@ def with_batches(job: Job) -> Job:
         epochs = Epochs(data, batch_size=job.batch_size, seed=settings.seed)
         batches = [epochs.batch(step) for step in range(job.steps)]
     a = folder.architecture
-    per_layer = 2 * (a.num_heads + a.num_kv_heads) * a.head_dim + (2 + a.gated_mlp) * a.mlp_size
     sizes = {
-        "layers": a.num_layers * a.hidden_size * per_layer,
+        "layers": layer_parameters(a, active=True),
         "head": a.hidden_size * a.vocab_size,
-        "cache": a.num_layers * 2 * a.num_kv_heads * a.head_dim,
+        "cache": sum(2 * layer.num_kv_heads * layer.head_dim for layer in a.layers if not layer.delta),
     }
     rows = [[_as_row(example) for example in batch] for batch in batches]
     return dataclasses.replace(job, batches=rows, sizes=sizes, stop_ids=job.stop_ids or folder.stop_ids())

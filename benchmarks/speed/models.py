@@ -8,8 +8,9 @@ import math
 import shutil
 import string
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -17,7 +18,12 @@ import safetensors
 import safetensors.numpy
 import tokenizers
 
+from jaxrlhf.hf.families import FAMILIES
 from jaxrlhf.hf.files import ModelFiles
+from jaxrlhf.hf.folder import read_architecture
+from jaxrlhf.hf.names import Stored
+from jaxrlhf.models.heads import Head
+from jaxrlhf.models.network import described_weights
 
 _POOL = 1_000_003  # Random numbers that a matrix repeats. A prime, so that its rows differ.
 _SPACE, _LETTERS = "Ġ", string.ascii_lowercase  # Byte-level BPE writes a space so.
@@ -26,7 +32,7 @@ _FIRST_WORD = 2 + len(_LETTERS)
 
 @dataclass(frozen=True)
 class Shape:
-    """The sizes of a Qwen2 model with tied embeddings."""
+    """The sizes of a model with tied embeddings."""
 
     hidden: int
     mlp: int
@@ -34,6 +40,8 @@ class Shape:
     heads: int
     kv_heads: int
     vocabulary: int = 151_936
+    model_type: str = "qwen2"
+    others: dict[str, Any] = field(default_factory=dict)  # Of its config.
 
 
 def downloaded(name: str) -> str:
@@ -69,12 +77,12 @@ def reward_model(model: str, root: Path) -> str:
 
 def random_model(shape: Shape, root: Path) -> str:
     """Random bfloat16 weights, and a tokenizer of made-up words. Id 0 ends a reply."""
-    folder = root / "-".join(["random", *map(str, vars(shape).values())])
+    folder = root / f"random-{hashlib.sha256(repr(shape).encode()).hexdigest()[:8]}"
     if folder.exists():
         return str(folder)
     settings = {
-        "model_type": "qwen2",
-        "architectures": ["Qwen2ForCausalLM"],
+        "model_type": shape.model_type,
+        "architectures": [FAMILIES[shape.model_type].class_name(is_classifier=False)],
         "hidden_size": shape.hidden,
         "intermediate_size": shape.mlp,
         "num_hidden_layers": shape.layers,
@@ -84,10 +92,11 @@ def random_model(shape: Shape, root: Path) -> str:
         "rope_theta": 1e6,
         "tie_word_embeddings": True,
         "eos_token_id": 0,
+        **shape.others,
     }
     with _drafted(folder) as draft:
         (draft / "config.json").write_text(json.dumps(settings))
-        safetensors.numpy.save_file(_random_weights(shape), draft / "model.safetensors", {"format": "pt"})
+        safetensors.numpy.save_file(_random_weights(settings), draft / "model.safetensors", {"format": "pt"})
         words = _vocabulary(shape.vocabulary)
         merges = [(word[:-1], word[-1]) for word in words[_FIRST_WORD:]]
         tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({word: i for i, word in enumerate(words)}, merges))
@@ -140,25 +149,17 @@ def _vocabulary(size: int) -> list[str]:
     return ["<|endoftext|>", _SPACE, *_LETTERS, *itertools.islice(words, size - _FIRST_WORD)]
 
 
-def _random_weights(shape: Shape) -> dict[str, np.ndarray]:
-    random, hidden, keys = np.random.default_rng(0), shape.hidden, shape.hidden // shape.heads * shape.kv_heads
+def _random_weights(settings: dict[str, Any]) -> dict[str, np.ndarray]:
+    random, (family, architecture) = np.random.default_rng(0), read_architecture(settings, "The random model")
     pool = random.normal(0, 0.02, _POOL).astype(ml_dtypes.bfloat16)
 
-    def drawn(*sizes: int) -> np.ndarray:
-        return np.resize(np.roll(pool, random.integers(_POOL))[: math.prod(sizes)], sizes)
+    def drawn(stored: Stored) -> np.ndarray:
+        if stored.weight.module.endswith("norm") and (architecture.norm == "rms" or "delta" in stored.weight.module):
+            return np.ones(stored.shape, ml_dtypes.bfloat16)
+        return np.resize(np.roll(pool, random.integers(_POOL))[: math.prod(stored.shape)], stored.shape)
 
-    ones = np.ones(hidden, ml_dtypes.bfloat16)
-    weights = {"embed_tokens.weight": drawn(shape.vocabulary, hidden), "norm.weight": ones}
-    for index in range(shape.layers):
-        layer = {"input_layernorm.weight": ones, "post_attention_layernorm.weight": ones}
-        for name, rows in (("q", hidden), ("k", keys), ("v", keys)):
-            layer[f"self_attn.{name}_proj.weight"] = drawn(rows, hidden)
-            layer[f"self_attn.{name}_proj.bias"] = drawn(rows)
-        layer["self_attn.o_proj.weight"] = drawn(hidden, hidden)
-        layer |= {f"mlp.{name}_proj.weight": drawn(shape.mlp, hidden) for name in ("gate", "up")}
-        layer["mlp.down_proj.weight"] = drawn(hidden, shape.mlp)
-        weights |= {f"layers.{index}.{name}": weight for name, weight in layer.items()}
-    return {f"model.{name}": weight for name, weight in weights.items()}
+    weights = (Stored.of(family, weight) for weight in described_weights(architecture, Head("language")).values())
+    return {name: drawn(stored) for stored in weights for name in stored.all_names}
 
 
 @contextlib.contextmanager

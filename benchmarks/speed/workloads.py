@@ -12,6 +12,12 @@ from jaxrlhf.config.loading import load_config
 
 ROOT = Path(__file__).resolve().parents[2]
 SMALL, TOKENIZER = Shape(576, 1536, 30, 9, 3, 50_257), "distilbert/distilgpt2"  # The layers are SmolLM2-135M's.
+_GRANITE_EXPERTS = {"num_local_experts": 32, "num_experts_per_tok": 8, "attention_multiplier": 1 / 64}
+# A third of the layers of granite-3.1-1b-a400m and of Qwen3.5-0.8B, so that full training fits in 16 GB.
+SHAPES = {
+    "experts": Shape(1024, 512, 8, 16, 8, 50_257, "granitemoe", _GRANITE_EXPERTS),
+    "hybrid": Shape(1024, 3584, 8, 8, 2, 50_257, "qwen3_5_text", {"linear_num_value_heads": 16}),
+}
 HH = {"path": "Anthropic/hh-rlhf", "data_dir": "harmless-base", "split": "test"}
 OPENINGS = {"path": str(ROOT / "configs/data/review_openings.jsonl")}
 TINY = Shape(32, 64, 1, 2, 1, 256)
@@ -24,6 +30,8 @@ CPU_WORKLOADS = {
     "ppo_function": {OURS: "ours", "tunix": "tunix_rl"},
     "grpo": {OURS: "ours", "trl": "trl_grpo", "tunix": "tunix_rl"},
     "long_tail": {OURS: "ours", "trl": "trl_grpo"},
+    "experts": {OURS: "ours", "trl": "trl_grpo"},
+    "hybrid": {OURS: "ours", "trl": "trl_grpo"},
     "agent": {OURS: "ours", "trl": "trl_grpo"},
     "quickstart": {OURS: "ours", "trl": "trl_ppo"},
     "sft": {OURS: "ours", "trl": "trl_offline"},
@@ -77,7 +85,9 @@ class Workloads:
         if self.model:
             model = models.downloaded(self.model)
         else:
-            model = models.with_tokenizer(models.random_model(SMALL, self.folder), TOKENIZER, self.folder)
+            model = models.with_tokenizer(
+                models.random_model(SHAPES.get(name, SMALL), self.folder), TOKENIZER, self.folder
+            )
         if name == "long_tail" or name.startswith("limit"):  # Lengths are geometric, with this mean.
             vocabulary = json.loads(Path(model, "config.json").read_text())["vocab_size"]
             stop_ids = list(range(0, vocabulary, 128 if name == "long_tail" else 16))
@@ -91,6 +101,8 @@ class Workloads:
                 return Job(**online, kind="ppo", batch_size=16)
             case "grpo" | "sharing_grpo":
                 return Job(**online, kind="grpo", batch_size=4, group_size=8, microbatch=4)
+            case "experts" | "hybrid":
+                return Job(**online, kind="grpo", batch_size=4, group_size=8, steps=2)
             case "long_tail":
                 return Job(**online | {"new_tokens": 512}, kind="grpo", batch_size=4, group_size=8, steps=2)
             case "limit_256" | "limit_4096":

@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxrlhf.batching.prefixes import depth_first
 from jaxrlhf.batching.sequences import TokenSequence
-from jaxrlhf.batching.shapes import BatchShape
+from jaxrlhf.batching.shapes import BatchShape, most_sequences
 
 _PARCELS_AT_A_TIME = 1024  # Choosing among all at once would be quadratic.
 _CALL_COST = 1 / 8  # Of the usual size: every call moves the weights, however few its tokens.
@@ -21,18 +21,19 @@ class Parcel(NamedTuple):
     prefix: np.ndarray  # What all of them begin with.
     tokens: int  # Distinct ones.
     targets: int
+    spacing: int
 
     @classmethod
-    def of(cls, sequences: Sequence[TokenSequence], indices: Sequence[int], shares: bool) -> "Parcel":
-        ids = [sequences[index].ids for index in indices]
+    def of(cls, sequences: Sequence[TokenSequence], indices: Sequence[int], shape: BatchShape) -> "Parcel":
+        ids, shares = [sequences[index].ids for index in indices], shape.shares_prefixes
         shared = depth_first(ids)[1][1:] if shares and len(ids) > 1 else []
         prefix = ids[0][: min(shared, default=len(ids[0])) if shares else 0]
         targets = sum(len(sequences[index].read_at) for index in indices)
-        return cls(indices, prefix, sum(map(len, ids)) - sum(shared), targets)
+        return cls(indices, prefix, sum(map(len, ids)) - sum(shared), targets, shape.spacing)
 
     @property
     def slots(self) -> int:
-        return max(self.tokens, self.targets)
+        return max(self.tokens, self.targets, _room_for(len(self.indices), self.spacing))
 
 
 class Shard(NamedTuple):
@@ -53,9 +54,9 @@ def assign(
     """Groups stay whole unless they are too large, or splitting them saves more than their repeated prompts cost."""
 
     def apart(parcel: Parcel) -> list[Parcel]:
-        return [Parcel.of(sequences, [index], shape.shares_prefixes) for index in parcel.indices]
+        return [Parcel.of(sequences, [index], shape) for index in parcel.indices]
 
-    whole = [Parcel.of(sequences, group, shape.shares_prefixes) for group in groups]
+    whole = [Parcel.of(sequences, group, shape) for group in groups]
     size = shape.size_for(max([shape.tokens, *(parcel.slots for parcel in whole)]))
     parcels = [part for parcel in whole for part in ([parcel] if together or parcel.slots <= size else apart(parcel))]
     if too_large := [parcel.slots for parcel in parcels if parcel.slots > size]:
@@ -102,17 +103,28 @@ def _fill(parcels: list[Parcel], size: int) -> list[Shard]:
     """Fills one shard after another. Of what fits, it takes what shares the most with the shard, and the largest."""
     order, neighbours = depth_first([parcel.prefix for parcel in parcels])
     parcels, with_previous = [parcels[index] for index in order], np.array([*neighbours, 0])
-    tokens, targets, prefixes = np.array([(p.tokens, p.targets, len(p.prefix)) for p in parcels]).T
+    tokens, targets, prefixes, counts = np.array(
+        [(p.tokens, p.targets, len(p.prefix), len(p.indices)) for p in parcels]
+    ).T
+    most = most_sequences(size, spacing := parcels[0].spacing)
     shards, waiting = [], np.ones(len(parcels), bool)
     while waiting.any():
-        chosen, shared, used, read = [], np.zeros(len(parcels), int), 0, 0
+        chosen, shared, used, read, count = [], np.zeros(len(parcels), int), 0, 0, 0
         while (fits := waiting & (tokens - shared <= size - used) & (targets <= size - read)).any():
+            if spacing and not (fits := fits & (counts <= most - count)).any():
+                break
             best = int(np.where(fits, shared // _SHARING_STEP * size + tokens, -1).argmax())
             chosen.append(parcels[best])
             waiting[best], used, read = False, used + tokens[best] - shared[best], read + targets[best]
+            count += counts[best]
             if prefixes[best]:  # Two have in common the least that any neighbours between them have.
                 before, after = shared[:best][::-1], shared[best + 1 :]
                 np.maximum(before, np.minimum.accumulate(with_previous[best:0:-1]), out=before)
                 np.maximum(after, np.minimum.accumulate(with_previous[best + 1 : -1]), out=after)
-        shards.append(Shard(chosen, int(max(used, read))))
+        shards.append(Shard(chosen, int(max(used, read, _room_for(count, spacing)))))
     return shards
+
+
+def _room_for(sequences: int, spacing: int) -> int:
+    """The least size of a line that may hold so many."""
+    return sequences * spacing if sequences > most_sequences(0, spacing) else 0

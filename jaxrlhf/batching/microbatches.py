@@ -7,9 +7,12 @@ directly, and they are the tokens that see it, so one number for each token is t
 
 import functools
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
+
+if TYPE_CHECKING:
+    from jaxrlhf.batching.shapes import BatchShape
 
 
 class Microbatch(NamedTuple):
@@ -19,6 +22,7 @@ class Microbatch(NamedTuple):
     positions: Any
     token_types: Any  # The segment of a text pair, for encoders that tell them apart.
     subtree_ends: Any  # Token j is seen by the tokens from j up to this. An unused slot sees only itself.
+    parents: Any  # The token before it in its sequence, or -1.
     target_indices: Any  # Which token each target reads.
     target_labels: Any
     target_sequences: Any  # The sequence's number in the shard. Its targets are adjacent.
@@ -27,6 +31,11 @@ class Microbatch(NamedTuple):
     @property
     def size(self) -> int:
         return self.token_ids.shape[1]
+
+    @property
+    def used(self) -> Any:
+        """In a decoder, which slots can matter to a target."""
+        return np.arange(self.size) <= ((self.target_indices + 1) * self.target_mask).max(1, keepdims=True) - 1
 
 
 @dataclass(frozen=True)
@@ -51,7 +60,7 @@ class PlacedMicrobatch:
         values = np.asarray(values)
         if values.ndim < 2:
             return np.where(self.batch.target_mask, values[self.grid_rows] if values.ndim else values, 0)
-        taken = np.zeros(self.grid_rows.shape, values.dtype)
+        taken = np.zeros((*self.grid_rows.shape, *values.shape[2:]), values.dtype)
         for in_batch, in_grid in self._runs:
             taken[in_batch] = values[in_grid]
         return taken
@@ -68,6 +77,7 @@ class Packed:
     microbatches: list[PlacedMicrobatch]
     grid_shape: tuple[int, int]  # The number of sequences, and the most targets that one has.
     spans: np.ndarray  # [sequences, 2]: from where to where each has tokens of its own.
+    shape: "BatchShape"
 
     @property
     def token_count(self) -> int:

@@ -35,7 +35,7 @@ def pack(
             placed.grid_columns[number, : sum(counts)] = np.concatenate([np.arange(count) for count in counts])
         microbatches.append(placed)
     grid_shape = len(sequences), max([width, *(len(sequence.read_at) for sequence in sequences)])
-    return Packed(microbatches, grid_shape, np.array(spans, int).reshape(-1, 2))
+    return Packed(microbatches, grid_shape, np.array(spans, int).reshape(-1, 2), shape)
 
 
 def consecutive(count: int, size: int = 1) -> list[range]:
@@ -53,6 +53,8 @@ def _write_line(line: Microbatch, sequences: list[TokenSequence], shares: bool) 
         sequence, length = sequences[number], len(sequences[number].ids)
         own = slice(end, end := end + length - kept)
         path[kept:length] = counting[own]
+        line.parents[own] = counting[own] - 1
+        line.parents[own][:1] = path[kept - 1] if kept else -1
         line.token_ids[own] = sequence.ids[kept:]
         line.positions[own] = (counting if sequence.positions is None else sequence.positions)[kept:length]
         if sequence.token_types is not None:

@@ -10,6 +10,8 @@ from jaxrlhf.batching.microbatches import Microbatch
 
 _MOST_LONGER, _LONGER_RATIO = 3, 2.5
 _FEW_TOKENS, _SHORT_SEQUENCE = 384, 96  # Below these, a further size saves less than it takes to compile.
+# A recurrent layer stores a state wherever sequences part, so a line may have only one sequence for so many slots.
+RECURRENT_SPACING = 16
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,7 @@ class BatchShape:
     tokens: int  # The usual size.
     others: tuple[int, ...] = ()  # Shorter ones for what is left over, and longer ones for batches with long rows.
     shares_prefixes: bool = True  # Not in an encoder, whose tokens depend on what follows them.
+    spacing: int = 0  # See `most_sequences`.
 
     @classmethod
     def fitting(cls, shards: int, tokens: int, longest: int, multiple: int, shorter: Sequence[float]) -> "BatchShape":
@@ -44,8 +47,13 @@ class BatchShape:
 
     def empty(self, size: int) -> Microbatch:
         batch = Microbatch(*np.zeros((len(Microbatch._fields), self.shards, size), np.int32))
-        batch.subtree_ends[:] = np.arange(size) + 1
+        batch.subtree_ends[:], batch.parents[:] = np.arange(size) + 1, -1
         return batch._replace(target_mask=np.zeros((self.shards, size), bool))
+
+
+def most_sequences(size: int, spacing: int) -> int:
+    """In a line of this size. A pair always fits."""
+    return max(size // spacing, 2) if spacing else size
 
 
 def round_up(size: float, multiple: int) -> int:

@@ -72,9 +72,8 @@ def export_checkpoint(
             for name, weight in network.shapes.items()
         }
         with _emptied_on_failure(target):
-            write_model(
-                target, stored_description(run, role), folder, network, weights, dtype=dtype, as_adapter=as_adapter
-            )
+            files, carried = stored_description(run, role), model.inventory.carried if model else []
+            write_model(target, files, folder, network, weights, carried, dtype=dtype, as_adapter=as_adapter)
             write_json(target / STEP_FILE, {"step": chosen})
     return chosen
 
@@ -107,10 +106,10 @@ def _open_base(recipe: dict[str, Any], description: str, path: str | None, conte
     try:
         folder = open_model(options)
     except UserError as error:
-        raise UserError(f"{error} A LoRA run needs its base model; if that has moved, give --base.") from error
+        raise UserError(f"{error} This export needs the run's base model; if that has moved, give --base.") from error
     model = Pretrained("base model", folder, options, context, head=recipe["head"], trained=True)
     if model.inventory.fingerprint() != fingerprint:
-        raise UserError(f"{options.path} is not the model that this adapter was trained on. Give that one as --base.")
+        raise UserError(f"{options.path} is not the model that this run was trained on. Give that one as --base.")
     return model
 
 

@@ -71,6 +71,10 @@ class _ModelOptions(Checked):
     """The kernel. "auto" is splash on TPU, cuDNN on a GPU where it applies, else plain. The choice is logged."""
     remat: bool | None = None
     """Recompute each layer in the backward pass, to save memory. None: where activations would be large."""
+    balance_coef: NonNegative = 0.0
+    """For a mixture of experts: the weight of a loss that spreads each sequence's tokens evenly over them."""
+    freeze_router: bool = False
+    """For a mixture of experts: leave the routers' own weights as they are. LoRA always does."""
     tokenizer: str | None = None
     """Another Hub name or folder to take the tokenizer from."""
     chat_template: str | None = None
@@ -219,13 +223,15 @@ class Pretrain(Checked):
 
 @dataclass(frozen=True)
 class Mesh(Checked):
-    """How devices share the work. The three sizes multiply to the number of devices."""
+    """How devices share the work. The sizes multiply to the number of devices."""
 
     data: Count = 1
     """Replicas, each with all the weights."""
     _: KW_ONLY
     fsdp: Count | None = None
     """Devices that split both the batch and the weights. None: all that are left."""
+    expert: Count = 1
+    """Devices that each hold some of a mixture's experts. For all other weights they act as `fsdp` does."""
     tensor: Count = 1
     """Devices that split each layer's arithmetic."""
 

@@ -50,6 +50,8 @@ class Rollout(Checked):
     """Start so many more groups than a step needs, and end it when enough have finished. The rest go on in the next."""
     max_age: Count | None = None
     """With `extra_prompts`, a step waits for groups begun so many steps ago. None: 2 more than the least possible."""
+    replay_routing: bool = False
+    """For a mixture of experts: train each sampled token through the experts that the sampler chose for it."""
     tools: Sequence[MCP | Callable[..., Any]] = ()
     """What the model may call: functions, plain or async, with type hints and Google docstrings, or MCP servers."""
     environment_factory: Callable[..., Any] | dict[str, Any] | None = field(default=None, hash=False)
@@ -77,6 +79,8 @@ class Rollout(Checked):
             raise UserError(
                 "Rollout.extra_prompts needs the JAX sampler. With vLLM, VLLM.max_staleness hides the wait."
             )
+        if self.replay_routing and isinstance(self.engine, VLLM):
+            raise UserError("Rollout.replay_routing needs the JAX sampler. With vLLM, see `importance_cap`.")
         if self.max_age and self.max_age * self.prompts_per_step < self.extra_prompts:
             raise UserError(
                 f"{self.extra_prompts} extra prompts cannot all be used within Rollout.max_age={self.max_age} steps of "

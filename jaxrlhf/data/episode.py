@@ -45,6 +45,8 @@ class Episode:
     """With tools or an environment: the messages after the prompt."""
     counts: collections.Counter[str] = field(default_factory=collections.Counter)
     """Of its tool calls and their outcomes, by the names of their metrics."""
+    routing: dict[int, Any] = field(default_factory=dict, compare=False)
+    """With `replay_routing`: each stretch's [tokens, layers, experts], by the number of tokens sampled before it."""
     environment: Any = None
     """The user's object, on the host that runs it."""
 
@@ -69,7 +71,9 @@ class Episode:
         roles = ("assistant" if each["role"] == "assistant" else "user" for each in self.turns[:-1])
         return list(map(turn, roles, map(with_calls_as_text, self.turns)))
 
-    def add_sampled(self, ids: Sequence[int], logprobs: Sequence[float], version: int) -> None:
+    def add_sampled(self, ids: Sequence[int], logprobs: Sequence[float], version: int, routing: Any = None) -> None:
+        if routing is not None:
+            self.routing[sum(self.mask)] = routing[: len(ids)]
         self.ids += ids
         self.mask += [True] * len(ids)
         self.logprobs += logprobs

@@ -1,5 +1,6 @@
 """Recognises a row's layout, and brings every layout into one form: a prompt and its replies."""
 
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
@@ -22,6 +23,7 @@ from jaxrlhf.data.messages import (
     as_text,
     is_message,
     is_transcript,
+    media_refusal,
     normal_key,
     parse_messages,
     parse_transcript,
@@ -31,6 +33,7 @@ from jaxrlhf.data.messages import (
 from jaxrlhf.data.skipping import BadRow
 from jaxrlhf.data.tool_calls import from_json, parse_tools, without_nulls
 
+_IMAGE_FILE = re.compile(r"^data:image/|\.(png|jpe?g|gif|webp|bmp|tiff?)$", re.IGNORECASE)
 _NESTED = list | tuple | Mapping
 _TELLING_LENGTH = 20  # A reply of so many characters does not stand in a prompt by chance.
 
@@ -73,6 +76,7 @@ def parse_row(record: Any, *, chat: bool = True, from_arrow: bool = False) -> Ro
         raise BadRow("not an object or a list of messages", f"it is {record!r:.60}")
     if isinstance(request := record.get("input"), Mapping) and "messages" in request:  # OpenAI's preference format.
         record = {key: value for key, value in record.items() if key != "input"} | dict(request)
+    _refuse_images(record)
     fields = Fields(record, from_arrow)
     chosen, rejected = fields.first(*CHOSEN_KEYS), fields.first(*REJECTED_KEYS)
     if chosen and rejected and fields.first_filled(chosen, rejected):
@@ -95,6 +99,15 @@ def parse_row(record: Any, *, chat: bool = True, from_arrow: bool = False) -> Ro
     if row.form != "text":
         row = replace(row, prompt=_with_system_column(row.prompt, fields), template_options=_template_options(fields))
     return replace(row, columns=fields.columns(), parts=fields.parts())
+
+
+def _refuse_images(record: Mapping[Any, Any]) -> None:
+    """Without its image, the prompt asks about nothing. Other text in such a column may name a container."""
+    for key, value in record.items():
+        if normal_key(key) in ("image", "images"):
+            first = next(iter(value), None) if isinstance(value, list | tuple) else value
+            if _IMAGE_FILE.search(first) if isinstance(first, str) else not is_blank(first):
+                raise media_refusal(f"it is in the column `{key}`", "image")
 
 
 def with_system(turns: list[Message], system: str | None) -> list[Message]:

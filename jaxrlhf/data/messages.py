@@ -19,6 +19,7 @@ _ROLES = {
 }
 _CALL_ROLES = ("function_call", "tool_call")  # As ShareGPT and ms-swift write an assistant's call.
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+_MEDIA_PART = re.compile("image|video|audio")
 _TEXT_PARTS, _REASONING_PARTS = ("text", "input_text", "output_text"), ("thinking", "reasoning")
 _SWITCHES = ("weight", "loss", "loss_mask", "label", "kto_tag", "train", "training")
 # The names under which XTuner and others write one exchange as one object.
@@ -139,6 +140,9 @@ def _parse_message(fields: dict[str, Any], from_arrow: bool) -> Message:
         raise BadRow("a message has an unknown role", f"{written!r:.60}")
     if parsed := [call for given in calls if given for call in parse_calls(given, from_arrow)]:
         fields["tool_calls"] = parsed
+    for part in content if isinstance(content, list) and _ROLES[role] != "tool" else ():
+        if medium := _MEDIA_PART.search(str(_kind_of(part))):
+            raise media_refusal(f"a message has a part of type {_kind_of(part)!r}", medium[0])
     if isinstance(content, list) and all(_kind_of(part) in (*_TEXT_PARTS, *_REASONING_PARTS) for part in content):
         if reasoning := _text_of(content, _REASONING_PARTS):
             fields[REASONING_KEYS[0]] = reasoning
@@ -146,6 +150,10 @@ def _parse_message(fields: dict[str, Any], from_arrow: bool) -> Message:
     elif _ROLES[role] == "tool" and isinstance(content, Mapping | list):
         content = json.dumps(content, ensure_ascii=False, default=str)
     return turn(_ROLES[role], as_text(content, "content")) | fields
+
+
+def media_refusal(where: str, medium: str) -> BadRow:
+    return BadRow(f"it has {medium} content, and only text is trained on", where)
 
 
 def _kind_of(part: Any) -> Any:

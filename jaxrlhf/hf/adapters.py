@@ -9,6 +9,7 @@ from typing import Any
 from jaxrlhf import config
 from jaxrlhf.errors import UserError, suggest
 from jaxrlhf.hf.folder import ModelFolder
+from jaxrlhf.models import network
 from jaxrlhf.models.network import EMBEDDINGS, Adapters
 
 # PEFT options that change what an adapter computes, beyond the tensors that it stores.
@@ -19,16 +20,14 @@ _UNSUPPORTED = (
     "layer_replication",
     "alora_invocation_tokens",
     "use_qalora",
+    "target_parameters",
 )
 _CHANGE_THE_BASE = ("pissa", "olora", "corda", "loftq")
 
 
 def linear_modules(folder: ModelFolder) -> dict[str, str]:
     """The linear modules in a layer: our names to Hugging Face's, as in "layers.mlp.up" to "mlp.up_proj"."""
-    a = folder.architecture
-    attention = ["query", "key", "value", "output"] if a.qkv == "separate" else ["qkv", "output"]
-    mlp = ["gate", "up", "down"] if a.gated_mlp and not a.fused_gate else ["up", "down"]
-    ours = [f"layers.attention.{name}" for name in attention] + [f"layers.mlp.{name}" for name in mlp]
+    ours = network.linear_modules(folder.architecture)
     return {name: folder.family.modules[name].partition("{layer}.")[2] for name in ours}
 
 
@@ -81,7 +80,11 @@ def stored_adapters(folder: ModelFolder, tensors: Collection[str], lora: config.
 def peft_settings(folder: ModelFolder, adapters: Adapters, is_classifier: bool) -> dict[str, Any]:
     modules = linear_modules(folder)
     whole = [name for name in adapters.saved_whole if not (is_classifier and name == "unembedding")]
-    saved = [re.split(r"\}\.", folder.family.modules[name])[-1] for name in whole] + ["score"] * is_classifier
+    whole += [name for name in folder.family.modules if is_classifier and name.startswith("head.")]
+    saved = [re.split(r"\}\.", folder.family.modules[name])[-1] for name in whole]
+    targets: Any = [modules[name] for name in adapters.modules]
+    if folder.family.is_wrapped:  # Its other towers have modules of the same names.
+        targets = rf".*language_model\..*\.({'|'.join(map(re.escape, targets))})"
     stays_tied = folder.architecture.tied_embeddings and "unembedding" in whole
     return ({"ensure_weight_tying": True} if stays_tied else {}) | {
         "peft_type": "LORA",
@@ -92,7 +95,7 @@ def peft_settings(folder: ModelFolder, adapters: Adapters, is_classifier: bool) 
         "lora_alpha": adapters.scale * adapters.rank,
         "lora_dropout": 0.0,
         "bias": "none",
-        "target_modules": [modules[name] for name in adapters.modules],
+        "target_modules": targets,
         "modules_to_save": saved or None,
         "fan_in_fan_out": folder.family.transposed,
     }

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import shutil
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,6 +14,7 @@ from jaxrlhf.hf.classifier import harmless_pad_id
 from jaxrlhf.hf.folder import ModelFolder
 from jaxrlhf.hf.rope import portable_rope
 
+_SETTINGS_BY_LAYER = ("layer_types", "no_rope_layers")
 _CLASSIFIER_SETTINGS = (
     "value_head_prefix",
     "normalize_reward",
@@ -32,37 +34,49 @@ def write_description(out: epath.Path, folder: ModelFolder, is_classifier: bool,
 def description_files(folder: ModelFolder, is_classifier: bool, stop_ids: Sequence[int] = ()) -> dict[str, bytes]:
     """All but the weights, by name: the config, the generation config and the tokenizer."""
     a, family = folder.architecture, folder.family
-    settings = {name: value for name, value in portable_rope(folder.settings).items() if name != "_name_or_path"}
-    settings = {name: value for name, value in settings.items() if name not in (*_CLASSIFIER_SETTINGS, "auto_map")}
-    settings |= {"vocab_size": a.vocab_size, family.layers_setting: a.num_layers} | folder.changed_settings
-    if settings.get("layer_types"):
-        settings["layer_types"] = settings["layer_types"][: a.num_layers]
+    left_out = (*_CLASSIFIER_SETTINGS, "auto_map", "_name_or_path", "quantization_config")
+    settings = {name: value for name, value in folder.settings.items() if name not in left_out}
+    text = portable_rope(settings.get("text_config", {}) if family.is_wrapped else settings, family.older_rope)
+    text = text | {family.vocab_setting: a.vocab_size, family.layers_setting: a.num_layers}
+    text |= {name: text[name][: a.num_layers] for name in _SETTINGS_BY_LAYER if text.get(name)}
+    settings = changed(settings | {"text_config": text} if family.is_wrapped else text, folder.changed_settings)
     tokenizer = copy.deepcopy(folder.tokenizer)
     generation = None
     if is_classifier:
-        tokenizer.hf.pad_token = tokenizer.hf.convert_ids_to_tokens(pad_id := harmless_pad_id(folder))
+        if not a.encoder:  # An encoder reads its first token.
+            tokenizer.hf.pad_token = tokenizer.hf.convert_ids_to_tokens(pad_id := harmless_pad_id(folder))
+            settings = changed(settings, {"pad_token_id": pad_id})
         tokenizer.hf.padding_side = "right"  # Left padding would shift learned positions.
-        settings |= {"id2label": {"0": "LABEL_0"}, "label2id": {"LABEL_0": 0}, "pad_token_id": pad_id}
-        settings["architectures"] = [f"{family.class_prefix}ForSequenceClassification"]
+        settings |= {"id2label": {"0": "LABEL_0"}, "label2id": {"LABEL_0": 0}}
     else:
         stop_ids = list(stop_ids or folder.stop_ids())
         if (tokenizer.hf.pad_token_id or 0) >= a.vocab_size:  # A padded batch would index past the embedding.
             tokenizer.hf.pad_token = tokenizer.hf.eos_token
-        if (settings.get("pad_token_id") or 0) >= a.vocab_size:
-            settings["pad_token_id"] = tokenizer.hf.pad_token_id
-        generation = {name: settings.get(name) for name in ("bos_token_id", "pad_token_id")} | folder.generation
+        if (folder.setting("pad_token_id") or 0) >= a.vocab_size:
+            settings = changed(settings, {"pad_token_id": tokenizer.hf.pad_token_id})
+        generation = {name: settings.get(name, text.get(name)) for name in ("bos_token_id", "pad_token_id")}
+        generation |= folder.generation
         generation.pop("_from_model_config", None)  # With it, Transformers would prefer the config's stop ids.
         generation["eos_token_id"] = stop_ids[0] if len(stop_ids) == 1 else stop_ids or None
-        settings["architectures"] = [family.language_class or f"{family.class_prefix}ForCausalLM"]
+    settings["architectures"] = [family.class_name(is_classifier)]
     with tempfile.TemporaryDirectory() as scratch:
         tokenizer.save(scratch)
         if family.config_type:
             settings["auto_map"] = _carry_model_code(folder, Path(scratch))
+        for file in folder.files.local.glob("*processor_config.json") if family.is_wrapped else ():
+            shutil.copyfile(file, Path(scratch) / file.name)
         _name_tokenizer_portably(Path(scratch) / "tokenizer_config.json")
         write_json(epath.Path(scratch) / "config.json", settings)
         if generation:
             write_json(epath.Path(scratch) / "generation_config.json", generation)
         return read_description(epath.Path(scratch))
+
+
+def changed(settings: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    """In a wrapper's text model too."""
+    return (
+        settings | changes | ({"text_config": settings["text_config"] | changes} if "text_config" in settings else {})
+    )
 
 
 def _carry_model_code(folder: ModelFolder, out: Path) -> dict[str, str]:

@@ -5,7 +5,7 @@ import functools
 import json
 import math
 import tempfile
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -17,9 +17,11 @@ from etils import epath
 from jaxrlhf.errors import UserError
 from jaxrlhf.hf import names
 from jaxrlhf.hf.adapters import peft_settings
-from jaxrlhf.hf.description import write_files, write_json
+from jaxrlhf.hf.description import changed, write_files, write_json
+from jaxrlhf.hf.families.family import Tensors
 from jaxrlhf.hf.folder import ModelFolder
-from jaxrlhf.models.network import Network, Weights, is_adapter, is_stacked
+from jaxrlhf.hf.tensors import StoredTensor, read_tensors
+from jaxrlhf.models.network import Network, Weights, is_adapter
 from jaxrlhf.models.quantization import dequantize
 from jaxrlhf.runtime import hosts
 from jaxrlhf.runtime.mesh import sharding
@@ -42,6 +44,7 @@ def write_model(
     folder: ModelFolder,
     network: Network,
     weights: Weights,
+    carried: Sequence[StoredTensor],
     *,
     dtype: str = "float32",
     as_adapter: bool = False,
@@ -58,15 +61,15 @@ def write_model(
     if as_adapter:
         write_adapter(out, tensors, weights)
     else:
-        write_weights(out, tensors.merged(weights))
+        write_weights(out, [*tensors.merged(weights), *tensors.unchanged(carried)])
 
     def finish() -> None:
         # The config goes last: a folder that has one is complete.
         write_files(out, {name: content for name, content in description.items() if name != "config.json"})
         if as_adapter:  # With a config beside it, Transformers would look for whole weights here.
             return
-        settings = json.loads(description["config.json"])
-        write_json(out / "config.json", settings | folder.changed_settings | {"dtype": dtype, "torch_dtype": dtype})
+        changes = folder.changed_settings | {"dtype": dtype, "torch_dtype": dtype}
+        write_json(out / "config.json", changed(json.loads(description["config.json"]), changes))
 
     hosts.on_leader(finish)
 
@@ -80,18 +83,18 @@ class HubTensors:
 
     def __init__(self, folder: ModelFolder, network: Network, dtype: str) -> None:
         self.folder, self.network, self._dtype = folder, network, jnp.dtype(dtype)
-        self._gather = jax.jit(self._compute, static_argnums=2, out_shardings=sharding(network.mesh, (), ()))
+        self._gather = jax.jit(self._compute, static_argnums=(2, 3), out_shardings=sharding(network.mesh, (), ()))
 
     def merged(self, weights: Weights, only: Collection[str] | None = None) -> Iterator[Tensor]:
         """The whole model, or some modules. Adapters are added to their base weights, expanded if quantised."""
         for name in self.network.shapes:
             module, _, leaf = name.rpartition(".")
-            if only is not None and module not in only:
+            if only is not None and self.network.described[name].module not in only:
                 continue
             if leaf in ("weight", "codes"):
                 leaves = ("weight", "codes", "scales", "lora_a", "lora_b")
                 yield from self._each_layer(name, {key: weights.get(f"{module}.{key}") for key in leaves})
-            elif leaf == "bias":
+            elif leaf != "scales" and not is_adapter(name):
                 yield from self._each_layer(name, {"weight": weights[name]})
 
     def adapter(self, weights: Weights) -> Iterator[Tensor]:
@@ -108,7 +111,7 @@ class HubTensors:
     def tied_head(self, tensors: list[Tensor]) -> list[Tensor]:
         """The embedding among these under the output head's name, if the two are tied."""
         family = self.folder.family
-        [embedding] = names.tensor_names(family, self.network, "embedding.weight")
+        [embedding] = names.Stored.of(family, self.network.described["embedding.weight"]).all_names
         copies = [
             (f"{family.modules['unembedding']}.weight", size, fetch)
             for name, size, fetch in tensors
@@ -116,32 +119,48 @@ class HubTensors:
         ]
         return copies if self.network.architecture.tied_embeddings else []
 
+    def unchanged(self, tensors: Sequence[StoredTensor]) -> Iterator[Tensor]:
+        def fetch(tensor: StoredTensor) -> np.ndarray:
+            return np.asarray(read_tensors([tensor], self.network.mesh, ())[0], tensor.dtype)
+
+        for tensor in tensors:
+            size = math.prod(tensor.shape) * jnp.dtype(tensor.dtype).itemsize
+            yield tensor.name, size, functools.partial(fetch, tensor)
+
     def _each_layer(self, name: str, parts: Weights) -> Iterator[Tensor]:
-        transposed = names.is_transposed(self.folder.family, name)
+        stored = names.Stored.of(self.folder.family, weight := self.network.described[name])
         parts = {key: part for key, part in parts.items() if part is not None}
+        # Rounding a router, or the rate at which a state decays, would change the model by more than a rounding.
+        is_precise = weight.precise and weight.layers and "codes" not in parts
+        static = stored.form, jnp.dtype(jnp.float32) if is_precise else self._dtype
+        held: dict[int | None, np.ndarray] = {}  # A layer's experts are gathered once, and taken one by one.
 
-        def fetch(layer: int | None) -> np.ndarray:
-            if isinstance(parts.get("weight", parts.get("codes")), UnreadWeight):
-                tensor = self._gather({key: part.read(layer) for key, part in parts.items()}, None, transposed)
-            else:
-                tensor = self._gather(parts, None if layer is None else np.int32(layer), transposed)
-            return np.ascontiguousarray(tensor)
+        def fetch(row: int | None, index: int) -> np.ndarray:
+            if row not in held and isinstance(parts.get("weight", parts.get("codes")), UnreadWeight):
+                held[row] = np.asarray(
+                    self._gather({key: part.read(row) for key, part in parts.items()}, None, *static)
+                )
+            elif row not in held:
+                held[row] = np.asarray(self._gather(parts, None if row is None else np.int32(row), *static))
+            return np.ascontiguousarray((held.pop(row) if index + 1 == len(held[row]) else held[row])[index])
 
-        shapes = {key: jax.ShapeDtypeStruct(part.shape[is_stacked(name) :], part.dtype) for key, part in parts.items()}
-        size = math.prod(self._gather.eval_shape(shapes, None, transposed).shape) * self._dtype.itemsize
-        for layer, tensor in enumerate(names.tensor_names(self.folder.family, self.network, name)):
-            yield tensor, size, functools.partial(fetch, layer if is_stacked(name) else None)
+        shapes = {key: jax.ShapeDtypeStruct(x.shape[bool(weight.layers) :], x.dtype) for key, x in parts.items()}
+        described = self._gather.eval_shape(shapes, None, *static)
+        size = math.prod(described.shape[1:]) * described.dtype.itemsize
+        for row, layer in enumerate(weight.layers) if weight.layers else [(None, None)]:
+            for index, tensor in enumerate(stored.names(layer)):
+                yield tensor, size, functools.partial(fetch, row, index)
 
-    def _compute(self, parts: Weights, layer: jax.Array | None, transposed: bool) -> jax.Array:
-        parts = {key: part if layer is None else part[layer] for key, part in parts.items()}
+    def _compute(self, parts: Weights, row: jax.Array | None, form: Tensors, dtype: Any) -> jax.Array:
+        parts = {key: part if row is None else part[row] for key, part in parts.items()}
         weight = dequantize(parts["codes"], parts["scales"], jnp.float32) if "codes" in parts else parts["weight"]
         if self.network.adapters and "lora_a" in parts:
             change = jnp.matmul(parts["lora_b"], parts["lora_a"], precision="highest")
             weight = weight.astype(jnp.float32) + self.network.adapters.scale * change
-        return (weight.T if transposed else weight).astype(self._dtype)
+        return names.to_theirs(form, weight).astype(dtype)
 
 
-def write_weights(out: epath.Path, tensors: Iterator[Tensor]) -> None:
+def write_weights(out: epath.Path, tensors: Iterable[Tensor]) -> None:
     shards: list[list[Tensor]] = [[]]
     for tensor in tensors:
         if shards[-1] and tensor[1] + sum(size for _, size, _ in shards[-1]) > SHARD_BYTES:

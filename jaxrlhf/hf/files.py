@@ -3,6 +3,7 @@
 import errno
 import functools
 import hashlib
+import importlib.util
 import json
 import os
 import tempfile
@@ -17,12 +18,13 @@ from huggingface_hub.utils import tqdm
 
 from jaxrlhf.cache import cache_folder
 from jaxrlhf.errors import RunError, UserError
+from jaxrlhf.hf.pickles import converted
 from jaxrlhf.storage.run_folder import open_folder
 
 _SMALL_FILES = ("*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken")
 _ON_PICKLES = (
-    " Pickled weights (.bin, .pt) can run code, so they are not read. If you trust them, convert them where PyTorch is "
-    "installed: load the model with its Transformers class, as in AutoModelForCausalLM.from_pretrained(NAME), and call "
+    " Pickled weights (.bin) are read only where PyTorch is installed. Install it, or convert them elsewhere: load the "
+    "model with its Transformers class, as in AutoModelForCausalLM.from_pretrained(NAME), and call "
     "save_pretrained(FOLDER) on it and on its tokenizer."
 )
 
@@ -61,17 +63,32 @@ class ModelFiles:
 
     @functools.cached_property
     def weight_files(self) -> list[epath.Path]:
-        index = self.read_json("model.safetensors.index.json")
-        if (self.local / "adapter_config.json").is_file():
-            names = ["adapter_model.safetensors"]
-        else:
-            names = sorted(set(index["weight_map"].values())) if index else ["model.safetensors"]
+        is_adapter = (self.local / "adapter_config.json").is_file()
+        names = ["adapter_model.safetensors"] if is_adapter else self._shards("model.safetensors")
+        if not (missing := self._fetch(names)):
+            return [self._folder / name for name in names]
+        if len(names) > 1:
+            raise UserError(f"{self.name} has no {missing}.")
+        if importlib.util.find_spec("torch") is None:
+            raise UserError(f"{self.name} has no {missing}.{_ON_PICKLES}")
+        pickles = ["adapter_model.bin"] if is_adapter else self._shards("pytorch_model.bin")
+        if absent := self._fetch(pickles):
+            raise UserError(f"{self.name} has neither {missing} nor {absent}.")
+        return [converted(self._folder / name) for name in pickles]
+
+    @property
+    def _folder(self) -> epath.Path:
+        return epath.Path(self.local if self.commit else self.address)
+
+    def _fetch(self, names: list[str]) -> str | None:
+        """Gives the first that the model lacks."""
         if self.commit and not all((self.local / name).exists() for name in names):
             self._download(names, self.commit, show_progress=True)
-        folder = epath.Path(self.local if self.commit else self.address)
-        if missing := [name for name in names if not (folder / name).exists()]:
-            raise UserError(f"{self.name} has no {missing[0]}." + ("" if index else _ON_PICKLES))
-        return [folder / name for name in names]
+        return next((name for name in names if not (self._folder / name).exists()), None)
+
+    def _shards(self, whole: str) -> list[str]:
+        index = self.read_json(f"{whole}.index.json")
+        return sorted(set(index["weight_map"].values())) if index else [whole]
 
     def _download(self, patterns: Sequence[str], revision: str | None, *, show_progress: bool = False) -> Path:
         if self.name.startswith((".", "/", "~")) or self.name.count("/") > 1 or Path(self.name).exists():

@@ -7,7 +7,8 @@ from typing import Any
 from jaxrlhf import config
 from jaxrlhf.data.tokenizer import Tokenizer
 from jaxrlhf.errors import UserError
-from jaxrlhf.hf.families import FAMILIES, Family
+from jaxrlhf.hf.families import family_of
+from jaxrlhf.hf.families.family import Family
 from jaxrlhf.hf.files import ModelFiles
 from jaxrlhf.hf.settings import Settings
 from jaxrlhf.log import logger
@@ -39,9 +40,13 @@ class ModelFolder:
         """What an export's config.json must say otherwise than the base's."""
         return {"tie_word_embeddings": False} if self.is_untied_by_adapter else {}
 
+    def setting(self, name: str) -> Any:
+        """In a wrapper, its text model's will do."""
+        return self.settings.get(name, (self.settings.get("text_config") or {}).get(name))
+
     def stop_ids(self) -> list[int]:
         """Every id that the generation config, the config, the tokenizer or the chat template ends a reply with."""
-        declared = self.generation.get("eos_token_id", self.settings.get("eos_token_id"))
+        declared = self.generation.get("eos_token_id", self.setting("eos_token_id"))
         ids = [*(declared if isinstance(declared, list) else [declared]), self.tokenizer.hf.eos_token_id]
         ids += self.tokenizer.turn_end_ids()
         return list(dict.fromkeys(token for token in ids if token is not None and 0 <= token < self.vocab_size))
@@ -51,6 +56,9 @@ class ModelFolder:
             return self
         if count > self.stored.num_layers:
             raise UserError(f"critic.num_layers is {count}, but {self.name} has {self.stored.num_layers}.")
+        is_entangled = self.stored.layer_embeddings or any(layer.reuses_keys for layer in self.stored.layers)
+        if count < self.stored.num_layers and is_entangled:
+            raise UserError(f"critic.num_layers cannot cut {self.name}, whose layers share embeddings or keys.")
         return dataclasses.replace(self, architecture=self.architecture.first_layers(count))
 
     def require_positions(self, tokens: int, setting: str) -> None:
@@ -101,6 +109,8 @@ def open_model(model: config.Model | config.Critic) -> ModelFolder:
     architecture = stored
     if model.resize_embeddings:
         rows = max(stored.vocab_size, max(tokenizer.hf.get_vocab().values()) + 1)
+        if rows > stored.vocab_size and stored.layer_embeddings:
+            raise UserError(f"resize_embeddings cannot add tokens to the per-layer embeddings of {model.path}.")
         architecture = dataclasses.replace(stored, vocab_size=rows)
     generation = nearest("generation_config.json").read_json("generation_config.json") or {}
     folder = ModelFolder(
@@ -131,15 +141,13 @@ def _replaces_an_embedding(adapter: dict[str, Any], family: Family) -> bool:
 
 
 def read_architecture(settings: dict[str, Any], name: str) -> tuple[Family, Architecture]:
-    model_type = settings.get("model_type")
-    if model_type not in FAMILIES:
-        raise UserError(f"{name} has model_type {model_type!r}. The supported ones are: {', '.join(FAMILIES)}.")
     try:
-        complete = Settings(settings, FAMILIES[model_type].config_type or model_type, FAMILIES[model_type].declares)
-        architecture = FAMILIES[model_type].read(complete)
+        family, text = family_of(settings)
+        complete = Settings(text, family.config_type or text["model_type"], family.declares)
+        architecture = family.read(complete)
         complete.refuse_unread()
     except UserError as error:
         raise UserError(f"{name}: {error}") from error
     if undeclared := complete.undeclared():
         logger.warning(f"{name}: as in Transformers, these settings have no effect: {', '.join(undeclared)}.")
-    return FAMILIES[model_type], architecture
+    return family, architecture

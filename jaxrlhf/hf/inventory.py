@@ -5,11 +5,14 @@ import hashlib
 import jax.numpy as jnp
 
 from jaxrlhf.errors import UserError
-from jaxrlhf.hf import names
 from jaxrlhf.hf.folder import ModelFolder
+from jaxrlhf.hf.names import Stored
 from jaxrlhf.hf.tensors import StoredTensor, list_tensors, read_tensors
 from jaxrlhf.models.heads import Head, HeadKind
 from jaxrlhf.models.network import EMBEDDINGS, Network, is_adapter
+
+_MASKED_WORD_HEADS = ("cls.", "lm_head.", "lm_predictions.", "mask_predictions.", "vocab_", "decoder.")
+_ENCODER_HEADS = (*_MASKED_WORD_HEADS, "head.", "classifier.", "pre_classifier.", "pooler.")
 
 
 class Inventory:
@@ -24,6 +27,8 @@ class Inventory:
             )
             self.tensors.setdefault(head, self.tensors[embedding])
         self.tensors |= self.from_adapter
+        # What we have no use for and an export keeps, such as a vision tower.
+        self.carried = [self.tensors.pop(name) for name in list(self.tensors) if self._is_carried(name)]
 
     def fingerprint(self) -> str:
         """Tells this model from another, by its config and by samples spread over its weight files."""
@@ -36,23 +41,27 @@ class Inventory:
                     digest.update(stream.read(1 << 15))
         return digest.hexdigest()[:16]
 
-    def language_tensors(self) -> set[str]:
+    def language_tensors(self, network: Network) -> set[str]:
         """The tensors of the whole language model, by its files' own account, with the output head even if tied."""
         stored = {name for name in self.tensors if not self._may_skip(name, "language") and ".lora_" not in name}
+        for name, weight in network.described.items():
+            if (held := self.stored(network, name)) != (exported := Stored.of(self.folder.family, weight)):
+                stored = stored - set(held.all_names) | set(exported.all_names)
         return stored | {f"{self.folder.family.modules['unembedding']}.weight"}
 
-    def is_just_the_model(self) -> bool:
+    def is_just_the_model(self, network: Network) -> bool:
         """Whether another program could load the base weights as they are stored."""
         stored = {name for name, tensor in self.tensors.items() if ".lora_" not in name}
         is_wrapped = any(tensor.name.startswith("pretrained_model.") for tensor in self.tensors.values())
         is_changed = self.folder.architecture != self.folder.stored or bool(stored & self.from_adapter.keys())
-        return stored <= self.language_tensors() and not (is_changed or is_wrapped)
+        is_quantized = "quantization_config" in self.folder.settings
+        return stored <= self.language_tensors(network) and not (is_changed or is_wrapped or is_quantized)
 
     def find_head(self, kind: HeadKind, trained: bool) -> Head:
         score = self.folder.family.modules["head.score"]
         stored = self.tensors.get(f"{score}.weight")
         if kind != "linear" or trained:
-            return Head(kind)
+            return Head(kind, bias=kind == "linear" and self.folder.architecture.encoder)
         if stored is None:
             raise UserError(
                 f"{self.folder.name} has no trained head ({score}.weight), so its scores would be random. "
@@ -65,19 +74,24 @@ class Inventory:
             return self.folder.adapter_files is None
         if not name.startswith("head.") or name not in network.trainable:
             return False
-        stored = self.tensors.get("score.weight")
-        return network.head.kind == "mlp" or stored is None or stored.shape[0] != 1
+        if network.head.kind == "mlp":
+            return True
+        stored = self.tensors.get(self.stored(network, name).all_names[0])
+        return stored is None or stored.shape != network.described[name].shape
+
+    def stored(self, network: Network, name: str) -> Stored:
+        return Stored.of(self.folder.family, network.described[name], self.tensors)
 
     def of(self, network: Network, name: str) -> list[StoredTensor]:
-        return [self.tensors[tensor] for tensor in names.tensor_names(self.folder.family, network, name)]
+        return [self.tensors[tensor] for tensor in self.stored(network, name).all_names]
 
     def check(self, network: Network, role: str) -> None:
         folder, new = self.folder, {name for name in network.shapes if self.starts_new(network, name)}
         # What the files should hold: the stored sizes, and nothing quantised.
         plain = Network(folder.stored, network.head, network.compute, trained=False, adapters=network.adapters)
         wanted: dict[str, tuple[int, ...]] = {}
-        for name in plain.shapes:
-            wanted |= {} if name in new else names.tensor_shapes(folder.family, plain, name)
+        for held in (self.stored(plain, name) for name in plain.shapes if name not in new):
+            wanted |= dict.fromkeys(held.all_names, held.shape)
         missing = [tensor for tensor in wanted if tensor not in self.tensors]
         unused = [
             self.tensors[name].name
@@ -107,6 +121,12 @@ class Inventory:
                     "tie_word_embeddings. Set that to false."
                 )
 
+    def _is_carried(self, tensor: str) -> bool:
+        family = self.folder.family
+        if family.is_wrapped and not tensor.startswith((f"{family.base}.", "lm_head.", "score.")):
+            return tensor not in self.from_adapter
+        return bool(family.carries and family.carries(tensor, self.folder.stored))
+
     def _may_skip(self, tensor: str, head: str) -> bool:
         """Heads that serve another purpose than this role's, and the copy of a tied embedding."""
         modules, a = self.folder.family.modules, self.folder.architecture
@@ -114,10 +134,8 @@ class Inventory:
             is_value_head = self.tensors[tensor].is_value_head
             return is_value_head or (a.tied_embeddings and tensor == f"{modules['unembedding']}.weight")
         if a.encoder:
-            return (
-                tensor.startswith(("cls.", "lm_head.", "vocab_", "classifier.", "pre_classifier."))
-                or ".pooler." in tensor
-            )
+            is_unused_table = ".position_embeddings." in tensor and not a.learned_positions
+            return tensor.startswith(_ENCODER_HEADS) or ".pooler." in tensor or is_unused_table
         return tensor.startswith((f"{modules['unembedding']}.", "score."))
 
 

@@ -1,7 +1,9 @@
 """A Hugging Face model in one of a run's roles: checked against its files first, and loaded into its shards later."""
 
 import functools
+import math
 import zlib
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -9,18 +11,19 @@ import jax.numpy as jnp
 
 from jaxrlhf import config
 from jaxrlhf.errors import UserError
-from jaxrlhf.hf import names
 from jaxrlhf.hf.adapters import new_adapters, stored_adapters
+from jaxrlhf.hf.families.family import Tensors
 from jaxrlhf.hf.folder import ModelFolder
 from jaxrlhf.hf.inventory import Inventory
+from jaxrlhf.hf.names import to_ours
 from jaxrlhf.hf.tensors import read_tensors
 from jaxrlhf.log import logger
 from jaxrlhf.models.compute import Compute
 from jaxrlhf.models.heads import HeadKind
-from jaxrlhf.models.kernels import check_kernel, choose_kernel
 from jaxrlhf.models.layers import ACTIVATIONS
-from jaxrlhf.models.network import Network, Weights, is_stacked, new_weight
-from jaxrlhf.models.patterns import Pattern
+from jaxrlhf.models.mixers.kernels import check_kernel, choose_kernel
+from jaxrlhf.models.mixers.patterns import Pattern
+from jaxrlhf.models.network import Network, Weight, Weights, new_weight
 from jaxrlhf.models.quantization import quantize
 from jaxrlhf.runtime.context import Context
 from jaxrlhf.runtime.mesh import bytes_per_device
@@ -45,10 +48,13 @@ class Pretrained:
         self.role, self.folder, self.options, self.context = role, folder, options, context
         self.weights: Weights = {}
         a = folder.architecture
-        if a.encoder and (trained or head == "language"):
+        if a.encoder and (head == "language" or role == "critic"):
             raise UserError(f"{folder.name} is an encoder, which can only score. The {role} must be a decoder.")
         if a.activation not in ACTIVATIONS:
             raise UserError(f"{folder.name}: the activation {a.activation!r} in its config.json is not supported.")
+        for setting in ("balance_coef", "freeze_router"):
+            if trained and getattr(options, setting) and not a.expert_layers:
+                raise UserError(f"The {role}'s `{setting}` is for a mixture of experts, and {folder.name} has none.")
         self.inventory = Inventory(folder)
         adapters = new_adapters(folder, options.lora) if options.lora and trained else None
         if folder.adapter_files:
@@ -65,6 +71,7 @@ class Pretrained:
             trained=trained,
             adapters=adapters,
             quantize=options.quantize,
+            freeze_router=options.freeze_router,
         )
         self._new = {name for name in self.network.shapes if self.inventory.starts_new(self.network, name)}
         self.inventory.check(self.network, role)
@@ -123,35 +130,43 @@ class Pretrained:
 
     def _activations_are_large(self, dtype: Any, longest: int) -> bool:
         a, context = self.folder.architecture, self.context
-        per_token = (5 * a.hidden_size + 2 * a.mlp_size) * dtype.itemsize  # The linear layers' outputs.
-        total = max(context.microbatch_tokens, longest) * a.num_layers * per_token / context.mesh.shape["tensor"]
+        gathered = context.mesh.shape["expert"] if a.expert_layers else 1
+        outputs = sum(5 * a.hidden_size + 2 * gathered * layer.active_mlp_size for layer in a.layers)  # Of products.
+        total = max(context.microbatch_tokens, longest) * outputs * dtype.itemsize / context.mesh.shape["tensor"]
         return total > 0.15 * context.device_bytes
 
     def _check_kernel(self) -> None:
         a, compute = self.network.architecture, self.network.compute
-        for sliding in (
-            {layer in a.sliding_layers for layer in range(a.num_layers)} if compute.kernel != "plain" else ()
-        ):
-            sizes = (a.num_heads // a.num_kv_heads, a.head_dim, compute.dtype)
-            check_kernel(compute.kernel, Pattern.of(a, sliding), *sizes, compute.mesh.local_devices[0])
+        for number, layer in enumerate(a.layers):
+            if compute.kernel != "plain" and not layer.delta:
+                sizes = (layer.num_heads // layer.num_kv_heads, layer.head_dim, compute.dtype)
+                pattern = Pattern.of(layer, number in a.sliding_layers)
+                check_kernel(compute.kernel, pattern, *sizes, compute.mesh.local_devices[0])
 
-    def _read(self, name: str, layers: slice = slice(None)) -> Weights:
+    def _read(self, name: str, chosen: slice = slice(None)) -> Weights:
         """One weight, or a quantised one's codes and scales together."""
-        network, shapes = self.network, self.network.shapes
-        transposed = names.is_transposed(self.folder.family, name)
-        axes = network.axes[name][is_stacked(name) :]
-        parts = read_tensors(
-            self.inventory.of(self.network, name)[layers], network.mesh, axes[::-1] if transposed else axes
+        network, stored, (module, _, leaf) = (
+            self.network,
+            self.inventory.stored(self.network, name),
+            name.rpartition("."),
         )
-        module, _, leaf = name.rpartition(".")
-        if leaf not in ("codes", "scales"):
-            wanted = shapes[name]
-            shape = (len(parts), *wanted.shape[1:]) if is_stacked(name) else wanted.shape
-            return {name: _placed(_assemble, wanted.sharding, (1, 2, 3))(parts, transposed, shape, wanted.dtype)}
-        quantized = [_quantize(part, transposed, network.quantize) for part in parts]
+        names = [f"{module}.codes", f"{module}.scales"] if leaf in ("codes", "scales") else [name]
+        wanted, layers = [network.shapes[each] for each in names], stored.weight.layers[chosen]
+        kind = network.quantize if len(names) > 1 else None
+        shardings = tuple(each.sharding for each in wanted)
+        assemble = _placed(_assemble, shardings, (1, 2, 3, 4))
+
+        def read(layers: Sequence[int | None]) -> tuple[jax.Array, ...]:
+            tensors = [self.inventory.tensors[tensor] for layer in layers for tensor in stored.names(layer)]
+            parts = read_tensors(tensors, network.mesh, stored.axes)
+            return assemble(parts, stored.form, stored.weight, wanted[0].dtype, kind)
+
+        if not layers or not (kind or stored.weight.module.startswith("layers.experts.")):
+            return dict(zip(names, read(layers or [None]), strict=True))
+        by_layer = zip(*(read([layer]) for layer in layers), strict=True)  # All at once would not fit.
         return {
-            name: _placed(jnp.stack, shapes[name].sharding, ())(list(pieces))
-            for name, pieces in zip((f"{module}.codes", f"{module}.scales"), zip(*quantized, strict=True), strict=True)
+            each: _placed(jnp.concatenate, sharding, ())(list(parts))
+            for each, sharding, parts in zip(names, shardings, by_layer, strict=True)
         }
 
 
@@ -169,15 +184,12 @@ def _looks_untrained(output_weight: jax.Array, token: int) -> jax.Array:
     return nearest < _ALIKE * jnp.linalg.norm(rows - rows.mean(0), axis=1).mean()
 
 
-def _assemble(parts: list[jax.Array], transposed: bool, shape: tuple[int, ...], dtype: Any) -> jax.Array:
-    parts = [part.T if transposed else part for part in parts]
-    weight = jnp.stack(parts) if parts[0].ndim < len(shape) else parts[0]
-    if new_rows := shape[0] - weight.shape[0]:  # The mean row leaves the other tokens' probabilities almost alone.
-        mean = weight.mean(0, dtype=jnp.float32).astype(weight.dtype)
-        weight = jnp.concatenate([weight, jnp.tile(mean, (new_rows, 1))])
-    return weight.astype(dtype)
-
-
-@functools.partial(jax.jit, static_argnums=(1, 2))
-def _quantize(weight: jax.Array, transposed: bool, kind: str) -> tuple[jax.Array, jax.Array]:
-    return quantize(weight.T if transposed else weight, kind)
+def _assemble(parts: list[jax.Array], form: Tensors, weight: Weight, dtype: Any, kind: str | None) -> tuple[Any, ...]:
+    """From some layers' tensors to their stack, or to its codes and scales."""
+    each, shape = math.prod(form.counts(weight.shape)), (*weight.shape[:-1], -1)  # Codes have fewer columns.
+    layers = [to_ours(form, shape, parts[start : start + each]) for start in range(0, len(parts), each)]
+    whole = jnp.stack(layers) if weight.layers else layers[0]
+    if not weight.layers and (new_rows := weight.shape[0] - len(whole)):
+        mean = whole.mean(0, dtype=jnp.float32).astype(whole.dtype)  # It leaves the others' probabilities almost alone.
+        whole = jnp.concatenate([whole, jnp.broadcast_to(mean, (new_rows, *mean.shape))])
+    return quantize(whole, kind) if kind else (whole.astype(dtype),)

@@ -3,18 +3,18 @@
 import fnmatch
 import json
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from jaxrlhf.errors import UserError
 
 # Settings that do not change what a model computes for us. Dropout is always off.
 _WITHOUT_EFFECT = ("dropout", "pdrop", "token_id", "initializer_range", "use_cache", "pretraining_tp")
+_BALANCE_LOSS = ("output_router_logits", "router_aux_loss_coef")  # Ours is set by `balance_coef`.
 # Read by way of `layer_types` and `rope_parameters`, which Transformers derives from them.
 _DERIVED = ("sliding_window", "sliding_window_pattern", "max_window_layers")
 # Transformers' config classes do not declare these, but other code acts on them.
 _MUST_BE = {
-    "quantization_config": None,
     "position_embedding_type": "absolute",
     "rope_interleaved": False,
     "partial_rotary_factor": 1.0,
@@ -29,23 +29,34 @@ _BOOKKEEPING = re.compile(
 class Settings:
     """A config with Transformers' defaults filled in. It notes which settings a family reads."""
 
-    def __init__(self, raw: dict[str, Any], config_type: str, declared: Collection[str] = ()) -> None:
+    def __init__(
+        self, raw: dict[str, Any], config_type: str | Mapping[str, Any], declared: Collection[str] = ()
+    ) -> None:
         from transformers import AutoConfig
 
         given = {name: value for name, value in _decoded(raw).items() if name != "model_type"}
         for name, wanted in _MUST_BE.items():
             if given.get(name) not in (None, wanted) and name not in declared:
                 raise unsupported(name, given[name])
+        _require_expandable(given.pop("quantization_config", None))
+        self._given, self._declared, self._read = given, declared, {"transformers_version", "model_type"}
+        if not isinstance(config_type, str):
+            self._values, self._defaults, self._aliases = {**config_type, **given}, config_type, {}
+            return
         try:
-            self._values = AutoConfig.for_model(config_type, **given).to_dict()
+            complete = AutoConfig.for_model(config_type, **_decoded(given))  # It writes into what it is given.
         except Exception as error:
             raise UserError(f"Transformers cannot read its config.json: {error}") from error
+        self._values, self._aliases = complete.to_dict(), complete.attribute_map
         self._defaults = AutoConfig.for_model(config_type).to_diff_dict()
-        self._given, self._read = given, {"transformers_version", "model_type"}
 
     def __getitem__(self, name: str) -> Any:
-        self._read.add(name)
-        return self._values.get(name)
+        """None for a setting that it lacks."""
+        self._read |= {name, stored := self._aliases.get(name, name)}
+        return self._values.get(stored)
+
+    def declares(self, name: str) -> bool:
+        return name in self._declared
 
     def ignore(self, *names: str) -> None:
         """A name may end in *."""
@@ -55,7 +66,11 @@ class Settings:
         """A setting that the family did not read must have its default, which is what the family implements."""
         for name, default in self._defaults.items():
             value = self._values.get(name)
-            known = name in self._read or name.endswith(_WITHOUT_EFFECT + _DERIVED) or name.startswith("summary_")
+            known = (
+                name in self._read
+                or name.endswith(_WITHOUT_EFFECT + _DERIVED + _BALANCE_LOSS)
+                or name.startswith("summary_")
+            )
             if not known and value != default and (value or default):
                 raise unsupported(name, value)
 
@@ -63,6 +78,16 @@ class Settings:
         """Settings that mean nothing to Transformers either. Published models have some, so they cannot be refused."""
         known = {*self._read, *self._defaults, *_MUST_BE}
         return [name for name in self._given if name not in known and not _BOOKKEEPING.search(name)]
+
+
+def _require_expandable(quantization: dict[str, Any] | None) -> None:
+    """FP8 and MXFP4 weights are expanded as they are read."""
+    method, form = (quantization or {}).get("quant_method"), (quantization or {}).get("format")
+    if quantization and method not in ("fp8", "mxfp4") and (method, form) != ("compressed-tensors", "float-quantized"):
+        raise UserError(
+            f"its quantization_config ({method}) is not supported: only FP8 and MXFP4 files can be read. "
+            "Start from the unquantised model, and set `quantize` to save memory."
+        )
 
 
 def _decoded(raw: dict[str, Any]) -> dict[str, Any]:

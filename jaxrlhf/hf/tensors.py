@@ -4,12 +4,14 @@ import collections
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 from etils import epath
 from jax.sharding import Mesh
 from orbax.checkpoint import v1 as ocp
 
 from jaxrlhf.errors import UserError
-from jaxrlhf.hf.families import Family
+from jaxrlhf.hf.expansion import expand_fp8, expand_mxfp4
+from jaxrlhf.hf.families.family import Family
 from jaxrlhf.hf.files import ModelFiles
 from jaxrlhf.hf.names import is_buffer, standard_name
 from jaxrlhf.log import mute_orbax
@@ -17,12 +19,16 @@ from jaxrlhf.runtime.mesh import Axes, abstract_array
 
 mute_orbax("over-read")  # One small tensor from each layer is a scattered read.
 
+_FP8_SCALES, _ACTIVATION_SCALES = ("_scale_inv", "_scale"), ("activation_scale", "input_scale")
+
 
 class StoredTensor(NamedTuple):
     file: epath.Path
     name: str  # As the file spells it.
     shape: tuple[int, ...]
     dtype: jax.typing.DTypeLike
+    quantized: tuple["StoredTensor", ...] = ()  # Its codes and scales, if the files hold those in its place.
+    block: tuple[int, ...] | None = None  # That an FP8 scale serves.
 
     @property
     def is_value_head(self) -> bool:
@@ -47,11 +53,42 @@ def list_tensors(files: ModelFiles, family: Family) -> dict[str, StoredTensor]:
             raise UserError(f"{file} is not a whole safetensors file. Download or copy it again.") from error
         for name, tensor in header.items():
             if not is_buffer(name):
-                tensors[standard_name(family, name)] = StoredTensor(file, name, tuple(tensor.shape), tensor.dtype)
+                tensors[name] = StoredTensor(file, name, tuple(tensor.shape), tensor.dtype)
+    if quantization := (files.read_json("config.json") or {}).get("quantization_config"):
+        tensors = _with_scales_folded_in(tensors, tuple(quantization.get("weight_block_size") or ()) or None)
+    return {standard_name(family, name): tensor for name, tensor in tensors.items()}
+
+
+def _with_scales_folded_in(stored: dict[str, StoredTensor], block: tuple[int, ...] | None) -> dict[str, StoredTensor]:
+    tensors = {name: tensor for name, tensor in stored.items() if not name.endswith(_ACTIVATION_SCALES)}
+    for name, codes in stored.items():
+        if name.endswith("_blocks") and (whole := name.removesuffix("_blocks")) + "_scales" in stored:
+            experts, outputs, blocks, size = codes.shape
+            parts = tensors.pop(name), tensors.pop(f"{whole}_scales")
+            tensors[whole] = StoredTensor(codes.file, whole, (experts, 2 * blocks * size, outputs), jnp.bfloat16, parts)
+        elif str(codes.dtype).startswith("float8"):
+            if not (scales := [tensors.pop(name + end) for end in _FP8_SCALES if name + end in tensors]):
+                raise UserError(f"{codes.file} has {name} in FP8, but no scales for it.")
+            tensors[name] = codes._replace(dtype=jnp.bfloat16, quantized=(codes, scales[0]), block=block)
     return tensors
 
 
 def read_tensors(tensors: list[StoredTensor], mesh: Mesh, axes: Axes) -> list[jax.Array]:
+    """Quantised ones come expanded."""
+    held = [tensor.quantized[0] if tensor.quantized else tensor for tensor in tensors]
+    is_mxfp4 = any(codes.dtype == jnp.uint8 for codes in held)
+    arrays = _read(held, mesh, (*axes[:1], *axes[:0:-1]) if is_mxfp4 else axes)
+    scales = iter(_read([tensor.quantized[1] for tensor in tensors if tensor.quantized], mesh, ()))
+
+    def expanded(tensor: StoredTensor, array: jax.Array) -> jax.Array:
+        if not tensor.quantized:
+            return array
+        return expand_mxfp4(array, next(scales)) if is_mxfp4 else expand_fp8(array, next(scales), tensor.block)
+
+    return list(map(expanded, tensors, arrays))
+
+
+def _read(tensors: list[StoredTensor], mesh: Mesh, axes: Axes) -> list[jax.Array]:
     by_file: dict[epath.Path, dict[str, jax.ShapeDtypeStruct]] = collections.defaultdict(dict)
     for tensor in tensors:
         by_file[tensor.file][tensor.name] = abstract_array(mesh, tensor.shape, tensor.dtype, axes)

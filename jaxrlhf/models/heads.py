@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jaxrlhf.models.architecture import Architecture
-from jaxrlhf.models.layers import ACTIVATIONS, Linear
+from jaxrlhf.models.layers import ACTIVATIONS, Linear, Norm
 
 HeadKind = Literal["language", "linear", "mlp", "none"]
 
@@ -29,16 +29,19 @@ class ScoreHead(nnx.Module):
         def square(bias: bool = False) -> Linear:
             return Linear((), size, size, (None, "hidden"), bias=bias)
 
-        self.pooler_activation = architecture.pooler_activation
-        self.pooler = square(bias=True) if architecture.encoder else None
+        self.pooling = pooling = architecture.pooler
+        self.pooler = square(pooling.bias) if pooling else None
+        self.norm = Norm((), size, architecture) if pooling and pooling.normed else None
         self.gate = square() if head.kind == "mlp" else None
         self.up = square() if head.kind == "mlp" else None
         self.score = Linear((), head.outputs, size, (None, None), bias=head.bias)
 
     def __call__(self, hidden: jax.Array) -> jax.Array:
         x = hidden.astype(jnp.float32)
-        if self.pooler is not None:
-            x = ACTIVATIONS[self.pooler_activation](self.pooler(x))
+        if self.pooling and self.pooler is not None:
+            x = ACTIVATIONS[self.pooling.activation](self.pooler(x))
+        if self.norm is not None:
+            x = self.norm(x)
         if self.gate is not None and self.up is not None:
             x = jax.nn.silu(self.gate(x)) * self.up(x)
         return self.score(x)

@@ -1,12 +1,11 @@
 """The pieces that decoders and encoders are built from.
 
-A module is made with shapes and logical axes in place of arrays. `stack` is the leading shape of every weight:
-`(num_layers,)` inside the layers, which are held as one module and scanned, and `()` elsewhere.
+A module is made with shapes and logical axes in place of arrays. `stack` is the leading shape of every weight: the
+number of layers of one kind, which are held as one module and scanned, and `()` outside the layers.
 """
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -19,10 +18,7 @@ from jaxrlhf.runtime.mesh import Axes
 
 _FEW_TOKENS = 64
 
-Stack = tuple[int, ...]
-
-# Turns queries, keys and values, each [batch, tokens, heads, head_dim], into the heads' outputs and something to keep.
-Attend = Callable[[jax.Array, jax.Array, jax.Array], tuple[jax.Array, Any]]
+Depth = tuple[int, ...]
 
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "silu": jax.nn.silu,
@@ -35,27 +31,40 @@ ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
 }
 
 
-def param(stack: Stack, shape: tuple[int, ...], axes: Axes, dtype: DTypeLike = jnp.float32) -> nnx.Param:
-    return nnx.Param(jax.ShapeDtypeStruct((*stack, *shape), dtype), axes=(None,) * len(stack) + axes)
+def param(
+    stack: Depth, shape: tuple[int, ...], axes: Axes, dtype: DTypeLike = jnp.float32, *, precise: bool = False
+) -> nnx.Param:
+    """A `precise` one keeps its dtype, whatever the precision of compute."""
+    return nnx.Param(jax.ShapeDtypeStruct((*stack, *shape), dtype), axes=axes, precise=precise)
 
 
-class Linear(nnx.Module):
-    """A linear layer with an [outputs, inputs] weight, which may be quantised and may have a low-rank adapter."""
+class Matrices(nnx.Module):
+    """A [..., outputs, inputs] weight, which may be quantised."""
 
-    def __init__(self, stack: Stack, outputs: int, inputs: int, axes: Axes, *, bias: bool = False) -> None:
-        self.stack, self.shape, self.axes = stack, (outputs, inputs), axes
-        self.weight = param(stack, self.shape, axes)
-        self.bias = param(stack, (outputs,), axes[:1]) if bias else None
+    def __init__(self, stack: Depth, shape: tuple[int, ...], axes: Axes, *, bias: bool = False) -> None:
+        self.stack, self.shape, self.axes = stack, shape, axes
+        self.weight = param(stack, shape, axes)
+        self.bias = param(stack, shape[:-1], axes[:-1]) if bias else None
         self.quantized = False
-        self.lora_scale = 0.0
-        self.arranged = False
 
     def quantize(self, kind: str) -> None:
         codes, scales = jax.eval_shape(lambda: quantize(jnp.zeros(self.shape), kind))
         del self.weight
-        self.codes = param(self.stack, codes.shape, self.axes, codes.dtype)
-        self.scales = param(self.stack, scales.shape, self.axes)
+        self.codes = param(self.stack, codes.shape, self.axes, codes.dtype, precise=True)
+        self.scales = param(self.stack, scales.shape, self.axes, precise=True)
         self.quantized = True
+
+    def expanded(self, dtype: DTypeLike) -> jax.Array:
+        return dequantize(self.codes[...], self.scales[...], dtype) if self.quantized else self.weight[...]
+
+
+class Linear(Matrices):
+    """A linear layer, which may have a low-rank adapter."""
+
+    def __init__(self, stack: Depth, outputs: int, inputs: int, axes: Axes, *, bias: bool = False) -> None:
+        super().__init__(stack, (outputs, inputs), axes, bias=bias)
+        self.lora_scale = 0.0
+        self.arranged = False
 
     def add_lora(self, rank: int, scale: float) -> None:
         self.lora_a = param(self.stack, (rank, self.shape[1]), (None, self.axes[1]))
@@ -106,7 +115,7 @@ class Embedding(nnx.Module):
 
 
 class Norm(nnx.Module):
-    def __init__(self, stack: Stack, size: int, architecture: Architecture) -> None:
+    def __init__(self, stack: Depth, size: int, architecture: Architecture) -> None:
         self.kind, self.eps = architecture.norm, architecture.norm_eps
         self.weight = param(stack, (size,), (None,))
         if self.kind == "layer":
@@ -118,75 +127,25 @@ class Norm(nnx.Module):
             return weight[...].astype(x.dtype).astype(jnp.float32)
 
         y = (x[0] if len(x) == 1 else x).astype(jnp.float32)  # A leading 1 slows a CPU's sums of products sixfold.
-        if self.kind == "layer":
-            y -= y.mean(-1, keepdims=True)
-        y *= jax.lax.rsqrt(jnp.square(y).mean(-1, keepdims=True) + self.eps)
+        y = unit_rms(y - y.mean(-1, keepdims=True) if self.kind.startswith("layer") else y, self.eps)
         y *= 1 + rounded(self.weight) if self.kind == "rms_plus_one" else rounded(self.weight)
         return (y + rounded(self.bias) if self.kind == "layer" else y).astype(x.dtype).reshape(x.shape)
 
 
-class MLP(nnx.Module):
-    def __init__(self, stack: Stack, architecture: Architecture) -> None:
-        size, hidden, bias = architecture.mlp_size, architecture.hidden_size, architecture.mlp_bias
-        self.activation, self.fused_gate = architecture.activation, architecture.fused_gate
-        has_own_gate = architecture.gated_mlp and not self.fused_gate
-        self.gate = Linear(stack, size, hidden, ("mlp", "hidden"), bias=bias) if has_own_gate else None
-        self.up = Linear(stack, 2 * size if self.fused_gate else size, hidden, ("mlp", "hidden"), bias=bias)
-        self.down = Linear(stack, hidden, size, ("hidden", "mlp"), bias=bias)
-
-    def __call__(self, x: jax.Array) -> jax.Array:
-        activate = ACTIVATIONS[self.activation]
-        if self.fused_gate:
-            gate, up = jnp.split(self.up(x), 2, axis=-1)
-            return self.down(activate(gate) * up)
-        return self.down(activate(self.up(x)) if self.gate is None else activate(self.gate(x)) * self.up(x))
+def unit_rms(x: jax.Array, eps: float) -> jax.Array:
+    y = x.astype(jnp.float32)
+    return (y * jax.lax.rsqrt(jnp.square(y).mean(-1, keepdims=True) + eps)).astype(x.dtype)
 
 
-class Attention(nnx.Module):
-    """The projections around attention. The caller supplies attention itself, over packed rows or over a cache."""
-
-    def __init__(self, stack: Stack, architecture: Architecture) -> None:
-        self.architecture = a = architecture
-        queries, keys = a.num_heads * a.head_dim, a.num_kv_heads * a.head_dim
-
-        def to_heads(size: int) -> Linear:
-            return Linear(stack, size, a.hidden_size, ("heads", "hidden"), bias=a.qkv_bias)
-
-        if a.qkv == "separate":
-            self.query, self.key, self.value = to_heads(queries), to_heads(keys), to_heads(keys)
-        else:
-            self.qkv = to_heads(queries + 2 * keys)
-        if a.qk_norm:
-            self.query_norm, self.key_norm = Norm(stack, a.head_dim, a), Norm(stack, a.head_dim, a)
-        self.output = Linear(stack, a.hidden_size, queries, ("hidden", "heads"), bias=a.output_bias)
-
-    def __call__(self, x: jax.Array, rotation: jax.Array | None, attend: Attend) -> tuple[jax.Array, Any]:
-        a = self.architecture
-        query, key, value = (part.reshape(*x.shape[:2], -1, a.head_dim) for part in self._project(x))
-        if a.qk_norm:
-            query, key = self.query_norm(query), self.key_norm(key)
-        if rotation is not None:
-            query, key = _rotate(query, rotation), _rotate(key, rotation)
-        heads, kept = attend(query * (a.attention_scale or a.head_dim**-0.5), key, value)
-        return self.output(heads.reshape(*x.shape[:2], -1)), kept
-
-    def _project(self, x: jax.Array) -> list[jax.Array]:
-        a = self.architecture
-        if a.qkv == "separate":
-            return [self.query(x), self.key(x), self.value(x)]
-        if a.qkv == "grouped":
-            groups = self.qkv(x).reshape(*x.shape[:2], a.num_kv_heads, -1, a.head_dim)
-            return [groups[..., :-2, :], groups[..., -2, :], groups[..., -1, :]]
-        queries, keys = a.num_heads * a.head_dim, a.num_kv_heads * a.head_dim
-        return jnp.split(self.qkv(x), [queries, queries + keys], axis=-1)
-
-
-def _rotate(x: jax.Array, rotation: jax.Array) -> jax.Array:
-    """Turns feature i and feature i + head_dim / 2 as a pair. `rotation` is cosines and sines, stacked."""
-    cos, sin = rotation[..., None, :]
-    first, second = jnp.split(x.astype(jnp.float32), 2, axis=-1)
-    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1).astype(x.dtype)
+def scaled(x: jax.Array, factor: float) -> jax.Array:
+    """In float32, as bfloat16 would round the factor itself."""
+    return x if factor == 1 else (x.astype(jnp.float32) * factor).astype(x.dtype)
 
 
 def softcap(x: jax.Array, cap: float | None) -> jax.Array:
     return x if cap is None else cap * jnp.tanh(x / cap)
+
+
+def take_tokens(x: jax.Array, indices: jax.Array) -> jax.Array:
+    """Indexes [shards, tokens, ...] within each shard."""
+    return jax.vmap(lambda line, index: jnp.take(line, index, axis=0, mode="clip"))(x, indices)

@@ -1,8 +1,10 @@
 """A transformer without its weights: their names, shapes and shardings, and which of them train."""
 
+import dataclasses
+import functools
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -10,11 +12,13 @@ import numpy as np
 from flax import nnx, traverse_util
 
 from jaxrlhf.batching.microbatches import Microbatch
-from jaxrlhf.batching.shapes import BatchShape
+from jaxrlhf.batching.shapes import RECURRENT_SPACING, BatchShape
 from jaxrlhf.models.architecture import Architecture
+from jaxrlhf.models.block import Block
 from jaxrlhf.models.compute import Compute
+from jaxrlhf.models.feedforward.router import Router
 from jaxrlhf.models.heads import Head
-from jaxrlhf.models.layers import Linear
+from jaxrlhf.models.layers import Linear, Matrices
 from jaxrlhf.models.transformer import Transformer
 from jaxrlhf.runtime.mesh import Axes, abstract_array
 
@@ -40,6 +44,18 @@ class Adapters:
         return is_adapter(name) or name.startswith("head.") or (self.trains_embeddings and is_embedding)
 
 
+class Weight(NamedTuple):
+    """What there is to know of a weight, besides its values."""
+
+    module: str  # As a family's table names it. In every stack, that begins with "layers".
+    leaf: str
+    layers: tuple[int, ...]  # Those along its first axis. Empty outside the layers.
+    shape: tuple[int, ...]  # Of one layer's, as are the axes.
+    axes: Axes
+    precise: bool  # It keeps its dtype, whatever the precision of compute.
+    decays: bool
+
+
 class Network:
     def __init__(
         self,
@@ -50,31 +66,31 @@ class Network:
         trained: bool,
         adapters: Adapters | None = None,
         quantize: str | None = None,
+        freeze_router: bool = False,
     ) -> None:
         self.architecture, self.head, self.compute, self.mesh = architecture, head, compute, compute.mesh
         self.adapters, self.quantize = adapters, quantize
-        model = Transformer(architecture, head, compute)
+        model, stacks = Transformer(architecture, head, compute), architecture.stacks
         for path, module in list(nnx.iter_modules(model)):
+            if isinstance(module, Router):
+                module.is_frozen = freeze_router
+            if isinstance(module, Matrices) and quantize and path[0] in stacks:
+                module.quantize(quantize)
             if isinstance(module, Linear):
                 module.arranged = compute.platform.arranges_products
-            if isinstance(module, Linear) and path[0] == "layers":
-                if quantize:
-                    module.quantize(quantize)
-                if adapters and ".".join(map(str, path)) in adapters.modules:
+                if adapters and path[0] in stacks and _dotted("layers", *path[1:]) in adapters.modules:
                     module.add_lora(adapters.rank, adapters.scale)
         self._graph, state = nnx.split(model)
-        self.axes: dict[str, Axes] = {}
+        self.described = _described(model, freeze_router)
         self.trainable: Shapes = {}
         self.frozen: Shapes = {}
         for path, variable in nnx.to_flat_state(state):
-            name, value = ".".join(map(str, path)), variable.get_value()
+            name, value = _dotted(*path), variable.get_value()
             trains = trained and (adapters is None or adapters.trains(name))
             # Trained weights stay float32, as bfloat16 would swallow a small update.
             dtype = value.dtype if trains else self.compute_dtype(name, value.dtype)
-            self.axes[name] = variable.axes
-            (self.trainable if trains else self.frozen)[name] = abstract_array(
-                self.mesh, value.shape, dtype, variable.axes
-            )
+            axes = (None,) * bool(self.described[name].layers) + variable.axes
+            (self.trainable if trains else self.frozen)[name] = abstract_array(self.mesh, value.shape, dtype, axes)
 
     @property
     def shapes(self) -> Shapes:
@@ -89,15 +105,21 @@ class Network:
         return Network(self.architecture.first_layers(count), self.head, self.compute, **options)
 
     def compute_dtype(self, name: str, dtype: Any) -> Any:
-        return dtype if name.startswith("head.") or name.endswith((".codes", ".scales")) else self.compute.dtype
+        return dtype if self.described[name].precise else self.compute.dtype
 
     def bind(self, weights: Weights) -> Transformer:
         """The model with these weights. Layers are cast while still split, so that half the bytes are gathered."""
-        cast = {
-            name: weight.astype(self.compute_dtype(name, weight.dtype)) if is_stacked(name) else weight
+        rounded = {
+            name: weight.astype(self.compute_dtype(name, weight.dtype)) if self.described[name].layers else weight
             for name, weight in weights.items()
         }
-        return nnx.merge(self._graph, traverse_util.unflatten_dict(cast, sep="."))
+        return nnx.merge(self._graph, traverse_util.unflatten_dict(rounded, sep="."))
+
+    def suited(self, shape: BatchShape) -> BatchShape:
+        """With the rules that sequences must be packed by, for this model too."""
+        a, spacing = self.architecture, RECURRENT_SPACING * self.architecture.is_recurrent
+        shares = shape.shares_prefixes and not a.encoder
+        return dataclasses.replace(shape, shares_prefixes=shares, spacing=max(shape.spacing, spacing))
 
     def abstract_microbatch(self, shape: BatchShape, size: int) -> Microbatch:
         return Microbatch(*(abstract_array(self.mesh, x.shape, x.dtype, ("batch",)) for x in shape.empty(size)))
@@ -113,24 +135,66 @@ class Network:
 
             return (ends * (ends - starts) if a.encoder else by_first(ends) - by_first(starts)).sum()
 
-        sliding = len(a.sliding_layers)
-        keys = (a.num_layers - sliding) * keys_seen(math.inf) + sliding * keys_seen(a.window or math.inf)
+        def mixing(number: int, layer: Architecture) -> float:
+            if layer.delta:  # A token reads the state twice, and writes it once.
+                return 3 * layer.delta.value_heads * layer.delta.key_dim * layer.delta.value_dim * tokens
+            return 2 * layer.num_heads * layer.head_dim * (within_window if number in a.sliding_layers else in_all)
+
+        tokens, in_all, within_window = (ends - starts).sum(), keys_seen(math.inf), keys_seen(a.window or math.inf)
         outputs = a.hidden_size * (a.vocab_size if self.head.kind == "language" else 1)
-        products = (
-            (ends - starts).sum() * self.layer_parameters + targets * outputs + 2 * a.num_heads * a.head_dim * keys
+        mixed = sum(mixing(number, layer) for number, layer in enumerate(a.layers))
+        return 2.0 * float(tokens * self.active_parameters + targets * outputs + mixed)
+
+    @functools.cached_property
+    def active_parameters(self) -> int:
+        return layer_parameters(self.architecture, active=True)
+
+
+def layer_parameters(architecture: Architecture, *, active: bool = False) -> int:
+    """In the matrices of all layers, or in those that one token goes through."""
+    specs = [layer.experts for layer in architecture.layers if layer.experts and active]
+    idle = sum((spec.count - spec.active) * 3 * spec.size * architecture.hidden_size for spec in specs)
+    return sum(layers * math.prod(module.shape) for layers, module in _matrices(architecture).values()) - idle
+
+
+def described_weights(architecture: Architecture, head: Head) -> dict[str, Weight]:
+    """Those of the plain model, for which no devices are needed."""
+    return _described(Transformer(architecture, head, cast(Compute, None)), freeze_router=False)
+
+
+def _described(model: Transformer, freeze_router: bool) -> dict[str, Weight]:
+    found, stacks = {}, model.architecture.stacks
+    for path, variable in nnx.to_flat_state(nnx.state(model)):
+        *owner, leaf = map(str, path)
+        layers = stacks[owner[0]].layers if owner[0] in stacks else ()
+        module, shape = (
+            _dotted("layers" if layers else owner[0], *owner[1:]),
+            variable.get_value().shape[bool(layers) :],
         )
-        return 2.0 * float(products)
-
-    @property
-    def layer_parameters(self) -> int:
-        """In the linear layers of all layers."""
-        a = self.architecture
-        attention = 2 * (a.num_heads + a.num_kv_heads) * a.head_dim
-        return a.num_layers * a.hidden_size * (attention + (2 + a.gated_mlp) * a.mlp_size)
+        decays = len(shape) > 1 and leaf != "bias" and not (freeze_router and owner[-1] == "router")
+        precise = variable.precise or owner[0] == "head"
+        found[_dotted(*path)] = Weight(module, leaf, layers, shape, variable.axes, precise, decays)
+    return found
 
 
-def is_stacked(name: str) -> bool:
-    return name.startswith("layers.")
+def linear_modules(architecture: Architecture) -> list[str]:
+    """Those of any layer, as a family's table names them."""
+    found = (name for (_, name), (_, module) in _matrices(architecture).items() if isinstance(module, Linear))
+    return list(dict.fromkeys(found))
+
+
+def _matrices(architecture: Architecture) -> dict[tuple[str, str], tuple[int, Matrices]]:
+    """By stack and name, each with its number of layers."""
+    return {
+        (name, _dotted("layers", *path)): (len(layers), module)
+        for name, (kind, layers) in architecture.stacks.items()
+        for path, module in nnx.iter_modules(Block(kind, 1))
+        if isinstance(module, Matrices)
+    }
+
+
+def _dotted(*path: Any) -> str:
+    return ".".join(map(str, path))
 
 
 def is_adapter(name: str) -> bool:
@@ -143,6 +207,8 @@ def without_adapters(weights: Weights) -> Weights:
 
 def new_weight(name: str, shape: tuple[int, ...], key: jax.Array) -> jax.Array:
     """The start of a weight that no file holds. The last factor is 0, so adapters and heads begin with no effect."""
-    if name.endswith(".lora_b") or name.startswith("head.score."):
+    if name.endswith((".lora_b", ".bias")) or name.startswith("head.score."):
         return jnp.zeros(shape)
+    if name == "head.norm.weight":
+        return jnp.ones(shape)
     return jax.random.uniform(key, shape, minval=-1, maxval=1) / math.sqrt(shape[-1])

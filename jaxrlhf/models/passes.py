@@ -1,7 +1,6 @@
 """Runs a function of a model over packed microbatches, with or without its gradient."""
 
 import abc
-import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -12,6 +11,7 @@ import numpy as np
 from jaxrlhf.batching.microbatches import Microbatch, Packed, PlacedMicrobatch
 from jaxrlhf.batching.shapes import BatchShape
 from jaxrlhf.models.network import Network, Weights
+from jaxrlhf.models.routing import RoutingRecord
 from jaxrlhf.runtime.context import Meter
 from jaxrlhf.runtime.mesh import abstract_array, sharding
 from jaxrlhf.runtime.programs import Program, shardings_of
@@ -19,6 +19,9 @@ from jaxrlhf.runtime.programs import Program, shardings_of
 # Arrays with a value for each target: [shards, targets] on devices, and [sequences, targets] grids on the host.
 PerTarget = dict[str, jax.Array]
 Grids = dict[str, np.ndarray]
+
+REPLAYED = "replayed_experts"  # An input that the pass itself takes: see `RoutingRecord`.
+_LOADS = "expert_loads"  # The one output that is not for each target.
 
 
 class _Pass(abc.ABC):
@@ -36,18 +39,21 @@ class _Pass(abc.ABC):
         meter: Meter,
         inputs: tuple[str, ...] = (),
         frozen: Mapping[str, Network] | None = None,
+        *,
+        balance_coef: float = 0.0,
     ) -> None:
-        self.network, self._fn, self._meter = network, fn, meter
-        self.shape = dataclasses.replace(shape, shares_prefixes=not network.architecture.encoder)
+        self.network, self._fn, self._meter, self._balance_coef = network, fn, meter, balance_coef
+        self.shape = network.suited(shape)
         self._frozen = dict(frozen or {})
         self._frozen_shapes = {role: other.shapes for role, other in self._frozen.items()}
         self._replicated = sharding(network.mesh, (), ())
         self._by_tokens: dict[int, Program] = {}
+        self._loads: Any = 0
         for tokens in sorted(shape.sizes, key=lambda size: (size > shape.tokens, abs(size - shape.tokens))):
             batch = network.abstract_microbatch(shape, tokens)
-            per_target = abstract_array(network.mesh, (shape.shards, tokens), jnp.float32, ("batch",))
+            described = {each: self._abstract_input(each, (shape.shards, tokens)) for each in inputs}
             label = name if tokens == shape.tokens else f"{tokens}-token {name}"
-            self._by_tokens[tokens] = self._make_program(label, (batch, dict.fromkeys(inputs, per_target)))
+            self._by_tokens[tokens] = self._make_program(label, (batch, described))
         self.program, self.programs = self._by_tokens[shape.tokens], list(self._by_tokens.values())
 
     @abc.abstractmethod
@@ -55,10 +61,26 @@ class _Pass(abc.ABC):
 
     def _apply(self, weights: Weights, frozen: dict[str, Weights], batch: Microbatch, inputs: PerTarget) -> PerTarget:
         models = {role: network.bind(frozen[role]) for role, network in self._frozen.items()}
-        return self._fn(self.network.bind(weights), batch, **inputs, **models)
+        model, inputs = self.network.bind(weights), dict(inputs)
+        model.routing = record = RoutingRecord(inputs.pop(REPLAYED, None))
+        outputs = self._fn(model, batch, **inputs, **models)
+        if not (record.statistics and isinstance(self, GradientPass)):
+            return outputs
+        loads, mismatch, imbalance = record.statistics
+        outputs |= {} if record.replayed is None else {"routing_mismatch": mismatch.mean(0)}
+        if self._balance_coef:
+            outputs["loss"] += self._balance_coef * inputs["weight"] * imbalance.mean(0)
+        return outputs | {_LOADS: loads}
+
+    def _abstract_input(self, name: str, shape: tuple[int, ...]) -> jax.ShapeDtypeStruct:
+        a, mesh = self.network.architecture, self.network.mesh
+        if name == REPLAYED:
+            return abstract_array(mesh, (*shape, *a.routing_shape), jnp.int16, ("batch",))
+        return abstract_array(mesh, shape, jnp.float32, ("batch",))
 
     def _run(self, packed: Packed, inputs: dict[str, Any], call: Callable[..., PerTarget]) -> Grids:
         grids: Grids = {}
+        assert all(network.suited(packed.shape) == packed.shape for network in (self.network, *self._frozen.values()))
         self._meter.filled += packed.token_count
         self._meter.slots += packed.slot_count
         frozen = {role: inputs.pop(role) for role in self._frozen}
@@ -66,7 +88,9 @@ class _Pass(abc.ABC):
             self._meter.flops += network.forward_flops(packed.spans, packed.target_count)
 
         def collect(microbatch: PlacedMicrobatch, outputs: PerTarget) -> None:
-            for name, values in jax.device_get(outputs).items():
+            found = jax.device_get(outputs)
+            self._loads += found.pop(_LOADS, 0)
+            for name, values in found.items():
                 if name not in grids:
                     grids[name] = np.zeros((*packed.grid_shape, *values.shape[2:]), np.float32)
                 microbatch.put(values, grids[name])
@@ -95,7 +119,10 @@ class ForwardPass(_Pass):
 
 
 class GradientPass(_Pass):
-    """Also adds the gradient of the sum of the output "loss" to an accumulator."""
+    """Also adds the gradient of the sum of the output "loss" to an accumulator.
+
+    The experts' balance loss joins that output, with each target's share given by the input "weight".
+    """
 
     def _make_program(self, name: str, described: tuple[Microbatch, Any]) -> Program:
         network = self.network
@@ -128,3 +155,8 @@ class GradientPass(_Pass):
             return outputs
 
         return self._run(packed, inputs, call)
+
+    def take_metrics(self) -> dict[str, float]:
+        """Since the last call: the busiest expert's load over the mean load, averaged over the layers."""
+        loads, self._loads = np.asarray(self._loads), 0
+        return {"moe/load_imbalance": float((loads.max(1) / loads.mean(1)).mean())} if loads.ndim else {}

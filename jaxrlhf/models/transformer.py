@@ -1,62 +1,57 @@
-"""One decoder and one encoder for all families."""
+"""One transformer for all families, decoders and encoders."""
 
 import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 
 from jaxrlhf.batching.microbatches import Microbatch
-from jaxrlhf.models.architecture import Architecture, Rope
-from jaxrlhf.models.attention import packed_attention, take_tokens
+from jaxrlhf.models.architecture import Architecture
+from jaxrlhf.models.block import Block, BlockInputs
 from jaxrlhf.models.compute import Compute
+from jaxrlhf.models.feedforward.grouped import PRODUCTS
+from jaxrlhf.models.feedforward.router import CHOICE
 from jaxrlhf.models.heads import Head, ScoreHead
-from jaxrlhf.models.kernels import is_kernel_output
-from jaxrlhf.models.layers import MLP, Attend, Attention, Embedding, Linear, Norm
+from jaxrlhf.models.layer_embeddings import LayerEmbeddings
+from jaxrlhf.models.layers import Embedding, Linear, Norm, scaled, take_tokens
 from jaxrlhf.models.logprobs import Settings, TargetStatistics, Unembedding, chunked_logprobs, scaled_logits
-from jaxrlhf.models.patterns import Pattern
+from jaxrlhf.models.mixers.attention import Positions
+from jaxrlhf.models.mixers.kernels import is_kernel_output
+from jaxrlhf.models.mixers.packed import PackedMixing, by_window
+from jaxrlhf.models.routing import RoutingRecord, RoutingStatistics
+from jaxrlhf.models.scanning import ByKind, scan_layers
 from jaxrlhf.models.truncation import Truncation
 from jaxrlhf.runtime.mesh import constrain
 
-
-class Layer(nnx.Module):
-    """All of a network's layers, stacked; or one of them, sliced from the stack."""
-
-    def __init__(self, architecture: Architecture) -> None:
-        self.architecture = a = architecture
-        stack = (a.num_layers,)
-        self.attention, self.attention_norm = Attention(stack, a), Norm(stack, a.hidden_size, a)
-        self.mlp, self.mlp_norm = MLP(stack, a), Norm(stack, a.hidden_size, a)
-        if a.output_norms:
-            self.attention_output_norm = Norm(stack, a.hidden_size, a)
-            self.mlp_output_norm = Norm(stack, a.hidden_size, a)
-
-    def __call__(self, x: jax.Array, rotation: jax.Array | None, attend: Attend) -> tuple[jax.Array, Any]:
-        a = self.architecture
-        if a.encoder:  # Its norms come after each residual sum.
-            change, kept = self.attention(x, rotation, attend)
-            x = self.attention_norm(x + change)
-            return self.mlp_norm(x + self.mlp(x)), kept
-        change, kept = self.attention(self.attention_norm(x), rotation, attend)
-        x += _scaled(self.attention_output_norm(change) if a.output_norms else change, a.residual_scale)
-        change = self.mlp(self.mlp_norm(x))
-        return x + _scaled(self.mlp_output_norm(change) if a.output_norms else change, a.residual_scale), kept
+_BIAS_COLUMNS = 128  # One would do, but devices could then no longer split the weight.
 
 
 class Transformer(nnx.Module):
+    routing: RoutingRecord | None = None  # A pass may set it.
+
     def __init__(self, architecture: Architecture, head: Head, compute: Compute) -> None:
         self.architecture = a = architecture
         self.compute = compute
         self.embedding = Embedding(a.vocab_size, a.hidden_size, "vocab")
-        if a.rope is None:
+        if a.learned_positions:
             self.position_embedding = Embedding(a.position_offset + a.max_positions, a.hidden_size)
         if a.token_types:
             self.type_embedding = Embedding(a.token_types, a.hidden_size)
-        self.layers = Layer(a)
-        self.norm = Norm((), a.hidden_size, a)  # An encoder has it before its layers, a decoder after them.
+        if a.embedding_norm:
+            self.embedding_norm = Norm((), a.hidden_size, a)
+        if a.relative_positions:
+            self.distance_embedding = Embedding(2 * a.relative_positions.span, a.hidden_size)
+            self.distance_norm = Norm((), a.hidden_size, a) if a.relative_positions.normed else None
+        self.layer_embeddings = LayerEmbeddings(a) if a.layer_embeddings else None
+        for name, stack in a.stacks.items():
+            setattr(self, name, Block(stack.architecture, len(stack.layers)))
+        if a.final_norm:
+            self.norm = Norm((), a.hidden_size, a)
         if head.kind == "language" and not a.tied_embeddings:
-            self.unembedding = Linear((), a.vocab_size, a.hidden_size, ("vocab", "hidden"))
+            self.unembedding = Linear((), a.vocab_size, a.hidden_size, ("vocab", "hidden"), bias=a.logit_bias)
         if head.kind in ("linear", "mlp"):
             self.head = ScoreHead(a, head)
 
@@ -78,76 +73,121 @@ class Transformer(nnx.Module):
 
     def scores(self, batch: Microbatch) -> jax.Array:
         """The head's outputs at each target, [shards, targets, outputs]."""
-        return self.head(self.target_states(batch))
+        pooler = self.architecture.pooler
+        return self.head(self.mean_states(batch) if pooler and pooler.mean else self.target_states(batch))
 
     def target_states(self, batch: Microbatch) -> jax.Array:
         """The last hidden state at each target, [shards, targets, hidden]."""
-        states = take_tokens(self.run_layers(batch)[0], batch.target_indices)
-        return states if self.architecture.encoder else self.norm(states)
+        return self._finished(take_tokens(self.run_layers(batch)[0], batch.target_indices))
+
+    def mean_states(self, batch: Microbatch) -> jax.Array:
+        """Their mean over each target's sequence, in an encoder. There, just its tokens have the same subtree end."""
+        states = self._finished(self.run_layers(batch)[0]).astype(jnp.float32)
+        add_up = jax.vmap(lambda values, ends: jax.ops.segment_sum(values, ends - 1, batch.size)[ends - 1])
+        means = add_up(states, batch.subtree_ends) / add_up(jnp.ones_like(states[..., :1]), batch.subtree_ends)
+        return take_tokens(means, batch.target_indices)
 
     def logits(self, x: jax.Array, temperature: float) -> jax.Array:
         """Next-token logits from the last layer's output, for the few tokens of a decoding step."""
-        cap, arranged = self.architecture.logit_softcap, self.compute.platform.arranges_products
-        states = _scaled(self.norm(x), self.architecture.logit_scale)
-        return scaled_logits(states, self._output_weight(), temperature, cap, arranged)
+        a, arranged = self.architecture, self.compute.platform.arranges_products
+        states = scaled(self._finished(x), a.logit_scale)
+        logits = scaled_logits(states, self._output_weight(), temperature, a.logit_softcap, arranged)
+        return logits + self._output_bias().astype(jnp.float32) / temperature if a.logit_bias else logits
 
-    def embed(self, token_ids: jax.Array, positions: jax.Array, token_types: jax.Array | int = 0) -> jax.Array:
+    def embed(
+        self, token_ids: jax.Array, positions: jax.Array, token_types: jax.Array | int = 0
+    ) -> tuple[jax.Array, jax.Array | None]:
+        """The first layer's input, and each layer's own embedding if the model has those."""
         a, dtype = self.architecture, self.compute.dtype
         x = self.embedding(token_ids, dtype) * jnp.asarray(a.embedding_scale, dtype)
-        if a.rope is None:
+        if a.learned_positions:
             x += self.position_embedding(positions + a.position_offset, dtype)
         if a.token_types:
             x += self.type_embedding(jnp.asarray(token_types), dtype)
-        return self.norm(x) if a.encoder else x
+        x = self.embedding_norm(x) if a.embedding_norm else x
+        return x, None if self.layer_embeddings is None else self.layer_embeddings(token_ids, x)
 
-    def run_layers(self, batch: Microbatch, *, keep_keys: bool = False) -> tuple[jax.Array, Any]:
-        """The last layer's output for every token and, if asked for, all layers' keys and values."""
-        a, mesh = self.architecture, self.compute.mesh
-        rotations = {sliding: self.rotation(batch.positions, sliding) for sliding in (False, True)}
+    def run_layers(self, batch: Microbatch, kept_targets: int | None = None) -> tuple[jax.Array, ByKind]:
+        """The last layer's output for every token. With `kept_targets`, also what each stack's `PackedMixing` kept."""
+        a, compute = self.architecture, self.compute
+        x, own_embeddings = self.embed(batch.token_ids, batch.positions, batch.token_types)
+        used, distances = batch.used, self._distances()
+        positions = {
+            name: {sliding: Positions.of(batch.positions, stack.architecture, sliding) for sliding in (False, True)}
+            for name, stack in a.stacks.items()
+        }
 
-        def attention(sliding: bool, *qkv: jax.Array) -> jax.Array:
-            return packed_attention(batch, Pattern.of(a, sliding), self.compute, *qkv)
+        def run_layer(name: str, carry: tuple[jax.Array, dict[bool, Any]], scanned: Any) -> tuple[Any, Any]:
+            (x, last_keys), (block, sliding, own_embedding, replayed) = carry, scanned
+            windows = {layer in a.sliding_layers for layer in a.stacks[name].layers}
+            sliding = sliding if len(windows) > 1 else windows.pop()
+            earlier = last_keys[sliding] if last_keys else None
+            mixing = PackedMixing(batch, block.architecture, compute, sliding, earlier, kept_targets or 0)
+            placed = by_window(sliding, positions[name].get)
+            x, choice = block(x, BlockInputs(mixing, compute, placed, used, own_embedding, distances, replayed))
+            if last_keys and mixing.kept:
+                last_keys = last_keys | {sliding: (mixing.kept["keys"], mixing.kept["values"])}
+            statistics = RoutingStatistics.of(choice, batch) if choice and self.routing else None
+            kept = None if kept_targets is None else mixing.kept
+            return (constrain(x, compute.mesh, "batch"), last_keys), (kept, statistics)
 
-        def run_layer(x: jax.Array, scanned: tuple[Layer, jax.Array]) -> tuple[jax.Array, Any]:
-            layer, sliding = scanned
+        body = jax.checkpoint(run_layer, prevent_cse=False, policy=_kept_for_gradient(compute), static_argnums=0)
+        kinds, start = [a.stack_of(n)[0] for n in range(a.num_layers)], constrain(x, compute.mesh, "batch")
+        (x, _), found = scan_layers(body, kinds, (start, self._no_keys(x)), self._by_stack(batch, own_embeddings))
+        if self.routing and (statistics := [own for _, own in found.values() if own]):
+            self.routing.statistics = jax.tree.map(lambda *stacks: jnp.concatenate(stacks), *statistics)
+        return x, {name: kept for name, (kept, _) in found.items()}
 
-            def by_layer_kind(fn: Any, *operands: jax.Array) -> Any:
-                if len(a.sliding_layers) in (0, a.num_layers):
-                    return fn(bool(a.sliding_layers), *operands)
-                return jax.lax.cond(sliding, functools.partial(fn, True), functools.partial(fn, False), *operands)
+    def _by_stack(self, batch: Microbatch, own_embeddings: jax.Array | None) -> ByKind:
+        """For each layer: its weights, whether it has a window, its own embedding, and the experts to replay."""
+        a, found = self.architecture, {}
+        replayed = self.routing.replayed_by_token(batch) if self.routing else None
+        for name, (kind, layers) in a.stacks.items():
+            own = None if own_embeddings is None else own_embeddings[np.array(layers)]
+            chosen = (
+                replayed[np.searchsorted(a.expert_layers, layers)] if kind.experts and replayed is not None else None
+            )
+            found[name] = getattr(self, name), jnp.array([layer in a.sliding_layers for layer in layers]), own, chosen
+        return found
 
-            def attend(query: jax.Array, key: jax.Array, value: jax.Array) -> tuple[jax.Array, Any]:
-                return by_layer_kind(attention, query, key, value), (key, value) if keep_keys else None
-
-            x, kept = layer(x, by_layer_kind(rotations.get), attend)
-            return constrain(x, mesh, "batch"), kept
-
-        is_sliding = jnp.array([index in a.sliding_layers for index in range(a.num_layers)])
-        x = constrain(self.embed(batch.token_ids, batch.positions, batch.token_types), mesh, "batch")
-        # Even without remat, only attention's and the linear layers' outputs are kept: the rest is cheaper to redo.
-        policies = jax.checkpoint_policies
-        products = policies.nothing_saveable if self.compute.remat else policies.dots_with_no_batch_dims_saveable
-        kept = policies.save_from_both_policies(is_kernel_output, products)
-        body = jax.checkpoint(run_layer, prevent_cse=False, policy=kept)
-        return jax.lax.scan(body, x, (self.layers, is_sliding))
-
-    def rotation(self, positions: jax.Array, sliding: bool) -> jax.Array | None:
-        """RoPE's cosines and sines, [2, *positions.shape, head_dim / 2]."""
+    def _no_keys(self, x: jax.Array) -> dict[bool, Any]:
+        """Where later layers reuse keys and values, the latest are carried along, with and without a window."""
         a = self.architecture
-        rope: Rope | None = a.sliding_rope if sliding and a.sliding_rope else a.rope
-        if rope is None:
+        if not any(layer.reuses_keys for layer in a.layers):
+            return {}
+        heads = {n in a.sliding_layers: (layer.num_kv_heads, layer.head_dim) for n, layer in enumerate(a.layers)}
+        return {sliding: (jnp.zeros((*x.shape[:2], *shape), x.dtype),) * 2 for sliding, shape in heads.items()}
+
+    def _distances(self) -> jax.Array | None:
+        if not self.architecture.relative_positions:
             return None
-        angles = positions[..., None] * jnp.array(rope.frequencies, jnp.float32)
-        return rope.gain * jnp.stack([jnp.cos(angles), jnp.sin(angles)])
+        embeddings = self.distance_embedding.weight[...].astype(self.compute.dtype)
+        return embeddings if self.distance_norm is None else self.distance_norm(embeddings)
+
+    def _finished(self, x: jax.Array) -> jax.Array:
+        return self.norm(x) if self.architecture.final_norm else x
 
     def _unembedding_of(self, batch: Microbatch) -> Unembedding:
-        states = _scaled(self.target_states(batch), self.architecture.logit_scale)
-        return Unembedding(states, self._output_weight().astype(self.compute.dtype))
+        states = scaled(self.target_states(batch), self.architecture.logit_scale)
+        weight = self._output_weight().astype(self.compute.dtype)
+        if self.architecture.logit_bias:  # As the weight of a feature that is always 1.
+            states = jnp.pad(states, ((0, 0), (0, 0), (0, _BIAS_COLUMNS)), constant_values=1)
+            weight = jnp.hstack([weight, jnp.pad(self._output_bias()[:, None], ((0, 0), (0, _BIAS_COLUMNS - 1)))])
+        return Unembedding(states, weight)
 
     def _output_weight(self) -> jax.Array:
         return (self.embedding if self.architecture.tied_embeddings else self.unembedding).weight[...]
 
+    def _output_bias(self) -> jax.Array:
+        assert self.unembedding.bias is not None
+        return self.unembedding.bias[...].astype(self.compute.dtype)
 
-def _scaled(x: jax.Array, factor: float) -> jax.Array:
-    """In float32, as bfloat16 would round the factor itself."""
-    return x if factor == 1 else (x.astype(jnp.float32) * factor).astype(x.dtype)
+
+def _kept_for_gradient(compute: Compute) -> Any:
+    """Even without remat, only attention's and the linear layers' outputs are kept: the rest is cheaper to redo."""
+    policies = jax.checkpoint_policies
+    kept = [is_kernel_output, policies.save_only_these_names(CHOICE)]
+    kept += (
+        [] if compute.remat else [policies.dots_with_no_batch_dims_saveable, policies.save_only_these_names(PRODUCTS)]
+    )
+    return functools.reduce(policies.save_from_both_policies, kept)

@@ -157,7 +157,7 @@ class ClassifierScorer:
             return folder.tokenizer.hf.pad_token_id
         is_classifier = "SequenceClassification" in str(folder.settings.get("architectures"))
         is_from_openrlhf = folder.settings.keys() & _OPENRLHF_SETTINGS
-        return folder.settings.get("pad_token_id") if is_classifier and not is_from_openrlhf else None
+        return folder.setting("pad_token_id") if is_classifier and not is_from_openrlhf else None
 
     def _read_score(self, model: Transformer, batch: Microbatch) -> PerTarget:
         logits = model.scores(batch)

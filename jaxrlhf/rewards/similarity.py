@@ -2,8 +2,6 @@
 
 from collections.abc import Collection, Sequence
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxrlhf import config
@@ -14,7 +12,6 @@ from jaxrlhf.data.episode import Episode
 from jaxrlhf.errors import UserError
 from jaxrlhf.hf.folder import open_model
 from jaxrlhf.hf.pretrained import Pretrained
-from jaxrlhf.models.attention import take_tokens
 from jaxrlhf.models.passes import ForwardPass, PerTarget
 from jaxrlhf.models.transformer import Transformer
 from jaxrlhf.runtime.context import Context
@@ -32,7 +29,7 @@ class SimilarityScorer:
         model = config.Model(options.path, dtype=options.dtype, attention=options.attention, revision=options.revision)
         self._folder = open_model(model)
         if not self._folder.architecture.encoder:
-            raise UserError(f"{options.path} is a decoder. SimilarityReward needs a BERT, DistilBERT or RoBERTa model.")
+            raise UserError(f"{options.path} is a decoder. SimilarityReward needs an encoder, such as BERT.")
         self.model = Pretrained(f"reward {name}", self._folder, model, context, head="none")
         self._usual_length = ample_tokens
         self._passes: dict[int, ForwardPass] = {}
@@ -85,11 +82,7 @@ class SimilarityScorer:
 
 
 def _mean_states(model: Transformer, batch: Microbatch) -> PerTarget:
-    """An encoder's tokens have the same subtree end just if they are of one sequence."""
-    states = model.run_layers(batch)[0].astype(jnp.float32)
-    add_up = jax.vmap(lambda values, ends: jax.ops.segment_sum(values, ends - 1, batch.size)[ends - 1])
-    means = add_up(states, batch.subtree_ends) / add_up(jnp.ones_like(states[..., :1]), batch.subtree_ends)
-    return {"mean": take_tokens(means, batch.target_indices)}
+    return {"mean": model.mean_states(batch)}
 
 
 def _examples(episode: Episode) -> list[tuple[str, float]]:

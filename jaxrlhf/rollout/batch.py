@@ -69,6 +69,14 @@ class EpisodeBatch:
     def packed(self) -> Packed:
         return self._pack(self.lengths > 0)  # An environment may have failed before the first turn.
 
+    def routing(self, shape: tuple[int, int]) -> np.ndarray:
+        """A grid of the experts through which each token was sampled, and -1 where that is not known."""
+        grid = np.full((*self.mask.shape, *shape), -1, np.int16)
+        for row, episode in zip(grid, self.episodes, strict=True):
+            for start, experts in episode.routing.items():
+                row[start : start + len(experts)] = experts
+        return grid
+
     def pack_only(self, chosen: np.ndarray) -> Packed:
         """Grids keep a row for every episode."""
         return self.packed if chosen.all() else self._pack(chosen & (self.lengths > 0))

@@ -43,7 +43,7 @@ class SingleTurn:
         return dict(zip(requests, episodes, strict=True))
 
     def add(self, episode: Episode, request: Request, result: Result) -> None:
-        episode.add_sampled(result.ids, result.logprobs, result.version)
+        episode.add_sampled(result.ids, result.logprobs, result.version, result.routing)
         episode.end(result.stop_reason, self._tokenizer, self._stop_ids)
 
     def go_on(self, seconds: float | None) -> tuple[Requests, list[int]]:
@@ -103,7 +103,7 @@ class Conversations:
         number = request.episode
         assert number is not None
         conversation, rollout, ids = self._open[number], self._rollout, result.ids
-        episode.add_sampled(ids, result.logprobs, result.version)
+        episode.add_sampled(ids, result.logprobs, result.version, result.routing)
         is_cut, text_ids = result.stop_reason != "stop", ids[:-1] if ids[-1] in self.stop_ids else ids
         sampled = self._turns_for(episode.prompt.template_options).read(request.prompt, text_ids, is_cut=is_cut)
         episode.completion, conversation.turns_taken = sampled.text, conversation.turns_taken + 1

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 import numpy as np
@@ -29,6 +29,7 @@ class Result:
     logprobs: list[float]  # Under the distribution that each was drawn from, temperature and truncation included.
     stop_reason: StopReason | None  # None: it was cut, and can go on.
     version: int = 0
+    routing: np.ndarray | None = field(default=None, compare=False)  # [ids, layers, experts], if it is to be replayed.
 
 
 class Engine(Protocol):

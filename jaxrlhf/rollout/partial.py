@@ -76,7 +76,7 @@ class PartialRollouts:
         chosen, tokens = first_to_end()
         for request, episode in running.items():
             result, kept = results[request], int(tokens)
-            episode.add_sampled(result.ids[:kept], result.logprobs[:kept], version)
+            episode.add_sampled(result.ids[:kept], result.logprobs[:kept], version, result.routing)
             episode.stop_reason = result.stop_reason if len(result.ids) <= kept else None
         numbers = {group.number for group in chosen}
         left = [self._stored(group) for group in groups if group.number not in numbers] + stored[wanted:]

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -17,10 +17,12 @@ from jaxrlhf.runtime.chips import chip_of
 
 Axes = tuple[str | None, ...]
 
-AXIS_NAMES = ("data", "fsdp", "tensor")
+AXIS_NAMES = ("data", "fsdp", "expert", "tensor")
 _MESH_AXES = {
-    "batch": ("data", "fsdp"),
-    "hidden": ("fsdp",),
+    "batch": ("data", "fsdp", "expert"),
+    "hidden": ("fsdp", "expert"),
+    "experts": ("expert",),
+    "expert_hidden": ("fsdp",),
     "heads": ("tensor",),
     "mlp": ("tensor",),
     "vocab": ("tensor",),
@@ -30,11 +32,12 @@ _MESH_AXES = {
 
 def make_mesh(sizes: config.Mesh, devices: Sequence[Any] | None = None) -> Mesh:
     devices = jax.devices() if devices is None else devices
-    fsdp = sizes.fsdp or max(1, len(devices) // (sizes.data * sizes.tensor))
-    shape = (sizes.data, fsdp, sizes.tensor)
+    fsdp = sizes.fsdp or max(1, len(devices) // (sizes.data * sizes.expert * sizes.tensor))
+    shape = (sizes.data, fsdp, sizes.expert, sizes.tensor)
     if math.prod(shape) != len(devices):
+        named = axis_sizes(dict(zip(AXIS_NAMES, shape, strict=True)))
         raise UserError(
-            f"mesh.data x mesh.fsdp x mesh.tensor is {' x '.join(map(str, shape))} = {math.prod(shape)}, "
+            f"mesh.{' x mesh.'.join(named)} is {' x '.join(map(str, named.values()))} = {math.prod(shape)}, "
             f"but JAX has {len(devices)} {devices[0].platform} device(s). The two must be equal."
         )
     if devices[0].platform != "tpu":
@@ -74,11 +77,16 @@ def constrain(array: jax.Array, mesh: Mesh, *axes: str | None) -> jax.Array:
 
 
 def batch_shards(mesh: Mesh) -> int:
-    return mesh.shape["data"] * mesh.shape["fsdp"]
+    return mesh.size // mesh.shape["tensor"]
+
+
+def axis_sizes(shape: Mapping[str, int]) -> dict[str, int]:
+    """As users are told them. Most runs have no use for the axis of experts."""
+    return {name: size for name, size in shape.items() if name != "expert" or size > 1}
 
 
 def devices_in_words(mesh: Mesh) -> str:
-    sizes = " x ".join(f"{name} {size}" for name, size in mesh.shape.items())
+    sizes = " x ".join(f"{name} {size}" for name, size in axis_sizes(mesh.shape).items())
     return f"{mesh.size} {mesh.devices.flat[0].device_kind} device(s) of {jax.process_count()} host(s): {sizes}"
 
 

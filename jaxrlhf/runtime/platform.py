@@ -20,6 +20,8 @@ class Platform:
     least_chunk_pages: int = 4  # That decoding reads at a time.
     most_chunk_pages: int = 1024
     extension_tokens: int = 512  # That one call appends to a shard's episodes between their turns.
+    expert_rows: tuple[int, int] = (16, 1024)  # The least and the most tokens that an expert takes at a time.
+    light_expert_load: int = 64  # Up to so many tokens for each, all experts go at once.
 
     fused_attention: Literal["splash", "cudnn"] | None = None
     largest_cudnn_head: int = 0
@@ -47,6 +49,8 @@ CPU = Platform(
     least_chunk_pages=24,
     most_chunk_pages=32,
     extension_tokens=128,
+    expert_rows=(16, 128),
+    light_expert_load=0,
     interprets_pallas=True,
     arranges_products=True,
     disabled_passes=("cse_barrier_expander",),  # It would drop the barriers before they had any effect.

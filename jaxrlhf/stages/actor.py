@@ -11,8 +11,9 @@ from jaxrlhf import config
 from jaxrlhf.batching.microbatches import Microbatch
 from jaxrlhf.batching.shapes import BatchShape
 from jaxrlhf.data.dataset import Dataset
+from jaxrlhf.errors import UserError
 from jaxrlhf.hf.pretrained import Pretrained
-from jaxrlhf.models.passes import ForwardPass, GradientPass, Grids, PerTarget
+from jaxrlhf.models.passes import REPLAYED, ForwardPass, GradientPass, Grids, PerTarget
 from jaxrlhf.models.transformer import Transformer
 from jaxrlhf.objectives.kl import kl_estimate, safe_ratio
 from jaxrlhf.objectives.loss_inputs import LossInputs
@@ -31,6 +32,7 @@ _METRICS = {
     **{name: f"actor/{name}" for name in ("entropy", "clip_fraction", "update_kl")},
     "masked": "sampler/masked",
     "teacher_kl": "teacher/kl",
+    "routing_mismatch": "moe/routing_mismatch",
 }
 
 
@@ -51,17 +53,19 @@ class Actor:
         truncation = (rollout.top_k, rollout.top_p) if settings.truncation_correction else None
         self._distribution: dict[str, Any] = {"temperature": rollout.temperature, "truncation": truncation}
         self.read_logprobs = functools.partial(read_logprobs, **self._distribution)
-        self.read = ForwardPass("actor logprobs", model.network, shape, self.read_logprobs, self._meter)
+        if rollout.replay_routing and not model.folder.architecture.expert_layers:
+            raise UserError(f"rollout.replay_routing is for a mixture of experts, and {model.folder.name} has none.")
+        replayed = (REPLAYED,) * rollout.replay_routing
+        self.read = ForwardPass("actor logprobs", model.network, shape, self.read_logprobs, self._meter, replayed)
 
         self._teacher, self._kl_in_loss = teacher, settings.kl.coef > 0 and settings.kl_placement == "loss"
         self.reads_reference = self._kl_in_loss or self._policy_loss.reads_reference
-        self._inputs: tuple[str, ...] = ("weight", "advantages", "sampler_logprobs")
+        self._inputs: tuple[str, ...] = ("weight", "advantages", "sampler_logprobs", *replayed)
         self._inputs += ("old_logprobs",) * (not settings.updates_once)
         self._inputs += ("reference_logprobs",) * self.reads_reference + ("kl_coef",) * self._kl_in_loss
         frozen = {"teacher": teacher.network} if teacher else {}
-        self._train = GradientPass(
-            "actor gradient", model.network, shape, self._loss, self._meter, self._inputs, frozen
-        )
+        arguments = (model.network, shape, self._loss, self._meter, self._inputs, frozen)
+        self._train = GradientPass("actor gradient", *arguments, balance_coef=settings.actor.balance_coef)
         self.compare = ForwardPass("teacher KL", model.network, shape, self._teacher_kl, self._meter, (), frozen)
         self._pretraining = Pretraining(settings, model, texts, context) if settings.pretrain else None
         self.programs = [*self.learner.programs, *self._train.programs]
@@ -71,7 +75,7 @@ class Actor:
         return step > self._waits
 
     def logprobs(self, batch: EpisodeBatch) -> np.ndarray:
-        return self.read(self.model.weights, batch.packed)["logprobs"]
+        return self.read(self.model.weights, batch.packed, **self._replayed(batch))["logprobs"]
 
     def teacher_kl(self, batch: EpisodeBatch) -> np.ndarray:
         assert self._teacher
@@ -91,7 +95,7 @@ class Actor:
             return {"actor/updates": 0} if self.trains_at(step) else {}
         given = {"advantages": advantages, "kl_coef": kl_coef, "sampler_logprobs": batch.sampler_logprobs}
         given |= {"old_logprobs": batch.old_logprobs, "reference_logprobs": batch.reference_logprobs}
-        inputs = {name: value for name, value in given.items() if name in self._inputs}
+        inputs = {name: value for name, value in given.items() if name in self._inputs} | self._replayed(batch)
         inputs |= {"teacher": self._teacher.weights} if self._teacher else {}
         limit, updates = self._settings.max_update_kl, list[Metrics]()
         with self._meter.phase("actor"):
@@ -108,7 +112,11 @@ class Actor:
                 updates.append(metrics | {f"actor/{name}": value for name, value in applied.items()})
         if self._settings.updates_once:
             batch.old_logprobs = found["logprobs"]
-        return averaged(updates) | {"actor/updates": len(updates)}
+        return averaged(updates) | {"actor/updates": len(updates)} | self._train.take_metrics()
+
+    def _replayed(self, batch: EpisodeBatch) -> dict[str, np.ndarray]:
+        is_on, shape = self._settings.rollout.replay_routing, self.model.folder.architecture.routing_shape
+        return {REPLAYED: batch.routing(shape)} if is_on else {}
 
     def _loss(
         self,

@@ -48,7 +48,9 @@ class Critic:
         else:
             self._read = ForwardPass("critic values", network, shape, _read_values, self._meter)
             loss, inputs = self._loss_from_returns, ("weight", "old_values", "returns")
-        self._train = GradientPass("critic gradient", network, shape, loss, self._meter, inputs)
+        self._train = GradientPass(
+            "critic gradient", network, shape, loss, self._meter, inputs, balance_coef=options.balance_coef
+        )
         self.programs = [*self.learner.programs, *self._train.programs]
         self.programs += self._read.programs if self._read else []
 

@@ -40,8 +40,8 @@ def write_record(run: RunFolder, record: dict[str, Any], trainer: Trainer) -> No
             "resize_embeddings": model.options.resize_embeddings,
             "num_layers": network.architecture.num_layers,
         }
-        trust = model.options.trust_remote_code
-        recipes[role] = {"head": network.head.kind, "trust_remote_code": trust, "base": network.adapters and base}
+        trust, needs_base = model.options.trust_remote_code, network.adapters or model.inventory.carried
+        recipes[role] = {"head": network.head.kind, "trust_remote_code": trust, "base": base if needs_base else None}
         recipes[role]["files"] = sorted(described)
     earlier = (run.read_record() or {}).get("models", {})
     run.write_record(record | {"models": recipes})
@@ -96,7 +96,7 @@ def export_final(run: RunFolder, model: Pretrained, step: int, wait_for_checkpoi
 
     hosts.on_leader(prepare)
     try:
-        write_model(draft, description, model.folder, model.network, model.weights)
+        write_model(draft, description, model.folder, model.network, model.weights, model.inventory.carried)
         wait_for_checkpoint()
         hosts.on_leader(publish)
     finally:

@@ -9,7 +9,7 @@ import optax
 
 from jaxrlhf import config
 from jaxrlhf.hf.pretrained import Pretrained
-from jaxrlhf.models.network import Weights, is_stacked
+from jaxrlhf.models.network import Weights
 from jaxrlhf.runtime.mesh import abstract_array, bytes_per_device
 from jaxrlhf.runtime.programs import Program, shardings_of, zeros_program
 
@@ -74,8 +74,8 @@ class Learner:
         directions, after = adam.update(gradients, before)
 
         def moved(name: str, weight: jax.Array) -> jax.Array:
-            is_matrix = weight.ndim - is_stacked(name) > 1
-            return weight - rate * (directions[name] + is_matrix * optimizer.weight_decay * weight)
+            decays = self.model.network.described[name].decays
+            return weight - rate * (directions[name] + decays * optimizer.weight_decay * weight)
 
         weights = {name: moved(name, weight) for name, weight in weights.items()}
         updated = {"weights": weights, "mean": after.mu, "variance": after.nu, "updates": after.count}

@@ -54,9 +54,11 @@ class OfflineTrainer(Trainer):
             "model", folder, settings.model, context, head=self._head, trained=True, longest=longest
         )
         self._learner = Learner(self.model, self.steps)
-        self._shape = context.batch_shape(self._most_together(), self._lengths, settings.batch_size)
+        shape = context.batch_shape(self._most_together(), self._lengths, settings.batch_size)
+        self._shape = self.model.network.suited(shape)
         arguments = (self.model.network, self._shape, self._loss, context.meter, self._inputs)
-        self._train, self._measure = GradientPass("gradient", *arguments), ForwardPass("evaluation", *arguments)
+        self._train = GradientPass("gradient", *arguments, balance_coef=settings.model.balance_coef)
+        self._measure = ForwardPass("evaluation", *arguments)
         self.learners, self.frozen_models, self.counters = {"actor": self._learner}, [], {}
         self.programs = [*self._learner.programs, *self._train.programs]
         self.programs += self._measure.programs if self.data.held_out else []
@@ -70,7 +72,7 @@ class OfflineTrainer(Trainer):
             found = self._train(self.model.weights, gradients, packed, **inputs)
             metrics = {"loss": float(found["loss"].sum()), **self._learner.update(gradients, step)}
         metrics |= {name: mean(values) for name, values in self._per_example(found, examples).items()}
-        return Outcome(metrics | {"epoch": step / self._epochs.steps_per_epoch})
+        return Outcome(metrics | self._train.take_metrics() | {"epoch": step / self._epochs.steps_per_epoch})
 
     def evaluate(self, step: int) -> Outcome:
         parts = []
@@ -94,6 +96,7 @@ class OfflineTrainer(Trainer):
 
     def _add_reference(self, given: config.Model | None, context: Context) -> None:
         self._reference = open_reference(given, self.model, context, self._lengths.longest)
+        self._shape = self._reference.network.suited(self._shape)
         self._read_reference = ForwardPass(
             "reference", self._reference.network, self._shape, read_logprobs, self._meter
         )

@@ -67,6 +67,8 @@ class OnlineTrainer(Trainer):
         if self._needs_old_logprobs(1) or (self.reference and self.data.held_out):
             self.programs += self.actor.read.programs
         self.programs += self.actor.compare.programs if self.teacher and self.data.held_out else []
+        for each in filter(None, (model, self.critic.model if self.critic else None, self.reference, self.teacher)):
+            self.shape = shape = each.network.suited(shape)  # They take the same batches.
         # Last, as it takes the memory that is left.
         self.collector = Collector(settings, model, self.data, prompts, shape, environments, context)
         self.programs[:0] = [*self.collector.engine.programs, *self.collector.rewards.programs]

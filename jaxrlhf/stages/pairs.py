@@ -50,7 +50,8 @@ class RewardTrainer(PairTrainer):
 
     def _prepare(self, examples: Sequence[Pair]) -> Prepared:
         sides = [side.ids for pair in examples for side in (pair.chosen, pair.rejected)]
-        packed, weight = self._pack([TokenSequence.reading(ids, len(ids) - 1) for ids in sides])
+        is_encoder = self.model.folder.architecture.encoder
+        packed, weight = self._pack([TokenSequence.reading(ids, 0 if is_encoder else len(ids) - 1) for ids in sides])
         inputs = {"weight": weight, "margin": np.repeat([pair.margin for pair in examples], 2)}
         return Prepared(packed, inputs, np.ones(len(examples), int))
 

@@ -9,42 +9,26 @@ import torch
 import transformers
 
 from jaxrlhf import config
-from jaxrlhf.batching.lengths import Lengths
 from jaxrlhf.batching.sequences import TokenSequence
 from jaxrlhf.rewards.classifier import ClassifierScorer
-from jaxrlhf.rollout.engine import complete, seeded_requests
-from jaxrlhf.rollout.jax.sampler import Sampler
 from jaxrlhf.runtime.context import Context
 from tests.harness import forward, load, our_logits, torch_logits, write_export
-from tests.tiny import DECODERS, ENCODERS, VOCAB, as_internlm2, load_torch
+from tests.models.comparisons import SEQUENCES, check_against_transformers, check_greedy_decoding, sweep
+from tests.tiny import DECODERS, ENCODERS, WRAPPERS, as_internlm2, load_torch
 
 pytestmark = pytest.mark.usefixtures("few_devices")
-SEQUENCES = [np.random.default_rng(length).integers(4, VOCAB, length).tolist() for length in (23, 1, 9)]
+REAL_EXPERTS = "ibm-granite/granite-3.1-1b-a400m-instruct"
+_WITHOUT_CLASSIFIER = ("codegen", "wrapped_mistral3", "wrapped_qwen3_5_moe", "wrapped_gemma4")
 
 
-def greedy_replies(model, context, prompts, tokens):
-    rollout = config.Rollout(max_new_tokens=tokens)
-    longest = max(map(len, prompts))
-    sampler = Sampler(model, rollout, [], context, samples=len(prompts), prompts=Lengths(longest, longest, longest, 0))
-    return complete(sampler, seeded_requests(prompts, 0, 0))
+@pytest.mark.parametrize("name", sweep(DECODERS | WRAPPERS, quick=("llama3", "gemma2", "gpt_oss", "qwen3_5")))
+def test_logits_gradients_cached_decoding_and_export(zoo, tmp_path, name):
+    check_against_transformers(zoo(name), tmp_path)
 
 
-def check_greedy_decoding(model, context, theirs, prompts, tokens):
-    for prompt, reply in zip(prompts, greedy_replies(model, context, prompts, tokens), strict=True):
-        logits = torch.tensor(torch_logits(theirs, prompt + reply.ids)[len(prompt) - 1 : -1])
-        assert reply.ids == logits.argmax(-1).tolist()
-        np.testing.assert_allclose(reply.logprobs, logits.log_softmax(-1).max(-1).values, atol=1e-4)
-
-
-@pytest.mark.parametrize("name", DECODERS)
-def test_logits_and_cached_decoding(zoo, name):
-    model, context = load(zoo(name))
-    theirs = load_torch(zoo(name))
-    np.testing.assert_allclose(our_logits(model, SEQUENCES[:1])[0], torch_logits(theirs, SEQUENCES[0]), atol=1e-4)
-    check_greedy_decoding(model, context, theirs, SEQUENCES, 7)
-
-
-@pytest.mark.parametrize("name", DECODERS | ENCODERS)
+@pytest.mark.parametrize(
+    "name", sweep([x for x in DECODERS | WRAPPERS | ENCODERS if x not in _WITHOUT_CLASSIFIER], ("gpt2", *ENCODERS))
+)
 def test_scores(zoo, name):
     folder = zoo(name, "score", num_labels=3) if name in ENCODERS else zoo(name, "score")
     model, context = load(folder, "linear")
@@ -60,7 +44,7 @@ def test_scores(zoo, name):
     [
         "HuggingFaceTB/SmolLM2-135M-Instruct",
         "distilbert/distilgpt2",
-        pytest.param("ibm-granite/granite-4.0-350m", marks=pytest.mark.slow),
+        *sweep(["EleutherAI/pythia-160m", "ibm-granite/granite-4.0-350m", REAL_EXPERTS], quick=()),
     ],
 )
 def test_real_decoders(name):

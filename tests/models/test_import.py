@@ -85,13 +85,6 @@ def test_an_output_head_that_is_declared_tied_but_differs_is_refused(zoo, tmp_pa
     assert load(with_tensors(zoo("llama3"), tmp_path / "copy", lambda arrays: arrays | copy))[0].weights
 
 
-def test_pickled_weights_get_advice(zoo, tmp_path):
-    folder = Path(edited_copy(zoo(), tmp_path / "m"))
-    (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
-    with pytest.raises(UserError, match=r"Pickled.*save_pretrained"):
-        load(str(folder))
-
-
 @pytest.mark.parametrize("kept", [0, 100, -100])
 def test_a_cut_off_file_is_named(zoo, tmp_path, kept):
     file = Path(edited_copy(zoo(), tmp_path / "m")) / "model.safetensors"
@@ -118,7 +111,7 @@ def test_a_model_without_a_head_cannot_score(zoo):
         load(zoo(), "linear")
 
 
-def test_an_encoder_cannot_be_trained(zoo):
+def test_an_encoder_cannot_be_a_policy(zoo):
     with pytest.raises(UserError, match="encoder"):
         load(zoo("bert", "score"), trained=True)
 

@@ -5,9 +5,9 @@ import jax.numpy as jnp
 import pytest
 
 from jaxrlhf import RunError, UserError, config
-from jaxrlhf.models import kernels
-from jaxrlhf.models.kernels import check_kernel
-from jaxrlhf.models.patterns import Pattern
+from jaxrlhf.models.mixers import kernels
+from jaxrlhf.models.mixers.kernels import check_kernel
+from jaxrlhf.models.mixers.patterns import Pattern
 from tests.harness import distance, load, offline_config, start
 
 pytestmark = pytest.mark.usefixtures("few_devices")

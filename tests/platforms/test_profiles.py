@@ -12,8 +12,8 @@ from jaxrlhf import UserError, config
 from jaxrlhf.batching.shapes import BatchShape
 from jaxrlhf.commands.planning.hlo import parse_module
 from jaxrlhf.hf.folder import open_model
-from jaxrlhf.models.kernels import choose_kernel
 from jaxrlhf.models.layers import project
+from jaxrlhf.models.mixers.kernels import choose_kernel
 from jaxrlhf.runtime import mesh
 from jaxrlhf.runtime.chips import TPUS
 from jaxrlhf.runtime.context import Context

@@ -10,7 +10,7 @@ import transformers
 from jaxrlhf import UserError, config
 from jaxrlhf.batching.lengths import Lengths
 from jaxrlhf.models.logprobs import Settings, Unembedding, chunked_logprobs, scaled_logits
-from jaxrlhf.models.patterns import Pattern
+from jaxrlhf.models.mixers.patterns import Pattern
 from jaxrlhf.models.truncation import truncate
 from jaxrlhf.rollout.engine import complete, seeded_requests
 from jaxrlhf.rollout.jax.cache import CacheShape, PageTable, Pool
@@ -192,7 +192,7 @@ def test_slots_and_tensor_size_follow_the_memory_that_is_left(zoo):
         context.resident_bytes["others"] = 0
         context.resident_bytes["others"] = context.device_bytes - sum(context.resident_bytes.values()) - free
         sizes = size_sampler(model.network, rollout, STOPS, context, 256, Lengths(17, 17, 5, 0))
-        assert bytes_per_device([sizes.decoding.abstract_pools(), sizes.decoding.abstract_weights()]) < free
+        assert bytes_per_device([sizes.decoding.abstract_cache(), sizes.decoding.abstract_weights()]) < free
         return sizes.decoding.mesh.shape["tensor"], sizes.slots[0] * sizes.decoding.shards
 
     assert sized(1 << 30) == (1, 256)

@@ -17,8 +17,8 @@ from benchmarks.speed.recorder import Recorder, save_figures
 from benchmarks.speed.settings import to_config
 from jaxrlhf import config
 from jaxrlhf.hf.folder import open_model
-from jaxrlhf.models.kernels import check_kernel
-from jaxrlhf.models.patterns import Pattern
+from jaxrlhf.models.mixers.kernels import check_kernel
+from jaxrlhf.models.mixers.patterns import Pattern
 from jaxrlhf.rollout.jax.sampler import Sampler
 from jaxrlhf.runtime.context import Context
 from jaxrlhf.tracking.throughput import measured_flops, peak_flops

@@ -38,7 +38,9 @@ def estimate(trainer: Trainer, program: Program) -> Estimate:
     sampler = sampler_of(trainer)
     if not sampler or program not in (sampler.run.lay_out, *sampler.run.decode.values(), *sampler.run.extend):
         return estimate_whole(program)
-    decoding, (few, more) = sampler.decoding, SMALL_DEPTHS
+    decoding = sampler.decoding
+    few = max(SMALL_DEPTHS[0], *(layers[0] + 1 for _, layers in decoding.network.architecture.stacks.values()))
+    more = few * SMALL_DEPTHS[1] // SMALL_DEPTHS[0]  # Both hold every kind of layer.
     if (layers := decoding.network.architecture.num_layers) <= few + more:
         return estimate_whole(program)
 

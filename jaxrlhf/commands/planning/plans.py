@@ -19,7 +19,7 @@ from jaxrlhf.errors import UserError
 from jaxrlhf.log import logger
 from jaxrlhf.rollout.vllm.gpus import managed_engine
 from jaxrlhf.runtime.context import Context
-from jaxrlhf.runtime.mesh import bytes_per_device
+from jaxrlhf.runtime.mesh import axis_sizes, bytes_per_device
 from jaxrlhf.runtime.out_of_memory import place_of_program
 from jaxrlhf.stages.loop import make_trainer
 
@@ -105,7 +105,7 @@ class _Trial:
             for name in names:
                 self._compile(name)
             self._estimates = {name: self._estimates[name] for name in names}
-        memory, mesh, tokens = self._memory(), dict(self.context.mesh.shape), self.context.microbatch_tokens
+        memory, mesh, tokens = self._memory(), axis_sizes(self.context.mesh.shape), self.context.microbatch_tokens
         calls, work = self._step() if memory.fits else ({}, {})
         return Plan(self._machine, mesh, tokens, memory, self._vllm, calls, work, list(self._not_counted()))
 
@@ -171,10 +171,10 @@ def _meshes(settings: config.Stage, machine: Machine) -> list[config.Mesh]:
     chips, own = jax_part(settings, machine)[0].chips, settings.mesh
     engine = settings.rollout.engine if isinstance(settings, config.Online) else None
     sampler_tensor = (isinstance(engine, config.JaxSampler) and engine.tensor) or chips
-    shapes = [(own.data, own.fsdp or chips // (own.data * own.tensor), own.tensor)]
-    shapes += [(1, chips // tensor, tensor) for tensor in _TENSOR_SIZES]
+    shapes = [(own.data, own.fsdp or chips // (own.data * own.expert * own.tensor), own.tensor)]
+    shapes += [(1, chips // (own.expert * tensor), tensor) for tensor in _TENSOR_SIZES]
     return [
-        config.Mesh(data, fsdp=fsdp, tensor=tensor)
+        config.Mesh(data, fsdp=fsdp, expert=own.expert, tensor=tensor)
         for data, fsdp, tensor in dict.fromkeys(shapes)
-        if data * fsdp * tensor == chips and chips % sampler_tensor == sampler_tensor % tensor == 0
+        if data * fsdp * own.expert * tensor == chips and chips % sampler_tensor == sampler_tensor % tensor == 0
     ]

@@ -15,13 +15,13 @@ from jaxrlhf.batching.microbatches import Microbatch
 from jaxrlhf.commands.planning.estimates import sampler_of
 from jaxrlhf.commands.planning.stand_ins import LETTER_IDS, mixed_lengths
 from jaxrlhf.commands.planning.work import CALL, FUSED_KERNEL, PAGED_KERNEL
-from jaxrlhf.models.blockwise import KEY_LOOP
 from jaxrlhf.models.compute import Compute
-from jaxrlhf.models.kernels import block_sizes, keys_visited
 from jaxrlhf.models.logprobs import CHUNK_LOOP
-from jaxrlhf.models.patterns import Pattern
+from jaxrlhf.models.mixers.blockwise import KEY_LOOP
+from jaxrlhf.models.mixers.kernels import block_sizes, keys_visited
+from jaxrlhf.models.mixers.patterns import Pattern
 from jaxrlhf.rollout.engine import Request, Result
-from jaxrlhf.rollout.jax.cache import STORE_LOOP, SWAP_LOOP, NewPages, PageTable
+from jaxrlhf.rollout.jax.cache import STORE_LOOP, SWAP_LOOP, Admission, PageTable
 from jaxrlhf.rollout.jax.decoding import DECODE_LOOP, Burst, Decoding, Slots
 from jaxrlhf.rollout.jax.paged_attention import OWN_LOOP, SHARED_LOOP, sweeps
 from jaxrlhf.runtime.programs import Program
@@ -97,8 +97,8 @@ class _SimulatedDecoding:
         self._pool_shares = layers / layers.sum()
         self._completions: dict[int, np.ndarray] = {}
 
-    def store(self, use: Use, _pools: None, _prefilled: None, new: list[NewPages]) -> None:
-        use[STORE_LOOP] += self._pool_shares @ [pages.used.max() for pages in new]
+    def store(self, use: Use, _pools: None, _prefilled: None, admission: Admission) -> None:
+        use[STORE_LOOP] += self._pool_shares @ [pages.used.max() for pages in admission.pages]
 
     def decode(
         self, use: Use, _weights: None, _pools: None, tables: list[PageTable], slots: Slots, leave_active: int

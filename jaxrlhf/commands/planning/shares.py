@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from jaxrlhf import config
 from jaxrlhf.commands.planning.machines import Machine
-from jaxrlhf.models.network import Network
+from jaxrlhf.models.network import Network, layer_parameters
 from jaxrlhf.rollout.vllm import gpus
 
 
@@ -35,9 +35,10 @@ def vllm_memory(settings: config.Stage, machine: Machine, actor: Network) -> VLL
     if not (isinstance(settings, config.Online) and (division := _division(settings, machine))):
         return None
     a, width, split = actor.architecture, actor.compute.dtype.itemsize, len(division.servers[0])
-    parameters = actor.layer_parameters + (1 if a.tied_embeddings else 2) * a.vocab_size * a.hidden_size
+    parameters = layer_parameters(a) + (1 if a.tied_embeddings else 2) * a.vocab_size * a.hidden_size
     limit, weights = int(division.vllm_share * machine.chip.memory), int(parameters * width / split)
-    per_token = 2 * a.num_layers * max(a.num_kv_heads // split, 1) * a.head_dim * width
+    cached = [layer for layer in a.layers if not (layer.delta or layer.reuses_keys)]
+    per_token = 2 * width * sum(max(layer.num_kv_heads // split, 1) * layer.head_dim for layer in cached)
     needed = settings.rollout.max_prompt_tokens + settings.rollout.episode_tokens
     return VLLMMemory(split * len(division.servers), limit, weights, max(limit - weights, 0) // per_token, needed)
 

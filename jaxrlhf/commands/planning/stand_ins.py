@@ -14,24 +14,20 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 import tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from jaxrlhf import Step, config
 from jaxrlhf.errors import UserError
-from jaxrlhf.hf.families import Family
+from jaxrlhf.hf.description import changed
+from jaxrlhf.hf.families.family import Family
 from jaxrlhf.hf.files import ModelFiles
 from jaxrlhf.hf.folder import open_model, read_architecture
-from jaxrlhf.hf.names import tensor_shapes
+from jaxrlhf.hf.names import Stored
 from jaxrlhf.models.architecture import Architecture
-from jaxrlhf.models.compute import Compute
 from jaxrlhf.models.heads import Head
-from jaxrlhf.models.network import Network
-from jaxrlhf.runtime.mesh import make_mesh
-from jaxrlhf.runtime.platform import CPU
+from jaxrlhf.models.network import described_weights
 
 # For some families Transformers makes any tokenizer byte-level, and such a one writes a space as Ġ.
 _VOCABULARY = {token: index for index, token in enumerate(["<end>", *string.ascii_letters, *". Ġ"])}
@@ -141,7 +137,8 @@ def _stand_in_model(options: Any, scratch: Path) -> tuple[Any, int]:
     if (settings := files.read_json("config.json")) is None:
         raise UserError(f"{options.path} has no config.json.")
     if getattr(options, "resize_embeddings", False):
-        settings["vocab_size"] = open_model(options).vocab_size
+        resized = open_model(options)
+        settings = changed(settings, {resized.family.vocab_setting: resized.vocab_size})
     folder = scratch / files.address.replace("/", "--")[-200:]  # One model in several roles keeps one folder.
     changes = {"path": str(folder), "revision": None}
     changes |= {"tokenizer": None, "chat_template": None} if isinstance(options, config.Model | config.Critic) else {}
@@ -173,12 +170,10 @@ def _head_of(options: Any, settings: dict[str, Any], architecture: Architecture)
 
 def _write_header(folder: Path, family: Family, architecture: Architecture, head: Head) -> None:
     """A safetensors file that lists the tensors that this role needs, and holds none."""
-    compute = Compute(make_mesh(config.Mesh(), jax.local_devices()[:1]), CPU, jnp.float32)
-    network = Network(architecture, head, compute, trained=False)
     header = {
-        tensor: {"dtype": "BF16", "shape": shape, "data_offsets": [0, 0]}
-        for name in network.shapes
-        for tensor, shape in tensor_shapes(family, network, name).items()
+        tensor: {"dtype": "BF16", "shape": stored.shape, "data_offsets": [0, 0]}
+        for stored in (Stored.of(family, weight) for weight in described_weights(architecture, head).values())
+        for tensor in stored.all_names
     }
     file = folder / "model.safetensors"
     if file.exists():

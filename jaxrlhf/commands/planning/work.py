@@ -9,8 +9,10 @@ import numpy as np
 
 from jaxrlhf.commands.planning.absent import CUDNN_CALL
 from jaxrlhf.commands.planning.hlo import Computation, Instruction, Module, parse_module
-from jaxrlhf.models.blockwise import KEY_LOOP
+from jaxrlhf.models.feedforward.grouped import TILE_LOOP
 from jaxrlhf.models.logprobs import CHUNK_LOOP
+from jaxrlhf.models.mixers.blockwise import KEY_LOOP
+from jaxrlhf.models.mixers.delta_tree import PIECE_LOOP
 from jaxrlhf.rollout.jax.cache import STORE_LOOP, SWAP_LOOP
 from jaxrlhf.rollout.jax.decoding import DECODE_LOOP
 from jaxrlhf.rollout.jax.paged_attention import PAGE_LOOPS
@@ -112,6 +114,8 @@ def _of_attention_kernel(call: Instruction) -> dict[str, Work]:
 
 def _length(module: Module, loop: Instruction) -> int:
     """Of a scan. Where the compiler does not state it, it is the one number that the loop's condition holds."""
+    if usual := loop.attribute(rf'op_name="[^"]*(?:{TILE_LOOP}|{PIECE_LOOP})(\d+)\)*/while"'):
+        return int(usual)
     if stated := loop.attribute(r'"known_trip_count":\{"n":"(\d+)"'):
         return int(stated)
     [condition] = module.called(loop, "condition")

@@ -11,7 +11,6 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 
 from jaxrlhf.models.architecture import Architecture
 
@@ -22,6 +21,7 @@ class PoolShape(NamedTuple):
     layers: tuple[int, ...]
     window: int | None
     pages: int
+    heads: tuple[int, int]  # Of keys, and the size of each.
 
 
 @dataclass(frozen=True)
@@ -37,15 +37,24 @@ class CacheShape:
     shared_chunk: int = 1
     pages: int = 0
     sliding_pages: int = 0
+    rows: int = 1  # The sequences that can hold pages, and a recurrent state.
     # Only for episodes of several turns:
     groups: int = 0  # The most prompts that are shared at a time.
     extension: tuple[int, int] = (0, 0)  # The chunks of tokens that one call appends to sequences, and their size.
 
     def pools(self, a: Architecture) -> list[PoolShape]:
-        sliding = tuple(sorted(a.sliding_layers)) if a.window and a.window < self.longest else ()
-        full = tuple(layer for layer in range(a.num_layers) if layer not in sliding)
-        pools = PoolShape(full, None, self.pages), PoolShape(sliding, a.window, self.sliding_pages)
-        return [pool for pool in pools if pool.layers]
+        """For the layers that have keys of their own, stack by stack."""
+        heads = {
+            layer: (kind.num_kv_heads, kind.head_dim)
+            for kind, layers in a.stacks.values()
+            for layer in layers
+            if not (kind.delta or kind.reuses_keys)
+        }
+        is_apart = (a.window or math.inf) < self.longest or len(set(heads.values())) > 1
+        sliding = tuple(layer for layer in heads if is_apart and layer in a.sliding_layers)
+        full = tuple(layer for layer in heads if layer not in sliding)
+        pools = (full, None, self.pages), (sliding, a.window, self.sliding_pages)
+        return [PoolShape(layers, window, pages, heads[layers[0]]) for layers, window, pages in pools if layers]
 
     def pages_for(self, tokens: Any, window: int | None = None) -> Any:
         """The most pages that so many consecutive tokens hold at a time."""
@@ -57,6 +66,20 @@ class CacheShape:
 class Pool(NamedTuple):
     keys: Any  # [shards, layers, pages, kv_heads, page, head_dim]
     values: Any
+
+
+class Cache(NamedTuple):
+    """All that the mixers keep of the tokens so far."""
+
+    pools: list[Pool]
+    states: dict[int, "State"]  # By recurrent layer.
+
+
+class State(NamedTuple):
+    """Of one recurrent layer, for each row or slot."""
+
+    history: Any  # [shards, rows, tokens, channels]: the convolution's last inputs.
+    state: Any  # [shards, rows, heads, key_dim, value_dim]
 
 
 class PageTable(NamedTuple):
@@ -88,6 +111,13 @@ class NewPages(NamedTuple):
     sources: Any  # [new pages, page]: where each token is in the shard's part of the microbatch.
 
 
+class Admission(NamedTuple):
+    """Where a prefill's results go."""
+
+    pages: list[NewPages]  # For each pool.
+    states: Any  # [shards, rows]: which of the shard's prefilled states each row takes, or -1.
+
+
 def swap_pages(pool: Pool, table: PageTable) -> Pool:
     """On one device, as is the next."""
 
@@ -101,11 +131,11 @@ def swap_pages(pool: Pool, table: PageTable) -> Pool:
         return jax.lax.fori_loop(0, table.swap_count, swap, pool)
 
 
-def store_pages(layers: tuple[int, ...], pool: Pool, prefilled: Pool, new: NewPages) -> Pool:
-    """`prefilled` is [all layers, tokens, kv_heads, head_dim]."""
+def store_pages(pool: Pool, prefilled: Pool, new: NewPages) -> Pool:
+    """`prefilled` is [the pool's layers, tokens, kv_heads, head_dim]."""
 
     def store(index: jax.Array, pool: Pool) -> Pool:
-        tokens = (array.at[jnp.array(layers)[:, None], new.sources[index]].get(mode="clip") for array in prefilled)
+        tokens = (array.at[:, new.sources[index]].get(mode="clip") for array in prefilled)
         return _put(pool, new.pages[index], Pool(*(array.swapaxes(1, 2) for array in tokens)))
 
     with jax.named_scope(STORE_LOOP):

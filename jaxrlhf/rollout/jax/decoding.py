@@ -1,40 +1,45 @@
 """The JAX sampler's device side: the functions that fill the cache and decode. All else is the host's to keep."""
 
+import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import Mesh
 
 from jaxrlhf import config
 from jaxrlhf.batching.microbatches import Microbatch
-from jaxrlhf.models.network import Network, Weights, is_stacked
-from jaxrlhf.models.patterns import Pattern
+from jaxrlhf.batching.shapes import most_sequences
+from jaxrlhf.models.block import BlockInputs
+from jaxrlhf.models.mixers.attention import Positions
+from jaxrlhf.models.network import Network, Weights
 from jaxrlhf.models.transformer import Transformer
 from jaxrlhf.models.truncation import truncate
+from jaxrlhf.rollout.jax import recurrence
 from jaxrlhf.rollout.jax.cache import (
+    Admission,
+    Cache,
     CacheShape,
     NewPages,
     PageLists,
     PageTable,
     Pool,
     PoolShape,
+    State,
     store_pages,
     swap_pages,
 )
 from jaxrlhf.rollout.jax.choice import draw
-from jaxrlhf.rollout.jax.ordered_attention import OrderedAttention
-from jaxrlhf.rollout.jax.paged_attention import PagedAttention, Readers
-from jaxrlhf.runtime.mesh import Axes, abstract_array, batch_shards, constrain, sharding
+from jaxrlhf.rollout.jax.mixing import HEAD_AXES, POOL_AXES, CachedMixing, on_each_device
+from jaxrlhf.rollout.jax.paged_attention import Readers
+from jaxrlhf.runtime.mesh import abstract_array, batch_shards, constrain
 
 DECODE_LOOP = "decode_steps"  # Its name in profiles and in compiled programs.
 PAGES_AT_A_TIME = 256  # That one call stores.
-
-_POOL_AXES: Axes = ("batch", None, None, "heads")
-_HEAD_AXES: Axes = ("batch", None, "heads")
 
 
 class Slots(NamedTuple):
@@ -47,6 +52,7 @@ class Slots(NamedTuple):
     sampled: Any  # How many tokens it has sampled so far, which with the seed decides its random numbers.
     seed: Any  # [shards, slots, 2]
     sharpness: Any  # Multiplies the logits. 0 stands for the likeliest token.
+    row: Any  # Where its recurrent state is kept.
 
 
 class Extension(NamedTuple):
@@ -56,18 +62,20 @@ class Extension(NamedTuple):
     active: Any
     position: Any
     shared: Any
+    rows: Any  # [shards, chunks]
 
 
 class Burst(NamedTuple):
     lengths: Any  # [shards, slots]
     ids: Any  # [shards, slots, burst]
     logprobs: Any
+    routing: Any = None  # [shards, slots, burst, layers, experts], if it is to be replayed.
 
 
 @dataclass(frozen=True)
 class Decoding:
     network: Network
-    mesh: Mesh  # The same devices as the network's, with no weight split over the batch axes.
+    mesh: Mesh  # The same devices as the network's, with no weight but experts split over the batch axes.
     rollout: config.Rollout
     stop_ids: Sequence[int]
     cache: CacheShape
@@ -89,27 +97,39 @@ class Decoding:
         network = self.network
 
         def laid_out(name: str, weight: jax.ShapeDtypeStruct) -> Any:
-            skip, dtype = int(is_stacked(name)), network.compute_dtype(name, weight.dtype)
-            described = abstract_array(self.mesh, weight.shape[skip:], dtype, network.axes[name][skip:])
-            return (described,) * weight.shape[0] if skip else described
+            own, dtype = network.described[name], network.compute_dtype(name, weight.dtype)
+            described = abstract_array(
+                self.mesh, own.shape, dtype, tuple(None if x == "hidden" else x for x in own.axes)
+            )
+            return (described,) * len(own.layers) if own.layers else described
 
         return {name: laid_out(name, weight) for name, weight in network.shapes.items()}
 
-    def abstract_pools(self) -> list[Pool]:
-        a, dtype = self.network.architecture, self.network.compute.dtype
-        shapes = [
-            (self.shards, len(p.layers), p.pages, a.num_kv_heads, self.cache.page, a.head_dim) for p in self.pools
-        ]
-        return [Pool(*[abstract_array(self.mesh, shape, dtype, _POOL_AXES)] * 2) for shape in shapes]
+    def abstract_cache(self) -> Cache:
+        shapes = [(self.shards, len(p.layers), p.pages, p.heads[0], self.cache.page, p.heads[1]) for p in self.pools]
+        pools = [Pool(*[abstract_array(self.mesh, x, self.network.compute.dtype, POOL_AXES)] * 2) for x in shapes]
+        return Cache(pools, self._abstract_states(self.mesh, self.shards, self.cache.rows))
 
-    def abstract_prefilled(self, batch: Microbatch) -> Pool:
-        network, a = self.network, self.network.architecture
-        shape = (a.num_layers, *batch.token_ids.shape, a.num_kv_heads, a.head_dim)
-        return Pool(*[abstract_array(network.mesh, shape, network.compute.dtype, (None, *_HEAD_AXES))] * 2)
+    def abstract_prefilled(self, batch: Microbatch) -> Cache:
+        mesh, dtype, (lines, size) = self.network.mesh, self.network.compute.dtype, batch.token_ids.shape
+        shapes = [(len(pool.layers), lines, size, *pool.heads) for pool in self.pools]
+        pools = [Pool(*[abstract_array(mesh, shape, dtype, (None, *HEAD_AXES))] * 2) for shape in shapes]
+        return Cache(pools, self._abstract_states(mesh, lines, most_sequences(size, recurrence.PREFILL_SPACING)))
 
-    def abstract_new_pages(self) -> list[NewPages]:
+    def _abstract_states(self, mesh: Mesh, *rows: int) -> recurrence.States:
+        specs = {number: layer.delta for number, layer in enumerate(self.network.architecture.layers) if layer.delta}
+        return {
+            number: State(
+                abstract_array(mesh, (*rows, x.kernel - 1, x.channels), self.network.compute.dtype, ("batch",)),
+                abstract_array(mesh, (*rows, x.value_heads, x.key_dim, x.value_dim), jnp.float32, HEAD_AXES),
+            )
+            for number, x in specs.items()
+        }
+
+    def abstract_admission(self) -> Admission:
         of = self._per_shard
-        return [NewPages(of(), of(PAGES_AT_A_TIME), of(PAGES_AT_A_TIME, self.cache.page)) for _ in self.pools]
+        pages = NewPages(of(), of(PAGES_AT_A_TIME), of(PAGES_AT_A_TIME, self.cache.page))
+        return Admission([pages] * len(self.pools), of(self.cache.rows))
 
     def abstract_tables(self, slots: int) -> list[Any]:
         of, cache = self._per_shard, self.cache
@@ -118,13 +138,13 @@ class Decoding:
         own_pages = of(slots, cache.pages_for(cache.longest))
         return [
             PageTable(of(pages, 2), of(), of(), of(), of(pages, cache.readers), of(pages), own_pages)
-            for *_, pages in self.pools
+            for pages in (pool.pages for pool in self.pools)
         ]
 
     def abstract_extension(self) -> tuple[list[PageLists], Extension]:
         chunks, size = self.cache.extension
         count, active = self._per_shard(chunks * size), self._per_shard(chunks * size, dtype=bool)
-        return self._abstract_lists(chunks, chunks, 1), Extension(count, active, count, count)
+        return self._abstract_lists(chunks, chunks, 1), Extension(count, active, count, count, self._per_shard(chunks))
 
     def _abstract_lists(self, rows: int, prompts: int, readers: int) -> list[PageLists]:
         of, pages = self._per_shard, self.cache.pages_for(self.cache.longest)
@@ -132,93 +152,108 @@ class Decoding:
 
     def abstract_slots(self, slots: int) -> Slots:
         count, seed = self._per_shard(slots), self._per_shard(slots, 2, dtype=jnp.uint32)
-        return Slots(count, count, count, count, count, seed, self._per_shard(slots, dtype=jnp.float32))
+        return Slots(count, count, count, count, count, seed, self._per_shard(slots, dtype=jnp.float32), count)
 
     def _per_shard(self, *shape: int, dtype: Any = jnp.int32) -> jax.ShapeDtypeStruct:
         return abstract_array(self.mesh, (self.shards, *shape), dtype, ("batch",))
 
     def lay_out(self, weights: Weights) -> dict[str, Any]:
         cast = {name: w.astype(self.network.compute_dtype(name, w.dtype)) for name, w in weights.items()}
-        return {name: jnp.unstack(weight) if is_stacked(name) else weight for name, weight in cast.items()}
+        return {name: jnp.unstack(w) if self.network.described[name].layers else w for name, w in cast.items()}
 
-    def prefill(self, weights: Weights, batch: Microbatch) -> Pool:
+    def prefill(self, weights: Weights, batch: Microbatch) -> Cache:
         """Runs packed prompts in the training layout. Beside cuDNN, JAX allows a program no second mesh."""
-        return Pool(*self.network.bind(weights).run_layers(batch, keep_keys=True)[1])
+        a, sequences = self.network.architecture, most_sequences(batch.size, recurrence.PREFILL_SPACING)
+        kept = self.network.bind(weights).run_layers(batch, sequences)[1]
 
-    def store(self, pools: list[Pool], prefilled: Pool, new: list[NewPages]) -> list[Pool]:
-        lines = Pool(*(x.reshape(len(x), self.shards, -1, *x.shape[3:]).swapaxes(0, 1) for x in prefilled))
-        return [
-            self._on_each_device(functools.partial(store_pages, shape.layers), (_POOL_AXES, _POOL_AXES, ("batch",)))(
-                pool, lines, pages
-            )
-            for shape, pool, pages in zip(self.pools, pools, new, strict=True)
-        ]
+        def of_pool(pool: PoolShape, part: str) -> jax.Array:
+            chosen = {name: np.isin(stack.layers, pool.layers) for name, stack in a.stacks.items()}
+            return jnp.concatenate([kept[x][part][... if own.all() else own] for x, own in chosen.items() if own.any()])
 
-    def extend(self, weights: dict[str, Any], pools: list[Pool], lists: list[PageLists], new: Extension) -> list[Pool]:
-        """Computes the keys and values of what has answered a turn."""
-        return self._run_layers(weights, pools, lists, new.token, Readers(new.active, new.position, new.shared))[0]
+        places = {number: a.stack_of(number) for number, layer in enumerate(a.layers) if layer.delta}
+        states = {n: State(*(kept[name][part][row] for part in State._fields)) for n, (name, row) in places.items()}
+        return Cache([Pool(*(of_pool(pool, part) for part in Pool._fields)) for pool in self.pools], states)
+
+    def store(self, cache: Cache, prefilled: Cache, admission: Admission) -> Cache:
+        pools = []
+        for shape, pool, keys, pages in zip(self.pools, cache.pools, prefilled.pools, admission.pages, strict=True):
+            lines = Pool(*(x.reshape(len(x), self.shards, -1, *x.shape[3:]).swapaxes(0, 1) for x in keys))
+            store = on_each_device(store_pages, self.mesh, shape.heads[0], (POOL_AXES, POOL_AXES, ("batch",)))
+            pools.append(store(pool, lines, pages))
+        states = jax.tree.map(lambda x: x.reshape(self.shards, -1, *x.shape[2:]), prefilled.states)
+        return Cache(pools, recurrence.replaced(cache.states, states, admission.states))
+
+    def extend(self, weights: dict[str, Any], cache: Cache, lists: list[PageLists], new: Extension) -> Cache:
+        """Takes in what has answered a turn."""
+        readers = Readers(new.active, new.position, new.shared)
+        return self._run_layers(weights, cache, lists, new.token, readers, new.rows)[0]
 
     def decode(
-        self, weights: dict[str, Any], pools: list[Pool], tables: list[Any], slots: Slots, leave_active: jax.Array
-    ) -> tuple[list[Pool], Burst]:
+        self, weights: dict[str, Any], cache: Cache, tables: list[Any], slots: Slots, leave_active: jax.Array
+    ) -> tuple[Cache, Burst]:
         """Samples a burst of tokens, or fewer if by then no more than `leave_active` slots are still going."""
-        swap = self._on_each_device(swap_pages, (_POOL_AXES, ("batch",)))
-        ids = jnp.zeros((*slots.room.shape, self.cache.burst), jnp.int32)
+
+        def swapped(shape: PoolShape, pool: Pool, table: PageTable) -> Pool:
+            return on_each_device(swap_pages, self.mesh, shape.heads[0], (POOL_AXES, ("batch",)))(pool, table)
 
         def goes_on(state: tuple[Any, ...]) -> jax.Array:
             return (state[0] < self.cache.burst) & ((state[1].room > 0).sum() > leave_active)
 
         def advance(state: tuple[Any, ...]) -> tuple[Any, ...]:
-            step, slots, pools, ids, logprobs = state
-            pools, logits = self._next_logits(weights, pools, tables, slots)
-            slots, logprob = self._sample(slots, logits)
-            return step + 1, slots, pools, ids.at[..., step].set(slots.token), logprobs.at[..., step].set(logprob)
+            step, slots, cache, sampled = state
+            readers = Readers(slots.room > 0, slots.position, slots.shared)
+            cache, x, experts = self._run_layers(weights, cache, tables, slots.token, readers)
+            slots, logprob = self._sample(slots, self._logits(weights, x))
+            new = slots.token, logprob, jnp.stack(experts, 2).astype(jnp.int16) if self.rollout.replay_routing else None
+            return step + 1, slots, cache, jax.tree.map(lambda all, own: all.at[:, :, step].set(own), sampled, new)
 
-        start = (
-            0,
-            slots,
-            pools if self.rollout.has_turns else list(map(swap, pools, tables)),
-            ids,
-            ids.astype(jnp.float32),
-        )
+        shape, per_token = (*slots.room.shape, self.cache.burst), self.network.architecture.routing_shape
+        routing = jnp.zeros((*shape, *per_token), jnp.int16) if self.rollout.replay_routing else None
+        pools = cache.pools if self.rollout.has_turns else list(map(swapped, self.pools, cache.pools, tables))
+        working = Cache(pools, recurrence.in_slots(cache.states, slots.row, slots.position))
+        start = 0, slots, working, (jnp.zeros(shape, jnp.int32), jnp.zeros(shape), routing)
         with jax.named_scope(DECODE_LOOP):
-            _, after, pools, ids, logprobs = jax.lax.while_loop(goes_on, advance, start)
-        return pools, Burst(after.sampled - slots.sampled, ids, logprobs)
+            _, after, working, sampled = jax.lax.while_loop(goes_on, advance, start)
+        states = recurrence.back_in_rows(cache.states, working.states, slots.row, slots.room > 0)
+        return Cache(working.pools, states), Burst(after.sampled - slots.sampled, *sampled)
 
-    def _next_logits(
-        self, weights: dict[str, Any], pools: list[Pool], tables: list[Any], slots: Slots
-    ) -> tuple[list[Pool], jax.Array]:
-        readers = Readers(slots.room > 0, slots.position, slots.shared)
-        pools, x = self._run_layers(weights, pools, tables, slots.token, readers)
+    def _logits(self, weights: dict[str, Any], x: jax.Array) -> jax.Array:
         # Split first, so that the compiler gathers the logits and not the output weight.
-        logits = self._layer(weights, 0).logits(x, self.rollout.temperature)
-        return pools, constrain(constrain(logits, self.mesh, "batch", None, "vocab"), self.mesh, "batch", "slots")
+        logits = self._with_layer(weights, 0).logits(x, self.rollout.temperature)
+        return constrain(constrain(logits, self.mesh, "batch", None, "vocab"), self.mesh, "batch", "slots")
 
-    def _layer(self, weights: dict[str, Any], layer: int) -> Transformer:
-        return self.network.bind({name: each[layer] if is_stacked(name) else each for name, each in weights.items()})
+    def _with_layer(self, weights: dict[str, Any], layer: int) -> Transformer:
+        """The model with that layer in place of its stack."""
+
+        def own(arrays: Any, layers: tuple[int, ...]) -> jax.Array:
+            return arrays[layers.index(layer) if layer in layers else 0] if layers else arrays
+
+        return self.network.bind({name: own(x, self.network.described[name].layers) for name, x in weights.items()})
 
     def _run_layers(
-        self, weights: dict[str, Any], pools: list[Pool], tables: list[Any], tokens: jax.Array, readers: Readers
-    ) -> tuple[list[Pool], jax.Array]:
-        a, pools = self.network.architecture, list(pools)
-        kernel = OrderedAttention if self.rollout.has_turns else PagedAttention
-
-        def attend(layer: int, *qkv: jax.Array) -> tuple[jax.Array, None]:
-            [kind] = [kind for kind, shape in enumerate(self.pools) if layer in shape.layers]
-            shape, axes = self.pools[kind], (_POOL_AXES, ("batch",), ("batch",), *[_HEAD_AXES] * 3)
-            pattern = Pattern(window=shape.window, softcap=a.attention_softcap)
-            attention = kernel(self.cache, pattern, shape.layers.index(layer), self.network.compute.platform)
-            on_each = self._on_each_device(attention, axes, (_POOL_AXES, _HEAD_AXES))
-            pools[kind], heads = on_each(pools[kind], tables[kind], readers, *qkv)
-            return heads, None
-
-        models = [self._layer(weights, layer) for layer in range(a.num_layers)]
-        rotations = {sliding: models[0].rotation(readers.position, sliding) for sliding in (False, True)}
-        x = models[0].embed(tokens, readers.position)
-        for layer, model in enumerate(models):
-            x = constrain(x, self.mesh, "batch")
-            x, _ = model.layers(x, rotations[layer in a.sliding_layers], functools.partial(attend, layer))
-        return pools, x
+        self,
+        weights: dict[str, Any],
+        cache: Cache,
+        tables: list[Any],
+        tokens: jax.Array,
+        readers: Readers,
+        chunk_rows: jax.Array | None = None,
+    ) -> tuple[Cache, jax.Array, list[jax.Array]]:
+        """Also gives the last layer's output, and the experts that each mixture chose."""
+        a, cache, experts = self.network.architecture, Cache(list(cache.pools), dict(cache.states)), []
+        compute = dataclasses.replace(self.network.compute, mesh=self.mesh)
+        x, own_embeddings = self._with_layer(weights, 0).embed(tokens, readers.position)
+        positions = functools.cache(functools.partial(Positions.of, readers.position))
+        for layer, kind in enumerate(a.layers):
+            mixing = CachedMixing(a, layer, compute, self.cache, cache, tables, readers, chunk_rows)
+            own_embedding = None if own_embeddings is None else own_embeddings[layer]
+            inputs = BlockInputs(
+                mixing, compute, positions(kind, layer in a.sliding_layers), readers.active, own_embedding
+            )
+            block = getattr(self._with_layer(weights, layer), a.stack_of(layer)[0])
+            x, choice = block(constrain(x, self.mesh, "batch"), inputs)
+            experts += [choice.experts] if choice else []
+        return cache, x, experts
 
     def _sample(self, slots: Slots, logits: jax.Array) -> tuple[Slots, jax.Array]:
         rollout, greedy, active = self.rollout, slots.sharpness == 0, slots.room > 0
@@ -230,18 +265,3 @@ class Decoding:
         room = jnp.where(jnp.isin(token, jnp.array(self.stop_ids, jnp.int32)), 0, slots.room - active)
         moved_on = {"position": slots.position + active, "sampled": slots.sampled + active}
         return slots._replace(room=room, token=token, **moved_on), logprob
-
-    def _on_each_device(
-        self, fn: Callable[..., Any], inputs: tuple[Axes, ...], outputs: tuple[Axes, ...] = ()
-    ) -> Callable[..., Any]:
-        """Runs `fn` on one shard's arrays, less their first axis. Without `outputs`, it gives a pool."""
-        sizes = {"batch": self.shards, "heads": self.network.architecture.num_kv_heads, None: 1}
-
-        def specs(all_axes: tuple[Axes, ...]) -> tuple[Any, ...]:
-            return tuple(sharding(self.mesh, [sizes[axis] for axis in axes], axes).spec for axes in all_axes)
-
-        def on_device(*arguments: Any) -> Any:
-            return jax.tree.map(lambda x: x[None], fn(*jax.tree.map(lambda x: x[0], arguments)))
-
-        out_specs = specs(outputs) or specs((_POOL_AXES,))[0]
-        return jax.shard_map(on_device, mesh=self.mesh, in_specs=specs(inputs), out_specs=out_specs, check_vma=False)

@@ -10,9 +10,10 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 
-from jaxrlhf.models.blockwise import HIDDEN
 from jaxrlhf.models.layers import contract, softcap
-from jaxrlhf.models.patterns import Pattern
+from jaxrlhf.models.mixers.blockwise import HIDDEN
+from jaxrlhf.models.mixers.mixing import Heads
+from jaxrlhf.models.mixers.patterns import Pattern
 from jaxrlhf.rollout.jax.cache import CacheShape, PageLists, Pool
 from jaxrlhf.rollout.jax.paged_attention import OWN_LOOP, SHARED_LOOP, Readers, Softmax, products, write_keys
 from jaxrlhf.runtime.platform import Platform
@@ -25,13 +26,11 @@ class OrderedAttention:
     layer: int  # Its place in the pool.
     platform: Platform
 
-    def __call__(
-        self, pool: Pool, lists: PageLists, tokens: Readers, query: jax.Array, key: jax.Array, value: jax.Array
-    ) -> tuple[Pool, jax.Array]:
+    def __call__(self, pool: Pool, lists: PageLists, tokens: Readers, heads: Heads) -> tuple[Pool, jax.Array]:
         """As `PagedAttention`, but each row of the lists may have several consecutive tokens."""
-        query, key, value = jax.lax.optimization_barrier((query, key, value))
-        pool = write_keys(pool, self.layer, lists.own_pages, tokens, Pool(key, value))
-        rows, (_, kv_heads, head_dim) = len(lists.own_pages), key.shape
+        heads = jax.lax.optimization_barrier(heads)
+        pool = write_keys(pool, self.layer, lists.own_pages, tokens, heads)
+        rows, query, (_, _, kv_heads, _, head_dim) = len(lists.own_pages), heads.query, pool.keys.shape
         active, position, shared = (array.reshape(rows, -1) for array in tokens)
         queries = query.reshape(*active.shape, kv_heads, -1, head_dim)  # [rows, tokens, kv_heads, group, head_dim]
         state = Softmax.empty(queries)
@@ -53,7 +52,7 @@ class OrderedAttention:
         with jax.named_scope(OWN_LOOP):
             own = position - shared
             state = self._sweep(pool, lists.own_pages, queries, own, jnp.where(active, own + 1, 0), state)
-        return pool, state.result.astype(query.dtype).reshape(query.shape)
+        return pool, state.result(heads)
 
     def _sweep(
         self, pool: Pool, pages: jax.Array, queries: jax.Array, position: jax.Array, end: jax.Array, state: Softmax

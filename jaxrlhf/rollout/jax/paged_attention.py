@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxrlhf.models.blockwise import HIDDEN
 from jaxrlhf.models.layers import contract, softcap
-from jaxrlhf.models.patterns import Pattern
+from jaxrlhf.models.mixers.blockwise import HIDDEN
+from jaxrlhf.models.mixers.mixing import Heads
+from jaxrlhf.models.mixers.patterns import Pattern
 from jaxrlhf.rollout.jax.cache import CacheShape, PageTable, Pool
 from jaxrlhf.runtime.platform import Platform
 
@@ -40,9 +41,11 @@ class Softmax(NamedTuple):
         zero = jnp.zeros((*query.shape[:-1], 1))
         return cls(zero + HIDDEN, zero, jnp.zeros(query.shape))
 
-    @property
-    def result(self) -> jax.Array:
-        return self.output / jnp.maximum(self.total, 1)
+    def result(self, heads: Heads) -> jax.Array:
+        total = jnp.maximum(self.total, 1)
+        if heads.sinks is not None:
+            total += jnp.exp(heads.sinks.reshape(total.shape) - self.peak)
+        return (self.output / total).astype(heads.query.dtype).reshape(heads.query.shape)
 
 
 class Sweep(NamedTuple):
@@ -75,13 +78,15 @@ def kernel_block(shape: CacheShape, window: int | None, slots: int, heads: tuple
     return max(_TPU_LANES // shape.page, 1) if applies and is_small else 0
 
 
-def write_keys(pool: Pool, layer: int, own_pages: jax.Array, slots: Readers, new: Pool) -> Pool:
-    """Each row of `own_pages` serves as many consecutive slots. `new` is [slots, kv_heads, head_dim]."""
+def write_keys(pool: Pool, layer: int, own_pages: jax.Array, slots: Readers, heads: Heads) -> Pool:
+    """Each row of `own_pages` serves as many consecutive slots."""
+    if heads.key is None:
+        return pool
     _, pages, kv_heads, page_tokens, _ = pool.keys.shape
     number, offset = jnp.divmod(slots.position - slots.shared, page_tokens)
     page = jnp.take_along_axis(own_pages, number.reshape(len(own_pages), -1), axis=1, mode="clip").reshape(-1, 1)
     place = layer, jnp.where(slots.active[:, None], page, pages), jnp.arange(kv_heads), offset[:, None]
-    return Pool(*(array.at[place].set(part, mode="drop") for array, part in zip(pool, new, strict=True)))
+    return Pool(*(array.at[place].set(part, mode="drop") for array, part in zip(pool, heads[1:3], strict=True)))
 
 
 def products(queries: jax.Array, keys: jax.Array, platform: Platform) -> jax.Array:
@@ -100,22 +105,21 @@ class PagedAttention:
     layer: int  # Its place in the pool.
     platform: Platform
 
-    def __call__(
-        self, pool: Pool, table: PageTable, slots: Readers, query: jax.Array, key: jax.Array, value: jax.Array
-    ) -> tuple[Pool, jax.Array]:
+    def __call__(self, pool: Pool, table: PageTable, slots: Readers, heads: Heads) -> tuple[Pool, jax.Array]:
         """Writes each slot's key and value, and gives the heads' outputs. All are [slots, heads, head_dim]."""
-        count, kv_heads, head_dim = key.shape
-        query, key, value = jax.lax.optimization_barrier((query, key, value))  # Or each reader would redo a part.
-        pool = write_keys(pool, self.layer, table.own_pages, slots, Pool(key, value))
-        grouped = query.reshape(count, kv_heads, -1, head_dim)
-        if block := kernel_block(self.shape, self.pattern.window, count, (kv_heads, head_dim), self.platform):
-            return pool, self._by_kernel(pool, table, slots, grouped, block).reshape(query.shape)
+        count, (_, _, kv_heads, _, head_dim) = len(heads.query), pool.keys.shape
+        heads = jax.lax.optimization_barrier(heads)  # Or each reader would redo a part.
+        pool = write_keys(pool, self.layer, table.own_pages, slots, heads)
+        grouped = heads.query.reshape(count, kv_heads, -1, head_dim)
+        block = kernel_block(self.shape, self.pattern.window, count, (kv_heads, head_dim), self.platform)
+        if block and heads.sinks is None:
+            return pool, self._by_kernel(pool, table, slots, grouped, block).reshape(heads.query.shape)
         state = Softmax.empty(grouped)
         for sweep in sweeps(self.shape, table):
             with jax.named_scope(sweep.name):
                 add = functools.partial(self._add_chunk, pool, table, slots, grouped, sweep)
                 state = jax.lax.fori_loop(0, sweep.turns, add, state)
-        return pool, state.result.astype(query.dtype).reshape(query.shape)
+        return pool, state.result(heads)
 
     def _add_chunk(
         self,

@@ -9,15 +9,15 @@ import numpy as np
 from jaxrlhf.batching.microbatches import Microbatch, PlacedMicrobatch
 from jaxrlhf.batching.packing import consecutive, pack
 from jaxrlhf.batching.sequences import TokenSequence
-from jaxrlhf.batching.shapes import BatchShape
-from jaxrlhf.rollout.jax.cache import NewPages
+from jaxrlhf.batching.shapes import BatchShape, most_sequences
+from jaxrlhf.rollout.jax.cache import Admission, NewPages
 from jaxrlhf.rollout.jax.decoding import PAGES_AT_A_TIME
 from jaxrlhf.rollout.jax.scheduler import Arrivals
 
 
 class Prefill(NamedTuple):
     batch: Microbatch
-    stores: list[list[NewPages]]  # For each call, and for each pool.
+    stores: list[Admission]  # For each call.
 
 
 def plan_prefills(arrivals: list[Arrivals], shape: BatchShape, page: int) -> tuple[list[Prefill], np.ndarray]:
@@ -26,20 +26,23 @@ def plan_prefills(arrivals: list[Arrivals], shape: BatchShape, page: int) -> tup
     part = dataclasses.replace(shape, shards=shape.shards // len(arrivals))
     packs = [
         pack([TokenSequence.reading(ids, len(ids) - 1) for ids in sequences], consecutive(len(sequences)), part)
-        for sequences, _ in arrivals
+        for sequences, *_ in arrivals
     ]
     prefills = []
     for number in range(max(len(packed.microbatches) for packed in packs)):
         parts = {shard: p.microbatches[number] for shard, p in enumerate(packs) if number < len(p.microbatches)}
         batch = shape.empty(max(placed.batch.size for placed in parts.values()))
         by_shard = [[np.zeros((0, 1 + page), int)] * len(arrivals[0].pages)] * len(arrivals)
+        states = np.full((len(arrivals), len(arrivals[0].state_sources)), -1)
         for shard, placed in parts.items():
+            states[shard] = _state_sources(placed, arrivals[shard], most_sequences(batch.size, shape.spacing))
             for whole, own in zip(batch, placed.batch, strict=True):
                 whole[shard * part.shards : (shard + 1) * part.shards, : placed.batch.size] = own
             by_shard[shard] = list(_sources(placed, arrivals[shard], batch.size, page))
         by_pool = list(zip(*by_shard, strict=True))
         starts = range(0, max(len(rows) for pools in by_shard for rows in pools), PAGES_AT_A_TIME)
-        prefills.append(Prefill(batch, [[_new_pages(pool, start) for pool in by_pool] for start in starts]))
+        stores = [Admission([_new_pages(pool, start) for pool in by_pool], states) for start in starts]
+        prefills.append(Prefill(batch, stores))
     return prefills, np.concatenate([packed.spans for packed in packs])
 
 
@@ -56,6 +59,13 @@ def _sources(placed: PlacedMicrobatch, arrivals: Arrivals, size: int, page: int)
         here = starts[sequences] >= 0
         places = (starts[sequences] + first_positions)[here, None] + np.arange(page)  # Past its end, any will do.
         yield np.column_stack([pages[here], tokens.take(places, mode="clip")])
+
+
+def _state_sources(placed: PlacedMicrobatch, arrivals: Arrivals, per_line: int) -> np.ndarray:
+    places = np.full(len(arrivals.sequences) + 1, -1)  # The last is for the rows that have not just arrived.
+    lines, targets = np.nonzero(placed.batch.target_mask)
+    places[placed.grid_rows[lines, targets]] = lines * per_line + targets
+    return places[arrivals.state_sources]
 
 
 def _new_pages(by_shard: tuple[np.ndarray, ...], start: int) -> NewPages:

@@ -4,6 +4,7 @@ import collections
 import contextlib
 import itertools
 import math
+import operator
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
@@ -16,8 +17,7 @@ from jaxrlhf.batching.lengths import Lengths
 from jaxrlhf.hf.pretrained import Pretrained
 from jaxrlhf.models.network import Weights
 from jaxrlhf.rollout.engine import Request, Result
-from jaxrlhf.rollout.jax.cache import Pool
-from jaxrlhf.rollout.jax.decoding import Burst
+from jaxrlhf.rollout.jax.cache import Cache
 from jaxrlhf.rollout.jax.prefill import plan_prefills
 from jaxrlhf.rollout.jax.scheduler import Job, Scheduler
 from jaxrlhf.rollout.jax.sizing import Sizes, size_sampler
@@ -39,26 +39,26 @@ class SamplerPrograms(NamedTuple):
     @classmethod
     def of(cls, sizes: Sizes) -> "SamplerPrograms":
         decoding, network, shape = sizes.decoding, sizes.decoding.network, sizes.prefill
-        held = weights, pools = decoding.abstract_weights(), decoding.abstract_pools()
-        count, new_pools = meshes.abstract_array(decoding.mesh, (), jnp.int32), shardings_of(pools)
+        held = weights, cache = decoding.abstract_weights(), decoding.abstract_cache()
+        count, new_cache = meshes.abstract_array(decoding.mesh, (), jnp.int32), shardings_of(cache)
         lay_out = Program("sampler weights", decoding.lay_out, (network.shapes,), shardings_of(weights))
-        programs = cls(lay_out, zeros_program("sampler cache", pools, weights), {}, {}, {}, [])
+        programs = cls(lay_out, zeros_program("sampler cache", cache, weights), {}, {}, {}, [])
         for size in shape.sizes:
             batch, label = network.abstract_microbatch(shape, size), "" if size == shape.tokens else f"{size}-token "
             keys = decoding.abstract_prefilled(batch)
             inputs = (network.shapes, batch)
             programs.prefill[size] = Program(f"{label}prefill", decoding.prefill, inputs, shardings_of(keys), (), held)
-            stored = (pools, keys, decoding.abstract_new_pages())
+            stored = (cache, keys, decoding.abstract_admission())
             programs.store[size] = Program(
-                f"{label}sampler admission", decoding.store, stored, new_pools, (0,), (held, keys)
+                f"{label}sampler admission", decoding.store, stored, new_cache, (0,), (held, keys)
             )
         for slots in sizes.slots:
             name = "decode" if slots == sizes.slots[0] else f"{slots}-slot decode"
             given = (*held, decoding.abstract_tables(slots), decoding.abstract_slots(slots), count)
-            programs.decode[slots] = Program(name, decoding.decode, given, (new_pools, count.sharding), (1,), held)
+            programs.decode[slots] = Program(name, decoding.decode, given, (new_cache, count.sharding), (1,), held)
         if decoding.rollout.has_turns:
             appended = (*held, *decoding.abstract_extension())
-            programs.extend.append(Program("sampler extension", decoding.extend, appended, new_pools, (1,), held))
+            programs.extend.append(Program("sampler extension", decoding.extend, appended, new_cache, (1,), held))
         return programs
 
     @property
@@ -96,7 +96,7 @@ class Sampler:
         # Held only while there is work.
         self._shards: list[Any] = []
         self._weights: Weights = {}
-        self._pools: list[Pool] = []
+        self._cache: Cache | None = None
 
     def running(self) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
@@ -118,7 +118,7 @@ class Sampler:
     def poll(self, version: int) -> dict[Request, Result]:
         if not self._shards:
             self._shards = [self._scheduler(self.sizes, self._stop_strings) for _ in range(self.decoding.shards)]
-            self._weights, self._pools = self.run.lay_out(self._model.weights), self.run.empty()
+            self._weights, self._cache = self.run.lay_out(self._model.weights), self.run.empty()
         self._work()
         self._let_go_if_idle()
         ended, self._ended = self._ended, []
@@ -141,7 +141,7 @@ class Sampler:
 
     def _let_go_if_idle(self) -> None:
         if not self._has_work():
-            self._shards, self._weights, self._pools = [], {}, []
+            self._shards, self._weights, self._cache = [], {}, None
 
     def _has_work(self) -> bool:
         return bool(self._queue) or any(shard.jobs for shard in self._shards)
@@ -167,10 +167,10 @@ class Sampler:
         self._meter.flops += self.decoding.network.forward_flops(spans, 0)
         for batch, stores in prefills:
             prefilled = self.run.prefill[batch.size](self._model.weights, batch)
-            for new_pages in stores:
-                self._pools = self.run.store[batch.size](self._pools, prefilled, new_pages)
+            for admission in stores:
+                self._cache = self.run.store[batch.size](self._cache, prefilled, admission)
             del prefilled
-            jax.block_until_ready(self._pools)  # Or several microbatches' keys would exist at once.
+            jax.block_until_ready(self._cache)  # Or several microbatches' keys would exist at once.
 
     def _decode(self) -> None:
         for shard in self._shards:
@@ -185,17 +185,18 @@ class Sampler:
         # A refill has a fixed cost, so wait until it can serve an eighth of the slots.
         waiting = len(self._queue) + sum(len(shard.jobs) for shard in self._shards) - sum(running)
         leave_active = max(sum(running) - math.ceil(slots.room.size / 8), 0) if waiting else 0
-        self._pools, burst = self.run.decode[count](self._weights, self._pools, tables, slots, leave_active)
+        self._cache, burst = self.run.decode[count](self._weights, self._cache, tables, slots, leave_active)
         burst = jax.device_get(burst)
         self.usage.add(self.decoding, tables, slots, burst.lengths)
-        for shard, *own in zip(self._shards, *burst, strict=True):
-            self._ended += shard.advance(Burst(*own))
+        for number, shard in enumerate(self._shards):
+            self._ended += shard.advance(jax.tree.map(operator.itemgetter(number), burst))
 
     def _result(self, job: Job, version: int) -> Result:
+        routing = np.concatenate(job.routing) if job.routing else None
         if job.has_stop_string or job.ids[-1] in self.decoding.stop_ids:
-            return Result(job.ids, job.logprobs, "stop", version)
+            return Result(job.ids, job.logprobs, "stop", version, routing)
         is_at_limit = len(job.ids) == self._job(job.request).limit
-        return Result(job.ids, job.logprobs, "length" if is_at_limit else None, version)
+        return Result(job.ids, job.logprobs, "length" if is_at_limit else None, version, routing)
 
 
 def stacked(by_shard: list[Any]) -> Any:

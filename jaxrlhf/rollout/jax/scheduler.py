@@ -22,6 +22,7 @@ class Job:
     ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     has_stop_string: bool = False
+    routing: list[np.ndarray] = field(default_factory=list)  # Of each burst.
 
     @property
     def position(self) -> int:
@@ -34,6 +35,7 @@ class Arrivals(NamedTuple):
 
     sequences: list[np.ndarray]
     pages: list[np.ndarray]  # For each pool, [3, new pages]: the page, its sequence, and its first position.
+    state_sources: np.ndarray  # [rows]: the sequence after which a new row's recurrent state stands, or -1.
 
 
 class Scheduler:
@@ -89,7 +91,11 @@ class Scheduler:
             pages.append(np.stack([pool.take(holders[index][kept], first[kept]), index[kept], first[kept]]))
         jobs = [self.jobs[row] for row in rows]
         contexts = (itertools.chain(job.request.prompt, job.request.sampled, job.ids) for job in jobs)
-        return Arrivals([np.fromiter(ids, np.int32, end) for ids, end in zip(contexts, ends, strict=True)], pages)
+        sequences = [np.fromiter(ids, np.int32, end) for ids, end in zip(contexts, ends, strict=True)]
+        by_holder = np.full(2 * len(self._prompt) + 1, -1)
+        by_holder[holders] = np.arange(len(holders))
+        own = by_holder[: len(self._prompt)]
+        return Arrivals(sequences, pages, np.where(own < 0, by_holder[self._prompt], own))
 
     def choose(self, slots: int) -> list[Job]:
         """Picks the rows for the next burst, and gives them the pages for it. Gives the jobs that had to make room."""
@@ -126,10 +132,12 @@ class Scheduler:
     def advance(self, burst: Burst) -> list[Job]:
         """Takes in what the chosen rows sampled, and gives the jobs that have ended."""
         rows, state = self.running, self._state
-        lengths, ids, logprobs = (array[: len(rows)] for array in burst)
+        lengths, ids, logprobs = (array[: len(rows)] for array in burst[:3])
         places = rows[:, None], self._progress[rows, None] + np.arange(self._cache.burst)
         self._ids[places], self._logprobs[places] = ids, logprobs
         lengths = self._up_to_stop_strings(lengths) if self._stop_strings.strings else lengths
+        for slot, row in enumerate(() if burst.routing is None else rows):
+            self.jobs[row].routing.append(burst.routing[slot, : lengths[slot]])
         state.token[rows] = ids[np.arange(len(rows)), lengths - 1]
         for array in (state.position, state.sampled, self._progress):
             array[rows] += lengths
@@ -147,7 +155,7 @@ class Scheduler:
         request, done = job.request, len(job.ids)
         token, seed = (job.ids or request.sampled or request.prompt)[-1], divmod(request.seed, 1 << 32)
         sharpness = self._decoding.sharpness(request.temperature)
-        values = Slots(job.limit - done, token, job.position, shared, len(request.sampled) + done, seed, sharpness)
+        values = Slots(job.limit - done, token, job.position, shared, len(request.sampled) + done, seed, sharpness, row)
         for array, value in zip(self._state, values, strict=True):
             array[row] = value
         self.jobs[row], self._progress[row], self._ids[row, :done] = job, done, job.ids

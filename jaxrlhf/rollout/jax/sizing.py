@@ -4,15 +4,16 @@ import dataclasses
 import math
 import operator
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jaxrlhf import config
 from jaxrlhf.batching.lengths import Lengths
-from jaxrlhf.batching.shapes import BatchShape, round_up
+from jaxrlhf.batching.shapes import BatchShape, most_sequences, round_up
 from jaxrlhf.errors import UserError
-from jaxrlhf.models.network import Network, is_stacked
+from jaxrlhf.models.network import Network, layer_parameters
 from jaxrlhf.rollout.jax.cache import CacheShape
 from jaxrlhf.rollout.jax.decoding import Decoding
+from jaxrlhf.rollout.jax.recurrence import PREFILL_SPACING
 from jaxrlhf.runtime import mesh as meshes
 from jaxrlhf.runtime.context import Context
 
@@ -50,10 +51,13 @@ def size_sampler(
     page = min(max(1 << int(math.log2(rollout.episode_tokens / 16 + 1)), least), most)
     # An episode waits for a burst's end to call its tools, and for another's to go on.
     burst = min(_TURN_BURST if rollout.has_turns else max(page // 4, 16), rollout.max_new_tokens)
+    if rollout.has_turns and rollout.stop and network.architecture.is_recurrent:
+        burst = 1  # Only the host sees a stop string, and a state cannot take back the tokens that came after it.
     one_page = CacheShape(prompts.longest + rollout.episode_tokens - 1, page, burst, 1, pages=1, sliding_pages=1)
     layouts = []
     for tensor in [engine.tensor] if engine.tensor else tensors:
-        mesh = meshes.mesh_of(list(context.mesh.devices.flat), (devices // tensor, 1, tensor))
+        expert = math.gcd(context.mesh.shape["expert"], devices // tensor)
+        mesh = meshes.mesh_of(list(context.mesh.devices.flat), (devices // tensor // expert, 1, expert, tensor))
         layouts.append(
             _Layout(Decoding(network, mesh, rollout, tuple(stop_ids), one_page), engine, context, samples, prompts)
         )
@@ -80,18 +84,21 @@ class _Layout:
         self._readers = min(self._rollout.samples_per_prompt, most, math.ceil(samples / self.shards))
         self.wanted = min(self._sequences(self._groups), most)
 
-        self._page_bytes = [meshes.bytes_per_device(pool) for pool in decoding.abstract_pools()]
+        pools, states = decoding.abstract_cache()
+        self._page_bytes, self._state_bytes = list(map(meshes.bytes_per_device, pools)), meshes.bytes_per_device(states)
         self._free = _USABLE * (context.device_bytes - sum(context.resident_bytes.values()))
         self._free -= meshes.bytes_per_device(decoding.abstract_weights()) + _working_bytes(
             decoding, context, self.wanted
         )
         usual = self._pages(self.wanted, prompts.mean, _USUAL_LENGTH * self._rollout.episode_tokens)
-        self.affordable = self.wanted * self._free / sum(map(operator.mul, usual, self._page_bytes))
+        in_states = (self.wanted + self._rows(self.wanted)) * self._state_bytes
+        self.affordable = self.wanted * self._free / (sum(map(operator.mul, usual, self._page_bytes)) + in_states)
 
     @property
     def is_slowed_by_its_weights(self) -> bool:
-        layer = [weight[0] for name, weight in self._decoding.abstract_weights().items() if is_stacked(name)]
-        return self._platform.name != "cpu" and meshes.bytes_per_device(layer) > _LAYER_BYTES
+        layers = [arrays for arrays in self._decoding.abstract_weights().values() if isinstance(arrays, tuple)]
+        each = meshes.bytes_per_device(layers) / self._decoding.network.architecture.num_layers
+        return self._platform.name != "cpu" and each > _LAYER_BYTES
 
     @property
     def splits_well(self) -> bool:
@@ -103,20 +110,22 @@ class _Layout:
     def sizes(self) -> Sizes:
         rollout, prompts, completion = self._rollout, self._prompts, self._rollout.episode_tokens
         slots = self.wanted if self._engine.slots else max(min(self.wanted, int(self.affordable)), 1)
-        rows = self._sequences(self._groups + rollout.extra_prompts)
-        rows = rows if rollout.extra_prompts or rollout.has_turns else min(rows, slots + max(self._readers, slots // 4))
+        rows = self._rows(slots)
         unshared = prompts.longest * bool(rollout.environment_factory)  # Its `reset` may give each episode its own.
         wishes = self._pages(rows, prompts.longest - 1, unshared + completion)
-        limit = _most_pages(wishes, self._page_bytes, self._free)
+        limit = _most_pages(wishes, self._page_bytes, self._free - (slots + rows) * self._state_bytes)
         if self._engine.cache_tokens:
             limit = self._engine.cache_tokens // (self.shards * self._cache.page)
         elif self._platform.name == "cpu":  # It shares its memory with all else, and each page takes time to clear.
             limit = min(limit, max(self._pages(rows, prompts.longest, unshared + max(completion / 4, 512))))
         cache, may_evict = self._cache_shape(slots, [min(wish, limit) for wish in wishes]), limit < max(wishes)
+        cache = dataclasses.replace(cache, rows=rows)
 
         prefill = self._context.batch_shape(
             max(prompts.longest - 1, 1), prompts, self.shards * math.ceil(rows / self._readers)
         )
+        if self._decoding.network.architecture.is_recurrent:
+            prefill = dataclasses.replace(prefill, spacing=PREFILL_SPACING)
         if rollout.has_turns:
             return self._for_turns(Sizes(self._decoding, (slots,), rows, 0, prefill), cache, may_evict)
         if (may_evict or rollout.extra_prompts) and cache.longest > prefill.sizes[-1]:  # Completions are prefilled too.
@@ -127,6 +136,10 @@ class _Layout:
         counts = (slots, slots // _FEWER_SLOTS) if has_tail else (slots,)
         foresight = max(2 * cache.page, cache.burst, completion // 8) if may_evict else completion
         return Sizes(dataclasses.replace(self._decoding, cache=cache), counts, rows, foresight, prefill)
+
+    def _rows(self, slots: int) -> int:
+        rollout, rows = self._rollout, self._sequences(self._groups + self._rollout.extra_prompts)
+        return rows if rollout.extra_prompts or rollout.has_turns else min(rows, slots + max(self._readers, slots // 4))
 
     def _for_turns(self, sizes: Sizes, cache: CacheShape, is_short: bool) -> Sizes:
         """One decoding program, as another size may round otherwise. A sliding pool holds a whole result at once."""
@@ -156,7 +169,8 @@ class _Layout:
             math.ceil(slots * prompt / self._readers / cache.page / (2 if platform.name == "cpu" else 4)), most
         )
         chunks = {"own_chunk": own, "bulk_chunk": _BULK * own if _BULK * own <= most else 0, "shared_chunk": shared}
-        return dataclasses.replace(cache, readers=self._readers, **chunks, **pages)
+        sizes: dict[str, Any] = chunks | pages
+        return dataclasses.replace(cache, readers=self._readers, **sizes)
 
     def _sequences(self, groups: int) -> int:
         """Those that share pages stay in one shard."""
@@ -178,9 +192,11 @@ def _working_bytes(decoding: Decoding, context: Context, slots: int) -> float:
     """A rough count of what a prefill and a decoding step need beside the weights and the cache."""
     network, a = decoding.network, decoding.network.architecture
     tokens, tensor = max(context.microbatch_tokens, decoding.cache.longest), context.mesh.shape["tensor"]
-    per_token = 4 * a.num_layers * a.num_kv_heads * a.head_dim + 8 * a.hidden_size + 3 * a.mlp_size
-    prefill = (tokens * per_token + 2 * network.layer_parameters / a.num_layers) * network.compute.dtype.itemsize
-    return max(prefill / tensor, 4 * 4 * slots * a.vocab_size)
+    keys = sum(len(pool.layers) * math.prod(pool.heads) for pool in decoding.pools)
+    per_token = 4 * keys + 8 * a.hidden_size + 3 * max(layer.active_mlp_size for layer in a.layers)
+    states = 2 * most_sequences(tokens, PREFILL_SPACING) * meshes.bytes_per_device(decoding.abstract_cache().states)
+    prefill = (tokens * per_token + 2 * layer_parameters(a) / a.num_layers) * network.compute.dtype.itemsize
+    return max(prefill / tensor + states, 4 * 4 * slots * a.vocab_size)
 
 
 def _most_pages(wishes: list[int], page_bytes: list[int], free: float) -> int:

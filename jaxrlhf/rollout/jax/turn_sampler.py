@@ -42,7 +42,7 @@ class TurnSampler(Sampler):
         for call in range(math.ceil(max(map(len, chunks)) / count)):
             parts = (own[call * count : (call + 1) * count] for own in chunks)
             described = stacked([shard.describe_chunks(part) for shard, part in zip(self._shards, parts, strict=True)])
-            self._pools = self.run.extend[0](self._weights, self._pools, *described)
+            self._cache = self.run.extend[0](self._weights, self._cache, *described)
         spans = np.array([(c.start, c.start + len(c.tokens)) for own in chunks for c in own], int).reshape(-1, 2)
         self._appended += int(np.diff(spans).sum())
         self._meter.flops += self.decoding.network.forward_flops(spans, 0)

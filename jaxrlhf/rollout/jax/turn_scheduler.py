@@ -58,7 +58,7 @@ class TurnScheduler(Scheduler):
         arrays = tokens, active, starts[:, None] + np.arange(size), self._state.shared[rows].repeat(size)
         numbers = np.where(self._prompt[rows] >= 0, np.arange(count), -1)
         lists = self._lists(rows, self._prompt[rows], numbers[:, None], numbers)
-        return lists, Extension(*(array.ravel() for array in arrays))
+        return lists, Extension._make([*(array.ravel() for array in arrays), rows])
 
     def choose(self, slots: int) -> list[Job]:
         rows, state = np.fromiter(self.jobs, int), self._state

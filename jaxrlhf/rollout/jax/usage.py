@@ -34,7 +34,7 @@ class Usage:
             return
         active = np.arange(steps) < lengths[..., None]  # [shards, slots, steps]
         own = active * ((slots.position - slots.shared + 1)[..., None] + np.arange(steps))
-        for pool, table in zip(decoding.pools, tables, strict=True):
+        for kind, (pool, table) in enumerate(zip(decoding.pools, tables, strict=True)):
             window, pages = pool.window or cache.longest, np.arange(pool.pages)
             shards, shared = np.nonzero(pages >= pool.pages - table.shared_count[:, None])
             readers, first = table.readers[shards, shared], table.first_positions[shards, shared]
@@ -42,7 +42,7 @@ class Usage:
             oldest = np.where(readers[..., None] >= 0, oldest[shards[:, None], readers], cache.longest).min(1)
             ends = np.minimum(first + cache.page, slots.shared[shards, readers.max(1)])
             seen = np.minimum(own, window).sum() + (ends[:, None] - np.maximum(oldest, first[:, None])).clip(0).sum()
-            if block := cache.page * _kernel_block(decoding, pool.window, lengths.shape[1]):
+            if block := cache.page * _kernel_block(decoding, kind, lengths.shape[1]):
                 read = (-(-own // block) * block).sum()
             else:
                 read = steps * cache.page * sum(sweep.turns.sum() * sweep.chunk for sweep in sweeps(cache, table))
@@ -50,7 +50,7 @@ class Usage:
             self.cache_read += len(pool.layers) * int(read)
 
 
-def _kernel_block(decoding: Decoding, window: int | None, slots: int) -> int:
-    keys = decoding.abstract_pools()[0].keys
+def _kernel_block(decoding: Decoding, kind: int, slots: int) -> int:
+    keys, window = decoding.abstract_cache().pools[kind].keys, decoding.pools[kind].window
     *_, kv_heads, _, head_dim = keys.sharding.shard_shape(keys.shape)
     return kernel_block(decoding.cache, window, slots, (kv_heads, head_dim), decoding.network.compute.platform)

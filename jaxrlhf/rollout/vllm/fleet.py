@@ -94,7 +94,8 @@ class Fleet:
             server.start()
 
     def _reads_the_actors_files(self) -> bool:
-        return self._actor.inventory.is_just_the_model() and "://" not in self._actor.folder.files.address
+        actor = self._actor
+        return actor.inventory.is_just_the_model(actor.network) and "://" not in actor.folder.files.address
 
     def on_leader(self, work: Callable[[], Any]) -> Any:
         """Like `hosts.on_leader`, and a `ServerDown` stays one on all hosts."""
@@ -166,8 +167,8 @@ class Fleet:
             for file in folder.files.weight_files:
                 (out / file.name).symlink_to(file)
         else:
-            base = without_adapters(actor.weights)
-            write_weights(epath.Path(out), HubTensors(folder, actor.network, self._requirements.dtype).merged(base))
+            base, tensors = without_adapters(actor.weights), HubTensors(folder, actor.network, self._requirements.dtype)
+            write_weights(epath.Path(out), [*tensors.merged(base), *tensors.unchanged(actor.inventory.carried)])
         return out
 
     def _leave(self) -> None:

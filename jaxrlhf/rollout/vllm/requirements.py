@@ -48,6 +48,7 @@ class Requirements:
         arguments += ["--logprobs-mode", "processed_logprobs", "--generation-config", "vllm"]
         arguments += ["--tensor-parallel-size", str(tensor_parallel)]
         arguments += ["--skip-tokenizer-init", "--disable-uvicorn-access-log"]
+        arguments += ["--language-model-only"] * self.folder.family.is_wrapped
         arguments += [] if self.dtype == "float32" else ["--hf-overrides", _FLOAT32_HEAD]
         if gpu_share:
             arguments += ["--gpu-memory-utilization", str(gpu_share)]
@@ -91,6 +92,7 @@ class Requirements:
             f"--model {self.folder.files.address} (it runs {model['model']})": self._is_ours(model),
             f"--max-model-len {self.tokens} or more": model["max_model_len"] >= self.tokens,
             "--logprobs-mode processed_logprobs": model["logprobs_mode"] == "processed_logprobs",
+            "unquantised weights, such as an export's": not model.get("quantization"),
             "a --load-format other than dummy": info["vllm_config"]["load_config"]["load_format"] != "dummy",
         }
         if self.lora_rank:

@@ -31,10 +31,9 @@ class Transfer:
         self._actor, self._on_servers = actor, on_servers
         network = actor.network
         self._tensors = HubTensors(actor.folder, network, str(network.compute.dtype))
-        self._model_type = actor.folder.settings["model_type"]
         self._head = f"{actor.folder.family.modules['unembedding']}.weight"
         # vLLM's Gemma 2 has no module for a head, and refuses one.
-        self._unwanted = {self._head} if self._model_type == "gemma2" else set()
+        self._unwanted = {self._head} if actor.folder.settings["model_type"] == "gemma2" else set()
         self.sends_adapter = self._vllm_takes_the_adapter()
         self.folder = Path()
         self.bytes_sent = 0  # By the last call of `send`.
@@ -45,7 +44,7 @@ class Transfer:
         has_kernel = network.compute.dtype != "float32" or network.compute.platform.name == "cpu"
         adapters = network.adapters
         fits = adapters is not None and adapters.rank <= LORA_RANKS[-1] and not adapters.saved_whole
-        return fits and has_kernel and self._model_type != "gpt2"
+        return fits and has_kernel and self._actor.folder.family.vllm_lora
 
     def require_room(self) -> None:
         needed = max(map(_size, pieces(self._whole_model(self._actor.network.shapes))))
@@ -69,7 +68,7 @@ class Transfer:
 
     def _send_model(self, weights: Weights) -> None:
         tensors = self._whole_model(weights)
-        require_complete(tensors, self._actor.inventory.language_tensors() - self._unwanted)
+        require_complete(tensors, self._actor.inventory.language_tensors(self._actor.network) - self._unwanted)
         # A pause also empties the prefix cache, which holds the old weights' keys and values.
         self._on_servers(lambda server: server.call("POST", "/pause?mode=wait"))
         for piece in pieces(tensors):
@@ -103,8 +102,8 @@ class Transfer:
     def _send_adapter(self, weights: Weights) -> None:
         network, family = self._actor.network, self._actor.folder.family
         tensors = list(self._tensors.adapter(weights))
-        trained = [tensor for name in network.trainable for tensor in names.tensor_names(family, network, name)]
-        require_complete(tensors, map(names.peft_name, trained))
+        trained = (names.Stored.of(family, network.described[name]) for name in network.trainable)
+        require_complete(tensors, (names.peft_name(tensor) for each in trained for tensor in each.all_names))
         folder = self._write("adapter", lambda out: write_adapter(out, self._tensors, weights))
 
         def load(server: Server) -> None:

@@ -1,8 +1,8 @@
 """Attention kernels for one packed line: a plain one, splash attention on TPU, and cuDNN's on GPU.
 
 Each takes queries (already scaled), keys and values as [tokens, heads, head_dim], and then the line's positions and
-subtree ends. The fused ones take a mask, so they are given one stretch of queries at a time, and no array is
-[tokens, tokens].
+subtree ends. Only the plain one also takes sinks. The fused ones take a mask, so they are given one stretch of queries
+at a time, and no array is [tokens, tokens].
 """
 
 import functools
@@ -18,8 +18,8 @@ from jaxrlhf.batching.sequences import TokenSequence
 from jaxrlhf.batching.shapes import BatchShape, round_up
 from jaxrlhf.errors import RunError, UserError
 from jaxrlhf.models.architecture import Architecture
-from jaxrlhf.models.blockwise import KEPT, blockwise_attention
-from jaxrlhf.models.patterns import Pattern, Places
+from jaxrlhf.models.mixers.blockwise import KEPT, blockwise_attention
+from jaxrlhf.models.mixers.patterns import Pattern, Places
 from jaxrlhf.runtime.platform import Platform, platform_of
 
 _TILE = 128  # Of both fused kernels.
@@ -129,18 +129,23 @@ def choose_kernel(wanted: str, architecture: Architecture, dtype: Any, platform:
         raise UserError(f"attention='cudnn' needs {obstacle}. Use 'auto' or 'plain'.")
     if wanted == "splash" and not (platform.fused_attention == "splash" or platform.interprets_pallas):
         raise UserError("attention='splash' needs a TPU. Use 'auto', 'cudnn' or 'plain'.")
-    if wanted != "auto":
-        return wanted
+    needs_plain = architecture.sinks or architecture.relative_positions
+    if wanted == "splash" and needs_plain:
+        raise UserError("attention='splash' needs a model without sinks or relative positions. Use 'auto' or 'plain'.")
+    if wanted != "auto" or needs_plain:
+        return "plain" if needs_plain else wanted
     return "splash" if platform.fused_attention == "splash" else "plain" if obstacle else "cudnn"
 
 
 def _obstacle_to_cudnn(architecture: Architecture, dtype: Any, platform: Platform) -> str | None:
-    head, largest = architecture.head_dim, platform.largest_cudnn_head
+    heads, largest = [layer.head_dim for layer in architecture.layers], platform.largest_cudnn_head
+    heads_fit = all(head <= largest and head % 8 == 0 for head in heads)
     needs = {
         "an NVIDIA GPU of compute capability 8.0 or later": platform.fused_attention == "cudnn",
         "dtype='bfloat16'": dtype == jnp.bfloat16,
         "a model without a cap on attention scores": architecture.attention_softcap is None,
-        f"a head size that 8 divides, of at most {largest} on this GPU": head <= largest and head % 8 == 0,
+        f"a head size that 8 divides, of at most {largest} on this GPU": heads_fit,
+        "a model without sinks or relative positions": not (architecture.sinks or architecture.relative_positions),
     }
     return next((need for need, met in needs.items() if not met), None)
 

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
 from jaxrlhf.models.layers import contract, softcap
-from jaxrlhf.models.patterns import Pattern, Places
+from jaxrlhf.models.mixers.patterns import Pattern, Places
 
 KEY_LOOP = "key_blocks"  # Its name in profiles and in compiled programs.
 KEPT = "attention_output"  # The name under which the backward pass keeps what a kernel gave.
@@ -27,32 +27,42 @@ class _Visits(NamedTuple):
 
 
 def blockwise_attention(
-    pattern: Pattern, block: int, query: jax.Array, key: jax.Array, value: jax.Array, *line: jax.Array
+    pattern: Pattern,
+    block: int,
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    positions: jax.Array,
+    subtree_ends: jax.Array,
+    sinks: jax.Array | None = None,  # [tokens, heads]
 ) -> jax.Array:
     (tokens, heads, head_dim), kv_heads = query.shape, key.shape[1]
-    places = Places.in_blocks(block, *line)
+    places = Places.in_blocks(block, positions, subtree_ends)
     live = pattern.live(places, places)
 
     def in_blocks(x: jax.Array) -> jax.Array:
         """[blocks, kv_heads, block x heads of a group, head_dim]"""
-        x = jnp.pad(x, ((0, -tokens % block), (0, 0), (0, 0))).reshape(len(live), block, kv_heads, -1, head_dim)
-        return x.swapaxes(1, 2).reshape(len(live), kv_heads, -1, head_dim)
+        x = jnp.pad(x, ((0, -tokens % block), (0, 0), (0, 0))).reshape(len(live), block, kv_heads, -1, x.shape[-1])
+        return x.swapaxes(1, 2).reshape(len(live), kv_heads, -1, x.shape[-1])
 
     visits = _Visits(places, jnp.argsort(~live, axis=1), live.sum(1))
-    output = _attend(pattern, in_blocks(query), in_blocks(key), in_blocks(value), visits)
+    sinks = None if sinks is None else in_blocks(sinks[..., None])
+    output = _attend(pattern, in_blocks(query), in_blocks(key), in_blocks(value), sinks, visits)
     return output.reshape(len(live), kv_heads, block, -1).swapaxes(1, 2).reshape(-1, heads, head_dim)[:tokens]
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _attend(pattern: Pattern, query: jax.Array, key: jax.Array, value: jax.Array, visits: _Visits) -> jax.Array:
-    return _forward(pattern, query, key, value, visits)[0]
+def _attend(
+    pattern: Pattern, query: jax.Array, key: jax.Array, value: jax.Array, sinks: jax.Array | None, visits: _Visits
+) -> jax.Array:
+    return _forward(pattern, query, key, value, sinks, visits)[0]
 
 
 def _forward(
-    pattern: Pattern, query: jax.Array, key: jax.Array, value: jax.Array, visits: _Visits
+    pattern: Pattern, query: jax.Array, key: jax.Array, value: jax.Array, sinks: jax.Array | None, visits: _Visits
 ) -> tuple[jax.Array, Any]:
-    def of_block(scanned: tuple[jax.Array, _Visits]) -> tuple[jax.Array, jax.Array]:
-        queries, own = scanned
+    def of_block(scanned: tuple[jax.Array, jax.Array | None, _Visits]) -> tuple[jax.Array, jax.Array]:
+        queries, sinks, own = scanned
 
         def add(index: jax.Array, state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
             peak, total, output = state
@@ -64,15 +74,16 @@ def _forward(
             return new_peak, decay * total + weights.sum(-1, keepdims=True), decay * output + added
 
         zero = jnp.zeros((*queries.shape[:2], 1))
-        peak, total, output = _over_keys(own, add, (zero + HIDDEN, zero, jnp.zeros(queries.shape)))
+        start = (zero + HIDDEN, zero) if sinks is None else (sinks, zero + 1)
+        peak, total, output = _over_keys(own, add, (*start, jnp.zeros(queries.shape)))
         return (output / total).astype(value.dtype), (peak + jnp.log(total))[..., 0]
 
-    output, log_total = (checkpoint_name(x, KEPT) for x in jax.lax.map(of_block, (query, visits)))
-    return output, (query, key, value, visits, output, log_total)
+    output, log_total = (checkpoint_name(x, KEPT) for x in jax.lax.map(of_block, (query, sinks, visits)))
+    return output, (query, key, value, sinks, visits, output, log_total)
 
 
-def _backward(pattern: Pattern, saved: Any, d_output: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array, None]:
-    query, key, value, visits, output, log_total = saved
+def _backward(pattern: Pattern, saved: Any, d_output: jax.Array) -> tuple[jax.Array | None, ...]:
+    query, key, value, sinks, visits, output, log_total = saved
     dtype = value.dtype
 
     def of_block(sums: tuple[jax.Array, jax.Array], scanned: Any) -> tuple[Any, jax.Array]:
@@ -98,7 +109,8 @@ def _backward(pattern: Pattern, saved: Any, d_output: jax.Array) -> tuple[jax.Ar
     mean_slope = (output.astype(jnp.float32) * d_output).sum(-1, keepdims=True)
     zeros = jnp.zeros(key.shape), jnp.zeros(value.shape)
     (d_key, d_value), d_query = jax.lax.scan(of_block, zeros, (query, visits, log_total, d_output, mean_slope))
-    return d_query, d_key.astype(dtype), d_value.astype(dtype), None
+    d_sinks = None if sinks is None else -jnp.exp(sinks - log_total[..., None]) * mean_slope
+    return d_query, d_key.astype(dtype), d_value.astype(dtype), d_sinks, None
 
 
 def _scores(pattern: Pattern, queries: jax.Array, keys: jax.Array, *places: Places) -> tuple[jax.Array, jax.Array]:

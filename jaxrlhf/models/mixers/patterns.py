@@ -43,9 +43,10 @@ class Pattern:
         """[queries, keys]"""
         queries = queries.at(np.s_[:, None])
         if not self.causal:
-            return queries.subtree_ends == keys.subtree_ends
-        mask = (keys.indices <= queries.indices) & (queries.indices < keys.subtree_ends)
-        return mask if self.window is None else mask & (queries.positions - keys.positions < self.window)
+            mask = queries.subtree_ends == keys.subtree_ends
+        else:
+            mask = (keys.indices <= queries.indices) & (queries.indices < keys.subtree_ends)
+        return mask if self.window is None else mask & (abs(queries.positions - keys.positions) < self.window)
 
     def live(self, queries: Places, keys: Places) -> Any:
         """[query blocks, key blocks]: off only where no query of the one sees any key of the other."""

@@ -1,0 +1,28 @@
+"""GRPO on a mixture of experts, Qwen3-30B-A3B, with all its weights trained. docs/results.md says what it fits.
+
+Not run: it has only been compiled, and the settings are a starting point.
+"""
+
+from jaxrlhf import config
+from jaxrlhf.verifiers import FinalAnswer
+
+SYSTEM = 'Work through the problem step by step. End with a line that has "####" and then the answer as a number.'
+
+
+def get_config() -> config.GRPO:
+    return config.GRPO(
+        run_dir="runs/qwen3_moe",
+        steps=200,
+        actor=config.Model("Qwen/Qwen3-30B-A3B", optimizer=config.Optimizer(1e-6), freeze_router=True),
+        data=[config.Source("openai/gsm8k", name="main", system_prompt=SYSTEM)],
+        rewards=[FinalAnswer()],
+        rollout=config.Rollout(
+            prompts_per_step=64,
+            samples_per_prompt=8,
+            max_prompt_tokens=512,
+            max_new_tokens=2048,
+            replay_routing=True,
+        ),
+        kl=config.KL(0.0),
+        mesh=config.Mesh(expert=8),
+    )

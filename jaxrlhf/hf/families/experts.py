@@ -1,0 +1,31 @@
+"""How files hold a mixture's experts."""
+
+from jaxrlhf.hf.families.family import Tensors, in_layers
+
+IN_LAYER = "{base}.layers.{layer}"
+Forms = dict[str, tuple[Tensors, ...]]
+
+
+def fused(up: str, down: str) -> Forms:
+    """All experts in two tensors, with each one's gate before its other half."""
+    return {
+        "layers.experts.up.weight": (Tensors((f"{IN_LAYER}.{up}",), joined=1),),
+        "layers.experts.down.weight": (Tensors((f"{IN_LAYER}.{down}",)),),
+    }
+
+
+def one_by_one(block: str = "mlp", parts: tuple[str, ...] = ("gate_proj", "up_proj", "down_proj")) -> Forms:
+    gate, up, down = (f"{IN_LAYER}.{block}.experts.{{expert}}.{part}.weight" for part in parts)
+    return {"layers.experts.up.weight": (Tensors((gate, up)),), "layers.experts.down.weight": (Tensors((down,)),)}
+
+
+def either(first: Forms, second: Forms) -> Forms:
+    return {name: first[name] + second[name] for name in first}
+
+
+def shared_expert(name: str) -> dict[str, str]:
+    return in_layers("layers", {f"experts.shared.{part}": f"mlp.{name}.{part}_proj" for part in ("gate", "up", "down")})
+
+
+FUSED = fused("mlp.experts.gate_up_proj", "mlp.experts.down_proj")
+ROUTER = in_layers("layers", {"experts.router": "mlp.gate"})

@@ -1,0 +1,65 @@
+"""What a model family is made of."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from jaxrlhf.hf.settings import Settings
+from jaxrlhf.models.architecture import Architecture
+
+
+@dataclasses.dataclass(frozen=True)
+class Tensors:
+    """How files hold one layer's weight: its axes are reordered, two may be joined, and the first may be split off."""
+
+    names: tuple[str, ...]  # "{expert}" splits the first axis. Several names split the next.
+    order: tuple[int, ...] | None = None
+    joined: int | None = None  # This axis and the next, after the reordering.
+
+    def counts(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        """The sizes of the axes that are split off."""
+        return shape[: ("{expert}" in self.names[0]) + (len(self.names) > 1)]
+
+    def reordered(self, per_axis: tuple[Any, ...]) -> tuple[Any, ...]:
+        return per_axis if self.order is None else tuple(per_axis[axis] for axis in self.order)
+
+    def each(self, per_axis: tuple[Any, ...], join: Callable[[Any], Any] = math.prod) -> tuple[Any, ...]:
+        """From our weight's shape to each tensor's. With another `join`, for anything else that its axes have."""
+        own, at = self.reordered(per_axis), self.joined
+        own = own if at is None else (*own[:at], join(own[at : at + 2]), *own[at + 2 :])
+        return own[len(self.counts(per_axis)) :]
+
+
+@dataclasses.dataclass(frozen=True)
+class Family:
+    class_prefix: str  # As in "Llama" + "ForSequenceClassification".
+    read: Callable[[Settings], Architecture]
+    # Our modules, or bare weights, to theirs. "{base}" is the base model's name and "{layer}" a number.
+    modules: Mapping[str, str]
+    _: dataclasses.KW_ONLY
+    # Weights that files hold in another shape, or in one of several. Exports take the first.
+    tensors: Mapping[str, tuple[Tensors, ...]] = dataclasses.field(default_factory=dict)
+    renames: tuple[tuple[str, str], ...] = ()  # Patterns in other spellings of the tensors' names, and the table's.
+    carries: Callable[[str, Architecture], bool] | None = None  # Tensors that we do not use, and exports keep.
+    base: str = "model"
+    transposed: bool = False  # The layers' weights are stored as [inputs, outputs].
+    layers_setting: str = "num_hidden_layers"
+    vocab_setting: str = "vocab_size"
+    language_class: str | None = None  # Where it is not the prefix + "ForCausalLM".
+    # Where Transformers lacks the family: the one whose config has the same form, or else its settings' defaults.
+    config_type: str | Mapping[str, Any] | None = None
+    declares: tuple[str, ...] = ()  # Settings that it reads, and that would be refused for any other family.
+    # What Transformers 4 calls RoPE's settings, where that differs. None: it has no other form.
+    older_rope: Mapping[str, str] | None = dataclasses.field(default_factory=dict)
+    vllm_lora: bool = True  # Whether vLLM takes its adapters. If not, they are merged for it.
+    is_wrapped: bool = False  # It is the `text_config` of a model that also sees or hears.
+
+    def class_name(self, is_classifier: bool) -> str:
+        usual = f"{self.class_prefix}{'ForSequenceClassification' if is_classifier else 'ForCausalLM'}"
+        return usual if is_classifier else self.language_class or usual
+
+
+def in_layers(path: str, modules: Mapping[str, str]) -> dict[str, str]:
+    """Entries of a table of modules, for layers that they call `path`.0, `path`.1 and so on."""
+    return {f"layers.{ours}": f"{{base}}.{path}.{{layer}}.{theirs}" for ours, theirs in modules.items()}

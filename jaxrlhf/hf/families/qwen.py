@@ -1,0 +1,95 @@
+"""Qwen 2, 3 and 3.5."""
+
+import dataclasses
+from typing import Any
+
+from jaxrlhf.hf.families.experts import FUSED, ROUTER, either, one_by_one, shared_expert
+from jaxrlhf.hf.families.family import Family, in_layers
+from jaxrlhf.hf.families.llama import LLAMA, biases, layers_of_type, llama_like, windows
+from jaxrlhf.hf.rope import read_rope
+from jaxrlhf.hf.settings import Settings, unsupported
+from jaxrlhf.models.architecture import Architecture, Experts, GatedDelta
+
+
+def _qwen2(s: Settings) -> Architecture:
+    return llama_like(s, qkv_bias=True, **windows(s))
+
+
+def _qwen3(s: Settings) -> Architecture:
+    return llama_like(s, qk_norm="head", **biases(s), **windows(s))
+
+
+def _experts(s: Settings, **switches: Any) -> Experts:
+    return Experts(count=s["num_experts"], active=s["num_experts_per_tok"], size=s["moe_intermediate_size"], **switches)
+
+
+def _qwen3_moe(s: Settings) -> Architecture:
+    every, dense = s["decoder_sparse_step"], s["mlp_only_layers"]
+    sparse = [layer for layer in range(every - 1, s["num_hidden_layers"], every) if layer not in dense]
+    return _qwen3(s).varied(sparse, experts=_experts(s, normalized=s["norm_topk_prob"]))
+
+
+def _qwen3_5(s: Settings, **switches: Any) -> Architecture:
+    if set(s["layer_types"]) - {"full_attention", "linear_attention"}:
+        raise unsupported("layer_types", s["layer_types"])
+    s.ignore("mtp_*", "full_attention_interval", "attn_output_gate", "mlp_only_layers", "mamba_ssm_dtype")
+    # In text, the three positions of a multimodal RoPE are equal.
+    parameters = {name: value for name, value in s["rope_parameters"].items() if not name.startswith("mrope_")}
+    rope = read_rope(parameters, s["head_dim"], partial=True)
+    delta = GatedDelta(
+        key_heads=s["linear_num_key_heads"],
+        value_heads=s["linear_num_value_heads"],
+        key_dim=s["linear_key_head_dim"],
+        value_dim=s["linear_value_head_dim"],
+        kernel=s["linear_conv_kernel_dim"],
+    )
+    whole = llama_like(s, rope=rope, norm="rms_plus_one", qk_norm="head", output_gate=True, **biases(s), **switches)
+    return whole.varied(layers_of_type(s["layer_types"], "linear_attention"), delta=delta)
+
+
+def _qwen3_5_moe(s: Settings) -> Architecture:
+    experts = _experts(s, shared_size=s["shared_expert_intermediate_size"], shared_gate=True)
+    return _qwen3_5(s, experts=experts, mlp_size=0)
+
+
+def _predicts_further_tokens(tensor: str, _: Architecture) -> bool:
+    return tensor.startswith("mtp.")
+
+
+_DELTA = {
+    "delta.qkv": "linear_attn.in_proj_qkv",
+    "delta.gate": "linear_attn.in_proj_z",
+    "delta.beta": "linear_attn.in_proj_b",
+    "delta.step": "linear_attn.in_proj_a",
+    "delta.convolution": "linear_attn.conv1d.weight",
+    "delta.step_bias": "linear_attn.dt_bias",
+    "delta.log_rate": "linear_attn.A_log",
+    "delta.norm": "linear_attn.norm",
+    "delta.output": "linear_attn.out_proj",
+}
+_QWEN3_5 = Family(
+    "Qwen3_5Text",
+    _qwen3_5,
+    LLAMA | in_layers("layers", _DELTA),
+    renames=((r"^model\.language_model\.", "{base}."),),
+    carries=_predicts_further_tokens,
+    language_class="Qwen3_5ForCausalLM",
+    declares=("partial_rotary_factor",),
+    older_rope=None,
+)
+_SHARED = shared_expert("shared_expert") | in_layers("layers", {"experts.shared_gate": "mlp.shared_expert_gate"})
+
+FAMILIES = {
+    "qwen2": Family("Qwen2", _qwen2, LLAMA),
+    "qwen3": Family("Qwen3", _qwen3, LLAMA),
+    "qwen3_moe": Family("Qwen3Moe", _qwen3_moe, LLAMA | ROUTER, tensors=either(one_by_one(), FUSED)),
+    "qwen3_5_text": _QWEN3_5,
+    "qwen3_5_moe_text": dataclasses.replace(
+        _QWEN3_5,
+        class_prefix="Qwen3_5MoeText",
+        read=_qwen3_5_moe,
+        modules={**_QWEN3_5.modules, **ROUTER, **_SHARED},
+        tensors=either(FUSED, one_by_one()),
+        language_class="Qwen3_5MoeForCausalLM",
+    ),
+}

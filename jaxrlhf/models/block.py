@@ -1,0 +1,75 @@
+"""One layer: a mixer and a feed-forward, with their norms and sums."""
+
+from typing import NamedTuple
+
+import jax
+from flax import nnx
+
+from jaxrlhf.models.architecture import Architecture
+from jaxrlhf.models.compute import Compute
+from jaxrlhf.models.feedforward.dense import MLP
+from jaxrlhf.models.feedforward.experts import Mixture
+from jaxrlhf.models.feedforward.router import Choice
+from jaxrlhf.models.layer_embeddings import EmbeddingMixIn
+from jaxrlhf.models.layers import Norm, param, scaled
+from jaxrlhf.models.mixers.attention import Attention, Positions
+from jaxrlhf.models.mixers.delta import Delta
+from jaxrlhf.models.mixers.mixing import Mixing
+
+
+class BlockInputs(NamedTuple):
+    """What a layer takes besides the hidden states."""
+
+    mixing: Mixing
+    compute: Compute
+    positions: Positions
+    used: jax.Array  # [shards, tokens]
+    own_embedding: jax.Array | None = None
+    distances: jax.Array | None = None
+    replayed: jax.Array | None = None  # Experts.
+
+
+class Block(nnx.Module):
+    """All the layers of one kind, stacked; or one of them, sliced from the stack."""
+
+    def __init__(self, architecture: Architecture, layers: int) -> None:
+        self.architecture, a, stack = architecture, architecture, (layers,)
+        self.attention = None if a.delta else Attention(stack, a)
+        self.delta = Delta(stack, a) if a.delta else None
+        self.mlp = None if a.experts else MLP(stack, a.mlp_size, a)
+        self.experts = Mixture(stack, a) if a.experts else None
+        for place in a.norms:
+            setattr(self, f"{place}_norm", Norm(stack, a.hidden_size, a))
+        self.own_embedding = EmbeddingMixIn(stack, a) if a.layer_embeddings else None
+        self.gain = param(stack, (1,), (None,)) if a.layer_gain else None
+
+    def __call__(self, x: jax.Array, inputs: BlockInputs) -> tuple[jax.Array, Choice | None]:
+        a = self.architecture
+        if a.residual == "normed":
+            x = self._norm("attention", x + self._mix(x, inputs))
+            change, choice = self._feed_forward(x, inputs)
+            return self._norm("mlp", x + change), choice
+        normed = self._norm("attention", x)
+        mixed = x + scaled(self._norm("attention_output", self._mix(normed, inputs)), a.residual_scale)
+        if a.residual == "sequential" or "mlp" in a.norms:  # Parallel sublayers may share one norm.
+            normed = self._norm("mlp", mixed if a.residual == "sequential" else x)
+        change, choice = self._feed_forward(normed, inputs)
+        x = mixed + scaled(self._norm("mlp_output", change), a.residual_scale)
+        if self.own_embedding is not None and inputs.own_embedding is not None:
+            x += self.own_embedding(x, inputs.own_embedding)
+        return x if self.gain is None else x * jax.lax.stop_gradient(self.gain[...]), choice
+
+    def _norm(self, place: str, x: jax.Array) -> jax.Array:
+        return getattr(self, f"{place}_norm")(x) if place in self.architecture.norms else x
+
+    def _mix(self, x: jax.Array, inputs: BlockInputs) -> jax.Array:
+        if self.delta is not None:
+            return self.delta(x, inputs.mixing)
+        assert self.attention is not None
+        return self.attention(x, inputs.positions, inputs.distances, inputs.mixing)
+
+    def _feed_forward(self, x: jax.Array, inputs: BlockInputs) -> tuple[jax.Array, Choice | None]:
+        if self.experts is not None:
+            return self.experts(x, inputs.used, inputs.replayed, inputs.compute)
+        assert self.mlp is not None
+        return self.mlp(x), None

@@ -1,0 +1,1 @@
+"""The part of a layer that takes each token alone: an MLP, or a mixture of experts."""

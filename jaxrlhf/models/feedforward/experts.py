@@ -1,0 +1,62 @@
+"""A mixture of experts."""
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from jaxrlhf.models.architecture import Architecture
+from jaxrlhf.models.compute import Compute
+from jaxrlhf.models.feedforward.dense import MLP
+from jaxrlhf.models.feedforward.grouped import ExpertWeights, Tiling, grouped_mlps
+from jaxrlhf.models.feedforward.router import Choice, Router
+from jaxrlhf.models.layers import Depth, Linear, Matrices, contract
+from jaxrlhf.runtime.mesh import sharding
+
+
+class Mixture(nnx.Module):
+    def __init__(self, stack: Depth, architecture: Architecture) -> None:
+        spec = architecture.experts
+        assert spec
+        self.spec, self.activation, hidden = spec, architecture.activation, architecture.hidden_size
+        self.router = Router(stack, hidden, spec)
+        up, down = (spec.count, 2, spec.size, hidden), (spec.count, hidden, spec.size)
+        self.up = Matrices(stack, up, ("experts", None, "mlp", "expert_hidden"), bias=spec.bias)  # Gate, then up.
+        self.down = Matrices(stack, down, ("experts", "expert_hidden", "mlp"), bias=spec.bias)
+        self.shared = MLP(stack, spec.shared_size, architecture) if spec.shared_size else None
+        self.shared_gate = Linear(stack, 1, hidden, (None, "hidden")) if spec.shared_gate else None
+
+    def __call__(
+        self, x: jax.Array, used: jax.Array, replayed: jax.Array | None, compute: Compute
+    ) -> tuple[jax.Array, Choice]:
+        """Only the `used` slots go through experts."""
+        choice = self.router(x, replayed)
+        with jax.named_scope("experts"):
+            y = self._routed(x, choice.weights, jnp.where(used[..., None], choice.experts, -1), compute)
+        if self.down.bias is not None:
+            shares = (jax.nn.one_hot(choice.experts, self.spec.count) * choice.weights[..., None]).sum(-2)
+            y += contract("ste,eh->sth", shares.astype(x.dtype), self.down.bias[...])
+        if self.shared is not None:
+            y += self.shared(x) * (1 if self.shared_gate is None else jax.nn.sigmoid(self.shared_gate(x)))
+        return y, choice
+
+    def _routed(self, x: jax.Array, gates: jax.Array, chosen: jax.Array, compute: Compute) -> jax.Array:
+        """Devices along `expert` see each other's tokens, run their own experts, and send each its sums back."""
+        mesh, up, bias = compute.mesh, self.up.expanded(x.dtype), self.up.bias
+        weights = ExpertWeights(up, self.down.expanded(x.dtype), None if bias is None else bias[...])
+        split = sharding(mesh, up.shape, ("experts", None, "mlp")).spec  # It suits all three.
+        splits_experts, _, splits_size = split
+        lines = sharding(mesh, x.shape, ("batch",)).spec
+
+        def on_device(weights: ExpertWeights, *per_token: jax.Array) -> jax.Array:
+            per_token = jax.lax.all_gather(per_token, "expert", tiled=True) if splits_experts else per_token
+            (tokens, gates, chosen), own = (array.reshape(-1, array.shape[-1]) for array in per_token), len(weights.up)
+            chosen -= own * jax.lax.axis_index("expert") if splits_experts else 0
+            bias = None if weights.up_bias is None else weights.up_bias.reshape(own, -1)
+            weights = ExpertWeights(weights.up.reshape(own, -1, x.shape[-1]), weights.down, bias)
+            tiling = Tiling.of(self.spec, self.activation, len(tokens), own, compute.platform)
+            y = grouped_mlps(tiling, tokens, weights, gates, chosen).reshape(per_token[0].shape)
+            y = jax.lax.psum_scatter(y, "expert", tiled=True) if splits_experts else y
+            return jax.lax.psum(y, "tensor") if splits_size else y
+
+        on_all = jax.shard_map(on_device, mesh=mesh, in_specs=(split, *[lines] * 3), out_specs=lines, check_vma=False)
+        return on_all(weights, x, gates, chosen)

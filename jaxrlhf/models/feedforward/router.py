@@ -1,0 +1,55 @@
+"""Chooses each token's experts, and weighs them."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.ad_checkpoint import checkpoint_name
+
+from jaxrlhf.models.architecture import Experts
+from jaxrlhf.models.layers import Depth, contract, param
+
+CHOICE = "expert_choice"  # The backward pass keeps it, as a recomputation might round to another.
+
+
+class Choice(NamedTuple):
+    """Each [shards, tokens, ...]."""
+
+    experts: jax.Array  # [active]: those that the token goes through.
+    weights: jax.Array  # [active]
+    own: jax.Array  # [active]: the router's, even where another choice is replayed.
+    probabilities: jax.Array  # [all experts]
+
+
+class Router(nnx.Module):
+    """It computes in float32, since a choice between near ties turns on the last digits."""
+
+    def __init__(self, stack: Depth, hidden: int, experts: Experts) -> None:
+        self.experts, self.is_frozen = experts, False
+        self.weight = param(stack, (experts.count, hidden), (None, "hidden"), precise=True)
+        self.bias = param(stack, (experts.count,), (None,), precise=True) if experts.bias else None
+        self.choice_bias = param(stack, (experts.count,), (None,), precise=True) if experts.sigmoid else None
+
+    def __call__(self, x: jax.Array, replayed: jax.Array | None) -> Choice:
+        """`replayed` is -1 for the tokens that are left to the router."""
+        spec, weights = self.experts, (self.weight[...], 0.0 if self.bias is None else self.bias[...])
+        weight, bias = jax.lax.stop_gradient(weights) if self.is_frozen else weights
+        logits = contract("sth,eh->ste", x.astype(jnp.float32), weight) + bias
+        scores = jax.nn.sigmoid(logits) if spec.sigmoid else jax.nn.softmax(logits)
+        ranks = logits if self.choice_bias is None else self._within_best_groups(scores + self.choice_bias[...])
+        own = checkpoint_name(jax.lax.top_k(jax.lax.stop_gradient(ranks), spec.active)[1], CHOICE)
+        chosen = own if replayed is None else jnp.where(replayed < 0, own, replayed)
+        gates = jnp.take_along_axis(scores, chosen, axis=-1)
+        gates = gates / (gates.sum(-1, keepdims=True) + 1e-20) if spec.normalized else gates
+        return Choice(chosen, spec.scale * gates, own, scores / (scores.sum(-1, keepdims=True) + 1e-20))
+
+    def _within_best_groups(self, scores: jax.Array) -> jax.Array:
+        """A group counts by its two best experts (DeepSeek-AI, 2024)."""
+        kept, groups = self.experts.groups
+        if kept == groups:
+            return scores
+        grouped = scores.reshape(*scores.shape[:-1], groups, -1)
+        best = jax.lax.top_k(jax.lax.top_k(grouped, 2)[0].sum(-1), kept)[1]
+        is_kept = (best[..., None] == jnp.arange(groups)).any(-2)
+        return jnp.where(is_kept[..., None], grouped, -jnp.inf).reshape(scores.shape)

@@ -1,0 +1,47 @@
+"""The projections, convolution and gates around the gated delta rule (Yang et al., 2025)."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from jaxrlhf.models.architecture import Architecture
+from jaxrlhf.models.layers import ACTIVATIONS, Depth, Linear, Norm, param
+from jaxrlhf.models.mixers.delta_rule import DeltaInputs
+from jaxrlhf.models.mixers.mixing import Mixing
+
+
+class Delta(nnx.Module):
+    def __init__(self, stack: Depth, architecture: Architecture) -> None:
+        spec, hidden = architecture.delta, architecture.hidden_size
+        assert spec
+        self.spec, self.activation, values = spec, architecture.activation, spec.value_heads * spec.value_dim
+        self.qkv, self.gate, self.beta, self.step = (
+            Linear(stack, size, hidden, ("heads", "hidden"))
+            for size in (spec.channels, values, spec.value_heads, spec.value_heads)
+        )
+        self.convolution = param(stack, (spec.channels, 1, spec.kernel), ("heads", None, None))
+        self.step_bias, self.log_rate = (param(stack, (spec.value_heads,), (None,), precise=True) for _ in range(2))
+        self.norm = Norm(stack, spec.value_dim, dataclasses.replace(architecture, norm="rms"))
+        self.output = Linear(stack, hidden, values, ("hidden", "heads"))
+
+    def __call__(self, x: jax.Array, mixing: Mixing) -> jax.Array:
+        spec, taps = self.spec, self.convolution[...][:, 0].T.astype(jnp.float32)
+        recent = mixing.recent(self.qkv(x), spec.kernel)
+        mixed = ACTIVATIONS[self.activation](sum(map(jnp.multiply, taps, recent), jnp.zeros(())))
+        query, key, value = jnp.split(mixed, [n * spec.key_heads * spec.key_dim for n in (1, 2)], axis=-1)
+
+        def unit_heads(part: jax.Array) -> jax.Array:
+            part = part.reshape(*x.shape[:2], spec.key_heads, -1)
+            part *= jax.lax.rsqrt(jnp.square(part).sum(-1, keepdims=True) + 1e-6)
+            return part.repeat(spec.value_heads // spec.key_heads, axis=2)
+
+        value = value.reshape(*x.shape[:2], spec.value_heads, -1)
+        log_decay = -jnp.exp(self.log_rate[...]) * jax.nn.softplus(self.step(x) + self.step_bias[...])
+        beta = jax.nn.sigmoid(self.beta(x).astype(jnp.float32))
+        read = mixing.recur(
+            DeltaInputs(unit_heads(query) * spec.key_dim**-0.5, unit_heads(key), value, log_decay, beta)
+        )
+        gated = self.norm(read.astype(x.dtype)) * jax.nn.silu(self.gate(x).reshape(value.shape))
+        return self.output(gated.reshape(*x.shape[:2], -1))

@@ -1,0 +1,37 @@
+"""What a layer's mixer leaves to its caller: reaching the other tokens, in a packed line or in a sampler's cache."""
+
+from typing import NamedTuple, Protocol
+
+import jax
+
+from jaxrlhf.models.mixers.delta_rule import DeltaInputs
+
+
+class Distances(NamedTuple):
+    """The queries and keys of relative positions, each [distances, heads, head_dim]."""
+
+    query: jax.Array
+    key: jax.Array
+
+
+class Heads(NamedTuple):
+    """Each [shards, tokens, heads, head_dim]. The queries are scaled. Without keys, an earlier layer's serve."""
+
+    query: jax.Array
+    key: jax.Array | None = None
+    value: jax.Array | None = None
+    sinks: jax.Array | None = None  # [heads]
+    distances: Distances | None = None
+
+
+class Mixing(Protocol):
+    """For one layer. Arrays begin with [shards, tokens]."""
+
+    def attend(self, heads: Heads) -> jax.Array:
+        """The heads' outputs."""
+
+    def recent(self, x: jax.Array, count: int) -> list[jax.Array]:
+        """The last so many of each token's sequence, its own last, and 0 before the first."""
+
+    def recur(self, inputs: DeltaInputs) -> jax.Array:
+        """The gated delta rule's outputs."""

@@ -1,0 +1,94 @@
+"""Mixing within the packed batch format."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxrlhf.batching.microbatches import Microbatch
+from jaxrlhf.models.architecture import Architecture
+from jaxrlhf.models.compute import Compute
+from jaxrlhf.models.layers import take_tokens
+from jaxrlhf.models.mixers.delta_rule import DeltaInputs
+from jaxrlhf.models.mixers.delta_tree import delta_over_tree
+from jaxrlhf.models.mixers.kernels import kernel_function
+from jaxrlhf.models.mixers.mixing import Heads
+from jaxrlhf.models.mixers.patterns import Pattern
+from jaxrlhf.models.mixers.relative import relative_attention
+from jaxrlhf.runtime.mesh import sharding
+
+
+@dataclass
+class PackedMixing:
+    """A `Mixing`. It leaves in `kept` what a sampler needs: "keys" and "values", or "history" and "state"."""
+
+    batch: Microbatch
+    architecture: Architecture  # The layer's own.
+    compute: Compute
+    sliding: bool | jax.Array
+    earlier_keys: tuple[jax.Array, jax.Array] | None  # And values, for a layer that has none of its own.
+    kept_targets: int  # The history and the state are those after each of the first so many.
+    kept: dict[str, jax.Array] = field(default_factory=dict)
+
+    def attend(self, heads: Heads) -> jax.Array:
+        a, batch, compute = self.architecture, self.batch, self.compute
+        if heads.key is not None and heads.value is not None:
+            self.kept |= {"keys": heads.key, "values": heads.value}
+        keys = self.earlier_keys if heads.key is None and self.earlier_keys else (heads.key, heads.value)
+        arrays: tuple[Any, ...] = (heads.query, *keys)
+        line = batch.positions, batch.subtree_ends
+        if a.relative_positions and heads.distances:
+            return jax.vmap(functools.partial(relative_attention, a.relative_positions, heads.distances))(
+                *arrays, *line
+            )
+        if heads.sinks is not None:
+            arrays = *arrays, jnp.broadcast_to(heads.sinks, heads.query.shape[:-1])
+
+        def within(sliding: bool, arrays: tuple[jax.Array, ...]) -> jax.Array:
+            kernel = kernel_function(compute.kernel, Pattern.of(a, sliding), compute.platform)
+            # Heads are split only where the key heads are, to keep groups whole.
+            return self._by_line(lambda own, *line: kernel(*own[:3], *line, *own[3:]), a.num_kv_heads, arrays, line)
+
+        with jax.named_scope("attention"):
+            return by_window(self.sliding, within, arrays)
+
+    def recent(self, x: jax.Array, count: int) -> list[jax.Array]:
+        found, places = [x], self.batch.parents
+        for _ in range(count - 1):
+            found.insert(0, jnp.where(places[..., None] < 0, 0, take_tokens(x, places)))
+            places = jnp.where(places < 0, -1, take_tokens(self.batch.parents, places))
+        self.kept["history"] = jnp.stack([take_tokens(part, self._wanted) for part in found[1:]], axis=2)
+        return found
+
+    def recur(self, inputs: DeltaInputs) -> jax.Array:
+        line = self.batch.parents, self.batch.used, self._wanted
+        with jax.named_scope("delta_rule"):
+            outputs, self.kept["state"] = self._by_line(delta_over_tree, inputs.beta.shape[-1], inputs, line)
+        return outputs
+
+    @property
+    def _wanted(self) -> jax.Array:
+        return self.batch.target_indices[:, : self.kept_targets]
+
+    def _by_line(self, fn: Callable[..., Any], heads: int, by_head: Any, line: tuple[jax.Array, ...]) -> Any:
+        """Each device loops over its own lines. `by_head` and the results are [shards, tokens, heads, ...]."""
+        mesh, shape = self.compute.mesh, (len(line[0]), 1, heads)
+        split, lines = sharding(mesh, shape, ("batch", None, "heads")).spec, sharding(mesh, shape, ("batch",)).spec
+
+        def on_device(by_head: Any, line: Any) -> Any:
+            each = (jax.tree.map(lambda x, i=i: x[i], (by_head, *line)) for i in range(len(line[0])))
+            return jax.tree.map(lambda *results: jnp.stack(results), *(fn(*arguments) for arguments in each))
+
+        return jax.shard_map(on_device, mesh=mesh, in_specs=(split, lines), out_specs=split, check_vma=False)(
+            by_head, line
+        )
+
+
+def by_window(sliding: bool | jax.Array, fn: Callable[..., Any], *operands: Any) -> Any:
+    """Calls `fn` with a plain flag. Layers with and without a window can be one stack."""
+    if isinstance(sliding, bool):
+        return fn(sliding, *operands)
+    return jax.lax.cond(sliding, functools.partial(fn, True), functools.partial(fn, False), *operands)

@@ -1,0 +1,82 @@
+"""Recurrent states: none leaks, none is lost, and each completion starts from its prompt's."""
+
+import numpy as np
+import pytest
+
+from jaxrlhf import config
+from jaxrlhf.batching.packing import consecutive, pack
+from jaxrlhf.batching.sequences import TokenSequence
+from jaxrlhf.batching.shapes import BatchShape, most_sequences
+from tests.agents.helpers import Echo
+from tests.agents.setups import agent_config
+from tests.agents.test_sampling import assert_logprobs_are_torch_s, first_step
+from tests.harness import load, online_config, start
+from tests.models.comparisons import check_gradients, gradients_of
+from tests.rollout.test_sampler import make
+from tests.stages.plain_torch import policy_of
+from tests.tiny import VOCAB, load_torch
+
+pytestmark = pytest.mark.usefixtures("few_devices")
+
+
+@pytest.mark.parametrize("mesh", [None, pytest.param(config.Mesh(fsdp=2, tensor=2), marks=pytest.mark.slow)])
+def test_lines_with_as_many_forks_as_they_may_have_give_pytorchs_gradient(zoo, tmp_path, mesh):
+    random = np.random.default_rng(0)
+    trunk = random.integers(VOCAB, size=140).tolist()
+    pairs = [
+        (trunk[:fork], random.integers(VOCAB, size=3).tolist()) for fork in (1, 2, 62, 63, 64, 65, 66, 127, 128, 129)
+    ]
+    pairs += [(trunk[:fork], [5, 6]) for fork in (3, 30, 31, 90, 139, 140)]
+    (model, context), theirs = load(zoo("qwen3_5"), mesh=mesh, trained=True), load_torch(zoo("qwen3_5"))
+    gradients, losses, _ = gradients_of(model, context, pairs, 176)
+    for own, pair in zip(losses, pairs, strict=True):
+        (expected := -policy_of(theirs, *pair)[0]).sum().backward()
+        np.testing.assert_allclose(own[: len(expected)], expected.detach(), atol=1e-4)
+    check_gradients(model, gradients, theirs, tmp_path)
+
+
+@pytest.mark.parametrize("together", [False, True])
+def test_a_line_holds_no_more_sequences_than_a_recurrent_layer_has_states_for(together):
+    sequences = [TokenSequence.completing([1, number // 8], [number, 0]) for number in range(200)]
+    groups = consecutive(200, 2 if together else 8)
+    packed = pack(sequences, groups, BatchShape(2, 96, (24, 56), spacing=16), together=together)
+    assert packed.target_count == 400
+    for batch in (placed.batch for placed in packed.microbatches):
+        assert batch.target_sequences.max() < most_sequences(batch.size, 16)
+
+
+def test_states_follow_their_sequences_through_waits_refills_and_evictions(zoo):
+    random = np.random.default_rng(0)
+    prompts = [random.integers(VOCAB, size=size).tolist() for size in (40, 1, 17, 2) for _ in range(1)]
+    prompts = [prompt for prompt in prompts for _ in range(3)]
+    engine, theirs = config.JaxSampler(slots=5, cache_tokens=9 * 32), load_torch(zoo("qwen3_5"))
+    options = {"samples": 12, "longest": 40, "max_new_tokens": 120, "samples_per_prompt": 3, "engine": engine}
+    sampler, generate = make(zoo("qwen3_5"), range(3), **options)
+    for prompt, reply in zip(prompts, generate(prompts, 0), strict=True):
+        np.testing.assert_allclose(reply.logprobs, policy_of(theirs, prompt, reply.ids)[0].detach(), atol=1e-4)
+    assert sampler.take_metrics()["sampler/evictions"] > 0
+
+
+@pytest.mark.parametrize(
+    ("name", "stop"),
+    [
+        ("qwen3_5", ["e", "s"]),
+        *(pytest.param(x, [], marks=pytest.mark.slow) for x in ("qwen3_5_moe", "gemma4", "gpt_oss")),
+    ],
+)
+def test_an_episode_goes_on_from_its_state_whenever_its_answers_come(zoo, tmp_path, monkeypatch, name, stop):
+    rollout = {"environment": Echo, "stop": stop, "engine": config.JaxSampler(slots=5)}
+    episodes, stage = first_step(agent_config(config.GRPO, zoo, tmp_path, rollout=rollout, model=name))
+    assert max(len(episode.versions) for episode in episodes) == 3
+    assert_logprobs_are_torch_s(stage.actor.model.folder.name, episodes)
+    monkeypatch.setenv("NAP", "0.05")
+    with stage.running():
+        again = stage.collector.collect(1, dict(stage.counters, prompts=0))[0].episodes
+    assert [episode.as_line(0) for episode in again] == [episode.as_line(0) for episode in episodes]
+
+
+@pytest.mark.slow
+def test_a_dense_actor_packs_for_its_recurrent_critic(zoo, tmp_path):
+    critic = config.Critic(zoo("qwen3_5", "score"))
+    stage, _ = start(online_config(config.PPO, zoo, tmp_path, critic=critic, rollout={"samples_per_prompt": 8}))
+    assert stage.shape.spacing and np.isfinite(stage.step(1).metrics["critic/loss"])
