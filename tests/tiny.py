@@ -205,6 +205,8 @@ class Zoo:
                 for tensor, values in model.state_dict().items():
                     if tensor.endswith(("correction_bias", "layer_scalar")):
                         values.add_(0.1 * torch.randn_like(values))
+                    if "gemma4" in name and tensor.endswith("q_norm.weight"):  # It has no other scale on its scores.
+                        values.mul_(0.4)
                     if tensor.endswith("A_log"):  # States that last, so that a leak or a lost one shows.
                         values.sub_(5)
             model.save_pretrained(folder)

@@ -105,7 +105,7 @@ def test_a_step_replays_what_the_sampler_chose(zoo, tmp_path, extra_prompts):
     rollout = {
         "replay_routing": True,
         "max_new_tokens": 20,
-        "stop_token_ids": range(20),
+        "stop_token_ids": [*range(20)],
         "extra_prompts": extra_prompts,
     }
     actor = config.Model(zoo("glm4_moe"), optimizer=config.Optimizer(0))

@@ -47,11 +47,11 @@ def test_a_line_holds_no_more_sequences_than_a_recurrent_layer_has_states_for(to
 
 def test_states_follow_their_sequences_through_waits_refills_and_evictions(zoo):
     random = np.random.default_rng(0)
-    prompts = [random.integers(VOCAB, size=size).tolist() for size in (40, 1, 17, 2) for _ in range(1)]
+    prompts = [random.integers(VOCAB, size=size).tolist() for size in (40, 1, 17, 2)]
     prompts = [prompt for prompt in prompts for _ in range(3)]
-    engine, theirs = config.JaxSampler(slots=5, cache_tokens=9 * 32), load_torch(zoo("qwen3_5"))
+    engine, theirs = config.JaxSampler(slots=5, cache_tokens=14 * 32), load_torch(zoo("qwen3_5"))
     options = {"samples": 12, "longest": 40, "max_new_tokens": 120, "samples_per_prompt": 3, "engine": engine}
-    sampler, generate = make(zoo("qwen3_5"), range(3), **options)
+    sampler, generate = make(zoo("qwen3_5"), range(1), **options)
     for prompt, reply in zip(prompts, generate(prompts, 0), strict=True):
         np.testing.assert_allclose(reply.logprobs, policy_of(theirs, prompt, reply.ids)[0].detach(), atol=1e-4)
     assert sampler.take_metrics()["sampler/evictions"] > 0

@@ -62,10 +62,34 @@ def chunk_terms(inputs: DeltaInputs, sees: jax.Array) -> tuple[ChunkTerms, jax.A
     overlaps = jnp.where(earlier[:, None], beta[..., None] * contract("chik,chjk->chij", key, key) * between, 0)
     decay = jnp.exp(from_start)
     wanted = beta[..., None] * jnp.concatenate([value, decay[..., None] * key], axis=-1)
-    solved = jax.lax.linalg.triangular_solve(overlaps, wanted, left_side=True, lower=True, unit_diagonal=True)
+    solved = _product(_inverse(overlaps), wanted)
     value, erase = jnp.split(solved, [value.shape[-1]], axis=-1)
     terms = ChunkTerms(value, erase, decay[..., None] * query, jnp.exp(to_end)[..., None] * key, decay)
     return terms, contract("chik,chjk->chij", query, key) * between
+
+
+@jax.custom_jvp
+def _inverse(lower: jax.Array) -> jax.Array:
+    """Of I + `lower`, which is strictly lower triangular, from the inverses of ever larger blocks on the diagonal.
+
+    Products suit accelerators, and on a CPU, JAX's triangular solve can wait forever for its own threads.
+    """
+    index = jnp.arange(size := lower.shape[-1])
+    apart = index[:, None] ^ index  # Its highest bit is the size of the two blocks that an entry joins.
+    inverse = jnp.eye(size) - jnp.where(apart == 1, lower, 0)
+    for level in range(1, (size - 1).bit_length()):
+        inverse -= _product(_product(inverse, jnp.where(apart >> level == 1, lower, 0)), inverse)
+    return inverse
+
+
+@_inverse.defjvp
+def _inverse_slope(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> tuple[jax.Array, jax.Array]:
+    inverse = _inverse(*primals)
+    return inverse, -_product(_product(inverse, *tangents), inverse)
+
+
+def _product(left: jax.Array, right: jax.Array) -> jax.Array:
+    return contract("chij,chjk->chik", left, right)
 
 
 class Passage(NamedTuple):
@@ -76,7 +100,7 @@ class Passage(NamedTuple):
 
     def outputs(self, scores: jax.Array) -> jax.Array:
         """[chunks, tokens, heads, value_dim]"""
-        return (self.read + contract("chij,chjv->chiv", scores, self.written)).swapaxes(1, 2)
+        return (self.read + _product(scores, self.written)).swapaxes(1, 2)
 
 
 def through_piece(
