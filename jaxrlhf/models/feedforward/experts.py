@@ -44,7 +44,7 @@ class Mixture(nnx.Module):
         mesh, up, bias = compute.mesh, self.up.expanded(x.dtype), self.up.bias
         weights = ExpertWeights(up, self.down.expanded(x.dtype), None if bias is None else bias[...])
         split = sharding(mesh, up.shape, ("experts", None, "mlp")).spec  # It suits all three.
-        splits_experts, _, splits_size = split
+        splits_experts, splits_size = split[0] and mesh.shape["expert"] > 1, split[2] and mesh.shape["tensor"] > 1
         lines = sharding(mesh, x.shape, ("batch",)).spec
 
         def on_device(weights: ExpertWeights, *per_token: jax.Array) -> jax.Array:

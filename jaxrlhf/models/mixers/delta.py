@@ -28,7 +28,8 @@ class Delta(nnx.Module):
 
     def __call__(self, x: jax.Array, mixing: Mixing) -> jax.Array:
         spec, taps = self.spec, self.convolution[...][:, 0].T.astype(jnp.float32)
-        recent = mixing.recent(self.qkv(x), spec.kernel)
+        # Flat, as a leading 1 slows a CPU's sums for the taps' gradient.
+        recent = [part.reshape(-1, spec.channels) for part in mixing.recent(self.qkv(x), spec.kernel)]
         mixed = ACTIVATIONS[self.activation](sum(map(jnp.multiply, taps, recent), jnp.zeros(())))
         query, key, value = jnp.split(mixed, [n * spec.key_heads * spec.key_dim for n in (1, 2)], axis=-1)
 

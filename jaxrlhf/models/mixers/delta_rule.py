@@ -30,7 +30,8 @@ class DeltaInputs(NamedTuple):
 def delta_step(state: jax.Array, token: DeltaInputs) -> tuple[jax.Array, jax.Array]:
     """The next state and the output. The old state is read once for the key and the query, to save bandwidth."""
     decay = jnp.exp(token.log_decay)[..., None]
-    held, read = jnp.unstack(contract("...nk,...kv->n...v", jnp.stack([token.key, token.query], -2), state) * decay)
+    both = contract("...nk,...kv->...nv", jnp.stack([token.key, token.query], -2), state)
+    held, read = (decay * part for part in jnp.unstack(jax.lax.optimization_barrier(both), axis=-2))  # Or it is turned.
     written = token.beta[..., None] * (token.value - held)
     output = read + (token.query * token.key).sum(-1, keepdims=True) * written
     return decay[..., None] * state + token.key[..., None] * written[..., None, :], output
