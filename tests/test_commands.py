@@ -202,7 +202,7 @@ def shrunk(value, zoo, rows, **model):
         case config.Source() if isinstance(value.path, str) and not os.path.exists(value.path):
             changes |= {"path": rows, "name": None, "split": None, "data_dir": None}
         case config.Model():
-            changes["path"] = zoo(**model)
+            changes["path"] = zoo("qwen3_moe" if value.freeze_router else "llama", **model)
         case config.RewardModel() | config.Critic() if value.path:
             changes |= {"path": zoo(head="score")} | ({"label": 0} if getattr(value, "label", None) else {})
         case config.SimilarityReward():

@@ -122,11 +122,13 @@ def test_our_settings_in_the_migration_tables_exist():
 
 def test_the_manuals_picture_is_what_pack_makes():
     page = (ROOT / "docs/architecture.md").read_text()
-    rows = {name: values.split() for name, values in re.findall(r"^  (\w+_\w+|positions) +(.*)", page, re.MULTILINE)}
+    rows = {
+        name: values.split() for name, values in re.findall(r"^  (\w+_\w+|positions|parents) +(.*)", page, re.MULTILINE)
+    }
     texts = [("abc", "xy."), ("abc", "z."), ("de", "w.")]
     sequences = [TokenSequence.completing(*([*map(ord, part)] for part in text)) for text in texts]
     [placed] = pack(sequences, [[0, 1], [2]], BatchShape(1, 9)).microbatches
-    assert len(rows) == 6
+    assert len(rows) == 7
     for name, drawn in rows.items():
         spell = chr if name in ("token_ids", "target_labels") else str
         assert [*map(spell, getattr(placed.batch, name).ravel()[: len(drawn)])] == drawn, name

@@ -99,7 +99,9 @@ def run_all(options: argparse.Namespace, work_dir: Path) -> bool:
         for tool, runner, interpreter in cells[name]:
             own = dataclasses.replace(job, tool=tool, on_gpu=on_gpu)
             if tool == "trl" and name in _LONG_STEPS:
-                own = dataclasses.replace(own, warmup=0, steps=job.steps - job.warmup)
+                own = dataclasses.replace(
+                    own, warmup=0, steps=job.steps - job.warmup, batches=job.batches[job.warmup :]
+                )
             succeeded &= launch(own, runner, interpreter, work_dir)
         if name == "gpu_check" and not succeeded:
             break  # The speed of wrong results means nothing.

@@ -92,7 +92,7 @@ class SimilarityReward(Reward):
     """Likeness to each row's `good_answers`, negated where one of its `bad_answers` is closer."""
 
     path: str = "sentence-transformers/all-MiniLM-L6-v2"
-    """A BERT, DistilBERT or RoBERTa encoder."""
+    """An encoder, such as a BERT."""
     _: KW_ONLY
     cosine_weight: NonNegative = 0.5
     """The weight of the embeddings' cosine."""

@@ -86,6 +86,19 @@ def test_every_program_lowers_with_the_fused_kernel(zoo, tmp_path, stage, lora, 
         assert (PLATFORMS[target][1] in lowered(program, target)) == attends, program.name
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("target", PLATFORMS)
+@pytest.mark.parametrize("name", ["qwen3_5_moe", "gemma4", "gpt_oss"])
+def test_experts_hybrids_and_shared_keys_lower(zoo, tmp_path, name, target):
+    rollout, mesh = {"environment": Echo, "replay_routing": name != "gemma4"}, config.Mesh(fsdp=2, expert=2, tensor=2)
+    programs = stage_on(
+        target, agent_config(config.GRPO, zoo, tmp_path, rollout=rollout, model=name, mesh=mesh)
+    ).programs
+    for program in programs:
+        attends = name != "gpt_oss" and not any(part in program.name for part in WITHOUT_A_FUSED_KERNEL)
+        assert (PLATFORMS[target][1] in lowered(program, target)) == attends, program.name
+
+
 def test_lowering_notices_a_prefill_that_spans_the_trainers_mesh_and_the_samplers(zoo, tmp_path):
     sampler = stage_on("cuda", online_config(config.PPO, zoo, tmp_path)).collector.engine
     [prefill], [store], decoding = sampler.run.prefill.values(), sampler.run.store.values(), sampler.decoding

@@ -10,6 +10,7 @@ import transformers
 from jaxrlhf import UserError, config
 from jaxrlhf.batching.lengths import Lengths
 from jaxrlhf.models.logprobs import Settings, Unembedding, chunked_logprobs, scaled_logits
+from jaxrlhf.models.mixers.mixing import Heads
 from jaxrlhf.models.mixers.patterns import Pattern
 from jaxrlhf.models.truncation import truncate
 from jaxrlhf.rollout.engine import complete, seeded_requests
@@ -178,9 +179,9 @@ def test_the_tpu_kernel_matches_the_loop_over_pages(cap):
     attentions = [
         PagedAttention(shape, Pattern(softcap=cap), 1, p) for p in (CPU, replace(TPU, interprets_pallas=True))
     ]
-    looped, by_kernel = (jax.jit(attend)(pool, table, slots, *qkv)[1] for attend in attentions)
+    looped, by_kernel = (jax.jit(attend)(pool, table, slots, Heads(*qkv))[1] for attend in attentions)
     np.testing.assert_allclose(by_kernel, looped, atol=1e-2)  # The kernel rounds keys and values to bfloat16.
-    traced = jax.jit(replace(attentions[1], platform=TPU)).trace(pool, table, slots, *qkv)
+    traced = jax.jit(replace(attentions[1], platform=TPU)).trace(pool, table, slots, Heads(*qkv))
     assert "paged_flash_attention" in traced.lower(lowering_platforms=("tpu",)).as_text()
 
 

@@ -12,6 +12,7 @@ import pytest
 import jaxrlhf
 from jaxrlhf import config
 from jaxrlhf.rollout.vllm import transfer
+from tests.harness import load, write_export
 from tests.tiny import make_tokenizer, read_jsonl
 from tests.vllm.conftest import FIT, up
 from tests.vllm.helpers import BOLD, attached, model, running, vllm_config
@@ -33,6 +34,21 @@ def test_weights_arrive_layer_by_layer(zoo, tmp_path, monkeypatch, vllm_python, 
     jaxrlhf.run(vllm_config(config.GRPO, zoo, tmp_path, config.VLLM(vllm_python, **engine), actor=actor))
     lines = read_jsonl(tmp_path / "run/metrics.jsonl")
     assert all(line["sampler/logprob_gap"] < 1e-3 for line in lines) and abs(lines[-1]["kl/mean"]) > 0.1
+
+
+@pytest.mark.parametrize(
+    ("name", "sizes", "dtype"),
+    [
+        ("qwen3_moe", {"head_dim": 32, "moe_intermediate_size": 32}, "float32"),
+        ("wrapped_qwen3_5", {"head_dim": 32, "linear_key_head_dim": 32, "linear_value_head_dim": 32}, "bfloat16"),
+    ],
+)
+def test_a_mixture_of_experts_and_a_hybrid_are_served_and_synced(zoo, tmp_path, vllm_python, name, sizes, dtype):
+    """The server starts from an export."""
+    actor = config.Model(write_export(load(zoo(name, **sizes))[0], tmp_path), optimizer=BOLD, dtype=dtype)
+    jaxrlhf.run(vllm_config(config.GRPO, zoo, tmp_path, config.VLLM(vllm_python), actor=actor))
+    lines, bound = read_jsonl(tmp_path / "run/metrics.jsonl"), 1e-3 if dtype == "float32" else 0.03
+    assert all(line["sampler/logprob_gap"] < bound for line in lines) and abs(lines[-1]["kl/mean"]) > 0.1
 
 
 def test_in_bfloat16_a_managed_server_keeps_its_logits_in_float32_and_another_is_told_to(
