@@ -1,4 +1,4 @@
-"""LoRA on a real mixture of experts, which learns to answer in a few words. It needs about 12 GB of memory.
+"""LoRA on a real mixture of experts, which learns to open as a dictionary does. It needs about 12 GB of memory.
 
 python benchmarks/real_experts.py OUT
 """
@@ -12,8 +12,8 @@ THINGS = "cat river violin glacier bicycle volcano library spider comet bridge c
 ASKS = ("What is a {}?", "Tell me what a {} is.", "Describe a {}.")
 
 
-def ends_in_time(completions: list[str]) -> list[float]:
-    return [float(completion.rstrip().endswith(".")) for completion in completions]
+def opens_without_an_article(completions: list[str]) -> list[float]:
+    return [float(not completion.lstrip().startswith(("A ", "An ", "The "))) for completion in completions]
 
 
 def main(out: str) -> None:
@@ -21,13 +21,13 @@ def main(out: str) -> None:
     model, optimizer = "ibm-granite/granite-3.1-1b-a400m-instruct", config.Optimizer(2e-4)
     settings = config.GRPO(
         out,
-        steps=8,
+        steps=6,
         actor=config.Model(model, lora=config.LoRA(), optimizer=optimizer),
         data=rows[12:],
         eval_data=rows[:12],
         eval_samples=4,
-        rewards=ends_in_time,
-        rollout=config.Rollout(4, samples_per_prompt=8, max_new_tokens=12, replay_routing=True),
+        rewards=opens_without_an_article,
+        rollout=config.Rollout(4, samples_per_prompt=8, max_new_tokens=6, replay_routing=True),
         kl=config.KL(0.0),
     )
     jaxrlhf.run(settings)

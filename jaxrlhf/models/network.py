@@ -109,11 +109,17 @@ class Network:
 
     def bind(self, weights: Weights) -> Transformer:
         """The model with these weights. Layers are cast while still split, so that half the bytes are gathered."""
-        rounded = {
-            name: weight.astype(self.compute_dtype(name, weight.dtype)) if self.described[name].layers else weight
-            for name, weight in weights.items()
-        }
-        return nnx.merge(self._graph, traverse_util.unflatten_dict(rounded, sep="."))
+
+        def rounded(name: str, weight: jax.Array) -> jax.Array:
+            if not self.described[name].layers:
+                return weight
+            weight = weight.astype(self.compute_dtype(name, weight.dtype))
+            # JAX 0.10 mixes up a scan's gradients if some, like this one's, would be added in place and others not.
+            return weight * 1 if name in self.trainable and weight.dtype != self.compute.dtype else weight
+
+        return nnx.merge(
+            self._graph, traverse_util.unflatten_dict({n: rounded(n, w) for n, w in weights.items()}, sep=".")
+        )
 
     def suited(self, shape: BatchShape) -> BatchShape:
         """With the rules that sequences must be packed by, for this model too."""

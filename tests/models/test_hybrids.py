@@ -11,7 +11,7 @@ from tests.agents.helpers import Echo
 from tests.agents.setups import agent_config
 from tests.agents.test_sampling import assert_logprobs_are_torch_s, first_step
 from tests.harness import load, online_config, start
-from tests.models.comparisons import check_gradients, gradients_of
+from tests.models.comparisons import branching_pairs, check_gradients, gradients_of, sweep
 from tests.rollout.test_sampler import make
 from tests.stages.plain_torch import policy_of
 from tests.tiny import VOCAB, load_torch
@@ -80,3 +80,17 @@ def test_a_dense_actor_packs_for_its_recurrent_critic(zoo, tmp_path):
     critic = config.Critic(zoo("qwen3_5", "score"))
     stage, _ = start(online_config(config.PPO, zoo, tmp_path, critic=critic, rollout={"samples_per_prompt": 8}))
     assert stage.shape.spacing and np.isfinite(stage.step(1).metrics["critic/loss"])
+
+
+@pytest.mark.parametrize("name", sweep(["qwen3_5_moe", "glm4_moe", "gpt_oss", "gemma4"], quick=["qwen3_5_moe"]))
+def test_in_bfloat16_each_weight_gets_its_own_gradient(zoo, name):
+    """Some stay in float32. All experts are active, so that no rounding changes a choice."""
+    all_active = {"num_experts_per_tok": 8} | ({"topk_group": 4} if name == "glm4_moe" else {})
+    folder = zoo(name) if name == "gemma4" else zoo(name, **all_active)
+    exact, rounded = (
+        gradients_of(*load(folder, trained=True, dtype=x), branching_pairs())[0] for x in ("float32", "bfloat16")
+    )
+    largest = max(map(np.linalg.norm, exact.values()))
+    bound = 0.3 if name == "gemma4" else 0.15  # On that one's six layers, PyTorch's bfloat16 is off by 0.19.
+    for weight, expected in exact.items():
+        assert np.linalg.norm(rounded[weight] - expected) < bound * np.linalg.norm(expected) + 1e-3 * largest, weight

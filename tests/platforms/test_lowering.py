@@ -1,6 +1,7 @@
 """Every program lowers for CUDA with cuDNN and for TPU with splash attention. That needs neither compiler."""
 
 import itertools
+import json
 import math
 import re
 from dataclasses import replace
@@ -10,9 +11,12 @@ import jax.extend
 import jax.numpy as jnp
 import pytest
 
+from benchmarks.plans import CONFIGS, write_model
 from jaxrlhf import config
 from jaxrlhf.batching.shapes import BatchShape
 from jaxrlhf.commands.planning.absent import CUDNN_CALL, absent_cudnn
+from jaxrlhf.commands.planning.stand_ins import with_stand_ins
+from jaxrlhf.config.loading import load_config
 from jaxrlhf.hf.folder import open_model
 from jaxrlhf.models.compute import Compute
 from jaxrlhf.models.heads import Head
@@ -145,3 +149,17 @@ def kernels_in(jaxpr):
             yield "key_blocks"
         for inner in jax.extend.core.jaxprs_in_params(equation.params):
             yield from kernels_in(inner)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["qwen3_moe", "qwen3_5"])
+def test_the_shipped_mixture_and_hybrid_lower_for_a_tpu_at_their_real_widths(tmp_path, name):
+    folder = write_model(CONFIGS[name][0], tmp_path / "model")
+    settings = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(settings | {"num_hidden_layers": 4}))
+    with with_stand_ins(load_config(name, [f"--config.actor.path={folder}"])) as stand_in:
+        programs = make_trainer(
+            stand_in, Context.on_devices(stand_in.mesh, platform=TPU, device_bytes=95 << 30)
+        ).programs
+        texts = {program.name: lowered(program, "tpu") for program in programs if "-token" not in program.name}
+    assert "splash_mha_dkv" in texts["actor gradient"] and "decode" in texts

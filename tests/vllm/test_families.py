@@ -17,6 +17,8 @@ from tests.tiny import make_tokenizer, read_jsonl
 from tests.vllm.conftest import FIT, up
 from tests.vllm.helpers import BOLD, attached, model, running, vllm_config
 
+_HYBRID = {"head_dim": 32, "linear_key_head_dim": 128, "linear_value_head_dim": 128}
+_HYBRID |= {"rope_parameters": {"rope_type": "default", "mrope_section": [2, 1, 1], "mrope_interleaved": True}}
 pytestmark = [pytest.mark.vllm, pytest.mark.usefixtures("few_devices")]
 
 
@@ -40,13 +42,17 @@ def test_weights_arrive_layer_by_layer(zoo, tmp_path, monkeypatch, vllm_python, 
     ("name", "sizes", "dtype"),
     [
         ("qwen3_moe", {"head_dim": 32, "moe_intermediate_size": 32}, "float32"),
-        ("wrapped_qwen3_5", {"head_dim": 32, "linear_key_head_dim": 32, "linear_value_head_dim": 32}, "bfloat16"),
+        ("wrapped_qwen3_5", _HYBRID, "bfloat16"),
     ],
 )
-def test_a_mixture_of_experts_and_a_hybrid_are_served_and_synced(zoo, tmp_path, vllm_python, name, sizes, dtype):
+def test_a_mixture_of_experts_and_a_hybrid_are_served_and_synced(
+    zoo, tmp_path, monkeypatch, vllm_python, name, sizes, dtype
+):
     """The server starts from an export."""
     actor = config.Model(write_export(load(zoo(name, **sizes))[0], tmp_path), optimizer=BOLD, dtype=dtype)
-    jaxrlhf.run(vllm_config(config.GRPO, zoo, tmp_path, config.VLLM(vllm_python), actor=actor))
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).with_name("cpu_build")))
+    engine = config.VLLM(vllm_python, arguments=["--worker-extension-cls", "repacking.Worker"])
+    jaxrlhf.run(vllm_config(config.GRPO, zoo, tmp_path, engine, actor=actor))
     lines, bound = read_jsonl(tmp_path / "run/metrics.jsonl"), 1e-3 if dtype == "float32" else 0.03
     assert all(line["sampler/logprob_gap"] < bound for line in lines) and abs(lines[-1]["kl/mean"]) > 0.1
 

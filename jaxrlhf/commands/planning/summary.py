@@ -70,7 +70,7 @@ def _verdict(plan: Plan) -> Iterator[str]:
         share = memory.limit / machine.chip.memory
         yield f"JAX has {share:.0%} of each of its cards. The variable XLA_CLIENT_MEM_FRACTION sets that share."
     yield f"Not counted: {'; '.join(plan.not_counted)}."
-    mesh = "Mesh({data}, fsdp={fsdp}, tensor={tensor})".format(**plan.mesh)
+    mesh = f"Mesh({', '.join(f'{name}={size}' for name, size in plan.mesh.items()).removeprefix('data=')})"
     yield f"Planned with '--config.mesh={mesh}' --config.microbatch_tokens={plan.microbatch_tokens}"
     need = f"{'' if memory.phases else 'at least '}{memory.peak / _GIB:.2f} of {memory.limit / _GIB:.2f} GiB per chip"
     yield f"It {'fits' if plan.fits else 'does not fit'} {machine}: {need}."

@@ -35,7 +35,7 @@ ENVIRONMENT = {
 _CPU_DEFAULTS = {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
 # Each piece of a sync makes vLLM list all that was not in it.
 _ROUTINE_LINES = re.compile(r"Failed to load weights|weights were not loaded|Loading safetensors|^\s*$")
-_CAUSE = re.compile(r"\w+(Error|Exception)\b.*: ")
+_CAUSE = re.compile(r"\w+(Error|Exception)\b(.*: |$)")
 
 
 class SupervisedProcess:
