@@ -58,7 +58,9 @@ def export_checkpoint(
     else:  # The checkpoint holds every weight, so the original model is not needed.
         folder = open_model(config.Model(description, trust_remote_code=recipe["trust_remote_code"]))
         compute = Compute(context.mesh, context.platform, jnp.float32)
-        network = Network(folder.architecture, Head(recipe["head"]), compute, trained=True)
+        network = Network(
+            folder.architecture, Head.to_train(recipe["head"], folder.architecture), compute, trained=True
+        )
     with Checkpoints(run.checkpoints) as checkpoints:
         chosen = checkpoints.choose_step(step)
 

@@ -106,7 +106,8 @@ def _refuse_images(record: Mapping[Any, Any]) -> None:
     for key, value in record.items():
         if normal_key(key) in ("image", "images"):
             first = next(iter(value), None) if isinstance(value, list | tuple) else value
-            if _IMAGE_FILE.search(first) if isinstance(first, str) else not is_blank(first):
+            is_plain = isinstance(first, str | int | float | None) or (isinstance(first, Mapping) and not first)
+            if not is_plain or _IMAGE_FILE.search(str(first)):
                 raise media_refusal(f"it is in the column `{key}`", "image")
 
 

@@ -316,7 +316,12 @@ def _load(path: str | os.PathLike[str], revision: str | None, trust_remote_code:
         return hf
     # Beside mistral_common, which vLLM brings, a tekken.json would load as a class without Jinja templates.
     options = {"revision": revision, "trust_remote_code": trust_remote_code, "mistral_format": False}
-    return AutoTokenizer.from_pretrained(path, config=_config_without_code(path, revision), **options)
+    config = _config_without_code(path, revision)
+    options |= {"fix_mistral_regex": True} if config.model_type == "mistral3" else {}  # Its file splits words wrongly.
+    hf = AutoTokenizer.from_pretrained(path, config=config, **options)
+    if not hf.chat_template and (of_processor := Path(path, "chat_template.json")).is_file():
+        hf.chat_template = json.loads(of_processor.read_text(encoding="utf-8"))["chat_template"]
+    return hf
 
 
 def _config_without_code(path: str | os.PathLike[str], revision: str | None) -> Any:

@@ -5,6 +5,8 @@ import functools
 import jax
 import jax.numpy as jnp
 
+from jaxrlhf.errors import UserError
+
 _E2M1 = (0, 0.5, 1, 1.5, 2, 3, 4, 6)  # The magnitudes of a 4-bit float, whose highest bit is the sign.
 
 
@@ -13,7 +15,11 @@ def expand_fp8(codes: jax.Array, scales: jax.Array, block: tuple[int, ...] | Non
     """There is a scale for each block of the last two axes, for each row, or for all."""
     scales = scales.astype(jnp.float32).reshape(*scales.shape, *[1] * (codes.ndim - scales.ndim))
     for axis in (-2, -1):
-        size = block[axis] if block and scales.shape[axis] > 1 else codes.shape[axis] // scales.shape[axis]
+        size, rest = divmod(codes.shape[axis], scales.shape[axis])
+        if block and scales.shape[axis] > 1:
+            size = block[axis]
+        elif rest:
+            raise UserError(f"FP8 scales of shape {scales.shape} do not fit {codes.shape}, and no block size is given.")
         scales = scales.take(jnp.arange(codes.shape[axis]) // size, axis=axis)
     return codes.astype(jnp.float32) * scales
 

@@ -26,7 +26,7 @@ from jaxrlhf.models.quantization import dequantize
 from jaxrlhf.runtime import hosts
 from jaxrlhf.runtime.mesh import sharding
 
-SHARD_BYTES = 2 << 30  # A host holds one shard at a time.
+SHARD_BYTES = 2 << 30  # A host holds one shard at a time, and one layer's experts.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -191,7 +191,7 @@ def write_safetensors(file: epath.Path, tensors: list[Tensor]) -> None:
     fetched = {}
     for fetch in dict.fromkeys(fetch for _, _, fetch in tensors):  # A tied embedding stands under two names.
         array = fetch()
-        fetched[fetch] = array if hosts.is_leader() else array[:0].copy()
+        fetched[fetch] = array if hosts.is_leader() else np.empty(0, array.dtype)
     arrays = {name: fetched[fetch] for name, _, fetch in tensors}
 
     def write() -> None:

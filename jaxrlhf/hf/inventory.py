@@ -61,7 +61,7 @@ class Inventory:
         score = self.folder.family.modules["head.score"]
         stored = self.tensors.get(f"{score}.weight")
         if kind != "linear" or trained:
-            return Head(kind, bias=kind == "linear" and self.folder.architecture.encoder)
+            return Head.to_train(kind, self.folder.architecture)
         if stored is None:
             raise UserError(
                 f"{self.folder.name} has no trained head ({score}.weight), so its scores would be random. "
@@ -88,7 +88,8 @@ class Inventory:
     def check(self, network: Network, role: str) -> None:
         folder, new = self.folder, {name for name in network.shapes if self.starts_new(network, name)}
         # What the files should hold: the stored sizes, and nothing quantised.
-        plain = Network(folder.stored, network.head, network.compute, trained=False, adapters=network.adapters)
+        adapters = network.adapters if folder.adapter_files else None
+        plain = Network(folder.stored, network.head, network.compute, trained=False, adapters=adapters)
         wanted: dict[str, tuple[int, ...]] = {}
         for held in (self.stored(plain, name) for name in plain.shapes if name not in new):
             wanted |= dict.fromkeys(held.all_names, held.shape)

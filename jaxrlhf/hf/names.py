@@ -16,7 +16,7 @@ from jaxrlhf.runtime.mesh import Axes
 
 _PEFT_PREFIX = "base_model.model."
 _LEAVES = {"lora_a": "lora_A.weight", "lora_b": "lora_B.weight", "codes": "weight", "scales": "weight"}
-_BUFFERS = (".inv_freq", ".attn.causal_mask", "embeddings.position_ids")
+_BUFFERS = (".inv_freq", ".attn.causal_mask", "embeddings.position_ids", "_embeddings._weight")
 _MASKS = (".attn.bias", ".attn.masked_bias", ".attention.bias", ".attention.masked_bias")
 
 

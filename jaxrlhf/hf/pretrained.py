@@ -145,11 +145,8 @@ class Pretrained:
 
     def _read(self, name: str, chosen: slice = slice(None)) -> Weights:
         """One weight, or a quantised one's codes and scales together."""
-        network, stored, (module, _, leaf) = (
-            self.network,
-            self.inventory.stored(self.network, name),
-            name.rpartition("."),
-        )
+        network, (module, _, leaf) = self.network, name.rpartition(".")
+        stored = self.inventory.stored(network, name)
         names = [f"{module}.codes", f"{module}.scales"] if leaf in ("codes", "scales") else [name]
         wanted, layers = [network.shapes[each] for each in names], stored.weight.layers[chosen]
         kind = network.quantize if len(names) > 1 else None

@@ -60,7 +60,9 @@ class Settings:
 
     def ignore(self, *names: str) -> None:
         """A name may end in *."""
-        self._read.update(found for name in names for found in fnmatch.filter([name, *self._values], name))
+        self._read.update(
+            found for name in names for found in fnmatch.filter([name, *self._values, *self._given], name)
+        )
 
     def refuse_unread(self) -> None:
         """A setting that the family did not read must have its default, which is what the family implements."""
@@ -77,7 +79,10 @@ class Settings:
     def undeclared(self) -> list[str]:
         """Settings that mean nothing to Transformers either. Published models have some, so they cannot be refused."""
         known = {*self._read, *self._defaults, *_MUST_BE}
-        return [name for name in self._given if name not in known and not _BOOKKEEPING.search(name)]
+        set_here = (name for name, value in self._given.items() if value and name not in known)
+        return [
+            name for name in set_here if not (name.endswith(_WITHOUT_EFFECT + _DERIVED) or _BOOKKEEPING.search(name))
+        ]
 
 
 def _require_expandable(quantization: dict[str, Any] | None) -> None:

@@ -55,7 +55,9 @@ def list_tensors(files: ModelFiles, family: Family) -> dict[str, StoredTensor]:
             if not is_buffer(name):
                 tensors[name] = StoredTensor(file, name, tuple(tensor.shape), tensor.dtype)
     if quantization := (files.read_json("config.json") or {}).get("quantization_config"):
-        tensors = _with_scales_folded_in(tensors, tuple(quantization.get("weight_block_size") or ()) or None)
+        groups = [group.get("weights") or {} for group in quantization.get("config_groups", {}).values()]
+        blocks = [quantization.get("weight_block_size"), *(weights.get("block_structure") for weights in groups)]
+        tensors = _with_scales_folded_in(tensors, next((tuple(block) for block in blocks if block), None))
     return {standard_name(family, name): tensor for name, tensor in tensors.items()}
 
 

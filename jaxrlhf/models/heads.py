@@ -21,6 +21,11 @@ class Head:
     outputs: int = 1
     bias: bool = False
 
+    @classmethod
+    def to_train(cls, kind: HeadKind, architecture: Architecture) -> "Head":
+        """In Transformers, only an encoder's classifier has a bias."""
+        return cls(kind, bias=kind == "linear" and architecture.encoder)
+
 
 class ScoreHead(nnx.Module):
     def __init__(self, architecture: Architecture, head: Head) -> None:

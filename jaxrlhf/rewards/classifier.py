@@ -77,7 +77,8 @@ class ClassifierScorer:
         self._folder = folder = open_reward_model(options)
         self.model = Pretrained(f"reward {name}", folder, _as_model(options), context, head="linear")
         self._label, self._text_pair = self._find_label(options.label), options.text_pair
-        if folder.architecture.encoder and not options.text_pair and self.model.network.head.outputs == 1:
+        reads_plain_text = folder.architecture.encoder and not (options.text_pair or folder.tokenizer.has_template)
+        if reads_plain_text and self.model.network.head.outputs == 1:
             logger.warning(f"{folder.name} may be a cross-encoder. If it was trained on text pairs, set text_pair.")
         token = folder.settings.get("reward_token_id") if options.reward_token_id is None else options.reward_token_id
         self._suffix = [] if token is None else [token]

@@ -15,12 +15,14 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 from jaxrlhf import UserError, config, families
 from jaxrlhf.hf.families import FAMILIES
 from jaxrlhf.hf.files import ModelFiles
+from jaxrlhf.hf.folder import open_model
 from tests.harness import load, our_logits, torch_logits, write_export
 from tests.models.comparisons import SEQUENCES, check_against_transformers, check_greedy_decoding, sweep
 from tests.tiny import edited_copy, load_torch
 
 pytestmark = pytest.mark.usefixtures("few_devices")
 IDS = SEQUENCES[0]
+COMPRESSED = {"quant_method": "compressed-tensors", "format": "float-quantized"}
 
 
 def rewritten(folder, out, tensors, **settings):
@@ -55,7 +57,8 @@ def test_the_names_and_shapes_that_transformers_has_in_memory(zoo, tmp_path, nam
     [
         ((16, 8), "_scale_inv", {"quant_method": "fp8", "weight_block_size": [16, 8]}),  # 24 rows: a ragged block.
         (None, "_scale_inv", {"quant_method": "fp8", "activation_scheme": "static"}),
-        ((1, 999), "_scale", {"quant_method": "compressed-tensors", "format": "float-quantized"}),
+        ((1, 999), "_scale", COMPRESSED),
+        ((16, 8), "_scale", COMPRESSED | {"config_groups": {"group_0": {"weights": {"block_structure": [16, 8]}}}}),
     ],
 )
 def test_fp8_is_expanded(zoo, tmp_path, block, suffix, settings):
@@ -199,3 +202,15 @@ def test_the_manuals_own_family_matches_transformers(zoo, tmp_path, monkeypatch)
     monkeypatch.setitem(FAMILIES, "starcoder2", families.Family("Starcoder2", FAMILIES["llama"].read, {}))
     exec(re.search(r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/families.md").read_text(), re.S)[1], {})
     check_against_transformers(folder, tmp_path)
+
+
+def test_mistral_smalls_tokenizer_gets_its_processors_template_and_transformers_correction(zoo, tmp_path):
+    folder = Path(edited_copy(zoo("wrapped_mistral3"), tmp_path / "m", transformers_version="4.50.0"))
+    (folder / "chat_template.jinja").unlink()
+    (folder / "chat_template.json").write_text(json.dumps({"chat_template": "[INST]{{ messages[0].content }}"}))
+    stored = json.loads((folder / "tokenizer.json").read_text())
+    stored["model"]["vocab"] |= {f"spare{n}": n for n in range(320, 101_000)}  # It leaves smaller ones alone.
+    (folder / "tokenizer.json").write_text(json.dumps(stored))
+    tokenizer = open_model(config.Model(folder)).tokenizer
+    assert tokenizer.render([{"role": "user", "content": "cat"}]) == "[INST]cat"
+    assert [word for word, _ in tokenizer.hf.backend_tokenizer.pre_tokenizer.pre_tokenize_str("eBay")] == ["e", "Bay"]

@@ -7,6 +7,9 @@ from jaxrlhf import config
 from jaxrlhf.batching.packing import consecutive, pack
 from jaxrlhf.batching.sequences import TokenSequence
 from jaxrlhf.batching.shapes import BatchShape, most_sequences
+from jaxrlhf.hf.folder import open_model
+from jaxrlhf.hf.pretrained import Pretrained
+from jaxrlhf.runtime.context import Context
 from tests.agents.helpers import Echo
 from tests.agents.setups import agent_config
 from tests.agents.test_sampling import assert_logprobs_are_torch_s, first_step
@@ -94,3 +97,9 @@ def test_in_bfloat16_each_weight_gets_its_own_gradient(zoo, name):
     bound = 0.3 if name == "gemma4" else 0.15  # On that one's six layers, PyTorch's bfloat16 is off by 0.19.
     for weight, expected in exact.items():
         assert np.linalg.norm(rounded[weight] - expected) < bound * np.linalg.norm(expected) + 1e-3 * largest, weight
+
+
+def test_a_critic_with_lora_may_be_cut_before_its_first_attention_layer(zoo):
+    options, context = config.Critic(zoo("qwen3_5"), num_layers=1, lora=config.LoRA(2)), Context.on_devices()
+    critic = Pretrained("critic", open_model(options), options, context, head="linear", trained=True)
+    assert "layers.delta.qkv.lora_a" in critic.network.trainable and len(critic.network.architecture.stacks) == 1

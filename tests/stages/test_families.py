@@ -68,7 +68,7 @@ def test_a_wrappers_export_keeps_its_other_tensors_and_its_processor(zoo, tmp_pa
     tensors = {
         name: x if "language" in name else x.bfloat16() for name, x in tensors_of(zoo("wrapped_qwen3_5")).items()
     }
-    base = rewritten(zoo("wrapped_qwen3_5"), tmp_path / "base", tensors | {"mtp.fc.weight": torch.ones(2, 2)})
+    base = rewritten(zoo("wrapped_qwen3_5"), tmp_path / "base", tensors | {"mtp.scale": torch.ones(())})
     (tmp_path / "base/preprocessor_config.json").write_text('{"patch_size": 16}')
     out = jaxrlhf.run(offline_config(config.SFT, zoo, tmp_path, model=config.Model(base, optimizer=OPTIMIZER), steps=1))
     others = {name: x for name, x in tensors_of(base).items() if not name.startswith(("model.language", "lm_head"))}
@@ -95,7 +95,7 @@ def test_a_wrappers_export_keeps_its_other_tensors_and_its_processor(zoo, tmp_pa
 def test_rows_with_images_are_refused_by_name(row):
     with pytest.raises(BadRow, match="has image content"):
         parse_row(row)
-    for harmless in (None, [], "python:3.12-slim"):
+    for harmless in (None, [], 0, {}, "python:3.12-slim"):
         assert parse_row({"prompt": "Hello", "image": harmless}).prompt
 
 
@@ -128,6 +128,8 @@ def test_a_masked_language_model_becomes_a_judge_that_transformers_loads(zoo, tm
         adapted = peft.AutoPeftModelForSequenceClassification.from_pretrained(out, num_labels=1).eval()
         np.testing.assert_allclose([torch_logits(adapted, own)[0] for own in ids], expected, atol=1e-4)
         return
+    export_checkpoint(tmp_path / "run", tmp_path / "again")
+    torch.testing.assert_close(tensors_of(tmp_path / "again"), tensors_of(out))
     scorer = ClassifierScorer("test", config.RewardModel(out), Context.on_devices(None, 64), 64)
     scorer.model.load()
     np.testing.assert_allclose(scorer.score_items(chats), expected, atol=1e-4)

@@ -43,7 +43,9 @@ def family_of(settings: dict[str, Any]) -> tuple[Family, dict[str, Any]]:
         )
     prefix, text_type = WRAPPERS[model_type]
     outer = {name: settings[name] for name in ("tie_word_embeddings", "quantization_config") if name in settings}
-    text, own = family_of({"model_type": text_type} | (settings.get("text_config") or {}) | outer)
+    inner = settings.get("text_config") or {}
+    # Mistral's wrapper says that its embeddings are tied unless it was told otherwise, whatever its text model does.
+    text, own = family_of({"model_type": text_type} | (outer | inner if model_type == "mistral3" else inner | outer))
     wrapped = dataclasses.replace(
         text,
         class_prefix=prefix,

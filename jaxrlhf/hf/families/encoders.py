@@ -151,6 +151,7 @@ FAMILIES = {
         "ModernBert",
         _modernbert,
         _MODERNBERT,
+        declares=("position_embedding_type",),  # Transformers does not read it.
         older_rope={"rope_theta": "global_rope_theta", "sliding_theta": "local_rope_theta"},
     ),
 }

@@ -85,6 +85,7 @@ def _internlm2(s: Settings) -> Architecture:
 
 def _phi3(s: Settings) -> Architecture:
     s.ignore("original_max_position_embeddings")  # It is among the RoPE parameters too.
+    s.ignore("full_attn_mod", "interpolate_factor")
     return llama_like(s, qkv="fused", fused_gate=True, **windows(s))
 
 
