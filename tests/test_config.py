@@ -1,10 +1,12 @@
 import dataclasses
 import functools
+import operator
 import pickle
 
 import pytest
 
 from jaxrlhf import UserError, config
+from jaxrlhf.config import peers
 from jaxrlhf.config.loading import load_config
 from jaxrlhf.storage.record import changes_between, make_record
 
@@ -106,3 +108,29 @@ def test_a_resume_says_when_other_ids_may_come_from_a_correction():
     del old["data_rules"]
     assert "docs/upgrading.md" in changes_between(old, new)[-1]
     assert changes_between(old, new | {"fingerprints": old["fingerprints"]}) == []
+
+
+@pytest.mark.parametrize(
+    ("stage", "override", "ours"),
+    [
+        ("grpo", "learning_rate", "actor.optimizer.learning_rate"),
+        ("dpo", "learning_rate", "model.optimizer.learning_rate"),
+        ("grpo", "actor.lr", "optimizer.learning_rate"),
+        ("grpo", "beta", "kl.coef"),
+        ("grpo", "rollout.num_generations", "samples_per_prompt"),
+        ("ppo", "num_train_epochs", "epochs"),
+        ("sft", "per_device_train_batch_size", "batch_size"),
+    ],
+)
+def test_a_peers_name_for_a_setting_gets_ours(stage, override, ours):
+    with pytest.raises(UserError, match=f"Here that is '{ours}'"):
+        load_config(stage, [f"--config.{override}=1"])
+
+
+@pytest.mark.parametrize(
+    ("stage", "names"), [("grpo", peers._BOTH | peers._ONLINE), ("dpo", peers._BOTH | peers._OFFLINE)]
+)
+def test_each_of_those_is_a_setting(stage, names):
+    settings = load_config(stage)
+    for name in names:
+        operator.attrgetter(peers.our_name(name, set(vars(settings))))(settings)

@@ -11,6 +11,7 @@ import typing
 from collections.abc import Callable
 from typing import Annotated, Any, Literal, Self
 
+from jaxrlhf.config.peers import our_name
 from jaxrlhf.config.rows import Rows
 from jaxrlhf.errors import UserError, suggest
 
@@ -72,8 +73,10 @@ def field_types(cls: type) -> dict[str, Any]:
 
 
 def require_field(cls: type, name: str) -> None:
-    if name not in field_types(cls):
-        raise UserError(f"{cls.__name__} has no field {name!r}. {suggest(name, field_types(cls))}")
+    if name not in (fields := field_types(cls)):
+        ours = our_name(name, set(fields))
+        advice = f"Here that is {ours!r}: see docs/migrating.md." if ours else suggest(name, fields)
+        raise UserError(f"{cls.__name__} has no field {name!r}. {advice}")
 
 
 def alternatives(hint: Any) -> tuple[Any, ...]:
