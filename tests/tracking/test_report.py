@@ -154,6 +154,10 @@ def test_charts_show_training_gaps_and_evaluations_with_their_errors(tmp_path):
         ),
         (["reward/a", "reward/b", "completion/length"], ["Reply length", "Reward: a", "Reward: b"]),
         (["loss", "initial/loss"], ["Loss"]),
+        (
+            ["actor/grad_norm", "actor/learning_rate", "actor/clip_fraction", "sampler/logprob_gap"],
+            ["Actor's gradient norm", "Actor's learning rate", "Clip fraction", "Sampler's gap to the trainer"],
+        ),
         (["eval/accuracy", "chosen_reward"], ["Accuracy", "Reward of chosen replies"]),
     ],
 )
@@ -217,13 +221,26 @@ def test_replies_come_from_the_latest_evaluation_while_the_run_goes_on(tmp_path)
     assert shown.endswith("The film Early reward 0.125 was dull Late reward 0.750 was fine")
 
 
+def test_a_group_stands_side_by_side_with_the_steps_best_and_worst(tmp_path):
+    run = make_run(tmp_path, [{"reward/mean": 1}] * 2)
+    flat = [sample("Flat", text, reward) for text, reward in (("top", 9), ("next", 8), ("unscored", None))]
+    wide = [sample("Wide", f"text{n}", n - 5, style=n, facts=-5) | {"advantage": n / 10} for n in range(10)]
+    run.write_samples("rollouts", 1, flat + wide)  # Step 2's are not written yet.
+    group, extremes = section(render_report([run]), "favoured").split("The best and the worst of step 1")
+    assert "8 of 10 Wide reward 4.00 advantage 0.900 style 9.00 facts -5.00 text9" in group
+    assert re.findall(r"text(\d)", group) == list("98763210")
+    assert re.findall(r"top|next|text\d|unscored", extremes) == ["top", "text0", "next", "text1"]
+
+
 def test_a_comparison_draws_each_run_and_lists_only_the_settings_that_differ(tmp_path, monkeypatch):
     first = make_run(tmp_path / "a" / "ppo", [{"reward/mean": 1}], kl=config.KL(coef=0.1))
     second = make_run(tmp_path / "b" / "ppo", [{"reward/mean": 2}, {"reward/mean": 3}], kl=config.KL(coef=0.5))
     monkeypatch.chdir(tmp_path)
     assert command("--run", first.path, "--run", second.path) == 0
     page = (tmp_path / "report.html").read_text(encoding="utf-8")
-    assert section(page, "differing") == "Setting a/ppo b/ppo kl.coef 0.1 0.5"
+    results = "Reward 1.00 training, one step 3.00 training, first → last step"
+    assert section(page, "differing") == f"Setting a/ppo b/ppo kl.coef 0.1 0.5 {results}"
+    assert page.index('id="differing"') < page.index('id="summary"')
     lines = drawn("Reward", first, second).lines
     assert [line.get_ydata().tolist() for line in lines] == [[1], [2, 3]]
     assert lines[0].get_color() != lines[1].get_color()

@@ -13,7 +13,7 @@ from jaxrlhf.errors import UserError
 from jaxrlhf.log import printable
 from jaxrlhf.storage.run_folder import RunFolder
 from jaxrlhf.tracking.comparison import Line, before_and_after, prompt_text
-from jaxrlhf.tracking.report import curves, drawing, settings, summary
+from jaxrlhf.tracking.report import curves, drawing, samples, settings, summary
 from jaxrlhf.tracking.report.history import History, read_history
 
 _PAIRS_SHOWN = 6
@@ -28,6 +28,7 @@ class _Run:
     changes: list[dict[str, Any]]
     history: History
     replies: list[tuple[Line, Line]]
+    favoured: samples.Favoured | None
 
 
 def render_report(runs: Sequence[RunFolder]) -> str:
@@ -40,6 +41,7 @@ def render_report(runs: Sequence[RunFolder]) -> str:
         charts=curves.charts_of([run.history for run in shown]),
         settings=rows,
         differing=settings.differing(rows),
+        results=summary.side_by_side([run.history for run in shown]),
         written=datetime.datetime.now(datetime.UTC),
     )
     # Control characters and lone surrogates become visible escapes, and the page is always valid UTF-8.
@@ -62,9 +64,8 @@ def _read(run: RunFolder, name: str, pairs: int) -> _Run:
         # Evaluations answer the same prompts each time, so the latest of them says more than the latest step.
         evaluated = history.held_out("reward")[:, 0].max(initial=0)
         replies = before_and_after(run, int(evaluated) or history.last_step, pairs)
-        return _Run(
-            name, dict(record["config"]), record.get("versions", {}), record.get("changes", []), history, replies
-        )
+        recorded = dict(record["config"]), record.get("versions", {}), record.get("changes", [])
+        return _Run(name, *recorded, history, replies, samples.favoured(run, history.last_step))
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise UserError(f"Cannot read the run in {run.path}: {type(error).__name__}: {error}") from error
 

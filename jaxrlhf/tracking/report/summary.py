@@ -1,5 +1,6 @@
 """A run in a few figures: how its main metrics have moved, and where its time went."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -31,6 +32,12 @@ class Phase(NamedTuple):
 def headline(history: History) -> list[Change]:
     changes = (_change(history, metric) for metric in (REWARD, TEACHER_KL, KL, LENGTH, LOSS, ACCURACY))
     return [change for change in changes if change]
+
+
+def side_by_side(histories: Sequence[History]) -> dict[str, list[Change | None]]:
+    """For each main metric that some run has, every run's."""
+    by_title = [{change.title: change for change in headline(history)} for history in histories]
+    return {title: [own.get(title) for own in by_title] for changes in by_title for title in changes}
 
 
 def _change(history: History, metric: Metric) -> Change | None:
