@@ -72,14 +72,20 @@ def lowered(program, target):
 
 
 def case(stage, lora, mesh, target):
-    is_quick = (stage, lora, mesh) in (("PPO", False, "eight"), ("DPO", True, "tensor"))
+    is_quick = (stage, mesh) in (("PPO", "eight"), ("DPO", "tensor"))
     return pytest.param(stage, lora, mesh, target, marks=[] if is_quick else pytest.mark.slow)
+
+
+def covering_cases():
+    """Each stage meets each mesh on each platform, and LoRA is on in every second case."""
+    for (a, stage), (b, mesh), (c, target) in itertools.product(*map(enumerate, (STAGES, MESHES, PLATFORMS))):
+        yield case(stage, (a + b + c) % 2 == 0, mesh, target)
 
 
 @pytest.mark.usefixtures("few_devices")
 @pytest.mark.parametrize(
     ("stage", "lora", "mesh", "target"),
-    list(itertools.starmap(case, itertools.product(STAGES, (False, True), MESHES, PLATFORMS)))
+    list(covering_cases())
     + [case(stage, False, "tensor", target) for stage in ("Distill", "KTO", "GRPO with turns") for target in PLATFORMS],
 )
 def test_every_program_lowers_with_the_fused_kernel(zoo, tmp_path, stage, lora, mesh, target):

@@ -77,7 +77,7 @@ def test_generation_settings_and_dropout_are_ignored_so_that_an_unmoved_actor_ha
         ratios.extend(np.exp(found["logprobs"] - inputs["old_logprobs"])[inputs["weight"] > 0])
         return found
 
-    stage.actor._train = noting
+    stage.actor._train, noting.take_metrics = noting, train.take_metrics
     outcome = stage.step(1)
     np.testing.assert_allclose(ratios, 1, atol=1e-5)
     assert outcome.metrics["actor/clip_fraction"] == 0 and outcome.metrics["actor/updates"] == 8
