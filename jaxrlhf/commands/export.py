@@ -23,6 +23,7 @@ from jaxrlhf.runtime.context import Context
 from jaxrlhf.runtime.mesh import make_mesh
 from jaxrlhf.runtime.platform import platform_of
 from jaxrlhf.stages.exports import STEP_FILE, stored_description
+from jaxrlhf.stages.model_card import write_model_card
 from jaxrlhf.storage.checkpoints import Checkpoints
 from jaxrlhf.storage.run_folder import RunFolder, open_folder
 
@@ -76,6 +77,8 @@ def export_checkpoint(
         with _emptied_on_failure(target):
             files, carried = stored_description(run, role), model.inventory.carried if model else []
             write_model(target, files, folder, network, weights, carried, dtype=dtype, as_adapter=as_adapter)
+            if role == "actor":
+                write_model_card(target, run, chosen)
             write_json(target / STEP_FILE, {"step": chosen})
     return chosen
 

@@ -10,10 +10,12 @@ from typing import Any
 
 from etils import epath
 
+from jaxrlhf import config
 from jaxrlhf.hf.classifier import harmless_pad_id
 from jaxrlhf.hf.folder import ModelFolder
 from jaxrlhf.hf.rope import portable_rope
 
+_OTHER_SAMPLING = ("repetition_penalty", "min_p", "typical_p", "no_repeat_ngram_size")
 _SETTINGS_BY_LAYER = ("layer_types", "no_rope_layers")
 _CLASSIFIER_SETTINGS = (
     "value_head_prefix",
@@ -31,7 +33,9 @@ def write_description(out: epath.Path, folder: ModelFolder, is_classifier: bool,
     write_files(out, description_files(folder, is_classifier, stop_ids))
 
 
-def description_files(folder: ModelFolder, is_classifier: bool, stop_ids: Sequence[int] = ()) -> dict[str, bytes]:
+def description_files(
+    folder: ModelFolder, is_classifier: bool, stop_ids: Sequence[int] = (), sampling: config.Rollout | None = None
+) -> dict[str, bytes]:
     """All but the weights, by name: the config, the generation config and the tokenizer."""
     a, family = folder.architecture, folder.family
     left_out = (*_CLASSIFIER_SETTINGS, "auto_map", "_name_or_path", "quantization_config")
@@ -56,6 +60,10 @@ def description_files(folder: ModelFolder, is_classifier: bool, stop_ids: Sequen
             settings = changed(settings, {"pad_token_id": tokenizer.hf.pad_token_id})
         generation = {name: settings.get(name, text.get(name)) for name in ("bos_token_id", "pad_token_id")}
         generation |= folder.generation
+        if sampling:  # What the model was trained under. Transformers' default top_k is 50, and 0 turns it off.
+            generation = {name: value for name, value in generation.items() if name not in _OTHER_SAMPLING}
+            generation |= {"do_sample": True, "temperature": sampling.temperature}
+            generation |= {"top_k": sampling.top_k or 0, "top_p": sampling.top_p or 1.0}
         generation.pop("_from_model_config", None)  # With it, Transformers would prefer the config's stop ids.
         generation["eos_token_id"] = stop_ids[0] if len(stop_ids) == 1 else stop_ids or None
     settings["architectures"] = [family.class_name(is_classifier)]

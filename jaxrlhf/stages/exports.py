@@ -13,6 +13,7 @@ from jaxrlhf.hf.description import description_files, read_description, write_js
 from jaxrlhf.hf.export import write_model
 from jaxrlhf.hf.pretrained import Pretrained
 from jaxrlhf.runtime import hosts
+from jaxrlhf.stages.model_card import write_model_card
 from jaxrlhf.stages.trainer import Trainer
 from jaxrlhf.storage.run_folder import RunFolder
 
@@ -26,7 +27,7 @@ def write_record(run: RunFolder, record: dict[str, Any], trainer: Trainer) -> No
     descriptions: dict[epath.Path, bytes] = {}
     for role, learner in trainer.learners.items():
         model, network = learner.model, learner.model.network
-        described = description_files(model.folder, network.head.kind != "language", trainer.stop_ids)
+        described = description_files(model.folder, network.head.kind != "language", trainer.stop_ids, trainer.sampling)
         descriptions |= {run.description(role) / name: content for name, content in described.items()}
         files, lora = model.folder.adapter_files or model.folder.files, model.options.lora
         base = {
@@ -92,6 +93,7 @@ def export_final(run: RunFolder, model: Pretrained, step: int, wait_for_checkpoi
             for name in sorted([*weights, *description], key=lambda name: name == "config.json"):
                 (run.export / name).parent.mkdir(exist_ok=True)
                 shutil.move(draft / name, run.export / name)
+        write_model_card(run.export, run, step)
         write_json(run.export / STEP_FILE, {"step": step, "files": sorted(description)})
 
     hosts.on_leader(prepare)

@@ -77,6 +77,7 @@ class OnlineTrainer(Trainer):
             self.group_advantage = GroupAdvantage(settings, self.collector.rewards.weights)
         self.frozen_models = [*self.collector.rewards.models, *filter(None, (self.reference, self.teacher))]
         self.stop_ids, self.counters = self.collector.stop_ids, {"prompts": 0, "pretrain_rows": 0}
+        self.sampling = rollout
         self.shaping = RewardShaping(settings, self.counters)
 
     def step(self, step: int) -> Outcome:

@@ -38,6 +38,7 @@ class Trainer(abc.ABC):
     programs: list[Program]
     counters: dict[str, Any]
     stop_ids: Sequence[int] = ()
+    sampling: config.Rollout | None = None
 
     @property
     def models(self) -> list[Pretrained]:

@@ -3,7 +3,9 @@
 import dataclasses
 import json
 import shutil
+from pathlib import Path
 
+import huggingface_hub
 import jax
 import numpy as np
 import peft
@@ -11,12 +13,15 @@ import pytest
 import safetensors
 import torch
 import transformers
+from etils import epath
 
 import jaxrlhf
 from jaxrlhf import UserError, config
 from jaxrlhf.commands.export import export_checkpoint
 from jaxrlhf.hf import export
 from jaxrlhf.stages import running
+from jaxrlhf.stages.model_card import write_model_card
+from jaxrlhf.storage.run_folder import RunFolder
 from tests.harness import (
     OPTIMIZER,
     distance,
@@ -28,6 +33,7 @@ from tests.harness import (
     torch_logits,
     write_export,
 )
+from tests.models.comparisons import sweep
 from tests.stages.plain_torch import PlainOnline, policy_of
 from tests.tiny import DECODERS, END, VOCAB, edited_copy, load_torch, read_jsonl
 
@@ -45,15 +51,22 @@ def trained(monkeypatch):
     return lambda settings: (jaxrlhf.run(settings), models[-1])
 
 
-@pytest.mark.parametrize("name", DECODERS)
+# Families that came with Transformers 5 have no older form of RoPE, and OLMo 3's cannot give each layer's theta.
+NEWER_ROPE = ("ministral3", "gemma4", "qwen3_5", "olmo3")
+OLDER_THETA = {"gpt2": None, "codegen": None, "gpt_neox": "rotary_emb_base"}
+
+
+@pytest.mark.parametrize("name", sweep(DECODERS, quick=("llama3", "gemma3", "gpt2", "gpt_neox")))
 def test_every_family_round_trips_and_its_rope_is_in_the_form_that_all_readers_know(zoo, tmp_path, name):
-    for head, ours in (("language", "language"), ("score", "linear")):
+    for head, ours in (("language", "language"), ("score", "linear"))[: 1 + (name != "codegen")]:
         out = write_export(load(zoo(name, head), ours)[0], tmp_path / head)
         theirs, original = load_torch(str(out), head), load_torch(zoo(name, head), head)
         np.testing.assert_array_equal(torch_logits(theirs, IDS), torch_logits(original, IDS))
         settings = json.loads((out / "config.json").read_text())
         assert settings["architectures"] == [type(original).__name__]
-        assert "rope_parameters" not in settings and ("rope_theta" in settings) == (name != "gpt2")
+        assert ("rope_parameters" in settings) == name.startswith(NEWER_ROPE)
+        theta = None if name.startswith(NEWER_ROPE[:3]) else OLDER_THETA.get(name, "rope_theta")
+        assert settings.keys() & {"rope_theta", "rotary_emb_base"} == {theta} - {None}
 
 
 @pytest.mark.parametrize(("name", "resize"), [("llama", False), ("llama3", False), ("llama", True), ("gpt2", True)])
@@ -222,3 +235,28 @@ def test_a_lora_export_needs_the_very_base_that_it_was_trained_on(zoo, tmp_path)
     jax.tree.map(
         np.testing.assert_array_equal, *(torch_logits(load_torch(path), IDS) for path in (out, tmp_path / "out"))
     )
+
+
+def test_an_export_samples_as_its_run_did_and_has_a_card_that_yields_to_an_edited_one(zoo, tmp_path):
+    actor = edited_copy(zoo(), tmp_path / "my|base")
+    Path(actor, "generation_config.json").write_text(
+        json.dumps({"repetition_penalty": 2.0, "top_k": 5, "do_sample": True})
+    )
+    settings = online_config(config.GRPO, zoo, tmp_path, actor=actor, eval_fraction=0.3, rollout={"temperature": 0.6})
+    out = jaxrlhf.run(settings)
+    generation = load_torch(out).generation_config
+    assert (generation.do_sample, generation.temperature, generation.top_k) == (True, 0.6, 0)
+    assert generation.repetition_penalty in (None, 1)
+    card, last = (out / "README.md").read_text(), jaxrlhf.read_metrics(settings.run_dir)[-1]
+    assert "# GRPO on `my base`" in card and "| `rollout.temperature` | `0.6` |" in card and str(tmp_path) not in card
+    assert f"| {last['eval/reward']:.3g} ± {last['eval/reward_stderr']:.2g} | held out, step 0 → 2 |" in card
+    assert huggingface_hub.ModelCard(card).data.tags == ["jaxrlhf"]
+
+    export_checkpoint(settings.run_dir, tmp_path / "again")
+    assert (tmp_path / "again/README.md").read_text() == card
+    write_model_card(epath.Path(out), RunFolder(settings.run_dir), 1)
+    newer = (out / "README.md").read_text()
+    assert "up to step 1." in newer
+    (out / "README.md").write_text(edited := newer.replace("# GRPO", "# My GRPO"))
+    write_model_card(epath.Path(out), RunFolder(settings.run_dir), 2)
+    assert (out / "README.md").read_text() == edited

@@ -1,0 +1,71 @@
+"""An export's README.md: what the model was trained from, how, and with what result."""
+
+import json
+import math
+import re
+import zlib
+from pathlib import PurePosixPath
+
+from etils import epath
+
+from jaxrlhf.storage.run_folder import RunFolder
+from jaxrlhf.tracking.report.history import History, read_history
+from jaxrlhf.tracking.report.settings import settings_table
+from jaxrlhf.tracking.report.summary import Estimate, headline
+
+# A card may be published, so it has no address, prompt or whole local path.
+_SHOWN = re.compile(
+    r"(actor|model)\.(optimizer\.learning_rate|lora\.rank|quantize)|data\[\d+\]\.path|rewards\[\d+\]\.(name|weight)"
+    r"|rollout\.(prompts_per_step|samples_per_prompt|max_new_tokens|temperature|top_k|top_p)"
+    r"|kl\.coef|advantage|policy_loss|loss|beta|batch_size|max_tokens|seed"
+)
+_SEAL = "<!-- jaxrlhf replaces this file at the next export, unless it has been edited. {:08x} -->\n"
+
+
+def write_model_card(out: epath.Path, run: RunFolder, step: int) -> None:
+    if (file := out / "README.md").exists() and not _is_as_we_wrote_it(file.read_bytes()):
+        return
+    body = _card(run, step).encode(errors="backslashreplace")
+    file.write_bytes(body + _seal(body))
+
+
+def _is_as_we_wrote_it(content: bytes) -> bool:
+    body = content[: -len(_seal(b""))]
+    return content == body + _seal(body)
+
+
+def _seal(body: bytes) -> bytes:
+    return _SEAL.format(zlib.crc32(body)).encode()
+
+
+def _card(run: RunFolder, step: int) -> str:
+    record = run.require_record()
+    settings = {name: value for name, [value] in settings_table([record["config"]]).items() if value != "None"}
+    base = _public(str(settings.get("actor.path") or settings["model.path"]))
+    shown = {name: str(value) for name, value in settings.items() if _SHOWN.fullmatch(name)}
+    shown = {name: _public(value) if name.endswith(".path") else value for name, value in shown.items()}
+    lines = ["---", *[f"base_model: {json.dumps(base)}"] * ("/" in base), "tags: [jaxrlhf]", "---", ""]
+    lines += [f"# {settings['stage']} on {_code(base)}", "", f"Trained with jaxrlhf up to step {step:,}.", ""]
+    lines += ["| Setting | Value |", "|---|---|", *(f"| `{name}` | {_code(value)} |" for name, value in shown.items())]
+    history = read_history(run)
+    if changes := headline(History({name: values[history.steps <= step] for name, values in history.columns.items()})):
+        lines += ["", "| Result | Before | After | Measured on |", "|---|---|---|---|"]
+        lines += [f"| {x.title} | {_figure(x.before)} | {_figure(x.after)} | {x.basis} |" for x in changes]
+    return "\n".join([*lines, "", ""])
+
+
+def _public(path: str) -> str:
+    """A Hub name as it is, and of anything else only its last part."""
+    is_on_hub = re.fullmatch(r"[\w-][\w.-]*/[\w.-]+", path) and not epath.Path(path).exists()
+    return path if is_on_hub else PurePosixPath(path).name
+
+
+def _code(text: str) -> str:
+    """Markdown that shows it as text, in a table too."""
+    return "`" + re.sub(r"[`|\s]+", " ", text) + "`"
+
+
+def _figure(estimate: Estimate | None) -> str:
+    if estimate is None:
+        return ""
+    return f"{estimate.value:.3g}" + ("" if math.isnan(estimate.error) else f" ± {estimate.error:.2g}")
