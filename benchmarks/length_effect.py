@@ -1,10 +1,10 @@
-"""How much of a run's gain in held-out reward is only a change in the length of its replies.
+"""How much of a run's gain in held-out reward is only a change in the length of its completions.
 
     python benchmarks/length_effect.py RUN_DIR
 
 It compares the first evaluation with the last, prompt by prompt. The part that length explains is what the first
-evaluation's replies would gain if they had the last one's lengths: mean rewards within ranges of length, weighted by
-how many replies each range has before and after. Standard errors come from resampling the prompts.
+evaluation's completions would gain if they had the last one's lengths: mean rewards within ranges of length, weighted
+by how many completions each range has before and after. Standard errors come from resampling the prompts.
 """
 
 import json

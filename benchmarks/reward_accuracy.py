@@ -1,4 +1,4 @@
-"""Held-out accuracy of a reward model, beside "the shorter reply wins" and TRL's RewardTrainer on the same split.
+"""Held-out accuracy of a reward model, beside "the shorter response wins" and TRL's RewardTrainer on the same split.
 
     python benchmarks/reward_accuracy.py PAIRS_FILE OUT_FOLDER
 
@@ -74,7 +74,7 @@ def main(pairs: str, out: Path) -> None:
     data = load_stage_data(settings, folder.tokenizer, folder.vocab_size)
     train, held_out = list(data.train[0]), list(data.held_out[0])
     print(f"{len(train)} pairs to train on, {len(held_out)} held out")
-    show("The shorter reply wins", [len(pair.rejected.ids) - len(pair.chosen.ids) for pair in held_out])
+    show("The shorter response wins", [len(pair.rejected.ids) - len(pair.chosen.ids) for pair in held_out])
     export = jaxrlhf.run(settings)
     last = json.loads((out / "jaxrlhf/metrics.jsonl").read_text().splitlines()[-1])
     print(f"jaxrlhf: {last['eval/accuracy']:.3f} ± {last['eval/accuracy_stderr']:.3f}", flush=True)

@@ -2,7 +2,7 @@
 
     python benchmarks/vllm_runs.py VLLM_PYTHON OUT_FOLDER [--config.FIELD=VALUE ...]
 
-Generation is the time that the trainer waits for replies. Overlap hides the share by which that wait gets shorter.
+Generation is the time that the trainer waits for completions. Overlap hides the share by which that wait gets shorter.
 """
 
 import json

@@ -1,4 +1,4 @@
-"""Direct preference optimisation: learns from chosen and rejected replies, with no reward model and no sampling."""
+"""Direct preference optimisation: learns from chosen and rejected responses, with no reward model and no sampling."""
 
 from jaxrlhf import config
 

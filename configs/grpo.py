@@ -25,7 +25,7 @@ def get_config() -> config.GRPO:
         data=[config.Source("data/last_word.jsonl", system_prompt=SYSTEM)],
         eval_data=[config.Source("data/last_word_held_out.jsonl", system_prompt=SYSTEM)],
         rewards=[config.RewardFunction(names_only_the_answer)],
-        # Each reply is judged against the other seven to the same prompt.
+        # Each completion is judged against the other seven of the same prompt.
         rollout=config.Rollout(prompts_per_step=6, samples_per_prompt=8, max_prompt_tokens=64, max_new_tokens=10),
         advantage="grpo",  # Or "dr_grpo", "rloo", "reinforce++", "gdpo", or a function of your own.
         kl=config.KL(coef=0.02),

@@ -26,7 +26,7 @@ def get_config() -> config.PPO:
         ],
         rollout=config.Rollout(prompts_per_step=256, max_prompt_tokens=384, max_new_tokens=512),
         minibatches=4,
-        gae_lambda=1.0,  # The only reward comes at the end of a long reply.
+        gae_lambda=1.0,  # The only reward comes at the end of a long completion.
         kl=config.KL(coef=0.001),
         checkpoint=config.Checkpoint(every=29),
     )

@@ -17,9 +17,9 @@ def get_config() -> config.PPO:
         critic=config.Critic(optimizer=config.Optimizer(learning_rate=5e-5)),
         # JSON Lines with `text`, `prompt` or `messages`, in the working folder or beside this file.
         data=[config.Source("data/review_openings.jsonl")],
-        # The probability that prompt and reply are positive. config.RewardFunction takes your own function.
+        # The probability that prompt and completion are positive. config.RewardFunction takes your own function.
         rewards=[config.RewardModel("distilbert/distilbert-base-uncased-finetuned-sst-2-english", label="POSITIVE")],
-        # The replies are cut off in mid-sentence on purpose. The run warns of it once.
+        # The completions are cut off in mid-sentence on purpose. The run warns of it once.
         rollout=config.Rollout(prompts_per_step=32, max_prompt_tokens=32, max_new_tokens=16, temperature=0.7),
         # Higher keeps the model closer to where it started.
         kl=config.KL(coef=0.01),

@@ -22,7 +22,7 @@ def get_config() -> config.PPO:
             max_prompt_tokens=512,
             max_new_tokens=512,
             # Two servers of one GPU each. Add python="/path/to/bin/python" if vLLM has an environment of its own.
-            # With max_staleness=1, the next replies are generated while this step trains.
+            # With max_staleness=1, the next completions are generated while this step trains.
             engine=config.VLLM(gpus=[6, 7], data_parallel=2, max_staleness=1),
         ),
         mesh=config.Mesh(data=3, fsdp=2),  # Six does not divide this model's width, but two does.

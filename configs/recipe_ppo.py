@@ -12,7 +12,7 @@ def get_config() -> config.PPO:
         actor=config.Model("runs/recipe/sft/export", optimizer=config.Optimizer(2e-5, warmup_steps=2)),
         critic=config.Critic(REWARD_MODEL, optimizer=config.Optimizer(1e-5)),
         rewards=[config.RewardModel(REWARD_MODEL)],
-        # Each conversation loses its last reply, which the actor writes instead.
+        # Each conversation loses its last response, which the actor writes instead.
         data=[config.Source("Anthropic/hh-rlhf", data_dir="harmless-base")],
         eval_data=[config.Source("Anthropic/hh-rlhf", data_dir="harmless-base", split="test[:500]")],
         rollout=config.Rollout(prompts_per_step=16, max_prompt_tokens=40, max_new_tokens=40, temperature=0.7),

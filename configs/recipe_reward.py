@@ -1,4 +1,4 @@
-"""Stage 2 of scripts/three_stages.sh: the fine-tuned model learns which of two replies people preferred."""
+"""Stage 2 of scripts/three_stages.sh: the fine-tuned model learns which of two responses people preferred."""
 
 from jaxrlhf import config
 

@@ -1,4 +1,4 @@
-"""A reward model from chosen and rejected replies. Its export serves as PPO's reward, and can start its critic."""
+"""A reward model from chosen and rejected responses. Its export serves as PPO's reward, and can start its critic."""
 
 from jaxrlhf import config
 

@@ -1,4 +1,4 @@
-"""Samples a reply to each prompt, as JSON Lines in input order. With a reward model, keeps the best of several."""
+"""Samples a completion of each prompt, as JSON Lines in input order. With a reward model, keeps the best of several."""
 
 import os
 import sys
@@ -32,9 +32,9 @@ def generate(
 def main(argv: Sequence[str]) -> None:
     parser = cli.make_parser("generate", __doc__)
     cli.add_file_arguments(parser)
-    parser.add_argument("--samples", type=int, default=1, metavar="N", help="replies to each prompt (1)")
-    parser.add_argument("--reward-model", metavar="PATH", help="scores the replies, and picks the best")
-    parser.add_argument("--max-new-tokens", type=int, default=256, metavar="N", help="the longest reply (256)")
+    parser.add_argument("--samples", type=int, default=1, metavar="N", help="completions of each prompt (1)")
+    parser.add_argument("--reward-model", metavar="PATH", help="scores the completions, and picks the best")
+    parser.add_argument("--max-new-tokens", type=int, default=256, metavar="N", help="the longest completion (256)")
     parser.add_argument("--temperature", type=float, default=1.0, help="0 takes the likeliest token (1)")
     parser.add_argument("--top-k", type=int, metavar="K")
     parser.add_argument("--top-p", type=float, metavar="P")

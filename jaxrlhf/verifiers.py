@@ -17,10 +17,10 @@ _MOST_WORDS = 30  # In a reference without a mark. More are a worked solution, w
 
 @dataclasses.dataclass(frozen=True)
 class FinalAnswer:
-    """1 if the reply's final answer equals the one in `column`, else 0. None for a row without an answer.
+    """1 if the completion's final answer equals the one in `column`, else 0. None for a row without an answer.
 
     The final answer comes after any reasoning, and follows the last `####` or stands in the last `\\boxed{}`. Unless
-    `strict`, a reply with neither is judged by its last number. With `symbolic`, math-verify may also find two
+    `strict`, a completion with neither is judged by its last number. With `symbolic`, math-verify may also find two
     expressions equal. The column may hold a list of accepted answers, or verl's dict with a `ground_truth`.
     """
 
@@ -88,7 +88,7 @@ def _accepted(reference: Any) -> list[str]:
 
 @dataclasses.dataclass(frozen=True)
 class Matches:
-    """1 if the regular expression is found in the reply, or with `whole` matches all of it, else 0."""
+    """1 if the regular expression is found in the completion, or with `whole` matches all of it, else 0."""
 
     pattern: str
     _: dataclasses.KW_ONLY
@@ -107,7 +107,7 @@ class Matches:
 
 @dataclasses.dataclass(frozen=True)
 class Length:
-    """1 for a reply of `target` tokens, its stop token included, falling evenly to 0 at none and at twice as many."""
+    """1 for a completion of `target` tokens with its stop token, falling evenly to 0 at none and at twice as many."""
 
     target: int
 

@@ -66,5 +66,5 @@ class Result:
 
 
 def slot_use_without_refills(lengths: list[int], slots: int) -> float:
-    """If each batch of replies waited for its longest."""
+    """If each batch of completions waited for its longest."""
     return sum(lengths) / (slots * sum(max(lengths[start : start + slots]) for start in range(0, len(lengths), slots)))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from benchmarks.speed.job import Job
 
-Sample = tuple[list[int], int]  # A prompt, and its reply's length with the stop token.
+Sample = tuple[list[int], int]  # A prompt, and its completion's length with the stop token.
 _WITH_GRADIENT = 3  # A backward pass costs two forward ones.
 
 
@@ -22,7 +22,7 @@ class Sizes:
 
 @dataclass(frozen=True)
 class Work:
-    tokens: int  # Real tokens, with a prompt once for each reply.
+    tokens: int  # Real tokens, with a prompt once for each completion.
     flops: float
     update_flops: float
     decode_values: float = 0  # The weights and cached values that decoding must read.
@@ -31,7 +31,7 @@ class Work:
 def online_work(job: Job, samples: list[Sample]) -> Work:
     sizes, replies = Sizes(**job.sizes), sum(length for _, length in samples)
     prompts = sum(len(prompt) for prompt, _ in samples)
-    inputs = prompts // job.group_size + replies - len(samples)  # A reply's last token is never an input.
+    inputs = prompts // job.group_size + replies - len(samples)  # A completion's last token is never an input.
     language, scalar = sizes.forward(inputs, replies), sizes.forward(inputs)
     update = _WITH_GRADIENT * (language + scalar * (job.kind == "ppo"))
     sampling_and_reference, reward = 2 * language, scalar * (job.reward_model is not None)

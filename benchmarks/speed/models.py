@@ -76,7 +76,7 @@ def reward_model(model: str, root: Path) -> str:
 
 
 def random_model(shape: Shape, root: Path) -> str:
-    """Random bfloat16 weights, and a tokenizer of made-up words. Id 0 ends a reply."""
+    """Random bfloat16 weights, and a tokenizer of made-up words. Id 0 ends a completion."""
     folder = root / f"random-{hashlib.sha256(repr(shape).encode()).hexdigest()[:8]}"
     if folder.exists():
         return str(folder)

@@ -40,7 +40,7 @@ def _steps(results: list[Result]) -> str:
                 f"{result.share_of(rate):.0%} of {rate / 1e9:,.0f} GFLOP/s" if rate else _UNKNOWN,
             ]
         )
-    titles = "Work|Tool|Median step|Real tokens/s|Our speed|Peak memory|Our memory|To first step|Share of the limit"
+    titles = "Work|Tool|Median step|Real tokens/s|Our speed|Peak memory|Our memory|To first step|MFU"
     return _table(titles, rows)
 
 
@@ -105,7 +105,7 @@ def _slots(results: list[Result]) -> str:
         replies = f"{len(lengths)}, mean {sum(lengths) / len(lengths):.0f} tokens, longest {max(lengths)}"
         uses = (result.timed[0]["slot_use"], slot_use_without_refills(lengths, slots))
         rows.append([replies, slots, *(f"{use:.0%}" for use in uses)])
-    return _table("Replies|Slots|Slot use|Without refills", rows)
+    return _table("Completions|Slots|Slot use|Without refills", rows)
 
 
 def _gpu(results: list[Result]) -> str:

@@ -146,7 +146,7 @@ class Workloads:
         )
 
     def _geometric_lengths(self, name: str) -> Job:
-        """One token in sixteen stops a reply, so lengths are geometric."""
+        """One token in sixteen stops a completion, so lengths are geometric."""
         return Job(
             workload=name,
             kind="grpo",

@@ -1,4 +1,4 @@
-"""What generates the replies of PPO and GRPO."""
+"""What generates the completions of PPO and GRPO."""
 
 import re
 from collections.abc import Sequence
@@ -42,7 +42,7 @@ class VLLM(Checked):
     arguments: Sequence[str] = ()
     """More command-line arguments for the servers."""
     max_staleness: Literal[0, 1] = 0
-    """At 1, the next step's replies are generated while this step trains, so by weights that are one step old."""
+    """At 1, the next step's completions are generated while this step trains, so by weights that are one step old."""
     sync_dir: str | None = None
     """A folder for weights in transit, which the servers see under the same path. None: shared memory."""
     max_probe_gap: Positive | None = None

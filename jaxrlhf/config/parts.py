@@ -187,7 +187,7 @@ class KL(Checked):
     """The penalty's weight, or its first value if `target` is set. At 0, no reference is loaded."""
     _: KW_ONLY
     target: Positive | None = None
-    """Adapt the coefficient to hold KL at this many nats a reply."""
+    """Adapt the coefficient to hold KL at this many nats per completion."""
     horizon: Count = 10_000
     """The adaptive coefficient moves by at most 20% over this many samples."""
     estimator: Literal["k1", "k2", "k3"] | None = None
@@ -207,7 +207,7 @@ class Pretrain(Checked):
     """A language-model loss that is added to the actor's, so that it keeps what it knew."""
 
     data: Sequence[Source]
-    """Plain `text`, trained on whole, or conversations, trained on their replies."""
+    """Plain `text`, trained on whole, or conversations, trained on their completions."""
     _: KW_ONLY
     weight: Positive = 0.1
     """Multiplies this loss."""

@@ -35,7 +35,7 @@ class Reward(Checked):
 
 @dataclass(frozen=True)
 class RewardModel(Reward):
-    """A sequence classifier, which reads prompt and reply through its own tokenizer and template."""
+    """A sequence classifier, which reads prompt and completion through its own tokenizer and template."""
 
     path: str
     """A Hub name or a folder."""

@@ -23,13 +23,13 @@ class MCP(Checked):
 
 @dataclass(frozen=True)
 class Rollout(Checked):
-    """How replies are sampled. The model's own generation settings are ignored, but for its stop tokens."""
+    """How completions are sampled. The model's own generation settings are ignored, but for its stop tokens."""
 
     prompts_per_step: Count = 64
     """Prompts in a step, over all devices."""
     _: KW_ONLY
     samples_per_prompt: Count = 1
-    """Replies to each prompt."""
+    """Completions of each prompt."""
     max_prompt_tokens: Count = 512
     """Longer prompts are dropped and counted, never cut."""
     max_new_tokens: Count = 256
@@ -41,7 +41,7 @@ class Rollout(Checked):
     top_p: PositiveShare | None = None
     """Sample among the likeliest tokens that together have this probability."""
     stop_token_ids: Sequence[Natural] | None = None
-    """Any of these ends a reply. None: the model's."""
+    """Any of these ends a completion. None: the model's."""
     stop: Sequence[str] = ()
     """Any of these strings ends a turn too, with the token that completes it."""
     engine: JaxSampler | VLLM = JaxSampler()

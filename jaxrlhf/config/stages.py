@@ -66,7 +66,7 @@ class Online(Stage):
     rewards: Sequence[Reward] = ()
     """Summed by weight. There may be none where an environment gives them."""
     rollout: Rollout = Rollout()
-    """How replies are sampled."""
+    """How completions are sampled."""
     kl: KL = KL()
     """The penalty for moving away from the reference."""
     pretrain: Pretrain | None = None
@@ -92,7 +92,7 @@ class Online(Stage):
     minibatches: Count = 1
     """Optimiser updates in each pass."""
     max_update_kl: Positive | None = None
-    """Skip a step's remaining updates once the actor is this many nats a token from the one that sampled."""
+    """Skip a step's remaining updates once the actor is this many nats per token from the one that sampled."""
     policy_loss: Literal["ppo", "cispo", "sapo"] | Callable[..., Any] = "ppo"
     """Each token's loss. A function takes `jaxrlhf.LossInputs`, and is written in JAX."""
     clip_low: Share = 0.2
@@ -106,7 +106,7 @@ class Online(Stage):
     sapo_tau_negative: Positive = 1.05
     """The same, where it is negative."""
     ratio: Literal["token", "sequence"] = "token"
-    """Clip each token's ratio, or each reply's geometric mean of them (GSPO)."""
+    """Clip each token's ratio, or each completion's geometric mean of them (GSPO)."""
     importance_correction: bool | None = None
     """Weigh each token by the trainer's probability over the sampler's. None: with vLLM, extra_prompts or a mask."""
     importance_cap: AboveOne = 2.0
@@ -120,13 +120,13 @@ class Online(Stage):
     entropy_coef: NonNegative = 0.0
     """The weight of the entropy bonus."""
     loss_average: Literal["token", "sequence", "constant"] = "token"
-    """Weigh all tokens alike, or all replies alike, or divide by samples x max_new_tokens (Dr. GRPO)."""
+    """Weigh all tokens alike, or all completions alike, or divide by samples x max_new_tokens (Dr. GRPO)."""
     reward_clip: Positive | None = None
     """Clip the reward to plus or minus this, after normalising."""
     normalize_rewards: bool = False
     """Standardise the reward by its running mean and deviation."""
     unfinished_penalty: NonNegative = 0.0
-    """Taken from the reward of a reply that is cut off."""
+    """Taken from the reward of a completion that is cut off."""
     mask_unfinished: bool = False
     """Leave completions that are cut off out of the loss. Their rewards still count in the baseline."""
     overlong_tokens: Natural = 0
@@ -232,12 +232,12 @@ class PPO(Online):
 
 @dataclass(frozen=True, kw_only=True)
 class GRPO(Online):
-    """Policy optimisation without a critic: replies are judged against the other replies of the step."""
+    """Policy optimisation without a critic: completions are judged against the other completions of the step."""
 
     _default_kl_placement = "loss"
 
     rollout: Rollout = Rollout(16, samples_per_prompt=8)
-    """How replies are sampled."""
+    """How completions are sampled."""
     advantage: Advantage = "grpo"
     """How rewards become advantages. A function takes `rewards`, [groups, samples], and gives the same shape."""
     resample_rounds: Natural = 0
@@ -247,7 +247,9 @@ class GRPO(Online):
         super()._check()
         compares = self.advantage in ("grpo", "dr_grpo", "rloo", "gdpo") or self.resample_rounds
         if self.rollout.samples_per_prompt < 2 and compares:
-            raise UserError("GRPO compares replies to one prompt, so rollout.samples_per_prompt must be at least 2.")
+            raise UserError(
+                "GRPO compares completions of one prompt, so rollout.samples_per_prompt must be at least 2."
+            )
         if self.advantage == "gdpo" and (self.normalize_rewards or self.reward_clip):
             raise UserError(
                 "advantage='gdpo' normalises each reward apart, so it takes no normalize_rewards or reward_clip."
@@ -304,26 +306,26 @@ class Offline(Stage):
 
 @dataclass(frozen=True, kw_only=True)
 class SFT(Offline):
-    """Supervised fine-tuning, with loss on the replies only."""
+    """Supervised fine-tuning, with loss on the completions only."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class RewardTraining(Offline):
-    """Trains a reward model on chosen and rejected replies."""
+    """Trains a reward model on chosen and rejected responses."""
 
     eval_fraction: ProperShare = 0.1
     """The share of `data` to hold out, split by prompt, where there is no `eval_data`."""
     loss: Literal["log_sigmoid", "log_sig", "log_exp"] = "log_sigmoid"
     """Three names for one loss: -log sigmoid(chosen - rejected - margin)."""
     margin_column: str | None = None
-    """The column that says by how much the chosen reply should win."""
+    """The column that says by how much the chosen response should win."""
     center_coef: NonNegative = 0.0
     """The weight of (chosen + rejected)^2, which keeps scores around 0."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class DPO(Offline):
-    """Direct preference optimisation on chosen and rejected replies."""
+    """Direct preference optimisation on chosen and rejected responses."""
 
     reference: Model | None = None
     """The model that log-probabilities are compared with. None: the model as it starts."""
@@ -332,7 +334,7 @@ class DPO(Offline):
     loss: Literal["dpo", "ipo", "simpo", "orpo"] = "dpo"
     """DPO's log-sigmoid loss, IPO's squared one, or SimPO or ORPO, which need no reference."""
     simpo_margin: NonNegative = 0.5
-    """By how much the chosen completion should win in SimPO (gamma)."""
+    """By how much the chosen response should win in SimPO (gamma)."""
 
     @property
     def needs_reference(self) -> bool:

@@ -12,7 +12,7 @@ ToolsByEnvironment = dict[str | None, list[dict[str, Any]]]
 
 @dataclass(frozen=True)
 class Prompt:
-    """Something to reply to."""
+    """What a model is asked to complete."""
 
     ids: list[int]
     content: str | list[Message]
@@ -53,7 +53,7 @@ class Labelled(Tokens):
 
 @dataclass(frozen=True)
 class Pair:
-    """Two replies to one prompt, each with that prompt before it."""
+    """Two responses to one prompt, each with that prompt before it."""
 
     chosen: Tokens
     rejected: Tokens

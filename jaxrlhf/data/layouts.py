@@ -1,4 +1,4 @@
-"""Recognises a row's layout, and brings every layout into one form: a prompt and its replies."""
+"""Recognises a row's layout, and brings every layout into one form: a prompt and its responses."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -35,7 +35,7 @@ from jaxrlhf.data.tool_calls import from_json, parse_tools, without_nulls
 
 _IMAGE_FILE = re.compile(r"^data:image/|\.(png|jpe?g|gif|webp|bmp|tiff?)$", re.IGNORECASE)
 _NESTED = list | tuple | Mapping
-_TELLING_LENGTH = 20  # A reply of so many characters does not stand in a prompt by chance.
+_TELLING_LENGTH = 20  # A response of so many characters does not stand in a prompt by chance.
 
 
 @dataclass(frozen=True)
@@ -43,13 +43,13 @@ class Row:
     """A row of any layout."""
 
     form: Literal["text", "strings", "messages"]
-    """How it was written: raw text, a prompt and replies as strings, or a conversation."""
+    """How it was written: raw text, a prompt and responses as strings, or a conversation."""
     prompt: list[Message]
     """Raw text and a string prompt are held as a user turn."""
     replies: list[list[Message]]
     """None, one, or the chosen and the rejected. A side of a pair can run over several turns."""
     columns: dict[str, Any] = field(default_factory=dict)
-    """What rewards get. One that holds a single reply is among them, as rewards may check against it."""
+    """What rewards get. One that holds a single response is among them, as rewards may check against it."""
     parts: dict[str, Part | None] = field(default_factory=dict)
     """What each of the record's columns went into."""
     template_options: dict[str, Any] = field(default_factory=dict)
@@ -57,9 +57,9 @@ class Row:
     final_turns: list[Message] = field(default_factory=list)
     """The assistant turns that the prompt's own column ended in. They are not in `prompt`."""
     prefill: str = ""
-    """What the prompt gave of each reply's beginning."""
+    """What the prompt gave of each response's beginning."""
     learns_prompt: bool = True
-    """Whether assistant turns within the prompt have loss. They do not where the reply is a column of its own."""
+    """Whether assistant turns within the prompt have loss. They do not where the response is a column of its own."""
     notes: set[str] = field(default_factory=set, compare=False)
     """What a stage did to the row that the user should hear of. Each goes on from "3 rows"."""
 
@@ -224,7 +224,7 @@ def _parse_single(fields: Fields, chat: bool, key: str) -> Row:
         if name and (reply := _reply_or_none(fields, name)) and reply[-1] != turns[-1]:
             return _following(form, turns, [reply])
         return Row(form, turns[:end], [turns[end:]], final_turns=turns[end:])
-    # An empty completion is still the reply: the `answer` beside it is what it should have been.
+    # An empty completion is still the response: the `answer` beside it is what it should have been.
     name = fields.first_filled(*REPLY_KEYS) or fields.first(*REPLY_KEYS) or fields.first_filled(*ANSWER_KEYS)
     if not ((name := name or fields.first("answer")) and (reply := _reply_or_none(fields, name))):
         return Row(form, turns, [])
@@ -239,12 +239,12 @@ def _reply_or_none(fields: Fields, key: str) -> list[Message] | None:
 
 
 def _after(prompt: list[Message], reply: list[Message]) -> list[Message]:
-    """Without the prompt, if the reply's column repeats it."""
+    """Without the prompt, if the response's column repeats it."""
     return reply[len(prompt) :] if len(reply) > len(prompt) and reply[: len(prompt)] == prompt else reply
 
 
 def _following(form: Any, turns: list[Message], replies: list[list[Message]]) -> Row:
-    """Replies to a prompt that ends in an assistant's turn. They go on with it, unless it has called a tool."""
+    """Responses to a prompt that ends in an assistant's turn. They go on with it, unless it has called a tool."""
     last = turns[-1]
     if "tool_calls" in last or any(reply[0]["role"] != "assistant" for reply in replies):
         return Row(form, turns, replies, learns_prompt=False)
@@ -273,7 +273,7 @@ def _parse_pair(fields: Fields, chat: bool, *keys: str) -> Row:
 
 
 def _parting(prompt: list[Message], sides: list[list[Message]]) -> Row:
-    """A side that opens with a reply follows the prompt. Any other repeats it, perhaps without its system turn."""
+    """A side that opens with a response follows the prompt. Any other repeats it, perhaps without its system turn."""
     system = prompt[0]["content"] if prompt and prompt[0]["role"] == "system" else None
     follows = [side[0]["role"] == "assistant" and side[: len(prompt)] != prompt for side in sides]
     chosen, rejected = (
@@ -284,7 +284,7 @@ def _parting(prompt: list[Message], sides: list[list[Message]]) -> Row:
         shared += 1
     replies = [chosen[shared:], rejected[shared:]]
     if not all(any(message["role"] == "assistant" for message in reply) for reply in replies):
-        raise BadRow("a side of the pair has no reply")
+        raise BadRow("a side of the pair has no response")
     if not shared and not any(reply[0]["role"] == "assistant" for reply in replies):
         raise BadRow("the sides of the pair have different prompts")
     return Row("messages", chosen[:shared], replies, learns_prompt=not follows[0])

@@ -17,9 +17,9 @@ RESTORED = "have their last turn's reasoning written in <think> tags, as the cha
 def mask_conversation(
     template: Template, turns: list[Message], learnt: Collection[int], prompt_turns: int, prefill: str, notes: set[str]
 ) -> Tokens:
-    """A conversation that ends in a reply. Targets are what the model writes in the `learnt` turns, with terminators.
+    """A conversation that ends in a response. Targets are what the model writes in `learnt` turns, with terminators.
 
-    The first reply after `prompt_turns` follows the ids that the prompt has alone, and begins with `prefill`.
+    The first response after `prompt_turns` follows the ids that the prompt has alone, and begins with `prefill`.
     """
     rendered = Rendered(template, turns)
     spans, last = rendered.spans(), len(turns) - 1
@@ -52,7 +52,7 @@ def mask_completion(tokenizer: Tokenizer, prompt: str, completion: str, end: int
 
 
 def with_end(tokenizer: Tokenizer, ids: list[int], end: int | None = None) -> list[int]:
-    """With `end`, by default EOS, unless they have a token that ends a reply already."""
+    """With `end`, by default EOS, unless they have a token that ends a response already."""
     eos = tokenizer.hf.eos_token_id
     end = eos if end is None else end
     return ids if end is None or set(ids[-1:]) & {eos, *tokenizer.turn_end_ids()} else [*ids, end]

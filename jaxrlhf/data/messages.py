@@ -36,7 +36,7 @@ _SPEAKER_ON_ANY_LINE = re.compile(r"(?:\A\s*|\r?\n)(Human|Assistant): ?")
 
 
 class WrittenFloat(float):
-    """A number from a file that remembers its spelling, so that a reply of 1.50 is not trained on as 1.5."""
+    """A number from a file that remembers its spelling, so that a response of 1.50 is not trained on as 1.5."""
 
     spelling: str
 

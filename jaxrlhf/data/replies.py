@@ -1,4 +1,4 @@
-"""Finds what the model writes in a rendered conversation: each reply, from the generation prompt to its terminator."""
+"""Finds each response in a rendered conversation, from the generation prompt to its terminator."""
 
 import re
 
@@ -22,11 +22,11 @@ class Rendered:
         self.places = locate(template, turns, self.text)
         template.require_tools()
         self._require_pieces()
-        # The generation prompt may depend on the conversation. It is rendered once for each role that a reply follows.
+        # The generation prompt may depend on the conversation. It is rendered once for each role before a response.
         self._replies = [index for index, message in enumerate(turns) if message["role"] == "assistant"]
         latest = {turns[index - 1]["role"]: index for index in self._replies if index}
         self._openings = {role: self._opening_before(index) for role, index in latest.items()}
-        self._headers: dict[int, int] = {}  # Where each reply's opening begins, if the text has it.
+        self._headers: dict[int, int] = {}  # Where each response's opening begins, if the text has it.
         tokenizer = template.tokenizer
         ends = (tokenizer.turn_end_id(is_last=is_last) for is_last in (True, False))
         self._terminators = [tokenizer.hf.convert_ids_to_tokens(id_) for id_ in ends if id_ is not None]
@@ -38,7 +38,9 @@ class Rendered:
             if places.missing & {"start", "end"}:
                 what = f"a {message['role']} turn's content"
                 if message["role"] == "assistant":
-                    what = "the text beside a tool call" if "tool_calls" in message else "a reply, so it has no target"
+                    what = (
+                        "the text beside a tool call" if "tool_calls" in message else "a response, so it has no target"
+                    )
                 raise self._template.leaves_out(what)
 
     def _opening_before(self, index: int) -> list[str]:

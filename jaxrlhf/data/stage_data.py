@@ -82,7 +82,7 @@ def _report(stage: config.Stage, source: config.Source, tally: Tally, has_reward
     if use.unused_text and not has_rewards:
         logger.warning(
             f"{source.title}: the text in {', '.join(use.unused_text)} is not trained on. If it should be, put it into "
-            "the prompt or the reply with the source's `map_fn`."
+            "the prompt or the response with the source's `map_fn`."
         )
     return use
 

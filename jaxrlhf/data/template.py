@@ -106,7 +106,7 @@ class Template:
             tag = re.search(r"<[^<>\s]*\Z", opened[max(shared - 50, 0) : shared])  # Each may go on with its own tag.
             return _ATOM.findall(opened[shared - len(tag[0] if tag else "") :])
         tail = self.render([*before[:-1], before[-1] | {"content": PLACEHOLDER}]).rpartition(PLACEHOLDER)[2]
-        atoms = _ATOM.findall(tail)  # With no generation prompt, the last turn's own end is what opens the reply.
+        atoms = _ATOM.findall(tail)  # With no generation prompt, the last turn's own end is what opens the response.
         return atoms[max((place for place, atom in enumerate(atoms) if atom.strip()), default=0) :]
 
     def _adapted(self, message: Message) -> Message:
@@ -136,7 +136,7 @@ class Template:
         return str(self.tokenizer.hf.chat_template), json.dumps(variables, sort_keys=True, default=str)
 
     def has_written(self, text: str) -> bool:
-        """Whether a string is a conversation in this template already: it opens as one, and has a reply's header."""
+        """Whether a string is a conversation in this template already: it opens as one, and has a response's header."""
         heads, seam = _outline(self.tokenizer, self._identity)
         return (
             bool(seam)
@@ -226,7 +226,7 @@ def _call_style(tokenizer: Tokenizer, identity: tuple[str, str]) -> CallStyle:
 
 @functools.lru_cache(64)
 def _outline(tokenizer: Tokenizer, identity: tuple[str, str]) -> tuple[tuple[str, ...], str]:
-    """How a conversation may begin, and what stands between a question and its reply, short of any reasoning."""
+    """How a conversation may begin, and what stands between a question and its response, short of any reasoning."""
     exchange = [turn("user", PLACEHOLDER), turn("assistant", PLACEHOLDER)]
     plain, with_system = _probes(tokenizer, identity, (exchange, [turn("system", PLACEHOLDER), *exchange]))
     starts = (

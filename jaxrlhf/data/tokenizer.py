@@ -31,7 +31,7 @@ _REASONING_TAG = re.compile(r"[<[]/?think[]>]", re.IGNORECASE)
 _SAMPLE = "the cat sat on the mat"
 _WINDOW, _OVERLAP = 100_000, 64  # Characters to tokenise at once, and tokens that the next window repeats.
 
-# The space belongs to the reply, as most tokenizers join it to the word that follows.
+# The space belongs to the response, as most tokenizers join it to the word that follows.
 _PLAIN_TEMPLATE = """\
 {{- START -}}
 {%- for message in messages -%}
@@ -121,7 +121,7 @@ class Tokenizer:
         return [] if token_id is None else [token_id]
 
     def turn_end_id(self, *, is_last: bool) -> int | None:
-        """The first special token after a reply. Some templates end a conversation's last reply with another."""
+        """The first special token after a response. Some templates end a conversation's last response with another."""
         key = (str(self.hf.chat_template), is_last)
         if key not in self._turn_ends:
             turns = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": PLACEHOLDER}]
@@ -142,7 +142,7 @@ class Tokenizer:
         return (special | set(self.hf.all_special_ids)) - {self.hf.unk_token_id} | {self.hf.eos_token_id}
 
     def up_to_end(self, text: str) -> str:
-        """Without the line break that a template puts after a reply's end token."""
+        """Without the line break that a template puts after a response's end token."""
         ends = tuple(filter(None, [self.hf.eos_token, *self.hf.convert_ids_to_tokens(self.turn_end_ids())]))
         return text.rstrip() if text.rstrip().endswith(ends) else text
 
@@ -184,7 +184,7 @@ class Tokenizer:
         """A tokenizer holds hundreds of bytes for each character. Windows meet at a token that both agree on."""
         if not self.hf.is_fast:
             raise UserError(
-                f"{type(self.hf).__name__} cannot tell which characters a token stands for, so replies cannot be "
+                f"{type(self.hf).__name__} cannot tell which characters a token stands for, so responses cannot be "
                 "masked, nor special tokens kept as text. Name a tokenizer that has a tokenizer.json with `tokenizer=`."
             )
 

@@ -28,7 +28,7 @@ def ensure_template(tokenizer: Tokenizer) -> None:
 
 
 def to_prompt(row: Row, source: Source, tokenizer: Tokenizer) -> Prompt:
-    """The row without its replies."""
+    """The row without its responses."""
     _require_prompt(row)
     is_raw = _is_raw(row, source) or _is_templated(row, source, tokenizer)
     if source.reward_prompt and is_raw:
@@ -83,16 +83,16 @@ def with_opening(prompt: Prompt, tokenizer: Tokenizer, added: str | list[Message
 
 
 def to_demonstrations(row: Row, source: Source, tokenizer: Tokenizer, max_tokens: int) -> list[Tokens]:
-    """One sequence with its replies as targets, or the pieces of a raw text. A pair gives its chosen side."""
+    """One sequence with its responses as targets, or the pieces of a raw text. A pair gives its chosen side."""
     _require_learnt(row)
     if row.form == "text":
         return _split_text(tokenizer, joined(row.prompt) + "".join(map(joined, row.replies[:1])), max_tokens)
     _require_prompt(row)
     reply = row.replies[0] if row.replies else []
     if not (answers := [message for message in row.prompt + reply if message["role"] == "assistant"]):
-        raise BadRow("no reply to train on: add a `completion` or an assistant turn, or name raw text `text`")
+        raise BadRow("no response to train on: add a `completion` or an assistant turn, or name raw text `text`")
     if not answers[-1]["content"].removeprefix(row.prefill).strip() and "tool_calls" not in answers[-1]:
-        raise BadRow("the reply is empty")
+        raise BadRow("the response is empty")
     if is_mid_reasoning(answers[-1]["content"]):
         row.notes.add("end in reasoning that is never closed, and are trained on as they are")
     return [_mask(row, reply, source, tokenizer, row.learns_prompt)]
@@ -122,7 +122,7 @@ def to_reward_pair(row: Row, source: Source, tokenizer: Tokenizer, margin_column
 
 
 def to_dpo_pair(row: Row, source: Source, tokenizer: Tokenizer, margin_column: str | None) -> Pair:
-    """Both sides, with the replies after the point where they part as targets."""
+    """Both sides, with the responses after the point where they part as targets."""
     _require_pair(row)
     chosen, rejected = (_mask(row, reply, source, tokenizer, learns_prompt=False) for reply in row.replies)
     return _make_pair(chosen, rejected, _read_margin(row, margin_column))
@@ -161,17 +161,17 @@ def _mask(row: Row, reply: list[Message], source: Source, tokenizer: Tokenizer, 
     wanted = [index for index in replies if learns_prompt or index >= len(prompt)]
     learnt = [index for index in wanted[-1 if source.train_on == "last" else 0 :] if not switched_off(turns[index])]
     if not learnt:
-        raise Skipped("every reply is marked as not to be learnt")
+        raise Skipped("every response is marked as not to be learnt")
     if any(turns[index].get("weight", 1) not in (1, "1") for index in learnt):
         row.notes.add("have a turn whose `weight` is neither 0 nor 1, and counts as 1")
     if learnt[-1] < len(turns) - 1:
-        row.notes.add("go on after their last reply with loss, and those turns are left off")
+        row.notes.add("go on after their last response with loss, and those turns are left off")
     turns, template = turns[: learnt[-1] + 1], _template(row, source, tokenizer)
     return mask_conversation(template, turns, learnt, min(len(prompt), len(turns) - 1), row.prefill, row.notes)
 
 
 def _without_end(message: Message, tokenizer: Tokenizer) -> Message:
-    """A reply that was saved with its end token would get a second one from the template."""
+    """A response that was saved with its end token would get a second one from the template."""
     content = message["content"].rstrip()
     for end in tokenizer.hf.convert_ids_to_tokens(tokenizer.turn_end_ids()) if message["role"] == "assistant" else ():
         if content.endswith(end):
@@ -198,7 +198,7 @@ def _require_learnt(row: Row) -> None:
     if normal_key(marks.get("label")) in ("0", "0.0") and "completion" not in marks:
         del marks["label"]
         if row.form != "text":
-            row.notes.add("have `label` 0 and are trained on; if that marks a bad reply, make it false")
+            row.notes.add("have `label` 0 and are trained on; if that marks a bad response, make it false")
     if len(row.replies) < 2 and (key := switched_off(marks)):
         raise Skipped(f"`{key}` marks it as not to be learnt")
 

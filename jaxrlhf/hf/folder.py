@@ -45,7 +45,7 @@ class ModelFolder:
         return self.settings.get(name, (self.settings.get("text_config") or {}).get(name))
 
     def stop_ids(self) -> list[int]:
-        """Every id that the generation config, the config, the tokenizer or the chat template ends a reply with."""
+        """Every id that ends a completion, by the generation config, the config, the tokenizer or the template."""
         declared = self.generation.get("eos_token_id", self.setting("eos_token_id"))
         ids = [*(declared if isinstance(declared, list) else [declared]), self.tokenizer.hf.eos_token_id]
         ids += self.tokenizer.turn_end_ids()

@@ -108,7 +108,7 @@ class Pretrained:
             if token < self.folder.vocab_size and _looks_untrained(self.weights[name], token):
                 logger.warning(
                     f"{self.folder.name} seems never to have been trained on "
-                    f"{tokenizer.hf.convert_ids_to_tokens(token)}, which ends its replies, so LoRA alone cannot teach "
+                    f"{tokenizer.hf.convert_ids_to_tokens(token)}, which ends its turns, so LoRA alone cannot teach "
                     "it to stop. Set lora.train_embeddings=True, or start from the model's chat version."
                 )
 

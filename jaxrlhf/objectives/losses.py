@@ -58,7 +58,7 @@ def ranking_loss(chosen: jax.Array, rejected: jax.Array, margin: jax.Array, cent
 
 
 def preference_loss(chosen: jax.Array, rejected: jax.Array, beta: float, kind: str) -> jax.Array:
-    """From each reply's log(policy / reference), with h = chosen - rejected.
+    """From each completion's log(policy / reference), with h = chosen - rejected.
 
     dpo: -log sigmoid(beta h) (Rafailov et al., 2023). ipo: (h - 1 / (2 beta))^2 (Azar et al., 2023).
     """

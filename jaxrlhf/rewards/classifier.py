@@ -129,7 +129,7 @@ class ClassifierScorer:
             return [*turns[:-1], turns[-1] | {"content": turns[-1]["content"] + completion}]
         turns = turns + [each | {"content": tokenizer.escape(each["content"])} for each in episode.earlier_turns]
         if isinstance(prompt.content, str) and len(turns) == 1 and not (tokenizer.has_template or self._text_pair):
-            # The reply may go on in mid-word, as a base model's does, or be a turn of its own.
+            # The completion may go on in mid-word, as a base model's does, or be a turn of its own.
             return f"{tokenizer.escape(prompt.content)}{'' if episode.continues_prompt else ' '}{completion}"
         return [*turns, turn("assistant", completion.lstrip(" "))]  # A template sets its own space before a turn.
 
@@ -141,7 +141,9 @@ class ClassifierScorer:
         if not ids:
             ids, types = folder.stop_ids()[:1], [0]
         tokenizer.check_ids(ids, folder.vocab_size)
-        if len(ids) > self.max_tokens:  # The reply is what is judged, so the beginning goes, but not its BOS or CLS.
+        if (
+            len(ids) > self.max_tokens
+        ):  # The completion is what is judged, so the beginning goes, but not its BOS or CLS.
             self.truncated += 1
             kept = min(len(tokenizer.start_ids), self.max_tokens - 1)
             ids, types = (values[:kept] + values[kept - self.max_tokens :] for values in (ids, types))

@@ -1,1 +1,1 @@
-"""Engines that sample replies."""
+"""Engines that sample completions."""

@@ -1,4 +1,4 @@
-"""Replies from the start and from the end of a run, side by side."""
+"""Completions from the start and from the end of a run, side by side."""
 
 import json
 from typing import Any

@@ -59,24 +59,24 @@ def _level(name: str, lines: Lines, at_least: int = WINDOW) -> float:
 def _of_kl(before: Lines, latest: Lines, has_run_away: bool) -> Warnings:
     kl, values = _level("kl/mean", latest), [line.get("kl/mean") or 0 for line in latest]
     if kl > _RUNAWAY_KL_PER_TOKEN * _level("completion/length", latest):
-        advice = "Read some replies: the model may be gaming the reward. Raise kl.coef or lower the learning rate."
+        advice = "Read some completions: the model may be gaming the reward. Raise kl.coef or lower the learning rate."
         if values[-1] == max(values) and kl > 1.1 * _level("kl/mean", before or latest[:1], 1):
-            yield "kl_runaway", f"KL is running away: {kl:.1f} nats a reply, more than one a token. {advice}"
+            yield "kl_runaway", f"KL is running away: {kl:.1f} nats per completion, more than one per token. {advice}"
         elif has_run_away:
-            yield "kl_runaway", f"KL is {kl:.1f} nats a reply, more than one a token. {advice}"
+            yield "kl_runaway", f"KL is {kl:.1f} nats per completion, more than one per token. {advice}"
     if kl < _NEGATIVE_KL and max(values) < 0:
         advice = "Turn off rollout.top_k and rollout.top_p, or set truncation_correction."
-        yield "kl_negative", f"KL stays negative ({kl:.2f} nats a reply), which a true KL cannot. {advice}"
+        yield "kl_negative", f"KL stays negative ({kl:.2f} nats per completion), which a true KL cannot. {advice}"
 
 
 def _of_sampling(first: Lines, latest: Lines) -> Warnings:
     entropy, start = _level("actor/entropy", latest), _level("actor/entropy", first)
     if entropy < _COLLAPSED_ENTROPY_SHARE * start:
         advice = "The model has all but stopped exploring. Raise kl.coef or entropy_coef, or lower the learning rate."
-        yield "entropy_collapse", f"Entropy has collapsed from {start:.2f} to {entropy:.2f} nats a token. {advice}"
+        yield "entropy_collapse", f"Entropy has collapsed from {start:.2f} to {entropy:.2f} nats per token. {advice}"
     if (finished := _level("completion/finished", latest)) < 0.5 and not _only_distils(latest[-1]):
         advice = "Unless that is intended, raise rollout.max_new_tokens or set unfinished_penalty."
-        yield "cut_off", f"Most replies ({1 - finished:.0%}) are cut off at the length limit. {advice}"
+        yield "cut_off", f"Most completions ({1 - finished:.0%}) are cut off at the length limit. {advice}"
 
 
 def _only_distils(line: dict[str, Any]) -> bool:
@@ -88,7 +88,7 @@ def _of_rewards(latest: Lines) -> Warnings:
     last = latest[-1]
     if (silent := _level("groups/no_signal", latest)) > 0.5:
         advice = "The task may be too easy or too hard. Raise rollout.samples_per_prompt or set resample_rounds."
-        sign = f"In most groups ({silent:.0%}) all replies get the same reward"
+        sign = f"In most groups ({silent:.0%}) all completions get the same reward"
         yield "no_signal", f"{sign}, so they teach nothing. {advice}"
     if (unscored := last.get("reward/unscored")) and last.get("reward/mean") is None:
         outcome = "only the teacher taught" if "teacher/kl" in last else "the step changed nothing"

@@ -121,7 +121,7 @@ def test_an_answer_that_is_no_reply_is_still_a_column():
         ([{"role": "narrator", "content": "a"}], "unknown role"),
         ([{"role": "user"}], "lacks its role or its content"),
         ({"chosen": chat("a", "b"), "rejected": chat("c", "d")}, "different prompts"),
-        ({"chosen": chat("a", "b"), "rejected": chat("a")}, "has no reply"),
+        ({"chosen": chat("a", "b"), "rejected": chat("a")}, "has no response"),
         (7, "not an object"),
     ],
 )

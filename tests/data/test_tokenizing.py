@@ -105,7 +105,7 @@ def test_no_target_is_an_error():
     tokenizer = tiny_tokenizer(template="{{ messages[0].content }}")
     with pytest.raises(BadRow, match="no target"):
         demonstration_of(chat("a", "b"), tokenizer)
-    with pytest.raises(BadRow, match="no reply"):
+    with pytest.raises(BadRow, match="no response"):
         demonstration_of({"prompt": "a"}, tokenizer)
 
 

@@ -107,7 +107,7 @@ def test_a_browser_shows_the_charts_and_keeps_text_as_text(hostile_page, tmp_pat
         document.body.textContent = JSON.stringify({
             markup: page.documentElement.outerHTML,
             widths: [...page.querySelectorAll('figure svg')].map(chart => chart.getBoundingClientRect().width),
-            lefts: [...page.querySelectorAll('.reply')].map(reply => reply.offsetLeft),
+            lefts: [...page.querySelectorAll('.sample')].map(sample => sample.offsetLeft),
             overflows: page.documentElement.scrollWidth > page.documentElement.clientWidth,
         })"></iframe>""")
     flags = ["--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"]
@@ -152,13 +152,13 @@ def test_charts_show_training_gaps_and_evaluations_with_their_errors(tmp_path):
             ["reward/mean", "reward/std", "reward/model", "kl/mean", "actor/loss", "critic/loss"],
             ["Reward", "KL from the reference", "Reward against KL", "Actor loss", "Critic loss"],
         ),
-        (["reward/a", "reward/b", "completion/length"], ["Reply length", "Reward: a", "Reward: b"]),
+        (["reward/a", "reward/b", "completion/length"], ["Completion length", "Reward: a", "Reward: b"]),
         (["loss", "initial/loss"], ["Loss"]),
         (
             ["actor/grad_norm", "actor/learning_rate", "actor/clip_fraction", "sampler/logprob_gap"],
             ["Actor's gradient norm", "Actor's learning rate", "Clip fraction", "Sampler's gap to the trainer"],
         ),
-        (["eval/accuracy", "chosen_reward"], ["Accuracy", "Reward of chosen replies"]),
+        (["eval/accuracy", "chosen_reward"], ["Accuracy", "Reward of chosen responses"]),
     ],
 )
 def test_only_metrics_with_data_get_a_chart(tmp_path, metrics, titles):
@@ -204,7 +204,7 @@ def test_each_line_is_read_once_unless_the_run_was_rewound(tmp_path, monkeypatch
 def test_warnings_stand_with_the_step_they_came_at(tmp_path):
     lines = [{"completion/finished": 0.0, "skipped_updates": int(step > 6)} for step in range(1, 9)]
     shown = section(render_report([make_run(tmp_path, lines)]), "warnings")
-    assert re.findall(r"Step (\d+)\. (\w+ \w+)", shown) == [("5", "Most replies"), ("7", "A gradient")]
+    assert re.findall(r"Step (\d+)\. (\w+ \w+)", shown) == [("5", "Most completions"), ("7", "A gradient")]
 
 
 def test_time_adds_up_with_evaluation_outside_the_steps(tmp_path):
@@ -217,7 +217,7 @@ def test_replies_come_from_the_latest_evaluation_while_the_run_goes_on(tmp_path)
     run = make_run(tmp_path, [{"initial/reward": 0}, {"eval/reward": 1}, {}])
     run.write_samples("evaluations", 0, [sample("The film", "was dull", 0.125)])
     run.write_samples("evaluations", 2, [sample("The film", "was fine", 0.75)])
-    shown = section(render_report([run]), "replies")
+    shown = section(render_report([run]), "completions")
     assert shown.endswith("The film Early reward 0.125 was dull Late reward 0.750 was fine")
 
 

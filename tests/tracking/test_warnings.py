@@ -27,7 +27,7 @@ def warnings_for(lines):
         ({"kl/mean": -0.5}, "KL stays negative"),
         ({"actor/entropy": 0.1}, "Entropy has collapsed from 2.00 to 0.10"),
         ({"completion/finished": 0.2}, "(80%) are cut off"),
-        ({"groups/no_signal": 0.75}, "(75%) all replies get the same reward"),
+        ({"groups/no_signal": 0.75}, "(75%) all completions get the same reward"),
     ],
 )
 def test_a_lasting_sign_warns_once_and_a_passing_one_never(sign, words):
@@ -44,7 +44,7 @@ def test_kl_that_is_high_but_does_not_rise_is_not_running_away(kls):
 def test_only_what_still_holds_is_repeated_at_the_end():
     lines = [HEALTHY] * 5 + [HEALTHY | {"kl/mean": 25.0, "completion/finished": 0.1}] * 5
     [warning] = standing_warnings(lines + [HEALTHY | {"kl/mean": kl} for kl in range(30, 20, -1)])
-    assert warning.startswith("KL is 23.0 nats a reply")
+    assert warning.startswith("KL is 23.0 nats per completion")
     assert not standing_warnings(lines + [HEALTHY] * 5)
 
 

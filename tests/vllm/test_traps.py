@@ -143,7 +143,7 @@ def test_default_logprobs_leave_out_the_temperature(zoo, tmp_path, careless, exp
 def test_a_reply_is_cut_to_the_room_that_is_left(zoo, tmp_path, careless, export):
     with pytest.raises(jaxrlhf.UserError, match=r"--max-model-len 1\d\d or more"):
         jaxrlhf.run(careless_config(zoo, tmp_path, careless, export, rollout={"max_new_tokens": 80}))
-    with pytest.raises(jaxrlhf.RunError, match="cut a reply off after 8 of 20 tokens"):
+    with pytest.raises(jaxrlhf.RunError, match="cut a completion off after 8 of 20 tokens"):
         careless.complete(Request([70] * 40, 0, 1.0), Sampling(20))
 
 

@@ -55,7 +55,7 @@ def run(job: Job, recorder: Recorder) -> None:
 
 
 def _both_steps(job: Job, kernel: str) -> list[dict[str, Any]]:
-    """The second step gets the first one's replies, or rounding would soon have it sample others."""
+    """The second step gets the first one's completions, or rounding would soon have it sample others."""
     poll, by_seed, lines = Sampler.poll, dict[int, Any](), []
 
     def sample_once(sampler: Sampler, version: int) -> Any:

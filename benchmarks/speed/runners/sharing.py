@@ -33,7 +33,7 @@ def _pair_queries(job: Job) -> list[TokenSequence]:
 
 
 def _group_queries(job: Job) -> list[TokenSequence]:
-    """Replies of full length that differ from their first token on: the least that sharing saves."""
+    """Completions of full length that differ from their first token on: the least that sharing saves."""
     queries = []
     for prompt in job.prompts()[0]:
         for first in range(job.group_size):

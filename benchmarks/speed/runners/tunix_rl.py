@@ -79,7 +79,7 @@ def _count_samples(job: Job, recorder: Recorder, engine: Any) -> None:
     def counted(*arguments: Any, **options: Any) -> Any:
         found = generate(*arguments, **options)
         for prompt, reply in zip(found.left_padded_prompt_tokens, found.tokens, strict=True):
-            length = min(len(reply) + 1, job.new_tokens)  # Its replies come without their stop token.
+            length = min(len(reply) + 1, job.new_tokens)  # Its completions come without their stop token.
             recorder.samples.append((prompt[prompt != pad_id].tolist(), length))
         return found
 

@@ -168,7 +168,7 @@ class VLLMEngine:
     def _sync(self) -> None:
         if self._served == self._version:
             return
-        with self._meter.phase("generate"):  # No reply may span two versions.
+        with self._meter.phase("generate"):  # No completion may span two versions.
             while self._generations:
                 self._generations[-1].wait()
                 self._generations.pop()
@@ -209,7 +209,7 @@ class VLLMEngine:
             raise RunError(
                 f"{self.fleet.servers[np.argmax(gaps)]} does not agree with the actor after step {self._version}: "
                 f"log-probabilities differ by {self._probe_gap:.2g} on average, above VLLM.max_probe_gap "
-                f"({self._most_gap:g}). Nothing was trained on its replies."
+                f"({self._most_gap:g}). Nothing was trained on its completions."
             )
 
     def _probe(self) -> list[list[Result]]:

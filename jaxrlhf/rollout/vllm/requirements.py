@@ -37,7 +37,7 @@ def check_version(version: str, owner: object) -> None:
 class Requirements:
     folder: ModelFolder
     dtype: str
-    tokens: int  # The longest prompt and reply.
+    tokens: int  # The longest prompt and completion.
     lora_rank: int | None  # Where adapters are sent.
 
     def arguments(self, model: str, tensor_parallel: int, gpu_share: float) -> list[str]:

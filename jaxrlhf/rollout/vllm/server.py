@@ -46,7 +46,7 @@ class Server:
 
     def __init__(self, url: str, timeout: float) -> None:
         self.url, self.timeout = url.rstrip("/").removesuffix("/v1"), timeout
-        self.adapter: str | None = None  # The name of the one that replies come from.
+        self.adapter: str | None = None  # The name of the one that completions come from.
         self.stamp = ""  # What the server was told to call its weights.
         self._tls, self._own = ssl.create_default_context(), threading.local()
 
@@ -70,7 +70,7 @@ class Server:
         return response.json() if "json" in response.headers.get("content-type", "") else None
 
     def complete(self, request: Request, sampling: Sampling) -> Result:
-        """One sample a request: in a batch, vLLM would give equal prompts equal replies."""
+        """One sample a request: in a batch, vLLM would give equal prompts equal completions."""
         limit, strings = request.limit or sampling.max_tokens, sampling.stop_strings
         body: dict[str, Any] = {
             "model": self.adapter,
@@ -103,7 +103,7 @@ class Server:
             self.require_stamp()  # A server that has restarted does not know the adapter.
             raise
         if choice["finish_reason"] not in ("stop", "length"):
-            raise ServerDown(f"{self} gave up on a reply ({choice['finish_reason']}).", self)
+            raise ServerDown(f"{self} gave up on a completion ({choice['finish_reason']}).", self)
         ids = choice["token_ids"]
         end = strings.end([], ids) if strings else None
         has_stopped = (
@@ -112,7 +112,7 @@ class Server:
         if not has_stopped and len(ids) < limit:
             needed = len(request.prompt) + limit
             raise RunError(
-                f"{self} cut a reply off after {len(ids)} of {limit} tokens. Start it with "
+                f"{self} cut a completion off after {len(ids)} of {limit} tokens. Start it with "
                 f"--generation-config vllm, and --max-model-len of at least {needed}."
             )
         return Result(ids[:end], choice["logprobs"]["token_logprobs"][:end], "stop" if has_stopped else "length")

@@ -21,14 +21,14 @@ class Metric(NamedTuple):
 
 
 REWARD = Metric("Reward", "before clipping and KL", "reward/mean", "reward")
-KL = Metric("KL from the reference", "nats a reply", "kl/mean", "kl")
-LENGTH = Metric("Reply length", "tokens", "completion/length", "length")
+KL = Metric("KL from the reference", "nats per completion", "kl/mean", "kl")
+LENGTH = Metric("Completion length", "tokens", "completion/length", "length")
 TEACHER_KL = Metric("KL to the teacher", "nats per token", "teacher/kl", "teacher/kl")
 LOSS = Metric("Loss", "", "loss", "loss")
 ACCURACY = Metric("Accuracy", "share judged right", "accuracy", "accuracy")
 _DETAILS = (
-    Metric("Reward of chosen replies", "", "chosen_reward", "chosen_reward"),
-    Metric("Reward of rejected replies", "", "rejected_reward", "rejected_reward"),
+    Metric("Reward of chosen responses", "", "chosen_reward", "chosen_reward"),
+    Metric("Reward of rejected responses", "", "rejected_reward", "rejected_reward"),
     Metric("Gradient norm", "before clipping", "grad_norm"),
     Metric("Learning rate", "", "learning_rate"),
     Metric("Actor's gradient norm", "before clipping", "actor/grad_norm"),
@@ -40,12 +40,12 @@ _DETAILS = (
     Metric("Critic's gradient norm", "before clipping", "critic/grad_norm"),
     Metric("Actor loss", "", "actor/loss"),
     Metric("Critic loss", "", "critic/loss"),
-    Metric("Pretraining loss", "nats a token", "pretrain/loss"),
-    Metric("Entropy", "nats a token", "actor/entropy"),
+    Metric("Pretraining loss", "nats per token", "pretrain/loss"),
+    Metric("Entropy", "nats per token", "actor/entropy"),
     Metric("Explained variance", "of returns, by the critic", "critic/explained_variance"),
     Metric("Turns", "in an episode", "episode/turns", "turns"),
     Metric("Tool errors", "in an episode", "tools/errors"),
-    Metric("Finished replies", "share not cut off", "completion/finished"),
+    Metric("Finished completions", "share not cut off", "completion/finished"),
     Metric("Groups without signal", "share", "groups/no_signal"),
 )
 

@@ -42,7 +42,7 @@ def to_svg(chart: Chart) -> str:
 def draw(chart: Chart) -> Figure:
     figure = Figure(figsize=(4, 2.5), frameon=False)
     axes = figure.add_axes((0.135, 0.17, 0.83, 0.8), frameon=False)  # Fixed margins: a layout pass doubles the time.
-    axes.set_xlabel("step" if chart.by_step else "KL, nats a reply", color=_GREY, fontsize=8, labelpad=3)
+    axes.set_xlabel("step" if chart.by_step else "KL, nats per completion", color=_GREY, fontsize=8, labelpad=3)
     axes.tick_params(length=0, labelsize=8, labelcolor=_GREY)
     axes.grid(axis="y" if chart.by_step else "both", color=_GREY, alpha=0.22, linewidth=0.6)
     axes.set_axisbelow(True)

@@ -27,7 +27,7 @@ class _Run:
     versions: dict[str, str | None]
     changes: list[dict[str, Any]]
     history: History
-    replies: list[tuple[Line, Line]]
+    completions: list[tuple[Line, Line]]
     favoured: samples.Favoured | None
 
 
@@ -63,9 +63,9 @@ def _read(run: RunFolder, name: str, pairs: int) -> _Run:
         record, history = run.require_record(), read_history(run)
         # Evaluations answer the same prompts each time, so the latest of them says more than the latest step.
         evaluated = history.held_out("reward")[:, 0].max(initial=0)
-        replies = before_and_after(run, int(evaluated) or history.last_step, pairs)
+        completions = before_and_after(run, int(evaluated) or history.last_step, pairs)
         recorded = dict(record["config"]), record.get("versions", {}), record.get("changes", [])
-        return _Run(name, *recorded, history, replies, samples.favoured(run, history.last_step))
+        return _Run(name, *recorded, history, completions, samples.favoured(run, history.last_step))
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise UserError(f"Cannot read the run in {run.path}: {type(error).__name__}: {error}") from error
 
