@@ -55,3 +55,8 @@ def test_cuda_12_cannot_be_installed_beside_vllm_and_vllms_range_is_the_checked_
     ranges = {requirement.name: requirement.specifier for requirement in required("cuda vllm")}
     assert pins("vllm", "3.12.1")["cuda-toolkit"] not in ranges["cuda-toolkit"]
     assert ranges["vllm"] == f">={OLDEST_VERSION},<{FIRST_UNCHECKED_VERSION}"
+
+
+def test_a_wheel_gets_every_package():
+    found = {".".join(file.parent.relative_to(ROOT).parts) for file in ROOT.glob("jaxrlhf/**/*.py")}
+    assert set(SETUP["options"]["packages"].split()) == found | {"jaxrlhf.configs", "jaxrlhf.configs.data"}
