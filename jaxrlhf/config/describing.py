@@ -32,9 +32,15 @@ def declared_fields(cls: type) -> dict[str, Field]:
     found = {}
     for line, following in itertools.pairwise(definition.body):
         if isinstance(line, ast.AnnAssign) and isinstance(following, ast.Expr):
-            default = None if line.value is None else ast.unparse(line.value)
+            default = None if line.value is None else ast.unparse(_default_in(line.value))
             found[ast.unparse(line.target)] = Field(default, " ".join(ast.literal_eval(following.value).split()))
     return found
+
+
+def _default_in(value: ast.expr) -> ast.expr:
+    if isinstance(value, ast.Call) and ast.unparse(value.func) == "field":
+        return next(keyword.value for keyword in value.keywords if keyword.arg == "default")
+    return value
 
 
 def all_fields(cls: type) -> dict[str, Field]:

@@ -146,5 +146,6 @@ FAMILIES = {
         _gpt_oss,
         LLAMA | in_layers("layers", {"attention.sinks": "self_attn.sinks", "experts.router": "mlp.router"}),
         tensors=_OSS_EXPERTS,
+        vllm_lora=False,  # vLLM's loader for it goes by names that LoRA changes.
     ),
 }

@@ -56,5 +56,6 @@ FAMILIES = {
         _granite_hybrid,
         LLAMA | in_layers("layers", {"mlp.up": "shared_mlp.input_linear", "mlp.down": "shared_mlp.output_linear"}),
         declares=("position_embedding_type",),
+        vllm_lora=False,  # With LoRA on, vLLM's loader for it cannot reload the base.
     ),
 }
