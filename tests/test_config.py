@@ -52,7 +52,7 @@ def test_overrides_reach_into_lists_and_make_missing_parts():
         ("--config.kl=Kl(1)", "no config.Kl"),
         ("--config.kl.placement=loss --config.kl.estimator=k1", "expected gradient of zero"),
         ("--config.minibatches=33", "only 32 samples"),
-        ("--config.checkpoint.keep_best=True", "needs eval_data"),
+        ("--config.checkpoint.keep_best=True --config.eval_fraction=0", "needs eval_data"),
     ],
 )
 def test_a_mistaken_override_is_explained(override, message):

@@ -117,7 +117,7 @@ class Workloads:
         raise ValueError(f"There is no workload {name}.")
 
     def _on_openings(self, name: str) -> Job:
-        """The shipped quick start, read from its config so that the two cannot drift apart."""
+        """The shipped quick start without its stop strings, which TRL's PPO lacks, and with a lighter KL penalty."""
         shipped = load_config(str(ROOT / "configs/ppo.py"))
         rollout, [classifier] = shipped.rollout, shipped.rewards
         job = Job(
@@ -129,7 +129,7 @@ class Workloads:
             max_tokens=rollout.max_prompt_tokens,
             new_tokens=rollout.max_new_tokens,
             temperature=rollout.temperature,
-            kl=shipped.kl.coef,
+            kl=0.01,
             rate=shipped.actor.optimizer.learning_rate,
             critic_rate=shipped.critic.optimizer.learning_rate,
         )
