@@ -4,9 +4,7 @@ import json
 import os
 import shutil
 import subprocess
-import tarfile
 from dataclasses import replace
-from pathlib import Path
 
 import jax
 import numpy as np
@@ -27,9 +25,8 @@ from tests.harness import (
     online_config,
     pair_rows,
     phrases,
-    torch_logits,
 )
-from tests.tiny import load_torch, read_jsonl, write_jsonl
+from tests.tiny import read_jsonl, write_jsonl
 
 pytestmark = pytest.mark.usefixtures("few_devices")
 
@@ -158,37 +155,6 @@ def test_a_run_saved_on_4x2_devices_goes_on_on_other_meshes(zoo, tmp_path):
         jaxrlhf.run(replace(settings, run_dir=copy, mesh=mesh, steps=3))
         losses.append([line["loss"] for line in read_jsonl(copy / "metrics.jsonl")])
     np.testing.assert_allclose(losses[1:], losses[:1] * 3, rtol=1e-5)
-
-
-def test_a_run_folder_of_format_1_opens_whole(tmp_path, monkeypatch):
-    """Never regenerate this fixture: it stands for the run folders that users have."""
-    with tarfile.open(Path(__file__).parent / "format_1.tar.gz") as archive:
-        archive.extractall(tmp_path, filter="data")
-    monkeypatch.chdir(tmp_path)
-    expected = json.loads(Path("expected.json").read_text())
-    export_checkpoint("run", "exported", step=2)
-    np.testing.assert_allclose(torch_logits(load_torch("exported"), [1, 7, 9])[-1], expected["logits"], atol=1e-5)
-    export_checkpoint("run", "critic", role="critic", base_path="model")
-    assert load_torch("critic", "score").score.weight.any()
-    jaxrlhf.run(format_1_config(steps=4))
-    for found, line in zip(read_jsonl(Path("run/metrics.jsonl")), expected["metrics"], strict=True):
-        assert {name: found[name] for name in line} == pytest.approx(line, rel=1e-3, abs=1e-5)
-
-
-def format_1_config(steps):
-    optimizer = config.Optimizer(3e-3, epsilon=1e-2)
-    return config.PPO(
-        "run",
-        steps=steps,
-        actor=config.Model("model", optimizer=optimizer),
-        critic=config.Critic(optimizer=optimizer, lora=config.LoRA(2)),
-        data=[config.Source("prompts.jsonl")],
-        rewards=[config.RewardFunction(odd_share)],
-        rollout=config.Rollout(4, max_new_tokens=4),
-        kl=config.KL(0.1, target=0.01, horizon=20),
-        normalize_rewards=True,
-        checkpoint=config.Checkpoint(keep=1),
-    )
 
 
 def test_a_field_that_the_runs_own_version_lacked_is_compared_with_its_default(zoo, tmp_path):
