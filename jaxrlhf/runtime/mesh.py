@@ -47,8 +47,8 @@ def make_mesh(sizes: config.Mesh, devices: Sequence[Any] | None = None) -> Mesh:
         raise UserError(f"Replicas span the {slices} slices, so mesh.data must be a multiple of {slices}.")
     if slices == 1:
         return mesh_of(mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True), shape)
-    within = (sizes.data // slices, *shape[1:])
-    arranged = mesh_utils.create_hybrid_device_mesh(within, (slices, 1, 1), devices, allow_split_physical_axes=True)
+    within, across = (sizes.data // slices, *shape[1:]), (slices, 1, 1, 1)
+    arranged = mesh_utils.create_hybrid_device_mesh(within, across, devices, allow_split_physical_axes=True)
     return mesh_of(arranged, shape)
 
 
