@@ -59,10 +59,8 @@ def _lines(
     top_k: int | None,
     top_p: float | None,
 ) -> Iterator[dict[str, Any]]:
-    model, reward = (
-        checked(model, config.Model, "model"),
-        checked(reward_model, config.RewardModel | None, "reward_model"),
-    )
+    model = checked(model, config.Model, "model")
+    reward = checked(reward_model, config.RewardModel | None, "reward_model")
     seed = checked(seed, Natural, "--seed")
     rollout = config.Rollout(
         samples_per_prompt=samples,

@@ -11,7 +11,7 @@ from jaxrlhf.log import printable
 if TYPE_CHECKING:
     from jaxrlhf.storage.run_folder import RunFolder
 
-_REPLIES_SHOWN, _CHARACTERS_SHOWN = 3, 200
+_COMPLETIONS_SHOWN, _CHARACTERS_SHOWN = 3, 200
 
 
 def main(argv: Sequence[str]) -> None:
@@ -34,14 +34,14 @@ def main(argv: Sequence[str]) -> None:
 
 def _show_result(run: "RunFolder") -> None:
     with contextlib.suppress(OSError):  # The run is whole, whatever has become of the terminal.
-        _show_replies(run)
+        _show_completions(run)
         print(f"The model is in {run.export}", flush=True)
 
 
-def _show_replies(run: "RunFolder") -> None:
+def _show_completions(run: "RunFolder") -> None:
     from jaxrlhf.tracking.comparison import before_and_after, prompt_text
 
-    for pair in before_and_after(run, len(run.read_metrics()), _REPLIES_SHOWN):
+    for pair in before_and_after(run, len(run.read_metrics()), _COMPLETIONS_SHOWN):
         for when, line in zip(("Before", "After "), pair, strict=True):
             reward = "none" if line["reward"] is None else f"{line['reward']:.2f}"
             text = f"[{prompt_text(line)[-_CHARACTERS_SHOWN:]}]{line['completion'][:_CHARACTERS_SHOWN]}"

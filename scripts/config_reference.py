@@ -8,14 +8,15 @@ from jaxrlhf.config.describing import all_fields
 
 PAGE = Path(__file__).parent.parent / "docs" / "configs.md"
 MARKER = "<!-- scripts/config_reference.py writes everything below. -->\n"
+FIRST_MODULES = ("stages", "online", "offline", "parts")
 
 
 def classes() -> list[type]:
     """The stages and then their parts, each module in the order of its source."""
 
-    def place(cls: type) -> tuple[bool, bool, str, int]:
+    def place(cls: type) -> tuple[int, str, int]:
         module = cls.__module__.rpartition(".")[2]
-        return module != "stages", module != "parts", module, inspect.getsourcelines(cls)[1]
+        return (*FIRST_MODULES, module).index(module), module, inspect.getsourcelines(cls)[1]
 
     return sorted((getattr(config, name) for name in config.__all__), key=place)
 

@@ -13,7 +13,7 @@ from jaxrlhf.stages.running import on_devices
 
 def evaluate_stage(settings: config.Stage, model: str | None, out: str | None) -> dict[str, float]:
     with on_devices(settings) as context:
-        if not settings.eval_data and not getattr(settings, "eval_fraction", None):
+        if not settings.holds_out:
             raise UserError("The config holds nothing out. Give it eval_data or eval_fraction.")
         if out is not None and not isinstance(settings, config.Online):
             raise UserError(f"{type(settings).__name__} samples nothing, so there is nothing to write to --out.")

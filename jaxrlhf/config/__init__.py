@@ -1,6 +1,8 @@
 """Frozen, typed configs. A config file's `get_config()` returns one of the stages."""
 
 from jaxrlhf.config.engines import VLLM, JaxSampler
+from jaxrlhf.config.offline import DPO, KTO, SFT, Offline, RewardTraining
+from jaxrlhf.config.online import GRPO, PPO, Distill, Online
 from jaxrlhf.config.parts import (
     KL,
     Checkpoint,
@@ -14,7 +16,7 @@ from jaxrlhf.config.parts import (
 )
 from jaxrlhf.config.rewards import JudgeReward, RemoteReward, Reward, RewardFunction, RewardModel, SimilarityReward
 from jaxrlhf.config.rollout import MCP, Rollout
-from jaxrlhf.config.stages import DPO, GRPO, KTO, PPO, SFT, Distill, Offline, Online, RewardTraining, Stage
+from jaxrlhf.config.stages import Stage
 from jaxrlhf.config.tracking import WandB
 
 __all__ = [

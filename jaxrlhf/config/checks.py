@@ -3,6 +3,7 @@
 import collections.abc
 import contextlib
 import dataclasses
+import json
 import math
 import numbers
 import os
@@ -77,6 +78,13 @@ def require_field(cls: type, name: str) -> None:
         ours = our_name(name, set(fields))
         advice = f"Here that is {ours!r}: see docs/migrating.md." if ours else suggest(name, fields)
         raise UserError(f"{cls.__name__} has no field {name!r}. {advice}")
+
+
+def require_plain_data(value: Any, title: str) -> None:
+    try:
+        json.dumps(value)
+    except (TypeError, ValueError) as error:
+        raise UserError(f"{title} must be plain data: {error}.") from None
 
 
 def alternatives(hint: Any) -> tuple[Any, ...]:

@@ -1,4 +1,4 @@
-"""What generates the completions of PPO and GRPO."""
+"""What generates the completions of an online stage."""
 
 import re
 from collections.abc import Sequence

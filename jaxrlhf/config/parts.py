@@ -1,13 +1,12 @@
 """The parts that stages are configured from: models, optimisers, data, devices and checkpoints."""
 
-import json
 import os
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal
 
-from jaxrlhf.config.checks import Checked, Count, Natural, NonNegative, Positive, ProperShare, Share
+from jaxrlhf.config.checks import Checked, Count, Natural, NonNegative, Positive, ProperShare, Share, require_plain_data
 from jaxrlhf.config.rows import Rows
 from jaxrlhf.errors import UserError
 
@@ -173,10 +172,7 @@ class Source(Checked):
             "".encode(self.encoding or "utf-8")
         except LookupError:
             raise UserError(f"Source.encoding is {self.encoding!r}, which Python does not know.") from None
-        try:
-            json.dumps(self.chat_template_kwargs)
-        except (TypeError, ValueError) as error:
-            raise UserError(f"Source.chat_template_kwargs must be plain data: {error}.") from None
+        require_plain_data(self.chat_template_kwargs, "Source.chat_template_kwargs")
 
 
 @dataclass(frozen=True)

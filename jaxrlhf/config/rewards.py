@@ -1,12 +1,11 @@
 """The kinds of reward. A run sums its rewards by weight and logs each under its name."""
 
-import json
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal
 
-from jaxrlhf.config.checks import Checked, Count, Natural, NonNegative, Positive
+from jaxrlhf.config.checks import Checked, Count, Natural, NonNegative, Positive, require_plain_data
 from jaxrlhf.config.parts import DType, Kernel, Quantization
 from jaxrlhf.errors import UserError
 
@@ -164,10 +163,7 @@ class JudgeReward(Reward):
             raise UserError(f"JudgeReward.url must start with http:// or https://, not {self.url!r}.")
         if not self.rubric.strip():
             raise UserError("JudgeReward.rubric is empty.")
-        try:
-            json.dumps(self.request_options)
-        except (TypeError, ValueError) as error:
-            raise UserError(f"JudgeReward.request_options must be plain data: {error}.") from None
+        require_plain_data(self.request_options, "JudgeReward.request_options")
 
 
 def _is_url(text: str) -> bool:

@@ -7,7 +7,6 @@ import json
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
 from typing import Any, Self
 
 import jinja2
@@ -15,6 +14,7 @@ import numpy as np
 import tokenizers
 
 from jaxrlhf.data.examples import Message
+from jaxrlhf.data.tokenizer_files import read_template, read_tokenizer
 from jaxrlhf.errors import UserError
 
 Span = tuple[int, int]  # From the first character to just past the last.
@@ -65,7 +65,7 @@ class Tokenizer:
     ) -> Self:
         """The tokenizer of a Hub name or folder. `chat_template` is Jinja text, or a file that holds it."""
         try:
-            hf = _load(path, revision, bool(trust_remote_code))  # Left at None, it would ask on the terminal.
+            hf = read_tokenizer(path, revision, bool(trust_remote_code))  # Left at None, it would ask on the terminal.
         except Exception as error:
             raise UserError(f"Cannot load a tokenizer from {path}: {error}") from error
         # Given a folder with only a model's config, Transformers makes a tokenizer that knows no words.
@@ -74,7 +74,7 @@ class Tokenizer:
         tokenizer = cls(hf, name or os.fspath(path))
         tokenizer._require_round_trip()
         if chat_template is not None:
-            hf.chat_template = _read_template(chat_template)
+            hf.chat_template = read_template(chat_template)
             tokenizer.render([{"role": "user", "content": "Hello"}], for_reply=True)  # Finds syntax errors now.
         return tokenizer
 
@@ -303,44 +303,3 @@ def _control_tokens(tokenizer: Tokenizer, template: str) -> re.Pattern[str]:
     tokens = {token.content for token in added_tokens if token.special} | set(tokenizer.hf.all_special_tokens)
     tokens |= {token.content for token in added_tokens if token.content in seams and "think" not in token.content}
     return any_of(tokens)
-
-
-def _load(path: str | os.PathLike[str], revision: str | None, trust_remote_code: bool) -> Any:
-    from transformers import AutoTokenizer, TokenizersBackend
-    from transformers.models.auto.tokenization_auto import get_tokenizer_config
-
-    # Its own code gives wrong ids under Transformers 5, and its files need none.
-    if str(get_tokenizer_config(path, revision=revision).get("tokenizer_class")).startswith("InternLM2Tokenizer"):
-        hf = TokenizersBackend.from_pretrained(path, revision=revision)
-        hf.init_kwargs.pop("auto_map", None)
-        return hf
-    # Beside mistral_common, which vLLM brings, a tekken.json would load as a class without Jinja templates.
-    options = {"revision": revision, "trust_remote_code": trust_remote_code, "mistral_format": False}
-    config = _config_without_code(path, revision)
-    options |= {"fix_mistral_regex": True} if config.model_type == "mistral3" else {}  # Its file splits words wrongly.
-    hf = AutoTokenizer.from_pretrained(path, config=config, **options)
-    if not hf.chat_template and (of_processor := Path(path, "chat_template.json")).is_file():
-        hf.chat_template = json.loads(of_processor.read_text(encoding="utf-8"))["chat_template"]
-    return hf
-
-
-def _config_without_code(path: str | os.PathLike[str], revision: str | None) -> Any:
-    """Trusting a tokenizer's code must not also run the code that the model's config names."""
-    from transformers import AutoConfig, PreTrainedConfig
-
-    try:
-        return AutoConfig.from_pretrained(path, revision=revision, trust_remote_code=False)
-    except (ValueError, OSError):
-        return PreTrainedConfig()
-
-
-def _read_template(template: str) -> str:
-    if "{{" in template or "{%" in template:
-        return template
-    try:
-        text = Path(template).expanduser().read_text(encoding="utf-8-sig")
-    except (OSError, ValueError) as error:
-        raise UserError(f"chat_template {template!r} is neither Jinja text nor a readable file: {error}") from error
-    if "{{" not in text:
-        raise UserError(f"{template} is not a Jinja chat template: it prints nothing with {{{{ ... }}}}.")
-    return text

@@ -52,9 +52,9 @@ class Turns:
         try:
             template.require_tools()
             self._format = self._find_format(given)
-            for answer in [tool_result("probe", "Seen.")] * bool(self._tools) + [
-                turn("user", "Seen.")
-            ] * has_observations:
+            answers = [tool_result("probe", "Seen.")] if self._tools else []
+            answers += [turn("user", "Seen.")] if has_observations else []
+            for answer in answers:
                 if "Seen." not in self._tokenizer.spell(self.following([answer], [], has_stopped=False)):
                     raise template.leaves_out(f"a {answer['role']} turn after the assistant's")
         except (BadRow, TemplateRefusal) as error:
@@ -112,9 +112,11 @@ class Turns:
 
     def as_sampled(self, message: Message) -> list[int]:
         """The ids that a model would sample for this turn, its stop token included."""
-        text, end = self._written(message)[1], self._tokenizer.turn_end_id(is_last=True)
-        end = self.call_end_id if "tool_calls" in message else end
+        text, end = self._written(message)[1], self._stop_id(message)
         return self._tokenizer.encode(text) + ([] if end is None else [end])
+
+    def _stop_id(self, message: Message) -> int | None:
+        return self.call_end_id if "tool_calls" in message else self._tokenizer.turn_end_id(is_last=True)
 
     def _written(self, message: Message) -> tuple[str, str]:
         """The template's text before a turn, and the turn's own, without its stop token."""
@@ -122,8 +124,7 @@ class Turns:
         opened, whole = self._template.render([_QUESTION], for_reply=True), self._template.render([_QUESTION, message])
         shared = whole[: shared_length(opened, whole)]
         shared = shared if shared == opened else re.sub(r"<[^<>\s]*\Z", "", shared)
-        text, end_id = whole[len(shared) :], self._tokenizer.turn_end_id(is_last=True)
-        end_id = self.call_end_id if "tool_calls" in message else end_id
+        text, end_id = whole[len(shared) :], self._stop_id(message)
         end = "" if end_id is None else self._tokenizer.hf.convert_ids_to_tokens(end_id)
         return shared, text.rpartition(end)[0] if end and end in text else text
 

@@ -88,10 +88,8 @@ def _statistics(settings: Settings, model: Unembedding, fixed: _Fixed) -> Target
 
 
 def _forward(settings: Settings, model: Unembedding, fixed: _Fixed) -> tuple[TargetStatistics, Any]:
-    model, fixed = (
-        _gathered(settings, model),
-        fixed._replace(teacher=fixed.teacher and _gathered(settings, fixed.teacher)),
-    )
+    model = _gathered(settings, model)
+    fixed = fixed._replace(teacher=fixed.teacher and _gathered(settings, fixed.teacher))
 
     def add_chunk(index: jax.Array, results: jax.Array) -> jax.Array:
         part = _chunk_reader(index, settings.chunk)

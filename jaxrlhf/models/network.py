@@ -173,10 +173,8 @@ def _described(model: Transformer, freeze_router: bool) -> dict[str, Weight]:
     for path, variable in nnx.to_flat_state(nnx.state(model)):
         *owner, leaf = map(str, path)
         layers = stacks[owner[0]].layers if owner[0] in stacks else ()
-        module, shape = (
-            _dotted("layers" if layers else owner[0], *owner[1:]),
-            variable.get_value().shape[bool(layers) :],
-        )
+        module = _dotted("layers" if layers else owner[0], *owner[1:])
+        shape = variable.get_value().shape[bool(layers) :]
         decays = len(shape) > 1 and leaf != "bias" and not (freeze_router and owner[-1] == "router")
         precise = variable.precise or owner[0] == "head"
         found[_dotted(*path)] = Weight(module, leaf, layers, shape, variable.axes, precise, decays)

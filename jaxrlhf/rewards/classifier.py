@@ -141,9 +141,7 @@ class ClassifierScorer:
         if not ids:
             ids, types = folder.stop_ids()[:1], [0]
         tokenizer.check_ids(ids, folder.vocab_size)
-        if (
-            len(ids) > self.max_tokens
-        ):  # The completion is what is judged, so the beginning goes, but not its BOS or CLS.
+        if len(ids) > self.max_tokens:  # The completion is what is judged, so the beginning goes, but not BOS or CLS.
             self.truncated += 1
             kept = min(len(tokenizer.start_ids), self.max_tokens - 1)
             ids, types = (values[:kept] + values[kept - self.max_tokens :] for values in (ids, types))

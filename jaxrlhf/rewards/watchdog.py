@@ -23,9 +23,7 @@ class _Watchdog:
 
     def __init__(self) -> None:
         self._is_running = False
-        self._calls: dict[
-            int, tuple[str, float]
-        ] = {}  # The reward, or nothing for a tool, and its time limit, by thread.
+        self._calls: dict[int, tuple[str, float]] = {}  # By thread: the reward ("" for a tool), and its time limit.
         self._lock = threading.Lock()
         self._beats = self._dumps = -1
 

@@ -87,10 +87,8 @@ class Collector:
     def collect(self, step: int, counters: dict[str, Any]) -> tuple[EpisodeBatch, EpisodeBatch]:
         """The episodes to train on, and all that were drawn for them. Functions and services may still be scoring."""
         settings, rollout, version = self._settings, self._settings.rollout, step - 1
-        size, rounds = (
-            rollout.prompts_per_step,
-            1 + settings.resample_rounds if isinstance(settings, config.GRPO) else 1,
-        )
+        size = rollout.prompts_per_step
+        rounds = 1 + settings.resample_rounds if isinstance(settings, config.GRPO) else 1
 
         def start(step: int, number: int) -> list[Episode]:
             prompts = self.stream.take(counters["prompts"], size)

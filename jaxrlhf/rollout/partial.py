@@ -55,10 +55,8 @@ class PartialRollouts:
 
         def first_to_end() -> tuple[list[_Group], float]:
             ends = {group.number: group.end(results) for group in groups}
-            chosen = sorted(groups, key=lambda group: (group.number >= overdue, ends[group.number], group.number))[
-                :size
-            ]
-            return chosen, max(ends[group.number] for group in chosen)
+            ranked = sorted(groups, key=lambda group: (group.number >= overdue, ends[group.number], group.number))
+            return ranked[:size], max(ends[group.number] for group in ranked[:size])
 
         running = {
             r: e for group in groups for e, r in zip(group.episodes, group.requests, strict=True) if not e.stop_reason

@@ -1,1 +1,1 @@
-"""Devices, hosts, compiled programs, checkpoints and signals."""
+"""Devices, hosts, compiled programs and signals."""

@@ -11,7 +11,6 @@ import pytest
 
 from jaxrlhf import RunError, UserError, config
 from jaxrlhf.data.examples import Prompt
-from jaxrlhf.rewards import scores
 from jaxrlhf.rewards.judge import JudgeScorer
 from jaxrlhf.rewards.scores import SKIPPED, in_detail
 from tests.harness import episode_of
@@ -37,13 +36,8 @@ class Handler(http.server.BaseHTTPRequestHandler):
 
 
 @pytest.fixture
-def server(monkeypatch):
-    monkeypatch.setattr(scores, "_FIRST_PAUSE", 0.01)
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.requests, server.waits, server.answer, server.ending = [], [], lambda _: "Score: 7", "stop"
-        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
-        yield server
-        server.shutdown()
+def server(serve):
+    return serve(Handler, requests=[], waits=[], answer=lambda _: "Score: 7", ending="stop")
 
 
 def judge(server, *completions, path="", **options):

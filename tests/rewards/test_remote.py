@@ -11,7 +11,7 @@ import pytest
 
 from jaxrlhf import RunError, UserError, config
 from jaxrlhf.data.examples import Prompt
-from jaxrlhf.rewards import remote, scores
+from jaxrlhf.rewards import remote
 from tests.harness import episode_of
 
 SAMPLES = [episode_of(Prompt([1], "Say 你好", None, {"n": n}), "x" * n, [n], n > 0) for n in range(7)]
@@ -41,13 +41,8 @@ class Handler(http.server.BaseHTTPRequestHandler):
 
 
 @pytest.fixture
-def server(monkeypatch):
-    monkeypatch.setattr(scores, "_FIRST_PAUSE", 0.01)
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.requests, server.script, server.meeting = [], [], None
-        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
-        yield server
-        server.shutdown()
+def server(serve):
+    return serve(Handler, requests=[], script=[], meeting=None)
 
 
 def score(port, **options):

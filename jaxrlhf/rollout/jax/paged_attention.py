@@ -157,16 +157,15 @@ class PagedAttention:
         scores = jnp.where(seen, softcap(scores.reshape(*queries.shape[:-1], -1), self.pattern.softcap), HIDDEN)
 
         # Masks and products take the pages' results to their slots, as a GPU's scatter adds in no fixed order.
-        belongs = (readers == jnp.arange(len(query))[:, None, None])[
-            :, :, None, :, None
-        ]  # [slots, pages, 1, readers, 1]
+        is_reader = readers == jnp.arange(len(query))[:, None, None]  # [slots, pages, readers]
+        belongs = is_reader[:, :, None, :, None]
         peak = jnp.maximum(state.peak, jnp.where(belongs, scores.max(-1), HIDDEN).max((1, 3))[..., None])
         weights = jnp.where(seen, jnp.exp(scores - peak[readers].swapaxes(1, 2)), 0)
         total = jnp.where(belongs, weights.sum(-1), 0).sum((1, 3))[..., None]
         outputs = contract(
             "bqt,btd->bqd", weights.astype(values.dtype).reshape(len(keys), -1, shape.page), values, jnp.float32
         )
-        output = contract("spr,phrgd->shgd", belongs[:, :, 0, :, 0].astype(jnp.float32), outputs.reshape(queries.shape))
+        output = contract("spr,phrgd->shgd", is_reader.astype(jnp.float32), outputs.reshape(queries.shape))
         decay = jnp.exp(state.peak - peak)
         return Softmax(peak, decay * state.total + total, decay * state.output + output)
 

@@ -149,10 +149,8 @@ class Sampler:
     def _admit(self) -> None:
         """Gives each group to the emptiest shard that has room for it, and computes the keys and values so far."""
         while self._queue:
-            prompt, next_ones = (
-                self._queue[0].request.prompt,
-                itertools.islice(self._queue, self.decoding.cache.readers),
-            )
+            prompt = self._queue[0].request.prompt
+            next_ones = itertools.islice(self._queue, self.decoding.cache.readers)
             group = list(itertools.takewhile(lambda job: job.request.prompt == prompt, next_ones))  # noqa: B023
             shards = sorted(self._shards, key=lambda shard: len(shard.jobs))
             if not any(shard.admit(group) for shard in shards):

@@ -56,10 +56,8 @@ def _change(history: History, metric: Metric) -> Change | None:
 
 def time_by_phase(history: History) -> list[Phase]:
     seconds = {name: float(np.nansum(history.column(f"time/{name}"))) for name in history.names_under("time/")}
-    in_steps, evaluating = (
-        seconds.pop("step", 0.0),
-        seconds.pop("eval", 0.0) + seconds.pop("initial", 0.0),
-    )  # Evaluation is not part of a step.
+    in_steps = seconds.pop("step", 0.0)
+    evaluating = seconds.pop("eval", 0.0) + seconds.pop("initial", 0.0)  # It is no part of a step.
     seconds |= {"other": in_steps - sum(seconds.values()), "evaluation": evaluating}
     seconds = {name: spent for name, spent in seconds.items() if spent > 0}
     return [Phase(name, spent, spent / sum(seconds.values())) for name, spent in seconds.items()]

@@ -1,0 +1,243 @@
+"""The stages that learn from their own samples: PPO, GRPO and distillation."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal
+
+from jaxrlhf.config.checks import AboveOne, Count, Natural, NonNegative, Positive, ProperShare, Share
+from jaxrlhf.config.engines import VLLM
+from jaxrlhf.config.parts import KL, Critic, Model, Pretrain
+from jaxrlhf.config.rewards import Reward
+from jaxrlhf.config.rollout import Rollout
+from jaxrlhf.config.stages import Stage
+from jaxrlhf.errors import UserError
+
+Advantage = Literal["grpo", "dr_grpo", "rloo", "reinforce++", "gdpo"] | Callable[..., Any]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Online(Stage):
+    """What PPO, GRPO and distillation share."""
+
+    _default_kl_placement: ClassVar[Literal["reward", "loss"]]
+
+    steps: Count = 100
+    """Rounds of sampling, scoring and updating. Raise it to continue a finished run."""
+    epochs: Positive | None = None
+    """Passes over the prompts, where `steps` is left at its default."""
+    actor: Model
+    """The model to improve."""
+    reference: Model | None = None
+    """The model that KL is measured against. None: the actor as it starts."""
+    rewards: Sequence[Reward] = ()
+    """Summed by weight. There may be none where an environment gives them."""
+    rollout: Rollout = Rollout()
+    """How completions are sampled."""
+    kl: KL = KL()
+    """The penalty for moving away from the reference."""
+    pretrain: Pretrain | None = None
+    """A language-model loss to mix into the actor's update."""
+    eval_greedy: bool = False
+    """Evaluate on the likeliest token at each step, rather than on samples."""
+    eval_fraction: ProperShare = 0.0
+    """The share of `data` to hold out, split by prompt, where there is no `eval_data`."""
+    eval_samples: Count = 1
+    """Completions of each held-out prompt. With several, pass@k is measured too."""
+    eval_temperature: NonNegative | None = None
+    """The temperature of held-out samples. None: the rollout's."""
+    pass_reward: str | None = None
+    """The reward, or NAME/PART of one, that says whether a completion is right. None: the weighted sum."""
+    pass_threshold: float = 1.0
+    """A completion is right, for pass@k, if that reward is at least this."""
+    keep_rollouts: Count | None = None
+    """How many of the latest steps keep their file in `rollouts/`, beside step 1. None: all."""
+    mixing: Literal["batch", "stream"] = "batch"
+    """Sources keep their proportions exactly in each batch, or only over the whole stream."""
+    update_epochs: Count = 1
+    """Passes over each step's samples."""
+    minibatches: Count = 1
+    """Optimiser updates in each pass."""
+    max_update_kl: Positive | None = None
+    """Skip a step's remaining updates once the actor is this many nats per token from the one that sampled."""
+    policy_loss: Literal["ppo", "cispo", "sapo"] | Callable[..., Any] = "ppo"
+    """Each token's loss. A function takes `jaxrlhf.LossInputs`, and is written in JAX."""
+    clip_low: Share = 0.2
+    """The probability ratio is clipped below at 1 - clip_low."""
+    clip_high: NonNegative = 0.2
+    """The probability ratio is clipped above at 1 + clip_high. That is CISPO's cap too."""
+    dual_clip: AboveOne | None = None
+    """Caps the ratio where the advantage is negative."""
+    sapo_tau_positive: Positive = 1.0
+    """How fast SAPO's gate closes as the ratio leaves 1, where the advantage is positive."""
+    sapo_tau_negative: Positive = 1.05
+    """The same, where it is negative."""
+    ratio: Literal["token", "sequence"] = "token"
+    """Clip each token's ratio, or each completion's geometric mean of them (GSPO)."""
+    importance_correction: bool | None = None
+    """Weigh each token by the trainer's probability over the sampler's. None: with vLLM, extra_prompts or a mask."""
+    importance_cap: AboveOne = 2.0
+    """The most that this weight can be."""
+    importance_mask: Literal["token", "sequence"] | None = None
+    """Drop a token whose weight is out of bounds, or a completion whose weights' geometric mean is."""
+    importance_floor: ProperShare = 0.5
+    """The lower of those bounds. The upper is importance_cap."""
+    truncation_correction: bool = False
+    """Train the distribution that rollout.top_k and top_p leave, which is the one that samples."""
+    entropy_coef: NonNegative = 0.0
+    """The weight of the entropy bonus."""
+    loss_average: Literal["token", "sequence", "constant"] = "token"
+    """Weigh all tokens alike, or all completions alike, or divide by samples x max_new_tokens (Dr. GRPO)."""
+    reward_clip: Positive | None = None
+    """Clip the reward to plus or minus this, after normalising."""
+    normalize_rewards: bool = False
+    """Standardise the reward by its running mean and deviation."""
+    unfinished_penalty: NonNegative = 0.0
+    """Taken from the reward of a completion that is cut off."""
+    mask_unfinished: bool = False
+    """Leave completions that are cut off out of the loss. Their rewards still count in the baseline."""
+    overlong_tokens: Natural = 0
+    """A penalty grows over this many last tokens before max_new_tokens (DAPO)."""
+    overlong_penalty: NonNegative = 1.0
+    """What that penalty reaches at max_new_tokens."""
+
+    @property
+    def updates_once(self) -> bool:
+        return self.update_epochs == self.minibatches == 1
+
+    @property
+    def corrects_for_sampler(self) -> bool:
+        wanted = self.importance_correction
+        return not self.rollout.is_on_policy or bool(self.importance_mask) if wanted is None else wanted
+
+    @property
+    def sampler_matches_trainer(self) -> bool:
+        """Whether their log-probabilities are the same, but for rounding."""
+        return self.rollout.matches_trainer or (self.truncation_correction and self.rollout.is_on_policy)
+
+    @property
+    def held_out_temperature(self) -> float:
+        """0 stands for the likeliest token."""
+        given = 0.0 if self.eval_greedy else self.eval_temperature
+        return self.rollout.temperature if given is None else given
+
+    @property
+    def learns_from_rewards(self) -> bool:
+        return any(reward.weight for reward in self.rewards) or self.rollout.has_environment
+
+    @property
+    def kl_placement(self) -> Literal["reward", "loss"]:
+        return self.kl.placement or self._default_kl_placement
+
+    @property
+    def kl_in_reward(self) -> bool:
+        return self.kl.coef > 0 and self.kl_placement == "reward"
+
+    @property
+    def kl_estimator(self) -> Literal["k1", "k2", "k3"]:
+        return self.kl.estimator or ("k1" if self.kl_placement == "reward" else "k3")
+
+    def _check(self) -> None:
+        super()._check()
+        stage = type(self).__name__
+        if not (self.rewards or self.rollout.has_environment or isinstance(self, Distill)):
+            raise UserError(f"{stage}.rewards needs at least one reward.")
+        if self.rollout.has_turns and any(source.continue_final_message for source in (*self.data, *self.eval_data)):
+            raise UserError("With tools or an environment, the model begins its own turns: no continue_final_message.")
+        if self.kl_placement == "loss" and self.kl_estimator == "k1":
+            raise UserError(
+                "k1 in the loss has an expected gradient of zero, so it would not hold the actor back. "
+                "Set kl.estimator to 'k2' or 'k3', or kl.placement to 'reward'."
+            )
+        samples = self.rollout.prompts_per_step * self.rollout.samples_per_prompt
+        if self.minibatches > samples:
+            raise UserError(f"{stage}.minibatches is {self.minibatches}, but a step has only {samples} samples.")
+        if self.overlong_tokens > self.rollout.sampled_tokens:
+            raise UserError(f"{stage}.overlong_tokens cannot be more than rollout.max_new_tokens.")
+        self._check_objective()
+        self._check_evaluation()
+
+    def _check_objective(self) -> None:
+        if self.kl.unbiased and (self.kl_placement, self.kl_estimator) != ("loss", "k3"):
+            raise UserError("KL.unbiased corrects k3 in the loss. Set kl.placement to 'loss', and no other estimator.")
+        if self.importance_mask and not self.corrects_for_sampler:
+            raise UserError("importance_mask is a part of the importance correction, which is switched off.")
+        if self.truncation_correction and not self.rollout.truncates:
+            raise UserError("truncation_correction needs rollout.top_k or rollout.top_p.")
+        if self.dual_clip and self.policy_loss != "ppo":
+            raise UserError("dual_clip belongs to policy_loss='ppo', and no other loss would use it.")
+
+    def _check_evaluation(self) -> None:
+        temperature = self.held_out_temperature
+        if self.eval_greedy and self.eval_temperature:
+            raise UserError("eval_greedy takes the likeliest token, so it cannot go with an eval_temperature.")
+        if self.eval_samples > 1 and not temperature:
+            raise UserError("Greedy completions are all the same, so eval_samples needs a temperature above 0.")
+        if temperature and isinstance(self.rollout.engine, VLLM) and not 0.01 <= temperature <= 2:
+            raise UserError(f"vLLM samples at temperatures from 0.01 to 2, not {temperature:g} (eval_temperature).")
+
+
+@dataclass(frozen=True, kw_only=True)
+class PPO(Online):
+    """Proximal policy optimisation, with a learned critic."""
+
+    _default_kl_placement = "reward"
+
+    critic: Critic = Critic()
+    """The value model."""
+    critic_warmup_steps: Natural = 0
+    """First steps in which only the critic learns."""
+    gamma: Share = 1.0
+    """The discount for each token."""
+    gae_lambda: Share = 0.95
+    """GAE's trade of bias (0) against variance (1)."""
+    value_clip: Positive | None = 0.2
+    """How far a value may move from its old one within a step. None: no clipping."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class GRPO(Online):
+    """Policy optimisation without a critic: completions are judged against the other completions of the step."""
+
+    _default_kl_placement = "loss"
+
+    rollout: Rollout = Rollout(16, samples_per_prompt=8)
+    """How completions are sampled."""
+    advantage: Advantage = "grpo"
+    """How rewards become advantages. A function takes `rewards`, [groups, samples], and gives the same shape."""
+    resample_rounds: Natural = 0
+    """Replace groups whose rewards are all equal with new prompts, up to this many times a step (DAPO)."""
+
+    def _check(self) -> None:
+        super()._check()
+        compares = self.advantage in ("grpo", "dr_grpo", "rloo", "gdpo") or self.resample_rounds
+        if self.rollout.samples_per_prompt < 2 and compares:
+            raise UserError(
+                "GRPO compares completions of one prompt, so rollout.samples_per_prompt must be at least 2."
+            )
+        if self.advantage == "gdpo" and (self.normalize_rewards or self.reward_clip):
+            raise UserError(
+                "advantage='gdpo' normalises each reward apart, so it takes no normalize_rewards or reward_clip."
+            )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Distill(GRPO):
+    """On-policy distillation: on its own samples, the actor learns a frozen teacher's distribution."""
+
+    teacher: Model
+    """Any model with the actor's vocabulary."""
+    teacher_weight: Positive = 1.0
+    """Multiplies each token's KL(actor || teacher) in the loss."""
+    rewards: Sequence[Reward] = ()
+    """If given, their policy loss is added."""
+    rollout: Rollout = Rollout()
+    """How completions are sampled."""
+    kl: KL = KL(0.0)
+    """The penalty for moving away from the reference."""
+    advantage: Advantage = "reinforce++"
+    """How rewards become advantages. This one needs no groups."""
+
+    def _check(self) -> None:
+        super()._check()
+        if self.resample_rounds and not self.learns_from_rewards:
+            raise UserError("resample_rounds replaces groups whose rewards are equal, so it needs rewards.")
