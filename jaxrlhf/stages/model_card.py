@@ -15,7 +15,8 @@ from jaxrlhf.tracking.report.summary import Estimate, headline
 
 # A card may be published, so it has no address, prompt or whole local path.
 _SHOWN = re.compile(
-    r"(actor|model)\.(optimizer\.learning_rate|lora\.rank|quantize)|data\[\d+\]\.path|rewards\[\d+\]\.(name|weight)"
+    r"(actor|model)\.(optimizer\.learning_rate|lora\.rank|quantize)|data\[\d+\]\.path|teacher\.path"
+    r"|rewards\[\d+\]\.(name|weight|path|fn)"
     r"|rollout\.(prompts_per_step|samples_per_prompt|max_new_tokens|temperature|top_k|top_p)"
     r"|kl\.coef|advantage|policy_loss|loss|beta|batch_size|max_tokens|seed"
 )

@@ -18,7 +18,7 @@ from jaxrlhf.runtime.context import Context
 from jaxrlhf.stages.exports import export_final, write_record
 from jaxrlhf.stages.loop import make_trainer
 from jaxrlhf.storage.checkpoints import Checkpoints
-from jaxrlhf.storage.record import FORMAT_VERSION
+from jaxrlhf.storage.record import make_record
 from jaxrlhf.storage.run_folder import RunFolder
 from tests.harness import offline_config
 
@@ -40,9 +40,10 @@ for run in sys.argv[1:]:
 def saved_run(zoo, folder, options):
     """A run folder with a checkpoint of step 1, made without the cost of training."""
     folder.mkdir(exist_ok=True)
-    stage = make_trainer(offline_config(config.SFT, zoo, folder, model=options, steps=1), Context.on_devices())
+    settings = offline_config(config.SFT, zoo, folder, model=options, steps=1)
+    stage = make_trainer(settings, Context.on_devices())
     run, model = RunFolder(str(folder / "run")), stage.learners["actor"].model
-    write_record(run, {"format_version": FORMAT_VERSION}, stage)
+    write_record(run, make_record(settings, {}), stage)
     model.load()
     for name, shape in model.network.trainable.items():
         if name.endswith(".lora_b"):  # At zero, a lost adapter would go unnoticed.

@@ -250,6 +250,7 @@ def test_an_export_samples_as_its_run_did_and_has_a_card_that_yields_to_an_edite
     card, last = (out / "README.md").read_text(), jaxrlhf.read_metrics(settings.run_dir)[-1]
     assert "# GRPO on `my base`" in card and "| `rollout.temperature` | `0.6` |" in card and str(tmp_path) not in card
     assert f"| {last['eval/reward']:.3g} ± {last['eval/reward_stderr']:.2g} | held out, step 0 → 2 |" in card
+    assert "| `rewards[0].fn` | `odd_share` |" in card
     assert huggingface_hub.ModelCard(card).data.tags == ["jaxrlhf"]
 
     export_checkpoint(settings.run_dir, tmp_path / "again")
