@@ -243,7 +243,7 @@ def _ensure_classifier(config_class):
         from transformers.modeling_layers import GenericForSequenceClassification
 
         base = transformers.MODEL_MAPPING[config_class].__base__
-        name = base.__name__.replace("PreTrainedModel", "ForSequenceClassification")
+        name = config_class.__name__.replace("Config", "ForSequenceClassification")  # As Gemma 3's and Qwen3.5's.
         classifier = type(name, (GenericForSequenceClassification, base), {})
         transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING.register(config_class, classifier, exist_ok=True)
 

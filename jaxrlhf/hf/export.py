@@ -132,7 +132,7 @@ class HubTensors:
         parts = {key: part for key, part in parts.items() if part is not None}
         # Rounding a router, or the rate at which a state decays, would change the model by more than a rounding.
         is_precise = weight.precise and weight.layers and "codes" not in parts
-        static = stored.form, jnp.dtype(jnp.float32) if is_precise else self._dtype
+        static = stored.form.unnamed(), jnp.dtype(jnp.float32) if is_precise else self._dtype
         held: dict[int | None, np.ndarray] = {}  # A layer's experts are gathered once, and taken one by one.
 
         def fetch(row: int | None, index: int) -> np.ndarray:

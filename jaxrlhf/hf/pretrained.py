@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxrlhf import config
 from jaxrlhf.errors import UserError
@@ -23,7 +24,7 @@ from jaxrlhf.models.heads import HeadKind
 from jaxrlhf.models.layers import ACTIVATIONS
 from jaxrlhf.models.mixers.kernels import check_kernel, choose_kernel
 from jaxrlhf.models.mixers.patterns import Pattern
-from jaxrlhf.models.network import Network, Weight, Weights, new_weight
+from jaxrlhf.models.network import Network, Weights, new_weight
 from jaxrlhf.models.quantization import quantize
 from jaxrlhf.runtime.context import Context
 from jaxrlhf.runtime.mesh import bytes_per_device
@@ -112,9 +113,11 @@ class Pretrained:
                     "it to stop. Set lora.train_embeddings=True, or start from the model's chat version."
                 )
 
-    def read_layer(self, name: str, layer: int | None) -> jax.Array:
+    def read_layer(self, name: str, layer: int | None) -> np.ndarray:
         """What `load` would put in `weights[name][layer]`, without the other layers."""
-        return self._read(name)[name] if layer is None else self._read(name, slice(layer, layer + 1))[name][0]
+        if layer is None:
+            return np.asarray(self._read(name)[name])
+        return np.asarray(self._read(name, slice(layer, layer + 1))[name])[0]
 
     def origin(self, name: str) -> Any:
         """Frozen weights of equal origin are the same array, in whatever roles."""
@@ -149,14 +152,14 @@ class Pretrained:
         stored = self.inventory.stored(network, name)
         names = [f"{module}.codes", f"{module}.scales"] if leaf in ("codes", "scales") else [name]
         wanted, layers = [network.shapes[each] for each in names], stored.weight.layers[chosen]
-        kind = network.quantize if len(names) > 1 else None
+        kind, is_stack = network.quantize if len(names) > 1 else None, bool(stored.weight.layers)
         shardings = tuple(each.sharding for each in wanted)
-        assemble = _placed(_assemble, shardings, (1, 2, 3, 4))
+        assemble = _placed(_assemble, shardings, (1, 2, 3, 4, 5))
 
         def read(layers: Sequence[int | None]) -> tuple[jax.Array, ...]:
             tensors = [self.inventory.tensors[tensor] for layer in layers for tensor in stored.names(layer)]
             parts = read_tensors(tensors, network.mesh, stored.axes)
-            return assemble(parts, stored.form, stored.weight, wanted[0].dtype, kind)
+            return assemble(parts, stored.form.unnamed(), stored.weight.shape, is_stack, wanted[0].dtype, kind)
 
         if not layers or not (kind or stored.weight.module.startswith("layers.experts.")):
             return dict(zip(names, read(layers or [None]), strict=True))
@@ -181,12 +184,14 @@ def _looks_untrained(output_weight: jax.Array, token: int) -> jax.Array:
     return nearest < _ALIKE * jnp.linalg.norm(rows - rows.mean(0), axis=1).mean()
 
 
-def _assemble(parts: list[jax.Array], form: Tensors, weight: Weight, dtype: Any, kind: str | None) -> tuple[Any, ...]:
+def _assemble(
+    parts: list[jax.Array], form: Tensors, shape: tuple[int, ...], is_stack: bool, dtype: Any, kind: str | None
+) -> tuple[Any, ...]:
     """From some layers' tensors to their stack, or to its codes and scales."""
-    each, shape = math.prod(form.counts(weight.shape)), (*weight.shape[:-1], -1)  # Codes have fewer columns.
-    layers = [to_ours(form, shape, parts[start : start + each]) for start in range(0, len(parts), each)]
-    whole = jnp.stack(layers) if weight.layers else layers[0]
-    if not weight.layers and (new_rows := weight.shape[0] - len(whole)):
+    each, expanded = math.prod(form.counts(shape)), (*shape[:-1], -1)  # Codes have fewer columns.
+    layers = [to_ours(form, expanded, parts[start : start + each]) for start in range(0, len(parts), each)]
+    whole = jnp.stack(layers) if is_stack else layers[0]
+    if not is_stack and (new_rows := shape[0] - len(whole)):
         mean = whole.mean(0, dtype=jnp.float32).astype(whole.dtype)  # It leaves the others' probabilities almost alone.
         whole = jnp.concatenate([whole, jnp.broadcast_to(mean, (new_rows, *mean.shape))])
     return quantize(whole, kind) if kind else (whole.astype(dtype),)

@@ -26,13 +26,13 @@ def sweep(names, quick):
     return [pytest.param(name, marks=() if name in quick else pytest.mark.slow) for name in names]
 
 
-def check_greedy_decoding(model, context, theirs, prompts, tokens):
+def check_greedy_decoding(model, context, theirs, prompts, tokens, atol=1e-4):
     rollout, longest = config.Rollout(max_new_tokens=tokens, samples_per_prompt=2), max(map(len, prompts))
     sampler = Sampler(model, rollout, [], context, samples=len(prompts), prompts=Lengths(longest, longest, longest, 0))
     for prompt, reply in zip(prompts, complete(sampler, seeded_requests(prompts, 0, 0)), strict=True):
         logits = torch.tensor(torch_logits(theirs, prompt + reply.ids)[len(prompt) - 1 : -1])
         assert reply.ids == logits.argmax(-1).tolist()
-        np.testing.assert_allclose(reply.logprobs, logits.log_softmax(-1).max(-1).values, atol=1e-4)
+        np.testing.assert_allclose(reply.logprobs, logits.log_softmax(-1).max(-1).values, atol=atol)
 
 
 def branching_pairs():

@@ -1,5 +1,6 @@
 """Every family against Transformers on PyTorch."""
 
+import functools
 import json
 
 import numpy as np
@@ -44,7 +45,7 @@ def test_scores(zoo, name):
     [
         "HuggingFaceTB/SmolLM2-135M-Instruct",
         "distilbert/distilgpt2",
-        *sweep(["EleutherAI/pythia-160m", "ibm-granite/granite-4.0-350m", REAL_EXPERTS], quick=()),
+        *sweep(["ibm-granite/granite-4.0-350m", REAL_EXPERTS], quick=()),
     ],
 )
 def test_real_decoders(name):
@@ -56,6 +57,20 @@ def test_real_decoders(name):
         our_logits(model, prompts[:1])[0], torch_logits(theirs, prompts[0]), atol=1e-4, rtol=1e-5
     )
     check_greedy_decoding(model, context, theirs, prompts, 12)
+
+
+@pytest.mark.slow
+@pytest.mark.hub
+def test_the_real_pythia_is_as_near_to_float64_as_pytorchs_float32():
+    """Its logits are near 840, where float32 has steps of 6e-5, so PyTorch's own log-probabilities are off by 2e-4."""
+    model, context = load(name := "EleutherAI/pythia-160m")
+    load_as = functools.partial(transformers.AutoModelForCausalLM.from_pretrained, name)
+    exact, rounded = load_as(dtype=torch.float64), load_as(dtype=torch.float32)
+    ids = model.folder.tokenizer.encode("The capital of France is Paris. Once upon a time, a king lived there.")
+    np.testing.assert_allclose(our_logits(model, [ids])[0], torch_logits(exact, ids), atol=1e-4, rtol=1e-5)
+    best = [torch.tensor(torch_logits(each, ids)).log_softmax(-1).amax(-1) for each in (exact, rounded)]
+    their_error = (best[0] - best[1]).abs().max().item()
+    check_greedy_decoding(model, context, exact, [ids[:5], ids[7:13]], 12, atol=1e-4 + their_error)
 
 
 @pytest.mark.hub

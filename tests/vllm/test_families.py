@@ -57,7 +57,7 @@ def test_a_mixture_of_experts_and_a_hybrid_are_served_and_synced(
     assert all(line["sampler/logprob_gap"] < bound for line in lines) and abs(lines[-1]["kl/mean"]) > 0.1
 
 
-def test_in_bfloat16_a_managed_server_keeps_its_logits_in_float32_and_another_is_told_to(
+def test_a_managed_server_keeps_its_logits_in_float32_and_heeds_stop_strings_and_another_is_told_to(
     zoo, tmp_path, vllm_python, serve, log_lines
 ):
     def on_bfloat16_grid(server):
@@ -68,15 +68,21 @@ def test_in_bfloat16_a_managed_server_keeps_its_logits_in_float32_and_another_is
         steps = np.diff(best) * 2**8  # These logits are above 0.5.
         return np.abs(steps - steps.round()).max() < 0.01
 
+    def heeds_stop_strings(server):
+        request = {"prompt": [1, 70, 80], "max_tokens": 30, "ignore_eos": True, "seed": 0, "stop": list("aeos")}
+        return server.call("POST", "/v1/completions", request)["choices"][0]["finish_reason"] == "stop"
+
     actor = config.Model(model(zoo), optimizer=BOLD, dtype="bfloat16")
-    settings = vllm_config(config.GRPO, zoo, tmp_path, config.VLLM(vllm_python), actor=actor)
+    settings = vllm_config(config.GRPO, zoo, tmp_path, config.VLLM(vllm_python), actor=actor, rollout={"stop": ["e"]})
     rounding = serve(actor.path, f"{FIT} --dtype bfloat16 --skip-tokenizer-init")
     with running(settings) as stage:
         assert stage.step(1).metrics["sampler/probe_gap"] < 0.05
-        assert not on_bfloat16_grid(stage.collector.engine.fleet.servers[0])
-    assert not any("rounds its logits" in line for line in log_lines)
+        [managed] = stage.collector.engine.fleet.servers
+        assert not on_bfloat16_grid(managed) and heeds_stop_strings(managed)
+    assert not any("Start it" in line for line in log_lines)
     with running(replace(settings, rollout=replace(settings.rollout, engine=attached(up(rounding))))):
         assert on_bfloat16_grid(rounding) and any("--hf-overrides" in line for line in log_lines)
+        assert not heeds_stop_strings(rounding) and any("without --skip-tokenizer-init" in line for line in log_lines)
     rounding.stop()
 
 

@@ -21,6 +21,10 @@ class Tensors:
         """The sizes of the axes that are split off."""
         return shape[: ("{expert}" in self.names[0]) + (len(self.names) > 1)]
 
+    def unnamed(self) -> "Tensors":
+        """As a static argument, so that weights of one shape share a compiled program."""
+        return dataclasses.replace(self, names=tuple("{expert}" * ("{expert}" in name) for name in self.names))
+
     def reordered(self, per_axis: tuple[Any, ...]) -> tuple[Any, ...]:
         return per_axis if self.order is None else tuple(per_axis[axis] for axis in self.order)
 

@@ -76,7 +76,8 @@ class VLLMEngine:
         network = actor.network
         rank = network.adapters.rank if network.adapters and self.transfer.sends_adapter else None
         tokens = longest_prompt + rollout.episode_tokens
-        self.fleet = Fleet(self._options, actor, Requirements(actor.folder, str(network.compute.dtype), tokens, rank))
+        requirements = Requirements(actor.folder, str(network.compute.dtype), tokens, rank, bool(rollout.stop))
+        self.fleet = Fleet(self._options, actor, requirements)
         self.probes = Probes(network, probe_prompts, rollout.max_new_tokens, context)
         self.programs = self.probes.programs
         self._run = uuid.uuid4().hex[:8]  # Tells our stamps from those of another run.

@@ -39,6 +39,7 @@ class Requirements:
     dtype: str
     tokens: int  # The longest prompt and completion.
     lora_rank: int | None  # Where adapters are sent.
+    has_stop_strings: bool  # Without a tokenizer vLLM ignores them, and generates on to the limit.
 
     def arguments(self, model: str, tensor_parallel: int, gpu_share: float) -> list[str]:
         heads = self.folder.architecture.num_heads
@@ -46,8 +47,8 @@ class Requirements:
             raise UserError(f"VLLM.tensor_parallel must divide the model's {heads} attention heads.")
         arguments = ["--model", model, "--dtype", self.dtype, "--max-model-len", str(self.tokens)]
         arguments += ["--logprobs-mode", "processed_logprobs", "--generation-config", "vllm"]
-        arguments += ["--tensor-parallel-size", str(tensor_parallel)]
-        arguments += ["--skip-tokenizer-init", "--disable-uvicorn-access-log"]
+        arguments += ["--tensor-parallel-size", str(tensor_parallel), "--disable-uvicorn-access-log"]
+        arguments += [] if self.has_stop_strings else ["--skip-tokenizer-init"]
         arguments += ["--language-model-only"] * self.folder.family.is_wrapped
         arguments += [] if self.dtype == "float32" else ["--hf-overrides", _FLOAT32_HEAD]
         if gpu_share:
@@ -80,6 +81,8 @@ class Requirements:
         dtype = model["dtype"].removeprefix("torch.")
         if dtype != "float32" and model["hf_overrides"].get("head_dtype") != "float32":
             logger.warning(f"{server} rounds its logits to {dtype}. Start it with --hf-overrides '{_FLOAT32_HEAD}'.")
+        if self.has_stop_strings and model["skip_tokenizer_init"]:
+            logger.warning(f"{server} generates on past Rollout.stop, in vain. Start it without --skip-tokenizer-init.")
         return dtype
 
     def missing(self, info: dict) -> list[str]:
