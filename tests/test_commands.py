@@ -25,6 +25,7 @@ from jaxrlhf.runtime.context import Context
 from jaxrlhf.stages.loop import make_trainer
 from tests.agents.helpers import TEMPLATE
 from tests.harness import command, offline_config, online_config, pair_rows, phrases, torch_logits, write_config
+from tests.marks import EXHAUSTIVE
 from tests.tiny import END, load_torch, make_tokenizer, read_jsonl, write_jsonl
 
 pytestmark = pytest.mark.usefixtures("few_devices")
@@ -217,7 +218,7 @@ def shrunk(value, zoo, rows, **model):
 
 
 @pytest.mark.parametrize("name", sorted(path.stem for path in SHIPPED_CONFIGS.glob("*.py")))
-@pytest.mark.parametrize("runs", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("runs", [False, pytest.param(True, marks=EXHAUSTIVE)])
 def test_every_shipped_config_works_on_tiny_models(zoo, tmp_path, name, runs):
     rows = write_jsonl(tmp_path / "rows.jsonl", [row | {"answer": "#### 4"} for row in pair_rows(20)])
     settings = dataclasses.replace(shrunk(load_config(name), zoo, rows), run_dir=tmp_path / "run", steps=2)

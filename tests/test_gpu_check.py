@@ -26,6 +26,7 @@ def check_gpu(folder, *arguments):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_every_check_that_a_cpu_can_make_passes(tmp_path):
     status, checks = check_gpu(tmp_path)
     others = {name for name, result in checks.items() if result["status"] != "passed"}

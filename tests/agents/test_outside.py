@@ -138,5 +138,6 @@ def assert_granite_uses_its_tool(engine, folder):
 
 @pytest.mark.slow
 @pytest.mark.hub
+@pytest.mark.exhaustive
 def test_the_real_granite_calls_a_tool_and_uses_the_result(tmp_path):
     assert_granite_uses_its_tool(config.JaxSampler(), tmp_path)

@@ -122,6 +122,7 @@ def test_a_stop_string_ends_a_turn_with_the_token_that_completes_it(zoo, tmp_pat
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_two_hosts_play_the_same_episodes_as_one(zoo, tmp_path):
     settings = agent_config(config.GRPO, zoo, tmp_path, rollout=ECHO, rewards=[environments_turns], eval_fraction=0.3)
     jaxrlhf.run(replace(settings, run_dir=tmp_path / "alone"))
@@ -133,6 +134,7 @@ def test_two_hosts_play_the_same_episodes_as_one(zoo, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_five_kills_leave_the_run_bit_for_bit(zoo, tmp_path):
     settings = agent_config(config.PPO, zoo, tmp_path, rollout=ECHO, steps=14, checkpoint=config.Checkpoint(2))
     unbroken = write_config(tmp_path / "unbroken.py", replace(settings, run_dir=tmp_path / "unbroken"))

@@ -37,6 +37,7 @@ def largest_gap(*folders):
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("few_devices")
+@pytest.mark.exhaustive
 def test_a_step_and_a_resumed_step_on_another_mesh_give_pytorchs_losses_and_weights(case, tmp_path, log_lines):
     settings, losses = pickle.loads((case / "case.pickle").read_bytes())
     run, is_online = tmp_path / "run", isinstance(settings, config.Online)

@@ -2,7 +2,6 @@
 
 import jax.numpy as jnp
 import numpy as np
-import pytest
 import torch
 
 from jaxrlhf import config
@@ -20,10 +19,6 @@ from tests.stages.plain_torch import policy_of
 from tests.tiny import VOCAB, load_torch
 
 SEQUENCES = [np.random.default_rng(length).integers(4, VOCAB, length).tolist() for length in (23, 1, 9)]
-
-
-def sweep(names, quick):
-    return [pytest.param(name, marks=() if name in quick else pytest.mark.slow) for name in names]
 
 
 def check_greedy_decoding(model, context, theirs, prompts, tokens, atol=1e-4):

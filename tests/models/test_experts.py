@@ -25,6 +25,7 @@ from jaxrlhf.runtime.context import Context
 from jaxrlhf.runtime.platform import CPU, PLAIN_GPU
 from jaxrlhf.stages.language import language_loss, read_logprobs
 from tests.harness import load, offline_config, online_config, start
+from tests.marks import EXHAUSTIVE
 from tests.models.comparisons import SEQUENCES, branching_pairs, check_gradients, check_greedy_decoding, gradients_of
 from tests.stages.plain_torch import policy_of
 from tests.tiny import load_torch
@@ -42,8 +43,8 @@ def with_summed_loss(folder, pairs):
     ("name", "mesh", "light_load"),
     [
         ("gpt_oss", config.Mesh(fsdp=2, expert=2, tensor=2), 0),
-        pytest.param("qwen3_5_moe", config.Mesh(2, expert=4), 0, marks=pytest.mark.slow),
-        pytest.param("glm4_moe", config.Mesh(fsdp=4, tensor=2), 0, marks=pytest.mark.slow),
+        pytest.param("qwen3_5_moe", config.Mesh(2, expert=4), 0, marks=EXHAUSTIVE),
+        pytest.param("glm4_moe", config.Mesh(fsdp=4, tensor=2), 0, marks=EXHAUSTIVE),
         pytest.param("gpt_oss", config.Mesh(expert=2), 10_000, marks=pytest.mark.slow),  # All experts at once.
     ],
 )

@@ -14,7 +14,8 @@ from jaxrlhf.batching.sequences import TokenSequence
 from jaxrlhf.rewards.classifier import ClassifierScorer
 from jaxrlhf.runtime.context import Context
 from tests.harness import forward, load, our_logits, torch_logits, write_export
-from tests.models.comparisons import SEQUENCES, check_against_transformers, check_greedy_decoding, sweep
+from tests.marks import EXHAUSTIVE, sweep
+from tests.models.comparisons import SEQUENCES, check_against_transformers, check_greedy_decoding
 from tests.tiny import DECODERS, ENCODERS, WRAPPERS, as_internlm2, load_torch
 
 pytestmark = pytest.mark.usefixtures("few_devices")
@@ -45,7 +46,8 @@ def test_scores(zoo, name):
     [
         "HuggingFaceTB/SmolLM2-135M-Instruct",
         "distilbert/distilgpt2",
-        *sweep(["ibm-granite/granite-4.0-350m", REAL_EXPERTS], quick=()),
+        pytest.param("ibm-granite/granite-4.0-350m", marks=EXHAUSTIVE),
+        pytest.param(REAL_EXPERTS, marks=EXHAUSTIVE),  # It takes over 10 GB.
     ],
 )
 def test_real_decoders(name):

@@ -17,7 +17,8 @@ from jaxrlhf.hf.families import FAMILIES
 from jaxrlhf.hf.files import ModelFiles
 from jaxrlhf.hf.folder import open_model
 from tests.harness import load, our_logits, torch_logits, write_export
-from tests.models.comparisons import SEQUENCES, check_against_transformers, check_greedy_decoding, sweep
+from tests.marks import sweep
+from tests.models.comparisons import SEQUENCES, check_against_transformers, check_greedy_decoding
 from tests.tiny import edited_copy, load_torch
 
 pytestmark = pytest.mark.usefixtures("few_devices")

@@ -96,6 +96,7 @@ def test_the_shipped_vllm_config_leaves_two_cards_to_vllm(tmp_path):
     assert "cuDNN's workspace" in as_text(plan) and "vLLM's activations" in as_text(plan)
 
 
+@pytest.mark.exhaustive
 def test_a_name_without_a_count_finds_the_smallest_machine_and_its_settings_fit_there(tmp_path):
     # 1.7 billion parameters with Adam and gradients take 28 GB, and activations then decide.
     model = config.Model(model_folder(tmp_path / "model", 32, 2048), remat=False)

@@ -30,6 +30,7 @@ from jaxrlhf.stages.loop import make_trainer
 from tests.agents.helpers import Echo
 from tests.agents.setups import SIZES, agent_config
 from tests.harness import offline_config, online_config, pair_rows
+from tests.marks import EXHAUSTIVE
 from tests.tiny import write_jsonl
 
 PLATFORMS = {"cuda": (HOPPER, CUDNN_CALL), "tpu": (TPU, "splash_mha_fwd")}
@@ -73,7 +74,8 @@ def lowered(program, target):
 
 def case(stage, lora, mesh, target):
     is_quick = (stage, mesh) in (("PPO", "eight"), ("DPO", "tensor"))
-    return pytest.param(stage, lora, mesh, target, marks=[] if is_quick else pytest.mark.slow)
+    marks = pytest.mark.slow if mesh == "tensor" else EXHAUSTIVE
+    return pytest.param(stage, lora, mesh, target, marks=[] if is_quick else marks)
 
 
 def covering_cases():
@@ -99,6 +101,7 @@ def test_every_program_lowers_with_the_fused_kernel(zoo, tmp_path, stage, lora, 
 @pytest.mark.slow
 @pytest.mark.parametrize("target", PLATFORMS)
 @pytest.mark.parametrize("name", ["qwen3_5_moe", "gemma4", "gpt_oss"])
+@pytest.mark.exhaustive
 def test_experts_hybrids_and_shared_keys_lower(zoo, tmp_path, name, target):
     rollout, mesh = {"environment": Echo, "replay_routing": name != "gemma4"}, config.Mesh(fsdp=2, expert=2, tensor=2)
     programs = stage_on(

@@ -20,6 +20,7 @@ from tests.harness import (
     untimed,
     write_config,
 )
+from tests.marks import exhaustive
 from tests.tiny import load_torch, read_jsonl, write_jsonl
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("few_devices")]
@@ -42,7 +43,7 @@ def five_held_out_rows(folder):
     return [config.Source(write_jsonl(folder / "held_out.jsonl", pair_rows(5, seed=7)))]
 
 
-@pytest.mark.parametrize("kind", [config.PPO, config.Distill, config.SFT, config.RewardTraining])
+@pytest.mark.parametrize("kind", [config.PPO, *exhaustive(config.Distill, config.SFT, config.RewardTraining)])
 def test_two_hosts_give_the_samples_and_metrics_of_one(zoo, tmp_path, monkeypatch, kind):
     options = {"steps": 3, "eval_data": five_held_out_rows(tmp_path)}
     if is_online := issubclass(kind, config.Online):
@@ -120,6 +121,7 @@ def test_a_cluster_that_cannot_be_reached_is_never_a_local_run(zoo, tmp_path, in
 
 
 @pytest.mark.parametrize("is_shared", [True, False])
+@pytest.mark.exhaustive
 def test_a_compilation_cache_is_used_by_all_hosts_or_by_none(zoo, tmp_path, is_shared):
     """On GPUs, a host that finds a program in its cache would leave the others waiting for its share of the tuning."""
     caches = [tmp_path / f"cache{0 if is_shared else host}" for host in range(2)]

@@ -30,6 +30,7 @@ from tests.harness import (
     phrases,
     write_config,
 )
+from tests.marks import exhaustive
 from tests.tiny import write_jsonl
 
 pytestmark = pytest.mark.slow
@@ -170,7 +171,7 @@ class Soak:
             time.sleep(0.002)
 
 
-@pytest.mark.parametrize("host_count", [1, 2])
+@pytest.mark.parametrize("host_count", [*exhaustive(1), 2])
 def test_a_run_that_meets_random_faults_ends_bit_for_bit_as_an_unbroken_one(zoo, tmp_path, host_count):
     count, seed = COUNTS[host_count], int(os.environ.get("JAXRLHF_TEST_SEED", "0"))
     files = [write_jsonl(tmp_path / f"{n}.jsonl", [{"prompt": text} for text in phrases(4, seed=n)]) for n in (3, 4)]

@@ -33,7 +33,7 @@ from tests.harness import (
     torch_logits,
     write_export,
 )
-from tests.models.comparisons import sweep
+from tests.marks import sweep
 from tests.stages.plain_torch import PlainOnline, policy_of
 from tests.tiny import DECODERS, END, VOCAB, edited_copy, load_torch, read_jsonl
 

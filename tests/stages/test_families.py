@@ -17,7 +17,8 @@ from jaxrlhf.data.skipping import BadRow
 from jaxrlhf.rewards.classifier import ClassifierScorer
 from jaxrlhf.runtime.context import Context
 from tests.harness import OPTIMIZER, load, offline_config, online_config, our_logits, pair_rows, start, torch_logits
-from tests.models.comparisons import SEQUENCES, sweep
+from tests.marks import exhaustive, sweep
+from tests.models.comparisons import SEQUENCES
 from tests.models.test_files import rewritten, tensors_of
 from tests.tiny import load_torch
 
@@ -29,10 +30,7 @@ IDS = SEQUENCES[0]
 @pytest.mark.parametrize(
     ("name", "quantize"),
     [
-        ("wrapped_qwen3_5_moe", None),
-        ("wrapped_gemma4", None),
-        ("glm4_moe", None),
-        ("gpt_neox", None),
+        *exhaustive(("wrapped_qwen3_5_moe", None), ("wrapped_gemma4", None), ("glm4_moe", None), ("gpt_neox", None)),
         ("gpt_oss", "int8"),
     ],
 )
@@ -56,7 +54,7 @@ def test_ppo_with_lora_gives_an_adapter_and_a_merged_model_that_agree(zoo, tmp_p
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("stage", [config.SFT, config.DPO, config.KTO, config.RewardTraining])
+@pytest.mark.parametrize("stage", [config.DPO, *exhaustive(config.SFT, config.KTO, config.RewardTraining)])
 def test_a_hybrid_mixture_learns_in_each_offline_stage(zoo, tmp_path, stage):
     model = config.Model(zoo("qwen3_5_moe"), optimizer=config.Optimizer(3e-3))
     jaxrlhf.run(offline_config(stage, zoo, tmp_path, model=model, rows=pair_rows(4), steps=8, batch_size=8))

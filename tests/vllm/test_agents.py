@@ -29,6 +29,7 @@ def test_turns_and_stop_strings_on_two_servers(zoo, tmp_path, tied_pair):
 
 
 @pytest.mark.hub
+@pytest.mark.exhaustive
 def test_the_real_granite_calls_a_tool_and_uses_the_result(tmp_path, vllm_python):
     flags = ["--enforce-eager", "--kv-cache-memory-bytes", "268435456"]
     assert_granite_uses_its_tool(config.VLLM(python=vllm_python, arguments=flags), tmp_path)

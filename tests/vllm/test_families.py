@@ -23,6 +23,7 @@ pytestmark = [pytest.mark.vllm, pytest.mark.usefixtures("few_devices")]
 
 
 @pytest.mark.parametrize("family", ["gemma2", "gpt2 with LoRA", "internlm2", "llama on vLLM's Transformers back end"])
+@pytest.mark.exhaustive
 def test_weights_arrive_layer_by_layer(zoo, tmp_path, monkeypatch, vllm_python, internlm2, family):
     monkeypatch.setattr(transfer, "PIECE_BYTES", 1)
     path, options, engine = {
@@ -86,6 +87,7 @@ def test_a_managed_server_keeps_its_logits_in_float32_and_heeds_stop_strings_and
     rounding.stop()
 
 
+@pytest.mark.exhaustive
 def test_a_mistral_folder_loads_beside_the_mistral_common_that_vllm_brings(zoo, tmp_path, vllm_python):
     folder = shutil.copytree(zoo("mistral"), tmp_path / "mistral")
     script = """

@@ -1,0 +1,14 @@
+"""Marks for the cases of a parametrised test."""
+
+import pytest
+
+EXHAUSTIVE = [pytest.mark.slow, pytest.mark.exhaustive]
+
+
+def sweep(names, quick):
+    return [pytest.param(name, marks=() if name in quick else pytest.mark.slow) for name in names]
+
+
+def exhaustive(*cases):
+    """Cases of a slow or a vLLM test that CI has no time for."""
+    return [pytest.param(*case if isinstance(case, tuple) else [case], marks=pytest.mark.exhaustive) for case in cases]
