@@ -111,6 +111,7 @@ def test_an_attached_server_that_stalls_ends_the_run_with_its_checkpoint(zoo, tm
     assert_on_policy(tmp_path, 3)
 
 
+@pytest.mark.exhaustive
 def test_a_server_without_control_routes_is_refused(zoo, tmp_path, serve, monkeypatch):
     monkeypatch.setitem(managed.ENVIRONMENT, "VLLM_SERVER_DEV_MODE", "0")
     server = up(serve(model(zoo), FIT))

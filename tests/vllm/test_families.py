@@ -46,6 +46,7 @@ def test_weights_arrive_layer_by_layer(zoo, tmp_path, monkeypatch, vllm_python, 
         ("wrapped_qwen3_5", _HYBRID, "bfloat16"),
     ],
 )
+@pytest.mark.exhaustive
 def test_a_mixture_of_experts_and_a_hybrid_are_served_and_synced(
     zoo, tmp_path, monkeypatch, vllm_python, name, sizes, dtype
 ):

@@ -123,6 +123,7 @@ def test_two_servers_both_get_work_and_new_weights(zoo, tmp_path, tied_pair):
         assert_holds(server, export)
 
 
+@pytest.mark.exhaustive
 def test_a_trainer_of_two_hosts(zoo, tmp_path, tied_pair):
     rewards = [config.RewardFunction(troubled), config.RewardModel(zoo(head="score"))]
     settings = vllm_config(config.GRPO, zoo, tmp_path, attached(*tied_pair), tied=True, rewards=rewards)
