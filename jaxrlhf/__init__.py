@@ -1,5 +1,6 @@
 """RLHF for Hugging Face language models in JAX. docs/python.md lists the public API."""
 
+import logging
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -11,6 +12,9 @@ from jaxrlhf.objectives.loss_inputs import LossInputs
 from jaxrlhf.rollout.step import Step
 
 __all__ = ["Interrupted", "LossInputs", "RunError", "Step", "UserError", "config", "read_metrics", "run", "verifiers"]
+
+# Transformers says at its import that "models won't be available" without PyTorch. Ours are.
+logging.getLogger("transformers").addFilter(lambda record: not str(record.msg).startswith("PyTorch was not found"))
 
 
 def run(

@@ -1,6 +1,8 @@
 """jaxrlhf from Python: data in memory, callbacks, and the functions behind the commands."""
 
 import json
+import os
+import subprocess
 import sys
 from dataclasses import replace
 
@@ -151,3 +153,13 @@ print(jaxrlhf.run(stage).name, len(jaxrlhf.read_metrics(stage.run_dir)))
     assert len({bar["transient"]["display_id"] for bar in bars}) == 1
     text = "".join(output["content"]["text"] for output in outputs if output["msg_type"] == "stream")
     assert "export 2" in text and "step 1/2" not in text and "\x1b[?25" not in text
+
+
+def test_a_script_without_pytorch_is_not_told_that_models_are_unavailable():
+    def console_of(imports):
+        script = f"import sys; sys.modules['torch'] = None; import {imports}"
+        variables = {name: value for name, value in os.environ.items() if not name.startswith("TRANSFORMERS_")}
+        return subprocess.run([sys.executable, "-c", script], env=variables, capture_output=True, check=True).stderr
+
+    assert b"PyTorch" in console_of("transformers")
+    assert b"PyTorch" not in console_of("jaxrlhf, transformers")
