@@ -62,6 +62,7 @@ def test_real_decoders(name):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.hub
 def test_the_real_pythia_is_as_near_to_float64_as_pytorchs_float32():
     """Its logits are near 840, where float32 has steps of 6e-5, so PyTorch's own log-probabilities are off by 2e-4."""
