@@ -25,6 +25,7 @@ from tests.vllm.test_training import assert_on_policy, samples_of
 pytestmark = [pytest.mark.vllm, pytest.mark.usefixtures("few_devices")]
 
 
+@pytest.mark.exhaustive
 def test_a_managed_server_is_restarted_and_does_not_outlive_a_killed_trainer(zoo, tmp_path, vllm_python, untied):
     options = {"steps": 6, "checkpoint": config.Checkpoint(1), "rewards": [config.RewardFunction(sabotage)]}
     settings = vllm_config(config.PPO, zoo, tmp_path, config.VLLM(vllm_python), **options)

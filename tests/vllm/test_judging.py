@@ -21,6 +21,7 @@ JUDGE = "HuggingFaceTB/SmolLM2-135M-Instruct"
 IN_FORM = {"structured_outputs": {"regex": "Score: [0-9]"}, "temperature": 1.0, "max_tokens": 12}
 
 
+@pytest.mark.exhaustive
 def test_a_real_server_judges_a_run(zoo, tmp_path, serve):
     folder = snapshot_download(JUDGE, allow_patterns=["*.json", "*.txt", "*.safetensors"])
     server = up(serve(folder, "--max-model-len 512 --served-model-name judge"))
