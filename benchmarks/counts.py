@@ -27,8 +27,8 @@ from jaxrlhf.commands.planning.plans import make_plan
 from jaxrlhf.commands.planning.rehearsal import rehearse
 from jaxrlhf.commands.planning.stand_ins import quietly, with_stand_ins
 from jaxrlhf.config.loading import load_config
-from jaxrlhf.models.mixers.kernels import keys_visited
-from jaxrlhf.models.mixers.patterns import Pattern
+from jaxrlhf.kernels.attention.choice import keys_visited
+from jaxrlhf.kernels.attention.patterns import Pattern
 from jaxrlhf.rollout.jax.usage import Usage
 from jaxrlhf.runtime.context import Context
 from jaxrlhf.runtime.platform import CPU, TPU, Platform

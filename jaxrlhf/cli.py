@@ -94,7 +94,7 @@ def add_file_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--label", help="the class whose probability is a reward model's score")
     parser.add_argument("--dtype", choices=["float32", "bfloat16"], help="default: bfloat16 on accelerators")
     parser.add_argument("--quantize", choices=["int8", "nf4"], help="hold the linear layers in 8 or 4 bits")
-    kernels = ["auto", "plain", "splash", "cudnn"]
+    kernels = ["auto", "plain", "splash", "hopper", "cudnn"]
     parser.add_argument("--attention", choices=kernels, default="auto", help="the kernel (auto: fused, where one runs)")
     parser.add_argument("--trust-remote-code", action="store_true", help="allow the tokenizer's own code")
 

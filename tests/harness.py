@@ -150,7 +150,7 @@ def our_logits(model, sequences):
     """For each sequence, [tokens, vocabulary]."""
 
     def read(model, batch):
-        return {"logits": model.logits(model.run_layers(batch)[0], 1.0)}
+        return {"logits": model.logits(model.run_layers(batch), 1.0)}
 
     context = Context(model.network.mesh, model.network.compute.platform, 64, 0)
     rows = []

@@ -52,7 +52,7 @@ def test_in_loading(zoo, tmp_path, capsys):
 @pytest.mark.parametrize(("advice", "setting"), [(FOR_TRAIN, "microbatch_tokens"), (FOR_SCORE, "--max-tokens")])
 def test_in_a_pass(zoo, advice, setting):
     def wasteful(model, batch):
-        line = jnp.resize(model.run_layers(batch)[0].ravel(), 2**24)
+        line = jnp.resize(model.run_layers(batch).ravel(), 2**24)
         return {"value": jnp.sort(jnp.outer(line, line))[0, batch.target_indices]}
 
     with pytest.raises(RunError, match=f"while running a model.*Lower {setting}"), explaining_out_of_memory(advice):

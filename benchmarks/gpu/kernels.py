@@ -5,11 +5,11 @@ from pathlib import Path
 
 import jax
 import jax.numpy as jnp
+from jaxrlhf.models.mixers.kernels import check_kernel
 
 from benchmarks.gpu.outcomes import Figures, Skipped, require
 from jaxrlhf import RunError
-from jaxrlhf.models.mixers.kernels import check_kernel
-from jaxrlhf.models.mixers.patterns import Pattern
+from jaxrlhf.kernels.attention.patterns import Pattern
 from jaxrlhf.runtime.platform import platform_of
 
 _PATTERNS = {"causal": Pattern(), "sliding": Pattern(window=40), "bidirectional": Pattern(causal=False)}

@@ -7,7 +7,7 @@ from jaxrlhf import config
 from jaxrlhf.commands.output import OutputFile
 from jaxrlhf.errors import UserError
 from jaxrlhf.runtime import hosts
-from jaxrlhf.stages.loop import make_trainer
+from jaxrlhf.stages.loop import make_trainer_on_all_hosts
 from jaxrlhf.stages.running import on_devices
 
 
@@ -18,9 +18,7 @@ def evaluate_stage(settings: config.Stage, model: str | None, out: str | None) -
         if out is not None and not isinstance(settings, config.Online):
             raise UserError(f"{type(settings).__name__} samples nothing, so there is nothing to write to --out.")
         file = None if out is None else hosts.on_each(lambda: OutputFile(out, [*settings.data, *settings.eval_data]))
-        trainer = hosts.on_each(
-            lambda: make_trainer(settings if model is None else _with_model(settings, model), context)
-        )
+        trainer = make_trainer_on_all_hosts(settings if model is None else _with_model(settings, model), context)
         if not trainer.data.held_out:
             raise UserError("Nothing is held out, as all the rows have the same prompt.")
         with trainer.running():

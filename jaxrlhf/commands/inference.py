@@ -132,7 +132,8 @@ def generated_lines(
             _line_of(drawn[row * each :][:each], None if scores is None else scores[row]) for row in range(len(rows))
         ]
 
-    yield from job.lines(answer, {"completion": None})
+    with sampler.running():
+        yield from job.lines(answer, {"completion": None})
 
 
 def _line_of(group: list[Episode], scores: np.ndarray | None) -> Line:

@@ -20,6 +20,8 @@ class JaxSampler(Checked):
     """Completions decoded at once. None: as many as memory allows."""
     cache_tokens: Count | None = None
     """The KV cache's size over all shards, each of which gets at least one whole sequence. None: from free memory."""
+    attention: Literal["auto", "plain", "hopper", "tpu"] = "auto"
+    """The kernel that reads the cache. "auto" takes the device's own where it applies and works, and else plain."""
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from jaxrlhf.config.rows import Rows
 from jaxrlhf.errors import UserError
 
 DType = Literal["float32", "bfloat16"]
-Kernel = Literal["auto", "plain", "splash", "cudnn"]
+Kernel = Literal["auto", "plain", "splash", "hopper", "cudnn"]
 Quantization = Literal["int8", "nf4"]
 RESERVED_LABELS = ("reward", "teacher")  # Metrics under `eval/` begin with these.
 
@@ -67,7 +67,9 @@ class _ModelOptions(Checked):
     quantize: Quantization | None = None
     """Hold the frozen linear layers in 8 or 4 bits. A trained model needs `lora` with it."""
     attention: Kernel = "auto"
-    """The kernel. "auto" is splash on TPU, cuDNN on a GPU where it applies, else plain. The choice is logged."""
+    """The kernel. "auto" takes the device's own where it applies and works, and else plain. The choice is logged."""
+    experts: Literal["auto", "plain", "megablox", "ragged_dot"] = "auto"
+    """The kernel for a mixture of experts, chosen in the same way."""
     remat: bool | None = None
     """Recompute each layer in the backward pass, to save memory. None: where activations would be large."""
     balance_coef: NonNegative = 0.0

@@ -8,7 +8,7 @@ from flax import nnx
 from jaxrlhf.models.architecture import Architecture
 from jaxrlhf.models.compute import Compute
 from jaxrlhf.models.feedforward.dense import MLP
-from jaxrlhf.models.feedforward.experts import Mixture
+from jaxrlhf.models.feedforward.experts import InStack, Mixture
 from jaxrlhf.models.feedforward.router import Choice
 from jaxrlhf.models.layer_embeddings import EmbeddingMixIn
 from jaxrlhf.models.layers import Norm, param, scaled
@@ -27,6 +27,7 @@ class BlockInputs(NamedTuple):
     own_embedding: jax.Array | None = None
     distances: jax.Array | None = None
     replayed: jax.Array | None = None  # Experts.
+    place: InStack | None = None
 
 
 class Block(nnx.Module):
@@ -70,6 +71,6 @@ class Block(nnx.Module):
 
     def _feed_forward(self, x: jax.Array, inputs: BlockInputs) -> tuple[jax.Array, Choice | None]:
         if self.experts is not None:
-            return self.experts(x, inputs.used, inputs.replayed, inputs.compute)
+            return self.experts(x, inputs.used, inputs.replayed, inputs.place, inputs.compute)
         assert self.mlp is not None
         return self.mlp(x), None

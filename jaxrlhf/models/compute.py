@@ -5,6 +5,10 @@ from typing import Any
 
 from jax.sharding import Mesh
 
+from jaxrlhf.kernels.attention.choice import AttentionUse
+from jaxrlhf.kernels.attention.patterns import Pattern
+from jaxrlhf.kernels.proofs import PLAIN
+from jaxrlhf.models.architecture import Architecture
 from jaxrlhf.runtime.platform import Platform
 
 
@@ -14,4 +18,27 @@ class Compute:
     platform: Platform
     dtype: Any
     remat: bool = False
-    kernel: str = "plain"
+    attention: str = PLAIN  # The kernel's name, as is the next.
+    experts: str = PLAIN
+
+
+def pattern_of(architecture: Architecture, sliding: bool) -> Pattern:
+    return Pattern(not architecture.encoder, architecture.window if sliding else None, architecture.attention_softcap)
+
+
+def attention_uses(a: Architecture) -> set[AttentionUse]:
+    """Relative positions have an attention of their own."""
+    return {
+        AttentionUse(pattern_of(x, number in a.sliding_layers), x.num_heads // x.num_kv_heads, x.head_dim, x.sinks)
+        for number, x in enumerate(a.layers)
+        if not (x.delta or a.relative_positions)
+    }
+
+
+def expert_shapes(a: Architecture, mesh: Mesh) -> set[tuple[int, int]]:
+    """The outputs and inputs of the experts' two matrices, on one device."""
+    tensor, shapes = mesh.shape["tensor"], set()
+    for size in {layer.experts.size for layer in a.layers if layer.experts}:
+        own = size if size % tensor else size // tensor
+        shapes |= {(2 * own, a.hidden_size), (a.hidden_size, own)}
+    return shapes

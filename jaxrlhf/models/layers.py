@@ -12,11 +12,10 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 
+from jaxrlhf.kernels.products import project
 from jaxrlhf.models.architecture import Architecture
 from jaxrlhf.models.quantization import dequantize, quantize
 from jaxrlhf.runtime.mesh import Axes
-
-_FEW_TOKENS = 64
 
 Depth = tuple[int, ...]
 
@@ -82,24 +81,6 @@ class Linear(Matrices):
         return y if self.bias is None else y + self.bias[...].astype(y.dtype)
 
 
-def project(x: jax.Array, weight: jax.Array, result_dtype: DTypeLike | None = None, *, arranged: bool) -> jax.Array:
-    """[..., inputs] through an [outputs, inputs] weight, in the precision of `x`. See `Platform.arranges_products`."""
-    weight = weight.astype(x.dtype)
-    if arranged and x.size <= _FEW_TOKENS * x.shape[-1]:
-        # Repacking the weight would take as long as so small a product.
-        turned = jax.lax.optimization_barrier(contract("oi,ti->ot", weight, x.reshape(-1, x.shape[-1]), result_dtype))
-        return turned.T.reshape(*x.shape[:-1], -1)
-    y = contract("...i,oi->...o", x, weight, result_dtype)
-    # The backward pass transposes this result's gradient, which is ten times slower if fused with making it.
-    return jax.lax.optimization_barrier(y) if arranged else y
-
-
-def contract(formula: str, a: jax.Array, b: jax.Array, result_dtype: DTypeLike | None = None) -> jax.Array:
-    """An einsum in which float32 means float32. By default, accelerators round its inputs."""
-    precision = "highest" if a.dtype == jnp.float32 else None
-    return jnp.einsum(formula, a, b, precision=precision, preferred_element_type=result_dtype)
-
-
 @functools.partial(jax.checkpoint, static_argnums=3)  # Or the backward pass would keep every layer's expanded weight.
 def _project_codes(x: jax.Array, codes: jax.Array, scales: jax.Array, arranged: bool) -> jax.Array:
     return project(x, dequantize(codes, scales, x.dtype), arranged=arranged)
@@ -140,10 +121,6 @@ def unit_rms(x: jax.Array, eps: float) -> jax.Array:
 def scaled(x: jax.Array, factor: float) -> jax.Array:
     """In float32, as bfloat16 would round the factor itself."""
     return x if factor == 1 else (x.astype(jnp.float32) * factor).astype(x.dtype)
-
-
-def softcap(x: jax.Array, cap: float | None) -> jax.Array:
-    return x if cap is None else cap * jnp.tanh(x / cap)
 
 
 def take_tokens(x: jax.Array, indices: jax.Array) -> jax.Array:

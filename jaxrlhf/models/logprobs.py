@@ -12,7 +12,8 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
-from jaxrlhf.models.layers import contract, project, softcap
+from jaxrlhf.kernels.products import contract, project
+from jaxrlhf.kernels.softmax import softcap
 from jaxrlhf.models.truncation import Truncation, cutoff
 from jaxrlhf.runtime.mesh import constrain
 

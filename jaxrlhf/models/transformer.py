@@ -9,17 +9,18 @@ import numpy as np
 from flax import nnx
 
 from jaxrlhf.batching.microbatches import Microbatch
+from jaxrlhf.kernels.attention.masked import is_kernel_output
 from jaxrlhf.models.architecture import Architecture
 from jaxrlhf.models.block import Block, BlockInputs
 from jaxrlhf.models.compute import Compute
-from jaxrlhf.models.feedforward.grouped import PRODUCTS
+from jaxrlhf.models.feedforward.experts import InStack
+from jaxrlhf.models.feedforward.routed import PRODUCTS
 from jaxrlhf.models.feedforward.router import CHOICE
 from jaxrlhf.models.heads import Head, ScoreHead
 from jaxrlhf.models.layer_embeddings import LayerEmbeddings
 from jaxrlhf.models.layers import Embedding, Linear, Norm, scaled, take_tokens
 from jaxrlhf.models.logprobs import Settings, TargetStatistics, Unembedding, chunked_logprobs, scaled_logits
 from jaxrlhf.models.mixers.attention import Positions
-from jaxrlhf.models.mixers.kernels import is_kernel_output
 from jaxrlhf.models.mixers.packed import PackedMixing, by_window
 from jaxrlhf.models.routing import RoutingRecord, RoutingStatistics
 from jaxrlhf.models.scanning import ByKind, scan_layers
@@ -78,11 +79,11 @@ class Transformer(nnx.Module):
 
     def target_states(self, batch: Microbatch) -> jax.Array:
         """The last hidden state at each target, [shards, targets, hidden]."""
-        return self._finished(take_tokens(self.run_layers(batch)[0], batch.target_indices))
+        return self._finished(take_tokens(self.run_layers(batch), batch.target_indices))
 
     def mean_states(self, batch: Microbatch) -> jax.Array:
         """Their mean over each target's sequence, in an encoder. There, just its tokens have the same subtree end."""
-        states = self._finished(self.run_layers(batch)[0]).astype(jnp.float32)
+        states = self._finished(self.run_layers(batch)).astype(jnp.float32)
         add_up = jax.vmap(lambda values, ends: jax.ops.segment_sum(values, ends - 1, batch.size)[ends - 1])
         means = add_up(states, batch.subtree_ends) / add_up(jnp.ones_like(states[..., :1]), batch.subtree_ends)
         return take_tokens(means, batch.target_indices)
@@ -107,8 +108,8 @@ class Transformer(nnx.Module):
         x = self.embedding_norm(x) if a.embedding_norm else x
         return x, None if self.layer_embeddings is None else self.layer_embeddings(token_ids, x)
 
-    def run_layers(self, batch: Microbatch, kept_targets: int | None = None) -> tuple[jax.Array, ByKind]:
-        """The last layer's output for every token. With `kept_targets`, also what each stack's `PackedMixing` kept."""
+    def run_layers(self, batch: Microbatch) -> jax.Array:
+        """The last layer's output for every token."""
         a, compute = self.architecture, self.compute
         x, own_embeddings = self.embed(batch.token_ids, batch.positions, batch.token_types)
         used, distances = batch.used, self._distances()
@@ -118,28 +119,28 @@ class Transformer(nnx.Module):
         }
 
         def run_layer(name: str, carry: tuple[jax.Array, dict[bool, Any]], scanned: Any) -> tuple[Any, Any]:
-            (x, last_keys), (block, sliding, own_embedding, replayed) = carry, scanned
+            (x, last_keys), (block, index, sliding, own_embedding, replayed) = carry, scanned
             windows = {layer in a.sliding_layers for layer in a.stacks[name].layers}
             sliding = sliding if len(windows) > 1 else windows.pop()
             earlier = last_keys[sliding] if last_keys else None
-            mixing = PackedMixing(batch, block.architecture, compute, sliding, earlier, kept_targets or 0)
+            mixing = PackedMixing(batch, block.architecture, compute, sliding, earlier)
             placed = by_window(sliding, positions[name].get)
-            x, choice = block(x, BlockInputs(mixing, compute, placed, used, own_embedding, distances, replayed))
-            if last_keys and mixing.kept:
-                last_keys = last_keys | {sliding: (mixing.kept["keys"], mixing.kept["values"])}
+            place = InStack(getattr(self, name).experts, index)
+            x, choice = block(x, BlockInputs(mixing, compute, placed, used, own_embedding, distances, replayed, place))
+            if last_keys and mixing.own_keys:
+                last_keys = last_keys | {sliding: mixing.own_keys}
             statistics = RoutingStatistics.of(choice, batch) if choice and self.routing else None
-            kept = None if kept_targets is None else mixing.kept
-            return (constrain(x, compute.mesh, "batch"), last_keys), (kept, statistics)
+            return (constrain(x, compute.mesh, "batch"), last_keys), statistics
 
         body = jax.checkpoint(run_layer, prevent_cse=False, policy=_kept_for_gradient(compute), static_argnums=0)
         kinds, start = [a.stack_of(n)[0] for n in range(a.num_layers)], constrain(x, compute.mesh, "batch")
         (x, _), found = scan_layers(body, kinds, (start, self._no_keys(x)), self._by_stack(batch, own_embeddings))
-        if self.routing and (statistics := [own for _, own in found.values() if own]):
+        if self.routing and (statistics := [own for own in found.values() if own]):
             self.routing.statistics = jax.tree.map(lambda *stacks: jnp.concatenate(stacks), *statistics)
-        return x, {name: kept for name, (kept, _) in found.items()}
+        return x
 
     def _by_stack(self, batch: Microbatch, own_embeddings: jax.Array | None) -> ByKind:
-        """For each layer: its weights, whether it has a window, its own embedding, and the experts to replay."""
+        """For each layer: its weights and index, whether it has a window, its own embedding, and experts to replay."""
         a, found = self.architecture, {}
         replayed = self.routing.replayed_by_token(batch) if self.routing else None
         for name, (kind, layers) in a.stacks.items():
@@ -147,7 +148,8 @@ class Transformer(nnx.Module):
             chosen = (
                 replayed[np.searchsorted(a.expert_layers, layers)] if kind.experts and replayed is not None else None
             )
-            found[name] = getattr(self, name), jnp.array([layer in a.sliding_layers for layer in layers]), own, chosen
+            sliding = jnp.array([layer in a.sliding_layers for layer in layers])
+            found[name] = getattr(self, name), jnp.arange(len(layers)), sliding, own, chosen
         return found
 
     def _no_keys(self, x: jax.Array) -> dict[bool, Any]:

@@ -1,9 +1,16 @@
 """Top-k and top-p, for the sampler and for a trainer that follows it."""
 
+import math
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 
 Truncation = tuple[int | None, float | None]  # top_k and top_p
+
+NARROWING_LOOP = "top_p_passes"  # Its name in profiles and in compiled programs.
+_PARTS = 16  # That one pass divides an interval into.
+_BLOCK, _CANDIDATES = 32, 256
 
 
 def truncate(logits: jax.Array, top_k: int | None, top_p: float | None) -> jax.Array:
@@ -12,27 +19,109 @@ def truncate(logits: jax.Array, top_k: int | None, top_p: float | None) -> jax.A
     if top_k is None and top_p is None:
         return logits
     best = logits if top_k is None else jax.lax.top_k(logits, min(top_k, logits.shape[-1]))[0]
-    lowest = best.min(-1, keepdims=True) if top_p is None else _nucleus_floor(best, top_p)
-    return jnp.where(logits >= lowest, logits, -jnp.inf)
-
-
-def _nucleus_floor(logits: jax.Array, top_p: float) -> jax.Array:
-    """The highest logit that has `top_p` of the probability at or above it.
-
-    It is found bit by bit, in 32 sums, which is far less work than sorting a vocabulary.
-    """
-    probabilities, bits = jax.nn.softmax(logits), jax.lax.bitcast_convert_type(logits.astype(jnp.float32), jnp.uint32)
-    ranks = jnp.where(bits >> 31, ~bits, bits | jnp.uint32(1 << 31))  # In the order of the floats.
-
-    def try_bit(index: jax.Array, floor: jax.Array) -> jax.Array:
-        raised = floor | (jnp.uint32(1 << 31) >> index.astype(jnp.uint32))
-        return jnp.where(probabilities.sum(-1, where=ranks >= raised, keepdims=True) >= top_p, raised, floor)
-
-    floor = jax.lax.fori_loop(0, 32, try_bit, jnp.zeros_like(ranks[..., :1]))
-    return logits.min(-1, where=ranks >= floor, initial=jnp.inf, keepdims=True)
+    lowest = best.min(-1) if top_p is None else _nucleus_floor(best.astype(jnp.float32), top_p)
+    return jnp.where(logits >= lowest[..., None], logits, -jnp.inf)
 
 
 def cutoff(logits: jax.Array, top_k: int | None, top_p: float | None) -> jax.Array:
     """Halfway between the last logit kept and the first dropped, so that it parts them if they are rounded anew."""
     kept = truncate(logits, top_k, top_p) > -jnp.inf
     return (logits.min(-1, where=kept, initial=jnp.inf) + logits.max(-1, where=~kept, initial=-jnp.inf)) / 2
+
+
+class _Interval(NamedTuple):
+    """For each row: the floor is at least `low`, and below `high`."""
+
+    low: jax.Array
+    high: jax.Array
+    mass_above: jax.Array  # Of the logits from `high` up.
+
+
+def _nucleus_floor(logits: jax.Array, top_p: float) -> jax.Array:
+    """The highest logit that has `top_p` of the probability at or above it.
+
+    It takes four passes and no sort: one for the range, two that narrow it, and one that finds the few logits left.
+    Only a row with hundreds of different logits that close together takes further ones.
+    """
+    lowest, peak = _range(logits, logits > -jnp.inf)
+    if logits.shape[-1] <= _CANDIDATES:
+        return _floor_among(logits, peak, top_p * jnp.exp(logits - peak[..., None]).sum(-1))
+
+    blocks = jnp.pad(logits, [(0, 0)] * peak.ndim + [(0, -logits.shape[-1] % _BLOCK)], constant_values=-jnp.inf)
+    blocks = blocks.reshape(*peak.shape, -1, _BLOCK)
+    # Even all logits together that lie this far below the peak have less than the mass that is cut off.
+    reach = math.log(2 * logits.shape[-1] / (1 - top_p))
+    whole = _Interval(jnp.maximum(lowest, peak - reach), peak + 1e-3 + 1e-6 * jnp.abs(peak), jnp.zeros_like(peak))
+    total, masses = _masses(blocks, peak, whole)
+    wanted = top_p * total
+
+    def narrow(state: tuple[_Interval, jax.Array, jax.Array]) -> tuple[_Interval, jax.Array, jax.Array]:
+        interval, _, is_crowded = state
+        narrower = _part_with(interval, _masses(blocks, peak, interval)[1], wanted)
+        interval = jax.tree.map(lambda new, old: jnp.where(is_crowded, new, old), narrower, interval)
+        lows, highs, counts = _survey(blocks, interval)
+        return interval, counts, (counts.sum(-1) > _CANDIDATES) & (lows.min(-1) < highs.max(-1))
+
+    start = _part_with(whole, masses, wanted), jnp.zeros(blocks.shape[:-1], int), jnp.ones(peak.shape, bool)
+    with jax.named_scope(NARROWING_LOOP):
+        interval, counts, _ = jax.lax.while_loop(lambda state: state[2].any(), narrow, start)
+    floor = _floor_among(_candidates(blocks, interval, counts), peak, wanted - interval.mass_above)
+    return jnp.minimum(floor, interval.high)  # Rounding may have left the interval empty.
+
+
+def _range(values: jax.Array, where: jax.Array) -> tuple[jax.Array, jax.Array]:
+    return values.min(-1, where=where, initial=jnp.inf), values.max(-1, where=where, initial=-jnp.inf)
+
+
+def _edges(interval: _Interval) -> list[jax.Array]:
+    """Between its parts."""
+    return [interval.low + (interval.high - interval.low) * (part / _PARTS) for part in range(1, _PARTS)]
+
+
+def _masses(blocks: jax.Array, peak: jax.Array, interval: _Interval) -> tuple[jax.Array, jax.Array]:
+    """The whole mass, and [..., edges]: that from each edge up. As one reduction, it reads the logits once."""
+    mass = jnp.exp(blocks - peak[..., None, None])
+    terms = [mass, *(jnp.where(blocks >= edge[..., None, None], mass, 0) for edge in _edges(interval))]
+    sums = jax.lax.reduce(terms, [0.0] * len(terms), lambda a, b: [*map(jnp.add, a, b)], [peak.ndim])
+    sums = jnp.stack(sums, axis=-1).sum(-2)  # In two stages, they round less.
+    return sums[..., 0], sums[..., 1:]
+
+
+def _part_with(interval: _Interval, masses: jax.Array, wanted: jax.Array) -> _Interval:
+    """The part in which the mass from above reaches what is wanted."""
+    edges = jnp.stack([interval.low, *_edges(interval), interval.high], axis=-1)
+    above = jnp.concatenate([masses, interval.mass_above[..., None]], axis=-1)
+    part = (masses >= wanted[..., None]).sum(-1, keepdims=True)
+    return _Interval(*(jnp.take_along_axis(x, part, -1)[..., 0] for x in (edges, edges[..., 1:], above)))
+
+
+def _is_within(blocks: jax.Array, interval: _Interval) -> jax.Array:
+    return (interval.low[..., None, None] <= blocks) & (blocks < interval.high[..., None, None])
+
+
+def _survey(blocks: jax.Array, interval: _Interval) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """For each block, the lowest and the highest of its logits in the interval, and their number."""
+    is_within = _is_within(blocks, interval)
+    return *_range(blocks, is_within), is_within.sum(-1)
+
+
+def _candidates(blocks: jax.Array, interval: _Interval, counts: jax.Array) -> jax.Array:
+    """[..., candidates]: the first logits in the interval, and then -inf. It reads only their blocks."""
+    numbers, ends = jnp.arange(_CANDIDATES), counts.cumsum(-1)
+    find = jnp.vectorize(
+        lambda ends: jnp.searchsorted(ends, numbers, "right", method="scan_unrolled"), signature="(b)->(c)"
+    )
+    chosen = find(ends)
+    ranks = numbers - jnp.take_along_axis(ends - counts, chosen, -1, mode="clip")
+    own = jnp.take_along_axis(blocks, chosen[..., None], -2, mode="clip")
+    is_within = _is_within(own, interval)
+    is_taken = is_within & (is_within.cumsum(-1) == ranks[..., None] + 1)
+    return own.max(-1, where=is_taken, initial=-jnp.inf)
+
+
+def _floor_among(values: jax.Array, peak: jax.Array, wanted: jax.Array) -> jax.Array:
+    """The highest that has the wanted mass at or above it. Where rounding or ties leave none, the lowest."""
+    mass = jnp.exp(values - peak[..., None])
+    from_each = jnp.where(values[..., None, :] >= values[..., None], mass[..., None, :], 0).sum(-1)
+    lowest, _ = _range(values, values > -jnp.inf)
+    return jnp.maximum(lowest, values.max(-1, where=from_each >= wanted[..., None], initial=-jnp.inf))

@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -28,7 +28,9 @@ class EpisodeBatch:
     shape: BatchShape
     wait_for_rewards: Callable[[], Any] = lambda: None
     old_logprobs: np.ndarray | None = None  # The actor's before this step's updates, if a pass has read them.
+    is_read: np.ndarray | None = None  # If that pass left some episodes out. Theirs are then the sampler's.
     reference_logprobs: np.ndarray | None = None
+    _packs: dict[bytes, Packed] = field(default_factory=dict)
 
     @functools.cached_property
     def lengths(self) -> np.ndarray:
@@ -78,8 +80,12 @@ class EpisodeBatch:
         return grid
 
     def pack_only(self, chosen: np.ndarray) -> Packed:
-        """Grids keep a row for every episode."""
-        return self.packed if chosen.all() else self._pack(chosen & (self.lengths > 0))
+        """Grids keep a row for every episode. The critic and the actor ask for the same, so each is packed once."""
+        if chosen.all():
+            return self.packed
+        if chosen.tobytes() not in self._packs:
+            self._packs[chosen.tobytes()] = self._pack(chosen & (self.lengths > 0))
+        return self._packs[chosen.tobytes()]
 
     def by_group(self, values: np.ndarray) -> np.ndarray:
         """From [episodes, ...] to [groups, samples, ...]."""

@@ -21,7 +21,6 @@ from jaxrlhf.rollout.conversations import Conversations, SingleTurn
 from jaxrlhf.rollout.engine import Engine, Request, seeded_requests
 from jaxrlhf.rollout.environments import Environments
 from jaxrlhf.rollout.jax.sampler import Sampler
-from jaxrlhf.rollout.jax.turn_sampler import TurnSampler
 from jaxrlhf.rollout.partial import PartialRollouts, has_backlog
 from jaxrlhf.rollout.vllm.engine import VLLMEngine
 from jaxrlhf.rollout.vllm.probes import PROBE_PROMPTS
@@ -72,8 +71,7 @@ class Collector:
             )
         else:
             samples = rollout.prompts_per_step * rollout.samples_per_prompt
-            sampler = TurnSampler if environments else Sampler
-            self.engine = sampler(actor, rollout, self.stop_ids, context, samples=samples, prompts=lengths)
+            self.engine = Sampler(actor, rollout, self.stop_ids, context, samples=samples, prompts=lengths)
         self._running: dict[Request, Episode] = {}
         self._ahead: list[Episode] = []
         self._partial = PartialRollouts(rollout, self.stop_ids, self.engine, self._draw)
@@ -155,6 +153,7 @@ class Collector:
                     self._advance(state.global_step)
                 if (waiting := [e for e in waiting if not e.stop_reason]) and not self.engine.works_between_polls:
                     continue
+                self.engine.release()  # A reward model needs the memory.
                 running = [group for group in groups if not _has_ended(group)]
                 ended = [episode for group in groups if _has_ended(group) for episode in group]
                 wait, groups = self.rewards.start(ended, group_size, state), running
@@ -170,10 +169,8 @@ class Collector:
         start = time.monotonic()
         for request, result in (self.engine.poll(version) if self._running else {}).items():
             self._answers.add(self._running.pop(request), request, result)
-        next_turns, ended = self._answers.go_on(_PATIENCE * (time.monotonic() - start) if self._running else None)
+        next_turns = self._answers.go_on(_PATIENCE * (time.monotonic() - start) if self._running else None)
         self._submit(next_turns, version)
-        if ended:
-            self.engine.release(ended)
 
     def _batch(self, episodes: list[Episode], group_size: int, wait: Callable[[], None]) -> EpisodeBatch:
         return EpisodeBatch(episodes, group_size, self._settings.rollout.sampled_tokens, self._shape, wait)

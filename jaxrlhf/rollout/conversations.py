@@ -22,7 +22,7 @@ from jaxrlhf.errors import Interrupted, UserError
 from jaxrlhf.hf.folder import ModelFolder
 from jaxrlhf.rewards.combined import ENVIRONMENT
 from jaxrlhf.rollout import calling
-from jaxrlhf.rollout.engine import Request, Result
+from jaxrlhf.rollout.engine import Request, Result, shared_lengths
 from jaxrlhf.rollout.environments import Answer, Environments, Session
 from jaxrlhf.runtime import hosts, signals
 
@@ -46,8 +46,8 @@ class SingleTurn:
         episode.add_sampled(result.ids, result.logprobs, result.version, result.routing)
         episode.end(result.stop_reason, self._tokenizer, self._stop_ids)
 
-    def go_on(self, seconds: float | None) -> tuple[Requests, list[int]]:
-        return {}, []
+    def go_on(self, seconds: float | None) -> Requests:
+        return {}
 
 
 @dataclasses.dataclass
@@ -75,14 +75,13 @@ class Conversations:
         self._open: list[_Conversation] = []  # By their numbers.
         self._calls: dict[int, concurrent.futures.Future] = {}  # This host's.
         self._unanswered: set[int] = set()  # All hosts'.
-        self._ended: list[int] = []
         for tools in environments.schemas.values():
             call_end = self._turns_for({"tools": tools} if tools else {}).call_end_id
             if call_end is not None and call_end not in self.stop_ids and rollout.stop_token_ids is None:
                 self.stop_ids.append(call_end)
 
     def begin(self, episodes: list[Episode], requests: list[Request], group_size: int) -> Requests:
-        """Resets all environments before any decodes, so that what is prefilled together does not depend on a clock."""
+        """Resets all environments before any decodes, so that what a group shares does not depend on a clock."""
         self._environments.recycle()
         groups, self._open = range(len(episodes) // group_size), []
         for number, (episode, request) in enumerate(zip(episodes, requests, strict=True)):
@@ -96,6 +95,10 @@ class Conversations:
             answers |= self._take_answers(None)
         for number, answer in sorted(answers.items()):
             self._open_episode(self._open[number], answer)
+        for group in groups:  # `reset` may have changed their prompts.
+            going = [c for c in self._open[group * group_size :][:group_size] if not c.episode.stop_reason]
+            for conversation, shared in zip(going, shared_lengths([c.episode.prompt.ids for c in going]), strict=True):
+                conversation.first = dataclasses.replace(conversation.first, shared=shared)
         return {self._request(number): c.episode for number, c in enumerate(self._open) if not c.episode.stop_reason}
 
     def add(self, episode: Episode, request: Request, result: Result) -> None:
@@ -118,17 +121,13 @@ class Conversations:
         else:
             self._end(number, "stop")
 
-    def go_on(self, seconds: float | None) -> tuple[Requests, list[int]]:
-        """The next turns' requests, and the episodes that will make no more.
-
-        It waits so long for all answers, or with None for the first.
-        """
+    def go_on(self, seconds: float | None) -> Requests:
+        """The next turns' requests. It waits so long for all answers, or with None for the first."""
         requests = {}
         for number, answer in self._take_answers(seconds).items():
             if self._append(number, answer):
                 requests[self._request(number)] = self._open[number].episode
-        ended, self._ended = self._ended, []
-        return requests, ended
+        return requests
 
     def _open_episode(self, conversation: _Conversation, answer: Answer) -> None:
         episode, is_ours, failure = conversation.episode, bool(self._rollout.environment), answer.failure
@@ -169,7 +168,6 @@ class Conversations:
                 failure = f"An observation cannot be shown to the model: {error}"
         if failure:
             _fail(episode, failure)
-            self._ended.append(number)
         elif conversation.ending:
             episode.stop_reason = conversation.ending
         elif answer.done or conversation.turns_taken == rollout.max_turns:
@@ -194,7 +192,6 @@ class Conversations:
 
     def _end(self, number: int, reason: StopReason) -> None:
         conversation = self._open[number]
-        self._ended.append(number)
         if self._rollout.environment_factory:
             conversation.ending = reason
             self._ask(number, Session.finish)
@@ -207,7 +204,8 @@ class Conversations:
         if conversation.turns_taken:
             seed = int(np.random.SeedSequence([seed, conversation.turns_taken]).generate_state(1, np.uint64)[0])
         limit = min(rollout.max_new_tokens, rollout.episode_tokens - len(episode.ids))
-        return Request(episode.prompt.ids + episode.ids, seed, conversation.first.temperature, (), limit, number)
+        prompt = episode.prompt.ids + episode.ids
+        return dataclasses.replace(conversation.first, prompt=prompt, seed=seed, limit=limit, episode=number)
 
     def _ask(self, number: int, method: Callable[..., Coroutine[Any, Any, Answer]], *arguments: Any) -> None:
         self._unanswered.add(number)

@@ -1,6 +1,8 @@
 """What every engine takes and gives."""
 
-from collections.abc import Collection, Sequence
+import itertools
+import os
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Protocol
@@ -21,6 +23,7 @@ class Request:
     sampled: Sequence[int] = ()  # The turn's tokens so far, if an earlier request for it was cut.
     limit: int | None = None  # Of the turn's tokens, where that is less than `max_new_tokens`.
     episode: int | None = None  # The same in all turns of one. Each prompt then goes on from the last turn's tokens.
+    shared: int = 0  # How many of the prompt's first tokens all samples of its group have. They are read together.
 
 
 @dataclass(frozen=True)
@@ -50,8 +53,8 @@ class Engine(Protocol):
         Where episodes have several turns it waits only briefly, as more requests may be about to come.
         """
 
-    def release(self, episodes: Collection[int]) -> None:
-        """These have no further turn."""
+    def release(self) -> None:
+        """No more turns follow for now, so what is held for them can go."""
 
     def take_metrics(self) -> dict[str, float]:
         """Counts are since the last call."""
@@ -63,10 +66,18 @@ def complete(engine: Engine, requests: Sequence[Request], version: int = 0) -> l
     results: dict[Request, Result] = {}
     while len(results) < len(requests):
         results |= engine.poll(version)
+    engine.release()
     return [results[request] for request in requests]
 
 
 def seeded_requests(prompts: Sequence[Sequence[int]], temperature: float, *context: int) -> list[Request]:
     """Each gets a 64-bit seed that follows from the context, such as seed and step, and from its index alone."""
     seeds = np.random.SeedSequence(context).generate_state(len(prompts), np.uint64).tolist()
-    return [Request(prompt, seed, temperature) for prompt, seed in zip(prompts, seeds, strict=True)]
+    shared = [length for _, group in itertools.groupby(prompts) for length in shared_lengths(list(group))]
+    return [Request(p, seed, temperature, shared=n) for p, seed, n in zip(prompts, seeds, shared, strict=True)]
+
+
+def shared_lengths(prompts: Sequence[Sequence[int]]) -> list[int]:
+    """`Request.shared` for each sample of a group. A prompt's last token goes through the model with each sample."""
+    common = len(os.path.commonprefix(prompts)) if len(prompts) > 1 else 0  # type: ignore[arg-type]
+    return [min(common, min(map(len, prompts), default=0) - 1)] * len(prompts)

@@ -70,6 +70,7 @@ class PartialRollouts:
             self._engine.cut(int(tokens))
         while len(results) < len(running):
             results |= self._engine.poll(version)
+        self._engine.release()
 
         chosen, tokens = first_to_end()
         for request, episode in running.items():

@@ -50,9 +50,10 @@ class Context:
     device_bytes: int
     meter: Meter = dataclasses.field(default_factory=Meter)
     # Frozen weights by origin, so that a LoRA actor, its critic and its reference hold one base between them.
-    frozen_weights: dict[Any, dict[str, jax.Array]] = dataclasses.field(default_factory=dict)
+    frozen_weights: dict[Any, jax.Array] = dataclasses.field(default_factory=dict)
     resident_bytes: dict[Any, int] = dataclasses.field(default_factory=dict)  # On a device, by what always holds them.
-    covers_any_data: bool = False  # For `plan`, which has only stand-ins to size batches from.
+    failed_kernels: dict[str, str] = dataclasses.field(default_factory=dict)  # Why each is not used.
+    is_planned: bool = False  # The devices are absent, and there are only stand-ins to size batches from.
 
     @classmethod
     def on_devices(
@@ -71,6 +72,14 @@ class Context:
         device_bytes = device_bytes or min(hosts.gather(meshes.device_bytes(mesh)))
         return cls(mesh, platform, microbatch_tokens or platform.microbatch_tokens, device_bytes)
 
+    @property
+    def proof_device(self) -> Any:
+        """The device on which kernels prove themselves, or None if programs are only to be compiled."""
+        if self.is_planned:
+            return None
+        device = self.mesh.local_devices[0]
+        return device if device.platform == self.platform.name or self.platform.interprets_pallas else None
+
     def batch_shape(self, longest: int, examples: Lengths | None = None, count: int = 1) -> BatchShape:
         """For batches of `count` such examples, of which `longest` tokens at most must stay together."""
         shards, multiple = meshes.batch_shards(self.mesh), self.platform.token_multiple
@@ -83,7 +92,7 @@ class Context:
 
         tokens = usual_size(examples.ample(count)) if examples else self.microbatch_tokens
         shape = BatchShape.fitting(shards, tokens, longest, multiple, self.platform.shorter_sizes)
-        if self.covers_any_data and examples:
+        if self.is_planned and examples:
             most = min(self.microbatch_tokens, count * examples.longest_example / shards + longest / 2)
             return dataclasses.replace(shape, others=(*shape.others, max(round_up(most, multiple), *shape.sizes)))
         return shape

@@ -16,24 +16,33 @@ class Platform:
     attention_block: int = 256  # Of the plain kernel.
     logit_chunk: int = 1024  # Tokens whose logits exist at once.
     slots_per_shard: int = 256  # Past this, more decoding slots add no speed.
-    page_tokens: tuple[int, int] = (32, 256)  # The least and the most in a page of the KV cache.
-    least_chunk_pages: int = 4  # That decoding reads at a time.
-    most_chunk_pages: int = 1024
-    extension_tokens: int = 512  # That one call appends to a shard's episodes between their turns.
-    expert_rows: tuple[int, int] = (16, 1024)  # The least and the most tokens that an expert takes at a time.
-    light_expert_load: int = 64  # Up to so many tokens for each, all experts go at once.
+    page_tokens: int = 64  # In a page of the KV cache.
+    prefill_tokens: int = 2048  # The most that one call adds to a shard's cache.
+    paged_tasks: int = 256  # That the plain paged kernel takes at a time.
+    expert_rows: tuple[int, int] = (16, 1024)  # The least and the most in a tile of the plain grouped kernel.
 
-    fused_attention: Literal["splash", "cudnn"] | None = None
+    kernels: tuple[str, ...] = ()  # Those that "auto" may choose, beside the plain ones.
     largest_cudnn_head: int = 0
-    interprets_pallas: bool = False  # Lets splash attention run off a TPU, which serves only to test it.
+    has_graphs: bool = False
+    interprets_pallas: bool = False  # Lets a CPU run the kernels in Pallas, which serves only to test them.
 
     # A CPU's product kernel repacks its right operand. So products are arranged by hand, and barriers keep them so.
     arranges_products: bool = False
     disabled_passes: tuple[str, ...] = ()
 
+    def can_run(self, kernel: str) -> bool:
+        """Of a kernel in Pallas."""
+        return kernel in self.kernels or self.interprets_pallas
+
     @property
     def compiler_options(self) -> dict[str, Any]:
         return {"xla_disable_hlo_passes": ",".join(self.disabled_passes)} if self.disabled_passes else {}
+
+    @property
+    def graph_options(self) -> dict[str, Any]:
+        """With these, a whole program becomes one CUDA graph, with its loops and collectives."""
+        commands = "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,COLLECTIVES,WHILE,CONDITIONAL"
+        return {"xla_gpu_enable_command_buffer": commands} if self.has_graphs else {}
 
 
 CPU = Platform(
@@ -45,21 +54,19 @@ CPU = Platform(
     attention_block=64,
     logit_chunk=256,
     slots_per_shard=64,
-    page_tokens=(32, 32),
-    least_chunk_pages=24,
-    most_chunk_pages=32,
-    extension_tokens=128,
+    page_tokens=32,
+    prefill_tokens=512,
+    paged_tasks=4,
     expert_rows=(16, 128),
-    light_expert_load=0,
     interprets_pallas=True,
     arranges_products=True,
     disabled_passes=("cse_barrier_expander",),  # It would drop the barriers before they had any effect.
 )
-TPU = Platform(name="tpu", fused_attention="splash")
+TPU = Platform(name="tpu", kernels=("splash", "tpu", "megablox"))
 # That pass would join the weights of products with one input, at every decoding step anew.
 PLAIN_GPU = Platform(name="gpu", disabled_passes=("dot-merger",))
-GPU = dataclasses.replace(PLAIN_GPU, fused_attention="cudnn", largest_cudnn_head=128)
-HOPPER = dataclasses.replace(GPU, largest_cudnn_head=256)
+GPU = dataclasses.replace(PLAIN_GPU, kernels=("cudnn",), has_graphs=True, largest_cudnn_head=128)
+HOPPER = dataclasses.replace(GPU, kernels=("hopper", "cudnn", "ragged_dot"), largest_cudnn_head=256)
 
 
 def platform_of(device: Any) -> Platform:

@@ -41,6 +41,7 @@ class Program:
         self.name, self.inputs, self.transient = name, inputs, transient
         self.device = jax.tree.leaves(outputs)[0].mesh.devices.flat[0]  # One of those that it runs on.
         self.compiler_options = platform_of(self.device).compiler_options
+        self.is_one_graph = False  # On a GPU, whether its loops run without the host. Set it before it compiles.
         self.stand_in: Callable[..., Any] | None = None  # Answers in its place when `plan` rehearses a step.
         self._jitted = jax.jit(fn, out_shardings=outputs, donate_argnums=donate)
         self._compiled: jax.stages.Compiled | None = None
@@ -52,7 +53,8 @@ class Program:
     @property
     def compiled(self) -> jax.stages.Compiled:
         with self._compiling:
-            self._compiled = self._compiled or self.trace().lower().compile(self.compiler_options)
+            options = self.compiler_options | (platform_of(self.device).graph_options if self.is_one_graph else {})
+            self._compiled = self._compiled or self.trace().lower().compile(options)
         return self._compiled
 
     def __call__(self, *arguments: Any) -> Any:
@@ -60,13 +62,13 @@ class Program:
         if self.stand_in:
             return self.stand_in(*arguments)
         try:
-            return self.compiled(*jax.tree.map(_place, self.inputs, arguments))
+            return self.compiled(*jax.tree.map(placed, self.inputs, arguments))
         except jax.errors.JaxRuntimeError as error:
             error.add_note(PROGRAM_NOTE + self.name)
             raise
 
 
-def _place(wanted: jax.ShapeDtypeStruct, value: Any) -> jax.Array:
+def placed(wanted: jax.ShapeDtypeStruct, value: Any) -> jax.Array:
     if isinstance(value, jax.Array):
         return value
     array = np.asarray(value, wanted.dtype)

@@ -60,6 +60,15 @@ class Actor:
 
         self._teacher, self._kl_in_loss = teacher, settings.kl.coef > 0 and settings.kl_placement == "loss"
         self.reads_reference = self._kl_in_loss or self._policy_loss.reads_reference
+        # Every other loss, and the limit on an update's KL, needs all tokens. A user's own loss may too.
+        others = (
+            self.reads_reference,
+            teacher,
+            settings.entropy_coef,
+            settings.actor.balance_coef,
+            settings.max_update_kl,
+        )
+        self._learns_from_advantages_alone = not (any(others) or callable(settings.policy_loss))
         self._inputs: tuple[str, ...] = ("weight", "advantages", "sampler_logprobs", *replayed)
         self._inputs += ("old_logprobs",) * (not settings.updates_once)
         self._inputs += ("reference_logprobs",) * self.reads_reference + ("kl_coef",) * self._kl_in_loss
@@ -97,11 +106,13 @@ class Actor:
         given |= {"old_logprobs": batch.old_logprobs, "reference_logprobs": batch.reference_logprobs}
         inputs = {name: value for name, value in given.items() if name in self._inputs} | self._replayed(batch)
         inputs |= {"teacher": self._teacher.weights} if self._teacher else {}
-        limit, updates = self._settings.max_update_kl, list[Metrics]()
+        limit, updates, skipped = self._settings.max_update_kl, list[Metrics](), 0
         with self._meter.phase("actor"):
-            for packed, weight in minibatches:
+            for minibatch in minibatches:
+                chosen, weight = self._with_gradient(batch, minibatch, advantages)
+                skipped += int(batch.lengths[minibatch.chosen & ~chosen].sum())
                 gradients = self.learner.zero_gradients()
-                found = self._train(self.model.weights, gradients, packed, weight=weight, **inputs)
+                found = self._train(self.model.weights, gradients, batch.pack_only(chosen), weight=weight, **inputs)
                 self._policy_loss.require_finite(found, advantages)
                 metrics = {"actor/loss": found["loss"].sum(), **_token_means(found, weight)}
                 if limit is not None and updates and metrics["actor/update_kl"] > limit:
@@ -111,8 +122,20 @@ class Actor:
                 applied = self.learner.update(gradients, step - self._waits)
                 updates.append(metrics | {f"actor/{name}": value for name, value in applied.items()})
         if self._settings.updates_once:
-            batch.old_logprobs = found["logprobs"]
-        return averaged(updates) | {"actor/updates": len(updates)} | self._train.take_metrics()
+            batch.old_logprobs = np.where(chosen[:, None], found["logprobs"], batch.sampler_logprobs)
+            batch.is_read = chosen
+        counts = {"actor/updates": len(updates), "perf/skipped_tokens": skipped}
+        return averaged(updates) | counts | self._train.take_metrics()
+
+    def _with_gradient(self, batch: EpisodeBatch, minibatch: Minibatch, advantages: np.ndarray) -> Minibatch:
+        """Leaves out the groups whose advantages are all 0. The others keep their weights, so the gradient is the same."""
+        if not self._learns_from_advantages_alone:
+            return minibatch
+        has_signal = batch.by_group((minibatch.weight * advantages).any(1)).any(1)
+        if not has_signal.any():  # One stays, for the entropy and the gap to the sampler.
+            has_signal[batch.by_group(minibatch.weight.any(1)).any(1).argmax()] = True
+        chosen = minibatch.chosen & has_signal.repeat(batch.group_size)
+        return Minibatch(chosen, minibatch.weight * chosen[:, None])
 
     def _replayed(self, batch: EpisodeBatch) -> dict[str, np.ndarray]:
         is_on, shape = self._settings.rollout.replay_routing, self.model.folder.architecture.routing_shape

@@ -64,9 +64,9 @@ class Critic:
                 values = self._read(self.model.weights, batch.packed)["values"]
                 inputs = {"old_values": values, "returns": np.asarray(self._returns(values, batch.mask, **inputs))}
             updates = []
-            for packed, weight in minibatches:
+            for chosen, weight in minibatches:
                 gradients = self.learner.zero_gradients()
-                found = self._train(self.model.weights, gradients, packed, weight=weight, **inputs)
+                found = self._train(self.model.weights, gradients, batch.pack_only(chosen), weight=weight, **inputs)
                 values = values if self._read else found["values"]
                 updates.append({"loss": found["loss"].sum(), **self.learner.update(gradients, step)})
         return values, {f"critic/{name}": value for name, value in averaged(updates).items()}

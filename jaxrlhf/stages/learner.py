@@ -11,7 +11,7 @@ from jaxrlhf import config
 from jaxrlhf.hf.pretrained import Pretrained
 from jaxrlhf.models.network import Weights
 from jaxrlhf.runtime.mesh import abstract_array, bytes_per_device
-from jaxrlhf.runtime.programs import Program, shardings_of, zeros_program
+from jaxrlhf.runtime.programs import Program, placed, shardings_of, zeros_program
 
 # "weights" (the trainable ones), Adam's "mean" and "variance" by the same names, and the number of "updates".
 # Plain dictionaries, so that checkpoints do not depend on a library's classes.
@@ -37,7 +37,6 @@ class Learner:
         self.shapes: TrainState = {"weights": trainable, **moments}
         self._moments: TrainState = {}
         model.context.resident_bytes[f"{model.role} optimiser"] = bytes_per_device(moments)
-        self._start = zeros_program(f"{model.role} optimiser", moments)
         self.zero_gradients = zeros_program(f"{model.role} gradients", trainable)
         scalar = abstract_array(mesh, (), jnp.float32)
         outputs = shardings_of((self.shapes, scalar))
@@ -49,6 +48,10 @@ class Learner:
     def load(self, seed: int, saved: TrainState | None) -> None:
         self.model.load(seed, saved["weights"] if saved else None)
         self._moments = {key: value for key, value in saved.items() if key != "weights"} if saved else self._start()
+
+    def _start(self) -> TrainState:
+        count = placed(self.shapes["updates"], 0)
+        return {"mean": self.zero_gradients(), "variance": self.zero_gradients(), "updates": count}
 
     @property
     def state(self) -> TrainState:

@@ -31,6 +31,17 @@ from jaxrlhf.tracking.tracker import Tracker
 _MOST_BAD_STEPS_IN_A_ROW = 3
 
 
+def make_trainer_on_all_hosts(settings: config.Stage, context: Context) -> Trainer:
+    """A mistake on any host is raised on all, and a kernel that fails on any is used on none."""
+    trainer = hosts.on_each(lambda: make_trainer(settings, context))
+    failures = hosts.gather(context.failed_kernels)
+    if all(own.keys() == failures[0].keys() for own in failures):
+        return trainer
+    context.failed_kernels = {kernel: why for own in failures for kernel, why in own.items()}
+    context.resident_bytes.clear()
+    return hosts.on_each(lambda: make_trainer(settings, context))
+
+
 def make_trainer(settings: config.Stage, context: Context) -> Trainer:
     match settings:
         case config.PPO() | config.GRPO():

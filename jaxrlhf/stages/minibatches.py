@@ -5,13 +5,12 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxrlhf import config
-from jaxrlhf.batching.microbatches import Packed
 from jaxrlhf.objectives.losses import averaging_weights
 from jaxrlhf.rollout.batch import EpisodeBatch
 
 
 class Minibatch(NamedTuple):
-    packed: Packed
+    chosen: np.ndarray  # [episodes]
     weight: np.ndarray  # [episodes, tokens]: each token's share of the loss, and 0 outside the minibatch.
 
 
@@ -25,5 +24,5 @@ def minibatches_of(settings: config.Online, step: int, batch: EpisodeBatch, scor
         for part in np.array_split(order, settings.minibatches):
             chosen = np.isin(indices, part)
             if (own := has_loss & chosen[:, None]).any():
-                minibatches.append(Minibatch(batch.pack_only(chosen), averaging_weights(own, settings.loss_average)))
+                minibatches.append(Minibatch(chosen, averaging_weights(own, settings.loss_average)))
     return minibatches

@@ -24,6 +24,7 @@ def of_episodes(settings: config.Online, drawn: EpisodeBatch) -> Metrics:
         episodes = drawn.episodes
         metrics["episode/turns"] = mean([len(episode.versions) for episode in episodes])
         metrics["episode/failed"] = sum(episode.stop_reason == "error" for episode in episodes)
+        metrics["sampler/appended_tokens"] = sum(episode.mask.count(False) for episode in episodes)
         metrics |= {name: mean([episode.counts[name] for episode in episodes]) for name in _COUNTS}
     if isinstance(settings, config.GRPO) and settings.learns_from_rewards and drawn.group_size > 1:
         metrics["groups/no_signal"] = 1 - mean(drawn.has_signal())
@@ -40,7 +41,8 @@ def of_values(values: np.ndarray, estimates: np.ndarray, scored: np.ndarray) -> 
 def of_logprobs(settings: config.Online, step: int, batch: EpisodeBatch, kl_coef: float) -> Metrics:
     """Compares the actor, as it was before the step, with the sampler and the reference."""
     old = batch.sampler_logprobs if batch.old_logprobs is None else batch.old_logprobs  # If nothing had a score.
-    log_ratios = (old - batch.sampler_logprobs)[batch.mask]
+    is_read = batch.mask if batch.is_read is None else batch.mask & batch.is_read[:, None]
+    log_ratios = old[is_read] - batch.sampler_logprobs[is_read]
     gaps = np.abs(log_ratios)
     metrics = {
         "sampler/logprob_gap": float(gaps.mean()),

@@ -24,7 +24,7 @@ from jaxrlhf.runtime.storage_failures import explaining_storage_failures, mute_o
 from jaxrlhf.stages.callbacks import Callbacks
 from jaxrlhf.stages.exports import export_final, exported_step
 from jaxrlhf.stages.forking import Fork
-from jaxrlhf.stages.loop import Loop, last_step, make_trainer
+from jaxrlhf.stages.loop import Loop, last_step, make_trainer_on_all_hosts
 from jaxrlhf.stages.resuming import permitted_changes, resume
 from jaxrlhf.stages.trainer import Trainer
 from jaxrlhf.storage.checkpoints import Checkpoints
@@ -135,7 +135,7 @@ def _is_finished(folder: RunFolder, steps: int) -> bool:
 
 def _prepare_on_all_hosts(settings: config.Stage, context: Context) -> tuple[Trainer, dict[str, Any]]:
     """The stage and its record. A mistake on any host is raised on all, and so is any difference between them."""
-    trainer = hosts.on_each(lambda: make_trainer(settings, context))
+    trainer = make_trainer_on_all_hosts(settings, context)
     records = hosts.gather_results(lambda: make_record(settings, trainer.fingerprints(), trainer.stop_ids))
     for host, record in enumerate(records):
         if changes := changes_between(records[0], record, between_hosts=True):

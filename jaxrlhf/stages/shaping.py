@@ -49,7 +49,7 @@ class RewardShaping:
         rewards[np.arange(len(scores)), batch.lengths - 1] = np.where(scored[:, 0], scores, 0)
         if settings.kl_in_reward:
             logprobs = batch.sampler_logprobs if batch.old_logprobs is None else batch.old_logprobs
-            kl = np.asarray(kl_estimate(logprobs, batch.reference_logprobs, settings.kl_estimator))
+            kl = kl_estimate(logprobs, batch.reference_logprobs, settings.kl_estimator)
             rewards -= self.kl_coef * scored * kl
         return Shaped(rewards, scored, moments, metrics)
 

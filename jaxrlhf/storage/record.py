@@ -28,7 +28,8 @@ _MAY_CHANGE = (
     *("eval_data", "eval_every", "eval_greedy", "eval_samples", "eval_temperature", "pass_*", "wandb"),
     *("rollout.tool_timeout", "rollout.tool_concurrency", "rollout.tools*.token_env"),
     *("data[[]*].label", "pretrain.data*.label"),
-    *("*.revision", "*.remat", "*.attention", "*.trust_remote_code", "*.max_bad_fraction", "*.encoding"),
+    *("*.revision", "*.remat", "*.attention", "*.experts"),
+    *("*.trust_remote_code", "*.max_bad_fraction", "*.encoding"),
     *(f"rewards*.{name}" for name in ("name", "timeout", "retries", "on_error", "isolate", "workers")),
     *(f"rewards*.{name}" for name in ("batch_size", "concurrency", "token_env")),
 )

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import Mesh
 
 from jaxrlhf.runtime.chips import chip_of
@@ -23,7 +24,7 @@ def peak_flops(mesh: Mesh) -> float:
 @functools.cache
 def measured_flops(device: Any) -> float:
     size, dtype = (1024, jnp.float32) if device.platform == "cpu" else (8192, jnp.bfloat16)
-    matrix, multiply = jnp.ones((size, size), dtype, device=device), jax.jit(jnp.matmul)
+    matrix, multiply = jax.device_put(np.ones((size, size), dtype), device), jax.jit(jnp.matmul)
     times = []
     for _ in range(6):
         start = time.perf_counter()

@@ -10,7 +10,6 @@ import pytest
 
 import jaxrlhf
 from jaxrlhf import config
-from jaxrlhf.rollout.jax.turn_scheduler import TurnScheduler
 from tests.agents.helpers import Echo, environments_turns
 from tests.agents.setups import agent_config
 from tests.harness import assert_same_run, command, on_two_hosts, online_config, start, write_config
@@ -46,28 +45,20 @@ def test_a_whole_step_matches_plain_pytorch(zoo, tmp_path, kind):
         np.testing.assert_allclose(advantages[-1][index, : len(expected)], expected, atol=1e-3)
     found = [outcome.metrics[name] for name in ("kl/mean", "actor/entropy", "sampler/logprob_gap_max")]
     np.testing.assert_allclose(found, [plain.kl, plain.entropy[-1], 0], atol=1e-4)
-    # Each token of an answer goes through the model once, as does each turn's last.
     unsampled = sum(line["completion_mask"].count(0) for line in outcome.samples)
     assert outcome.metrics["sampler/appended_tokens"] == unsampled
 
 
-@pytest.mark.parametrize("model", ["llama", "gemma2"])
+@pytest.mark.parametrize("model", ["llama", "gemma2", pytest.param("qwen3_5", marks=pytest.mark.slow)])
 def test_when_answers_come_changes_no_bit(zoo, tmp_path, monkeypatch, model):
-    """Also with so few slots and pages that episodes wait for both."""
-    waits, with_pages = [], TurnScheduler._with_pages
-
-    def noting(self, rows, ends):
-        waits.append(len(rows) - len(served := with_pages(self, rows, ends)))
-        return served
+    """Also with so few slots and pages that episodes wait for both, are evicted, and lose their earlier turns' pages."""
 
     class Wordy(Echo):
         def step(self, message):
             return (step := super().step(message))._replace(observation=step.observation + " dog" * 25)
 
-    monkeypatch.setattr(TurnScheduler, "_with_pages", noting)
-    found = []
-    for engine in (config.JaxSampler(), config.JaxSampler(slots=5, cache_tokens=19 * 32)):
-        waits.clear()
+    found, prefilled = [], []
+    for engine in (config.JaxSampler(), config.JaxSampler(slots=5, cache_tokens=9 * 32)):
         rollout = {"environment": Wordy, "engine": engine, "prompts_per_step": 4, "samples_per_prompt": 4}
         with (stage := start(agent_config(config.GRPO, zoo, tmp_path, rollout=rollout, model=model))[0]).running():
             runs = []
@@ -76,7 +67,8 @@ def test_when_answers_come_changes_no_bit(zoo, tmp_path, monkeypatch, model):
                 runs.append(stage.collector.collect(1, dict(stage.counters))[0].episodes)
         assert all([e.as_line(0) for e in run] == [e.as_line(0) for e in runs[0]] for run in runs)
         found.append(runs[0])
-    assert any(waits)
+        prefilled.append(stage.collector.engine.take_metrics()["perf/prefilled_tokens"])
+    assert prefilled[0] < prefilled[1]
     assert [episode.ids for episode in found[0]] == [episode.ids for episode in found[1]]
     assert_logprobs_are_torch_s(stage.actor.model.folder.name, found[1])
 

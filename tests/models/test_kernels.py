@@ -3,11 +3,11 @@
 import jax
 import jax.numpy as jnp
 import pytest
+from jaxrlhf.models.mixers.kernels import check_kernel
 
 from jaxrlhf import RunError, UserError, config
+from jaxrlhf.kernels.attention.patterns import Pattern
 from jaxrlhf.models.mixers import kernels
-from jaxrlhf.models.mixers.kernels import check_kernel
-from jaxrlhf.models.mixers.patterns import Pattern
 from tests.harness import distance, load, offline_config, start
 
 pytestmark = pytest.mark.usefixtures("few_devices")

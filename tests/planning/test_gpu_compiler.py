@@ -4,6 +4,7 @@ import json
 import re
 
 import pytest
+from jaxrlhf.rollout.jax.paged_attention import OWN_LOOP
 
 from jaxrlhf import config
 from jaxrlhf.commands.planning import estimates
@@ -18,7 +19,6 @@ from jaxrlhf.config.loading import load_config
 from jaxrlhf.models.logprobs import CHUNK_LOOP
 from jaxrlhf.plan import plan as plan_from_python
 from jaxrlhf.rollout.jax.decoding import DECODE_LOOP
-from jaxrlhf.rollout.jax.paged_attention import OWN_LOOP
 from jaxrlhf.stages.loop import make_trainer
 from tests.harness import command, write_config
 from tests.planning.models import context_on, model_folder, plannable

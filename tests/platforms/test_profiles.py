@@ -7,13 +7,13 @@ import types
 import jax
 import jax.numpy as jnp
 import pytest
+from jaxrlhf.models.mixers.kernels import choose_kernel
 
 from jaxrlhf import UserError, config
 from jaxrlhf.batching.shapes import BatchShape
 from jaxrlhf.commands.planning.hlo import parse_module
 from jaxrlhf.hf.folder import open_model
-from jaxrlhf.models.layers import project
-from jaxrlhf.models.mixers.kernels import choose_kernel
+from jaxrlhf.kernels.products import project
 from jaxrlhf.runtime import mesh
 from jaxrlhf.runtime.chips import TPUS
 from jaxrlhf.runtime.context import Context

@@ -1,5 +1,3 @@
-from dataclasses import replace
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,17 +8,13 @@ import transformers
 from jaxrlhf import UserError, config
 from jaxrlhf.batching.lengths import Lengths
 from jaxrlhf.models.logprobs import Settings, Unembedding, chunked_logprobs, scaled_logits
-from jaxrlhf.models.mixers.mixing import Heads
-from jaxrlhf.models.mixers.patterns import Pattern
 from jaxrlhf.models.truncation import truncate
 from jaxrlhf.rollout.engine import complete, seeded_requests
-from jaxrlhf.rollout.jax.cache import CacheShape, PageTable, Pool
 from jaxrlhf.rollout.jax.choice import draw
-from jaxrlhf.rollout.jax.paged_attention import PagedAttention, Readers
 from jaxrlhf.rollout.jax.sampler import Sampler
 from jaxrlhf.rollout.jax.sizing import size_sampler
 from jaxrlhf.runtime.mesh import bytes_per_device
-from jaxrlhf.runtime.platform import CPU, PLAIN_GPU, TPU
+from jaxrlhf.runtime.platform import CPU, PLAIN_GPU
 from tests.harness import load, torch_logits
 from tests.tiny import VOCAB, load_torch
 
@@ -152,9 +146,9 @@ def test_decoding_over_many_shared_own_and_sliding_pages_matches_pytorch(roomy):
     for prompt, result in zip(LONG_PROMPTS, results, strict=True):
         logits = torch.tensor(torch_logits(theirs, prompt + result.ids)[len(prompt) - 1 : -1])
         np.testing.assert_allclose(result.logprobs, logits.log_softmax(-1)[range(len(logits)), result.ids], atol=1e-4)
-    assert sampler.decoding.cache.bulk_chunk
     full, sliding = sampler.decoding.pools
-    assert full.pages == 4 * 3 + 16 * 5 and sliding.pages <= 20 * 2  # Prompts once for each group, and only a window.
+    # Prompts once for each group. With a window, two pages for each, and one whole prompt while it is prefilled.
+    assert full.pages == 4 * 2 + 16 * 3 and sliding.pages <= 20 * 2 + 2
     assert sampler.take_metrics()["sampler/evictions"] == 0
 
     for engine in (config.JaxSampler(cache_tokens=1), config.JaxSampler(slots=6, cache_tokens=20 * 32)):
@@ -163,26 +157,6 @@ def test_decoding_over_many_shared_own_and_sliding_pages_matches_pytorch(roomy):
             assert found.ids == expected.ids
             np.testing.assert_allclose(found.logprobs, expected.logprobs, atol=1e-4)
         assert sampler.take_metrics()["sampler/evictions"] > 0
-
-
-@pytest.mark.parametrize("cap", [None, 2.0])
-def test_the_tpu_kernel_matches_the_loop_over_pages(cap):
-    random, shape = np.random.default_rng(0), CacheShape(256, page=64, burst=16, readers=1, own_chunk=3)
-    positions, own_pages = np.array([130, 0, 5, 64]), np.array([[4, 0, 2, 0], [0] * 4, [5, 0, 0, 0], [3, 1, 0, 0]])
-    readers, first = np.array([0, 3, 0, 3, 0, 2, -1])[:, None], np.array([64, 64, 128, 0, 0, 0, 0])
-    table, slots = (
-        PageTable(None, None, 6, 0, readers, first, own_pages),
-        Readers(positions > 0, positions, 0 * positions),
-    )
-    pool = Pool(*random.normal(size=(2, 2, 7, 2, 64, 128)).astype("f4"))
-    qkv = [random.normal(size=(4, heads, 128)).astype("f4") / 4 for heads in (4, 2, 2)]
-    attentions = [
-        PagedAttention(shape, Pattern(softcap=cap), 1, p) for p in (CPU, replace(TPU, interprets_pallas=True))
-    ]
-    looped, by_kernel = (jax.jit(attend)(pool, table, slots, Heads(*qkv))[1] for attend in attentions)
-    np.testing.assert_allclose(by_kernel, looped, atol=1e-2)  # The kernel rounds keys and values to bfloat16.
-    traced = jax.jit(replace(attentions[1], platform=TPU)).trace(pool, table, slots, Heads(*qkv))
-    assert "paged_flash_attention" in traced.lower(lowering_platforms=("tpu",)).as_text()
 
 
 def test_slots_and_tensor_size_follow_the_memory_that_is_left(zoo):

@@ -10,6 +10,7 @@ from unittest import mock
 
 import jax
 import jax.numpy as jnp
+from jaxrlhf.models.mixers.kernels import check_kernel
 
 import jaxrlhf
 from benchmarks.speed.job import Job
@@ -17,8 +18,7 @@ from benchmarks.speed.recorder import Recorder, save_figures
 from benchmarks.speed.settings import to_config
 from jaxrlhf import config
 from jaxrlhf.hf.folder import open_model
-from jaxrlhf.models.mixers.kernels import check_kernel
-from jaxrlhf.models.mixers.patterns import Pattern
+from jaxrlhf.kernels.attention.patterns import Pattern
 from jaxrlhf.rollout.jax.sampler import Sampler
 from jaxrlhf.runtime.context import Context
 from jaxrlhf.tracking.throughput import measured_flops, peak_flops

@@ -61,6 +61,7 @@ def _target_config(machine: Machine) -> str:
             threads_per_warp: 32 threads_per_block_limit: 1024 threads_per_core_limit: 2048
             registers_per_core_limit: 65536 registers_per_block_limit: 65536
             block_dim_limit_x: {2**31 - 1} block_dim_limit_y: 65535 block_dim_limit_z: 65535
+            driver_version: "12.9.0" runtime_version: "12.9.0"
         }}
         platform_name: "CUDA" dnn_version_info {{ major: 9 minor: 10 }} device_description_str: "{chip.device_kinds[0]}"
     """

@@ -36,7 +36,7 @@ def estimate(trainer: Trainer, program: Program) -> Estimate:
     """Most programs scan over the layers, and compile as fast at any depth. The sampler's repeat their code for each
     layer, so they are compiled at two small depths, and the figures are carried on in a straight line."""
     sampler = sampler_of(trainer)
-    if not sampler or program not in (sampler.run.lay_out, *sampler.run.decode.values(), *sampler.run.extend):
+    if not sampler or program not in sampler.programs:
         return estimate_whole(program)
     decoding = sampler.decoding
     few = max(SMALL_DEPTHS[0], *(layers[0] + 1 for _, layers in decoding.network.architecture.stacks.values()))
@@ -75,4 +75,5 @@ def estimate_whole(program: Program) -> Estimate:
     assert memory and text
     new_outputs = memory.output_size_in_bytes - memory.alias_size_in_bytes
     working = held + new_outputs + memory.temp_size_in_bytes
-    return Estimate(working, memory.generated_code_size_in_bytes, count_work(text))
+    needs_host = program.device.platform == "gpu" and not program.is_one_graph
+    return Estimate(working, memory.generated_code_size_in_bytes, count_work(text, needs_host=needs_host))

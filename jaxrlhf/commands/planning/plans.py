@@ -72,7 +72,7 @@ class _Trial:
         own, limit = jax_part(settings, machine)
         devices = absent_devices(own)
         self.context = Context.on_devices(settings.mesh, settings.microbatch_tokens, devices, device_bytes=limit)
-        self.context.covers_any_data = True
+        self.context.is_planned = True
         with quietly():
             self._stage = make_trainer(settings, self.context)
         self._vllm = vllm_memory(settings, machine, self._stage.learners["actor"].model.network)
@@ -133,7 +133,7 @@ class _Trial:
         yield "fragmentation"
         if isinstance(self._settings, config.Online) and self._settings.rollout.has_turns:
             yield "the time of tools, and of every turn after an episode's first"
-        if any(model.network.compute.kernel == "cudnn" for model in self._stage.models):
+        if any(model.network.compute.attention == "cudnn" for model in self._stage.models):
             yield "cuDNN's workspace"
         if self._machine.is_gpu:
             yield "the buffers and kernels of autotuning"

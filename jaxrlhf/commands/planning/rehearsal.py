@@ -4,7 +4,8 @@ import collections
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Collection, Sequence
+import operator
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -14,16 +15,20 @@ from jaxrlhf import config
 from jaxrlhf.batching.microbatches import Microbatch
 from jaxrlhf.commands.planning.estimates import sampler_of
 from jaxrlhf.commands.planning.stand_ins import LETTER_IDS, mixed_lengths
-from jaxrlhf.commands.planning.work import CALL, FUSED_KERNEL, PAGED_KERNEL
+from jaxrlhf.commands.planning.work import CALL
+from jaxrlhf.kernels.attention.choice import block_sizes, keys_visited
+from jaxrlhf.kernels.attention.patterns import Pattern
+from jaxrlhf.kernels.attention.plain import KEY_LOOP
+from jaxrlhf.kernels.costs import PER_KEY
+from jaxrlhf.kernels.paged.reads import Reads
+from jaxrlhf.kernels.proofs import PLAIN
 from jaxrlhf.models.compute import Compute
 from jaxrlhf.models.logprobs import CHUNK_LOOP
-from jaxrlhf.models.mixers.blockwise import KEY_LOOP
-from jaxrlhf.models.mixers.kernels import block_sizes, keys_visited
-from jaxrlhf.models.mixers.patterns import Pattern
 from jaxrlhf.rollout.engine import Request, Result
-from jaxrlhf.rollout.jax.cache import STORE_LOOP, SWAP_LOOP, Admission, PageTable
-from jaxrlhf.rollout.jax.decoding import DECODE_LOOP, Burst, Decoding, Slots
-from jaxrlhf.rollout.jax.paged_attention import OWN_LOOP, SHARED_LOOP, sweeps
+from jaxrlhf.rollout.jax.cache import PoolShape, Rows, Tokens, reads_of
+from jaxrlhf.rollout.jax.decoding import DECODE_LOOP, Decoding, Sampled, Slots
+from jaxrlhf.rollout.jax.mixing import OWN_PAGES, SHARED_PAGES
+from jaxrlhf.rollout.jax.usage import reads_by_step
 from jaxrlhf.runtime.programs import Program
 from jaxrlhf.stages.online import OnlineTrainer
 from jaxrlhf.stages.trainer import Trainer
@@ -38,8 +43,8 @@ def rehearse(trainer: Trainer, settings: config.Stage) -> dict[str, Use]:
     answers: dict[Program, Callable[..., Any]] = {}
     if sampler := sampler_of(trainer):
         simulated = _SimulatedDecoding(sampler.decoding)
-        answers = dict.fromkeys(sampler.programs, lambda *_: None)
-        answers |= {each: functools.partial(simulated.store, uses[each.name]) for each in sampler.run.store.values()}
+        answers[sampler.run.start] = lambda _: ({}, None)
+        answers[sampler.run.prefill] = functools.partial(simulated.prefill, uses[sampler.run.prefill.name])
         answers |= {each: functools.partial(simulated.decode, uses[each.name]) for each in sampler.run.decode.values()}
     elif isinstance(trainer, OnlineTrainer) and isinstance(settings, config.Online):
         trainer.collector.engine = _SimulatedServers(settings.rollout.max_new_tokens)
@@ -70,9 +75,11 @@ def _counted(answer: Callable[..., Any], use: Use, compute: Compute) -> Callable
         for batch in (argument for argument in arguments if isinstance(argument, Microbatch)):
             use[CHUNK_LOOP] += math.ceil(batch.target_mask.sum(1).max() / compute.platform.logit_chunk)
             lines = zip(batch.positions, batch.subtree_ends, strict=True)
-            keys = float(np.mean([keys_visited(compute.kernel, Pattern(), compute.platform, *line) for line in lines]))
-            use[FUSED_KERNEL] += keys
-            use[KEY_LOOP] += keys / block_sizes("plain", batch.size, compute.platform)[1]
+            keys = float(
+                np.mean([keys_visited(compute.attention, Pattern(), compute.platform, *line) for line in lines])
+            )
+            use[PER_KEY] += keys
+            use[KEY_LOOP] += keys / block_sizes(PLAIN, batch.size, compute.platform)[1]
         return answer(*arguments)
 
     return call
@@ -93,34 +100,37 @@ class _SimulatedDecoding:
     """What `Decoding` gives the host, for completions whose lengths follow from their seeds."""
 
     def __init__(self, decoding: Decoding) -> None:
-        self._decoding, layers = decoding, np.array([len(pool.layers) for pool in decoding.pools])
-        self._pool_shares = layers / layers.sum()
+        self._decoding = decoding
         self._completions: dict[int, np.ndarray] = {}
 
-    def store(self, use: Use, _pools: None, _prefilled: None, admission: Admission) -> None:
-        use[STORE_LOOP] += self._pool_shares @ [pages.used.max() for pages in admission.pages]
+    def prefill(self, use: Use, _weights: Any, _cache: None, rows: Rows, tokens: Tokens) -> None:
+        for shard in range(self._decoding.shards):
+            own = jax.tree.map(operator.itemgetter(shard), (rows, tokens))
+            for number, pool in enumerate(self._decoding.pools):
+                self._count_pages(use, pool, *reads_of(self._decoding.cache, number, pool.window, *own))
 
     def decode(
-        self, use: Use, _weights: None, _pools: None, tables: list[PageTable], slots: Slots, leave_active: int
-    ) -> tuple[None, Burst]:
-        burst = self._decoding.cache.burst
-        ids, remaining = np.zeros((*slots.room.shape, burst), int), np.zeros_like(slots.room)
+        self, use: Use, _weights: Any, _cache: None, rows: Rows, slots: Slots, leave_active: int
+    ) -> tuple[None, Sampled]:
+        most = self._decoding.cache.steps
+        ids, remaining = np.zeros((*slots.room.shape, most), int), np.zeros_like(slots.room)
         for slot in zip(*np.nonzero(slots.room), strict=True):
             rest = self._completion(*slots.seed[slot].tolist())[slots.sampled[slot] :][: slots.room[slot]]
-            ids[slot][: len(rest)], remaining[slot] = rest[:burst], len(rest)
-        steps = min(int(np.sort(remaining, None)[::-1][leave_active]), burst)
+            ids[slot][: len(rest)], remaining[slot] = rest[:most], len(rest)
+        steps = min(int(np.sort(remaining, None)[::-1][leave_active]), most)
         lengths = np.minimum(remaining, steps)
         use[DECODE_LOOP] += steps
-        if self._decoding.rollout.has_turns:  # Each loop goes on to the longest sequence's last page.
-            for name, tokens in ((SHARED_LOOP, slots.shared), (OWN_LOOP, slots.position - slots.shared + 1)):
-                use[name] += steps * self._decoding.cache.pages_for(tokens.max(1)).mean()
-            return None, Burst(lengths, ids, np.zeros(ids.shape))
-        for share, table in zip(self._pool_shares, tables, strict=True):
-            use[SWAP_LOOP] += share * table.swap_count.max()
-            for sweep in sweeps(self._decoding.cache, table):
-                use[sweep.name] += share * steps * sweep.turns.mean()
-        use[PAGED_KERNEL] += (lengths * (slots.position + lengths / 2)).mean()
-        return None, Burst(lengths, ids, np.zeros(ids.shape))
+        for found in reads_by_step(self._decoding, rows, slots, lengths):
+            self._count_pages(use, *found)
+        return None, Sampled(lengths, ids, np.zeros(ids.shape))
+
+    def _count_pages(self, use: Use, pool: PoolShape, *both: Reads) -> None:
+        """A kernel reads each task's own pages. In the plain loop, all go on as long as the longest."""
+        decoding = self._decoding
+        share = len(pool.layers) / sum(len(each.layers) for each in decoding.pools) / decoding.shards
+        for name, reads in zip((OWN_PAGES, SHARED_PAGES), both, strict=True):
+            first, end = reads.page_range(decoding.cache.page)
+            use[name] += share * ((end - first).max(-1) if decoding.kernel == PLAIN else (end - first).mean(-1)).sum()
 
     def _completion(self, high: int, low: int) -> np.ndarray:
         if (seed := high << 32 | low) not in self._completions:
@@ -145,7 +155,7 @@ class _SimulatedServers:
     def take_metrics(self) -> dict[str, float]:
         return {}
 
-    def release(self, episodes: Collection[int]) -> None:
+    def release(self) -> None:
         pass
 
     def running(self) -> contextlib.AbstractContextManager[None]:

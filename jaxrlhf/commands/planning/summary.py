@@ -49,9 +49,11 @@ def _sizes(title: str, sizes: dict[str, int]) -> list[str]:
 
 def _work(plan: Plan) -> Iterator[str]:
     if plan.work:
-        yield f"{'One step, per chip':30}{'calls':>8}{'TFLOP':>11}{'GB moved':>11}{'GB collective':>15}{'least s':>10}"
+        counts = f"{'TFLOP':>11}{'GB moved':>11}{'GB collective':>15}{'launches':>12}{'host waits':>12}"
+        yield f"{'One step, per chip':30}{'calls':>8}{counts}{'least s':>10}"
         for name, work in plan.work.items():
             counts = f"{work.flops / 1e12:11.2f}{work.bytes_moved / 1e9:11.1f}{work.collective_bytes / 1e9:15.1f}"
+            counts += f"{work.launches:12,.0f}{work.host_waits:12,.0f}"
             yield f"  {name:28}{plan.calls[name]:8}{counts}{work.least_seconds(plan.machine.chip):10.2f}"
         yield (
             f"Lower bound on a step's time: {plan.least_step_seconds:.2f} s, at the chip's rated speeds and with "

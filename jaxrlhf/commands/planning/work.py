@@ -3,24 +3,25 @@
 import collections
 import math
 import re
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 
 import numpy as np
 
 from jaxrlhf.commands.planning.absent import CUDNN_CALL
 from jaxrlhf.commands.planning.hlo import Computation, Instruction, Module, parse_module
-from jaxrlhf.models.feedforward.grouped import TILE_LOOP
+from jaxrlhf.kernels.attention.plain import KEY_LOOP
+from jaxrlhf.kernels.costs import COST_PATTERN, PER_CALL, PER_KEY, PER_PAGE
+from jaxrlhf.kernels.grouped.plain import TILE_LOOP
+from jaxrlhf.kernels.paged.plain import PAGE_LOOP
 from jaxrlhf.models.logprobs import CHUNK_LOOP
-from jaxrlhf.models.mixers.blockwise import KEY_LOOP
 from jaxrlhf.models.mixers.delta_tree import PIECE_LOOP
-from jaxrlhf.rollout.jax.cache import STORE_LOOP, SWAP_LOOP
 from jaxrlhf.rollout.jax.decoding import DECODE_LOOP
-from jaxrlhf.rollout.jax.paged_attention import PAGE_LOOPS
+from jaxrlhf.rollout.jax.mixing import OWN_PAGES, SHARED_PAGES
 from jaxrlhf.runtime.chips import Chip
 
-FUSED_KERNEL, PAGED_KERNEL = "fused_keys", "paged_tokens"  # These loop inside.
-_OPEN_LOOPS = "|".join((CHUNK_LOOP, KEY_LOOP, DECODE_LOOP, *PAGE_LOOPS, SWAP_LOOP, STORE_LOOP))
-_OPEN_LOOP = re.compile(rf'op_name="[^"]*({_OPEN_LOOPS})\)*/while"')
+_OPEN_LOOP = rf'op_name="[^"]*({CHUNK_LOOP}|{KEY_LOOP}|{DECODE_LOOP}|{PAGE_LOOP})\)*/while"'
+_PAGES = rf'op_name="[^"]*({OWN_PAGES}|{SHARED_PAGES})'
+_KERNEL_CALL = r'custom_call_target="(mosaic_gpu|tpu_custom_call)'
 _MOVE_NOTHING = {"parameter", "constant", "tuple", "get-tuple-element", "bitcast", "opt-barrier", "after-all"}
 _ELEMENT_FOR_ELEMENT = {"bitcast", "reshape", "convert", "transpose", "copy"}
 _READ_A_PART = {"slice", "dynamic-slice", "gather"}
@@ -33,6 +34,8 @@ class Work:
     flops: float = 0  # In products, attention's included.
     bytes_moved: float = 0  # What kernels read from the chip's memory and write to it.
     collective_bytes: float = 0  # What the chip must at least receive from others.
+    launches: float = 0  # Of kernels.
+    host_waits: float = 0  # A GPU stands still while the host reads whether a loop goes on, or which branch to take.
 
     def __add__(self, other: "Work") -> "Work":
         return Work(*(ours + theirs for ours, theirs in zip(astuple(self), astuple(other), strict=True)))
@@ -41,20 +44,28 @@ class Work:
         return Work(*(times * count for count in astuple(self)))
 
     def least_seconds(self, chip: Chip) -> float:
-        """If arithmetic, memory and links all ran at their rated speeds, and overlapped fully."""
-        rates = (chip.flops, chip.memory_bandwidth, chip.link_bandwidth)
-        return max(count / rate for count, rate in zip(astuple(self), rates, strict=True))
+        """If arithmetic, memory, links and launches all ran at their full speeds, and overlapped fully."""
+        busy = max(
+            self.flops / chip.flops,
+            self.bytes_moved / chip.memory_bandwidth,
+            self.collective_bytes / chip.link_bandwidth,
+            self.launches * chip.launch_seconds,
+        )
+        return busy + self.host_waits * chip.wait_seconds
 
 
 # By the name of the loop whose length the data decides, and under CALL for what lies outside those. A loop within
 # another counts for each turn of its own in one turn of the other.
 Counts = collections.defaultdict[str, Work]
-CALL = "call"
+CALL = PER_CALL
+_LAUNCH, _WAIT = Work(launches=1), Work(host_waits=1)
 
 
-def count_work(text: str) -> Counts:
+def count_work(text: str, *, needs_host: bool = False) -> Counts:
+    """A GPU `needs_host` for its loops and branches, unless the program is one CUDA graph."""
     module = parse_module(text)
-    return _of_computation(module, module.entry)
+    counts = _of_computation(module, module.entry)
+    return counts if needs_host else Counts(Work, {name: replace(work, host_waits=0) for name, work in counts.items()})
 
 
 def _of_computation(module: Module, computation: Computation) -> Counts:
@@ -72,44 +83,50 @@ def _of_instruction(module: Module, instruction: Instruction) -> dict[str, Work]
     opcode = instruction.opcode
     if opcode in _MOVE_NOTHING or opcode.endswith(("-done", "-update")) or "AllocateBuffer" in instruction.attributes:
         return {}
-    if opcode == "while" and (loop := _OPEN_LOOP.search(instruction.attributes)):
-        return {loop[1] if name == CALL else name: work for name, work in inner("body")[0].items()}
     if opcode == "while":
-        return {name: work * _length(module, instruction) for name, work in inner("body")[0].items()}
+        [turn] = inner("body")
+        turn[CALL] += Work() if "known_trip_count" in instruction.attributes else _WAIT
+        if loop := instruction.attribute(_OPEN_LOOP):
+            loop = instruction.attribute(_PAGES) or loop
+            return {loop if name == CALL else name: work for name, work in turn.items()}
+        return {name: work * _length(module, instruction) for name, work in turn.items()}
     if opcode == "conditional":
-        return min(inner("branch_computations", "true_computation", "false_computation"), key=lambda own: own[CALL])
+        branches = inner("branch_computations", "true_computation", "false_computation")
+        cheapest = min(branches, key=lambda own: own[CALL])
+        return cheapest | {CALL: cheapest[CALL] + _WAIT}
     if opcode in ("call", "call-start", "async-start"):
         return inner("to_apply", "calls")[0]
     if opcode in ("fusion", "fusion-start"):
         [fused], within = module.called(instruction, "calls"), inner("calls")[0][CALL]
-        return {CALL: Work(within.flops, _bytes_read(fused) + _bytes_written(fused.root), within.collective_bytes)}
+        moved = _bytes_read(fused) + _bytes_written(fused.root)
+        return {CALL: Work(within.flops, moved, within.collective_bytes) + _LAUNCH}
     if (received := _received(instruction)) is not None:
-        return {CALL: Work(collective_bytes=received)}
+        return {CALL: Work(collective_bytes=received) + _LAUNCH}
     if opcode.endswith("-start"):  # A copy beside other work, whose result repeats its operand.
-        return {}
-    if opcode == "custom-call" and (kernel := _of_attention_kernel(instruction)):
-        return kernel
+        return {CALL: _LAUNCH}
+    if opcode == "custom-call" and (kernel := _of_library_attention(instruction) or _of_costed_kernel(instruction)):
+        return kernel | {CALL: kernel.get(CALL, Work()) + _LAUNCH}
     read = sum(operand.bytes * _share_read(instruction, place) for place, operand in enumerate(instruction.operands))
-    return {CALL: Work(_flops(instruction), read + _bytes_written(instruction))}
+    return {CALL: Work(_flops(instruction), read + _bytes_written(instruction)) + _LAUNCH}
 
 
-def _of_attention_kernel(call: Instruction) -> dict[str, Work]:
-    """Training's kernels count for each key that a query visits, and decoding's for each token of a mean sequence."""
-    arrays = [array for operand in call.operands for array in operand.results]
-    floats, text = [array for array in arrays if array.dtype in ("bf16", "f32")], call.name + call.attributes
+def _of_costed_kernel(call: Instruction) -> dict[str, Work]:
+    if not (call.attribute(_KERNEL_CALL) and (cost := re.search(COST_PATTERN, call.attributes))):
+        return {}
+    unit, flops, moved = cost.groups()
+    return {(unit == PER_PAGE and call.attribute(_PAGES)) or unit: Work(int(flops), int(moved))}
+
+
+def _of_library_attention(call: Instruction) -> dict[str, Work]:
     if target := call.attribute(rf'custom_call_target="({CUDNN_CALL}[^"]*)"'):
         products = 5 if target.endswith("Backward") else 2
-    elif kernel := re.search(r"splash_mha_(fwd|dq|dkv)", text):
+    elif kernel := re.search(r"splash_mqa_(fwd|dq|dkv)", call.name + call.attributes):
         products = _SPLASH_PRODUCTS[kernel[1]]
-    elif "paged_attention" in text and "tpu_custom_call" in text:
-        queries, pool = floats[:2]
-        token = queries.shape[0] * queries.shape[-1] * pool.bits // 8
-        return {PAGED_KERNEL: Work(4 * queries.size, 2 * token)}
     else:
         return {}
+    queries = next(array for operand in call.operands for array in operand.results if array.dtype in ("bf16", "f32"))
     # It reads little of the keys and the mask that it is given, so only the queries and outputs count.
-    moved = 2 * floats[0].size * floats[0].bits // 8
-    return {CALL: Work(bytes_moved=moved), FUSED_KERNEL: Work(2 * products * floats[0].size)}
+    return {CALL: Work(bytes_moved=2 * queries.size * queries.bits // 8), PER_KEY: Work(2 * products * queries.size)}
 
 
 def _length(module: Module, loop: Instruction) -> int:

@@ -1,16 +1,29 @@
 """A mixture of experts."""
 
+from typing import Any, NamedTuple
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.sharding import PartitionSpec
 
+from jaxrlhf.kernels.grouped.choice import tiling_for
+from jaxrlhf.kernels.grouped.groups import ExpertStack
+from jaxrlhf.kernels.products import contract
 from jaxrlhf.models.architecture import Architecture
 from jaxrlhf.models.compute import Compute
 from jaxrlhf.models.feedforward.dense import MLP
-from jaxrlhf.models.feedforward.grouped import ExpertWeights, Tiling, grouped_mlps
+from jaxrlhf.models.feedforward.routed import ExpertWeights, Routed, routed_mlps
 from jaxrlhf.models.feedforward.router import Choice, Router
-from jaxrlhf.models.layers import Depth, Linear, Matrices, contract
+from jaxrlhf.models.layers import Depth, Linear, Matrices
 from jaxrlhf.runtime.mesh import sharding
+
+
+class InStack(NamedTuple):
+    """Where a pass's scan has got to."""
+
+    mixtures: "Mixture"  # Of all layers of this kind.
+    layer: jax.Array
 
 
 class Mixture(nnx.Module):
@@ -26,12 +39,12 @@ class Mixture(nnx.Module):
         self.shared_gate = Linear(stack, 1, hidden, (None, "hidden")) if spec.shared_gate else None
 
     def __call__(
-        self, x: jax.Array, used: jax.Array, replayed: jax.Array | None, compute: Compute
+        self, x: jax.Array, used: jax.Array, replayed: jax.Array | None, place: InStack | None, compute: Compute
     ) -> tuple[jax.Array, Choice]:
-        """Only the `used` slots go through experts."""
+        """Only the `used` slots go through experts. The sampler gives no `place`."""
         choice = self.router(x, replayed)
         with jax.named_scope("experts"):
-            y = self._routed(x, choice.weights, jnp.where(used[..., None], choice.experts, -1), compute)
+            y = self._routed(x, choice.weights, jnp.where(used[..., None], choice.experts, -1), place, compute)
         if self.down.bias is not None:
             shares = (jax.nn.one_hot(choice.experts, self.spec.count) * choice.weights[..., None]).sum(-2)
             y += contract("ste,eh->sth", shares.astype(x.dtype), self.down.bias[...])
@@ -39,24 +52,39 @@ class Mixture(nnx.Module):
             y += self.shared(x) * (1 if self.shared_gate is None else jax.nn.sigmoid(self.shared_gate(x)))
         return y, choice
 
-    def _routed(self, x: jax.Array, gates: jax.Array, chosen: jax.Array, compute: Compute) -> jax.Array:
+    def _routed(
+        self, x: jax.Array, gates: jax.Array, chosen: jax.Array, place: InStack | None, compute: Compute
+    ) -> jax.Array:
         """Devices along `expert` see each other's tokens, run their own experts, and send each its sums back."""
         mesh, up, bias = compute.mesh, self.up.expanded(x.dtype), self.up.bias
         weights = ExpertWeights(up, self.down.expanded(x.dtype), None if bias is None else bias[...])
         split = sharding(mesh, up.shape, ("experts", None, "mlp")).spec  # It suits all three.
-        splits_experts, splits_size = split[0] and mesh.shape["expert"] > 1, split[2] and mesh.shape["tensor"] > 1
+        splits_experts = split[0] and mesh.shape["expert"] > 1
+        splits_size = split[2] and mesh.shape["tensor"] > 1
         lines = sharding(mesh, x.shape, ("batch",)).spec
+        # Experts that must be gathered or expanded are a new array in any case.
+        is_in_place = place and mesh.shape["fsdp"] == 1 and not self.up.quantized
+        whole = (place.mixtures.up.weight[...], place.mixtures.down.weight[...]) if place and is_in_place else None
+        layer = place and (place.layer if is_in_place else jnp.zeros((), int))
 
-        def on_device(weights: ExpertWeights, *per_token: jax.Array) -> jax.Array:
+        def on_device(weights: ExpertWeights, whole: Any, layer: Any, *per_token: jax.Array) -> jax.Array:
             per_token = jax.lax.all_gather(per_token, "expert", tiled=True) if splits_experts else per_token
-            (tokens, gates, chosen), own = (array.reshape(-1, array.shape[-1]) for array in per_token), len(weights.up)
+            tokens, gates, chosen = (array.reshape(-1, array.shape[-1]) for array in per_token)
+            own = len(weights.up)
             chosen -= own * jax.lax.axis_index("expert") if splits_experts else 0
             bias = None if weights.up_bias is None else weights.up_bias.reshape(own, -1)
             weights = ExpertWeights(weights.up.reshape(own, -1, x.shape[-1]), weights.down, bias)
-            tiling = Tiling.of(self.spec, self.activation, len(tokens), own, compute.platform)
-            y = grouped_mlps(tiling, tokens, weights, gates, chosen).reshape(per_token[0].shape)
+            stacks = (
+                ExpertStack(jax.lax.stop_gradient(stack).reshape(-1, *matrices.shape), layer)
+                for stack, matrices in zip(whole or weights[:2], weights[:2], strict=True)
+            )
+            load = chosen.size / self.spec.count
+            tiling = tiling_for(compute.experts, load, own, compute.platform, is_sampler=place is None)
+            y = routed_mlps(Routed(self.spec, self.activation, tiling), tokens, gates, chosen, weights, *stacks)
+            y = y.reshape(per_token[0].shape)
             y = jax.lax.psum_scatter(y, "expert", tiled=True) if splits_experts else y
             return jax.lax.psum(y, "tensor") if splits_size else y
 
-        on_all = jax.shard_map(on_device, mesh=mesh, in_specs=(split, *[lines] * 3), out_specs=lines, check_vma=False)
-        return on_all(weights, x, gates, chosen)
+        specs = (split, PartitionSpec(None, *split), PartitionSpec(), *[lines] * 3)
+        on_all = jax.shard_map(on_device, mesh=mesh, in_specs=specs, out_specs=lines, check_vma=False)
+        return on_all(weights, jax.lax.stop_gradient(whole), layer, x, gates, chosen)

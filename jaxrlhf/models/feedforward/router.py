@@ -7,8 +7,9 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 
+from jaxrlhf.kernels.products import contract
 from jaxrlhf.models.architecture import Experts
-from jaxrlhf.models.layers import Depth, contract, param
+from jaxrlhf.models.layers import Depth, param
 
 CHOICE = "expert_choice"  # The backward pass keeps it, as a recomputation might round to another.
 

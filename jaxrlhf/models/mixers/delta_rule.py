@@ -9,7 +9,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxrlhf.models.layers import contract
+from jaxrlhf.kernels.products import contract
 
 
 class DeltaInputs(NamedTuple):

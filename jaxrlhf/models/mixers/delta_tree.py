@@ -27,15 +27,13 @@ class _Pieces(NamedTuple):
     results: jax.Array
 
 
-def delta_over_tree(
-    inputs: DeltaInputs, parents: jax.Array, used: jax.Array, wanted: jax.Array
-) -> tuple[jax.Array, jax.Array]:
-    """The outputs, [tokens, heads, value_dim], and the states after the tokens that `wanted` names."""
+def delta_over_tree(inputs: DeltaInputs, parents: jax.Array, used: jax.Array) -> jax.Array:
+    """The outputs, [tokens, heads, value_dim]."""
     tokens, chunk = len(parents), min(_CHUNK, len(parents))
     padding = -tokens % chunk
     parents, index = jnp.pad(parents, (0, padding), constant_values=-1), jnp.arange(tokens + padding)
     follows = (parents >= 0) & (parents == index - 1)
-    forked = jnp.concatenate([jnp.where((parents >= 0) & ~follows, parents, len(index)), wanted])
+    forked = jnp.where((parents >= 0) & ~follows, parents, len(index))
     forks = jnp.zeros(len(index), bool).at[forked].set(True, mode="drop")
     is_first = ~follows | (index % chunk == 0) | jnp.roll(forks, 1)
     is_last = jnp.roll(is_first, -1)
@@ -50,9 +48,9 @@ def delta_over_tree(
 
     piece = is_first.cumsum().reshape(-1, chunk)
     terms, scores = chunk_terms(jax.tree.map(in_chunks, inputs), jnp.tril(piece[..., None] == piece[:, None]))
-    stored = 2 + len(piece) + most_sequences(tokens, RECURRENT_SPACING) + len(wanted)
-    states, passage = _through_pieces(stored, terms, pieces)
-    return passage.outputs(scores).reshape(-1, *inputs.value.shape[1:])[:tokens], states[places[wanted]]
+    stored = 2 + len(piece) + most_sequences(tokens, RECURRENT_SPACING)
+    _, passage = _through_pieces(stored, terms, pieces)
+    return passage.outputs(scores).reshape(-1, *inputs.value.shape[1:])[:tokens]
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))

@@ -2,76 +2,70 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from jaxrlhf.batching.microbatches import Microbatch
+from jaxrlhf.kernels.attention.choice import attention
 from jaxrlhf.models.architecture import Architecture
-from jaxrlhf.models.compute import Compute
+from jaxrlhf.models.compute import Compute, pattern_of
 from jaxrlhf.models.layers import take_tokens
 from jaxrlhf.models.mixers.delta_rule import DeltaInputs
 from jaxrlhf.models.mixers.delta_tree import delta_over_tree
-from jaxrlhf.models.mixers.kernels import kernel_function
 from jaxrlhf.models.mixers.mixing import Heads
-from jaxrlhf.models.mixers.patterns import Pattern
 from jaxrlhf.models.mixers.relative import relative_attention
 from jaxrlhf.runtime.mesh import sharding
 
 
 @dataclass
 class PackedMixing:
-    """A `Mixing`. It leaves in `kept` what a sampler needs: "keys" and "values", or "history" and "state"."""
+    """A `Mixing`. It keeps its keys and values, which later layers may reuse."""
 
     batch: Microbatch
     architecture: Architecture  # The layer's own.
     compute: Compute
     sliding: bool | jax.Array
     earlier_keys: tuple[jax.Array, jax.Array] | None  # And values, for a layer that has none of its own.
-    kept_targets: int  # The history and the state are those after each of the first so many.
-    kept: dict[str, jax.Array] = field(default_factory=dict)
+    own_keys: tuple[jax.Array, jax.Array] | None = None
 
     def attend(self, heads: Heads) -> jax.Array:
         a, batch, compute = self.architecture, self.batch, self.compute
         if heads.key is not None and heads.value is not None:
-            self.kept |= {"keys": heads.key, "values": heads.value}
-        keys = self.earlier_keys if heads.key is None and self.earlier_keys else (heads.key, heads.value)
-        arrays: tuple[Any, ...] = (heads.query, *keys)
+            self.own_keys = heads.key, heads.value
+        arrays = (heads.query, *(self.own_keys or self.earlier_keys or ()))
         line = batch.positions, batch.subtree_ends
         if a.relative_positions and heads.distances:
             return jax.vmap(functools.partial(relative_attention, a.relative_positions, heads.distances))(
                 *arrays, *line
             )
-        if heads.sinks is not None:
-            arrays = *arrays, jnp.broadcast_to(heads.sinks, heads.query.shape[:-1])
+        sinks = None if heads.sinks is None else jnp.broadcast_to(heads.sinks, (len(heads.query), 1, a.num_heads))
 
-        def within(sliding: bool, arrays: tuple[jax.Array, ...]) -> jax.Array:
-            kernel = kernel_function(compute.kernel, Pattern.of(a, sliding), compute.platform)
+        def within(sliding: bool, by_head: Any) -> jax.Array:
+            def of_line(own: Any, *line: jax.Array) -> jax.Array:
+                qkv, sinks = own
+                options = {} if sinks is None else {"sinks": sinks[0]}
+                return attention(compute.attention, pattern_of(a, sliding), compute.platform, *qkv, *line, **options)
+
             # Heads are split only where the key heads are, to keep groups whole.
-            return self._by_line(lambda own, *line: kernel(*own[:3], *line, *own[3:]), a.num_kv_heads, arrays, line)
+            return self._by_line(of_line, a.num_kv_heads, by_head, line)
 
         with jax.named_scope("attention"):
-            return by_window(self.sliding, within, arrays)
+            return by_window(self.sliding, within, (arrays, sinks))
 
     def recent(self, x: jax.Array, count: int) -> list[jax.Array]:
         found, places = [x], self.batch.parents
         for _ in range(count - 1):
             found.insert(0, jnp.where(places[..., None] < 0, 0, take_tokens(x, places)))
             places = jnp.where(places < 0, -1, take_tokens(self.batch.parents, places))
-        self.kept["history"] = jnp.stack([take_tokens(part, self._wanted) for part in found[1:]], axis=2)
         return found
 
     def recur(self, inputs: DeltaInputs) -> jax.Array:
-        line = self.batch.parents, self.batch.used, self._wanted
+        line = self.batch.parents, self.batch.used
         with jax.named_scope("delta_rule"):
-            outputs, self.kept["state"] = self._by_line(delta_over_tree, inputs.beta.shape[-1], inputs, line)
-        return outputs
-
-    @property
-    def _wanted(self) -> jax.Array:
-        return self.batch.target_indices[:, : self.kept_targets]
+            return self._by_line(delta_over_tree, inputs.beta.shape[-1], inputs, line)
 
     def _by_line(self, fn: Callable[..., Any], heads: int, by_head: Any, line: tuple[jax.Array, ...]) -> Any:
         """Each device loops over its own lines. `by_head` and the results are [shards, tokens, heads, ...]."""

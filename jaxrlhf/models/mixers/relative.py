@@ -6,11 +6,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxrlhf.kernels.attention.patterns import Pattern, Places
+from jaxrlhf.kernels.products import contract
+from jaxrlhf.kernels.softmax import HIDDEN
 from jaxrlhf.models.architecture import RelativePositions
-from jaxrlhf.models.layers import contract
-from jaxrlhf.models.mixers.blockwise import HIDDEN
 from jaxrlhf.models.mixers.mixing import Distances
-from jaxrlhf.models.mixers.patterns import Pattern, Places
 
 _BLOCK = 128
 

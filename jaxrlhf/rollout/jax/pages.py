@@ -1,64 +1,51 @@
-"""The host's record of one pool: who holds each page."""
+"""The host's record of a pool: how many sequences hold each page, and what the pages contain."""
 
-import numpy as np
+import collections
 
-from jaxrlhf.rollout.jax.cache import CacheShape, PageTable, PoolShape
-
-_FREE = -1
+NO_PAGE = -1
 
 
-class Pages:
-    """A holder is a number below `rows` for a sequence, and from there on for a shared prompt."""
+class PagePool:
+    """A page that nobody holds is free. It keeps its hash, and so can be found again, until it is handed out anew."""
 
-    def __init__(self, cache: CacheShape, shape: PoolShape, rows: int) -> None:
-        self._cache, self.shape, self._rows = cache, shape, rows
-        self._holders, self._first_positions = np.full(shape.pages, _FREE), np.zeros(shape.pages, np.int32)
+    def __init__(self, pages: int) -> None:
+        self._holders = [0] * pages
+        self._hashes: list[bytes | None] = [None] * pages
+        self._by_hash: dict[bytes, int] = {}
+        self._free = collections.OrderedDict.fromkeys(range(pages))  # Those that are worth the least come first.
 
     @property
     def free(self) -> int:
-        return int((self._holders == _FREE).sum())
+        return len(self._free)
 
-    def take(self, holders: np.ndarray, first_positions: np.ndarray) -> np.ndarray:
-        """A page for each, as near to where it will be read as there is one."""
-        free, is_own = np.flatnonzero(self._holders == _FREE), holders < self._rows
-        assert len(holders) <= len(free)
-        pages = free[np.where(is_own, is_own.cumsum() - 1, -(~is_own).cumsum())]
-        self._holders[pages], self._first_positions[pages] = holders, first_positions
-        return pages
+    def has(self, content: bytes | None) -> bool:
+        return content in self._by_hash
 
-    def is_needed(self, first_positions: np.ndarray, next_positions: np.ndarray) -> np.ndarray:
-        """Whether pages hold a token that is within the window of the next one to be decoded."""
-        return next_positions - (first_positions + self._cache.page - 1) < (self.shape.window or np.inf)
+    def is_held(self, content: bytes | None) -> bool:
+        """Whether taking it would leave as many pages free."""
+        return content in self._by_hash and self._holders[self._by_hash[content]] > 0
 
-    def release(self, next_positions: np.ndarray) -> None:
-        """Frees what no token will see again. A holder that has gone has an infinite position."""
-        self._holders[~self.is_needed(self._first_positions, next_positions[self._holders])] = _FREE
+    def take(self, content: bytes | None = None) -> int:
+        """The page with this hash, or else a free one, which the caller must fill."""
+        if content in self._by_hash:
+            page = self._by_hash[content]
+        else:
+            page = next(iter(self._free))
+            self._by_hash.pop(self._hashes[page] or b"", None)
+            self._hashes[page] = content
+            if content:
+                self._by_hash[content] = page
+        self._free.pop(page, None)
+        self._holders[page] += 1
+        return page
 
-    def by_holder(self, starts: np.ndarray) -> np.ndarray:
-        """[holders, pages of the longest sequence]: each one's pages in order, from its position in `starts` on."""
-        pages = np.zeros((len(starts), self._cache.pages_for(self._cache.longest)), np.int32)
-        holders = self._holders[held := np.flatnonzero(self._holders != _FREE)]
-        pages[holders, (self._first_positions[held] - starts[holders]) // self._cache.page] = held
-        return pages
+    def take_all(self, contents: list[bytes | None]) -> list[int]:
+        """Those that are there go first, or one of them might be handed out for another."""
+        found = [self.take(content) if self.has(content) else NO_PAGE for content in contents]
+        return [self.take(content) if page == NO_PAGE else page for content, page in zip(contents, found, strict=True)]
 
-    def table(self, readers: np.ndarray, shared: np.ndarray) -> PageTable:
-        """Moves the pages that have readers to the pool's ends, and describes that.
-
-        `readers` is [holders, readers], with slots or -1, and `shared` has each slot's number of shared tokens.
-        """
-        cache, numbers = self._cache, np.arange(self.shape.pages)
-        is_read = np.append((readers >= 0).any(1), False)  # The last stands for a free page.
-        swaps, counts = [], []
-        for is_own, places in ((True, numbers), (False, numbers[::-1])):
-            wanted = (is_read[self._holders] & ((self._holders < self._rows) == is_own))[places]
-            counts.append(count := int(wanted.sum()))
-            swaps.append(pairs := np.stack([places[:count][~wanted[:count]], places[count:][wanted[count:]]], axis=1))
-            for array in (self._holders, self._first_positions):
-                array[pairs] = array[pairs[:, ::-1]]
-        all_swaps, swap_count = np.zeros((len(numbers), 2), np.int32), sum(map(len, swaps))
-        all_swaps[:swap_count] = np.concatenate(swaps)
-        own, own_pages = numbers[: counts[0]], np.zeros((len(shared), cache.pages_for(cache.longest)), np.int32)
-        slots = readers[self._holders[own], 0]
-        own_pages[slots, (self._first_positions[own] - shared[slots]) // cache.page] = own
-        (own_count, shared_count), by_page = counts, readers.take(self._holders, axis=0)
-        return PageTable(all_swaps, swap_count, own_count, shared_count, by_page, self._first_positions, own_pages)
+    def release(self, page: int) -> None:
+        self._holders[page] -= 1
+        if not self._holders[page]:
+            self._free[page] = None
+            self._free.move_to_end(page, last=self._hashes[page] is not None)

@@ -1,4 +1,4 @@
-"""The recurrent layers' side of decoding. Each sequence has one state, which stays in its row between bursts."""
+"""The recurrent layers' side of the sampler. A row goes on from one state of the pool, and leaves its own in another."""
 
 from typing import Any
 
@@ -7,30 +7,17 @@ import jax.numpy as jnp
 
 from jaxrlhf.models.layers import take_tokens
 from jaxrlhf.models.mixers.delta_rule import DeltaInputs, chunk_terms, through_piece
-from jaxrlhf.rollout.jax.cache import State
+from jaxrlhf.rollout.jax.cache import Rows, State
 
 States = dict[int, State]
 
-# A prefill gives a state for every sequence that its line may hold, and each is as large as thousands of keys.
-PREFILL_SPACING = 128
+
+def into_slots(states: States, rows: Rows) -> States:
+    return jax.tree.map(lambda own: _where(rows.source_states >= 0, take_tokens(own, rows.source_states), 0), states)
 
 
-def replaced(states: States, others: States, sources: jax.Array) -> States:
-    """Each row takes the one of `others` that `sources` names, or keeps its own at -1."""
-    return jax.tree.map(lambda own, other: _where(sources >= 0, take_tokens(other, sources), own), states, others)
-
-
-def in_slots(states: States, rows: jax.Array, positions: jax.Array) -> States:
-    """A prompt of one token has had no prefill."""
-    return jax.tree.map(lambda own: _where(positions > 0, take_tokens(own, rows), 0), states)
-
-
-def back_in_rows(states: States, of_slots: States, rows: jax.Array, active: jax.Array) -> States:
-    if not states:
-        return states
-    count = next(iter(states.values())).state.shape[1]
-    holds = active[:, None] & (rows[:, None] == jnp.arange(count)[:, None])  # [shards, rows, slots]
-    return replaced(states, of_slots, jnp.where(holds.any(-1), holds.argmax(-1), -1))
+def back_from_slots(states: States, of_slots: States, rows: Rows) -> States:
+    return jax.tree.map(lambda pool, new: jax.vmap(_put)(pool, rows.target_states, new), states, of_slots)
 
 
 def step_history(history: jax.Array, x: jax.Array, active: jax.Array) -> tuple[jax.Array, list[jax.Array]]:
@@ -38,33 +25,41 @@ def step_history(history: jax.Array, x: jax.Array, active: jax.Array) -> tuple[j
     return _where(active, window[:, :, 1:], history), list(jnp.unstack(window, axis=2))
 
 
-def extend_history(history: jax.Array, rows: jax.Array, active: jax.Array, x: jax.Array) -> tuple[jax.Array, Any]:
-    """On one device, as is the next. The tokens are chunks, each of one row, and a row's chunks are in order."""
+def extend_history(history: jax.Array, rows: Rows, active: jax.Array, x: jax.Array) -> tuple[jax.Array, Any]:
+    """On one device, as is the next. The rows are chunks, and one may go on from an earlier one."""
     kept = history.shape[1]
 
     def extend(history: jax.Array, chunk: tuple[jax.Array, ...]) -> tuple[jax.Array, list[jax.Array]]:
-        row, count, own = chunk
-        window = jnp.concatenate([history[row], own])
+        source, target, count, own = chunk
+        window = jnp.concatenate([_taken(history, source), own])
         recent = [window[start : start + len(own)] for start in range(kept + 1)]
-        return history.at[row].set(jax.lax.dynamic_slice_in_dim(window, count, kept)), recent
+        return _put(history, target, jax.lax.dynamic_slice_in_dim(window, count, kept)), recent
 
-    chunks = rows, active.reshape(len(rows), -1).sum(1), x.reshape(len(rows), -1, x.shape[-1])
+    chunks = rows.source_states, rows.target_states, active.sum(1), x.reshape(*active.shape, -1)
     history, recent = jax.lax.scan(extend, history, chunks)
     return history, [part.reshape(x.shape) for part in recent]
 
 
-def extend_state(states: jax.Array, rows: jax.Array, active: jax.Array, inputs: DeltaInputs) -> tuple[jax.Array, Any]:
-    size = len(active) // len(rows)
-    chunks = jax.tree.map(lambda x: x.reshape(len(rows), size, *x.shape[1:]), inputs.only(active))
-    terms, scores = chunk_terms(chunks, jnp.tril(jnp.ones((len(rows), size, size), bool)))
+def extend_state(states: jax.Array, rows: Rows, active: jax.Array, inputs: DeltaInputs) -> tuple[jax.Array, Any]:
+    count, size = active.shape
+    chunks = jax.tree.map(lambda x: x.reshape(count, size, *x.shape[1:]), inputs.only(active.ravel()))
+    terms, scores = chunk_terms(chunks, jnp.tril(jnp.ones((count, size, size), bool)))
 
     def extend(states: jax.Array, chunk: Any) -> tuple[jax.Array, Any]:
-        row, own = chunk
-        state, passage = through_piece(jax.lax.optimization_barrier(states[row]), own, 0, size - 1)
-        return states.at[row].set(state), passage
+        source, target, own = chunk
+        state, passage = through_piece(_taken(states, source), own, 0, size - 1)
+        return _put(states, target, state), passage
 
-    states, passage = jax.lax.scan(extend, states, (rows, terms))
+    states, passage = jax.lax.scan(extend, states, (rows.source_states, rows.target_states, terms))
     return states, passage.outputs(scores).reshape(inputs.value.shape)
+
+
+def _taken(pool: jax.Array, source: jax.Array) -> jax.Array:
+    return jax.lax.optimization_barrier(jnp.where(source >= 0, pool[source], 0))  # Or the pool would be copied.
+
+
+def _put(pool: jax.Array, target: jax.Array, new: jax.Array) -> jax.Array:
+    return pool.at[target].set(new, mode="drop", wrap_negative_indices=False)
 
 
 def _where(by_row: jax.Array, chosen: jax.Array, other: Any) -> jax.Array:

@@ -1,11 +1,11 @@
-"""The JAX sampler's host side: it takes requests from a queue into the shards, and decodes them burst by burst."""
+"""The JAX sampler's host side: it hands requests to the shards, prefills what they admit, and has them decode."""
 
 import collections
 import contextlib
 import itertools
 import math
 import operator
-from collections.abc import Collection, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -15,56 +15,47 @@ import numpy as np
 from jaxrlhf import config
 from jaxrlhf.batching.lengths import Lengths
 from jaxrlhf.hf.pretrained import Pretrained
-from jaxrlhf.models.network import Weights
+from jaxrlhf.kernels.graphs import graphs_work
 from jaxrlhf.rollout.engine import Request, Result
 from jaxrlhf.rollout.jax.cache import Cache
-from jaxrlhf.rollout.jax.prefill import plan_prefills
-from jaxrlhf.rollout.jax.scheduler import Job, Scheduler
+from jaxrlhf.rollout.jax.inputs import decode_inputs, prefill_inputs, stacked
+from jaxrlhf.rollout.jax.jobs import Job
+from jaxrlhf.rollout.jax.scheduler import Scheduler
 from jaxrlhf.rollout.jax.sizing import Sizes, size_sampler
 from jaxrlhf.rollout.jax.usage import Usage
 from jaxrlhf.rollout.stop_strings import StopStrings
 from jaxrlhf.runtime import mesh as meshes
 from jaxrlhf.runtime.context import Context
-from jaxrlhf.runtime.programs import Program, shardings_of, zeros_program
+from jaxrlhf.runtime.programs import Program, shardings_of
 
 
 class SamplerPrograms(NamedTuple):
-    lay_out: Program
-    empty: Program
-    prefill: dict[int, Program]  # By the microbatch's size, as is the next.
-    store: dict[int, Program]
+    start: Program
+    prefill: Program
     decode: dict[int, Program]  # By the slots in a shard.
-    extend: list[Program]  # One, where episodes have several turns.
 
     @classmethod
     def of(cls, sizes: Sizes) -> "SamplerPrograms":
-        decoding, network, shape = sizes.decoding, sizes.decoding.network, sizes.prefill
-        held = weights, cache = decoding.abstract_weights(), decoding.abstract_cache()
-        count, new_cache = meshes.abstract_array(decoding.mesh, (), jnp.int32), shardings_of(cache)
-        lay_out = Program("sampler weights", decoding.lay_out, (network.shapes,), shardings_of(weights))
-        programs = cls(lay_out, zeros_program("sampler cache", cache, weights), {}, {}, {}, [])
-        for size in shape.sizes:
-            batch, label = network.abstract_microbatch(shape, size), "" if size == shape.tokens else f"{size}-token "
-            keys = decoding.abstract_prefilled(batch)
-            inputs = (network.shapes, batch)
-            programs.prefill[size] = Program(f"{label}prefill", decoding.prefill, inputs, shardings_of(keys), (), held)
-            stored = (cache, keys, decoding.abstract_admission())
-            programs.store[size] = Program(
-                f"{label}sampler admission", decoding.store, stored, new_cache, (0,), (held, keys)
-            )
+        decoding = sizes.decoding
+        held = decoding.abstract_weights(), decoding.abstract_cache()
+        count, new_cache = meshes.abstract_array(decoding.mesh, (), jnp.int32), shardings_of(held[1])
+        start = Program("sampler start", decoding.start, (decoding.network.shapes,), shardings_of(held))
+        chunks = (
+            decoding.abstract_rows(sizes.chunks, sizes.chunks, 1),
+            decoding.abstract_tokens(sizes.chunks, sizes.chunk),
+        )
+        programs = cls(start, Program("prefill", decoding.prefill, (*held, *chunks), new_cache, (1,), held), {})
         for slots in sizes.slots:
             name = "decode" if slots == sizes.slots[0] else f"{slots}-slot decode"
-            given = (*held, decoding.abstract_tables(slots), decoding.abstract_slots(slots), count)
+            rows = decoding.abstract_rows(slots, sizes.groups(slots), decoding.cache.readers)
+            given = (*held, rows, decoding.abstract_slots(slots), count)
             programs.decode[slots] = Program(name, decoding.decode, given, (new_cache, count.sharding), (1,), held)
-        if decoding.rollout.has_turns:
-            appended = (*held, *decoding.abstract_extension())
-            programs.extend.append(Program("sampler extension", decoding.extend, appended, new_cache, (1,), held))
+            programs.decode[slots].is_one_graph = True
         return programs
 
     @property
     def all(self) -> list[Program]:
-        sized = (self.decode, self.prefill, self.store)
-        return [self.lay_out, self.empty, *(program for each in sized for program in each.values()), *self.extend]
+        return [self.start, self.prefill, *self.decode.values()]
 
 
 class Sampler:
@@ -74,7 +65,6 @@ class Sampler:
     """
 
     works_between_polls = False
-    _scheduler = Scheduler
 
     def __init__(
         self,
@@ -86,116 +76,133 @@ class Sampler:
         samples: int,
         prompts: Lengths,
     ) -> None:
-        self._model, self._meter = model, context.meter
+        self._model, self._context = model, context
         self._stop_strings = StopStrings(rollout.stop, model.folder.tokenizer)
         self.sizes = size_sampler(model.network, rollout, stop_ids, context, samples, prompts)
         self.decoding, self.run = self.sizes.decoding, SamplerPrograms.of(self.sizes)
         self.programs, self.usage = self.run.all, Usage()
         self._queue: collections.deque[Job] = collections.deque()
         self._ended: list[Job] = []
-        # Held only while there is work.
-        self._shards: list[Any] = []
-        self._weights: Weights = {}
+        # Held from the first poll until the release.
+        self._shards: list[Scheduler] = []
+        self._homes: dict[int | None, Scheduler] = {}  # By episode: the shard that has its earlier turns.
+        self._weights: dict[str, Any] = {}
         self._cache: Cache | None = None
+        self._version = 0
 
-    def running(self) -> contextlib.AbstractContextManager[None]:
-        return contextlib.nullcontext()
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        if not graphs_work(self.decoding.mesh, self.decoding.kernel, self._context):
+            for program in self.run.decode.values():
+                program.is_one_graph = False
+        yield
 
     def submit(self, requests: Sequence[Request], version: int) -> None:
-        self._queue += map(self._job, requests)
+        for request in requests:
+            job = Job(request, self._limit(request), request.shared if self.decoding.cache.readers > 1 else 0)
+            home = self._homes.get(request.episode)
+            (home.waiting if home else self._queue).append(job)
 
-    def release(self, episodes: Collection[int]) -> None:
-        """A request's pages have gone with its end."""
+    def release(self) -> None:
+        if not self._has_work():
+            self._shards, self._homes, self._weights, self._cache = [], {}, {}, None
 
     def cut(self, tokens: int) -> None:
         """Ends each request once it has gained so many tokens. Its result may have more already."""
-        for job in itertools.chain(self._queue, *(shard.jobs.values() for shard in self._shards)):
+        queues = [self._queue, *(shard.waiting for shard in self._shards)]
+        for job in itertools.chain(*queues, *(shard.admitted for shard in self._shards)):
             job.limit = min(job.limit, tokens)
-        self._ended += [job for shard in self._shards for job in shard.shorten()]
-        self._ended += [job for job in self._queue if len(job.ids) >= job.limit]
-        self._queue = collections.deque(job for job in self._queue if len(job.ids) < job.limit)
+        for shard in self._shards:
+            self._ended += shard.take_ended()
+        for queue in queues:
+            for job in [job for job in queue if not job.room]:
+                queue.remove(job)
+                self._ended.append(job)
 
     def poll(self, version: int) -> dict[Request, Result]:
         if not self._shards:
-            self._shards = [self._scheduler(self.sizes, self._stop_strings) for _ in range(self.decoding.shards)]
-            self._weights, self._cache = self.run.lay_out(self._model.weights), self.run.empty()
-        self._work()
-        self._let_go_if_idle()
+            self._shards = [Scheduler(self.sizes, self._stop_strings) for _ in range(self.decoding.shards)]
+            self._weights, self._cache = self.run.start(self._model.weights)
+            self._version = version
+        assert version == self._version, "The cache holds keys of other weights."
+        while self._has_work() and not self._ended:
+            self._admit()
+            self._decode()
+            if self.decoding.rollout.has_turns:  # Other episodes' tools may have answered.
+                break
         ended, self._ended = self._ended, []
         spans = np.array([(job.position - len(job.ids), job.position) for job in ended]).reshape(-1, 2)
-        self._meter.flops += self.decoding.network.forward_flops(spans, sum(len(job.ids) for job in ended))
+        self._context.meter.flops += self.decoding.network.forward_flops(spans, sum(len(job.ids) for job in ended))
         return {job.request: self._result(job, version) for job in ended}
 
     def take_metrics(self) -> dict[str, float]:
         usage, self.usage = self.usage, Usage()
-        return usage.metrics
+        return usage.metrics(self.decoding.rollout.has_turns)
 
-    def _job(self, request: Request) -> Job:
-        return Job(request, (request.limit or self.decoding.rollout.max_new_tokens) - len(request.sampled))
-
-    def _work(self) -> None:
-        while not self._ended and self._has_work():
-            if self._queue and any(len(shard.jobs) < self.sizes.slots[0] for shard in self._shards):
-                self._admit()
-            self._decode()
-
-    def _let_go_if_idle(self) -> None:
-        if not self._has_work():
-            self._shards, self._weights, self._cache = [], {}, None
+    def _limit(self, request: Request) -> int:
+        return (request.limit or self.decoding.rollout.max_new_tokens) - len(request.sampled)
 
     def _has_work(self) -> bool:
-        return bool(self._queue) or any(shard.jobs for shard in self._shards)
+        return bool(self._queue) or any(shard.load for shard in self._shards)
 
     def _admit(self) -> None:
-        """Gives each group to the emptiest shard that has room for it, and computes the keys and values so far."""
-        while self._queue:
-            prompt = self._queue[0].request.prompt
-            next_ones = itertools.islice(self._queue, self.decoding.cache.readers)
-            group = list(itertools.takewhile(lambda job: job.request.prompt == prompt, next_ones))  # noqa: B023
-            shards = sorted(self._shards, key=lambda shard: len(shard.jobs))
-            if not any(shard.admit(group) for shard in shards):
-                if shards[0].jobs:
+        """Gives each group to the emptiest shard that has room, and computes the keys and values so far."""
+        while any(len(shard.admitted) < self.sizes.slots[0] for shard in self._shards):
+            for shard in self._shards:
+                shard.admit()
+            while self._queue:
+                group = self._next_group()
+                takers = [s for s in self._shards if not s.waiting and s.load + len(group) <= self.sizes.capacity]
+                if not takers:
                     break
-                while not shards[0].admit(group):  # Even an empty pool is too small for all of them.
-                    group.pop()
-            for _ in group:
-                self._queue.popleft()
-        arrivals = [shard.take_arrivals() for shard in self._shards]
-        prefills, spans = plan_prefills(arrivals, self.sizes.prefill, self.decoding.cache.page)
-        self._meter.flops += self.decoding.network.forward_flops(spans, 0)
-        for batch, stores in prefills:
-            prefilled = self.run.prefill[batch.size](self._model.weights, batch)
-            for admission in stores:
-                self._cache = self.run.store[batch.size](self._cache, prefilled, admission)
-            del prefilled
-            jax.block_until_ready(self._cache)  # Or several microbatches' keys would exist at once.
+                shard = min(takers, key=lambda shard: shard.load)
+                shard.waiting += (self._queue.popleft() for _ in group)
+                self._homes |= {job.request.episode: shard for job in group if job.request.episode is not None}
+                shard.admit()
+            if not self._prefill():  # Otherwise a sliding pool may have got pages back.
+                return
+
+    def _next_group(self) -> list[Job]:
+        first, *others = itertools.islice(self._queue, self.decoding.cache.readers)
+
+        def shares(job: Job) -> bool:
+            return job.shared == first.shared and job.request.prompt[: job.shared] == first.request.prompt[: job.shared]
+
+        return [first, *itertools.takewhile(shares, others)] if first.shared else [first]
+
+    def _prefill(self) -> bool:
+        """Whether there was anything to do."""
+        by_shard, count = [shard.take_chunks() for shard in self._shards], self.sizes.chunks
+        for start in range(0, max(map(len, by_shard)), count):
+            inputs = stacked([prefill_inputs(self.sizes, chunks[start : start + count]) for chunks in by_shard])
+            self._cache = self.run.prefill(self._weights, self._cache, *inputs)
+        spans = [(chunk.start, chunk.start + len(chunk.ids)) for chunks in by_shard for chunk in chunks]
+        self.usage.prefilled_tokens += sum(end - start for start, end in spans)
+        self._context.meter.flops += self.decoding.network.forward_flops(np.array(spans), 0) if spans else 0
+        return bool(spans)
 
     def _decode(self) -> None:
-        for shard in self._shards:
-            evicted = shard.choose(self.sizes.slots[0])
-            self._queue.extendleft(evicted)
-            self.usage.evictions += len(evicted)
-        running = [len(shard.running) for shard in self._shards]
-        if not any(running):  # All wait for their tools.
-            return
-        count = min(slots for slots in self.sizes.slots if slots >= max(running))
-        tables, slots = stacked([shard.describe(count) for shard in self._shards])
+        shards, sizes = self._shards, self.sizes
+        groups = [shard.schedule() for shard in shards]
+        running = [len(shard.running) for shard in shards]
+        count = min(n for n in sizes.slots if n >= max(running) and sizes.groups(n) >= max(map(len, groups)))
+        rows, slots = stacked(
+            [decode_inputs(sizes, s.running, own, count) for s, own in zip(shards, groups, strict=True)]
+        )
         # A refill has a fixed cost, so wait until it can serve an eighth of the slots.
-        waiting = len(self._queue) + sum(len(shard.jobs) for shard in self._shards) - sum(running)
-        leave_active = max(sum(running) - math.ceil(slots.room.size / 8), 0) if waiting else 0
-        self._cache, burst = self.run.decode[count](self._weights, self._cache, tables, slots, leave_active)
-        burst = jax.device_get(burst)
-        self.usage.add(self.decoding, tables, slots, burst.lengths)
-        for number, shard in enumerate(self._shards):
-            self._ended += shard.advance(jax.tree.map(operator.itemgetter(number), burst))
+        is_waited_for = bool(self._queue) or sum(shard.load for shard in shards) > sum(running)
+        leave_active = max(sum(running) - math.ceil(slots.room.size / 8), 0) if is_waited_for else 0
+        self._cache, sampled = self.run.decode[count](self._weights, self._cache, rows, slots, leave_active)
+        sampled = jax.device_get(sampled)
+        self.usage.add(self.decoding, rows, slots, sampled.lengths)
+        for number, shard in enumerate(shards):
+            self._ended += shard.advance(jax.tree.map(operator.itemgetter(number), sampled))
+            self.usage.evictions += shard.evictions
+            shard.evictions = 0
 
     def _result(self, job: Job, version: int) -> Result:
         routing = np.concatenate(job.routing) if job.routing else None
-        if job.has_stop_string or job.ids[-1] in self.decoding.stop_ids:
+        if job.has_stopped:
             return Result(job.ids, job.logprobs, "stop", version, routing)
-        is_at_limit = len(job.ids) == self._job(job.request).limit
+        is_at_limit = len(job.ids) == self._limit(job.request)
         return Result(job.ids, job.logprobs, "length" if is_at_limit else None, version, routing)
-
-
-def stacked(by_shard: list[Any]) -> Any:
-    return jax.tree.map(lambda *arrays: np.stack(arrays), *by_shard)

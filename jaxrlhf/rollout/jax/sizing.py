@@ -4,23 +4,25 @@ import dataclasses
 import math
 import operator
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from jaxrlhf import config
 from jaxrlhf.batching.lengths import Lengths
-from jaxrlhf.batching.shapes import BatchShape, most_sequences, round_up
 from jaxrlhf.errors import UserError
-from jaxrlhf.models.network import Network, layer_parameters
+from jaxrlhf.kernels.paged.choice import KERNEL_PAGE, PagedUse, choose_paged
+from jaxrlhf.kernels.proofs import PLAIN
+from jaxrlhf.models.network import Network
 from jaxrlhf.rollout.jax.cache import CacheShape
 from jaxrlhf.rollout.jax.decoding import Decoding
-from jaxrlhf.rollout.jax.recurrence import PREFILL_SPACING
 from jaxrlhf.runtime import mesh as meshes
 from jaxrlhf.runtime.context import Context
 
 _USABLE = 0.8  # Of the free memory. The rest is for compiled code, fragmentation and what is not foreseen here.
 _USUAL_LENGTH = 0.5  # The share of the longest completion that a slot should have pages for.
-_CHUNK_SHARE = 1 / 64  # Of the slots' tokens at full length. Larger chunks read more in vain, and smaller take longer.
-_BULK, _TURN_BURST, _EXTENSION_CHUNK = 4, 8, 16
+_TURN_STEPS, _LEAST_CHUNK = 8, 8
+_GROUPS_PER_FULL_GROUP = (
+    4  # Groups thin out as their samples end, so the slots hold more of them than if all were full.
+)
 _LONG_COMPLETION, _FEWER_SLOTS = 128, 4
 # Reading half of a layer of this size takes about as long as the two sums among devices that splitting it adds.
 _LAYER_BYTES, _MOST_SPLIT = 64 << 20, 8
@@ -29,10 +31,14 @@ _LAYER_BYTES, _MOST_SPLIT = 64 << 20, 8
 class Sizes(NamedTuple):
     decoding: Decoding
     slots: tuple[int, ...]  # In each shard, for each decoding program, from the most down.
-    rows: int  # The sequences of a shard that can hold pages.
-    foresight: int  # A sequence is admitted if there are pages for so many more tokens of each.
-    prefill: BatchShape
-    reserve: int = 0  # Pages that only the oldest sequence may take.
+    capacity: int  # The jobs of a shard that can hold pages.
+    lookahead: int  # A job is admitted if there are pages for so many more tokens of each.
+    chunks: int  # That one call prefills in each shard.
+    chunk: int  # In tokens. It divides a page.
+
+    def groups(self, slots: int) -> int:
+        """The most that can read their shared pages in one decoding step."""
+        return min(slots, _GROUPS_PER_FULL_GROUP * math.ceil(slots / self.decoding.cache.readers))
 
 
 def size_sampler(
@@ -47,20 +53,19 @@ def size_sampler(
             f"rollout.engine.tensor is {engine.tensor}. It must divide the {devices} devices and be a multiple "
             f"of mesh.tensor: one of {', '.join(map(str, tensors))}."
         )
-    least, most = context.platform.page_tokens
-    page = min(max(1 << int(math.log2(rollout.episode_tokens / 16 + 1)), least), most)
-    # An episode waits for a burst's end to call its tools, and for another's to go on.
-    burst = min(_TURN_BURST if rollout.has_turns else max(page // 4, 16), rollout.max_new_tokens)
-    if rollout.has_turns and rollout.stop and network.architecture.is_recurrent:
-        burst = 1  # Only the host sees a stop string, and a state cannot take back the tokens that came after it.
-    one_page = CacheShape(prompts.longest + rollout.episode_tokens - 1, page, burst, 1, pages=1, sliding_pages=1)
+    a = network.architecture
+    uses = {PagedUse(x.num_heads // x.num_kv_heads, x.head_dim, a.attention_softcap) for x in a.layers if not x.delta}
+    kernel = choose_paged(engine.attention, uses, network.compute.dtype, context)
+    page = context.platform.page_tokens if kernel == PLAIN else KERNEL_PAGE
+    # An episode waits for a call's end to use its tools, and for another's to go on.
+    steps = _TURN_STEPS if rollout.has_turns else min(max(rollout.max_new_tokens // 64, 16), 64)
+    one_page = CacheShape(prompts.longest + rollout.episode_tokens - 1, page, min(steps, rollout.max_new_tokens))
     layouts = []
     for tensor in [engine.tensor] if engine.tensor else tensors:
         expert = math.gcd(context.mesh.shape["expert"], devices // tensor)
         mesh = meshes.mesh_of(list(context.mesh.devices.flat), (devices // tensor // expert, 1, expert, tensor))
-        layouts.append(
-            _Layout(Decoding(network, mesh, rollout, tuple(stop_ids), one_page), engine, context, samples, prompts)
-        )
+        decoding = Decoding(network, mesh, rollout, tuple(stop_ids), one_page, kernel)
+        layouts.append(_Layout(decoding, engine, context, samples, prompts))
     # The smallest tensor size that memory does not hold back, or else the one that it holds back the least.
     chosen = max(
         layouts,
@@ -84,14 +89,15 @@ class _Layout:
         self._readers = min(self._rollout.samples_per_prompt, most, math.ceil(samples / self.shards))
         self.wanted = min(self._sequences(self._groups), most)
 
-        pools, states = decoding.abstract_cache()
-        self._page_bytes, self._state_bytes = list(map(meshes.bytes_per_device, pools)), meshes.bytes_per_device(states)
+        pages, states = decoding.abstract_cache()
+        self._page_bytes = [meshes.bytes_per_device([pages[layer] for layer in pool.layers]) for pool in decoding.pools]
+        self._state_bytes = meshes.bytes_per_device(states)
         self._free = _USABLE * (context.device_bytes - sum(context.resident_bytes.values()))
         self._free -= meshes.bytes_per_device(decoding.abstract_weights()) + _working_bytes(
             decoding, context, self.wanted
         )
         usual = self._pages(self.wanted, prompts.mean, _USUAL_LENGTH * self._rollout.episode_tokens)
-        in_states = (self.wanted + self._rows(self.wanted)) * self._state_bytes
+        in_states = (self.wanted + self._states(self.wanted)) * self._state_bytes
         self.affordable = self.wanted * self._free / (sum(map(operator.mul, usual, self._page_bytes)) + in_states)
 
     @property
@@ -110,67 +116,55 @@ class _Layout:
     def sizes(self) -> Sizes:
         rollout, prompts, completion = self._rollout, self._prompts, self._rollout.episode_tokens
         slots = self.wanted if self._engine.slots else max(min(self.wanted, int(self.affordable)), 1)
-        rows = self._rows(slots)
+        capacity, states = self._capacity(slots), self._states(slots)
         unshared = prompts.longest * bool(rollout.environment_factory)  # Its `reset` may give each episode its own.
-        wishes = self._pages(rows, prompts.longest - 1, unshared + completion)
-        limit = _most_pages(wishes, self._page_bytes, self._free - (slots + rows) * self._state_bytes)
+        wishes = self._pages(capacity, prompts.longest - 1, unshared + completion)
+        prefilled = self._cache.longest if rollout.has_turns or rollout.extra_prompts else prompts.longest
+        for number, pool in enumerate(
+            self._decoding.pools
+        ):  # A sliding pool holds a whole prompt while it is prefilled.
+            wishes[number] += self._cache.pages_for(prefilled) if pool.window else 0
+        limit = _most_pages(wishes, self._page_bytes, self._free - (slots + states) * self._state_bytes)
         if self._engine.cache_tokens:
             limit = self._engine.cache_tokens // (self.shards * self._cache.page)
         elif self._platform.name == "cpu":  # It shares its memory with all else, and each page takes time to clear.
-            limit = min(limit, max(self._pages(rows, prompts.longest, unshared + max(completion / 4, 512))))
-        cache, may_evict = self._cache_shape(slots, [min(wish, limit) for wish in wishes]), limit < max(wishes)
-        cache = dataclasses.replace(cache, rows=rows)
+            limit = min(
+                limit, max(self._pages(capacity, prompts.longest, unshared + min(completion, max(completion / 8, 512))))
+            )
+        pages = {
+            "sliding_pages" if pool.window else "pages": max(min(wish, limit), self._cache.table_width)
+            for pool, wish in zip(self._decoding.pools, wishes, strict=True)
+        }
+        cache = dataclasses.replace(self._cache, readers=self._readers, states=states, **pages)
 
-        prefill = self._context.batch_shape(
-            max(prompts.longest - 1, 1), prompts, self.shards * math.ceil(rows / self._readers)
-        )
-        if self._decoding.network.architecture.is_recurrent:
-            prefill = dataclasses.replace(prefill, spacing=PREFILL_SPACING)
-        if rollout.has_turns:
-            return self._for_turns(Sizes(self._decoding, (slots,), rows, 0, prefill), cache, may_evict)
-        if (may_evict or rollout.extra_prompts) and cache.longest > prefill.sizes[-1]:  # Completions are prefilled too.
-            longest = round_up(cache.longest, self._platform.token_multiple)
-            prefill = dataclasses.replace(prefill, others=(*prefill.others, longest))
         # Outside attention an empty slot costs as much as a busy one, so the last completions get their own program.
-        has_tail = completion >= _LONG_COMPLETION and slots >= self._platform.slots_per_shard // _FEWER_SLOTS
-        counts = (slots, slots // _FEWER_SLOTS) if has_tail else (slots,)
-        foresight = max(2 * cache.page, cache.burst, completion // 8) if may_evict else completion
-        return Sizes(dataclasses.replace(self._decoding, cache=cache), counts, rows, foresight, prefill)
-
-    def _rows(self, slots: int) -> int:
-        rollout, rows = self._rollout, self._sequences(self._groups + self._rollout.extra_prompts)
-        return rows if rollout.extra_prompts or rollout.has_turns else min(rows, slots + max(self._readers, slots // 4))
-
-    def _for_turns(self, sizes: Sizes, cache: CacheShape, is_short: bool) -> Sizes:
-        """One decoding program, as another size may round otherwise. A sliding pool holds a whole result at once."""
-        completion, whole = self._rollout.episode_tokens, cache.pages_for(cache.longest) + 1
-        reserve = cache.pages_for(completion)
-        cache = dataclasses.replace(
-            cache,
-            groups=math.ceil(sizes.rows / self._readers),
-            extension=(self._platform.extension_tokens // _EXTENSION_CHUNK, _EXTENSION_CHUNK),
-            pages=max(cache.pages, whole) + reserve,
-            sliding_pages=max(cache.sliding_pages, whole) + reserve,
-        )
-        foresight = min(max(2 * cache.page, completion // 8), completion - 1) if is_short else 0
-        return sizes._replace(
-            decoding=dataclasses.replace(self._decoding, cache=cache), foresight=foresight, reserve=reserve
+        # It may round otherwise, so episodes whose tools' timing would choose between the two do without.
+        is_long = completion >= _LONG_COMPLETION and slots >= self._platform.slots_per_shard // _FEWER_SLOTS
+        counts = (slots, slots // _FEWER_SLOTS) if is_long and not rollout.has_turns else (slots,)
+        lookahead = max(2 * cache.page, completion // 32) if limit < max(wishes) else completion
+        return Sizes(
+            dataclasses.replace(self._decoding, cache=cache), counts, capacity, lookahead, *self._prefill(capacity)
         )
 
-    def _cache_shape(self, slots: int, allowed: list[int]) -> CacheShape:
-        cache, platform, prompt, pages = self._cache, self._platform, self._prompts.mean, {}
-        for pool, count in zip(self._decoding.pools, allowed, strict=True):
-            one_sequence = cache.pages_for(cache.longest, pool.window) * (2 if pool.window else 1) + 1
-            pages["sliding_pages" if pool.window else "pages"] = max(count, one_sequence)
-        most = min(platform.most_chunk_pages, *pages.values())
-        own_tokens = slots * (self._rollout.episode_tokens + (prompt if self._readers == 1 else 0))
-        own = min(max(round(_CHUNK_SHARE * own_tokens / cache.page), platform.least_chunk_pages), most)
-        shared = min(
-            math.ceil(slots * prompt / self._readers / cache.page / (2 if platform.name == "cpu" else 4)), most
-        )
-        chunks = {"own_chunk": own, "bulk_chunk": _BULK * own if _BULK * own <= most else 0, "shared_chunk": shared}
-        sizes: dict[str, Any] = chunks | pages
-        return dataclasses.replace(cache, readers=self._readers, **sizes)
+    def _prefill(self, capacity: int) -> tuple[int, int]:
+        """The chunks in a call, and their size. A prompt's last chunk is part empty, and so is a round's last call."""
+        prompt, most = self._prompts.mean, _prefill_tokens(self._decoding, self._context)
+        chunk = min(max(1 << int(math.log2(prompt / 4 + 1)), _LEAST_CHUNK), self._cache.page)
+        at_once = math.ceil(capacity / self._readers * (prompt / chunk + 0.5))
+        calls = math.ceil(at_once * chunk / most)
+        is_refilled = self._rollout.has_turns or self._rollout.extra_prompts  # With more than prompts.
+        return max(most // chunk, 1) if is_refilled else math.ceil(at_once / calls), chunk
+
+    def _capacity(self, slots: int) -> int:
+        rollout, under_way = self._rollout, self._sequences(self._groups + self._rollout.extra_prompts)
+        if rollout.extra_prompts or rollout.has_turns:
+            return under_way
+        return min(under_way, slots + max(self._readers, slots // 4))
+
+    def _states(self, slots: int) -> int:
+        """Each job has its own. Others are kept where a group's prompt ends, and where a later turn will go on."""
+        capacity = self._capacity(slots)
+        return capacity * (1 + self._rollout.has_turns) + math.ceil(capacity / self._readers) * (self._readers > 1) + 2
 
     def _sequences(self, groups: int) -> int:
         """Those that share pages stay in one shard."""
@@ -188,15 +182,19 @@ class _Layout:
         return [sum(count * self._cache.pages_for(math.ceil(span), p.window) for count, span in spans) for p in pools]
 
 
+def _prefill_tokens(decoding: Decoding, context: Context) -> int:
+    """The most in one call. Between turns there are few at a time."""
+    tokens = context.platform.prefill_tokens // (4 if decoding.rollout.has_turns else 1)
+    return min(tokens, context.microbatch_tokens)
+
+
 def _working_bytes(decoding: Decoding, context: Context, slots: int) -> float:
     """A rough count of what a prefill and a decoding step need beside the weights and the cache."""
-    network, a = decoding.network, decoding.network.architecture
-    tokens, tensor = max(context.microbatch_tokens, decoding.cache.longest), context.mesh.shape["tensor"]
-    keys = sum(len(pool.layers) * math.prod(pool.heads) for pool in decoding.pools)
-    per_token = 4 * keys + 8 * a.hidden_size + 3 * max(layer.active_mlp_size for layer in a.layers)
-    states = 2 * most_sequences(tokens, PREFILL_SPACING) * meshes.bytes_per_device(decoding.abstract_cache().states)
-    prefill = (tokens * per_token + 2 * layer_parameters(a) / a.num_layers) * network.compute.dtype.itemsize
-    return max(prefill / tensor + states, 4 * 4 * slots * a.vocab_size)
+    a, gathered = decoding.network.architecture, decoding.mesh.shape["expert"]
+    per_token = 16 * a.hidden_size + 3 * max(layer.active_mlp_size for layer in a.layers)
+    per_token += gathered * max(2 * layer.experts.active * a.hidden_size if layer.experts else 0 for layer in a.layers)
+    prefill = _prefill_tokens(decoding, context) * per_token * decoding.network.compute.dtype.itemsize
+    return max(prefill, 4 * 4 * slots * a.vocab_size)
 
 
 def _most_pages(wishes: list[int], page_bytes: list[int], free: float) -> int:

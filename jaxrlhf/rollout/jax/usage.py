@@ -1,12 +1,15 @@
 """Counts how much of the sampler's work is of use."""
 
+import operator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
+import jax
 import numpy as np
 
-from jaxrlhf.rollout.jax.cache import PageTable
+from jaxrlhf.kernels.paged.reads import Reads
+from jaxrlhf.rollout.jax.cache import PoolShape, Rows, Tokens, reads_of
 from jaxrlhf.rollout.jax.decoding import Decoding, Slots
-from jaxrlhf.rollout.jax.paged_attention import kernel_block, sweeps
 
 
 @dataclass
@@ -16,41 +19,42 @@ class Usage:
     cache_seen: int = 0  # In tokens times layers. What a group shares counts once.
     cache_read: int = 0
     evictions: int = 0
+    prefilled_tokens: int = 0
 
-    @property
-    def metrics(self) -> dict[str, float]:
-        return {
-            "sampler/slot_use": self.tokens / self.slot_steps if self.tokens else 1.0,
-            "sampler/cache_use": self.cache_seen / self.cache_read if self.cache_read else 1.0,
-            "sampler/evictions": self.evictions,
+    def metrics(self, has_turns: bool) -> dict[str, float]:
+        """With turns they depend on when tools return, and so go under `perf/`."""
+        found = {
+            "slot_use": self.tokens / self.slot_steps if self.tokens else 1.0,
+            "cache_use": self.cache_seen / self.cache_read if self.cache_read else 1.0,
+            "evictions": self.evictions,
+            "prefilled_tokens": self.prefilled_tokens,
         }
+        return {f"{'perf' if has_turns else 'sampler'}/{name}": value for name, value in found.items()}
 
-    def add(self, decoding: Decoding, tables: list[PageTable], slots: Slots, lengths: np.ndarray) -> None:
-        """One burst, in which each slot sampled so many tokens."""
-        cache, steps = decoding.cache, int(lengths.max())
+    def add(self, decoding: Decoding, rows: Rows, slots: Slots, lengths: np.ndarray) -> None:
+        """One call, in which each slot sampled so many tokens."""
         self.tokens += int(lengths.sum())
-        self.slot_steps += steps * lengths.size
-        if decoding.rollout.has_turns:
-            return
-        active = np.arange(steps) < lengths[..., None]  # [shards, slots, steps]
-        own = active * ((slots.position - slots.shared + 1)[..., None] + np.arange(steps))
-        for kind, (pool, table) in enumerate(zip(decoding.pools, tables, strict=True)):
-            window, pages = pool.window or cache.longest, np.arange(pool.pages)
-            shards, shared = np.nonzero(pages >= pool.pages - table.shared_count[:, None])
-            readers, first = table.readers[shards, shared], table.first_positions[shards, shared]
-            oldest = np.where(active, slots.position[..., None] + np.arange(steps) + 1 - window, cache.longest)
-            oldest = np.where(readers[..., None] >= 0, oldest[shards[:, None], readers], cache.longest).min(1)
-            ends = np.minimum(first + cache.page, slots.shared[shards, readers.max(1)])
-            seen = np.minimum(own, window).sum() + (ends[:, None] - np.maximum(oldest, first[:, None])).clip(0).sum()
-            if block := cache.page * _kernel_block(decoding, kind, lengths.shape[1]):
-                read = (-(-own // block) * block).sum()
-            else:
-                read = steps * cache.page * sum(sweep.turns.sum() * sweep.chunk for sweep in sweeps(cache, table))
-            self.cache_seen += len(pool.layers) * int(seen)
-            self.cache_read += len(pool.layers) * int(read)
+        self.slot_steps += int(lengths.max()) * lengths.size
+        for pool, *both in reads_by_step(decoding, rows, slots, lengths):
+            for reads in both:
+                first, end = reads.page_range(decoding.cache.page)
+                seen = np.maximum(reads.ends - reads.starts, 0).max(-1)  # A group's spans all end at one place.
+                self.cache_seen += len(pool.layers) * int(seen.sum())
+                self.cache_read += len(pool.layers) * int((end - first).sum()) * decoding.cache.page
 
 
-def _kernel_block(decoding: Decoding, kind: int, slots: int) -> int:
-    keys, window = decoding.abstract_cache().pools[kind].keys, decoding.pools[kind].window
-    *_, kv_heads, _, head_dim = keys.sharding.shard_shape(keys.shape)
-    return kernel_block(decoding.cache, window, slots, (kv_heads, head_dim), decoding.network.compute.platform)
+def reads_by_step(
+    decoding: Decoding, rows: Rows, slots: Slots, lengths: np.ndarray
+) -> Iterator[tuple[PoolShape, Reads, Reads]]:
+    """For each shard and pool, what a call read of own and of shared pages. The spans are [steps, tasks, readers]."""
+    steps = np.arange(max(lengths.max(), 1))
+
+    def by_step(reads: Reads) -> Reads:
+        return Reads(None, *(np.moveaxis(x.reshape(len(x), -1, len(steps)), -1, 0) for x in reads[1:]))
+
+    for shard in range(len(lengths)):
+        own_rows = jax.tree.map(operator.itemgetter(shard), rows)
+        tokens = Tokens(None, slots.position[shard, :, None] + steps, steps < lengths[shard, :, None])
+        for number, pool in enumerate(decoding.pools):
+            own, shared = reads_of(decoding.cache, number, pool.window, own_rows, tokens)
+            yield pool, by_step(own), by_step(shared)

@@ -7,7 +7,7 @@ import itertools
 import math
 import time
 import uuid
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -116,7 +116,7 @@ class VLLMEngine:
         self._batches.append(batch)
         self._generate(batch)
 
-    def release(self, episodes: Collection[int]) -> None:
+    def release(self) -> None:
         """The servers' prefix caches look after themselves."""
 
     def poll(self, version: int) -> dict[Request, Result]:

@@ -1,4 +1,4 @@
-"""Attention in plain JAX, as FlashAttention does it (Dao et al., 2022): each block of queries visits the blocks of
+"""The reference, in plain JAX. As in FlashAttention (Dao et al., 2022), each block of queries visits the blocks of
 keys that it sees, with a running softmax. JAX cannot differentiate a loop of unknown length, hence the custom gradient.
 """
 
@@ -10,43 +10,48 @@ import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
-from jaxrlhf.models.layers import contract, softcap
-from jaxrlhf.models.mixers.patterns import Pattern, Places
+from jaxrlhf.kernels.attention.patterns import KEPT, Pattern, Places, Visits
+from jaxrlhf.kernels.products import contract, padded
+from jaxrlhf.kernels.softmax import HIDDEN, RunningSoftmax, softcap
+from jaxrlhf.runtime.platform import Platform
 
 KEY_LOOP = "key_blocks"  # Its name in profiles and in compiled programs.
-KEPT = "attention_output"  # The name under which the backward pass keeps what a kernel gave.
-HIDDEN = -1e30  # The score of a key that is not seen. Not -inf, which would make -inf minus -inf a NaN.
 
 
 class _Visits(NamedTuple):
     """For each block of queries."""
 
     places: Places
-    order: jax.Array  # [blocks]: the blocks of keys, with the live ones first.
-    live: jax.Array
+    keys: Visits
 
 
-def blockwise_attention(
+def block_sizes(tokens: int, platform: Platform) -> tuple[int, int]:
+    block = min(platform.attention_block * (1 if tokens < 4096 else 2), tokens)
+    return block, block
+
+
+def attend(
     pattern: Pattern,
-    block: int,
+    platform: Platform,
     query: jax.Array,
     key: jax.Array,
     value: jax.Array,
     positions: jax.Array,
     subtree_ends: jax.Array,
-    sinks: jax.Array | None = None,  # [tokens, heads]
+    sinks: jax.Array | None,
 ) -> jax.Array:
     (tokens, heads, head_dim), kv_heads = query.shape, key.shape[1]
+    block, _ = block_sizes(tokens, platform)
     places = Places.in_blocks(block, positions, subtree_ends)
     live = pattern.live(places, places)
 
     def in_blocks(x: jax.Array) -> jax.Array:
         """[blocks, kv_heads, block x heads of a group, head_dim]"""
-        x = jnp.pad(x, ((0, -tokens % block), (0, 0), (0, 0))).reshape(len(live), block, kv_heads, -1, x.shape[-1])
+        x = padded(x, 0, block).reshape(len(live), block, kv_heads, -1, x.shape[-1])
         return x.swapaxes(1, 2).reshape(len(live), kv_heads, -1, x.shape[-1])
 
-    visits = _Visits(places, jnp.argsort(~live, axis=1), live.sum(1))
-    sinks = None if sinks is None else in_blocks(sinks[..., None])
+    visits = _Visits(places, Visits.of(live))
+    sinks = None if sinks is None else in_blocks(jnp.broadcast_to(sinks[:, None], (tokens, heads, 1)))[..., 0]
     output = _attend(pattern, in_blocks(query), in_blocks(key), in_blocks(value), sinks, visits)
     return output.reshape(len(live), kv_heads, block, -1).swapaxes(1, 2).reshape(-1, heads, head_dim)[:tokens]
 
@@ -64,19 +69,17 @@ def _forward(
     def of_block(scanned: tuple[jax.Array, jax.Array | None, _Visits]) -> tuple[jax.Array, jax.Array]:
         queries, sinks, own = scanned
 
-        def add(index: jax.Array, state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
-            peak, total, output = state
-            scores, mask = _scores(pattern, queries, key[index], own.places, visits.places.at(index))
-            scores = jnp.where(mask, scores, HIDDEN)
-            new_peak = jnp.maximum(peak, scores.max(-1, keepdims=True))
-            weights, decay = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
-            added = contract("hqk,hkd->hqd", weights.astype(value.dtype), value[index], jnp.float32)
-            return new_peak, decay * total + weights.sum(-1, keepdims=True), decay * output + added
+        def add(index: jax.Array, state: RunningSoftmax) -> RunningSoftmax:
+            def add_values(output: jax.Array, weights: jax.Array) -> jax.Array:
+                return output + contract("hqk,hkd->hqd", weights.astype(value.dtype), value[index], jnp.float32)
 
-        zero = jnp.zeros((*queries.shape[:2], 1))
+            scores, mask = _scores(pattern, queries, key[index], own.places, visits.places.at(index))
+            return state.including(scores, mask, add_values)
+
+        zero = jnp.zeros(queries.shape[:2])
         start = (zero + HIDDEN, zero) if sinks is None else (sinks, zero + 1)
-        peak, total, output = _over_keys(own, add, (*start, jnp.zeros(queries.shape)))
-        return (output / total).astype(value.dtype), (peak + jnp.log(total))[..., 0]
+        output, log_total = _over_keys(own.keys, add, RunningSoftmax(*start, jnp.zeros(queries.shape))).result()
+        return output.astype(value.dtype), log_total
 
     output, log_total = (checkpoint_name(x, KEPT) for x in jax.lax.map(of_block, (query, sinks, visits)))
     return output, (query, key, value, sinks, visits, output, log_total)
@@ -103,13 +106,13 @@ def _backward(pattern: Pattern, saved: Any, d_output: jax.Array) -> tuple[jax.Ar
                 _add_at(d_value, index, contract("hqk,hqd->hkd", weights.astype(dtype), d_output, jnp.float32)),
             )
 
-        d_queries, d_key, d_value = _over_keys(own, add, (jnp.zeros(queries.shape), *sums))
+        d_queries, d_key, d_value = _over_keys(own.keys, add, (jnp.zeros(queries.shape), *sums))
         return (d_key, d_value), d_queries.astype(dtype)
 
     mean_slope = (output.astype(jnp.float32) * d_output).sum(-1, keepdims=True)
     zeros = jnp.zeros(key.shape), jnp.zeros(value.shape)
     (d_key, d_value), d_query = jax.lax.scan(of_block, zeros, (query, visits, log_total, d_output, mean_slope))
-    d_sinks = None if sinks is None else -jnp.exp(sinks - log_total[..., None]) * mean_slope
+    d_sinks = None if sinks is None else -jnp.exp(sinks - log_total) * mean_slope[..., 0]
     return d_query, d_key.astype(dtype), d_value.astype(dtype), d_sinks, None
 
 
@@ -119,9 +122,9 @@ def _scores(pattern: Pattern, queries: jax.Array, keys: jax.Array, *places: Plac
     return scores, jnp.repeat(mask, queries.shape[1] // len(mask), axis=0)
 
 
-def _over_keys(visits: _Visits, add: Callable[[jax.Array, Any], Any], start: Any) -> Any:
+def _over_keys(visits: Visits, add: Callable[[jax.Array, Any], Any], start: Any) -> Any:
     with jax.named_scope(KEY_LOOP):
-        return jax.lax.fori_loop(0, visits.live, lambda turn, state: add(visits.order[turn], state), start)
+        return jax.lax.fori_loop(0, visits.counts, lambda turn, state: add(visits.order[turn], state), start)
 
 
 def _add_at(blocks: jax.Array, index: jax.Array, block: jax.Array) -> jax.Array:

@@ -1,15 +1,15 @@
-"""Which tokens of a packed line see which. All of this works on NumPy's arrays as on JAX's."""
+"""Which tokens of a packed sequence see which. All of this works on NumPy's arrays as on JAX's."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxrlhf.models.architecture import Architecture
+KEPT = "attention_output"  # The name under which the backward pass keeps what a kernel gave.
 
 
 class Places(NamedTuple):
-    """Of some tokens of a line, as in `Microbatch`."""
+    """Of some tokens of a packed sequence, as in `Microbatch`."""
 
     indices: Any
     positions: Any
@@ -35,18 +35,20 @@ class Pattern:
     window: int | None = None
     softcap: float | None = None
 
-    @classmethod
-    def of(cls, architecture: Architecture, sliding: bool) -> "Pattern":
-        return cls(not architecture.encoder, architecture.window if sliding else None, architecture.attention_softcap)
-
     def mask(self, queries: Places, keys: Places) -> Any:
         """[queries, keys]"""
-        queries = queries.at(np.s_[:, None])
+        return self.sees(queries.at(np.s_[:, None]), keys)
+
+    def sees(self, queries: Places, keys: Places) -> Any:
+        """Element for element."""
         if not self.causal:
             mask = queries.subtree_ends == keys.subtree_ends
         else:
             mask = (keys.indices <= queries.indices) & (queries.indices < keys.subtree_ends)
-        return mask if self.window is None else mask & (abs(queries.positions - keys.positions) < self.window)
+        if self.window is None:
+            return mask
+        distance = queries.positions - keys.positions
+        return mask & (distance < self.window) & (distance > -self.window)
 
     def live(self, queries: Places, keys: Places) -> Any:
         """[query blocks, key blocks]: off only where no query of the one sees any key of the other."""
@@ -56,3 +58,14 @@ class Pattern:
         if self.window is None:
             return live
         return live & (queries.positions.min(1)[:, None] - keys.positions.max(1) < self.window)
+
+
+class Visits(NamedTuple):
+    """For each block on one side, the blocks on the other side that it must be multiplied with."""
+
+    order: Any  # [blocks, blocks], with those first.
+    counts: Any
+
+    @classmethod
+    def of(cls, live: Any) -> "Visits":
+        return cls((~live).argsort(axis=1), live.sum(1))

@@ -1,0 +1,1 @@
+"""Attention within one packed sequence, for every model pass."""

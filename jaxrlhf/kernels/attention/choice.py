@@ -1,0 +1,117 @@
+"""The attention kernels by name, what each needs, and their trial."""
+
+import functools
+import importlib
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrlhf.batching.packing import pack
+from jaxrlhf.batching.sequences import TokenSequence
+from jaxrlhf.batching.shapes import BatchShape, round_up
+from jaxrlhf.kernels.attention.masked import TILE
+from jaxrlhf.kernels.attention.patterns import Pattern, Places
+from jaxrlhf.kernels.proofs import Candidate, Trial, choose, hopper_needs
+from jaxrlhf.runtime.context import Context
+from jaxrlhf.runtime.platform import Platform
+
+_LARGEST_HOPPER_HEAD = 256
+
+
+class AttentionUse(NamedTuple):
+    """What a kind of layer asks of the kernel."""
+
+    pattern: Pattern
+    group: int  # Query heads for each key head.
+    head_dim: int
+    has_sinks: bool = False
+
+
+def attention(
+    kernel: str, pattern: Pattern, platform: Platform, *arrays: jax.Array, sinks: jax.Array | None = None
+) -> jax.Array:
+    """Takes queries (already scaled), keys and values as [tokens, heads, head_dim], and then the packed sequence's
+    positions and subtree ends. `sinks` is [heads].
+    """
+    return _module(kernel).attend(pattern, platform, *arrays, sinks=sinks)
+
+
+def block_sizes(kernel: str, tokens: int, platform: Platform) -> tuple[int, int]:
+    """How many queries look for the same keys, and how many keys are visited or skipped as one."""
+    return _module(kernel).block_sizes(tokens, platform)
+
+
+def keys_visited(kernel: str, pattern: Pattern, platform: Platform, *layout: np.ndarray) -> float:
+    """The mean over a packed sequence's slots of the keys that the kernel multiplies each with, seen or not."""
+    queries, keys = block_sizes(kernel, len(layout[0]), platform)
+    counts = keys * pattern.live(*(Places.in_blocks(block, *layout) for block in (queries, keys))).sum(1)
+    return float(np.mean([round_up(count, TILE) for count in counts] if kernel == "cudnn" else counts))
+
+
+def _module(kernel: str) -> Any:
+    return importlib.import_module(f"jaxrlhf.kernels.attention.{kernel}")  # Importing Pallas takes a while.
+
+
+def choose_attention(wanted: str, uses: Collection[AttentionUse], dtype: Any, context: Context) -> str:
+    """A model with relative positions has no `uses`, as no kernel takes those."""
+    platform, heads = context.platform, [use.head_dim for use in uses]
+    common = {"a model without relative positions": bool(uses)}
+    hopper = hopper_needs("hopper", dtype, platform)
+    hopper[f"a head size of at most {_LARGEST_HOPPER_HEAD}"] = all(head <= _LARGEST_HOPPER_HEAD for head in heads)
+    largest = platform.largest_cudnn_head
+    cudnn = {
+        "an NVIDIA GPU of compute capability 8.0 or later": "cudnn" in platform.kernels,
+        "dtype='bfloat16'": dtype == jnp.bfloat16,
+        "a model without sinks or a cap on attention scores": not any(x.has_sinks or x.pattern.softcap for x in uses),
+        f"a head size that 8 divides, of at most {largest} on this GPU": all(
+            x <= largest and x % 8 == 0 for x in heads
+        ),
+    }
+    splash = {"a TPU": platform.can_run("splash")}
+    candidates = [
+        Candidate("hopper", hopper | common),
+        Candidate("cudnn", cudnn | common),
+        Candidate("splash", splash | common),
+    ]
+
+    def measure(kernel: str, device: Any) -> float:
+        return max(_difference(kernel, use, dtype, platform, device) for use in uses)
+
+    return choose("attention", wanted, candidates, measure, dtype, context)
+
+
+@functools.cache
+def _difference(kernel: str, use: AttentionUse, dtype: Any, platform: Platform, device: Any) -> float:
+    # A masked kernel must meet a second chunk of queries. The interpreter is too slow to give all kernels that many.
+    tokens = 300 if platform.interprets_pallas and kernel == "hopper" else 1200
+    return attention_trial(use, dtype, platform, tokens).difference(kernel, device)
+
+
+def attention_trial(use: AttentionUse, dtype: Any, platform: Platform, tokens: int) -> Trial:
+    """The output and all gradients, for sequences of which two share a prompt."""
+    random, kv_heads = np.random.default_rng(0), 1 if platform.interprets_pallas else 2
+    pattern = Pattern(use.pattern.causal, use.pattern.window and min(use.pattern.window, 40), use.pattern.softcap)
+    prompt = np.zeros(tokens // 17)
+    sequences = [np.ones(1), np.r_[prompt, np.full(tokens // 8, 1)], np.r_[prompt, np.full(tokens * 7 // 12, 2)]]
+    sequences.append(np.full(tokens // 6, 2))
+    shape = BatchShape(1, tokens, shares_prefixes=pattern.causal)
+    [placed] = pack([TokenSequence.reading(ids, 0) for ids in sequences], [range(4)], shape).microbatches
+    layout = placed.batch.positions[0], placed.batch.subtree_ends[0]
+    heads = kv_heads * use.group
+    query, key, value, direction = (
+        random.normal(size=(tokens, n, use.head_dim)) for n in (heads, kv_heads, kv_heads, heads)
+    )
+    qkv = [x.astype(dtype) for x in (query * 2 / use.head_dim**0.5, key, value)]
+    sinks = np.float32(2 + random.normal(size=heads)) if use.has_sinks else None
+
+    def run(kernel: str, qkv: list[jax.Array], sinks: Any, layout: Any, direction: jax.Array) -> list[jax.Array]:
+        def attend(qkv: list[jax.Array], sinks: Any) -> jax.Array:
+            return attention(kernel, pattern, platform, *qkv, *layout, sinks=sinks)
+
+        output, pull_back = jax.vjp(attend, qkv, sinks)
+        return jax.tree.leaves([output, pull_back(direction)])
+
+    return Trial(run, (qkv, sinks, layout, direction.astype(dtype)))

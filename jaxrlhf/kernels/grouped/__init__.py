@@ -1,0 +1,1 @@
+"""Grouped products, in which each expert multiplies just its own rows."""

@@ -1,0 +1,109 @@
+"""The grouped kernels by name, what each needs, their gradient, and their trial."""
+
+import functools
+import importlib
+import importlib.util
+from collections.abc import Collection
+from contextlib import AbstractContextManager
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrlhf.batching.shapes import round_up
+from jaxrlhf.kernels.costs import PER_CALL, costing
+from jaxrlhf.kernels.grouped.groups import ExpertStack, Tiling
+from jaxrlhf.kernels.proofs import Candidate, Trial, choose, hopper_needs
+from jaxrlhf.runtime.context import Context
+from jaxrlhf.runtime.platform import Platform
+
+_HOPPER_MULTIPLE = 64
+
+
+def tiling_for(kernel: str, load: float, experts: int, platform: Platform, *, is_sampler: bool) -> Tiling:
+    """`load` is the rows that an expert gets on average."""
+    rows = _module(kernel).tile_rows(load, platform, is_sampler=is_sampler)
+    tiles = max(load / rows + 0.5, min(load, 1))  # An expert's last tile is half full.
+    return Tiling(kernel, platform, rows, max(round(experts * tiles), 1))
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def grouped_product(tiling: Tiling, rows: jax.Array, own: jax.Array, stack: ExpertStack, sizes: jax.Array) -> jax.Array:
+    """[rows, inputs] to [rows, outputs]. The weights are read in `stack`, and their gradient goes to `own`.
+
+    `own` is the layer's slice of the stack. Nothing reads it, so the compiler never makes it.
+    """
+    with _costing(tiling, stack):
+        return _module(tiling.kernel).forward(tiling, rows, stack, sizes)
+
+
+def _forward(tiling: Tiling, rows: jax.Array, own: jax.Array, stack: ExpertStack, sizes: jax.Array) -> Any:
+    return grouped_product(tiling, rows, own, stack, sizes), (rows, stack, sizes)
+
+
+def _backward(tiling: Tiling, saved: Any, d_output: jax.Array) -> tuple[jax.Array, jax.Array, None, None]:
+    """The compiler drops the gradient of frozen weights, as nothing reads it."""
+    (rows, stack, sizes), kernel = saved, _module(tiling.kernel)
+    if tiling.platform.arranges_products:  # As in `project`.
+        d_output = jax.lax.optimization_barrier(d_output)
+    with _costing(tiling, stack):
+        return kernel.backward(tiling, d_output, stack, sizes), kernel.outer(tiling, d_output, rows, sizes), None, None
+
+
+grouped_product.defvjp(_forward, _backward)
+
+
+def _costing(tiling: Tiling, stack: ExpertStack) -> AbstractContextManager[None]:
+    """Of any of the three products, under an even load."""
+    (_, experts, outputs, inputs), rows = stack.weights.shape, tiling.usual_tiles * tiling.rows
+    values = min(experts, tiling.usual_tiles) * outputs * inputs + rows * (outputs + inputs)
+    return costing(PER_CALL, 2 * rows * outputs * inputs, values * stack.weights.dtype.itemsize)
+
+
+def _module(kernel: str) -> Any:
+    return importlib.import_module(f"jaxrlhf.kernels.grouped.{kernel}")  # Importing Pallas takes a while.
+
+
+def choose_grouped(wanted: str, shapes: Collection[tuple[int, int]], dtype: Any, context: Context) -> str:
+    """`shapes` has the outputs and inputs of the experts' matrices, as one device holds them."""
+    platform = context.platform
+    ragged_dot = hopper_needs("ragged_dot", dtype, platform) | {
+        "dtype='bfloat16'": dtype == jnp.bfloat16,
+        "the package tokamax, which the extras [cuda] and [cuda13] bring": bool(importlib.util.find_spec("tokamax")),
+        f"experts whose sizes on a device {_HOPPER_MULTIPLE} divides": not np.any(np.mod([*shapes], _HOPPER_MULTIPLE)),
+    }
+    candidates = [Candidate("ragged_dot", ragged_dot), Candidate("megablox", {"a TPU": platform.can_run("megablox")})]
+
+    def measure(kernel: str, device: Any) -> float:
+        return max(_difference(kernel, shape, dtype, platform, device) for shape in shapes)
+
+    return choose("experts", wanted, candidates if shapes else [], measure, dtype, context)
+
+
+@functools.cache
+def _difference(kernel: str, shape: tuple[int, int], dtype: Any, platform: Platform, device: Any) -> float:
+    return grouped_trial(shape, dtype, platform).difference(kernel, device)
+
+
+def grouped_trial(shape: tuple[int, int], dtype: Any, platform: Platform, loads: Any = (150, 0, 3)) -> Trial:
+    """The sampler's product, and a pass's with its gradients, for the second of two layers."""
+    random, loads = np.random.default_rng(0), np.array(loads)
+    weights = random.standard_normal((2, len(loads), *shape), np.float32) / shape[1] ** 0.5
+    rows, direction = (random.normal(size=(loads.sum(), width)) for width in shape[::-1])
+
+    def run(kernel: str, rows: jax.Array, weights: jax.Array, direction: jax.Array) -> list[jax.Array]:
+        def through(rows: jax.Array, own: jax.Array, stack: ExpertStack) -> jax.Array:
+            tiling = tiling_for(kernel, loads.mean(), len(loads), platform, is_sampler=stack.layer is None)
+            sizes = np.array([round_up(load, tiling.rows) for load in loads], np.int32)
+            places = np.concatenate(
+                [start + np.arange(n) for start, n in zip(sizes.cumsum() - sizes, loads, strict=True)]
+            )
+            spread = jnp.zeros((sizes.sum() + tiling.rows, rows.shape[1]), dtype).at[places].set(rows)
+            return grouped_product(tiling, spread, own, stack, jnp.asarray(sizes))[places]
+
+        stack = ExpertStack(weights, jnp.ones((), jnp.int32))
+        output, pull_back = jax.vjp(lambda rows, own: through(rows, own, stack), rows, weights[1])
+        return [through(rows, weights[0], ExpertStack(weights[:1], None)), output, *pull_back(direction)]
+
+    return Trial(run, tuple(x.astype(dtype) for x in (rows, weights, direction)))

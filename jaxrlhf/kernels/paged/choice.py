@@ -1,0 +1,86 @@
+"""The paged kernels by name, what each needs, and their trial."""
+
+import functools
+import importlib
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrlhf.batching.shapes import round_up
+from jaxrlhf.kernels.costs import PER_PAGE, costing
+from jaxrlhf.kernels.paged.reads import Partials, Reads, merged
+from jaxrlhf.kernels.proofs import PLAIN, Candidate, Trial, choose, hopper_needs
+from jaxrlhf.runtime.context import Context
+from jaxrlhf.runtime.platform import Platform
+
+KERNEL_PAGE = 64  # The tokens in a page, for both kernels.
+_HEAD_MULTIPLE, LARGEST_HOPPER_HEAD = 64, 256
+
+
+class PagedUse(NamedTuple):
+    """What a kind of layer asks of the kernel."""
+
+    group: int  # Query heads for each key head.
+    head_dim: int
+    cap: float | None
+
+
+def paged_attention(
+    kernel: str, queries: jax.Array, pool: jax.Array, reads: Reads, cap: float | None, platform: Platform
+) -> Partials:
+    """`queries` is [tasks, kv_heads, rows, head_dim], already scaled."""
+    if kernel == "hopper" and queries.shape[-1] > LARGEST_HOPPER_HEAD:  # Its sums would not fit the registers.
+        kernel = PLAIN
+    module = importlib.import_module(f"jaxrlhf.kernels.paged.{kernel}")  # Importing Pallas takes a while.
+    page_bytes = pool.size // len(pool) * pool.dtype.itemsize
+    with costing(PER_PAGE, 4 * queries.size * pool.shape[2], len(queries) * page_bytes):
+        return module.attend(queries, pool, reads, cap, platform)
+
+
+def stored_head_dim(kernel: str, head_dim: int) -> int:
+    """For a kernel, other sizes of heads are filled up with zeros."""
+    return head_dim if kernel == PLAIN else round_up(head_dim, _HEAD_MULTIPLE)
+
+
+def choose_paged(wanted: str, uses: Collection[PagedUse], dtype: Any, context: Context) -> str:
+    platform = context.platform
+    candidates = [
+        Candidate("hopper", hopper_needs("hopper", dtype, platform)),
+        Candidate("tpu", {"a TPU": platform.can_run("tpu")}),
+    ]
+
+    def measure(kernel: str, device: Any) -> float:
+        return max(_difference(kernel, use, dtype, platform, device) for use in uses)
+
+    return choose("JaxSampler.attention", wanted, candidates if uses else [], measure, dtype, context)
+
+
+@functools.cache
+def _difference(kernel: str, use: PagedUse, dtype: Any, platform: Platform, device: Any) -> float:
+    return paged_trial(use._replace(head_dim=stored_head_dim(kernel, use.head_dim)), dtype, platform).difference(
+        kernel, device
+    )
+
+
+def paged_trial(use: PagedUse, dtype: Any, platform: Platform, tasks: int = 10, pages: int = 17) -> Trial:
+    """Tasks of one token, as in decoding, and a few of many, which are split. Some have windows, and one is empty."""
+    random, kv_heads = np.random.default_rng(0), 1 if platform.interprets_pallas else 2
+    pool = random.standard_normal((tasks * pages, kv_heads, KERNEL_PAGE, 2 * use.head_dim), np.float32)
+
+    def work(tasks: int, tokens: int, pages: int) -> tuple[np.ndarray, Reads]:
+        queries = random.normal(size=(tasks, kv_heads, tokens * use.group, use.head_dim)) * 2 / use.head_dim**0.5
+        ends = random.integers(1, pages * KERNEL_PAGE, (tasks, tokens))
+        starts = np.where(np.arange(tasks)[:, None] % 3 == 2, np.maximum(ends - 100, 0), 0)
+        ends[1] = 0
+        table = random.permutation(len(pool))[: tasks * pages].reshape(tasks, pages)
+        return queries.astype(dtype), Reads(table, *(x.repeat(use.group, axis=1) for x in (starts, ends)))
+
+    def run(kernel: str, pool: jax.Array, *works: tuple[jax.Array, Reads]) -> list[jax.Array]:
+        found = [paged_attention(kernel, queries, pool, reads, use.cap, platform) for queries, reads in works]
+        return [merged([partials], sinks=jnp.ones(())) for partials in found]  # With a sink, the totals count too.
+
+    decoding = work(tasks, 1, 3 if platform.interprets_pallas else pages)
+    return Trial(run, (pool.astype(dtype), decoding, work(3, -(-72 // use.group), pages)))

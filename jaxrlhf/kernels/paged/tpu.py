@@ -1,0 +1,151 @@
+"""Paged attention on TPUs. Each core takes its tasks in turn, and fetches a block of pages while it uses the last."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
+
+from jaxrlhf.kernels.paged.reads import PAGED_ATTENTION, Partials, Reads
+from jaxrlhf.kernels.products import padded
+from jaxrlhf.kernels.softmax import HIDDEN, RunningSoftmax, softcap
+from jaxrlhf.runtime.platform import Platform
+
+_CORES, _LANES, _SUBLANES = 2, 128, 16  # A chip with one core runs both shares.
+_BLOCK_BYTES, _MOST_BLOCK_PAGES = 2 << 20, 8
+_FEW_TASKS = 8
+
+
+def attend(queries: jax.Array, pool: jax.Array, reads: Reads, cap: float | None, platform: Platform) -> Partials:
+    """`queries` is [tasks, kv_heads, rows, head_dim]."""
+    (tasks, _, rows, head_dim), (_, kv_heads, page, _) = queries.shape, pool.shape
+    block_pages = max(min(_BLOCK_BYTES // (pool.size // len(pool) * pool.dtype.itemsize), _MOST_BLOCK_PAGES), 1)
+    # Few tasks would not keep both cores busy, so each core then takes every second block of every task.
+    splits = _CORES if tasks <= _FEW_TASKS else 1
+    shares = _CORES // splits
+    # Half a vector cannot be sliced off. So a narrow query gets zeros against the value, and the output has both halves.
+    width = head_dim if head_dim % _LANES == 0 else 2 * head_dim
+    queries = padded(padded(padded(queries, 3, width), 2, _SUBLANES), 0, shares)
+    reads = Reads(padded(reads.pages, 1, block_pages), *(padded(x, 1, _SUBLANES) for x in reads[1:]))
+    reads = Reads(*(padded(x, 0, shares) for x in reads))
+    turns, height = len(queries) // shares, queries.shape[2]
+
+    def task_at(core: Any, turn: Any) -> Any:
+        return jnp.minimum(turn, turns - 1) * shares + jax.lax.rem(core, shares)
+
+    def of_task(*shape: int, ahead: int = 0, **options: Any) -> pl.BlockSpec:
+        rest = (0,) * len(shape)
+        return pl.BlockSpec((None, *shape), lambda core, turn, *_: (task_at(core, turn + ahead), *rest), **options)
+
+    def of_split(last: int) -> pl.BlockSpec:
+        shape = (None, None, kv_heads, height, last)
+        return pl.BlockSpec(shape, lambda core, turn, *_: (jax.lax.div(core, shares), task_at(core, turn), 0, 0, 0))
+
+    tables = [of_task(1, reads.pages.shape[1], ahead=ahead, memory_space=pltpu.SMEM) for ahead in (0, 1)]
+    spec = pltpu.PrefetchScalarGridSpec(
+        num_scalar_prefetch=2,
+        grid=(_CORES, turns),
+        in_specs=[
+            *tables,
+            of_task(kv_heads, height, width),
+            *[of_task(height, 1)] * 2,
+            pl.BlockSpec(memory_space=pl.ANY),
+        ],
+        out_specs=[of_split(width), of_split(1)],
+        scratch_shapes=[
+            pltpu.VMEM((2, block_pages, *pool.shape[1:]), pool.dtype),
+            pltpu.SemaphoreType.DMA((2,)),
+            pltpu.SMEM((1,), jnp.int32),
+            *[pltpu.VMEM((kv_heads, height, last), jnp.float32) for last in (1, 1, width)],
+        ],
+    )
+    shape = (splits, *queries.shape[:-1])
+    outputs, log_totals = pl.pallas_call(
+        functools.partial(_kernel, task_at=task_at, splits=splits, cap=cap),
+        [jax.ShapeDtypeStruct((*shape, width), queries.dtype), jax.ShapeDtypeStruct((*shape, 1), jnp.float32)],
+        grid_spec=spec,
+        compiler_params=pltpu.CompilerParams(dimension_semantics=("parallel", "arbitrary")),
+        interpret=pltpu.InterpretParams() if platform.interprets_pallas else False,
+        name=PAGED_ATTENTION,
+    )(
+        *reads.page_range(page),
+        *[reads.pages[:, None]] * 2,
+        queries,
+        reads.starts[..., None],
+        reads.ends[..., None],
+        pool,
+    )
+    return Partials(outputs[:, :tasks, :, :rows, -head_dim:], log_totals[:, :tasks, :, :rows, 0])
+
+
+def _kernel(*refs: Any, task_at: Callable[[Any, Any], Any], splits: int, cap: float | None) -> None:
+    first_ref, end_ref, pages_ref, next_pages_ref, query_ref, starts_ref, ends_ref, pool_ref = refs[:8]
+    output_ref, log_total_ref, buffers, semaphores, stage_ref, *state_refs = refs[8:]
+    _, block_pages, kv_heads, page, _ = buffers.shape
+    core, turn, width = pl.program_id(0), pl.program_id(1), query_ref.shape[-1]
+    task, next_task = task_at(core, turn), task_at(core, turn + 1)
+
+    def first_block(task: Any) -> Any:
+        """Blocks lie at fixed places in the list of pages, so that no row's sums depend on another row's span."""
+        block = jax.lax.div(first_ref[task], block_pages)
+        return block + jax.lax.rem(block + core, splits)
+
+    def copy_block(table_ref: Any, task: Any, block: Any, stage: Any, action: str) -> None:
+        """Only the pages that the task sees."""
+        offset = block * block_pages
+
+        @pl.loop(jnp.maximum(first_ref[task], offset), jnp.minimum(end_ref[task], offset + block_pages))
+        def copy_page(number: Any) -> None:
+            source, target = pool_ref.at[table_ref[0, number]], buffers.at[stage, number - offset]
+            getattr(pltpu.make_async_copy(source, target, semaphores.at[stage]), action)()
+
+    @pl.when(turn == 0)
+    def start_core() -> None:
+        buffers[...] = jnp.zeros(buffers.shape, buffers.dtype)  # What is not fetched gets the weight 0, so no NaN.
+        stage_ref[0] = 0
+        copy_block(pages_ref, task, first_block(task), 0, "start")
+
+    def add_block(block: Any, stage: Any) -> None:
+        places = block * block_pages * page + jax.lax.broadcasted_iota(jnp.int32, (1, block_pages * page), 1)
+        seen = (starts_ref[...] <= places) & (places < ends_ref[...])
+
+        @pl.loop(0, kv_heads, unroll=True)
+        def add_head(head: Any) -> None:
+            tokens = buffers[stage, :, head].reshape(block_pages * page, -1)
+            scores = softcap(_product(query_ref[head], tokens[:, :width], 1), cap)
+
+            def add_values(output: jax.Array, weights: jax.Array) -> jax.Array:
+                return output + _product(weights.astype(tokens.dtype), tokens[:, -width:], 0)
+
+            state = RunningSoftmax(*(ref[head] for ref in state_refs)).including(scores, seen, add_values)
+            for ref, value in zip(state_refs, state, strict=True):
+                ref[head] = value
+
+    for ref, value in zip(state_refs, (HIDDEN, 0, 0), strict=True):
+        ref[...] = jnp.full(ref.shape, value, jnp.float32)
+    steps = pl.cdiv(pl.cdiv(end_ref[task], block_pages) - first_block(task), splits)
+
+    @pl.loop(0, jnp.maximum(steps, 1))  # Even a task without pages starts the next one's.
+    def take_block(step: Any) -> None:
+        block, stage = first_block(task) + step * splits, stage_ref[0]
+        stage_ref[0] = 1 - stage
+        pl.when(step + 1 < steps)(lambda: copy_block(pages_ref, task, block + splits, 1 - stage, "start"))
+
+        @pl.when((step + 1 >= steps) & (turn + 1 < pl.num_programs(1)))
+        def start_next_task() -> None:
+            copy_block(next_pages_ref, next_task, first_block(next_task), 1 - stage, "start")
+
+        copy_block(pages_ref, task, block, stage, "wait")
+        pl.when(step < steps)(lambda: add_block(block, stage))
+
+    output, log_total_ref[...] = RunningSoftmax(*(ref[...] for ref in state_refs)).result()
+    output_ref[...] = output.astype(output_ref.dtype)
+
+
+def _product(left: jax.Array, right: jax.Array, right_axis: int) -> jax.Array:
+    precision = jax.lax.Precision.HIGHEST if left.dtype == jnp.float32 else None
+    dimensions = (((1,), (right_axis,)), ((), ()))
+    return jax.lax.dot_general(left, right, dimensions, precision, preferred_element_type=jnp.float32)
