@@ -81,7 +81,7 @@ def rehearsed(name: str, extra_prompts: int = 0) -> dict[str, float]:
     }
     figures["microbatch fill"] = packed.token_count / packed.slot_count
     return figures | {
-        f"{kernel} done / needed": attention_ratio(packed, kernel) for kernel in ("splash", "cudnn", "plain")
+        f"{kernel} done / needed": attention_ratio(packed, kernel) for kernel in ("splash", "hopper", "cudnn", "plain")
     }
 
 

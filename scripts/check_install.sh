@@ -22,25 +22,6 @@ quietly() {
   return 1
 }
 
-# python_of VERSION. A pyenv shim may be on the PATH and still not run, so each candidate is tried.
-python_of() {
-  local version=$1 choice=PYTHON${1/./} candidate candidates=("python$1" "${PYENV_ROOT:-$HOME/.pyenv}/versions/$1".*/bin/python)
-  [ -z "${!choice:-}" ] || candidates=("${!choice}")
-  for candidate in "${candidates[@]}"; do
-    if [[ $("$candidate" --version 2>/dev/null) == "Python $version."* ]]; then
-      echo "$candidate"
-      return
-    fi
-  done
-  if [ -z "${!choice:-}" ] && command -v micromamba >/dev/null &&
-    quietly micromamba create --yes --prefix "$WORK/python$version" --channel conda-forge "python=$version"; then
-    echo "$WORK/python$version/bin/python"
-    return
-  fi
-  echo "Python $version is needed. Install it, or name it in $choice." >&2
-  return 1
-}
-
 # install_and_train NAME PYTHON REQUIREMENT...
 install_and_train() {
   local folder=$WORK/$1 python=$WORK/$1/venv/bin/python
@@ -77,7 +58,7 @@ quietly "$VENV/bin/python" -m tests.core.expected "$WORK/expected"
 quietly "$VENV/bin/python" -m pip wheel --no-deps --wheel-dir "$WORK/dist" .
 
 for job in "$@"; do
-  python=$(python_of "${job%:*}")
+  python=$(python_of "${job%:*}" "$WORK/python${job%:*}")
   versions=${job#*:} pins=()
   if [ "$versions" = newest ]; then
     install_and_train "${job/:/-}" "$python" "git+file://$WORK/source"

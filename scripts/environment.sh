@@ -17,6 +17,26 @@ find_python() {
   return 1
 }
 
+# python_of VERSION FOLDER. A pyenv shim may be on the PATH and still not run, so each candidate is tried. If none is
+# found, micromamba puts one into the folder.
+python_of() {
+  local version=$1 choice=PYTHON${1/./} candidate candidates=("python$1" "${PYENV_ROOT:-$HOME/.pyenv}/versions/$1".*/bin/python)
+  [ -z "${!choice:-}" ] || candidates=("${!choice}")
+  for candidate in "${candidates[@]}"; do
+    if [[ $("$candidate" --version 2>/dev/null) == "Python $version."* ]]; then
+      echo "$candidate"
+      return
+    fi
+  done
+  if [ -z "${!choice:-}" ] && command -v micromamba >/dev/null &&
+    micromamba create --quiet --yes --prefix "$2" --channel conda-forge "python=$version" >&2; then
+    echo "$2/bin/python"
+    return
+  fi
+  echo "Python $version is needed. Install it, or name it in $choice." >&2
+  return 1
+}
+
 # constraints_for EXTRAS
 constraints_for() {
   local name=default

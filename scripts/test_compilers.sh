@@ -1,25 +1,25 @@
 #!/usr/bin/env bash
-# Runs the tests that compile for absent GPUs and TPUs, with each compiler that can be installed here.
-# They go into .venv-compilers (0.6 GB each), since in .venv they would slow the start of every process.
+# Runs the tests that need the accelerators' own software: each compiler that can be installed here, and the JAX for
+# which the Hopper kernels are written. That needs Python 3.12, so it goes into .venv-compilers, without PyTorch.
 set -euo pipefail
 # shellcheck source=scripts/environment.sh
 source "$(dirname "$0")/environment.sh"
 prepare_environment test
 cd "$ROOT"
 
-site_packages() { "$1/bin/python" -c 'import sysconfig; print(sysconfig.get_path("purelib"))'; }
-
 tests_venv=$VENV
 VENV=$tests_venv-compilers
-if [ ! -x "$VENV/bin/pip" ]; then "$tests_venv/bin/python" -m venv "$VENV"; fi
-site_packages "$tests_venv" >"$(site_packages "$VENV")/tests.pth" # All else is shared.
+if ! "$VENV/bin/python" -c 'import sys; sys.exit(sys.version_info < (3, 12))' 2>/dev/null; then
+  python=$(python_of 3.12 "$VENV-python")
+  "$python" -m venv --clear "$VENV"
+fi
+prepare_environment cuda-compiler
+"$VENV/bin/python" -m pip install --quiet --constraint "$(constraints_for test)" pytest
+if ! prepare_environment tpu 2>"$VENV/tpu.log"; then
+  echo "Left out the tests that need [tpu], which cannot be installed: $(grep ERROR "$VENV/tpu.log" | tail -n 1)"
+fi
 
-installed=0
-for extra in cuda-compiler tpu; do
-  if prepare_environment "$extra" 2>"$VENV/$extra.log"; then
-    installed=1
-  else
-    echo "Left out the tests that need [$extra], which cannot be installed: $(grep ERROR "$VENV/$extra.log" | tail -n 1)"
-  fi
-done
-if ((installed)); then exec "$VENV/bin/python" -m pytest --quiet -m compiler "$@"; fi
+# The first files need no PyTorch. The last runs its steps there, and compares them with PyTorch here.
+"$VENV/bin/python" -m pytest --quiet -m compiler tests/planning/test_*_compiler.py tests/kernels/test_kernels.py "$@"
+JAXRLHF_TEST_HOPPER_PYTHON=$VENV/bin/python exec "$tests_venv/bin/python" -m pytest --quiet -m compiler \
+  tests/kernels/test_steps.py "$@"

@@ -1,4 +1,4 @@
-"""Small configs, and ways to look inside a step."""
+"""Small configs, and ways to look inside a step. Like `tiny`, it can be imported without PyTorch."""
 
 import contextlib
 import itertools
@@ -15,13 +15,13 @@ from pathlib import Path
 import jax
 import numpy as np
 import tensorstore
-import torch
 
 from jaxrlhf import config
 from jaxrlhf.batching.packing import consecutive, pack
 from jaxrlhf.batching.sequences import TokenSequence
 from jaxrlhf.data.episode import Episode
 from jaxrlhf.data.examples import Tokens
+from jaxrlhf.data.order import Stream
 from jaxrlhf.hf import export, names
 from jaxrlhf.hf.description import description_files
 from jaxrlhf.hf.folder import open_model
@@ -161,6 +161,8 @@ def our_logits(model, sequences):
 
 
 def torch_logits(model, ids):
+    import torch
+
     with torch.no_grad():
         return model(torch.tensor([list(ids)])).logits[0].numpy()
 
@@ -270,3 +272,33 @@ def full_disk(room=1000):
         yield
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, usual)
+
+
+def run_ours(settings):
+    """The gradients, each step's outcome with what the plain version needs to follow it, and the advantages."""
+    stage, gradients = start(settings)
+    steps, advantages, update = [], [], stage.actor.update
+    stage.actor.update = lambda *arguments: advantages.append(arguments[3]) or update(*arguments)
+    with stage.running():
+        for step in range(1, settings.steps + 1):
+            outcome, minibatches = stage.step(step), minibatches_of(settings, step)
+            steps.append((outcome, minibatches, pretraining_ids(settings, stage.data.pretrain, step, len(minibatches))))
+    return gradients, steps, advantages
+
+
+def minibatches_of(settings, step):
+    """Each update's samples. A resumed run must get the same, so this order can never change."""
+    rollout, minibatches = settings.rollout, []
+    groups = np.arange(rollout.prompts_per_step * rollout.samples_per_prompt).reshape(rollout.prompts_per_step, -1)
+    for epoch in range(settings.update_epochs):
+        order = np.random.default_rng([settings.seed, step, epoch]).permutation(groups)
+        minibatches += np.array_split(order.ravel(), settings.minibatches)
+    return minibatches
+
+
+def pretraining_ids(settings, datasets, step, updates):
+    if not settings.pretrain:
+        return []
+    size, stream = settings.pretrain.batch_size, Stream(datasets, [1], seed=settings.seed, mixing="batch", names=[""])
+    positions = range((step - 1) * updates * size, step * updates * size, size)
+    return [[row.ids.tolist() for row in stream.take(position, size)] for position in positions]

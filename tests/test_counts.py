@@ -9,9 +9,11 @@ from jaxrlhf.runtime.platform import CPU, TPU
 @pytest.mark.parametrize("name", ["a", pytest.param("c", marks=pytest.mark.slow)])
 def test_decoding_reads_little_more_than_what_is_filled_and_long_attention_little_more_than_it_needs(name):
     found = counts.rehearsed(name)
-    assert 1 < found["cache read / filled"] <= 1.3 and found["microbatch fill"] >= 0.85
+    assert 1 < found["cache read / filled"] <= 1.25 and found["microbatch fill"] >= 0.85
     if name == "c":
-        assert all(1 < found[f"{kernel} done / needed"] <= 1.3 for kernel in ("splash", "cudnn", "plain"))
+        assert all(1 < found[f"{kernel} done / needed"] <= 1.3 for kernel in ("splash", "hopper", "cudnn", "plain"))
+    else:
+        assert all(1 < found[f"{kernel} done / needed"] <= 1.6 for kernel in ("splash", "hopper"))
 
 
 @pytest.mark.slow

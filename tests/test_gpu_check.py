@@ -38,6 +38,17 @@ def test_every_check_that_a_cpu_can_make_passes(tmp_path):
         assert [(step["tokens"] - sum(step["lengths"]), step["compilations"]) for step in steps] == [(4 * 8, 0)] * 2
 
 
+@pytest.mark.slow
+def test_the_tpu_check_compares_and_times_each_kernel(tmp_path):
+    environment = os.environ | {"PYTHON": sys.executable, "JAX_NUM_CPU_DEVICES": "1"}
+    command = [SCRIPT.with_name("check_tpu.sh"), "--out", tmp_path / "result.json"]
+    assert "finds no TPU" in subprocess.run(command, env=environment, capture_output=True, text=True).stderr
+    subprocess.run([*command, "--toy"], env=environment, check=True)
+    kernels = json.loads((tmp_path / "result.json").read_text())["figures"]["kernels"]
+    assert [name.partition(",")[0] for name in kernels] == ["attention", "paged", "experts"]
+    assert all(x["kernel_ms"] > 0 and x["plain_ms"] > 0 and x["difference"] < 0.05 for x in kernels.values())
+
+
 def test_it_goes_on_past_a_failure(tmp_path):
     status, checks = check_gpu(tmp_path, "--only", "sft", "speed_0.5b", "--seconds", "0")
     assert status == 1 and [result["reason"] for result in checks.values()] == ["The time was up."] * 2

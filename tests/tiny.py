@@ -7,7 +7,6 @@ import shutil
 import numpy as np
 import safetensors.numpy
 import tokenizers
-import torch
 import transformers
 
 CHAT_TEMPLATE = (
@@ -197,6 +196,8 @@ class Zoo:
         if key not in self._made:
             folder = self._made[key] = str(self._root / f"{name}-{len(self._made)}")
             config = _config(name, **({"num_labels": 1} if head == "score" else {}) | settings)
+            import torch
+
             torch.manual_seed(seed)
             model = _auto(head, config).from_config(config)
             with torch.no_grad():  # Norms of 1 and biases of 0 would hide a missing one.
@@ -251,7 +252,7 @@ def _ensure_classifier(config_class):
 def load_torch(folder, head="language"):
     """The model in Transformers, which must find every key that it wants and no other."""
     model, report = _auto(head, transformers.AutoConfig.from_pretrained(folder)).from_pretrained(
-        folder, attn_implementation="eager", dtype=torch.float32, output_loading_info=True
+        folder, attn_implementation="eager", dtype="float32", output_loading_info=True
     )
     assert not any(report.values()), report
     model.get_input_embeddings().padding_idx = None  # Or the row of a pad id that is also the end id never learns.

@@ -12,27 +12,27 @@ from benchmarks.gpu.outcomes import Failed, Skipped
 
 # These mostly compile, and need little of the card.
 SIDE_BY_SIDE = {
-    "plan": "memory.plan",
-    "ppo_and_resume": "learning.ppo_and_resume",
-    "grpo": "learning.grpo",
-    "distill": "learning.distill",
-    "sft": "learning.sft",
-    "reward": "learning.reward",
-    "dpo": "learning.dpo",
-    "kernels": "kernels.compare",
+    "plan": "gpu.memory.plan",
+    "ppo_and_resume": "gpu.learning.ppo_and_resume",
+    "grpo": "gpu.learning.grpo",
+    "distill": "gpu.learning.distill",
+    "sft": "gpu.learning.sft",
+    "reward": "gpu.learning.reward",
+    "dpo": "gpu.learning.dpo",
 }
 # These are timed, or need what came before.
 ALONE = {
-    "ppo_against_plain": "speed.against_plain",
-    "speed_0.5b": "speed.small",
-    "plan_against_memory": "memory.compare",
-    "speed_1.5b": "speed.large",
+    "kernels": "kernels.compare",
+    "ppo_against_plain": "gpu.speed.against_plain",
+    "speed_0.5b": "gpu.speed.small",
+    "plan_against_memory": "gpu.memory.compare",
+    "speed_1.5b": "gpu.speed.large",
 }
 
 if __name__ == "__main__":
     name, folder, mode = sys.argv[1:]
-    module, _, function = (SIDE_BY_SIDE | ALONE)[name].partition(".")
-    check = getattr(importlib.import_module(f"benchmarks.gpu.{module}"), function)
+    module, _, function = (SIDE_BY_SIDE | ALONE)[name].rpartition(".")
+    check = getattr(importlib.import_module(f"benchmarks.{module}"), function)
     try:
         result = {"status": "passed", "figures": check(Path(folder), mode == "toy")}
     except Failed as failure:

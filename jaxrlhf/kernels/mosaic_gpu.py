@@ -1,4 +1,4 @@
-"""What our kernels for Hopper GPUs share. In each, one warpgroup works on 64 rows, which its tensor cores take at once."""
+"""What our kernels for Hopper GPUs share. In each, one warpgroup works on blocks of 64 rows."""
 
 import contextlib
 import functools

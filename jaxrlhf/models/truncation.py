@@ -1,26 +1,29 @@
 """Top-k and top-p, for the sampler and for a trainer that follows it."""
 
 import math
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 Truncation = tuple[int | None, float | None]  # top_k and top_p
+_Mass = Callable[[jax.Array], jax.Array]  # From logits to probabilities, up to a factor for each row.
 
 NARROWING_LOOP = "top_p_passes"  # Its name in profiles and in compiled programs.
 _PARTS = 16  # That one pass divides an interval into.
-_BLOCK, _CANDIDATES = 32, 256
+_SUMMED, _BLOCK, _CANDIDATES = 128, 32, 256  # Logits in one partial sum, in a block to search, and left at the end.
 
 
-def truncate(logits: jax.Array, top_k: int | None, top_p: float | None) -> jax.Array:
-    """Sets [..., vocabulary] logits to -inf outside the top k, and then outside the top p of what is left."""
-    top_p = None if top_p == 1 else top_p
+def truncate(logits: jax.Array, top_k: int | None, top_p: float | None, scale: Any = 1.0) -> jax.Array:
+    """[..., vocabulary] logits times each row's scale, and -inf outside the top k and then the top p of those."""
+    top_p, scale = None if top_p == 1 else top_p, jnp.broadcast_to(scale, logits.shape[:-1])
+    scaled = logits * scale[..., None]
     if top_k is None and top_p is None:
-        return logits
+        return scaled
     best = logits if top_k is None else jax.lax.top_k(logits, min(top_k, logits.shape[-1]))[0]
-    lowest = best.min(-1) if top_p is None else _nucleus_floor(best.astype(jnp.float32), top_p)
-    return jnp.where(logits >= lowest[..., None], logits, -jnp.inf)
+    lowest = best.min(-1) if top_p is None else _nucleus_floor(best.astype(jnp.float32), top_p, scale)
+    return jnp.where(logits >= lowest[..., None], scaled, -jnp.inf)
 
 
 def cutoff(logits: jax.Array, top_k: int | None, top_p: float | None) -> jax.Array:
@@ -37,40 +40,52 @@ class _Interval(NamedTuple):
     mass_above: jax.Array  # Of the logits from `high` up.
 
 
-def _nucleus_floor(logits: jax.Array, top_p: float) -> jax.Array:
+def _nucleus_floor(logits: jax.Array, top_p: float, scale: jax.Array) -> jax.Array:
     """The highest logit that has `top_p` of the probability at or above it.
 
     It takes four passes and no sort: one for the range, two that narrow it, and one that finds the few logits left.
     Only a row with hundreds of different logits that close together takes further ones.
     """
-    lowest, peak = _range(logits, logits > -jnp.inf)
-    if logits.shape[-1] <= _CANDIDATES:
-        return _floor_among(logits, peak, top_p * jnp.exp(logits - peak[..., None]).sum(-1))
+    lowest, peak, _ = _range(logits, logits > -jnp.inf)
 
-    blocks = jnp.pad(logits, [(0, 0)] * peak.ndim + [(0, -logits.shape[-1] % _BLOCK)], constant_values=-jnp.inf)
+    def mass_of(values: jax.Array) -> jax.Array:
+        """They are scaled here, so that no scaled copy of all logits is ever stored."""
+        own_peak, own_scale = (jnp.expand_dims(x, range(peak.ndim, values.ndim)) for x in (peak, scale))
+        return jnp.exp((values - own_peak) * own_scale)
+
+    if logits.shape[-1] <= _CANDIDATES:
+        return _floor_among(logits, mass_of, top_p * mass_of(logits).sum(-1))
+
+    blocks = jnp.pad(logits, [(0, 0)] * peak.ndim + [(0, -logits.shape[-1] % _SUMMED)], constant_values=-jnp.inf)
     blocks = blocks.reshape(*peak.shape, -1, _BLOCK)
     # Even all logits together that lie this far below the peak have less than the mass that is cut off.
-    reach = math.log(2 * logits.shape[-1] / (1 - top_p))
+    reach = math.log(2 * logits.shape[-1] / (1 - top_p)) / scale
     whole = _Interval(jnp.maximum(lowest, peak - reach), peak + 1e-3 + 1e-6 * jnp.abs(peak), jnp.zeros_like(peak))
-    total, masses = _masses(blocks, peak, whole)
+    total, masses = _masses(blocks, mass_of, whole)
     wanted = top_p * total
 
     def narrow(state: tuple[_Interval, jax.Array, jax.Array]) -> tuple[_Interval, jax.Array, jax.Array]:
         interval, _, is_crowded = state
-        narrower = _part_with(interval, _masses(blocks, peak, interval)[1], wanted)
+        narrower = _part_with(interval, _masses(blocks, mass_of, interval)[1], wanted)
         interval = jax.tree.map(lambda new, old: jnp.where(is_crowded, new, old), narrower, interval)
-        lows, highs, counts = _survey(blocks, interval)
+        lows, highs, counts = _range(blocks, _is_within(blocks, interval))
         return interval, counts, (counts.sum(-1) > _CANDIDATES) & (lows.min(-1) < highs.max(-1))
 
     start = _part_with(whole, masses, wanted), jnp.zeros(blocks.shape[:-1], int), jnp.ones(peak.shape, bool)
     with jax.named_scope(NARROWING_LOOP):
         interval, counts, _ = jax.lax.while_loop(lambda state: state[2].any(), narrow, start)
-    floor = _floor_among(_candidates(blocks, interval, counts), peak, wanted - interval.mass_above)
+    floor = _floor_among(_candidates(blocks, interval, counts), mass_of, wanted - interval.mass_above)
     return jnp.minimum(floor, interval.high)  # Rounding may have left the interval empty.
 
 
-def _range(values: jax.Array, where: jax.Array) -> tuple[jax.Array, jax.Array]:
-    return values.min(-1, where=where, initial=jnp.inf), values.max(-1, where=where, initial=-jnp.inf)
+def _range(values: jax.Array, where: jax.Array) -> tuple[jax.Array, ...]:
+    """The lowest, the highest and the number of those chosen, in one pass."""
+
+    def combined(a: Any, b: Any) -> tuple[jax.Array, ...]:
+        return jnp.minimum(a[0], b[0]), jnp.maximum(a[1], b[1]), a[2] + b[2]
+
+    terms = jnp.where(where, values, jnp.inf), jnp.where(where, values, -jnp.inf), where.astype(jnp.int32)
+    return jax.lax.reduce(terms, (jnp.inf, -jnp.inf, 0), combined, [values.ndim - 1])
 
 
 def _edges(interval: _Interval) -> list[jax.Array]:
@@ -78,12 +93,13 @@ def _edges(interval: _Interval) -> list[jax.Array]:
     return [interval.low + (interval.high - interval.low) * (part / _PARTS) for part in range(1, _PARTS)]
 
 
-def _masses(blocks: jax.Array, peak: jax.Array, interval: _Interval) -> tuple[jax.Array, jax.Array]:
+def _masses(blocks: jax.Array, mass_of: _Mass, interval: _Interval) -> tuple[jax.Array, jax.Array]:
     """The whole mass, and [..., edges]: that from each edge up. As one reduction, it reads the logits once."""
-    mass = jnp.exp(blocks - peak[..., None, None])
+    blocks = blocks.reshape(*interval.low.shape, -1, _SUMMED)
+    mass = mass_of(blocks)
     terms = [mass, *(jnp.where(blocks >= edge[..., None, None], mass, 0) for edge in _edges(interval))]
-    sums = jax.lax.reduce(terms, [0.0] * len(terms), lambda a, b: [*map(jnp.add, a, b)], [peak.ndim])
-    sums = jnp.stack(sums, axis=-1).sum(-2)  # In two stages, they round less.
+    sums = jax.lax.reduce(terms, [0.0] * len(terms), lambda a, b: [*map(jnp.add, a, b)], [blocks.ndim - 1])
+    sums = jnp.stack(sums, axis=-2).sum(-1)  # In two stages, they round less.
     return sums[..., 0], sums[..., 1:]
 
 
@@ -97,12 +113,6 @@ def _part_with(interval: _Interval, masses: jax.Array, wanted: jax.Array) -> _In
 
 def _is_within(blocks: jax.Array, interval: _Interval) -> jax.Array:
     return (interval.low[..., None, None] <= blocks) & (blocks < interval.high[..., None, None])
-
-
-def _survey(blocks: jax.Array, interval: _Interval) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """For each block, the lowest and the highest of its logits in the interval, and their number."""
-    is_within = _is_within(blocks, interval)
-    return *_range(blocks, is_within), is_within.sum(-1)
 
 
 def _candidates(blocks: jax.Array, interval: _Interval, counts: jax.Array) -> jax.Array:
@@ -119,9 +129,9 @@ def _candidates(blocks: jax.Array, interval: _Interval, counts: jax.Array) -> ja
     return own.max(-1, where=is_taken, initial=-jnp.inf)
 
 
-def _floor_among(values: jax.Array, peak: jax.Array, wanted: jax.Array) -> jax.Array:
+def _floor_among(values: jax.Array, mass_of: _Mass, wanted: jax.Array) -> jax.Array:
     """The highest that has the wanted mass at or above it. Where rounding or ties leave none, the lowest."""
-    mass = jnp.exp(values - peak[..., None])
+    mass = mass_of(values)
     from_each = jnp.where(values[..., None, :] >= values[..., None], mass[..., None, :], 0).sum(-1)
-    lowest, _ = _range(values, values > -jnp.inf)
+    lowest, *_ = _range(values, values > -jnp.inf)
     return jnp.maximum(lowest, values.max(-1, where=from_each >= wanted[..., None], initial=-jnp.inf))

@@ -1,7 +1,6 @@
 """What every engine takes and gives."""
 
 import itertools
-import os
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
@@ -79,5 +78,8 @@ def seeded_requests(prompts: Sequence[Sequence[int]], temperature: float, *conte
 
 def shared_lengths(prompts: Sequence[Sequence[int]]) -> list[int]:
     """`Request.shared` for each sample of a group. A prompt's last token goes through the model with each sample."""
-    common = len(os.path.commonprefix(prompts)) if len(prompts) > 1 else 0  # type: ignore[arg-type]
-    return [min(common, min(map(len, prompts), default=0) - 1)] * len(prompts)
+    if len(prompts) < 2:
+        return [0] * len(prompts)
+    most = min(map(len, prompts)) - 1
+    first, last = min(map(list, prompts)), max(map(list, prompts))  # Those between them share what these two do.
+    return [next((index for index in range(most) if first[index] != last[index]), most)] * len(prompts)

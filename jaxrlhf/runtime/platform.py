@@ -29,6 +29,7 @@ class Platform:
     # A CPU's product kernel repacks its right operand. So products are arranged by hand, and barriers keep them so.
     arranges_products: bool = False
     disabled_passes: tuple[str, ...] = ()
+    overlap_options: tuple[tuple[str, Any], ...] = ()  # For the compiler, to run collectives beside products.
 
     def can_run(self, kernel: str) -> bool:
         """Of a kernel in Pallas."""
@@ -62,9 +63,27 @@ CPU = Platform(
     arranges_products=True,
     disabled_passes=("cse_barrier_expander",),  # It would drop the barriers before they had any effect.
 )
-TPU = Platform(name="tpu", kernels=("splash", "tpu", "megablox"))
+_TPU_OVERLAP = (
+    ("xla_enable_async_all_gather", "true"),
+    ("xla_tpu_enable_async_collective_fusion", "true"),
+    ("xla_tpu_enable_async_collective_fusion_fuse_all_gather", "true"),
+    ("xla_tpu_enable_async_collective_fusion_multiple_steps", "true"),
+    ("xla_tpu_overlap_compute_collective_tc", "true"),
+    ("xla_tpu_enable_data_parallel_all_reduce_opt", "true"),
+    ("xla_tpu_data_parallel_opt_different_sized_ops", "true"),
+)
+# A layer's weights are gathered as one, during the layer before it, and its gradients scattered during the next.
+_GPU_OVERLAP = (
+    ("xla_gpu_pipeline_all_gather", "COLLECTIVE_PIPELINING_MODE_ON"),
+    ("xla_gpu_pipeline_all_reduce", "COLLECTIVE_PIPELINING_MODE_ON"),
+    ("xla_gpu_all_gather_combine_threshold_bytes", 1 << 30),
+    ("xla_gpu_reduce_scatter_combine_threshold_bytes", 1 << 30),
+    ("xla_gpu_enable_latency_hiding_scheduler", True),
+    ("xla_gpu_enable_analytical_sol_latency_estimator", False),  # With it, the scatters overlap nothing.
+)
+TPU = Platform(name="tpu", kernels=("splash", "tpu", "megablox"), overlap_options=_TPU_OVERLAP)
 # That pass would join the weights of products with one input, at every decoding step anew.
-PLAIN_GPU = Platform(name="gpu", disabled_passes=("dot-merger",))
+PLAIN_GPU = Platform(name="gpu", disabled_passes=("dot-merger",), overlap_options=_GPU_OVERLAP)
 GPU = dataclasses.replace(PLAIN_GPU, kernels=("cudnn",), has_graphs=True, largest_cudnn_head=128)
 HOPPER = dataclasses.replace(GPU, kernels=("hopper", "cudnn", "ragged_dot"), largest_cudnn_head=256)
 

@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import contextlib
+import functools
 import os
 import tempfile
 import threading
@@ -13,11 +14,13 @@ import jax
 import numpy as np
 from etils import epath
 from jax.experimental.compilation_cache import compilation_cache
+from jax.sharding import Mesh
 
 from jaxrlhf.cache import cache_folder
 from jaxrlhf.log import logger
 from jaxrlhf.runtime import hosts
 from jaxrlhf.runtime.allocator import release_freed_memory
+from jaxrlhf.runtime.mesh import abstract_array
 from jaxrlhf.runtime.out_of_memory import PROGRAM_NOTE
 from jaxrlhf.runtime.platform import platform_of
 
@@ -39,7 +42,8 @@ class Program:
         transient: Any = (),
     ) -> None:
         self.name, self.inputs, self.transient = name, inputs, transient
-        self.device = jax.tree.leaves(outputs)[0].mesh.devices.flat[0]  # One of those that it runs on.
+        self._mesh = jax.tree.leaves(outputs)[0].mesh
+        self.device = self._mesh.devices.flat[0]  # One of those that it runs on.
         self.compiler_options = platform_of(self.device).compiler_options
         self.is_one_graph = False  # On a GPU, whether its loops run without the host. Set it before it compiles.
         self.stand_in: Callable[..., Any] | None = None  # Answers in its place when `plan` rehearses a step.
@@ -53,8 +57,7 @@ class Program:
     @property
     def compiled(self) -> jax.stages.Compiled:
         with self._compiling:
-            options = self.compiler_options | (platform_of(self.device).graph_options if self.is_one_graph else {})
-            self._compiled = self._compiled or self.trace().lower().compile(options)
+            self._compiled = self._compiled or self.trace().lower().compile(self._options())
         return self._compiled
 
     def __call__(self, *arguments: Any) -> Any:
@@ -66,6 +69,24 @@ class Program:
         except jax.errors.JaxRuntimeError as error:
             error.add_note(PROGRAM_NOTE + self.name)
             raise
+
+    def _options(self) -> dict[str, Any]:
+        graph = platform_of(self.device).graph_options if self.is_one_graph else {}
+        return _overlap_options(self._mesh) | graph | self.compiler_options
+
+
+@functools.cache
+def _overlap_options(mesh: Mesh) -> dict[str, Any]:
+    """Their names change between versions of the compilers, which refuse a name that they do not know."""
+    options = dict(platform_of(mesh.devices.flat[0]).overlap_options)
+    if mesh.size == 1 or not options:
+        return {}
+    try:
+        jax.jit(jax.numpy.negative).lower(abstract_array(mesh, (), "float32")).compile(options)
+    except jax.errors.JaxRuntimeError as error:
+        logger.warning(f"Collectives will overlap less, as this compiler refuses our options for that: {error}")
+        return {}
+    return options
 
 
 def placed(wanted: jax.ShapeDtypeStruct, value: Any) -> jax.Array:

@@ -128,7 +128,7 @@ class Actor:
         return averaged(updates) | counts | self._train.take_metrics()
 
     def _with_gradient(self, batch: EpisodeBatch, minibatch: Minibatch, advantages: np.ndarray) -> Minibatch:
-        """Leaves out the groups whose advantages are all 0. The others keep their weights, so the gradient is the same."""
+        """Leaves out the groups whose advantages are all 0. The others keep their weights, and so the gradient."""
         if not self._learns_from_advantages_alone:
             return minibatch
         has_signal = batch.by_group((minibatch.weight * advantages).any(1)).any(1)

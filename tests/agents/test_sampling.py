@@ -51,7 +51,7 @@ def test_a_whole_step_matches_plain_pytorch(zoo, tmp_path, kind):
 
 @pytest.mark.parametrize("model", ["llama", "gemma2", pytest.param("qwen3_5", marks=pytest.mark.slow)])
 def test_when_answers_come_changes_no_bit(zoo, tmp_path, monkeypatch, model):
-    """Also with so few slots and pages that episodes wait for both, are evicted, and lose their earlier turns' pages."""
+    """Also with so few slots and pages that episodes wait for both, and lose their earlier turns' pages."""
 
     class Wordy(Echo):
         def step(self, message):

@@ -40,19 +40,26 @@ def with_summed_loss(folder, pairs):
 
 
 @pytest.mark.parametrize(
-    ("name", "mesh", "light_load"),
+    ("name", "mesh", "variant"),
     [
-        ("gpt_oss", config.Mesh(fsdp=2, expert=2, tensor=2), 0),
-        pytest.param("qwen3_5_moe", config.Mesh(2, expert=4), 0, marks=EXHAUSTIVE),
-        pytest.param("glm4_moe", config.Mesh(fsdp=4, tensor=2), 0, marks=EXHAUSTIVE),
-        pytest.param("gpt_oss", config.Mesh(expert=2), 10_000, marks=pytest.mark.slow),  # All experts at once.
+        ("gpt_oss", config.Mesh(fsdp=2, expert=2, tensor=2), None),
+        pytest.param("qwen3_5_moe", config.Mesh(2, expert=4), None, marks=EXHAUSTIVE),
+        pytest.param("glm4_moe", config.Mesh(fsdp=4, tensor=2), None, marks=EXHAUSTIVE),
+        pytest.param("gpt_oss", config.Mesh(expert=2), "all experts at once", marks=pytest.mark.slow),
+        pytest.param("gpt_oss", config.Mesh(expert=2), "the usual rows", marks=pytest.mark.slow),
+        pytest.param("gpt_oss", config.Mesh(expert=2), "more than the usual rows", marks=pytest.mark.slow),
     ],
 )
 def test_meshes_with_and_without_the_expert_axis_give_pytorchs_gradient(
-    zoo, tmp_path, monkeypatch, name, mesh, light_load
+    zoo, tmp_path, monkeypatch, name, mesh, variant
 ):
-    platform = dataclasses.replace(CPU, light_expert_load=light_load)
-    monkeypatch.setattr("jaxrlhf.runtime.context.platform_of", lambda _: platform)
+    if variant == "all experts at once":
+        monkeypatch.setattr("jaxrlhf.kernels.grouped.plain._takes_all_at_once", lambda _, is_sampler: is_sampler)
+    elif variant:
+        monkeypatch.setattr("jaxrlhf.models.feedforward.routed._ROWS_WORTH_A_BRANCH", 0)
+        monkeypatch.setattr(
+            "jaxrlhf.models.feedforward.routed._USUAL_EXCESS", 1.5 if variant == "the usual rows" else 0.01
+        )
     (model, context), pairs = load(zoo(name), mesh=mesh, trained=True), branching_pairs()
     theirs = with_summed_loss(zoo(name), pairs)
     check_gradients(model, gradients_of(model, context, pairs, 104)[0], theirs, tmp_path)
@@ -160,4 +167,5 @@ def test_work_follows_the_active_experts_and_no_array_is_tokens_by_experts(zoo, 
     assert 1 <= count_work(text)["call"].flops / ((2 if lora else 3) * 2 * tokens * active) <= 1.3
     shapes = {tuple(map(int, sizes.split(","))) for sizes in re.findall(r"f32\[([\d,]+)\]", text)}
     weights = {math.prod(x.shape) // part for x in network.shapes.values() for part in (1, 2)}
-    assert max(size for size in map(math.prod, shapes) if size not in weights) <= 2 * tokens * 8 * 2 * 768
+    rows = tokens * 8 + 128 * 128  # One for each choice, and a tile's padding for each expert.
+    assert max(size for size in map(math.prod, shapes) if size not in weights) <= 2 * rows * 2 * 768

@@ -29,4 +29,6 @@ def plannable(folder, layers, hidden, engine=None, **options):
 
 
 def context_on(machine, microbatch_tokens=None):
-    return Context.on_devices(None, microbatch_tokens, absent_devices(machine), device_bytes=machine.chip.memory)
+    context = Context.on_devices(None, microbatch_tokens, absent_devices(machine), device_bytes=machine.chip.memory)
+    context.is_planned = True
+    return context

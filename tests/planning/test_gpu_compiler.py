@@ -4,21 +4,24 @@ import json
 import re
 
 import pytest
-from jaxrlhf.rollout.jax.paged_attention import OWN_LOOP
 
+from benchmarks import launches
+from benchmarks.plans import CONFIGS
 from jaxrlhf import config
 from jaxrlhf.commands.planning import estimates
-from jaxrlhf.commands.planning.absent import CUDNN_CALL, absent_cudnn
+from jaxrlhf.commands.planning.absent import absent_cudnn, absent_devices
 from jaxrlhf.commands.planning.hlo import parse_module
 from jaxrlhf.commands.planning.machines import Machine, parse_topology
 from jaxrlhf.commands.planning.plans import make_plan
 from jaxrlhf.commands.planning.stand_ins import with_stand_ins
 from jaxrlhf.commands.planning.summary import as_text
-from jaxrlhf.commands.planning.work import CALL, FUSED_KERNEL, Work
+from jaxrlhf.commands.planning.work import CALL, Work
 from jaxrlhf.config.loading import load_config
+from jaxrlhf.kernels.costs import PER_KEY
 from jaxrlhf.models.logprobs import CHUNK_LOOP
 from jaxrlhf.plan import plan as plan_from_python
 from jaxrlhf.rollout.jax.decoding import DECODE_LOOP
+from jaxrlhf.rollout.jax.mixing import OWN_PAGES
 from jaxrlhf.stages.loop import make_trainer
 from tests.harness import command, write_config
 from tests.planning.models import context_on, model_folder, plannable
@@ -45,11 +48,11 @@ def estimate_of(stage, name):
 def test_the_counts_of_a_pass_are_the_worked_ones(stage):
     found, shape = estimate_of(stage, "reference"), stage.actor.read.shape
     assert found.work[CALL].flops == LAYERS * 2 * shape.tokens * PARAMETERS_IN_A_LAYER
-    assert found.work[FUSED_KERNEL].flops == LAYERS * 2 * 2 * shape.tokens * HIDDEN  # Two products with each key.
+    assert found.work[PER_KEY].flops == LAYERS * 2 * 2 * shape.tokens * HIDDEN  # Two products with each key.
     assert found.work[CHUNK_LOOP].flops == 2 * shape.tokens * HIDDEN * 4096
     gathered = 7 / 8 * 2 * (LAYERS * PARAMETERS_IN_A_LAYER + HIDDEN * 4096)  # In bfloat16.
     assert gathered <= found.work[CALL].collective_bytes < 1.1 * gathered
-    assert CUDNN_CALL in next(p for p in stage.programs if p.name == "reference").compiled.as_text()
+    assert "tree_attention_fwd" in next(p for p in stage.programs if p.name == "reference").compiled.as_text()
 
 
 def test_the_output_weight_and_its_gradient_each_move_once_in_bfloat16(stage):
@@ -66,18 +69,57 @@ def test_the_output_weight_and_its_gradient_each_move_once_in_bfloat16(stage):
     assert sorted(moved) == [("all-gather", "bf16", True), ("reduce-scatter", "bf16", True)]
 
 
-def test_decoding_reads_the_weights_once_for_each_token_and_a_page_once_for_each_turn_and_gathers_nothing(stage):
-    work, cache = estimate_of(stage, "decode").work, stage.collector.engine.decoding.cache
-    weights, chunk = (
-        2 * (LAYERS * PARAMETERS_IN_A_LAYER + HIDDEN * 4096),
-        2 * 2 * LAYERS * cache.own_chunk * cache.page * HIDDEN,
-    )
+def test_decoding_reads_the_weights_once_for_each_token_and_a_page_once_and_gathers_nothing(stage):
+    work, sizes = estimate_of(stage, "decode").work, stage.collector.engine.sizes
+    weights = 2 * (LAYERS * PARAMETERS_IN_A_LAYER + HIDDEN * 4096)
     assert weights < work[DECODE_LOOP].bytes_moved < 1.25 * weights
-    assert chunk < work[OWN_LOOP].bytes_moved < 3.25 * chunk  # This compiler copies a chunk before its product.
-    assert (work[DECODE_LOOP] + work[OWN_LOOP]).collective_bytes < 100
+    assert work[OWN_PAGES].bytes_moved == 2 * 2 * LAYERS * sizes.slots[0] * sizes.decoding.cache.page * HIDDEN
+    assert work[DECODE_LOOP].collective_bytes < 100 and work[DECODE_LOOP].host_waits == 0
+    assert 10 * LAYERS < work[DECODE_LOOP].launches < 30 * LAYERS
 
 
-@pytest.mark.parametrize("name", ["sampler weights", "decode"])
+@pytest.mark.parametrize("size", ["1.5B", pytest.param("30B-A3B", marks=pytest.mark.exhaustive)])
+def test_a_decoding_layer_has_no_open_loop_and_a_run_of_steps_is_one_graph(size):
+    found = launches.decoding_layer(size)
+    assert found["loops of data-dependent length"] == found["launches outside them"] == 0
+    assert found["command buffers in a run of steps"] == 1
+    assert size != "1.5B" or 10 < found["kernels"] <= 25
+
+
+def test_an_expert_layer_takes_few_kernels_no_loop_and_no_copy():
+    found = launches.expert_layer()
+    assert 20 < found["kernels"] <= 350 and found["loops"] == found["copies of its experts"] == 0
+
+
+def test_a_layers_collectives_overlap_products():
+    found = launches.collectives()
+    assert found["collectives"] >= 3 and found["that overlap no product"] <= 2
+
+
+@pytest.mark.exhaustive
+def test_top_p_takes_four_passes():
+    assert round(launches.top_p_passes()["passes over the vocabulary"]) <= 4
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("name", "cards"), [("ppo_llama2_7b", 8), ("qwen3_moe", 16)])
+def test_shipped_configs_compile_with_the_kernels_in_them(tmp_path, name, cards):
+    machine, (actor, reward) = Machine("h100", cards), CONFIGS[name]
+    paths = [f"--config.actor.path={launches.model_of_depth(actor, 2, tmp_path / 'actor')}"]
+    if reward:
+        judge = launches.model_of_depth(reward, 2, tmp_path / "reward")
+        paths += [f"--config.critic.path={judge}", f"--config.rewards[0].path={judge}"]
+    with launches.planned(load_config(name, paths), absent_devices(machine), machine.chip.memory) as trainer:
+        programs = {p.name: p for p in trainer.programs if p.name in ("prefill", "decode", "actor gradient")}
+        for program in programs.values():
+            estimates.estimate_whole(program)
+    for label, program in programs.items():
+        text = program.compiled.as_text()
+        assert ("tree_attention_dkv" if label == "actor gradient" else "paged_attention") in text
+        assert ("grouped_product/ragged" in text) == (name == "qwen3_moe")
+
+
+@pytest.mark.parametrize("name", ["sampler start", "decode"])
 def test_two_small_depths_give_the_figures_of_the_full_one(stage, name):
     found = estimate_of(stage, name)
     whole = estimates.estimate_whole(next(program for program in stage.programs if program.name == name))
@@ -93,7 +135,7 @@ def test_the_shipped_vllm_config_leaves_two_cards_to_vllm(tmp_path):
     assert plan.fits and (str(plan.machine), plan.mesh) == ("h200-8", {"data": 3, "fsdp": 2, "tensor": 1})
     assert plan.vllm[:3] == (2, int(0.9 * plan.machine.chip.memory), 2 * (2 * 13 * 256**2 + 2 * 256 * 4096))
     assert "decode" not in plan.work and plan.calls["actor update"] == 1
-    assert "cuDNN's workspace" in as_text(plan) and "vLLM's activations" in as_text(plan)
+    assert "host waits" in as_text(plan) and "vLLM's activations" in as_text(plan)
 
 
 @pytest.mark.exhaustive

@@ -178,7 +178,7 @@ def test_an_agent_is_planned_without_starting_its_tools(zoo, tmp_path):
         trainer = make_trainer(stand_in, Context.on_devices(None, 4096, platform=PLAIN_GPU))
         uses = rehearsal.rehearse(trainer, stand_in)
     assert trainer.collector.engine.decoding.cache.longest == 64 + 160 - 1
-    assert "sampler extension" in [program.name for program in trainer.programs]
+    assert [program.name for program in trainer.programs[:3]] == ["sampler start", "prefill", "decode"]
     assert uses["decode"][DECODE_LOOP] > 0 and uses["actor update"][CALL] == 1
 
 
@@ -186,7 +186,7 @@ def test_an_agent_is_planned_without_starting_its_tools(zoo, tmp_path):
 def test_a_plans_largest_microbatch_covers_data_whose_rows_are_all_at_the_limit(count):
     context = Context.on_devices(platform=PLAIN_GPU)
     real = context.batch_shape(512, Lengths(512, 512, 512, 0), count)
-    context.covers_any_data = True
+    context.is_planned = True
     assert context.batch_shape(512, Lengths(512, 512, 190, 120), count).sizes[-1] >= real.sizes[-1]
 
 

@@ -40,8 +40,9 @@ def test_on_a_v5e_slice_splash_attention_is_used_and_the_decode_loop_gathers_no_
     with with_stand_ins(settings) as stand_in:
         stage = make_trainer(stand_in, context_on(machine, 512))
     texts = {program.name: program.compiled.as_text() for program in stage.programs}
-    for name in ("prefill", "reference", "reward model", "actor gradient", "critic gradient"):
-        assert "splash_mha_fwd" in texts[name] and ("splash_mha_dkv" in texts[name]) == name.endswith("gradient")
+    for name in ("reference", "reward model", "actor gradient", "critic gradient"):
+        assert "splash_mqa_fwd" in texts[name] and ("splash_mqa_dkv" in texts[name]) == name.endswith("gradient")
+    assert all("paged_attention" in texts[name] for name in ("prefill", "decode"))
 
     def weight_sized(name):
         sizes = [

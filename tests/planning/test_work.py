@@ -18,7 +18,7 @@ def compiled(fn, *shapes, **options):
 
 def test_a_product_reads_its_operands_and_writes_its_result():
     counts = count_work(compiled(jnp.matmul, (64, 96), (96, 128)).as_text())
-    assert counts == {CALL: Work(2 * 64 * 96 * 128, 4 * (64 * 96 + 96 * 128 + 64 * 128))}
+    assert counts == {CALL: Work(2 * 64 * 96 * 128, 4 * (64 * 96 + 96 * 128 + 64 * 128), launches=1)}
 
 
 @pytest.mark.parametrize("states_its_length", [True, False])
@@ -39,6 +39,18 @@ def test_a_loop_of_open_length_is_counted_apart():
 
     counts = count_work(compiled(chunks, (32, 32), jax.ShapeDtypeStruct((), "int32")).as_text())
     assert counts[CALL].flops == counts[CHUNK_LOOP].flops == 2 * 32**3
+
+
+def test_the_host_waits_at_each_turn_of_an_open_loop_and_at_each_branch_unless_they_are_in_a_graph():
+    def layers(x, weights, turns):
+        x = jax.lax.scan(lambda x, w: (jax.lax.cond(x[0, 0] > 0, jnp.matmul, jnp.add, x, w), None), x, weights)[0]
+        with jax.named_scope(CHUNK_LOOP):
+            return jax.lax.fori_loop(0, turns, lambda _, y: y @ y, x)
+
+    text = compiled(layers, (32, 32), (5, 32, 32), jax.ShapeDtypeStruct((), "int32")).as_text()
+    counts = count_work(text, needs_host=True)
+    assert (counts[CALL].host_waits, counts[CHUNK_LOOP].host_waits) == (5, 1) and counts[CALL].launches >= 5
+    assert not any(work.host_waits for work in count_work(text).values())
 
 
 def test_a_write_into_a_cache_moves_only_what_is_written():
@@ -74,3 +86,5 @@ def test_products_that_are_written_as_convolutions(left, options):
 def test_the_bound_is_that_of_the_slowest_part():
     chip = Chip((), 0, flops=100, memory_bandwidth=10, link_bandwidth=1)
     assert [work.least_seconds(chip) for work in (Work(500, 10, 1), Work(1, 70, 1), Work(1, 1, 9))] == [5, 7, 9]
+    gpu = chip._replace(launch_seconds=2, wait_seconds=10)
+    assert [Work(500, launches=launches, host_waits=3).least_seconds(gpu) for launches in (1, 4)] == [35, 38]

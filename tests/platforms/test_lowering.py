@@ -1,7 +1,6 @@
 """Every program lowers for CUDA with cuDNN and for TPU with splash attention. That needs neither compiler."""
 
 import itertools
-import json
 import math
 import re
 from dataclasses import replace
@@ -11,11 +10,11 @@ import jax.extend
 import jax.numpy as jnp
 import pytest
 
-from benchmarks.plans import CONFIGS, write_model
+from benchmarks.launches import model_of_depth, planned
+from benchmarks.plans import CONFIGS
 from jaxrlhf import config
 from jaxrlhf.batching.shapes import BatchShape
 from jaxrlhf.commands.planning.absent import CUDNN_CALL, absent_cudnn
-from jaxrlhf.commands.planning.stand_ins import with_stand_ins
 from jaxrlhf.config.loading import load_config
 from jaxrlhf.hf.folder import open_model
 from jaxrlhf.models.compute import Compute
@@ -23,8 +22,7 @@ from jaxrlhf.models.heads import Head
 from jaxrlhf.models.network import Network
 from jaxrlhf.models.passes import GradientPass
 from jaxrlhf.runtime.context import Context
-from jaxrlhf.runtime.platform import CPU, HOPPER, TPU
-from jaxrlhf.runtime.programs import Program, shardings_of
+from jaxrlhf.runtime.platform import CPU, GPU, TPU
 from jaxrlhf.stages.language import language_loss
 from jaxrlhf.stages.loop import make_trainer
 from tests.agents.helpers import Echo
@@ -33,10 +31,10 @@ from tests.harness import offline_config, online_config, pair_rows
 from tests.marks import EXHAUSTIVE
 from tests.tiny import write_jsonl
 
-PLATFORMS = {"cuda": (HOPPER, CUDNN_CALL), "tpu": (TPU, "splash_mha_fwd")}
+PLATFORMS = {"cuda": (GPU, CUDNN_CALL), "tpu": (TPU, "splash_mqa_fwd")}
 MESHES = {"one": config.Mesh(fsdp=1), "eight": config.Mesh(fsdp=8), "tensor": config.Mesh(2, fsdp=2, tensor=2)}
 STAGES = ["PPO", "GRPO", "PPO on vLLM", "SFT", "RewardTraining", "DPO"]
-WITHOUT_A_FUSED_KERNEL = ("sampler ", "decode", " gradients", " update", "perturbation")
+WITHOUT_A_FUSED_KERNEL = ("sampler ", "prefill", "decode", " gradients", " update", "perturbation")
 
 
 def settings_for(stage, lora, zoo, folder):
@@ -95,7 +93,9 @@ def test_every_program_lowers_with_the_fused_kernel(zoo, tmp_path, stage, lora, 
     assert len(programs) >= 4
     for program in programs:
         attends = not any(part in program.name for part in WITHOUT_A_FUSED_KERNEL)
-        assert (PLATFORMS[target][1] in lowered(program, target)) == attends, program.name
+        text = lowered(program, target)
+        assert (PLATFORMS[target][1] in text) == attends, program.name
+        assert ("paged_attention" in text) == (target == "tpu" and program.name.endswith(("prefill", "decode")))
 
 
 @pytest.mark.slow
@@ -108,27 +108,15 @@ def test_experts_hybrids_and_shared_keys_lower(zoo, tmp_path, name, target):
         target, agent_config(config.GRPO, zoo, tmp_path, rollout=rollout, model=name, mesh=mesh)
     ).programs
     for program in programs:
-        attends = name != "gpt_oss" and not any(part in program.name for part in WITHOUT_A_FUSED_KERNEL)
+        attends = not any(part in program.name for part in WITHOUT_A_FUSED_KERNEL)
+        attends &= (name, target) != ("gpt_oss", "cuda")  # cuDNN takes no sinks.
         assert (PLATFORMS[target][1] in lowered(program, target)) == attends, program.name
-
-
-def test_lowering_notices_a_prefill_that_spans_the_trainers_mesh_and_the_samplers(zoo, tmp_path):
-    sampler = stage_on("cuda", online_config(config.PPO, zoo, tmp_path)).collector.engine
-    [prefill], [store], decoding = sampler.run.prefill.values(), sampler.run.store.values(), sampler.decoding
-    assert decoding.mesh.size == jax.device_count() and decoding.mesh != decoding.network.mesh
-    pools, _, new_pages = store.inputs
-
-    def in_one(weights, batch, pools, new_pages):
-        return decoding.store(pools, decoding.prefill(weights, batch), new_pages)
-
-    with pytest.raises(ValueError, match="mesh should be the same"):
-        lowered(Program("prefill", in_one, (*prefill.inputs, pools, new_pages), shardings_of(pools)), "cuda")
 
 
 @pytest.mark.parametrize("remat", [False, True])
 @pytest.mark.parametrize("target", ["cpu", "cuda", "tpu"])
 def test_a_long_gradient_pass_has_no_square_array_and_runs_attention_forward_once(zoo, target, remat):
-    platform, kernel = {"cpu": (CPU, "plain"), "cuda": (HOPPER, "cudnn"), "tpu": (TPU, "splash")}[target]
+    platform, kernel = {"cpu": (CPU, "plain"), "cuda": (GPU, "cudnn"), "tpu": (TPU, "splash")}[target]
     context, tokens = Context.on_devices(platform=platform), 32 * 1024
     compute = Compute(context.mesh, platform, jnp.dtype("bfloat16"), remat, kernel)
     network = Network(open_model(config.Model(zoo())).architecture, Head("language"), compute, trained=True)
@@ -140,7 +128,7 @@ def test_a_long_gradient_pass_has_no_square_array_and_runs_attention_forward_onc
     expected = {
         "cpu": ["key_blocks"] * 2,
         "cuda": ["dot_product_attention_fwd_wrapper", "dot_product_attention_bwd_wrapper"],
-        "tpu": ["splash_mha_fwd_residuals", "splash_mha_dkv_no_residuals", "splash_mha_dq_no_residuals"],
+        "tpu": ["splash_mqa_fwd_residuals", "splash_mqa_dkv_no_residuals", "splash_mqa_dq_no_residuals"],
     }
     assert list(kernels_in(program.trace().jaxpr.jaxpr)) == expected[target]
 
@@ -161,14 +149,17 @@ def kernels_in(jaxpr):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["qwen3_moe", "qwen3_5"])
-def test_the_shipped_mixture_and_hybrid_lower_for_a_tpu_at_their_real_widths(tmp_path, name):
-    folder = write_model(CONFIGS[name][0], tmp_path / "model")
-    settings = json.loads((folder / "config.json").read_text())
-    (folder / "config.json").write_text(json.dumps(settings | {"num_hidden_layers": 4}))
-    with with_stand_ins(load_config(name, [f"--config.actor.path={folder}"])) as stand_in:
-        programs = make_trainer(
-            stand_in, Context.on_devices(stand_in.mesh, platform=TPU, device_bytes=95 << 30)
-        ).programs
-        texts = {program.name: lowered(program, "tpu") for program in programs if "-token" not in program.name}
-    assert "splash_mha_dkv" in texts["actor gradient"] and "decode" in texts
+@pytest.mark.parametrize("name", [name for name in CONFIGS if name != "ppo_vllm"])
+def test_shipped_configs_lower_for_a_tpu_with_the_kernels_at_their_real_widths(tmp_path, name):
+    actor, reward = CONFIGS[name]
+    paths = [f"--config.actor.path={model_of_depth(actor, 4, tmp_path / 'actor')}"]
+    if reward:
+        judge = model_of_depth(reward, 4, tmp_path / "reward")
+        paths += [f"--config.critic.path={judge}", f"--config.rewards[0].path={judge}"]
+    with planned(load_config(name, paths), jax.devices(), 95 << 30, TPU) as trainer:
+        texts = {
+            p.name: lowered(p, "tpu") for p in trainer.programs if p.name in ("prefill", "decode", "actor gradient")
+        }
+    assert "splash_mqa_dkv" in texts["actor gradient"]
+    assert all("paged_attention" in texts[program] for program in ("prefill", "decode"))
+    assert all(("@gmm" in text) == (name == "qwen3_moe") for text in texts.values())

@@ -1,18 +1,17 @@
 """Which profile a device gets, and the tunings that rest on XLA's pass names or on JAX's inner workings."""
 
-import dataclasses
 import re
 import types
 
 import jax
 import jax.numpy as jnp
 import pytest
-from jaxrlhf.models.mixers.kernels import choose_kernel
 
-from jaxrlhf import UserError, config
+from jaxrlhf import UserError
 from jaxrlhf.batching.shapes import BatchShape
 from jaxrlhf.commands.planning.hlo import parse_module
-from jaxrlhf.hf.folder import open_model
+from jaxrlhf.kernels.attention.choice import AttentionUse, choose_attention
+from jaxrlhf.kernels.attention.patterns import Pattern
 from jaxrlhf.kernels.products import project
 from jaxrlhf.runtime import mesh
 from jaxrlhf.runtime.chips import TPUS
@@ -38,13 +37,14 @@ pytestmark = pytest.mark.usefixtures("few_devices")
         ("10.0", 256, "plain"),
     ],
 )
-def test_a_gpu_gets_cudnn_for_the_heads_that_it_takes(zoo, capability, head_dim, kernel):
+def test_a_gpu_gets_cudnn_for_the_heads_that_it_takes(capability, head_dim, kernel):
     platform = platform_of(types.SimpleNamespace(platform="gpu", compute_capability=capability))
-    architecture = dataclasses.replace(open_model(config.Model(zoo())).architecture, head_dim=head_dim)
-    assert choose_kernel("auto", architecture, jnp.bfloat16, platform) == kernel
-    assert choose_kernel("auto", architecture, jnp.float32, platform) == "plain"
+    kernel = "hopper" if capability == "9.0" and jax.__version_info__ >= (0, 12) else kernel
+    uses, context = [AttentionUse(Pattern(), 2, head_dim)], Context.on_devices(platform=platform)
+    assert choose_attention("auto", uses, jnp.bfloat16, context) == kernel
+    assert choose_attention("auto", uses, jnp.float32, context) == "plain"
     with pytest.raises(UserError, match="needs a TPU"):
-        choose_kernel("splash", architecture, jnp.bfloat16, platform)
+        choose_attention("splash", uses, jnp.bfloat16, context)
 
 
 def mesh_of_one(kind, stats=None):

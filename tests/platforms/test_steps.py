@@ -14,7 +14,7 @@ from tests.harness import OPTIMIZER, online_config
 from tests.stages.following import run_ours, run_plain, worst_distance
 
 pytestmark = pytest.mark.usefixtures("few_devices")
-PLATFORMS = {"gpu": PLAIN_GPU, "tpu": replace(TPU, interprets_pallas=True)}  # cuDNN has no interpreter.
+PLATFORMS = {"gpu": PLAIN_GPU, "tpu": replace(TPU, kernels=("splash",), interprets_pallas=True)}
 
 # bfloat16 keeps 8 bits, so one rounding changes a value by at most 2**-8 of itself. Between the input and a gradient,
 # each of the two layers rounds 7 weights, about 15 activations and as many cotangents, and embedding and head about 6.
@@ -49,7 +49,7 @@ def relative_error(gradients, plain):
 def test_a_ppo_step_in_bfloat16(settings, platform):
     stage = make_trainer(settings, context.Context.on_devices(settings.mesh, settings.microbatch_tokens))
     compute = stage.actor.model.network.compute
-    assert (str(compute.dtype), compute.kernel) == ("bfloat16", {"gpu": "plain", "tpu": "splash"}[platform])
+    assert (str(compute.dtype), compute.attention) == ("bfloat16", {"gpu": "plain", "tpu": "splash"}[platform])
     assert stage.actor.read.shape.sizes == [128]
 
     gradients, steps, _ = run_ours(settings)

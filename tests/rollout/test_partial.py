@@ -78,6 +78,9 @@ def test_a_step_ends_at_the_worked_token_and_waits_for_a_group_that_is_too_old(z
         def poll(self, version):
             return {request: Result([7] * count, [0.0] * count, "stop") for request, count in self.left.items()}
 
+        def release(self):
+            pass
+
     settings = settings_for(
         zoo, tmp_path, {"prompts_per_step": 1, "samples_per_prompt": 2, "extra_prompts": 1, "max_age": 2}
     )

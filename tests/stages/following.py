@@ -4,41 +4,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from jaxrlhf.data.order import Stream
-from tests.harness import distance, start
+from tests.harness import distance, run_ours
 from tests.stages.plain_torch import PlainOnline
 
 TOLERANCE = 1e-4  # Of the largest entry of a gradient.
-
-
-def run_ours(settings):
-    """The gradients, each step's outcome with what the plain version needs to follow it, and the advantages."""
-    stage, gradients = start(settings)
-    steps, advantages, update = [], [], stage.actor.update
-    stage.actor.update = lambda *arguments: advantages.append(arguments[3]) or update(*arguments)
-    with stage.running():
-        for step in range(1, settings.steps + 1):
-            outcome, minibatches = stage.step(step), minibatches_of(settings, step)
-            steps.append((outcome, minibatches, pretraining_ids(settings, stage.data.pretrain, step, len(minibatches))))
-    return gradients, steps, advantages
-
-
-def minibatches_of(settings, step):
-    """Each update's samples. A resumed run must get the same, so this order can never change."""
-    rollout, minibatches = settings.rollout, []
-    groups = np.arange(rollout.prompts_per_step * rollout.samples_per_prompt).reshape(rollout.prompts_per_step, -1)
-    for epoch in range(settings.update_epochs):
-        order = np.random.default_rng([settings.seed, step, epoch]).permutation(groups)
-        minibatches += np.array_split(order.ravel(), settings.minibatches)
-    return minibatches
-
-
-def pretraining_ids(settings, datasets, step, updates):
-    if not settings.pretrain:
-        return []
-    size, stream = settings.pretrain.batch_size, Stream(datasets, [1], seed=settings.seed, mixing="batch", names=[""])
-    positions = range((step - 1) * updates * size, step * updates * size, size)
-    return [[row.ids.tolist() for row in stream.take(position, size)] for position in positions]
 
 
 def with_options(settings, options):

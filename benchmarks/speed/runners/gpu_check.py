@@ -10,7 +10,6 @@ from unittest import mock
 
 import jax
 import jax.numpy as jnp
-from jaxrlhf.models.mixers.kernels import check_kernel
 
 import jaxrlhf
 from benchmarks.speed.job import Job
@@ -18,7 +17,9 @@ from benchmarks.speed.recorder import Recorder, save_figures
 from benchmarks.speed.settings import to_config
 from jaxrlhf import config
 from jaxrlhf.hf.folder import open_model
-from jaxrlhf.kernels.attention.patterns import Pattern
+from jaxrlhf.kernels.attention.choice import attention_trial, choose_attention
+from jaxrlhf.kernels.proofs import PLAIN
+from jaxrlhf.models.compute import attention_uses
 from jaxrlhf.rollout.jax.sampler import Sampler
 from jaxrlhf.runtime.context import Context
 from jaxrlhf.tracking.throughput import measured_flops, peak_flops
@@ -36,10 +37,13 @@ _COMPARED = {
 
 
 def run(job: Job, recorder: Recorder) -> None:
-    device, a = jax.local_devices()[0], open_model(config.Model(job.model)).architecture
-    kernel = "cudnn" if job.on_gpu else "splash"  # A CPU interprets splash attention, which is enough to try this.
-    sizes = (a.num_heads // a.num_kv_heads, a.head_dim, jnp.dtype(job.dtype))
-    kernel_error = check_kernel(kernel, Pattern.of(a, False), *sizes, device)
+    context, a = Context.on_devices(), open_model(config.Model(job.model)).architecture
+    device, dtype, [use] = context.proof_device, jnp.dtype(job.dtype), attention_uses(a)
+    # A CPU interprets splash attention, which is enough to try this.
+    kernel = choose_attention("auto" if job.on_gpu else "splash", [use], dtype, context)
+    if kernel == PLAIN:
+        raise RuntimeError("No attention kernel runs here.")
+    kernel_error = attention_trial(use, dtype, context.platform, 1200).difference(kernel, device)
     fused, plain = _both_steps(job, kernel)
     compared = {name: (fused[name], plain[name]) for name in _COMPARED}
     for name, values in compared.items():

@@ -71,12 +71,12 @@ def count_work(text: str, *, needs_host: bool = False) -> Counts:
 def _of_computation(module: Module, computation: Computation) -> Counts:
     counts = Counts(Work)
     for instruction in computation.instructions:
-        for name, work in _of_instruction(module, instruction).items():
+        for name, work in work_of(module, instruction).items():
             counts[name] += work
     return counts
 
 
-def _of_instruction(module: Module, instruction: Instruction) -> dict[str, Work]:
+def work_of(module: Module, instruction: Instruction) -> dict[str, Work]:
     def inner(*keys: str) -> list[Counts]:
         return [_of_computation(module, called) for called in module.called(instruction, *keys)]
 

@@ -105,7 +105,7 @@ def attention_trial(use: AttentionUse, dtype: Any, platform: Platform, tokens: i
         random.normal(size=(tokens, n, use.head_dim)) for n in (heads, kv_heads, kv_heads, heads)
     )
     qkv = [x.astype(dtype) for x in (query * 2 / use.head_dim**0.5, key, value)]
-    sinks = np.float32(2 + random.normal(size=heads)) if use.has_sinks else None
+    sinks = np.float32((2 + random.normal(size=heads)).astype(dtype)) if use.has_sinks else None
 
     def run(kernel: str, qkv: list[jax.Array], sinks: Any, layout: Any, direction: jax.Array) -> list[jax.Array]:
         def attend(qkv: list[jax.Array], sinks: Any) -> jax.Array:

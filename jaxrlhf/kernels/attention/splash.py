@@ -33,7 +33,7 @@ def attend(pattern: Pattern, platform: Platform, *arrays: jax.Array, sinks: jax.
         kernel.fwd_mask_info = kernel.fwd_mask_info._replace(is_dynamic_mask=True)
         tokens, kv_heads = len(query), key.shape[1]
         grouped = query.swapaxes(0, 1).reshape(kv_heads, -1, tokens, query.shape[-1])
-        own_sinks = None if sinks is None else sinks.reshape(kv_heads, -1)
+        own_sinks = None if sinks is None else sinks.astype(query.dtype).reshape(kv_heads, -1)
         # The backward kernels use only one core of a megacore chip, but a mapped axis is split between both.
         output = jax.vmap(lambda *qkv, sinks: kernel(*qkv, sinks=sinks))(
             grouped, key.swapaxes(0, 1), value.swapaxes(0, 1), sinks=own_sinks

@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 import tokamax
 from jax.experimental import pallas as pl
+from jax.experimental.layout import Layout, with_layout_constraint
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from tokamax._src import gpu_utils
 
@@ -45,6 +46,8 @@ def backward(tiling: Tiling, rows: jax.Array, stack: ExpertStack, sizes: jax.Arr
 
 
 def outer(tiling: Tiling, left: jax.Array, right: jax.Array, sizes: jax.Array) -> jax.Array:
+    # tokamax transposes it. The compiler would otherwise transpose all the float32 arrays that it is made from.
+    left = with_layout_constraint(jax.lax.optimization_barrier(left), Layout(major_to_minor=(0, 1)))
     return _tokamax(tiling, left, right, sizes, _OVER_ROWS)
 
 

@@ -26,7 +26,7 @@ def attend(queries: jax.Array, pool: jax.Array, reads: Reads, cap: float | None,
     # Few tasks would not keep both cores busy, so each core then takes every second block of every task.
     splits = _CORES if tasks <= _FEW_TASKS else 1
     shares = _CORES // splits
-    # Half a vector cannot be sliced off. So a narrow query gets zeros against the value, and the output has both halves.
+    # Half a vector cannot be sliced off. So a narrow query gets zeros against the value, and its output two halves.
     width = head_dim if head_dim % _LANES == 0 else 2 * head_dim
     queries = padded(padded(padded(queries, 3, width), 2, _SUBLANES), 0, shares)
     reads = Reads(padded(reads.pages, 1, block_pages), *(padded(x, 1, _SUBLANES) for x in reads[1:]))

@@ -47,7 +47,7 @@ class _Fixed(NamedTuple):
 def routed_mlps(
     routed: Routed, x: jax.Array, gates: jax.Array, chosen: jax.Array, weights: ExpertWeights, *stacks: ExpertStack
 ) -> jax.Array:
-    """[tokens, hidden] to the sum of its experts' outputs. A choice outside the range of these experts is passed over."""
+    """[tokens, hidden] to the sum of its experts' outputs. A choice of another device's expert is passed over."""
     count, tile = len(weights.up), routed.tiling.rows
     experts = jnp.where((chosen >= 0) & (chosen < count), chosen, count).ravel()
     loads = (experts == jnp.arange(count)[:, None]).sum(1)

@@ -28,7 +28,7 @@ class BlockManager:
         self._states = PagePool(decoding.cache.states) if decoding.network.architecture.is_recurrent else None
 
     def allocate(self, job: Job, spare: np.ndarray) -> list[Chunk] | None:
-        """Gives it pages for its tokens so far, and the chunks that fill them. None: fewer than `spare` would be left."""
+        """Gives it pages for its tokens so far, and the chunks that fill them. None: too few pages would be `spare`."""
         context = job.context()
         spans = spans_of(context, job.shared, self._cache.page)
         with_keys, cached = self._cached_pages(job, spans)

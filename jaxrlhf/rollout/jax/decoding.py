@@ -190,7 +190,7 @@ class Decoding:
 
     def _sample(self, slots: Slots, logits: jax.Array) -> tuple[Slots, jax.Array]:
         rollout, greedy, active = self.rollout, slots.logit_scale == 0, slots.room > 0
-        logits = truncate(logits * jnp.where(greedy, 1, slots.logit_scale)[..., None], rollout.top_k, rollout.top_p)
+        logits = truncate(logits, rollout.top_k, rollout.top_p, jnp.where(greedy, 1, slots.logit_scale))
         keys = jax.vmap(jax.vmap(jax.random.fold_in))(
             jax.random.wrap_key_data(slots.seed, impl="threefry2x32"), slots.sampled
         )

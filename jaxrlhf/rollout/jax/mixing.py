@@ -75,7 +75,7 @@ class CachedMixing:
         return self.tokens.ids.shape[-1] == 1
 
     def _attend_on_device(self, pool: jax.Array, heads: Heads, rows: Rows, tokens: Tokens) -> tuple[jax.Array, ...]:
-        """A token attends to its own pages and, together with its group, to the shared ones. The two are then merged."""
+        """A token attends to its own pages and, together with its group, to the shared ones."""
         a, head_dim, stored_dim = self.architecture, heads.query.shape[-1], pool.shape[-1] // 2
         pools = enumerate(self.shape.pools(a))
         [(number, window)] = [(n, shape.window) for n, shape in pools if a.key_source(self.layer) in shape.layers]

@@ -1,4 +1,4 @@
-"""The recurrent layers' side of the sampler. A row goes on from one state of the pool, and leaves its own in another."""
+"""The recurrent layers' side of the sampler. A row goes on from one state of the pool, and leaves another."""
 
 from typing import Any
 

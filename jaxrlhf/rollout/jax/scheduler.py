@@ -51,7 +51,7 @@ class Scheduler:
         return chunks
 
     def schedule(self) -> list[list[int]]:
-        """Fills the slots, and gives their jobs the pages for one call. Gives the slots that read shared pages together."""
+        """Fills the slots, and finds their pages for one call. Gives the groups of slots that share pages."""
         while True:
             groups = self._fill_slots()
             lacking = [self._blocks.pages_lacking(job, self._cache.steps) for job in self.running]
@@ -86,7 +86,7 @@ class Scheduler:
         return ended
 
     def _fill_slots(self) -> list[list[int]]:
-        """With the oldest jobs. With `extra_prompts` a step ends at a count of tokens, so the least advanced go first."""
+        """The oldest go first, or with `extra_prompts` the least advanced, as a step then ends at a token count."""
         jobs = sorted(self.admitted, key=lambda job: len(job.ids)) if self._rollout.extra_prompts else self.admitted
         self.running = []
         groups: list[list[int]] = []
