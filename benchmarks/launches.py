@@ -122,9 +122,23 @@ def collectives() -> dict[str, float]:
 
 
 def top_p_passes() -> dict[str, float]:
-    """What it adds to a token's bytes, over the bytes of 256 slots' logits, to the nearest whole pass."""
-    without, with_it = (count_work(compiled("decode", "1.5B", 1, top_p=p).text)[DECODE_LOOP] for p in (None, 0.9))
-    return {"passes over the vocabulary": round((with_it.bytes_moved - without.bytes_moved) / (256 * 151_936 * 4), 1)}
+    """What it adds to a decoding step of 256 slots. Partial sums and the last few logits take bytes, but no pass."""
+    logits, passes, moved = 256 * 151_936 * 4, [], []
+    for top_p in (None, 0.9):
+        module = compiled("decode", "1.5B", 1, top_p=top_p).module
+        works = [work_of(module, instruction).get(CALL, Work()) for instruction in _launched(module, module.entry)]
+        passes.append(sum(work.bytes_moved // logits for work in works))
+        moved.append(sum(work.bytes_moved for work in works) / logits)
+    return {"passes": passes[1] - passes[0], "all bytes, over the logits'": round(moved[1] - moved[0], 1)}
+
+
+def _launched(module: Module, computation: Computation) -> Iterator[Instruction]:
+    """With one turn of each loop."""
+    for instruction in computation.instructions:
+        if instruction.opcode == "while":
+            yield from _launched(module, module.called(instruction, "body")[0])
+        else:
+            yield instruction
 
 
 def _layer_loops(module: Module, least_turns: int) -> list[Computation]:

@@ -8,7 +8,7 @@ import pytest
 # Set before anything imports JAX or a Hugging Face library.
 os.environ.update(
     TPU_SKIP_MDS_QUERY="1",
-    JAX_PLATFORMS=os.environ.get("JAXRLHF_TEST_PLATFORM", "cpu"),
+    JAX_PLATFORMS="cpu",
     JAX_NUM_CPU_DEVICES="8",
     HF_HUB_DISABLE_TELEMETRY="1",
     DO_NOT_TRACK="1",

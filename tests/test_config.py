@@ -104,9 +104,9 @@ def test_which_changes_a_resume_may_make(overrides, changes):
 
 def test_a_resume_says_when_other_ids_may_come_from_a_correction():
     old, new = (make_record(load_config("sft"), {"data": content}) for content in "ab")
-    assert not any("upgrading" in change for change in changes_between(old, new))
+    assert not any("CHANGELOG" in change for change in changes_between(old, new))
     del old["data_rules"]
-    assert "docs/upgrading.md" in changes_between(old, new)[-1]
+    assert "CHANGELOG.md" in changes_between(old, new)[-1]
     assert changes_between(old, new | {"fingerprints": old["fingerprints"]}) == []
 
 

@@ -38,7 +38,8 @@ def pins(name, python):
 def test_each_file_pins_all_of_its_requirements_within_their_ranges(name, python):
     pinned = pins(name, python)
     for requirement in required(LOCKED_EXTRAS[name]):
-        assert pinned[canonicalize_name(requirement.name)] in requirement.specifier, "Run scripts/lock.sh."
+        if not requirement.marker or requirement.marker.evaluate({"python_version": python.rpartition(".")[0]}):
+            assert pinned[canonicalize_name(requirement.name)] in requirement.specifier, "Run scripts/lock.sh."
     assert not {"nvidia-nccl-cu12", "nvidia-nccl-cu13"} <= pinned.keys()
 
 

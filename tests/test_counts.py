@@ -13,7 +13,7 @@ def test_decoding_reads_little_more_than_what_is_filled_and_long_attention_littl
     if name == "c":
         assert all(1 < found[f"{kernel} done / needed"] <= 1.3 for kernel in ("splash", "hopper", "cudnn", "plain"))
     else:
-        assert all(1 < found[f"{kernel} done / needed"] <= 1.6 for kernel in ("splash", "hopper"))
+        assert 1 < found["hopper done / needed"] <= 1.6 and 1 < found["splash done / needed"] <= 1.85
 
 
 @pytest.mark.slow

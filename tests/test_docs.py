@@ -20,7 +20,7 @@ from tests.test_commands import run_here, shrunk
 from tests.tiny import write_jsonl
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def test_the_config_reference_is_current_and_has_every_field():

@@ -26,7 +26,7 @@ from benchmarks.speed.peers import Interpreter, Peers
 from benchmarks.speed.tables import load_results, render
 from benchmarks.speed.workloads import CPU_WORKLOADS, GPU_WORKLOADS, HH, Workloads
 
-_FAMILIES = ("scaling", "sharing", "limit", "length")
+_FAMILIES = ("scaling", "sharing", "length")
 _LONG_STEPS = (
     "long_tail",
     "agent",

@@ -8,7 +8,7 @@ from benchmarks.speed.figures import Result, slot_use_without_refills
 from benchmarks.speed.job import OURS, Job
 
 _STEP_WORKLOADS = ("ppo", "ppo_function", "grpo", "long_tail", "agent", "sft", "reward", "gpu_0.5b", "gpu_1.5b")
-_STEP_WORKLOADS += ("experts", "hybrid", "limit_256", "limit_4096", "length_1200", "length_12000")
+_STEP_WORKLOADS += ("experts", "hybrid", "length_1200", "length_12000")
 _UNKNOWN = "-"
 
 

@@ -38,8 +38,6 @@ CPU_WORKLOADS = {
     "reward": {OURS: "ours", "trl": "trl_offline"},
     "scaling_1x": {OURS: "ours"},
     "scaling_10x": {OURS: "ours"},
-    "limit_256": {OURS: "ours"},
-    "limit_4096": {OURS: "ours"},
     "length_1200": {OURS: "ours"},
     "length_12000": {OURS: "ours"},
     "sharing_grpo": {OURS: "sharing"},
@@ -88,9 +86,9 @@ class Workloads:
             model = models.with_tokenizer(
                 models.random_model(SHAPES.get(name, SMALL), self.folder), TOKENIZER, self.folder
             )
-        if name == "long_tail" or name.startswith("limit"):  # Lengths are geometric, with this mean.
+        if name == "long_tail":  # Lengths are geometric, with a mean of 128.
             vocabulary = json.loads(Path(model, "config.json").read_text())["vocab_size"]
-            stop_ids = list(range(0, vocabulary, 128 if name == "long_tail" else 16))
+            stop_ids = list(range(0, vocabulary, 128))
             model = models.with_stop_ids(model, stop_ids, self.folder)
         common = {"workload": name, "model": model, "source": self.source}
         online = common | {"max_tokens": 128, "new_tokens": 48}
@@ -105,9 +103,6 @@ class Workloads:
                 return Job(**online, kind="grpo", batch_size=4, group_size=8, steps=2)
             case "long_tail":
                 return Job(**online | {"new_tokens": 512}, kind="grpo", batch_size=4, group_size=8, steps=2)
-            case "limit_256" | "limit_4096":
-                limit = {"new_tokens": int(name.split("_")[1])}
-                return Job(**online | limit, kind="grpo", batch_size=4, group_size=8, warmup=2, steps=5)
             case "sft":
                 return Job(**common, kind="sft", batch_size=8, max_tokens=512, steps=4, microbatch=1)
             case "reward":

@@ -1,8 +1,7 @@
 """What our kernels for Hopper GPUs share. In each, one warpgroup works on blocks of 64 rows."""
 
-import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -17,27 +16,12 @@ _MATRIX = plgpu.Layout.WGMMA
 _SWIZZLE_BYTES = 128
 
 
-@contextlib.contextmanager
-def interpreting(is_on: bool) -> Iterator[None]:
-    """Kernels that are traced within it run on a CPU."""
-    if not is_on:
-        yield
-        return
-    from jax._src.pallas.mosaic_gpu.interpret.params import force_gpu_interpret_mode
-
-    with force_gpu_interpret_mode():
-        yield
-
-
-def launch(
-    name: str, body: Callable[..., None], grid: dict[str, int], outputs: Any, *inputs: Any, interpret: bool
-) -> Any:
+def launch(name: str, body: Callable[..., None], grid: dict[str, int], outputs: Any, *inputs: Any) -> Any:
     """`body` takes the inputs and then the outputs, all in the GPU's main memory."""
-    with interpreting(interpret), jax.named_scope(name):
-        options = plgpu.CompilerParams(approx_math=True)
-        return plgpu.kernel(
-            body, out_type=outputs, grid=tuple(grid.values()), grid_names=tuple(grid), compiler_params=options
-        )(*inputs)
+    options = plgpu.CompilerParams(approx_math=True)
+    kernel = plgpu.kernel(body, out_type=outputs, grid=(*grid.values(),), grid_names=(*grid,), compiler_params=options)
+    with jax.named_scope(name):
+        return kernel(*inputs)
 
 
 def tile(shape: Sequence[int], dtype: Any) -> Any:

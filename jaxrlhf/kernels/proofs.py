@@ -77,8 +77,9 @@ def choose(
             return name
         if name == wanted:
             raise RunError(f"The kernel {label} {failure}. Set {setting}='plain' or 'auto', and please report this.")
+        if label not in context.failed_kernels:
+            logger.warning(f"The kernel {label} {failure}. The run goes on without it, more slowly. Please report it.")
         context.failed_kernels[label] = failure
-        logger.warning(f"The kernel {label} {failure}. The run goes on without it, more slowly. Please report this.")
     return PLAIN
 
 
@@ -94,7 +95,7 @@ def failure_of(measure: Callable[[], float], bound: float) -> str | None:
 def hopper_needs(kernel: str, dtype: Any, platform: Platform) -> dict[str, bool]:
     """What every kernel in Mosaic GPU needs."""
     return {
-        "a Hopper GPU, such as an H100": platform.can_run(kernel),
+        "a Hopper GPU, such as an H100": kernel in platform.kernels,
         "JAX 0.12 or later, which needs Python 3.12": jax.__version_info__ >= (0, 12),
         "dtype='bfloat16'": dtype == jnp.bfloat16 or platform.interprets_pallas,
     }

@@ -54,6 +54,7 @@ class _Pass(abc.ABC):
             described = {each: self._abstract_input(each, (shape.shards, tokens)) for each in inputs}
             label = name if tokens == shape.tokens else f"{tokens}-token {name}"
             self._by_tokens[tokens] = self._make_program(label, (batch, described))
+            self._by_tokens[tokens].overlaps_collectives = True
         self.program, self.programs = self._by_tokens[shape.tokens], list(self._by_tokens.values())
 
     @abc.abstractmethod

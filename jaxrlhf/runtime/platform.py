@@ -32,7 +32,7 @@ class Platform:
     overlap_options: tuple[tuple[str, Any], ...] = ()  # For the compiler, to run collectives beside products.
 
     def can_run(self, kernel: str) -> bool:
-        """Of a kernel in Pallas."""
+        """Of a TPU's kernel."""
         return kernel in self.kernels or self.interprets_pallas
 
     @property

@@ -45,7 +45,9 @@ class Program:
         self._mesh = jax.tree.leaves(outputs)[0].mesh
         self.device = self._mesh.devices.flat[0]  # One of those that it runs on.
         self.compiler_options = platform_of(self.device).compiler_options
-        self.is_one_graph = False  # On a GPU, whether its loops run without the host. Set it before it compiles.
+        # Set these before it compiles.
+        self.is_one_graph = False  # On a GPU, whether its loops run without the host.
+        self.overlaps_collectives = False  # With the products of a scan over layers.
         self.stand_in: Callable[..., Any] | None = None  # Answers in its place when `plan` rehearses a step.
         self._jitted = jax.jit(fn, out_shardings=outputs, donate_argnums=donate)
         self._compiled: jax.stages.Compiled | None = None
@@ -72,7 +74,8 @@ class Program:
 
     def _options(self) -> dict[str, Any]:
         graph = platform_of(self.device).graph_options if self.is_one_graph else {}
-        return _overlap_options(self._mesh) | graph | self.compiler_options
+        overlap = _overlap_options(self._mesh) if self.overlaps_collectives else {}
+        return graph | overlap | self.compiler_options
 
 
 @functools.cache

@@ -68,7 +68,7 @@ class Actor:
             settings.actor.balance_coef,
             settings.max_update_kl,
         )
-        self._learns_from_advantages_alone = not (any(others) or callable(settings.policy_loss))
+        self.skips_flat_groups = not (any(others) or callable(settings.policy_loss))
         self._inputs: tuple[str, ...] = ("weight", "advantages", "sampler_logprobs", *replayed)
         self._inputs += ("old_logprobs",) * (not settings.updates_once)
         self._inputs += ("reference_logprobs",) * self.reads_reference + ("kl_coef",) * self._kl_in_loss
@@ -129,7 +129,7 @@ class Actor:
 
     def _with_gradient(self, batch: EpisodeBatch, minibatch: Minibatch, advantages: np.ndarray) -> Minibatch:
         """Leaves out the groups whose advantages are all 0. The others keep their weights, and so the gradient."""
-        if not self._learns_from_advantages_alone:
+        if not self.skips_flat_groups:
             return minibatch
         has_signal = batch.by_group((minibatch.weight * advantages).any(1)).any(1)
         if not has_signal.any():  # One stays, for the entropy and the gap to the sampler.

@@ -38,6 +38,7 @@ def make_trainer_on_all_hosts(settings: config.Stage, context: Context) -> Train
     if all(own.keys() == failures[0].keys() for own in failures):
         return trainer
     context.failed_kernels = {kernel: why for own in failures for kernel, why in own.items()}
+    logger.warning(f"No host uses these kernels, as they fail on some: {', '.join(context.failed_kernels)}.")
     context.resident_bytes.clear()
     return hosts.on_each(lambda: make_trainer(settings, context))
 

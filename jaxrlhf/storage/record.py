@@ -16,7 +16,7 @@ from jaxrlhf.config.rows import Rows
 from jaxrlhf.storage.function_code import digests_of, edited_parts
 
 FORMAT_VERSION = 1
-_DATA_RULES = 2  # Raise it when a correction gives some rows other ids or masks, and list those in docs/upgrading.md.
+_DATA_RULES = 2  # Raise it when a correction gives some rows other ids or masks, and list those in CHANGELOG.md.
 _LIBRARIES = ("jaxrlhf", "jax", "flax", "optax", "orbax-checkpoint", "transformers", "numpy")
 
 _ENVIRONMENTS = ("environment", "environment_factory")
@@ -62,7 +62,7 @@ def changes_between(old: dict[str, Any], new: dict[str, Any], *, between_hosts: 
     differing = [now[key][0] for key in was if key in now and key not in free and was[key][1] != now[key][1]]
     changes += [f"the content of the {name} differs" for name in differing]
     if "data" in differing and old.get("data_rules", 1) < new.get("data_rules", 1):
-        changes.append("if the files are the same, this version reads some rows more correctly (docs/upgrading.md)")
+        changes.append("if the files are the same, this version reads some rows more correctly (CHANGELOG.md)")
     if old.get("stop_ids", new["stop_ids"]) != new["stop_ids"] and not any("stop_token_ids" in c for c in changes):
         changes.append(f"the stop tokens were {old['stop_ids']} and are {new['stop_ids']}")
     changes += _edits(old, new, "code", "the code of {function} was edited")

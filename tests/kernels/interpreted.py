@@ -7,8 +7,14 @@ import pickle
 import sys
 from pathlib import Path
 
+from jaxrlhf.runtime import context
 from tests.harness import run_ours
+from tests.kernels import hopper_interpreter
 
 if __name__ == "__main__":
     file = Path(sys.argv[1])
-    file.write_bytes(pickle.dumps(run_ours(pickle.loads(file.read_bytes()))))
+    settings = pickle.loads(file.read_bytes())
+    if settings.actor.attention == "hopper":
+        hopper_interpreter.install()
+        context.platform_of = lambda _: hopper_interpreter.PLATFORM
+    file.write_bytes(pickle.dumps(run_ours(settings)))

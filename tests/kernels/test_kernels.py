@@ -12,10 +12,17 @@ from jaxrlhf.kernels.paged import hopper
 from jaxrlhf.kernels.paged.choice import paged_attention
 from jaxrlhf.kernels.paged.reads import Reads, merged
 from jaxrlhf.runtime.platform import CPU
+from tests.kernels import hopper_interpreter
 
 FLOAT32 = jnp.dtype("float32")
 NEEDS_NEW_JAX = [pytest.mark.compiler, pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="needs JAX 0.12")]
 PAGED = ["plain", "tpu", pytest.param("hopper", marks=NEEDS_NEW_JAX)]
+
+
+@pytest.fixture(autouse=True)
+def interpreted(request, monkeypatch):
+    if request.node.get_closest_marker("compiler"):
+        hopper_interpreter.install(monkeypatch.setattr)
 
 
 def paged(kernel, queries, pool, reads, cap=None, sinks=None):

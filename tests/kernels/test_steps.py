@@ -57,7 +57,7 @@ def test_a_real_model(platform, zoo, tmp_path):
 
 @pytest.mark.parametrize("platform", PLATFORMS)
 def test_windows_and_soft_caps_over_several_pages_with_the_heads_split(platform, zoo, tmp_path):
-    data = [{"text": " ".join(["red cat"] * 34 + [text])} for text in phrases(2)]
+    data = [{"text": " ".join(["red cat"] * 22 + [text])} for text in phrases(2)]
     mesh = config.Mesh(fsdp=1, tensor=2)
     settings, gradients, steps = step(platform, zoo, tmp_path, zoo("gemma2"), mesh=mesh, data=data)
     assert all(len(line["prompt_ids"]) > 65 for line in steps[0][0].samples)

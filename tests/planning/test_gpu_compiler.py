@@ -98,7 +98,7 @@ def test_a_layers_collectives_overlap_products():
 
 @pytest.mark.exhaustive
 def test_top_p_takes_four_passes():
-    assert round(launches.top_p_passes()["passes over the vocabulary"]) <= 4
+    assert 0 < launches.top_p_passes()["passes"] <= 4
 
 
 @pytest.mark.exhaustive
@@ -128,6 +128,7 @@ def test_two_small_depths_give_the_figures_of_the_full_one(stage, name):
     assert ours == pytest.approx(theirs, rel=0.03)
 
 
+@pytest.mark.exhaustive
 def test_the_shipped_vllm_config_leaves_two_cards_to_vllm(tmp_path):
     actor, judge = model_folder(tmp_path / "actor", 2, 256), model_folder(tmp_path / "judge", 2, 256)
     paths = [f"--config.actor.path={actor}", f"--config.critic.path={judge}", f"--config.rewards[0].path={judge}"]

@@ -32,6 +32,7 @@ from tests.marks import EXHAUSTIVE
 from tests.tiny import write_jsonl
 
 PLATFORMS = {"cuda": (GPU, CUDNN_CALL), "tpu": (TPU, "splash_mqa_fwd")}
+PAGED_KERNEL = 'kernel_name = "paged_attention"'
 MESHES = {"one": config.Mesh(fsdp=1), "eight": config.Mesh(fsdp=8), "tensor": config.Mesh(2, fsdp=2, tensor=2)}
 STAGES = ["PPO", "GRPO", "PPO on vLLM", "SFT", "RewardTraining", "DPO"]
 WITHOUT_A_FUSED_KERNEL = ("sampler ", "prefill", "decode", " gradients", " update", "perturbation")
@@ -95,7 +96,7 @@ def test_every_program_lowers_with_the_fused_kernel(zoo, tmp_path, stage, lora, 
         attends = not any(part in program.name for part in WITHOUT_A_FUSED_KERNEL)
         text = lowered(program, target)
         assert (PLATFORMS[target][1] in text) == attends, program.name
-        assert ("paged_attention" in text) == (target == "tpu" and program.name.endswith(("prefill", "decode")))
+        assert (PAGED_KERNEL in text) == (target == "tpu" and program.name.endswith(("prefill", "decode")))
 
 
 @pytest.mark.slow
@@ -161,5 +162,5 @@ def test_shipped_configs_lower_for_a_tpu_with_the_kernels_at_their_real_widths(t
             p.name: lowered(p, "tpu") for p in trainer.programs if p.name in ("prefill", "decode", "actor gradient")
         }
     assert "splash_mqa_dkv" in texts["actor gradient"]
-    assert all("paged_attention" in texts[program] for program in ("prefill", "decode"))
+    assert all(PAGED_KERNEL in texts[program] for program in ("prefill", "decode"))
     assert all(("@gmm" in text) == (name == "qwen3_moe") for text in texts.values())

@@ -173,3 +173,25 @@ def test_rematerialisation_keeps_the_gradient_and_bfloat16_stays_near_it(zoo, tm
     expected = gradient(remat=False)
     assert distance(gradient(remat=True), expected) < 1e-5
     assert 1e-4 < distance(gradient(dtype="bfloat16"), expected) < 0.05
+
+
+@pytest.mark.parametrize("flat_groups", [2, 3])
+def test_groups_without_advantages_leave_the_update_and_the_gradient_stays(zoo, tmp_path, flat_groups):
+    def reward(completions):
+        return [0.7] * 3 * flat_groups + [1.0, 0.0, 0.2] * (3 - flat_groups)
+
+    settings = online_config(config.GRPO, zoo, tmp_path, rewards=[reward], kl=config.KL(0), steps=1)
+    gradients, steps, _ = run_ours(settings)
+    assert worst_distance(gradients, run_plain(settings, steps)) < TOLERANCE
+    outcome = steps[0][0]
+    skipped = outcome.samples[:6] if flat_groups == 2 else outcome.samples[3:]  # If all are flat, the first stays.
+    assert outcome.metrics["perf/skipped_tokens"] == sum(len(line["completion_ids"]) for line in skipped)
+    assert outcome.metrics["actor/entropy"] > 0 and outcome.metrics["sampler/logprob_gap_max"] < 1e-4
+
+
+@pytest.mark.parametrize(
+    "options", [{"kl": config.KL(0.1)}, {"entropy_coef": 0.1}, {"policy_loss": lambda inputs: -inputs.logprobs}]
+)
+def test_flat_groups_stay_where_another_loss_needs_them(zoo, tmp_path, options):
+    options = {"rewards": [lambda completions: [1.0] * len(completions)], "kl": config.KL(0), "steps": 1} | options
+    assert run_ours(online_config(config.GRPO, zoo, tmp_path, **options))[1][0][0].metrics["perf/skipped_tokens"] == 0

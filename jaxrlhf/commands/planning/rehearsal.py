@@ -48,6 +48,8 @@ def rehearse(trainer: Trainer, settings: config.Stage) -> dict[str, Use]:
         answers |= {each: functools.partial(simulated.decode, uses[each.name]) for each in sampler.run.decode.values()}
     elif isinstance(trainer, OnlineTrainer) and isinstance(settings, config.Online):
         trainer.collector.engine = _SimulatedServers(settings.rollout.max_new_tokens)
+    if isinstance(trainer, OnlineTrainer):
+        trainer.actor.skips_flat_groups = False  # The stand-ins give every sample the same reward.
     compute = trainer.models[0].network.compute
     for program in trainer.programs:
         program.stand_in = _counted(answers.get(program) or _ones_for(program), uses[program.name], compute)

@@ -30,11 +30,6 @@ class _Layout(NamedTuple):
     of_keys: Visits
 
 
-class _Settings(NamedTuple):
-    pattern: Pattern
-    interpret: bool
-
-
 def block_sizes(tokens: int, platform: Platform) -> tuple[int, int]:
     return _BLOCK, _BLOCK
 
@@ -46,19 +41,19 @@ def attend(pattern: Pattern, platform: Platform, *arrays: jax.Array, sinks: jax.
     live = pattern.live(places, places)
     layout = _Layout(places.positions, places.subtree_ends, Visits.of(live), Visits.of(live.T))
     query, key, value = (padded(padded(x, 0, _BLOCK), 2, _BLOCK) for x in qkv)
-    output = _attend(_Settings(pattern, platform.interprets_pallas), query, key, value, sinks, layout)
+    output = _attend(pattern, query, key, value, sinks, layout)
     return output[:tokens, :, :head_dim]
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _attend(
-    settings: _Settings, query: jax.Array, key: jax.Array, value: jax.Array, sinks: jax.Array | None, layout: _Layout
+    pattern: Pattern, query: jax.Array, key: jax.Array, value: jax.Array, sinks: jax.Array | None, layout: _Layout
 ) -> jax.Array:
-    return _forward(settings, query, key, value, sinks, layout)[0]
+    return _forward(pattern, query, key, value, sinks, layout)[0]
 
 
 def _forward(
-    settings: _Settings, query: jax.Array, key: jax.Array, value: jax.Array, sinks: jax.Array | None, layout: _Layout
+    pattern: Pattern, query: jax.Array, key: jax.Array, value: jax.Array, sinks: jax.Array | None, layout: _Layout
 ) -> tuple[jax.Array, Any]:
     (tokens, heads, head_dim), group = query.shape, query.shape[1] // key.shape[1]
 
@@ -73,7 +68,7 @@ def _forward(
             gpu.fetch((query_ref.at[_rows(block), head], queries))
 
             def add(step: jax.Array, state: Any, keys: Any, values: Any) -> Any:
-                scores, seen = _scores(settings.pattern, layout, queries, keys, block, visits.order[block, step], 0)
+                scores, seen = _scores(pattern, layout, queries, keys, block, visits.order[block, step], 0)
                 return state.including(scores, seen, lambda output, weights: gpu.add_product(output, weights, values))
 
             start = gpu.start_softmax(head_dim, peaks_ref[head], float(sinks is not None))
@@ -86,20 +81,20 @@ def _forward(
     outputs = jax.ShapeDtypeStruct(query.shape, query.dtype), jax.ShapeDtypeStruct((heads, tokens), jnp.float32)
     inputs = query, key, value, jnp.full(heads, HIDDEN, jnp.float32) if sinks is None else sinks, layout
     grid = {"block": tokens // _BLOCK, "head": heads}
-    found = _launch("fwd", 2, settings, kernel, grid, outputs, inputs)
+    found = _launch("fwd", 2, kernel, grid, outputs, inputs)
     output, log_total = (checkpoint_name(x, KEPT) for x in found)
     return output, (query, key, value, sinks, layout, output, log_total)
 
 
-def _backward(settings: _Settings, saved: Any, d_output: jax.Array) -> tuple[jax.Array | None, ...]:
+def _backward(pattern: Pattern, saved: Any, d_output: jax.Array) -> tuple[jax.Array | None, ...]:
     query, key, value, sinks, layout, output, log_total = saved
     mean_slope = (output.astype(jnp.float32) * d_output).sum(-1).T
     inputs = query, d_output, key, value, log_total, mean_slope, layout
     d_sinks = None if sinks is None else -(jnp.exp(sinks[:, None] - log_total) * mean_slope).sum(1)
-    return _query_gradient(settings, *inputs), *_key_value_gradients(settings, *inputs), d_sinks, None
+    return _query_gradient(pattern, *inputs), *_key_value_gradients(pattern, *inputs), d_sinks, None
 
 
-def _query_gradient(settings: _Settings, *inputs: Any) -> jax.Array:
+def _query_gradient(pattern: Pattern, *inputs: Any) -> jax.Array:
     query, _, key, *_ = inputs
     (tokens, heads, head_dim), group = query.shape, query.shape[1] // key.shape[1]
 
@@ -116,8 +111,8 @@ def _query_gradient(settings: _Settings, *inputs: Any) -> jax.Array:
             per_query = [gpu.load_vector(ref.at[head, _rows(block)], 0) for ref in (log_total_ref, mean_slope_ref)]
 
             def add(step: jax.Array, total: jax.Array, keys: Any, values: Any) -> jax.Array:
-                scores, seen = _scores(settings.pattern, layout, queries, keys, block, visits.order[block, step], 0)
-                _, d_scores = _slopes(settings.pattern, scores, seen, gpu.product(d_outputs, values), per_query, 0)
+                scores, seen = _scores(pattern, layout, queries, keys, block, visits.order[block, step], 0)
+                _, d_scores = _slopes(pattern, scores, seen, gpu.product(d_outputs, values), per_query, 0)
                 return gpu.add_product(total, d_scores, keys)
 
             total = gpu.pipeline(visits.counts[block], _STAGES, sources, add, gpu.zeros(head_dim))
@@ -126,10 +121,10 @@ def _query_gradient(settings: _Settings, *inputs: Any) -> jax.Array:
         pl.run_scoped(with_tiles, *[gpu.tile((_BLOCK, head_dim), query.dtype)] * 2)
 
     grid, output = {"block": tokens // _BLOCK, "head": heads}, jax.ShapeDtypeStruct(query.shape, query.dtype)
-    return _launch("dq", 3, settings, kernel, grid, output, inputs)
+    return _launch("dq", 3, kernel, grid, output, inputs)
 
 
-def _key_value_gradients(settings: _Settings, *inputs: Any) -> tuple[jax.Array, jax.Array]:
+def _key_value_gradients(pattern: Pattern, *inputs: Any) -> tuple[jax.Array, jax.Array]:
     """Here a block's rows are keys, and its columns queries."""
     query, _, key, *_ = inputs
     (tokens, kv_heads, head_dim), group = key.shape, query.shape[1] // key.shape[1]
@@ -152,10 +147,8 @@ def _key_value_gradients(settings: _Settings, *inputs: Any) -> tuple[jax.Array, 
             def add(step: jax.Array, totals: Any, queries: Any, d_outputs: Any) -> Any:
                 other, head = visited(step)
                 per_query = [gpu.load_vector(ref.at[head, _rows(other)], 1) for ref in (log_total_ref, mean_slope_ref)]
-                scores, seen = _scores(settings.pattern, layout, keys, queries, block, other, 1)
-                weights, d_scores = _slopes(
-                    settings.pattern, scores, seen, gpu.product(values, d_outputs), per_query, 1
-                )
+                scores, seen = _scores(pattern, layout, keys, queries, block, other, 1)
+                weights, d_scores = _slopes(pattern, scores, seen, gpu.product(values, d_outputs), per_query, 1)
                 d_key = gpu.add_product(totals[0], d_scores, queries.at[:, columns])
                 return d_key, gpu.add_product(totals[1], weights, d_outputs.at[:, columns])
 
@@ -169,12 +162,12 @@ def _key_value_gradients(settings: _Settings, *inputs: Any) -> tuple[jax.Array, 
             pl.run_scoped(functools.partial(of_columns, columns), *[gpu.tile((_BLOCK, head_dim), key.dtype)] * 2)
 
     grid, outputs = {"block": tokens // _BLOCK, "head": kv_heads}, (jax.ShapeDtypeStruct(key.shape, key.dtype),) * 2
-    return _launch("dkv", 4, settings, kernel, grid, outputs, inputs)
+    return _launch("dkv", 4, kernel, grid, outputs, inputs)
 
 
-def _launch(name: str, products: int, settings: _Settings, kernel: Any, grid: Any, outputs: Any, inputs: Any) -> Any:
+def _launch(name: str, products: int, kernel: Any, grid: Any, outputs: Any, inputs: Any) -> Any:
     with costing(PER_KEY, 2 * products * inputs[0].size, 0):
-        return gpu.launch(f"tree_attention_{name}", kernel, grid, outputs, *inputs, interpret=settings.interpret)
+        return gpu.launch(f"tree_attention_{name}", kernel, grid, outputs, *inputs)
 
 
 def _rows(block: Any) -> Any:

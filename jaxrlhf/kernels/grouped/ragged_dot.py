@@ -37,36 +37,36 @@ def tile_rows(load: float, platform: Platform, *, is_sampler: bool) -> int:
 
 def forward(tiling: Tiling, rows: jax.Array, stack: ExpertStack, sizes: jax.Array) -> jax.Array:
     if stack.layer is None:  # The sampler stores them transposed, so this moves nothing.
-        return _tokamax(tiling, rows, stack.weights[0].mT, sizes, _BY_ROWS)
-    return _in_place(tiling, rows, stack, sizes, transposed=True)
+        return _tokamax(rows, stack.weights[0].mT, sizes, _BY_ROWS)
+    return _in_place(rows, stack, sizes, transposed=True)
 
 
 def backward(tiling: Tiling, rows: jax.Array, stack: ExpertStack, sizes: jax.Array) -> jax.Array:
-    return _in_place(tiling, rows, stack, sizes, transposed=False)
+    return _in_place(rows, stack, sizes, transposed=False)
 
 
 def outer(tiling: Tiling, left: jax.Array, right: jax.Array, sizes: jax.Array) -> jax.Array:
     # tokamax transposes it. The compiler would otherwise transpose all the float32 arrays that it is made from.
     left = with_layout_constraint(jax.lax.optimization_barrier(left), Layout(major_to_minor=(0, 1)))
-    return _tokamax(tiling, left, right, sizes, _OVER_ROWS)
+    return _tokamax(left, right, sizes, _OVER_ROWS)
 
 
-def _tokamax(tiling: Tiling, left: jax.Array, right: jax.Array, sizes: jax.Array, dimensions: Any) -> jax.Array:
-    with _for_hopper(), gpu.interpreting(tiling.platform.interprets_pallas), jax.named_scope(GROUPED_PRODUCT):
+def _tokamax(left: jax.Array, right: jax.Array, sizes: jax.Array, dimensions: Any) -> jax.Array:
+    with _for_hopper(), jax.named_scope(GROUPED_PRODUCT):
         return tokamax.ragged_dot_general(left, right, sizes, dimensions, implementation="mosaic_gpu")
 
 
 @contextlib.contextmanager
 def _for_hopper() -> Iterator[None]:
-    """tokamax asks the default device for its kind, and in `plan` and in the interpreter that is a CPU."""
-    if jax.default_backend() == "gpu":
+    """tokamax asks the default device for its kind, and in `plan` and in the interpreter that is another."""
+    if gpu_utils.is_sm90():
         yield
         return
     with mock.patch.object(gpu_utils, "is_sm90", lambda device=None: True):
         yield
 
 
-def _in_place(tiling: Tiling, rows: jax.Array, stack: ExpertStack, sizes: jax.Array, transposed: bool) -> jax.Array:
+def _in_place(rows: jax.Array, stack: ExpertStack, sizes: jax.Array, transposed: bool) -> jax.Array:
     (count, depth), width = rows.shape, stack.flat.shape[1 if transposed else 2]
     columns, tiles = _TILE if width % _TILE == 0 else _DEPTH, count // _TILE
     experts = experts_of_tiles(sizes, _TILE, tiles)
@@ -97,5 +97,4 @@ def _in_place(tiling: Tiling, rows: jax.Array, stack: ExpertStack, sizes: jax.Ar
             gpu.store(found, output_ref.at[own_rows, own_columns])
 
     grid, output = {"tile": tiles, "column": width // columns}, jax.ShapeDtypeStruct((count, width), rows.dtype)
-    interpret = tiling.platform.interprets_pallas
-    return gpu.launch(GROUPED_PRODUCT, kernel, grid, output, rows, stack.flat, places, interpret=interpret)
+    return gpu.launch(GROUPED_PRODUCT, kernel, grid, output, rows, stack.flat, places)

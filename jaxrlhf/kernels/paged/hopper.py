@@ -67,7 +67,7 @@ def attend(queries: jax.Array, pool: jax.Array, reads: Reads, cap: float | None,
     spans = (padded(x, 1, gpu.ROWS) for x in (reads.starts, reads.ends))
     inputs = padded(queries, 2, height), pool, reads.pages, *reads.page_range(page), *spans
     grid = {"task": tasks, "split": splits, "block": blocks, "head": kv_heads}
-    found = gpu.launch(PAGED_ATTENTION, kernel, grid, outputs, *inputs, interpret=platform.interprets_pallas)
+    found = gpu.launch(PAGED_ATTENTION, kernel, grid, outputs, *inputs)
     return Partials(*(x[:, :, :, :rows] for x in found))
 
 
