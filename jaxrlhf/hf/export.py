@@ -121,7 +121,7 @@ class HubTensors:
 
     def unchanged(self, tensors: Sequence[StoredTensor]) -> Iterator[Tensor]:
         def fetch(tensor: StoredTensor) -> np.ndarray:
-            return np.asarray(read_tensors([tensor], self.network.mesh, ())[0], tensor.dtype)
+            return np.asarray(read_tensors([(tensor, ())], self.network.mesh)[0], tensor.dtype)
 
         for tensor in tensors:
             size = math.prod(tensor.shape) * jnp.dtype(tensor.dtype).itemsize

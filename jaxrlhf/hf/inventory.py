@@ -115,7 +115,8 @@ class Inventory:
         head = f"{modules['unembedding']}.weight"
         is_replaced = self.of(network, "embedding.weight")[0] in self.from_adapter.values()
         if copy := (self.from_adapter if is_replaced else self.tensors).get(head):
-            both = read_tensors([copy, *self.of(network, "embedding.weight")], network.mesh, ("vocab", "hidden"))
+            tensors = copy, *self.of(network, "embedding.weight")
+            both = read_tensors([(tensor, ("vocab", "hidden")) for tensor in tensors], network.mesh)
             if not jnp.array_equal(both[0], both[1]):
                 raise UserError(
                     f"{self.folder.name} has an output head unlike its embedding, but its config.json sets "

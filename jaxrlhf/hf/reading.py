@@ -63,15 +63,16 @@ def _batches(network: Network, names: list[str]) -> Iterator[list[str]]:
 
 
 def _read(inventory: Inventory, network: Network, names: list[str], layers: slice) -> Weights:
-    parts, recipes = [], []
+    tensors, recipes = [], []
     for name in names:
         stored = inventory.stored(network, name)
         chosen = stored.weight.layers[layers] or [None]
-        tensors = [inventory.tensors[tensor] for layer in chosen for tensor in stored.names(layer)]
-        parts.append(read_tensors(tensors, network.mesh, stored.axes))
+        tensors.append([(inventory.tensors[each], stored.axes) for layer in chosen for each in stored.names(layer)])
         quantization = network.quantize if len(_names_with(name)) > 1 else None
         is_stack, dtype = bool(stored.weight.layers), network.shapes[name].dtype
         recipes.append(_Recipe(stored.form.unnamed(), stored.weight.shape, is_stack, dtype, quantization))
+    arrays = iter(read_tensors([tensor for own in tensors for tensor in own], network.mesh))
+    parts = [[next(arrays) for _ in own] for own in tensors]
     results = [each for name in names for each in _names_with(name)]
     assemble = _placed(_assemble_all, tuple(network.shapes[name].sharding for name in results), (1,))
     return dict(zip(results, assemble(parts, tuple(recipes)), strict=True))

@@ -75,30 +75,34 @@ def _with_scales_folded_in(stored: dict[str, StoredTensor], block: tuple[int, ..
     return tensors
 
 
-def read_tensors(tensors: list[StoredTensor], mesh: Mesh, axes: Axes) -> list[jax.Array]:
-    """Quantised ones come expanded."""
-    held = [tensor.quantized[0] if tensor.quantized else tensor for tensor in tensors]
-    is_mxfp4 = any(codes.dtype == jnp.uint8 for codes in held)
-    arrays = _read(held, mesh, (*axes[:1], *axes[:0:-1]) if is_mxfp4 else axes)
-    scales = iter(_read([tensor.quantized[1] for tensor in tensors if tensor.quantized], mesh, ()))
+def read_tensors(tensors: list[tuple[StoredTensor, Axes]], mesh: Mesh) -> list[jax.Array]:
+    """Each is split along its logical axes. Quantised ones come expanded."""
+
+    def as_held(tensor: StoredTensor, axes: Axes) -> tuple[StoredTensor, Axes]:
+        codes = tensor.quantized[0] if tensor.quantized else tensor
+        return codes, (*axes[:1], *axes[:0:-1]) if codes.dtype == jnp.uint8 else axes  # MXFP4 is stored transposed.
 
     def expanded(tensor: StoredTensor, array: jax.Array) -> jax.Array:
         if not tensor.quantized:
             return array
-        return expand_mxfp4(array, next(scales)) if is_mxfp4 else expand_fp8(array, next(scales), tensor.block)
+        if array.dtype == jnp.uint8:
+            return expand_mxfp4(array, next(scales))
+        return expand_fp8(array, next(scales), tensor.block)
 
-    return list(map(expanded, tensors, arrays))
+    arrays = _read([as_held(*each) for each in tensors], mesh)
+    scales = iter(_read([(tensor.quantized[1], ()) for tensor, _ in tensors if tensor.quantized], mesh))
+    return [expanded(tensor, array) for (tensor, _), array in zip(tensors, arrays, strict=True)]
 
 
-def _read(tensors: list[StoredTensor], mesh: Mesh, axes: Axes) -> list[jax.Array]:
+def _read(tensors: list[tuple[StoredTensor, Axes]], mesh: Mesh) -> list[jax.Array]:
     by_file: dict[epath.Path, dict[str, jax.ShapeDtypeStruct]] = collections.defaultdict(dict)
-    for tensor in tensors:
+    for tensor, axes in tensors:
         by_file[tensor.file][tensor.name] = abstract_array(mesh, tensor.shape, tensor.dtype, axes)
     arrays = {}
     for file, wanted in by_file.items():
         try:
             with _safetensors():
-                arrays.update(ocp.load(file, wanted))
+                arrays[file] = ocp.load(file, wanted)
         except ValueError as error:
             raise UserError(f"Cannot read {file}: {error}") from error
-    return [arrays[tensor.name] for tensor in tensors]
+    return [arrays[tensor.file][tensor.name] for tensor, _ in tensors]

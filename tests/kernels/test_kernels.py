@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental.pallas import tpu as pltpu
 
 from jaxrlhf.kernels.attention.choice import AttentionUse, attention_trial
 from jaxrlhf.kernels.attention.patterns import Pattern
@@ -29,7 +30,8 @@ def paged(kernel, queries, pool, reads, cap=None, sinks=None):
     def run(queries, pool, reads):
         return merged([paged_attention(kernel, queries, pool, reads, cap, CPU)], sinks)
 
-    return np.asarray(jax.jit(run)(queries, pool, reads))
+    with pltpu.force_tpu_interpret_mode():  # This one also simulates copies in flight and unwritten memory.
+        return np.asarray(jax.jit(run)(queries, pool, reads))
 
 
 def some_reads(tasks, rows, head_dim, pages):

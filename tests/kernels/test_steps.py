@@ -35,7 +35,7 @@ def step(platform, zoo, folder, path, *, mesh=None, rollout=None, model=None, **
     environment = os.environ | {"JAX_NUM_CPU_DEVICES": str(devices), "XLA_FLAGS": ""}
     python = HOPPER_PYTHON if platform == "hopper" else sys.executable
     command = [python, "-m", "tests.kernels.interpreted", file]
-    subprocess.run(command, env=environment, cwd=Path(__file__).parents[2], check=True, timeout=900)
+    subprocess.run(command, env=environment, cwd=Path(__file__).parents[2], check=True, timeout=600)
     return settings, *pickle.loads(file.read_bytes())[:2]
 
 
@@ -73,7 +73,7 @@ def test_sinks_and_experts(platform, zoo, tmp_path):
 @pytest.mark.parametrize("platform", PLATFORMS[1:])
 def test_experts_in_bfloat16(platform, zoo, tmp_path):
     """Each token takes all experts, as rounding would change a choice among them."""
-    folder = zoo("mixtral", hidden_size=64, intermediate_size=64, num_local_experts=3, num_experts_per_tok=3)
+    folder = zoo("gpt_oss", hidden_size=64, intermediate_size=64, num_local_experts=3, num_experts_per_tok=3)
     settings, gradients, steps = step(platform, zoo, tmp_path, folder, model={"dtype": "bfloat16"})
     assert steps[0][0].metrics["sampler/logprob_gap"] < 0.05
     assert 2**-10 < relative_error(gradients, run_plain(settings, steps)) < BFLOAT16_TOLERANCE

@@ -68,7 +68,7 @@ def attend(queries: jax.Array, pool: jax.Array, reads: Reads, cap: float | None,
         [jax.ShapeDtypeStruct((*shape, width), queries.dtype), jax.ShapeDtypeStruct((*shape, 1), jnp.float32)],
         grid_spec=spec,
         compiler_params=pltpu.CompilerParams(dimension_semantics=("parallel", "arbitrary")),
-        interpret=pltpu.InterpretParams() if platform.interprets_pallas else False,
+        interpret=platform.interprets_pallas,
         name=PAGED_ATTENTION,
     )(
         *reads.page_range(page),

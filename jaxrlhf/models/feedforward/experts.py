@@ -87,4 +87,5 @@ class Mixture(nnx.Module):
 
         specs = (split, PartitionSpec(None, *split), PartitionSpec(), *[lines] * 3)
         on_all = jax.shard_map(on_device, mesh=mesh, in_specs=specs, out_specs=lines, check_vma=False)
+        weights = jax.tree.map(lambda weight: weight * 1, weights)  # JAX 0.12 cannot add their gradient in place here.
         return on_all(weights, jax.lax.stop_gradient(whole), layer, x, gates, chosen)
