@@ -131,9 +131,10 @@ class Actor:
         """Leaves out the groups whose advantages are all 0. The others keep their weights, and so the gradient."""
         if not self.skips_flat_groups:
             return minibatch
-        has_signal = batch.by_group((minibatch.weight * advantages).any(1)).any(1)
+        weights = minibatch.weight.reshape(-1, batch.group_size * batch.width)  # A row for each group.
+        has_signal = np.count_nonzero(weights * advantages.reshape(weights.shape), axis=1) > 0
         if not has_signal.any():  # One stays, for the entropy and the gap to the sampler.
-            has_signal[batch.by_group(minibatch.weight.any(1)).any(1).argmax()] = True
+            has_signal[weights.any(1).argmax()] = True
         chosen = minibatch.chosen & has_signal.repeat(batch.group_size)
         return Minibatch(chosen, minibatch.weight * chosen[:, None])
 
