@@ -62,12 +62,14 @@ def _lines(
     model = checked(model, config.Model, "model")
     reward = checked(reward_model, config.RewardModel | None, "reward_model")
     seed = checked(seed, Natural, "--seed")
+    is_plain = model.attention == "plain"
     rollout = config.Rollout(
         samples_per_prompt=samples,
         max_new_tokens=max_new_tokens,
         temperature=temperature or 1.0,
         top_k=top_k,
         top_p=top_p,
+        engine=config.JaxSampler(attention="plain" if is_plain else "auto", cuda_graph=not is_plain),
     )
 
     from jaxrlhf.commands.inference import any_rows, generated_lines

@@ -3,7 +3,9 @@
 import pytest
 
 from benchmarks import counts
+from jaxrlhf import read_metrics
 from jaxrlhf.runtime.platform import CPU, TPU
+from tests.harness import command
 
 
 @pytest.mark.parametrize("name", ["a", pytest.param("c", marks=pytest.mark.slow)])
@@ -24,3 +26,11 @@ def test_extra_prompts_keep_the_slots_busy():
 @pytest.mark.parametrize(("platform", "shards"), [(CPU, 1), (TPU, 1), (TPU, 4), (TPU, 8)])
 def test_short_completions_fill_their_microbatches(platform, shards):
     assert counts.fill_with_short_completions(platform, shards) >= 0.85
+
+
+@pytest.mark.slow
+@pytest.mark.hub
+def test_the_quick_start_compiles_few_programs(tmp_path):
+    done = command("train", "--config", "ppo", "--config.steps=1", f"--config.run_dir={tmp_path / 'run'}")
+    assert done.returncode == 0, done.stderr
+    assert 10 < read_metrics(tmp_path / "run")[0]["perf/compilations"] <= 20

@@ -22,6 +22,8 @@ class JaxSampler(Checked):
     """The KV cache's size over all shards, each of which gets at least one whole sequence. None: from free memory."""
     attention: Literal["auto", "plain", "hopper", "tpu"] = "auto"
     """The kernel that reads the cache. "auto" takes the device's own where it applies and works, and else plain."""
+    cuda_graph: bool = True
+    """On a GPU, run many decoding steps as one CUDA graph, if a trial at the start shows that this works."""
 
 
 @dataclass(frozen=True)

@@ -36,7 +36,7 @@ def graphs_work(mesh: Mesh, kernel: str, context: Context) -> bool:
 
 @functools.cache
 def graph_difference(mesh: Mesh, kernel: str, platform: Platform) -> float:
-    """A small loop with all that decoding has: the paged kernel, a product, and an end on which the devices agree."""
+    """A small loop like that of decoding: the paged kernel, a product, and an end on which the devices agree."""
     trial = paged_trial(PagedUse(1, 64, None), jnp.bfloat16, platform)
     x = np.random.default_rng(0).normal(size=(batch_shards(mesh), _WIDTH, _WIDTH)).astype(jnp.bfloat16)
     inputs = x, np.full(len(x), _STEPS, np.int32), jax.tree.map(np.asarray, trial.inputs)

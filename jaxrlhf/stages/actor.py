@@ -122,8 +122,9 @@ class Actor:
                 applied = self.learner.update(gradients, step - self._waits)
                 updates.append(metrics | {f"actor/{name}": value for name, value in applied.items()})
         if self._settings.updates_once:
-            batch.old_logprobs = np.where(chosen[:, None], found["logprobs"], batch.sampler_logprobs)
-            batch.is_read = chosen
+            others = batch.sampler_logprobs if batch.old_logprobs is None else batch.old_logprobs
+            batch.is_read = chosen if batch.old_logprobs is None else None
+            batch.old_logprobs = np.where(chosen[:, None], found["logprobs"], others)
         counts = {"actor/updates": len(updates), "perf/skipped_tokens": skipped}
         return averaged(updates) | counts | self._train.take_metrics()
 

@@ -47,7 +47,11 @@ def some_reads(tasks, rows, head_dim, pages):
 @pytest.mark.parametrize("kernel", PAGED)
 @pytest.mark.parametrize(
     ("tasks", "rows", "head_dim", "pages", "cap", "sink"),
-    [(9, 3, 64, 2, None, None), (2, 7, 128, 17, 2.0, 1.5), pytest.param(1, 70, 256, 3, None, None, id="two blocks")],
+    [
+        (9, 3, 64, 2, None, None),
+        (2, 7, 128, 17, 2.0, 1.5),
+        pytest.param(1, 270, 256, 3, None, None, id="blocks of rows"),
+    ],
 )
 def test_paged_attention_is_a_softmax_over_each_rows_span(kernel, tasks, rows, head_dim, pages, cap, sink):
     queries, pool, reads = some_reads(tasks, rows, head_dim, pages)

@@ -82,6 +82,14 @@ def test_a_kernel_that_fails_on_another_host_is_not_used_here(zoo, tmp_path, mon
     assert (stage.actor.model.network.compute.attention, stage.collector.engine.decoding.kernel) == ("plain", "tpu")
 
 
+def test_without_cuda_graph_none_is_tried(zoo, tmp_path, monkeypatch):
+    monkeypatch.setattr("jaxrlhf.rollout.jax.sampler.graphs_work", lambda *_: pytest.fail("It was tried."))
+    rollout = {"engine": config.JaxSampler(cuda_graph=False)}
+    stage = loop.make_trainer(online_config(config.GRPO, zoo, tmp_path, rollout=rollout), context.Context.on_devices())
+    with stage.running():
+        assert not any(program.is_one_graph for program in stage.programs)
+
+
 @pytest.mark.parametrize("works", [True, False])
 def test_decoding_is_one_graph_only_if_a_small_loop_runs_as_one(zoo, tmp_path, monkeypatch, log_lines, works):
     """A CPU takes the option and ignores it. Here it fails by refusing another."""

@@ -48,6 +48,7 @@ def assert_matches_pytorch(settings, gradients, steps, tolerance=TOLERANCE):
 
 
 @pytest.mark.hub
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("platform", PLATFORMS)
 def test_a_real_model(platform, zoo, tmp_path):
     data = [{"text": "The capital of France is"}, {"text": "Once upon a time there was"}]

@@ -28,10 +28,11 @@ from jaxrlhf.stages.loop import make_trainer
 from tests.agents.helpers import Echo
 from tests.agents.setups import SIZES, agent_config
 from tests.harness import offline_config, online_config, pair_rows
-from tests.marks import EXHAUSTIVE
+from tests.marks import EXHAUSTIVE, exhaustive
 from tests.tiny import write_jsonl
 
 PLATFORMS = {"cuda": (GPU, CUDNN_CALL), "tpu": (TPU, "splash_mqa_fwd")}
+AT_REAL_WIDTHS = ["ppo_llama2_7b", "qwen3_moe", "qwen3_5"]
 PAGED_KERNEL = 'kernel_name = "paged_attention"'
 MESHES = {"one": config.Mesh(fsdp=1), "eight": config.Mesh(fsdp=8), "tensor": config.Mesh(2, fsdp=2, tensor=2)}
 STAGES = ["PPO", "GRPO", "PPO on vLLM", "SFT", "RewardTraining", "DPO"]
@@ -150,7 +151,9 @@ def kernels_in(jaxpr):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [name for name in CONFIGS if name != "ppo_vllm"])
+@pytest.mark.parametrize(
+    "name", [*AT_REAL_WIDTHS, *exhaustive(*sorted(CONFIGS.keys() - {*AT_REAL_WIDTHS, "ppo_vllm"}))]
+)
 def test_shipped_configs_lower_for_a_tpu_with_the_kernels_at_their_real_widths(tmp_path, name):
     actor, reward = CONFIGS[name]
     paths = [f"--config.actor.path={model_of_depth(actor, 4, tmp_path / 'actor')}"]

@@ -16,11 +16,24 @@ from jaxrlhf.runtime.platform import Platform
 
 _CORES, _LANES, _SUBLANES = 2, 128, 16  # A chip with one core runs both shares.
 _BLOCK_BYTES, _MOST_BLOCK_PAGES = 2 << 20, 8
+_ROW_BYTES, _MOST_ROWS = 5 << 20, 256  # With two blocks of pages, well within the 16 MiB that a kernel may use.
 _FEW_TASKS = 8
 
 
 def attend(queries: jax.Array, pool: jax.Array, reads: Reads, cap: float | None, platform: Platform) -> Partials:
-    """`queries` is [tasks, kv_heads, rows, head_dim]."""
+    """`queries` is [tasks, kv_heads, rows, head_dim]. A task with too many rows for a core becomes several."""
+    tasks, kv_heads, rows, head_dim = queries.shape
+    row_bytes = kv_heads * (16 * _LANES + 12 * max(head_dim, _LANES))  # Sums, and two each of queries and results.
+    height = min(max(_ROW_BYTES // row_bytes // _SUBLANES, 1) * _SUBLANES, _MOST_ROWS, rows)
+    parts = -(-rows // height)
+    by_part = padded(queries, 2, height).reshape(tasks, kv_heads, parts, height, head_dim).swapaxes(1, 2)
+    spans = (padded(x, 1, height).reshape(-1, height) for x in reads[1:])
+    found = _attend(jax.lax.collapse(by_part, 0, 2), pool, Reads(reads.pages.repeat(parts, 0), *spans), cap, platform)
+    by_task = (x.reshape(len(x), tasks, parts, *x.shape[2:]).swapaxes(2, 3) for x in found)
+    return Partials(*(jax.lax.collapse(x, 3, 5)[:, :, :, :rows] for x in by_task))
+
+
+def _attend(queries: jax.Array, pool: jax.Array, reads: Reads, cap: float | None, platform: Platform) -> Partials:
     (tasks, _, rows, head_dim), (_, kv_heads, page, _) = queries.shape, pool.shape
     block_pages = max(min(_BLOCK_BYTES // (pool.size // len(pool) * pool.dtype.itemsize), _MOST_BLOCK_PAGES), 1)
     # Few tasks would not keep both cores busy, so each core then takes every second block of every task.

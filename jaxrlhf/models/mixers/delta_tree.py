@@ -49,12 +49,16 @@ def delta_over_tree(inputs: DeltaInputs, parents: jax.Array, used: jax.Array) ->
     piece = is_first.cumsum().reshape(-1, chunk)
     terms, scores = chunk_terms(jax.tree.map(in_chunks, inputs), jnp.tril(piece[..., None] == piece[:, None]))
     stored = 2 + len(piece) + most_sequences(tokens, RECURRENT_SPACING)
-    _, passage = _through_pieces(stored, terms, pieces)
+    passage = _through_pieces(stored, terms, pieces)
     return passage.outputs(scores).reshape(-1, *inputs.value.shape[1:])[:tokens]
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _through_pieces(stored: int, terms: ChunkTerms, pieces: _Pieces) -> tuple[jax.Array, Passage]:
+def _through_pieces(stored: int, terms: ChunkTerms, pieces: _Pieces) -> Passage:
+    return _forward(stored, terms, pieces)[0]
+
+
+def _forward(stored: int, terms: ChunkTerms, pieces: _Pieces) -> tuple[Passage, Any]:
     def advance(number: jax.Array, carried: tuple[jax.Array, Passage]) -> tuple[jax.Array, Passage]:
         (states, passage), (chunk, through) = carried, _piece(terms, pieces, number)
         state, own = through(_read(states, pieces.sources[number]), _read(terms, chunk))
@@ -62,16 +66,12 @@ def _through_pieces(stored: int, terms: ChunkTerms, pieces: _Pieces) -> tuple[ja
 
     _, heads, _, key_dim = terms.key.shape
     states, nothing = jnp.zeros((stored, heads, key_dim, terms.value.shape[-1])), jnp.zeros_like(terms.value)
-    return _over_pieces(terms, pieces, advance, (states, Passage(nothing, nothing)))
+    states, passage = _over_pieces(terms, pieces, advance, (states, Passage(nothing, nothing)))
+    return passage, (terms, pieces, states)
 
 
-def _forward(stored: int, terms: ChunkTerms, pieces: _Pieces) -> tuple[Any, Any]:
-    found = _through_pieces(stored, terms, pieces)
-    return found, (terms, pieces, found[0])
-
-
-def _backward(_: int, saved: Any, cotangents: tuple[jax.Array, Passage]) -> tuple[ChunkTerms, None]:
-    (terms, pieces, states), (d_states, d_passage) = saved, cotangents
+def _backward(_: int, saved: Any, d_passage: Passage) -> tuple[ChunkTerms, None]:
+    terms, pieces, states = saved
 
     def retreat(turn: jax.Array, carried: tuple[jax.Array, ChunkTerms]) -> tuple[jax.Array, ChunkTerms]:
         (d_states, d_terms), number = carried, pieces.number - 1 - turn
@@ -80,7 +80,7 @@ def _backward(_: int, saved: Any, cotangents: tuple[jax.Array, Passage]) -> tupl
         d_state, d_own = pull_back((_read(d_states, pieces.results[number]), _read(d_passage, chunk)))
         return _add(d_states, source, d_state), _add(d_terms, chunk, d_own)
 
-    return _over_pieces(terms, pieces, retreat, (d_states, jax.tree.map(jnp.zeros_like, terms)))[1], None
+    return _over_pieces(terms, pieces, retreat, jax.tree.map(jnp.zeros_like, (states, terms)))[1], None
 
 
 def _piece(terms: ChunkTerms, pieces: _Pieces, number: jax.Array) -> tuple[jax.Array, Any]:

@@ -16,6 +16,7 @@ from jaxrlhf import config
 from jaxrlhf.batching.lengths import Lengths
 from jaxrlhf.hf.pretrained import Pretrained
 from jaxrlhf.kernels.graphs import graphs_work
+from jaxrlhf.log import logger
 from jaxrlhf.rollout.engine import Request, Result
 from jaxrlhf.rollout.jax.cache import Cache
 from jaxrlhf.rollout.jax.inputs import decode_inputs, prefill_inputs, stacked
@@ -36,7 +37,8 @@ class SamplerPrograms(NamedTuple):
 
     @classmethod
     def of(cls, sizes: Sizes) -> "SamplerPrograms":
-        decoding = sizes.decoding
+        decoding, engine = sizes.decoding, sizes.decoding.rollout.engine
+        assert isinstance(engine, config.JaxSampler)
         held = decoding.abstract_weights(), decoding.abstract_cache()
         count, new_cache = meshes.abstract_array(decoding.mesh, (), jnp.int32), shardings_of(held[1])
         start = Program("sampler start", decoding.start, (decoding.network.shapes,), shardings_of(held))
@@ -50,7 +52,7 @@ class SamplerPrograms(NamedTuple):
             rows = decoding.abstract_rows(slots, sizes.groups(slots), decoding.cache.readers)
             given = (*held, rows, decoding.abstract_slots(slots), count)
             programs.decode[slots] = Program(name, decoding.decode, given, (new_cache, count.sharding), (1,), held)
-            programs.decode[slots].is_one_graph = True
+            programs.decode[slots].is_one_graph = engine.cuda_graph
         return programs
 
     @property
@@ -92,8 +94,10 @@ class Sampler:
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        if not graphs_work(self.decoding.mesh, self.decoding.kernel, self._context):
-            for program in self.run.decode.values():
+        logger.info(f"The sampler has {self.sizes.slots[0]} slots in each shard, and {self.decoding.kernel} attention.")
+        graphs = [program for program in self.run.decode.values() if program.is_one_graph]
+        if graphs and not graphs_work(self.decoding.mesh, self.decoding.kernel, self._context):
+            for program in graphs:
                 program.is_one_graph = False
         yield
 

@@ -111,7 +111,8 @@ class _Layout:
         """Whether the cache is split too, and all samples still decode at once."""
         tensor, kv_heads = self._decoding.mesh.shape["tensor"], self._decoding.network.architecture.num_kv_heads
         has_room = self._sequences(self._groups) <= min(self.affordable, self.wanted)
-        return has_room and tensor <= _MOST_SPLIT and kv_heads % tensor == 0
+        most = 2 if self._rollout.has_turns else _MOST_SPLIT  # A sum over more devices may round by a row's place.
+        return has_room and tensor <= most and kv_heads % tensor == 0
 
     def sizes(self) -> Sizes:
         rollout, prompts, completion = self._rollout, self._prompts, self._rollout.episode_tokens
