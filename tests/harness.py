@@ -235,28 +235,32 @@ def write_export(model, out):
     return out / "model"
 
 
-def damage(checkpoint, how, rng=random):
-    """Spoils what a checkpoint's arrays read as. Its files also hold indexes that nothing reads, so that is checked."""
-    sound = stored_arrays(checkpoint)
+def damage(checkpoint, how, rng=random, part=""):
+    """Spoils what a checkpoint's arrays read as. Its files also hold indexes that nothing reads, so that is checked.
+
+    Which file holds which array depends on timing. So `part` can name those that must be hit.
+    """
+    sound = stored_arrays(checkpoint, part)
     files = [file for file in (checkpoint / "arrays").rglob("d/*") if file.is_file()]
-    for file in itertools.cycle(sorted(files, key=lambda file: -file.stat().st_size)[:3]):
+    for file in itertools.cycle(sorted(files, key=lambda file: -file.stat().st_size)[: None if part else 3]):
         content = bytearray(original := file.read_bytes())
         if how == "flipped":
             content[rng.randrange(len(content))] ^= 1 << rng.randrange(8)
         file.write_bytes({"zeroed": bytes(len(content)), "cut": content[: len(content) // 2]}.get(how, content))
         if how == "deleted":
             file.unlink()
-        if stored_arrays(checkpoint) != sound:
+        if stored_arrays(checkpoint, part) != sound:
             return
         file.write_bytes(original)
 
 
-def stored_arrays(checkpoint):
+def stored_arrays(checkpoint, part=""):
     """By TensorStore alone, or None if they cannot be read."""
     store = {"driver": "ocdbt", "base": f"file://{checkpoint}/arrays/"}
     try:
         keys = tensorstore.KvStore.open(store).result().list().result()
         names = sorted(key.decode().removesuffix(".zarray") for key in keys if key.endswith(b".zarray"))
+        names = [name for name in names if part in name]
         arrays = [tensorstore.open({"driver": "zarr", "kvstore": store | {"path": name}}) for name in names]
         return [array.result().read().result().tobytes() for array in arrays]
     except ValueError:

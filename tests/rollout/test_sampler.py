@@ -1,3 +1,5 @@
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -63,7 +65,7 @@ def test_top_p_sorts_nothing_and_keeps_ties_on_a_real_size_of_vocabulary():
     logits = 4 * np.random.default_rng(0).normal(size=(8, 150_000)).astype("f4") + np.float32([[0], [-90]] * 4)
     expected = transformers.TopPLogitsWarper(0.9)(None, torch.tensor(logits).double()).isfinite()
     np.testing.assert_array_equal(np.isfinite(truncate(logits, None, 0.9)), expected)
-    assert "sort" not in str(jax.make_jaxpr(lambda x: truncate(x, None, 0.9))(logits))
+    assert not re.search(r"\b(sort|top_k)\[", str(jax.make_jaxpr(lambda x: truncate(x, None, 0.9))(logits)))
     tied = np.float32([1, 0, -np.inf, 0, -1])
     assert np.isfinite(truncate(tied, None, 0.6)).tolist() == [True, True, False, True, False]
 

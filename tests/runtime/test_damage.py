@@ -79,7 +79,7 @@ def test_a_damaged_checkpoint_is_kept_aside_and_the_run_goes_on_from_the_one_bef
     jaxrlhf.run(replace(settings, run_dir=tmp_path / "unbroken")), jaxrlhf.run(replace(settings, steps=3))
     for name in ("3", "2"):
         shutil.copytree(run / "checkpoints" / name, tmp_path / name)
-        damage(run / "checkpoints" / name, "zeroed")
+        damage(run / "checkpoints" / name, "zeroed", part="weights")  # An export reads only those.
     before = files_of(run)
     with pytest.raises(RunError, match="There is no earlier one"):
         jaxrlhf.run(settings)
