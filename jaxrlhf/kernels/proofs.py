@@ -14,6 +14,7 @@ from jaxrlhf.runtime.context import Context
 from jaxrlhf.runtime.platform import Platform
 
 PLAIN = "plain"  # The name of every reference.
+LARGEST_HOPPER_HEAD = 256  # The sums of a larger one would not fit the registers.
 
 
 class Candidate(NamedTuple):

@@ -27,7 +27,7 @@ from jaxrlhf.rollout.vllm.probes import PROBE_PROMPTS
 from jaxrlhf.runtime.context import Context
 
 _TRAINING, _EVALUATION = 1, 2  # Keeps their seeds apart.
-_PATIENCE = 0.05  # Of a poll's time. Quick tools are waited for so long, or their episodes would miss the next burst.
+_PATIENCE = 0.05  # Of a poll's time. Quick tools are waited for so long, or their episodes would miss the next call.
 
 
 class Collector:

@@ -14,11 +14,9 @@ from jaxrlhf.batching.sequences import TokenSequence
 from jaxrlhf.batching.shapes import BatchShape, round_up
 from jaxrlhf.kernels.attention.masked import TILE
 from jaxrlhf.kernels.attention.patterns import Pattern, Places
-from jaxrlhf.kernels.proofs import Candidate, Trial, choose, hopper_needs
+from jaxrlhf.kernels.proofs import LARGEST_HOPPER_HEAD, Candidate, Trial, choose, hopper_needs
 from jaxrlhf.runtime.context import Context
 from jaxrlhf.runtime.platform import Platform
-
-_LARGEST_HOPPER_HEAD = 256
 
 
 class AttentionUse(NamedTuple):
@@ -60,7 +58,7 @@ def choose_attention(wanted: str, uses: Collection[AttentionUse], dtype: Any, co
     platform, heads = context.platform, [use.head_dim for use in uses]
     common = {"a model without relative positions": bool(uses)}
     hopper = hopper_needs("hopper", dtype, platform)
-    hopper[f"a head size of at most {_LARGEST_HOPPER_HEAD}"] = all(head <= _LARGEST_HOPPER_HEAD for head in heads)
+    hopper[f"a head size of at most {LARGEST_HOPPER_HEAD}"] = all(head <= LARGEST_HOPPER_HEAD for head in heads)
     largest = platform.largest_cudnn_head
     cudnn = {
         "an NVIDIA GPU of compute capability 8.0 or later": "cudnn" in platform.kernels,

@@ -12,12 +12,12 @@ import numpy as np
 from jaxrlhf.batching.shapes import round_up
 from jaxrlhf.kernels.costs import PER_PAGE, costing
 from jaxrlhf.kernels.paged.reads import Partials, Reads, merged
-from jaxrlhf.kernels.proofs import PLAIN, Candidate, Trial, choose, hopper_needs
+from jaxrlhf.kernels.proofs import LARGEST_HOPPER_HEAD, PLAIN, Candidate, Trial, choose, hopper_needs
 from jaxrlhf.runtime.context import Context
 from jaxrlhf.runtime.platform import Platform
 
 KERNEL_PAGE = 64  # The tokens in a page, for both kernels.
-_HEAD_MULTIPLE, LARGEST_HOPPER_HEAD = 64, 256
+_HEAD_MULTIPLE = 64
 
 
 class PagedUse(NamedTuple):
@@ -32,7 +32,7 @@ def paged_attention(
     kernel: str, queries: jax.Array, pool: jax.Array, reads: Reads, cap: float | None, platform: Platform
 ) -> Partials:
     """`queries` is [tasks, kv_heads, rows, head_dim], already scaled."""
-    if kernel == "hopper" and queries.shape[-1] > LARGEST_HOPPER_HEAD:  # Its sums would not fit the registers.
+    if kernel == "hopper" and queries.shape[-1] > LARGEST_HOPPER_HEAD:
         kernel = PLAIN
     module = importlib.import_module(f"jaxrlhf.kernels.paged.{kernel}")  # Importing Pallas takes a while.
     page_bytes = pool.size // len(pool) * pool.dtype.itemsize
