@@ -22,7 +22,7 @@ SIDE_BY_SIDE = {
 }
 # These are timed, or need what came before.
 ALONE = {
-    "kernels": "kernels.compare",
+    "kernels": "kernel_check.compare",
     "ppo_against_plain": "gpu.speed.against_plain",
     "speed_0.5b": "gpu.speed.small",
     "plan_against_memory": "gpu.memory.compare",

@@ -119,7 +119,7 @@ def test_shipped_configs_compile_with_the_kernels_in_them(tmp_path, name, cards)
         assert ("grouped_product/ragged" in text) == (name == "qwen3_moe")
 
 
-@pytest.mark.parametrize("name", ["sampler start", "decode"])
+@pytest.mark.parametrize("name", ["prefill", "decode"])
 def test_two_small_depths_give_the_figures_of_the_full_one(stage, name):
     found = estimate_of(stage, name)
     whole = estimates.estimate_whole(next(program for program in stage.programs if program.name == name))

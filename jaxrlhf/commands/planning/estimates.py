@@ -33,10 +33,10 @@ def sampler_of(trainer: Trainer) -> Sampler | None:
 
 
 def estimate(trainer: Trainer, program: Program) -> Estimate:
-    """Most programs scan over the layers, and compile as fast at any depth. The sampler's repeat their code for each
-    layer, so they are compiled at two small depths, and the figures are carried on in a straight line."""
+    """Most programs scan over the layers, and compile as fast at any depth. Prefill and decoding repeat their code for
+    each layer, so they are compiled at two small depths, and the figures are carried on in a straight line."""
     sampler = sampler_of(trainer)
-    if not sampler or program not in sampler.programs:
+    if not sampler or program not in (sampler.run.prefill, *sampler.run.decode.values()):
         return estimate_whole(program)
     decoding = sampler.decoding
     few = max(SMALL_DEPTHS[0], *(layers[0] + 1 for _, layers in decoding.network.architecture.stacks.values()))
