@@ -59,13 +59,16 @@ class BlockManager:
         """In each pool, for so many more decoding steps."""
         return max(self._pages_before(job, job.position + min(tokens, job.room)) - job.page_count, 0)
 
-    def growth(self, job: Job, tokens: int) -> np.ndarray:
+    def growth(self, job: Job, tokens: int) -> list[int]:
         """For each pool, how many more pages it will hold in so many steps. It gives some back to a sliding pool."""
-        now, later = (self._pages_before(job, job.position + n) for n in (0, min(tokens, job.room)))
-        now = max(now, job.page_count)
-        most = [self._cache.pages_for(self._cache.longest, window) + 1 for window in self._windows]
-        held = now - np.array(self._first_needed(job, job.position), int)
-        return np.maximum(np.minimum(later - now, most - held), 0).astype(int)
+        position = job.position
+        now = max(self._pages_before(job, position), job.page_count)
+        more = max(self._pages_before(job, position + min(tokens, job.room)) - now, 0)
+        if not any(self._windows):
+            return [more] * len(self.pools)
+        most = (self._cache.pages_for(self._cache.longest, window) + 1 for window in self._windows)
+        held = (now - first for first in self._first_needed(job, position))
+        return [min(more, max(limit - count, 0)) for limit, count in zip(most, held, strict=True)]
 
     def grow(self, job: Job, pages: int) -> None:
         for _ in range(pages):
@@ -96,7 +99,7 @@ class BlockManager:
         job.first_pages = ends
 
     def _pages_before(self, job: Job, position: int) -> int:
-        return self._cache.pages_for(job.shared) + self._cache.pages_for(position - job.shared)
+        return self._cache.place_of(position - 1, job.shared) // self._cache.page + 1
 
     def _first_needed(self, job: Job, position: int) -> list[int]:
         """In each pool, the first page that the token at this position sees."""

@@ -37,10 +37,13 @@ class Job:
     snapshots: list[int] = field(default_factory=list)  # Other states that it holds.
     source_state: int = NO_PAGE  # The one of all those from which it goes on.
 
+    def __post_init__(self) -> None:
+        self._first_position = len(self.request.prompt) + len(self.request.sampled) - 1
+
     @property
     def position(self) -> int:
         """Of the next token to go through the model. All before it belong in the cache."""
-        return len(self.request.prompt) + len(self.request.sampled) + len(self.ids) - 1
+        return self._first_position + len(self.ids)
 
     @property
     def room(self) -> int:

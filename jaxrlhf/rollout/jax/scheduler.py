@@ -34,14 +34,14 @@ class Scheduler:
         """Takes waiting jobs in order, as long as they can be expected to have room for a while."""
         while self.waiting and len(self.admitted) < self._sizes.capacity:
             if self._promised is None:
-                self._promised = sum(map(self._growth, self.admitted), np.zeros(len(self._blocks.pools), int))
+                self._promised = self._growth(self.admitted)
             job = self.waiting[0]
-            chunks = self._blocks.allocate(job, self._promised + self._growth(job) * bool(self.admitted))
+            chunks = self._blocks.allocate(job, self._promised + self._growth([job]) * bool(self.admitted))
             if chunks is None:
                 return
             self._chunks += chunks
             self.admitted.append(self.waiting.popleft())
-            self._promised += self._growth(job)
+            self._promised += self._growth([job])
 
     def take_chunks(self) -> list[Chunk]:
         """They must be prefilled, in this order, before anything else is asked of the scheduler."""
@@ -81,22 +81,22 @@ class Scheduler:
         ended = [job for job in self.admitted if not job.room]
         for job in ended:
             self._blocks.release(job)
-        self.admitted = [job for job in self.admitted if job.room]
+            self.admitted.remove(job)
         self._promised = None
         return ended
 
     def _fill_slots(self) -> list[list[int]]:
         """The oldest go first, or with `extra_prompts` the least advanced, as a step then ends at a token count."""
         jobs = sorted(self.admitted, key=lambda job: len(job.ids)) if self._rollout.extra_prompts else self.admitted
-        self.running = []
+        self.running, slots = [], self._sizes.slots[0]
         groups: list[list[int]] = []
         open_groups: dict[bytes, list[int]] = {}
         for job in jobs:
-            if len(self.running) == self._sizes.slots[0]:
+            if len(self.running) == slots:
                 break
             if job.shared_content:
                 if len(open_groups.get(job.shared_content, ())) % self._cache.readers == 0:
-                    if len(groups) == self._sizes.groups(self._sizes.slots[0]):
+                    if len(groups) == self._sizes.groups(slots):
                         continue
                     groups.append([])
                     open_groups[job.shared_content] = groups[-1]
@@ -112,8 +112,9 @@ class Scheduler:
         if self._rollout.has_turns:  # Tools' timing decides who is evicted, and prefill would round its tokens anew.
             job.ids, job.logprobs, job.routing = [], [], []
 
-    def _growth(self, job: Job) -> np.ndarray:
-        return self._blocks.growth(job, self._sizes.lookahead)
+    def _growth(self, jobs: list[Job]) -> np.ndarray:
+        each = [self._blocks.growth(job, self._sizes.lookahead) for job in jobs]
+        return np.reshape(each, (len(jobs), len(self._blocks.pools))).sum(0)
 
     def _stop_string_end(self, job: Job, new: list[int]) -> int | None:
         """The devices know no text, so they have sampled on past it."""

@@ -58,7 +58,7 @@ def size_sampler(
     kernel = choose_paged(engine.attention, uses, network.compute.dtype, context)
     page = context.platform.page_tokens if kernel == PLAIN else KERNEL_PAGE
     # An episode waits for a call's end to use its tools, and for another's to go on.
-    steps = _TURN_STEPS if rollout.has_turns else min(max(rollout.max_new_tokens // 64, 16), 64)
+    steps = _TURN_STEPS if rollout.has_turns else min(max(rollout.max_new_tokens // 32, 16), 64)
     one_page = CacheShape(prompts.longest + rollout.episode_tokens - 1, page, min(steps, rollout.max_new_tokens))
     layouts = []
     for tensor in [engine.tensor] if engine.tensor else tensors:
