@@ -1,6 +1,6 @@
 """From rewards to advantages. Whatever stands where a mask is off, NaN included, has no effect.
 
-After `gae` and `whiten` come the choices of `GRPO.advantage`. A user's own has the same form: it takes `rewards`,
+After PPO's come the choices of `GRPO.advantage`. A user's own has the same form: it takes `rewards`,
 [groups, samples] with NaN where there is no score, or other keywords.
 """
 
@@ -41,6 +41,15 @@ def whiten(values: jax.Array, mask: jax.Array) -> jax.Array:
     count = jnp.maximum(mask.sum(), 1)
     centered = jnp.where(mask, values - jnp.where(mask, values, 0).sum() / count, 0)
     return centered * jax.lax.rsqrt(jnp.square(centered).sum() / count + 1e-8)
+
+
+@functools.partial(jax.jit, static_argnames=("gamma", "lam"))
+def whitened_gae(
+    rewards: jax.Array, values: jax.Array, mask: jax.Array, is_last: jax.Array, gamma: float, lam: float
+) -> tuple[jax.Array, jax.Array]:
+    """PPO's advantages, and the estimates that they were whitened from."""
+    estimates = gae(rewards, values, mask, is_last, gamma, lam)
+    return whiten(estimates, mask), estimates
 
 
 @jax.jit

@@ -15,7 +15,7 @@ from jaxrlhf.hf.folder import ModelFolder, open_model
 from jaxrlhf.hf.pretrained import Pretrained
 from jaxrlhf.log import logger
 from jaxrlhf.models.passes import ForwardPass
-from jaxrlhf.objectives.advantages import gae, whiten
+from jaxrlhf.objectives.advantages import whitened_gae
 from jaxrlhf.rollout.batch import EpisodeBatch
 from jaxrlhf.rollout.collector import Collector
 from jaxrlhf.rollout.conversations import FAILURE
@@ -92,9 +92,9 @@ class OnlineTrainer(Trainer):
         minibatches = minibatches_of(settings, step, batch, scored)
         if self.critic and isinstance(settings, config.PPO):
             values, learned = self.critic.values_and_update(step, batch, minibatches, rewards)
-            estimates = gae(rewards, values, scored, batch.is_last, settings.gamma, settings.gae_lambda)
-            advantages = np.asarray(whiten(estimates, scored))
-            metrics |= learned | (online_metrics.of_values(values, np.asarray(estimates), scored) if learned else {})
+            found = whitened_gae(rewards, values, scored, batch.is_last, settings.gamma, settings.gae_lambda)
+            advantages, estimates = map(np.asarray, found)
+            metrics |= learned | (online_metrics.of_values(values, estimates, scored) if learned else {})
         else:
             advantages = self.group_advantage(step, batch, rewards, scored)
         metrics |= self.actor.update(step, batch, minibatches, advantages, self.shaping.kl_coef, self.counters)

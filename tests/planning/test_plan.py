@@ -178,7 +178,12 @@ def test_an_agent_is_planned_without_starting_its_tools(zoo, tmp_path):
         trainer = make_trainer(stand_in, Context.on_devices(None, 4096, platform=PLAIN_GPU))
         uses = rehearsal.rehearse(trainer, stand_in)
     assert trainer.collector.engine.decoding.cache.longest == 64 + 160 - 1
-    assert [program.name for program in trainer.programs[:3]] == ["sampler start", "prefill", "decode"]
+    assert [program.name for program in trainer.programs[:4]] == [
+        "sampler weights",
+        "sampler cache",
+        "prefill",
+        "decode",
+    ]
     assert uses["decode"][DECODE_LOOP] > 0 and uses["actor update"][CALL] == 1
 
 

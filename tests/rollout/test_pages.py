@@ -132,7 +132,7 @@ def test_whatever_is_shared_evicted_or_reused_each_token_reads_its_own_past(zoo,
     options = {"environment": Echo, "max_episode_tokens": 150, "max_new_tokens": 60, "samples_per_prompt": 3}
     sampler, _ = make(zoo(model), [], samples=12, longest=80, engine=engine, **options)
     ledger = Ledger(sampler.decoding)
-    sampler.run.start.stand_in = lambda _: ({}, None)
+    sampler.run.lay_out.stand_in = sampler.run.empty.stand_in = lambda *_: None
     sampler.run.prefill.stand_in = ledger.prefill
     [decode] = sampler.run.decode.values()
     decode.stand_in = ledger.decode

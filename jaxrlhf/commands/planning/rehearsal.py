@@ -43,7 +43,7 @@ def rehearse(trainer: Trainer, settings: config.Stage) -> dict[str, Use]:
     answers: dict[Program, Callable[..., Any]] = {}
     if sampler := sampler_of(trainer):
         simulated = _SimulatedDecoding(sampler.decoding)
-        answers[sampler.run.start] = lambda _: ({}, None)
+        answers |= dict.fromkeys((sampler.run.lay_out, sampler.run.empty), lambda *_: None)
         answers[sampler.run.prefill] = functools.partial(simulated.prefill, uses[sampler.run.prefill.name])
         answers |= {each: functools.partial(simulated.decode, uses[each.name]) for each in sampler.run.decode.values()}
     elif isinstance(trainer, OnlineTrainer) and isinstance(settings, config.Online):

@@ -112,8 +112,8 @@ class Decoding:
         is_turned = self.network.compute.experts == "ragged_dot" and own.leaf == "weight" and own.axes[0] == "experts"
         return (0, axes[-1], *axes[1:-1]) if is_turned else axes
 
-    def start(self, weights: Weights) -> tuple[dict[str, Any], Cache]:
-        """The sampler's copy of the weights, and an empty cache."""
+    def lay_out(self, weights: Weights) -> dict[str, Any]:
+        """The sampler's copy of the weights."""
 
         def laid_out(name: str, weight: jax.Array) -> Any:
             weight = weight.astype(self.network.compute_dtype(name, weight.dtype))
@@ -121,8 +121,7 @@ class Decoding:
                 return weight
             return tuple(layer.transpose(self._axis_order(name)) for layer in jnp.unstack(weight))
 
-        empty = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), self.abstract_cache())
-        return {name: laid_out(name, weight) for name, weight in weights.items()}, empty
+        return {name: laid_out(name, weight) for name, weight in weights.items()}
 
     def prefill(self, weights: dict[str, Any], cache: Cache, rows: Rows, tokens: Tokens) -> Cache:
         """Adds chunks of prompts. A token's keys follow from the tokens before it, whatever else is in the call."""

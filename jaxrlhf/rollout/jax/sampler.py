@@ -27,11 +27,12 @@ from jaxrlhf.rollout.jax.usage import Usage
 from jaxrlhf.rollout.stop_strings import StopStrings
 from jaxrlhf.runtime import mesh as meshes
 from jaxrlhf.runtime.context import Context
-from jaxrlhf.runtime.programs import Program, shardings_of
+from jaxrlhf.runtime.programs import Program, shardings_of, zeros_program
 
 
 class SamplerPrograms(NamedTuple):
-    start: Program
+    lay_out: Program
+    empty: Program  # Apart from that, whose temporaries would not fit beside the cache.
     prefill: Program
     decode: dict[int, Program]  # By the slots in a shard.
 
@@ -41,12 +42,15 @@ class SamplerPrograms(NamedTuple):
         assert isinstance(engine, config.JaxSampler)
         held = decoding.abstract_weights(), decoding.abstract_cache()
         count, new_cache = meshes.abstract_array(decoding.mesh, (), jnp.int32), shardings_of(held[1])
-        start = Program("sampler start", decoding.start, (decoding.network.shapes,), shardings_of(held))
+        lay_out = Program("sampler weights", decoding.lay_out, (decoding.network.shapes,), shardings_of(held[0]))
+        empty = zeros_program("sampler cache", held[1], held[0])
         chunks = (
             decoding.abstract_rows(sizes.chunks, sizes.chunks, 1),
             decoding.abstract_tokens(sizes.chunks, sizes.chunk),
         )
-        programs = cls(start, Program("prefill", decoding.prefill, (*held, *chunks), new_cache, (1,), held), {})
+        programs = cls(
+            lay_out, empty, Program("prefill", decoding.prefill, (*held, *chunks), new_cache, (1,), held), {}
+        )
         for slots in sizes.slots:
             name = "decode" if slots == sizes.slots[0] else f"{slots}-slot decode"
             rows = decoding.abstract_rows(slots, sizes.groups(slots), decoding.cache.readers)
@@ -57,7 +61,7 @@ class SamplerPrograms(NamedTuple):
 
     @property
     def all(self) -> list[Program]:
-        return [self.start, self.prefill, *self.decode.values()]
+        return [self.lay_out, self.empty, self.prefill, *self.decode.values()]
 
 
 class Sampler:
@@ -126,7 +130,7 @@ class Sampler:
     def poll(self, version: int) -> dict[Request, Result]:
         if not self._shards:
             self._shards = [Scheduler(self.sizes, self._stop_strings) for _ in range(self.decoding.shards)]
-            self._weights, self._cache = self.run.start(self._model.weights)
+            self._weights, self._cache = self.run.lay_out(self._model.weights), self.run.empty()
             self._version = version
         assert version == self._version, "The cache holds keys of other weights."
         while self._has_work() and not self._ended:
