@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -33,6 +34,15 @@ class StageData:
     """Each source before the split: those of `data`, `eval_data` and `pretrain`, in this order."""
     column_uses: list[ColumnUse]
     """Of those sources."""
+    choices: dict[str, Any]
+    """Plain data for the run's record. Given back as `began_with`, it keeps a stored run on its rows."""
+    trained_on: int
+    """How many examples of `held_out` have a prompt that is trained on after all."""
+
+    @property
+    def overlap_metrics(self) -> dict[str, float]:
+        """They go with every evaluation's, so that no reader takes its scores for held-out ones."""
+        return {"trained_on": self.trained_on} if self.trained_on else {}
 
     @property
     def fingerprint(self) -> str:
@@ -42,7 +52,11 @@ class StageData:
 
 
 def load_stage_data(
-    stage: config.Stage, tokenizer: Tokenizer, vocab_size: int, tools: ToolsByEnvironment | None = None
+    stage: config.Stage,
+    tokenizer: Tokenizer,
+    vocab_size: int,
+    tools: ToolsByEnvironment | None = None,
+    began_with: dict[str, Any] | None = None,
 ) -> StageData:
     """Prepares each of the stage's sources, and gives the tokenizer the plain template if they need it."""
     if isinstance(stage, config.RewardTraining) or tools is not None:
@@ -69,7 +83,7 @@ def load_stage_data(
             raise UserError("checkpoint.keep_best needs held-out rows, but all the rows have the same prompt.")
         if isinstance(stage, config.Online) and (emptied := [dataset.label for dataset in train if not len(dataset)]):
             raise UserError(f"eval_fraction leaves {emptied[0]} no prompt to train on. Lower it, or give eval_data.")
-    return StageData(train, held_out, pretrain, [(source, dataset) for source, dataset, _ in prepared], uses)
+    return StageData(train, held_out, pretrain, [(source, dataset) for source, dataset, _ in prepared], uses, {}, 0)
 
 
 def _report(stage: config.Stage, source: config.Source, tally: Tally, has_rewards: bool) -> ColumnUse:

@@ -23,14 +23,24 @@ _CONTEXT_TOKENS = 32
 _OTHER_TEMPLATE = "Use a model that was made for tools, or give the actor a `chat_template` that has them."
 
 
+class Call(NamedTuple):
+    name: str
+    arguments: dict[str, Any]
+    error: str = ""  # For the model: why the call cannot be read.
+
+
 class Turn(NamedTuple):
     text: str  # Without special tokens.
     message: Message
-    is_malformed: bool = False  # It begins a call that cannot be read.
+    calls: tuple[Call, ...] = ()  # Those to answer, in their order. The message has the ones that can be read.
+
+    @property
+    def is_malformed(self) -> bool:
+        return any(call.error for call in self.calls)
 
     @property
     def calls_tools(self) -> bool:
-        return self.is_malformed or "tool_calls" in self.message
+        return bool(self.calls)
 
 
 def tool_call(name: str, arguments: dict[str, Any]) -> dict[str, Any]:
@@ -44,7 +54,11 @@ def tool_result(name: str, content: str) -> Message:
 class Turns:
     """For one template, with its tools and variables. Raises `UserError` if that cannot carry an episode."""
 
-    def __init__(self, template: Template, given: ResponseTemplate | None, *, has_observations: bool) -> None:
+    def __init__(
+        self, template: Template, given: ResponseTemplate | None, *, has_observations: bool, runs_calls: bool = True
+    ) -> None:
+        """Unless it `runs_calls`, they are only a part of the message, for an environment to answer."""
+        self._runs_calls = runs_calls
         self._template, self._tokenizer = template, template.tokenizer
         self._tools, hf = template.options.get("tools"), template.tokenizer.hf
         added = (token.content for token in hf.added_tokens_decoder.values())
@@ -73,7 +87,11 @@ class Turns:
         if is_cut or not self._format:
             return Turn(text, turn("assistant", text))
         message = self._parse(self._format, prefix, self._tokenizer.spell(ids))
-        return Turn(text, message or turn("assistant", text), is_malformed=bool(self._tools) and not message)
+        if not message:
+            broken = Call(UNREADABLE, {}, "The tool call is not in the required format.")
+            return Turn(text, turn("assistant", text), (broken,) if self._tools else ())
+        calls = tuple(Call(**call["function"]) for call in message.get("tool_calls", ()))
+        return Turn(text, message, calls if self._runs_calls else ())
 
     def bounded(self, text: str, tokens: int) -> tuple[str, bool]:
         """A result of at most so many tokens and a short remark, and whether it was cut."""
