@@ -1,6 +1,8 @@
 """Joins the other hosts of a run. A cluster that was asked for and cannot be reached is an error."""
 
+import contextlib
 import importlib.util
+import ipaddress
 import os
 import re
 import socket
@@ -8,6 +10,7 @@ import time
 from typing import Any
 
 import jax
+from jax._src.clusters import ClusterEnv
 
 from jaxrlhf.errors import RunError, UserError
 from jaxrlhf.log import logger
@@ -21,15 +24,18 @@ def join_cluster(coordinator: str | None, processes: int | None, index: int | No
         raise UserError("--coordinator, --num-processes and --process-id go together. Give all three, or none.")
     if jax.distributed.is_initialized() or not (any(given) or _is_slurm_step() or _is_tpu_machine()):
         return
-    options: dict[str, Any] = {}
-    if coordinator is not None and processes is not None and index is not None:
-        options = _named_cluster(coordinator, processes, index, timeout)
-    elif _is_slurm_step() and not os.environ.get("JAX_LOCAL_DEVICE_IDS"):
-        options = {"local_device_ids": _gpus_of_slurm_task()}
     jax.config.update("jax_enable_preemption_service", False)  # It would take SIGTERM from us.
     try:
+        if coordinator is not None and processes is not None and index is not None:
+            options = _named_cluster(coordinator, processes, index, timeout)
+        else:
+            options = _detected_cluster(timeout)
+        if options["process_id"] == 0 and options["coordinator_address"]:
+            options["coordinator_bind_address"] = _bind_address(options["coordinator_address"])
         # A host that ends with an error of its own waits only briefly for the others, which then end too.
         jax.distributed.initialize(initialization_timeout=timeout, shutdown_timeout_seconds=60, **options)
+    except (UserError, RunError):
+        raise
     except (RuntimeError, ValueError, OSError) as error:
         raise RunError(f"Cannot join the other hosts: {error}") from error
 
@@ -49,14 +55,51 @@ def _named_cluster(coordinator: str, processes: int, index: int, timeout: int) -
             if time.monotonic() > deadline:
                 raise RunError(f"The coordinator {coordinator} did not answer within {timeout} s: {error}") from error
             time.sleep(0.5)
-    is_loopback = host in ("localhost", "[::1]") or host.startswith("127.")
     return {
         "coordinator_address": coordinator,
         "num_processes": processes,
         "process_id": index,
         "cluster_detection_method": "deactivate",
-        "coordinator_bind_address": coordinator if is_loopback else None,
     }
+
+
+def _detected_cluster(timeout: int) -> dict[str, Any]:
+    """As `jax.distributed.initialize` finds it, which has no public way to tell the address before it listens."""
+    named = os.environ.get("JAX_COORDINATOR_ADDRESS")
+    address, _, index, _ = ClusterEnv.auto_detect_unset_distributed_params(named, None, None, None, None, timeout)
+    options = {"coordinator_address": address, "process_id": index}
+    if _is_slurm_step() and not os.environ.get("JAX_LOCAL_DEVICE_IDS"):
+        options["local_device_ids"] = _gpus_of_slurm_task()
+    return options
+
+
+def _bind_address(coordinator: str) -> str:
+    """The coordinator has no authentication, and by JAX's default it listens on every interface."""
+    if chosen := os.environ.get("JAX_COORDINATOR_BIND_ADDRESS"):
+        return chosen
+    host, _, port = coordinator.rpartition(":")
+    host = host.strip("[]")
+    advice = f"Set JAX_COORDINATOR_BIND_ADDRESS=ADDRESS:{port}, with this machine's address on the hosts' network."
+    if not (own := _own_addresses(host)):
+        raise UserError(f"Process 0 cannot listen on {host}, which is not an address of this machine. {advice}")
+    is_one_machine = host in ("localhost", *own) or os.environ.get("SLURM_STEP_NUM_NODES") == "1"
+    if all(ipaddress.ip_address(address).is_loopback for address in own) and not is_one_machine:
+        raise UserError(f"On this machine {host} stands for {own[0]}, which other hosts cannot reach. {advice}")
+    return coordinator
+
+
+def _own_addresses(host: str) -> list[str]:
+    """Those of the host's addresses on which this machine can listen."""
+    try:
+        found = socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM)
+    except socket.gaierror:
+        return []
+    own = []
+    for family, _, _, _, address in found:
+        with contextlib.suppress(OSError), socket.socket(family) as probe:
+            probe.bind(address)
+            own.append(str(address[0]))
+    return own
 
 
 def _is_slurm_step() -> bool:

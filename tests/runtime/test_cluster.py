@@ -3,6 +3,8 @@
 import jax
 import pytest
 
+from jaxrlhf import UserError
+from jaxrlhf.runtime import cluster
 from jaxrlhf.runtime.attached import warn_of_mixed_cuda
 from jaxrlhf.runtime.cluster import join_cluster
 
@@ -21,6 +23,7 @@ from jaxrlhf.runtime.cluster import join_cluster
 )
 def test_a_nodes_gpus_are_divided_among_its_slurm_tasks(monkeypatch, tasks, node, task, visible, more, expected):
     variables = {"SLURM_STEP_NODELIST": "127.0.0.1", "SLURM_NTASKS": 2, "SLURM_STEP_TASKS_PER_NODE": tasks}
+    variables |= {"SLURM_JOB_ID": 0, "SLURM_PROCID": node}
     variables |= {"SLURM_NODEID": node, "SLURM_LOCALID": task, "CUDA_VISIBLE_DEVICES": ",".join("01234567"[:visible])}
     for name, value in (variables | more).items():
         monkeypatch.setenv(name, str(value))
@@ -28,6 +31,24 @@ def test_a_nodes_gpus_are_divided_among_its_slurm_tasks(monkeypatch, tasks, node
     monkeypatch.setattr(jax.distributed, "initialize", lambda **options: calls.append(options))
     join_cluster(None, None, None, 1)
     assert [options.get("local_device_ids") for options in calls] == [expected]
+    assert calls[0].get("coordinator_bind_address") == (None if node else "127.0.0.1:61440")
+
+
+def test_the_coordinator_listens_only_on_the_address_given(monkeypatch):
+    """Stands in for a machine with one network address, and a name that its hosts file gives to loopback."""
+    own = {"10.0.0.1": ["10.0.0.1"], "node1": ["10.0.0.1"], "laptop": ["127.0.1.1"]}
+    assert cluster._own_addresses("127.0.0.1") == ["127.0.0.1"]
+    monkeypatch.setattr(cluster, "_own_addresses", lambda host: own.get(host, []))
+    bound = []
+    monkeypatch.setattr(jax.distributed, "initialize", lambda **given: bound.append(given["coordinator_bind_address"]))
+    for address in ("10.0.0.1:1234", "node1:1234"):
+        join_cluster(address, 2, 0, 1)
+    for address, cause in (("gateway:1234", "not an address of this"), ("laptop:1234", "other hosts cannot reach")):
+        with pytest.raises(UserError, match=f"{cause}.*JAX_COORDINATOR_BIND_ADDRESS"):
+            join_cluster(address, 2, 0, 1)
+    monkeypatch.setenv("JAX_COORDINATOR_BIND_ADDRESS", "10.0.0.1:99")
+    join_cluster("gateway:1234", 2, 0, 1)
+    assert bound == ["10.0.0.1:1234", "node1:1234", "10.0.0.1:99"]
 
 
 @pytest.mark.parametrize("nccls", [["cu12"], ["cu12", "cu13"]])
