@@ -29,6 +29,8 @@ from jaxrlhf.threads import in_background
 _CHUNKS = ocp.SaveArgs(chunk_byte_size=4 << 20, shard_axes=(0,))
 _UNFINISHED = ".orbax-checkpoint-tmp"  # On a disk. In a bucket, a checkpoint is unfinished while it lacks this file:
 _COMMIT_FILE = "commit_success.txt"
+# Orbax must have a limit, and its own of 20 minutes ends a large save to slow storage. JAX notices a lost host.
+_SECONDS_TO_SAVE = 7 * 24 * 3600
 
 Tree = dict[str, Any]
 
@@ -88,7 +90,8 @@ class Checkpoints:
             return
         chunks = jax.tree.map(lambda array: _CHUNKS if array.ndim > 2 else ocp.SaveArgs(), arrays)
         items = ocp.args.Composite(arrays=ocp.args.PyTreeSave(arrays, chunks), counters=ocp.args.JsonSave(record))
-        writer = ocp.AsyncCheckpointer(ocp.CompositeCheckpointHandler())
+        patience = ocp.options.AsyncOptions(timeout_secs=_SECONDS_TO_SAVE)
+        writer = ocp.AsyncCheckpointer(ocp.CompositeCheckpointHandler(), async_options=patience)
         writer.save(self._folder / str(step), args=items)
 
         def finish() -> None:
