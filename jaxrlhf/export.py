@@ -20,6 +20,7 @@ def export(
     role: Literal["actor", "critic"] = "actor",
     adapter: bool = False,
     base: str | os.PathLike[str] | None = None,
+    trust_remote_code: bool = False,
 ) -> Path:
     """As the command, with its flags as keywords. Gives the folder."""
     from jaxrlhf.commands.export import export_checkpoint
@@ -27,6 +28,7 @@ def export(
 
     options: dict[str, Any] = {"step": step, "role": role, "as_adapter": adapter, "base_path": base and os.fspath(base)}
     options["dtype"] = checked(dtype, Literal["float32", "bfloat16", "float16"], "dtype")
+    options["trust_remote_code"] = checked(trust_remote_code, bool, "trust_remote_code")
     with explaining_storage_failures():
         export_checkpoint(os.fspath(run), os.fspath(out), **options)
     return folder if is_in_bucket(folder := open_folder(out)) else Path(folder)
@@ -45,6 +47,7 @@ def main(argv: Sequence[str]) -> None:
     parser.add_argument("--role", choices=["actor", "critic"], default="actor", help="actor: the stage's main model")
     parser.add_argument("--adapter", action="store_true", help="write LoRA as a PEFT adapter, not merged")
     parser.add_argument("--base", metavar="PATH", help="where a LoRA run's base model is, if it has moved")
+    parser.add_argument("--trust-remote-code", action="store_true", help="allow the tokenizer's own code")
     arguments = parser.parse_args(argv)
 
     from jaxrlhf.commands.export import export_checkpoint
@@ -57,6 +60,7 @@ def main(argv: Sequence[str]) -> None:
         dtype=arguments.dtype,
         as_adapter=arguments.adapter,
         base_path=arguments.base,
+        trust_remote_code=arguments.trust_remote_code,
     )
     print(f"Step {exported} is in {arguments.out}")
 

@@ -37,6 +37,7 @@ def export_checkpoint(
     dtype: str = "float32",
     as_adapter: bool = False,
     base_path: str | None = None,
+    trust_remote_code: bool = False,
 ) -> int:
     """`step` is a number, "best", or None for the latest. Gives the step that was exported.
 
@@ -53,11 +54,13 @@ def export_checkpoint(
     device = jax.local_devices()[0]
     context = Context(make_mesh(config.Mesh(), [device]), platform_of(device), microbatch_tokens=0, device_bytes=0)
     description = str(run.description(role))
-    model = _open_base(recipe, description, base_path, context) if recipe["base"] else None
+    if recipe["trust_remote_code"] and not trust_remote_code:
+        _require_no_code(run.description(role))
+    model = _open_base(recipe, description, base_path, context, trust_remote_code) if recipe["base"] else None
     if model:
         folder, network = model.folder, model.network
     else:  # The checkpoint holds every weight, so the original model is not needed.
-        folder = open_model(config.Model(description, trust_remote_code=recipe["trust_remote_code"]))
+        folder = open_model(config.Model(description, trust_remote_code=trust_remote_code))
         compute = Compute(context.mesh, context.platform, jnp.float32)
         network = Network(
             folder.architecture, Head.to_train(recipe["head"], folder.architecture), compute, trained=True
@@ -99,14 +102,25 @@ def _emptied_on_failure(folder: epath.Path) -> Iterator[None]:
         raise
 
 
-def _open_base(recipe: dict[str, Any], description: str, path: str | None, context: Context) -> Pretrained:
+def _require_no_code(description: epath.Path) -> None:
+    """The run may be someone else's, so nothing in its folder can allow its code."""
+    if "auto_map" in (ModelFiles(str(description)).read_json("tokenizer_config.json") or {}):
+        raise UserError(
+            f"The tokenizer in {description} has code of its own. If you trust this run folder, pass "
+            "--trust-remote-code (trust_remote_code=True)."
+        )
+
+
+def _open_base(
+    recipe: dict[str, Any], description: str, path: str | None, context: Context, trust_remote_code: bool
+) -> Pretrained:
     base = dict(recipe["base"])
     fingerprint, lora = base.pop("fingerprint"), base.pop("lora")
     if path:  # For a run that went on from an adapter, it may name that adapter or the model beneath it.
         is_beneath = _is_adapter(base["path"], base["revision"]) and not _is_adapter(path)
         base |= {"base": path} if is_beneath else {"path": path, "revision": None}
     options = config.Critic(
-        **base, lora=lora and config.LoRA(**lora), tokenizer=description, trust_remote_code=recipe["trust_remote_code"]
+        **base, lora=lora and config.LoRA(**lora), tokenizer=description, trust_remote_code=trust_remote_code
     )
     try:
         folder = open_model(options)

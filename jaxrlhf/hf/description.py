@@ -13,6 +13,7 @@ from etils import epath
 from jaxrlhf import config
 from jaxrlhf.hf.classifier import harmless_pad_id
 from jaxrlhf.hf.folder import ModelFolder
+from jaxrlhf.hf.model_code import without_other_code
 from jaxrlhf.hf.rope import portable_rope
 
 _OTHER_SAMPLING = ("repetition_penalty", "min_p", "typical_p", "no_repeat_ngram_size")
@@ -77,7 +78,7 @@ def description_files(
         write_json(epath.Path(scratch) / "config.json", settings)
         if generation:
             write_json(epath.Path(scratch) / "generation_config.json", generation)
-        return read_description(epath.Path(scratch))
+        return without_other_code(read_description(epath.Path(scratch)))
 
 
 def changed(settings: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:

@@ -5,15 +5,19 @@ import json
 import re
 import shutil
 from collections.abc import Callable
+from pathlib import PurePosixPath
 from typing import Any
 
 from etils import epath
 
+from jaxrlhf.errors import UserError
+from jaxrlhf.hf.chat_template import with_template_defaults
 from jaxrlhf.hf.description import description_files, read_description, write_json
 from jaxrlhf.hf.export import write_model
+from jaxrlhf.hf.model_code import without_other_code
 from jaxrlhf.hf.pretrained import Pretrained
 from jaxrlhf.runtime import hosts
-from jaxrlhf.stages.model_card import write_model_card
+from jaxrlhf.stages.model_card import template_defaults, write_model_card
 from jaxrlhf.stages.trainer import Trainer
 from jaxrlhf.storage.run_folder import RunFolder
 
@@ -49,7 +53,8 @@ def write_record(run: RunFolder, record: dict[str, Any], trainer: Trainer) -> No
     for file, content in descriptions.items():
         run.write(file, content)
     for role, recipe in earlier.items():
-        for file in {run.description(role) / name for name in recipe.get("files", ())} - descriptions.keys():
+        stale = _inside(run, [f"models/{role}/{name}" for name in recipe.get("files", ())])
+        for file in {run.path / name for name in stale} - descriptions.keys():
             file.unlink(missing_ok=True)
 
 
@@ -73,7 +78,7 @@ def export_final(run: RunFolder, model: Pretrained, step: int, wait_for_checkpoi
     description = stored_description(run, "actor") if hosts.is_leader() else {}
 
     def withdraw_old() -> None:
-        listed = _export_mark(run).get("files", [])
+        listed = _inside(run, _export_mark(run).get("files", []))
         weights = [file.name for file in run.export.iterdir() if _OUR_WEIGHT_FILES.fullmatch(file.name)]
         write_json(run.export / STEP_FILE, {"files": listed})  # What a crash leaves must not look whole.
         for name in ("config.json", *listed, *weights):
@@ -107,4 +112,18 @@ def export_final(run: RunFolder, model: Pretrained, step: int, wait_for_checkpoi
 
 
 def stored_description(run: RunFolder, role: str) -> dict[str, bytes]:
-    return read_description(run.description(role), run.require_record()["models"][role].get("files"))
+    """All of an export but its weights. Earlier releases stored every Python file of a model's folder."""
+    record = run.require_record()
+    names = record["models"][role].get("files")
+    files = read_description(run.description(role), names and _inside(run, names))
+    return with_template_defaults(without_other_code(files), template_defaults(record["config"]))
+
+
+def _inside(run: RunFolder, names: list[str]) -> list[str]:
+    """A run folder may be someone else's, so its lists must not lead us to read, write or delete outside it."""
+    for name in names:
+        if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
+            raise UserError(
+                f"{run.path} lists the file {name!r} as its own, which lies outside it. No run writes that."
+            )
+    return names

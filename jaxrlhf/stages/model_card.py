@@ -5,15 +5,17 @@ import math
 import re
 import zlib
 from pathlib import PurePosixPath
+from typing import Any
 
 from etils import epath
 
+from jaxrlhf.redaction import redact
 from jaxrlhf.storage.run_folder import RunFolder
 from jaxrlhf.tracking.report.history import History, read_history
 from jaxrlhf.tracking.report.settings import settings_table
 from jaxrlhf.tracking.report.summary import Estimate, headline
 
-# A card may be published, so it has no address, prompt or whole local path.
+# A card may be published, so it has no address, rubric or whole local path.
 _SHOWN = re.compile(
     r"(actor|model)\.(optimizer\.learning_rate|lora\.rank|quantize)|data\[\d+\]\.path|teacher\.path"
     r"|rewards\[\d+\]\.(name|weight|path|fn)"
@@ -40,7 +42,7 @@ def _seal(body: bytes) -> bytes:
 
 
 def _card(run: RunFolder, step: int) -> str:
-    record = run.require_record()
+    record = redact(run.require_record())
     settings = {name: value for name, [value] in settings_table([record["config"]]).items() if value != "None"}
     base = _public(str(settings.get("actor.path") or settings["model.path"]))
     shown = {name: str(value) for name, value in settings.items() if _SHOWN.fullmatch(name)}
@@ -52,7 +54,42 @@ def _card(run: RunFolder, step: int) -> str:
     if changes := headline(History({name: values[history.steps <= step] for name, values in history.columns.items()})):
         lines += ["", "| Result | Before | After | Measured on |", "|---|---|---|---|"]
         lines += [f"| {x.title} | {_figure(x.before)} | {_figure(x.after)} | {x.basis} |" for x in changes]
-    return "\n".join([*lines, "", ""])
+    return "\n".join([*lines, *_usage(record["config"]), "", ""])
+
+
+def template_defaults(settings: dict[str, Any]) -> dict[str, Any]:
+    """From a recorded config: the `chat_template_kwargs` of the heaviest source that sets any."""
+    sources = [source for source in settings["data"] if _variables(source)]
+    return _variables(max(sources, key=lambda source: source["weight"], default={}))
+
+
+def _variables(source: dict[str, Any]) -> dict[str, Any]:
+    return dict(json.loads(source.get("chat_template_kwargs") or "{}"))
+
+
+def _usage(settings: dict[str, Any]) -> list[str]:
+    """What it takes to prompt the model as it was trained."""
+    lines = []
+    sources = settings["data"]
+    for prompt in dict.fromkeys(source["system_prompt"] for source in sources if source.get("system_prompt")):
+        lines += _block("It was trained with this system prompt, which the caller must give:", prompt)
+    if defaults := template_defaults(settings):
+        lines += _block("Its chat template has these variables of the run as its defaults:", _json(defaults))
+    for others in dict.fromkeys(_json(_variables(one)) for one in sources if _variables(one) not in ({}, defaults)):
+        lines += _block("Part of the data had these `chat_template_kwargs`:", others)
+    if stop := settings.get("rollout", {}).get("stop"):
+        lines += _block("Its turns ended at these stop strings, which the caller must give:", _json(stop))
+    return ["", "## Use", *lines] if lines else []
+
+
+def _block(title: str, text: str) -> list[str]:
+    """The fence is longer than any in the text."""
+    fence = "```" + max(re.findall("`+", text), key=len, default="")
+    return ["", title, "", fence, text, fence]
+
+
+def _json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)
 
 
 def _public(path: str) -> str:

@@ -1,6 +1,7 @@
 """What Transformers and PEFT make of our exports."""
 
 import dataclasses
+import importlib.resources
 import json
 import shutil
 from pathlib import Path
@@ -16,9 +17,13 @@ import transformers
 from etils import epath
 
 import jaxrlhf
-from jaxrlhf import UserError, config
+from jaxrlhf import UserError, cli, config
+from jaxrlhf import export as export_command
 from jaxrlhf.commands.export import export_checkpoint
 from jaxrlhf.hf import export
+from jaxrlhf.hf.chat_template import with_template_defaults
+from jaxrlhf.hf.description import description_files
+from jaxrlhf.hf.folder import open_model
 from jaxrlhf.stages import running
 from jaxrlhf.stages.model_card import write_model_card
 from jaxrlhf.storage.run_folder import RunFolder
@@ -35,7 +40,17 @@ from tests.harness import (
 )
 from tests.marks import sweep
 from tests.stages.plain_torch import PlainOnline, policy_of
-from tests.tiny import DECODERS, END, VOCAB, edited_copy, load_torch, read_jsonl
+from tests.tiny import (
+    CHAT_TEMPLATE,
+    DECODERS,
+    END,
+    VOCAB,
+    as_internlm2,
+    edited_copy,
+    load_torch,
+    make_tokenizer,
+    read_jsonl,
+)
 
 pytestmark = pytest.mark.usefixtures("few_devices")
 IDS = list(range(5, 45))
@@ -261,3 +276,80 @@ def test_an_export_samples_as_its_run_did_and_has_a_card_that_yields_to_an_edite
     (out / "README.md").write_text(edited := newer.replace("# GRPO", "# My GRPO"))
     write_model_card(epath.Path(out), RunFolder(settings.run_dir), 2)
     assert (out / "README.md").read_text() == edited
+
+
+def test_an_export_is_prompted_as_its_run_was(zoo, tmp_path):
+    template = CHAT_TEMPLATE + "{% if enable_thinking is false %}today{% endif %}"
+    system = "Answer in ``` fences."
+    source = config.Source(
+        [{"prompt": "good cat"}], system_prompt=system, chat_template_kwargs={"enable_thinking": False}
+    )
+    actor, sizes = zoo(tokenizer={"template": template}), {"prompts_per_step": 1, "max_prompt_tokens": 64}
+    settings = online_config(
+        config.GRPO, zoo, tmp_path, actor=actor, data=source, steps=1, rollout=sizes | {"stop": ["\nQ:"]}
+    )
+    out = jaxrlhf.run(settings)
+    line = read_jsonl(tmp_path / "run/rollouts/step_000001.jsonl")[0]
+    for folder in (out, export_command.export(settings.run_dir, tmp_path / "again")):
+        prompt = transformers.AutoTokenizer.from_pretrained(folder).apply_chat_template
+        assert prompt(line["messages"][:2], add_generation_prompt=True)["input_ids"] == line["prompt_ids"]
+        assert "today" not in prompt(line["messages"][:2], tokenize=False, enable_thinking=True)
+        card = (folder / "README.md").read_text()
+        assert f"``````\n{system}\n``````" in card and '["\\nQ:"]' in card and '{"enable_thinking": false}' in card
+
+
+def test_defaults_in_real_templates_do_what_the_same_keywords_do():
+    variables = {"enable_thinking": False, "reasoning_effort": "low", "model_identity": "It's {{ me }} %}\n\\ 猫"}
+    turns, tokenizer, changed = [{"role": "user", "content": "Hi"}], make_tokenizer(), 0
+    for name in ("qwen3", "gptoss", "qwen2_5"):
+        original = (importlib.resources.files("trl") / f"chat_templates/{name}.jinja").read_bytes()
+        for head in (b"", b"\n", b"  {# Indented. #}"):
+            [exported] = with_template_defaults({"chat_template.jinja": head + original}, variables).values()
+            plain, trained, served = (
+                tokenizer.apply_chat_template(turns, chat_template=text.decode(), add_generation_prompt=True, **given)
+                for text, given in ((head + original, {}), (head + original, variables), (exported, {}))
+            )
+            assert served == trained
+            changed += served != plain
+    assert changed == 6
+
+
+def test_a_run_folder_can_neither_run_its_code_nor_reach_outside_itself(zoo, tmp_path):
+    base, ran = Path(edited_copy(zoo(), tmp_path / "base")), tmp_path / "ran"
+    (base / "own.py").write_text(
+        "import transformers\nclass OwnTokenizerFast(transformers.PreTrainedTokenizerFast): ...\n"
+    )
+    tokenizer = json.loads((base / "tokenizer_config.json").read_text())
+    tokenizer |= {"tokenizer_class": "OwnTokenizerFast", "auto_map": {"AutoTokenizer": [None, "own.OwnTokenizerFast"]}}
+    (base / "tokenizer_config.json").write_text(json.dumps(tokenizer))
+    model, run = config.Model(base, optimizer=OPTIMIZER, trust_remote_code=True), tmp_path / "run"
+    jaxrlhf.run(offline_config(config.SFT, zoo, tmp_path, model=model, steps=1))
+    with (run / "models/actor/own.py").open("a") as code:
+        code.write(f"open({str(ran)!r}, 'w').close()\n")
+    record = json.loads((run / "config.json").read_text())
+    for is_trusted in (False, True):
+        record["models"]["actor"]["trust_remote_code"] = is_trusted
+        (run / "config.json").write_text(json.dumps(record))
+        with pytest.raises(UserError, match="trust_remote_code=True"):
+            export_checkpoint(run, tmp_path / "out")
+    assert not ran.exists()
+    flags = ["--run", str(run), "--out", str(tmp_path / "out"), "--trust-remote-code"]
+    assert cli.run_command(export_command.main, flags) == 0 and ran.exists()
+
+    record["models"]["actor"]["files"].append("../../../ran")
+    (run / "config.json").write_text(json.dumps(record))
+    with pytest.raises(UserError, match="lies outside it"):
+        export_checkpoint(run, tmp_path / "other", trust_remote_code=True)
+
+
+def test_only_the_models_own_code_is_exported(zoo, tmp_path):
+    as_internlm2(zoo(), base := tmp_path / "base", auto_map={"AutoConfig": "modeling.Config"})
+    needed = {
+        "modeling.py": "from .layers import Block\n",
+        "layers.py": "from . import modeling, rope\n",
+        "rope.py": "",
+    }
+    for name, code in (needed | {"upload.py": "from .layers import Block\nKEY = 'mine'\n"}).items():
+        (base / name).write_text(code)
+    files = description_files(open_model(config.Model(base)), is_classifier=False)
+    assert {name for name in files if name.endswith(".py")} == needed.keys()
