@@ -8,6 +8,7 @@ import os
 import shutil
 import sys
 import textwrap
+import traceback
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -15,7 +16,8 @@ from jaxrlhf import config
 from jaxrlhf.config.describing import all_fields, settings_of
 from jaxrlhf.config.loading import SHIPPED_CONFIGS, load_config
 from jaxrlhf.errors import DoesNotFit, Interrupted, RunError, UserError
-from jaxrlhf.log import console, discard_output, log_to_console, printable
+from jaxrlhf.log import discard_output, log_to_console, printable, show
+from jaxrlhf.redaction import redact
 from jaxrlhf.runtime.attached import quiet_idle_plugins
 from jaxrlhf.runtime.storage_failures import explaining_storage_failures
 
@@ -49,7 +51,7 @@ def _config_help(command: str, argv: Sequence[str]) -> str:
             if word.startswith("--config.") or (before.startswith("--config.") and "=" not in before)
         ]
         stage = load_config(found.config, overrides)
-        entries = [(f"--config{path}={value}", meaning) for path, value, meaning in settings_of(stage)]
+        entries = [(redact(f"--config{path}={value}"), meaning) for path, value, meaning in settings_of(stage)]
         return _section(f"fields of {found.config} ({type(stage).__name__}), with their values", entries)
     shipped = [
         (file.stem, (ast.get_docstring(ast.parse(file.read_bytes())) or "").partition("\n")[0])
@@ -92,6 +94,9 @@ def add_file_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--system-prompt", metavar="TEXT", help="for conversations that have none")
     parser.add_argument("--no-chat", action="store_true", help="keep strings out of the chat template")
     parser.add_argument("--label", help="the class whose probability is a reward model's score")
+    parser.add_argument(
+        "--text-pair", action=argparse.BooleanOptionalAction, help="give an encoder prompt and completion as a pair"
+    )
     parser.add_argument("--dtype", choices=["float32", "bfloat16"], help="default: bfloat16 on accelerators")
     parser.add_argument("--quantize", choices=["int8", "nf4"], help="hold the linear layers in 8 or 4 bits")
     kernels = ["auto", "plain", "splash", "hopper", "cudnn"]
@@ -118,8 +123,12 @@ def model_options(arguments: argparse.Namespace) -> dict[str, Any]:
 def report_error(error: UserError | RunError | DoesNotFit | Interrupted) -> int:
     """Prints the message, and gives the exit status."""
     prefix = "" if isinstance(error, DoesNotFit | Interrupted) else "Error: "
-    console.print(printable(f"{prefix}{error}"), soft_wrap=True)
+    show(f"{prefix}{error}")
     return next(status for kind, status in _EXIT_STATUS.items() if isinstance(error, kind))
+
+
+def _show_traceback(kind: type[BaseException], error: BaseException, frames: object) -> None:
+    show("".join(traceback.format_exception(error)).rstrip())
 
 
 def run_command(command: Callable[[Sequence[str]], None], argv: Sequence[str] | None = None) -> int:
@@ -128,6 +137,7 @@ def run_command(command: Callable[[Sequence[str]], None], argv: Sequence[str] | 
     gc.set_threshold(20_000)  # At the default, scanning what imports and traces keep takes a seventh of a start.
     quiet_idle_plugins()
     log_to_console()
+    sys.excepthook = _show_traceback
     try:
         with explaining_storage_failures():
             command(sys.argv[1:] if argv is None else argv)
@@ -136,7 +146,7 @@ def run_command(command: Callable[[Sequence[str]], None], argv: Sequence[str] | 
     except BrokenPipeError:  # The reader, such as `head`, has all it wants.
         discard_output(sys.stdout.fileno())
     except KeyboardInterrupt:
-        console.print("Stopped.")
+        show("Stopped.")
         return 1
     finally:
         for stream in (sys.stdout, sys.stderr):

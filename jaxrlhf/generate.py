@@ -41,7 +41,8 @@ def main(argv: Sequence[str]) -> None:
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args(argv)
     options, source = cli.model_options(arguments), cli.source_of(arguments)
-    reward = arguments.reward_model and config.RewardModel(arguments.reward_model, label=arguments.label, **options)
+    reading = {"label": arguments.label, "text_pair": arguments.text_pair}
+    reward = arguments.reward_model and config.RewardModel(arguments.reward_model, **reading, **options)
     model = config.Model(arguments.model, base=arguments.base, **options)
     sampling = [getattr(arguments, name) for name in ("samples", "max_new_tokens", "temperature", "top_k", "top_p")]
     with explaining_out_of_memory(FOR_GENERATE):

@@ -12,6 +12,8 @@ from typing import IO, Any, cast
 
 from rich.console import Console
 
+from jaxrlhf.redaction import redact
+
 pipe_closed = threading.Event()  # Set once nothing reads the console any more.
 
 
@@ -59,6 +61,22 @@ def printable(text: str) -> str:
     return _CONTROL_CHARACTERS.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
 
 
+def show(text: str, style: str | None = None) -> None:
+    """Prints on the console, without secrets."""
+    console.print(printable(redact(text)), style=style, soft_wrap=True)
+
+
+def _remove_secrets(record: logging.LogRecord) -> bool:
+    record.msg = redact(record.getMessage())
+    record.args = None
+    return True
+
+
+# On the loggers, so that it holds for a calling program's handlers too. httpx logs each request's URL.
+logger.addFilter(_remove_secrets)
+logging.getLogger("httpx").addFilter(_remove_secrets)
+
+
 def mute_orbax(*phrases: str) -> None:
     """Drops Orbax's warnings about what we do on purpose. Call it after importing Orbax, which makes that logger."""
     logging.getLogger("absl").addFilter(lambda record: not any(phrase in str(record.msg) for phrase in phrases))
@@ -67,8 +85,7 @@ def mute_orbax(*phrases: str) -> None:
 class _ConsoleHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         is_warning = record.levelno >= logging.WARNING
-        text = printable(("Warning: " if is_warning else "") + record.getMessage())
-        console.print(text, style="yellow" if is_warning else None, soft_wrap=True)
+        show(("Warning: " if is_warning else "") + record.getMessage(), "yellow" if is_warning else None)
 
 
 def log_to_console() -> None:

@@ -68,8 +68,8 @@ def remember_secrets(value: Any) -> None:
     """Makes `redact` know the secrets in a setting wherever they appear later, as in a service's error."""
 
     def remember(name: str, text: str) -> str:
-        found = (text[start:end] for start, end in _secret_spans(name, text))
-        _remembered.update(secret.removeprefix("Bearer ") for secret in found if _is_distinctive(secret))
+        found = (text[start:end].removeprefix("Bearer ") for start, end in _secret_spans(name, text))
+        _remembered.update(filter(_is_distinctive, found))
         return text
 
     _map_texts(remember, value)
@@ -133,4 +133,4 @@ def _is_secret_variable(name: str, text: str) -> bool:
 
 def _is_distinctive(text: str) -> bool:
     """A stand-in such as "EMPTY" or "password" also occurs in innocent text, so it is not searched for."""
-    return len(text) >= (16 if text.isalpha() or text.isdigit() else 8)
+    return len(text) >= (12 if text.isalpha() or text.isdigit() else 8)

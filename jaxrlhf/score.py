@@ -23,9 +23,8 @@ def score(model: config.RewardModel | str | os.PathLike[str], data: Any) -> list
 def main(argv: Sequence[str]) -> None:
     parser = cli.make_parser("score", __doc__)
     cli.add_file_arguments(parser)
-    parser.add_argument("--max-tokens", type=int, metavar="N", help="longer input loses its beginning")
+    parser.add_argument("--max-tokens", type=int, metavar="N", help="longer input is cut")
     parser.add_argument("--reward-token-id", type=int, metavar="ID", help="a token that must end the input")
-    parser.add_argument("--text-pair", action="store_true", help="prompt and completion as two segments, for encoders")
     arguments = parser.parse_args(argv)
     reward = config.RewardModel(
         arguments.model,

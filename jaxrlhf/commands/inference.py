@@ -12,6 +12,7 @@ from jaxrlhf.batching.lengths import Lengths
 from jaxrlhf.config.checks import checked
 from jaxrlhf.data.episode import Episode
 from jaxrlhf.data.layouts import Row
+from jaxrlhf.data.scored import joined
 from jaxrlhf.data.skipping import BadRow, Skipped, Tally
 from jaxrlhf.data.sources import Reader
 from jaxrlhf.data.tokenizer import TemplateRefusal
@@ -70,18 +71,19 @@ class _Job:
 def scored_lines(reward: config.RewardModel, source: config.Source) -> Iterator[Line]:
     def convert(row: Row) -> list[tuple[Judged, int]]:
         options = template_options(row, source)
-        items = [Judged(content, options) for content in to_scored_items(row, source, folder.tokenizer)]
-        return [(item, len(encode_for(folder, item, reward.text_pair)[0])) for item in items]
+        sides = zip(to_scored_items(row, source, folder.tokenizer), row.replies or [[]], strict=True)
+        items = [Judged(content, options, joined(reply)) for content, reply in sides]
+        return [(item, len(encode_for(folder, item, text_pair)[0])) for item in items]
 
-    job, folder = _Job(source, convert), open_reward_model(reward)
+    job = _Job(source, convert)
+    folder, text_pair = open_reward_model(reward)
     longest = job.check(lambda sides: max(length for _, length in sides)).max() + 1  # One more for a reward token.
     scorer = ClassifierScorer("model", reward, Context.on_devices(), int(longest))
     scorer.model.load()
 
     def answer(rows: list[Any], _: int) -> list[Line]:
         scores = iter(scorer.score_items([item for sides in rows for item, _ in sides]).tolist())
-        if scorer.truncated:
-            logger.warning(f"{scorer.truncated} inputs were over {scorer.max_tokens} tokens and lost their beginning.")
+        _warn_of_cuts(scorer)
         names = {1: ["score"], 2: ["chosen_score", "rejected_score"]}
         return [{name: next(scores) for name in names[len(sides)]} for sides in rows]
 
@@ -128,12 +130,18 @@ def generated_lines(
             episode.add_sampled(result.ids, result.logprobs, result.version)
             episode.end(result.stop_reason, folder.tokenizer, folder.stop_ids())
         scores = scorer.score(drawn).reshape(-1, each) if scorer else None
+        _warn_of_cuts(scorer)
         return [
             _line_of(drawn[row * each :][:each], None if scores is None else scores[row]) for row in range(len(rows))
         ]
 
     with sampler.running():
         yield from job.lines(answer, {"completion": None})
+
+
+def _warn_of_cuts(scorer: ClassifierScorer | None) -> None:
+    if scorer and scorer.truncated:
+        logger.warning(f"{scorer.truncated} inputs were over the reward model's {scorer.max_tokens} tokens, and cut.")
 
 
 def _line_of(group: list[Episode], scores: np.ndarray | None) -> Line:

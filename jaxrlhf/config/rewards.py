@@ -42,11 +42,13 @@ class RewardModel(Reward):
     label: str | Natural | None = None
     """Give this class's probability. None: the output of a head that has just one."""
     max_tokens: Count | None = None
-    """Longer input loses its beginning, and is counted. None: ample for the run's limits, within the model's."""
+    """Longer input is cut, and counted. None: the model's positions."""
+    truncate: Literal["longest", "start"] | None = None
+    """Cut the longer of prompt and completion, or the start. None: "longest", but refuse a run that cannot fit."""
     reward_token_id: Natural | None = None
     """A token that must end the input, where the score is read. None: the one in the model's config, if any."""
-    text_pair: bool = False
-    """Give an encoder the prompt and the completion as two segments, as cross-encoders are trained."""
+    text_pair: bool | None = None
+    """Give an encoder prompt and completion as two segments. None: if its files say that it is a cross-encoder."""
     base: str | None = None
     """Where `path` is an adapter: another base model than the one that it names."""
     dtype: DType | None = None
@@ -119,7 +121,7 @@ class RemoteReward(Reward):
     timeout: Positive = 60.0
     """Seconds that one request may take."""
     retries: Natural = 3
-    """Further tries after a time-out, a lost connection, or status 408, 429 or 5xx."""
+    """Further tries after a time-out, a lost connection, or status 408 or 5xx. A rate limit is waited for."""
     on_error: OnError = "stop"
     """When a request fails for good: save and stop the run, or leave its samples out of the step and count them."""
     token_env: str | None = None
@@ -152,7 +154,7 @@ class JudgeReward(Reward):
     timeout: Positive = 120.0
     """Seconds that one request may take."""
     retries: Natural = 5
-    """Further tries after a time-out, a lost connection, or status 408, 429 or 5xx. They honour Retry-After."""
+    """Further tries after a time-out, a lost connection, or status 408 or 5xx. A rate limit is waited for."""
     on_error: OnError = "stop"
     """When a request fails for good: save and stop the run, or leave its sample out of the step and count it."""
     token_env: str | None = None

@@ -13,8 +13,8 @@ from jaxrlhf.batching.packing import consecutive, pack
 from jaxrlhf.batching.sequences import TokenSequence
 from jaxrlhf.data.episode import Episode
 from jaxrlhf.data.examples import Message
-from jaxrlhf.data.messages import turn
-from jaxrlhf.data.scored import encode_judged, joined
+from jaxrlhf.data.messages import turn, with_calls_as_text
+from jaxrlhf.data.scored import as_plain_turns, encode_judged, joined, readable_by
 from jaxrlhf.data.skipping import BadRow
 from jaxrlhf.data.template import Template
 from jaxrlhf.data.tokenizer import TemplateRefusal
@@ -25,9 +25,11 @@ from jaxrlhf.hf.pretrained import Pretrained
 from jaxrlhf.log import logger
 from jaxrlhf.models.passes import ForwardPass, PerTarget
 from jaxrlhf.models.transformer import Transformer
+from jaxrlhf.rewards.truncation import without_longest, without_start
 from jaxrlhf.runtime.context import Context
 
 _OPENRLHF_SETTINGS = {"value_head_prefix", "normalize_reward"}
+_CROSS_ENCODER_SETTINGS = {"sbert_ce_default_activation_function", "sentence_transformers"}
 
 
 class Judged(NamedTuple):
@@ -35,13 +37,37 @@ class Judged(NamedTuple):
 
     content: str | list[Message]
     template_options: dict[str, Any]
+    completion: str = ""
+    """What a text ends in. A conversation's completion is its last turn, if that is the assistant's."""
+
+    def without_completion(self) -> "Judged":
+        if isinstance(self.content, str):
+            return Judged(self.content.removesuffix(self.completion), self.template_options)
+        *earlier, last = self.content
+        emptied = last | {"content": ""} if last["role"] == "assistant" else last
+        return Judged([*earlier, emptied], self.template_options)
 
 
-def open_reward_model(options: config.RewardModel) -> ModelFolder:
+def open_reward_model(options: config.RewardModel) -> tuple[ModelFolder, bool]:
+    """With it, whether it reads prompt and completion as a pair of texts."""
     folder = open_model(_as_model(options))
     if options.text_pair and not folder.architecture.encoder:
         raise UserError(f"text_pair is for encoders, and {folder.name} is a decoder, which reads a conversation.")
-    return folder
+    return folder, _is_cross_encoder(folder) if options.text_pair is None else options.text_pair
+
+
+def _is_cross_encoder(folder: ModelFolder) -> bool:
+    if not folder.architecture.encoder or folder.tokenizer.has_template:
+        return False
+    if folder.settings.keys() & _CROSS_ENCODER_SETTINGS:
+        return True
+    labels = [str(label).lower() for label in (folder.settings.get("id2label") or {}).values()]
+    if len(labels) == 1 or "entailment" in labels:
+        raise UserError(
+            f"The files of {folder.name} do not say how it reads. Set text_pair=True (--text-pair) if its card gives "
+            "it two texts, as in tokenizer(question, answer), and text_pair=False (--no-text-pair) if it gives it one."
+        )
+    return False
 
 
 def encode_for(folder: ModelFolder, item: Judged, text_pair: bool) -> tuple[list[int], list[int]]:
@@ -51,10 +77,11 @@ def encode_for(folder: ModelFolder, item: Judged, text_pair: bool) -> tuple[list
     if text_pair:
         if isinstance(content, str) or content[-1]["role"] != "assistant":
             raise BadRow("text_pair needs a prompt and a completion")
-        return tokenizer.encode_pair(joined(content[:-1]), content[-1]["content"])
+        return tokenizer.encode_pair(joined(as_plain_turns(content[:-1])), with_calls_as_text(content[-1]))
     if folder.settings.keys() & _OPENRLHF_SETTINGS and end:
         # OpenRLHF trains on text that ends in the end token, with no line break after it.
         if not isinstance(content, str):
+            content = readable_by(template, content)
             content = template.render(content) if tokenizer.has_template else "".join(m["content"] for m in content)
         text = content.rstrip("\n")
         ids = tokenizer.encode(text if text.endswith(end) else f"{text} {end}")
@@ -69,29 +96,37 @@ def _as_model(options: config.RewardModel) -> config.Model:
 
 
 class ClassifierScorer:
-    """`ample_tokens` is the input limit where the config gives none. `group_size` samples share each prompt."""
+    """`ample_tokens` is a length that inputs should stay within. `group_size` samples share each prompt."""
 
     def __init__(
         self, name: str, options: config.RewardModel, context: Context, ample_tokens: int, group_size: int = 1
     ) -> None:
-        self._folder = folder = open_reward_model(options)
+        folder, self._text_pair = open_reward_model(options)
+        self._folder = folder
         self.model = Pretrained(f"reward {name}", folder, _as_model(options), context, head="linear")
-        self._label, self._text_pair = self._find_label(options.label), options.text_pair
-        reads_plain_text = folder.architecture.encoder and not (options.text_pair or folder.tokenizer.has_template)
-        if reads_plain_text and self.model.network.head.outputs == 1:
-            logger.warning(f"{folder.name} may be a cross-encoder. If it was trained on text pairs, set text_pair.")
+        self._label = self._find_label(options.label)
         token = folder.settings.get("reward_token_id") if options.reward_token_id is None else options.reward_token_id
         self._suffix = [] if token is None else [token]
         if self._suffix and self._suffix[0] >= folder.vocab_size:
             raise UserError(f"reward_token_id is {token}, but {folder.name} has {folder.vocab_size} embedding rows.")
-        self.max_tokens = options.max_tokens or min(ample_tokens, folder.architecture.max_positions)
+        self.max_tokens = options.max_tokens or folder.architecture.max_positions
         folder.require_positions(self.max_tokens, "RewardModel.max_tokens")
         self.truncated = 0  # In the last call.
         self._has_warned = False
         self._group_size = 1 if folder.architecture.encoder else group_size
-        shape = context.batch_shape(self.max_tokens)
-        self._pass = ForwardPass(f"reward {name}", self.model.network, shape, self._read_score, context.meter)
-        self.programs = self._pass.programs
+        self._name, self._options, self._context = name, options, context
+        self._usual_length = options.max_tokens or ample_tokens
+        self._passes: dict[int, ForwardPass] = {}
+        self.programs = self._pass_for(self._usual_length).programs
+
+    def require_room(self, actor_tokens: int) -> None:
+        """For a run, whose policy would learn from the scores of texts that were read only in part."""
+        if actor_tokens > self.max_tokens and not (self._options.max_tokens or self._options.truncate):
+            raise UserError(
+                f"{self._folder.name} reads at most {self.max_tokens} tokens, but a prompt and what follows it may "
+                f"have {actor_tokens}. Lower the rollout's limits, such as max_new_tokens, or use a reward model with "
+                'more positions. To let longer input be cut, set the RewardModel\'s truncate="longest".'
+            )
 
     @staticmethod
     def ample_tokens(actor_tokens: int) -> int:
@@ -99,7 +134,7 @@ class ClassifierScorer:
         return 3 * actor_tokens // 2 + 64
 
     def score(self, episodes: Sequence[Episode]) -> np.ndarray:
-        return self.score_items([Judged(self._as_item(s), s.prompt.template_options) for s in episodes])
+        return self.score_items([self._as_item(episode) for episode in episodes])
 
     def score_items(self, items: Sequence[Judged | str | list[Message]]) -> np.ndarray:
         """NaN for a conversation that the model's template refuses, as some do a system turn or a repeated role."""
@@ -113,14 +148,28 @@ class ClassifierScorer:
                     logger.warning(f"{self._folder.name} gives some samples no score. {refusal}")
                 self._has_warned = True
         if sequences:
-            packed = pack(list(sequences.values()), consecutive(len(sequences), self._group_size), self._pass.shape)
-            scores[list(sequences)] = self._pass(self.model.weights, packed)["score"][:, 0]
+            forward = self._pass_for(max(len(sequence.ids) for sequence in sequences.values()))
+            packed = pack(list(sequences.values()), consecutive(len(sequences), self._group_size), forward.shape)
+            scores[list(sequences)] = forward(self.model.weights, packed)["score"][:, 0]
         return scores
 
-    def _as_item(self, episode: Episode) -> str | list[Message]:
+    def _pass_for(self, tokens: int) -> ForwardPass:
+        """Another tokenizer may need far more tokens than was expected, so each doubling that occurs has a program."""
+        doublings = ((tokens - 1) // self._usual_length).bit_length()
+        length = min(self._usual_length << doublings, self.max_tokens)
+        if length not in self._passes:
+            name, shape = f"reward {self._name}", self._context.batch_shape(length)
+            self._passes[length] = ForwardPass(name, self.model.network, shape, self._read_score, self._context.meter)
+        return self._passes[length]
+
+    def _as_item(self, episode: Episode) -> Judged:
+        # A policy could learn to spell the judge's special tokens.
+        completion = self._folder.tokenizer.escape(episode.completion)
+        return Judged(self._content(episode, completion), episode.prompt.template_options, completion)
+
+    def _content(self, episode: Episode, completion: str) -> str | list[Message]:
         prompt, tokenizer = episode.prompt, self._folder.tokenizer
         turns = prompt.reward_turns
-        completion = tokenizer.escape(episode.completion)  # A policy could learn to spell the judge's special tokens.
         if self._text_pair and turns is None:
             turns = [turn("user", str(prompt.content))]
         if turns is None:
@@ -134,20 +183,26 @@ class ClassifierScorer:
         return [*turns, turn("assistant", completion.lstrip(" "))]  # A template sets its own space before a turn.
 
     def _sequence(self, item: Judged) -> TokenSequence:
-        folder, tokenizer = self._folder, self._folder.tokenizer
-        ids, types = encode_for(folder, item, self._text_pair)
-        if self._suffix and ids[-1:] != self._suffix:  # The model's own template may end in it.
-            ids, types = ids + self._suffix, [*types, 0]
-        if not ids:
-            ids, types = folder.stop_ids()[:1], [0]
-        tokenizer.check_ids(ids, folder.vocab_size)
-        if len(ids) > self.max_tokens:  # The completion is what is judged, so the beginning goes, but not BOS or CLS.
+        folder = self._folder
+        ids, types = self._encode(item)
+        folder.tokenizer.check_ids(ids, folder.vocab_size)
+        if len(ids) > self.max_tokens:
             self.truncated += 1
-            kept = min(len(tokenizer.start_ids), self.max_tokens - 1)
-            ids, types = (values[:kept] + values[kept - self.max_tokens :] for values in (ids, types))
+            if self._options.truncate == "start":
+                kept = without_start(len(ids), len(folder.tokenizer.start_ids), self.max_tokens)
+            else:
+                kept = without_longest(ids, self._encode(item.without_completion())[0], self.max_tokens)
+            ids = [ids[place] for place in kept]
+            types = [types[place] for place in kept]
         if folder.architecture.encoder:
             return dataclasses.replace(TokenSequence.reading(ids, 0), token_types=np.array(types))
         return TokenSequence.reading(ids, last_unpadded(ids, self._skipped_id()))
+
+    def _encode(self, item: Judged) -> tuple[list[int], list[int]]:
+        ids, types = encode_for(self._folder, item, self._text_pair)
+        if self._suffix and ids[-1:] != self._suffix:  # The model's own template may end in it.
+            return ids + self._suffix, [*types, 0]
+        return (ids, types) if ids else (self._folder.stop_ids()[:1], [0])
 
     def _skipped_id(self) -> int | None:
         """Transformers reads the last token that is not the pad id. Other tools read the very last."""

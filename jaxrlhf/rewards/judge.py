@@ -14,11 +14,13 @@ import httpx
 
 from jaxrlhf import config
 from jaxrlhf.data.episode import Episode
-from jaxrlhf.errors import UserError, suggest
+from jaxrlhf.data.messages import with_calls_as_text
+from jaxrlhf.errors import RunError, UserError, suggest
 from jaxrlhf.log import logger
+from jaxrlhf.redaction import redact, remember_secrets
 from jaxrlhf.rewards.keywords import TrainerState
 from jaxrlhf.rewards.scores import SKIPPED, Score
-from jaxrlhf.rewards.service import Service
+from jaxrlhf.rewards.service import Service, error_code, excerpt
 
 _INSTRUCTIONS = """\
 You grade a response by this rubric:
@@ -34,33 +36,72 @@ _SPECIAL_TOKEN = re.compile(r"(<(?=[^\s<>]{1,60}>)|\[(?=/?[A-Z_]{3,30}\]))")
 _ZERO_WIDTH_SPACE = "\u200b"
 _PLAIN_LABEL = "Score"
 _CUT_OFF = " [cut off at the judge's token limit]"
+_REFUSALS = ("content_filter", "content_policy_violation", "invalid_prompt")  # Codes of errors about what is judged.
+_MOST_PROMPTS_WITHOUT_VERDICT = 16
 
 
 class JudgeScorer(Service):
     def __init__(self, name: str, options: config.JudgeReward, columns: Collection[str]) -> None:
         super().__init__(name, _endpoint(options.url), options)
         self._judge = options
+        self._adds_temperature = "temperature" not in (options.request_options or {})
+        self._prompts_without_verdict = 0.0
+        remember_secrets(options.request_options)
         if missing := [column for column in options.columns if column not in columns]:
             hint = suggest(missing[0], columns)
             raise UserError(f"The reward {name} needs the column {missing[0]!r}, which the data does not have. {hint}")
 
     def score(self, episodes: Sequence[Episode], group_size: int = 1, state: TrainerState | None = None) -> list[Score]:
         responses = self.post_each([[episode] for episode in episodes], lambda batch: self._body(batch[0]))
+        # Leaving a sample out would let a policy escape a low grade by making the judge refuse or ramble.
+        worst = 0.0 if self._judge.weight >= 0 else 1.0
         scores: list[Score] = []
         unread = []
         for episode, response in zip(episodes, responses, strict=True):
-            answer = "" if response is None else self._answer(response)
-            if (verdict := self._verdict(answer, self._label(self._blocks(episode)))) is None:
+            if response is None:
                 scores.append(SKIPPED)
-                unread += [] if response is None else [answer]
-            else:
-                scores.append({"value": verdict / self._judge.max_score, "parts": {}, "extra": {"answer": answer}})
-        if unread:
-            logger.warning(
-                f"{len(unread)} of {len(episodes)} samples are left out, as the reward {self._name} gave no verdict "
-                f"from 0 to {self._judge.max_score:g}. One answer ended in {unread[0][-200:]!r}."
-            )
+                continue
+            answer = self._answer(response)
+            verdict = self._verdict(answer, self._label(self._blocks(episode)))
+            if verdict is None:
+                unread.append(answer)
+            value = worst if verdict is None else verdict / self._judge.max_score
+            parts: dict[str, float | None] = {"no_verdict": float(verdict is None)}
+            scores.append({"value": value, "parts": parts, "extra": {"answer": answer}})
+        self._report_unread(unread, len(scores) - scores.count(SKIPPED), group_size)
         return scores
+
+    def _report_unread(self, unread: list[str], answers: int, group_size: int) -> None:
+        """A judge that never gives a verdict is broken, and the run would learn nothing from it."""
+        if len(unread) < answers:
+            self._prompts_without_verdict = 0
+        else:
+            self._prompts_without_verdict += answers / group_size
+        if not unread:
+            return
+        sign = f"The reward {self._name} gave no verdict from 0 to {self._judge.max_score:g}"
+        example = f"One answer ended in {redact(unread[0])[-200:]!r}."
+        if self._prompts_without_verdict >= _MOST_PROMPTS_WITHOUT_VERDICT:
+            raise RunError(
+                f"{sign} on any sample of {self._prompts_without_verdict:.0f} prompts in a row. {example} "
+                "Use a stronger judge, or if it is cut off, raise its token limit in request_options."
+            )
+        logger.warning(f"{sign} on {len(unread)} of {answers} samples, which get the worst grade. {example}")
+
+    async def _send(self, client: httpx.AsyncClient, body: dict[str, Any]) -> httpx.Response:
+        """Reasoning models refuse any temperature, and gateways each say so in their own words. So try without."""
+        if not self._adds_temperature:
+            return await super()._send(client, body)
+        response = await super()._send(client, body | {"temperature": 0})
+        if response.status_code in (400, 422) and not self._is_answer(response):
+            response = await super()._send(client, body)
+            if response.is_success and self._adds_temperature:
+                logger.info(f"The reward {self._name} refuses a temperature of 0, so it is asked with its own.")
+                self._adds_temperature = False
+        return response
+
+    def _is_answer(self, response: httpx.Response) -> bool:
+        return response.is_success or error_code(response) in _REFUSALS
 
     def _body(self, episode: Episode) -> dict[str, Any]:
         judge, blocks = self._judge, self._blocks(episode)
@@ -69,13 +110,13 @@ class JudgeScorer(Service):
         framed = [f"<{name}-{mark}>\n{text}\n</{name}-{mark}>" for name, text in blocks]
         # One user turn, as some templates refuse a system turn. The last word is ours.
         content = "\n\n".join([instructions, *framed, f"Grade response-{mark} now, and end with `{label}: N`."])
-        body = {"model": judge.model, "messages": [{"role": "user", "content": content}], "temperature": 0}
+        body = {"model": judge.model, "messages": [{"role": "user", "content": content}]}
         return {key: value for key, value in (body | (judge.request_options or {})).items() if value is not None}
 
     def _blocks(self, episode: Episode) -> list[tuple[str, str]]:
         prompt = episode.prompt
         turns = prompt.reward_turns or prompt.messages
-        blocks = [(turn["role"], turn["content"]) for turn in [*turns, *episode.earlier_turns]]
+        blocks = [(turn["role"], with_calls_as_text(turn)) for turn in [*turns, *episode.earlier_turns]]
         blocks += [(name, prompt.columns[name]) for name in self._judge.columns if prompt.columns.get(name) is not None]
         return [(name, _as_inert_text(value)) for name, value in [*blocks, ("response", episode.completion)]]
 
@@ -86,11 +127,13 @@ class JudgeScorer(Service):
 
     def _answer(self, response: httpx.Response) -> str:
         """One that was cut off is marked: it may end in a draft of the verdict, or in half of its number."""
+        if not response.is_success:
+            return f"[refused by the judge's service: {error_code(response)}]"
         try:
             choice = response.json()["choices"][0]
-            content = str(choice["message"]["content"] or "")
-        except (ValueError, LookupError, TypeError) as error:
-            raise UserError(f"The reward {self._name} got no chat completion, but {response.text[:200]!r}.") from error
+            content = _text_of(choice["message"].get("content"))
+        except (ValueError, LookupError, TypeError, AttributeError) as error:
+            raise UserError(f"The reward {self._name} got no chat completion, but {excerpt(response)!r}.") from error
         return f"{content}{_CUT_OFF}" if choice.get("finish_reason") == "length" else content
 
     def _verdict(self, answer: str, label: str) -> float | None:
@@ -110,6 +153,13 @@ def _endpoint(url: str) -> str:
     given = httpx.URL(url)
     path = given.path.rstrip("/").removesuffix("/chat/completions") if given.path.strip("/") else "/v1"
     return str(given.copy_with(path=f"{path}/chat/completions"))
+
+
+def _text_of(content: Any) -> str:
+    """A list of parts may hold reasoning too, under other types."""
+    if isinstance(content, list):
+        return "".join(part["text"] for part in content if part.get("type") in ("text", "output_text"))
+    return str(content or "")
 
 
 def _as_inert_text(value: Any) -> str:

@@ -10,7 +10,7 @@ from jaxrlhf.data.episode import Episode
 from jaxrlhf.errors import UserError
 from jaxrlhf.rewards.keywords import TrainerState
 from jaxrlhf.rewards.scores import SKIPPED, Score, checked_scores
-from jaxrlhf.rewards.service import Service
+from jaxrlhf.rewards.service import Service, excerpt
 
 
 class RemoteScorer(Service):
@@ -29,7 +29,7 @@ class RemoteScorer(Service):
         try:
             rewards = response.json()["rewards"]
         except (ValueError, KeyError, TypeError) as error:
-            found = response.text[:200]
+            found = excerpt(response)
             raise UserError(f'The reward {self._name} must answer {{"rewards": [...]}}, not {found!r}.') from error
         return checked_scores(rewards, episodes, self._name)
 

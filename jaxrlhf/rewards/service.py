@@ -15,9 +15,10 @@ from jaxrlhf import config
 from jaxrlhf.data.episode import Episode
 from jaxrlhf.errors import RunError, UserError
 from jaxrlhf.log import logger
+from jaxrlhf.redaction import redact, remember_secrets
 from jaxrlhf.rewards.scores import pause_before
 
-_LONGEST_RETRY_AFTER = 600.0  # Seconds. A service that asks for more has failed: its quota may be spent for the day.
+_LONGEST_WAIT = 600.0  # Seconds. A service that holds us off for longer has failed: its quota may be spent for the day.
 
 
 class Service:
@@ -28,12 +29,16 @@ class Service:
             if not (token := os.environ.get(options.token_env, "").strip()):
                 raise UserError(f"The reward {name} takes its token from ${options.token_env}, which is not set.")
             self._headers["Authorization"] = f"Bearer {token}"
+        remember_secrets([url, {"password": httpx.URL(url).password}, self._headers])
         self._not_before = 0.0  # A limit on the rate holds for all our requests, not only the one that met it.
+        self._last_answer_at = 0.0
+        self._has_met_rate_limit = False
 
     def post_each(
         self, batches: Sequence[Sequence[Episode]], body_of: Callable[[Sequence[Episode]], Any]
     ) -> list[httpx.Response | None]:
         """A response for each batch, or None where it has failed for good and `on_error` is "skip"."""
+        self._last_answer_at = time.monotonic()
         return asyncio.run(self._post_each(batches, body_of))
 
     async def _post_each(
@@ -46,7 +51,7 @@ class Service:
             async def post(episodes: Sequence[Episode]) -> httpx.Response | None:
                 async with in_flight:
                     try:
-                        return await self._post(client, json.dumps(body_of(episodes), default=str), episodes)
+                        return await self._post(client, body_of(episodes), episodes)
                     except RunError as error:
                         if self._options.on_error == "stop":
                             raise
@@ -60,39 +65,78 @@ class Service:
                 raise errors.exceptions[0] from None
         return [task.result() for task in tasks]
 
-    async def _post(self, client: httpx.AsyncClient, body: str, episodes: Sequence[Episode]) -> httpx.Response:
+    async def _post(self, client: httpx.AsyncClient, body: Any, episodes: Sequence[Episode]) -> httpx.Response:
         options = self._options
-        for attempt in range(options.retries + 1):
-            if attempt:
+        attempts = failures = 0
+        while failures <= options.retries:
+            if attempts:
                 self.retries += 1
-                await asyncio.sleep(pause_before(attempt))
+                await asyncio.sleep(pause_before(attempts))
             while (seconds := self._not_before - time.monotonic()) > 0:
                 await asyncio.sleep(seconds)
+            attempts += 1
             try:
                 # A limit on the whole request: httpx's own would let an answer trickle in for ever.
-                response = await asyncio.wait_for(client.post(self._url, content=body), options.timeout)
+                response = await asyncio.wait_for(self._send(client, body), options.timeout)
             except TimeoutError:
                 failure = f"no answer within {options.timeout:g} s"
             except httpx.RequestError as error:
                 failure = f"{type(error).__name__}: {error}"
             else:
-                if response.is_success:
+                if self._is_answer(response):
+                    self._last_answer_at = time.monotonic()
                     return response
-                failure = f"status {response.status_code}: {response.text[:200]}"
-                if response.status_code not in (408, 429) and not response.is_server_error:
+                failure = f"status {response.status_code}: {excerpt(response)}"
+                if not _may_pass(response):
                     break
-                if (seconds := _retry_after(response)) > _LONGEST_RETRY_AFTER:
+                if (seconds := _retry_after(response)) > _LONGEST_WAIT:
                     failure += f" (it asks to wait {seconds:.0f} s)"
                     break
                 self._not_before = max(self._not_before, time.monotonic() + seconds)
+                if response.status_code == 429 and time.monotonic() - self._last_answer_at < _LONGEST_WAIT:
+                    self._tell_of_rate_limit()
+                    continue  # It is no failure yet: a limit on the rate often lasts a minute.
+            failures += 1
         raise RunError(
-            f"The reward {self._name} failed after {attempt + 1} attempt(s), with {failure}. "
+            f"The reward {self._name} failed after {attempts} attempt(s), with {failure}. "
             f"The request had {len(episodes)} samples, starting with {episodes[0]}."
         )
 
+    async def _send(self, client: httpx.AsyncClient, body: Any) -> httpx.Response:
+        return await client.post(self._url, content=json.dumps(body, default=str))
+
+    def _is_answer(self, response: httpx.Response) -> bool:
+        return response.is_success
+
+    def _tell_of_rate_limit(self) -> None:
+        if not self._has_met_rate_limit:
+            logger.info(f"The reward {self._name} has met its service's rate limit, and waits for it.")
+        self._has_met_rate_limit = True
+
+
+def excerpt(response: httpx.Response) -> str:
+    """Cut only after redacting, as half a secret would not be found."""
+    return redact(response.text)[:200]
+
+
+def error_code(response: httpx.Response) -> str | None:
+    """Of an error in OpenAI's form."""
+    try:
+        return str(response.json()["error"]["code"])
+    except (ValueError, LookupError, TypeError):
+        return None
+
+
+def _may_pass(response: httpx.Response) -> bool:
+    if response.status_code == 429:
+        return error_code(response) != "insufficient_quota"
+    return response.status_code == 408 or response.is_server_error
+
 
 def _retry_after(response: httpx.Response) -> float:
-    """The header is in seconds, or a date (RFC 9110, 10.2.3)."""
+    """Seconds. The standard header has those, or a date (RFC 9110, 10.2.3)."""
+    with contextlib.suppress(ValueError):
+        return max(0.0, float(response.headers.get("retry-after-ms", "")) / 1000)
     text = response.headers.get("Retry-After", "")
     with contextlib.suppress(ValueError):
         return max(0.0, float(text))

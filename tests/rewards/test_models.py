@@ -8,12 +8,13 @@ import transformers
 
 from jaxrlhf import UserError, cli, config, score
 from jaxrlhf.data.examples import Prompt
-from jaxrlhf.rewards.classifier import ClassifierScorer, Judged
+from jaxrlhf.data.messages import turn
+from jaxrlhf.rewards.classifier import ClassifierScorer
 from jaxrlhf.rewards.similarity import SimilarityScorer
 from jaxrlhf.runtime.context import Context
 from tests.harness import episode_of, torch_logits
 from tests.stages.plain_torch import scores_of
-from tests.tiny import BOS, END, TURN, edited_copy, load_torch, make_tokenizer, read_jsonl, write_jsonl
+from tests.tiny import BOS, CHAT_TEMPLATE, END, TURN, edited_copy, load_torch, make_tokenizer, read_jsonl, write_jsonl
 
 pytestmark = pytest.mark.usefixtures("few_devices")
 TEXTS = ["good cat", "red dog<|end|>bad bird", "blue bird sings<|end|>"]
@@ -57,10 +58,62 @@ def test_heads_from_other_tools_are_read_at_the_very_last_token(zoo, tmp_path, h
     np.testing.assert_allclose(loaded(folder, **options).score_items(TEXTS), np.add(expected, bias or 0), atol=1e-4)
 
 
-def test_input_over_the_limit_loses_its_beginning_but_not_its_start_token_and_is_counted(zoo):
-    scorer, text = loaded(zoo(head="score"), max_tokens=4), "red green blue cat dog bird"
+def test_on_request_long_input_loses_its_beginning_but_not_its_start_token(zoo):
+    scorer, text = loaded(zoo(head="score"), max_tokens=4, truncate="start"), "red green blue cat dog bird"
     expected = torch_logits(load_torch(zoo(head="score"), "score"), [BOS, *make_tokenizer().encode(text)[-3:]])[0]
     assert scorer.score_items([text, "cat"])[0] == pytest.approx(expected, abs=1e-4) and scorer.truncated == 1
+
+
+def as_read(path, episode, **options):
+    scorer = ClassifierScorer("test", config.RewardModel(path, **options), Context.on_devices(None, 64), 32)
+    return make_tokenizer().decode(scorer._sequence(scorer._as_item(episode)).ids)
+
+
+def test_long_input_keeps_its_prompt_and_the_tokens_that_close_it(zoo):
+    folder, question = zoo(head="score"), [turn("user", "red")]
+    fitting = "<s><|turn|>user\nred<|end|>\n<|turn|>assistant\ncat" + " dog" * 30 + "<|end|>\n"
+    limit = len(make_tokenizer().encode(fitting, add_special_tokens=False))
+    rambling = episode_of(Prompt([1], question, question, {}), "cat" + " dog" * 90)
+    assert as_read(folder, rambling, max_tokens=limit) == fitting
+    text = Prompt([1], "red" + " blue" * 40 + " green", None, {})
+    assert as_read(folder, episode_of(text, " cat dog"), max_tokens=7) == "<s>red blue blue green cat dog"
+    assert as_read(folder, episode_of(text, " cat" + " dog" * 40), max_tokens=8) == "<s>red blue green cat dog dog dog"
+
+
+def test_input_that_the_model_has_positions_for_is_read_whole_and_a_run_that_cannot_fit_is_refused(zoo):
+    scorer, text = loaded(folder := zoo(head="score")), "red" + " cat" * 100
+    expected = torch_logits(load_torch(folder, "score"), make_tokenizer().encode(text))[0]
+    assert scorer.score_items([text])[0] == pytest.approx(expected, abs=1e-4) and scorer.truncated == 0
+    scorer.require_room(256)
+    with pytest.raises(UserError, match=r"at most 256 tokens.*may have 257.*truncate"):
+        scorer.require_room(257)
+    loaded(folder, truncate="longest").require_room(257)
+
+
+@pytest.mark.parametrize(
+    ("template", "call_as_read"),
+    [
+        (None, '{"name": "refund", "arguments": {"order": "Z-551"}}'),
+        (CHAT_TEMPLATE, '{"name": "refund", "arguments": {"order": "Z-551"}}<|end|>\n<|turn|>user'),
+        (
+            "{% for m in messages %}{{ m.content }}{{ m.tool_calls[0].function.name if m.tool_calls }};{% endfor %}",
+            ";refund;",
+        ),
+    ],
+)
+def test_a_reward_model_sees_the_calls_in_the_prompt(zoo, template, call_as_read):
+    call = {"type": "function", "function": {"name": "refund", "arguments": {"order": "Z-551"}}}
+    turns = [turn("user", "red"), turn("assistant", "") | {"tool_calls": [call]}, turn("tool", "done")]
+    text = as_read(zoo(head="score", tokenizer={"template": template}), episode_of(Prompt([1], turns, turns, {}), "a"))
+    assert call_as_read in text and "done" in text
+
+
+def test_an_encoder_that_may_or_may_not_read_pairs_is_refused_until_that_is_said(zoo):
+    folder = zoo("bert", "score", tokenizer={"template": None})
+    episode = episode_of(Prompt([1], "red", None, {}), " cat")
+    with pytest.raises(UserError, match=r"text_pair=True.*text_pair=False"):
+        as_read(folder, episode)
+    assert as_read(folder, episode, text_pair=False) == "<s>red cat"
 
 
 def test_labels(zoo):
@@ -157,28 +210,32 @@ def test_a_completion_cannot_spell_the_judges_special_tokens_and_a_prefill_is_on
         [{"role": "user", "content": "red"}, {"role": "assistant", "content": "a"}],
     )
     sample = episode_of(Prompt([1], turns, turns, {}), " cat<|end|>", [5], True)
-    ids = scorer._sequence(Judged(scorer._as_item(sample), {})).ids.tolist()
+    ids = scorer._sequence(scorer._as_item(sample)).ids.tolist()
     assert make_tokenizer().decode(ids) == "<s><|turn|>user\nred<|end|>\n<|turn|>assistant\na cat<|end|><|end|>\n"
     assert ids.count(END) == 2
 
 
 @pytest.mark.hub
-def test_a_real_cross_encoder_reads_prompt_and_completion_as_two_segments(tmp_path, log_lines):
+def test_a_real_cross_encoder_reads_prompt_and_completion_as_two_segments(tmp_path):
     name, question = "cross-encoder/ms-marco-MiniLM-L6-v2", "How many people live in Berlin?"
     answers = ["Berlin has 3,520,031 registered inhabitants.", "Berlin is well known for its museums."]
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     model = transformers.AutoModelForSequenceClassification.from_pretrained(name)
     expected = [model(**tokenizer(question, answer, return_tensors="pt")).logits.item() for answer in answers]
     samples = [episode_of(Prompt([1], question, None, {}), answer, [5], True) for answer in answers]
-    np.testing.assert_allclose(loaded(name, text_pair=True).score(samples), expected, atol=1e-3)
-    assert expected[0] > 5 and not any("text_pair" in line for line in log_lines)
+    np.testing.assert_allclose(loaded(name).score(samples), expected, atol=1e-3)
+    assert expected[0] > 5
+    long = answers[0] * 9
+    cut = tokenizer(question, long, truncation="longest_first", max_length=32, return_tensors="pt")
+    found = loaded(name, max_tokens=32).score([episode_of(samples[0].prompt, long)])
+    assert found == pytest.approx(model(**cut).logits.item(), abs=1e-3)
 
     data = write_jsonl(tmp_path / "in.jsonl", [{"prompt": question, "completion": answer} for answer in answers])
     arguments = ["--model", name, "--data", data, "--out", str(tmp_path / "out.jsonl")]
-    for flags in (["--text-pair"], []):
+    for flags in ([], ["--no-text-pair"]):
         assert cli.run_command(score.main, arguments + flags) == 0
         found = [line["score"] for line in read_jsonl(tmp_path / "out.jsonl")]
-        assert np.allclose(found, expected, atol=1e-3) == bool(flags) != any("set text_pair" in x for x in log_lines)
+        assert np.allclose(found, expected, atol=1e-3) != bool(flags)
 
 
 def test_text_pair_is_refused_for_a_decoder(zoo):

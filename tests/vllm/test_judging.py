@@ -10,7 +10,6 @@ import jaxrlhf
 from jaxrlhf import RunError, config
 from jaxrlhf.data.examples import Prompt
 from jaxrlhf.rewards.judge import JudgeScorer
-from jaxrlhf.rewards.scores import SKIPPED
 from tests.harness import episode_of, online_config
 from tests.tiny import read_jsonl
 from tests.vllm.conftest import up
@@ -37,8 +36,9 @@ def test_a_real_server_judges_a_run(zoo, tmp_path, serve):
     ids = server.call("POST", "/tokenize", {"messages": scorer()._body(hostile)["messages"]})["tokens"]
     special = [token for token in AutoTokenizer.from_pretrained(folder).convert_ids_to_tokens(ids) if "<|" in token]
     assert special == ["<|im_start|>", "<|im_end|>"] * 2 + ["<|im_start|>"]  # System, user, and the judge's own turn.
-    assert scorer(request_options=IN_FORM).score([hostile]) == [SKIPPED]  # The judge only repeats its words.
-    assert scorer(request_options={"max_tokens": 2}).score([hostile]) == [SKIPPED]
+    for options in (IN_FORM, {"max_tokens": 2}):  # The judge only repeats its words, or is cut off.
+        [score] = scorer(request_options=options).score([hostile])
+        assert (score["value"], score["parts"]) == (0, {"no_verdict": 1})
     with pytest.raises(RunError, match=re.escape("after 1 attempt(s), with status 404") + ".*`other` does not exist"):
         scorer(model="other").score([hostile])
     server.stop()
