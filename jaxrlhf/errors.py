@@ -3,12 +3,21 @@
 import difflib
 from collections.abc import Iterable
 
+from jaxrlhf.redaction import redact
 
-class UserError(ValueError):
+
+class _WithoutSecrets(Exception):
+    """A message often quotes a setting, a service or another error."""
+
+    def __str__(self) -> str:
+        return redact(super().__str__())
+
+
+class UserError(_WithoutSecrets, ValueError):
     """A mistake in the config, the data or a model folder. Commands exit with 2."""
 
 
-class RunError(RuntimeError):
+class RunError(_WithoutSecrets, RuntimeError):
     """A run cannot go on, for a reason that the message gives in full. Commands exit with 1."""
 
 

@@ -1,11 +1,13 @@
 """Secrets are removed, and nothing else is."""
 
 import json
+import sys
 import time
 
 import pytest
 
-from jaxrlhf import redaction
+from jaxrlhf import RunError, cli, redaction
+from jaxrlhf.log import logger
 from jaxrlhf.redaction import redact, remember_secrets, same_but_for_secrets
 
 KEY = "Zq7planted4Key9xW2mB8vN3cL5dF1gH6"
@@ -52,6 +54,7 @@ def test_a_secret_is_found_by_its_form_or_its_key():
 def test_a_secret_is_found_by_its_value(monkeypatch):
     monkeypatch.setenv("SEARCH_TOKEN", KEY)
     remember_secrets({"url": "http://me:hunter2-hunter2@host", "api_key": "EMPTY", "model": "judge-model-7b"})
+    remember_secrets({"Authorization": "Bearer a"})
     text = f"{KEY} and hunter2-hunter2 are EMPTY for judge-model-7b, password='abc'"
     kept = "[redacted] and [redacted] are EMPTY for judge-model-7b, password='abc'"
     assert redact({"a": (text, 1), "ids": [1, 2]}, known_only=True) == {"a": (kept, 1), "ids": [1, 2]}
@@ -82,3 +85,15 @@ def test_values_compare_across_environments():
     assert same_but_for_secrets("a [redacted] b", f"a {KEY} b") and same_but_for_secrets(KEY, "[redacted]")
     assert not same_but_for_secrets("a [redacted] b", f"a {KEY} c")
     assert not same_but_for_secrets("a", "b") and not same_but_for_secrets(1, "[redacted]")
+
+
+def test_logs_errors_and_tracebacks_are_redacted(monkeypatch, capsys, log_lines):
+    text = f"cannot reach http://me:{KEY}@host"
+    logger.warning("%s", text)
+    assert log_lines == [str(RunError(text))] == ["cannot reach http://me:[redacted]@host"]
+    monkeypatch.setattr(sys, "excepthook", sys.excepthook)
+    with pytest.raises(ValueError) as crash:
+        cli.run_command(lambda _: float(text), [])
+    sys.excepthook(crash.type, crash.value, crash.tb)
+    printed = capsys.readouterr().err
+    assert "Traceback" in printed and "me:[redacted]@host" in printed and KEY not in printed

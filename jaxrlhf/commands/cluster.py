@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from jaxrlhf import cli
 from jaxrlhf.errors import HostError
-from jaxrlhf.log import console, printable
+from jaxrlhf.log import show
 from jaxrlhf.runtime import cluster, hosts, lost_hosts
 
 
@@ -29,7 +29,6 @@ def in_cluster(arguments: argparse.Namespace) -> Iterator[None]:
             elif isinstance(error, HostError):
                 cli.report_error(error)
             else:
-                text = "Stopped." if isinstance(error, KeyboardInterrupt) else traceback.format_exc()
-                console.print(printable(text), soft_wrap=True)
+                show("Stopped." if isinstance(error, KeyboardInterrupt) else traceback.format_exc())
         finally:
             os._exit(1)

@@ -9,6 +9,7 @@ from jaxrlhf.errors import UserError
 from jaxrlhf.runtime import hosts
 from jaxrlhf.stages.loop import make_trainer_on_all_hosts
 from jaxrlhf.stages.running import on_devices
+from jaxrlhf.storage.run_folder import redact_samples
 
 
 def evaluate_stage(settings: config.Stage, model: str | None, out: str | None) -> dict[str, float]:
@@ -27,8 +28,9 @@ def evaluate_stage(settings: config.Stage, model: str | None, out: str | None) -
                 frozen.load()
             outcome = trainer.evaluate(0)
         if file:
-            hosts.on_leader(lambda: file.write(outcome.samples))
-    return {f"eval/{name}": value for name, value in outcome.metrics.items()}
+            hosts.on_leader(lambda: file.write(redact_samples(outcome.samples)))
+    metrics = outcome.metrics | trainer.data.overlap_metrics
+    return {f"eval/{name}": value for name, value in metrics.items()}
 
 
 def _with_model(settings: Any, path: str) -> config.Stage:

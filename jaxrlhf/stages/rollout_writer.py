@@ -5,7 +5,7 @@ import functools
 from typing import Any
 
 from jaxrlhf.runtime import hosts
-from jaxrlhf.storage.run_folder import RunFolder
+from jaxrlhf.storage.run_folder import RunFolder, redact_samples
 from jaxrlhf.threads import in_background
 
 Lines = list[dict[str, Any]]
@@ -40,7 +40,7 @@ class RolloutWriter:
         """Waits, and raises nothing: this serves a run that is ending already."""
         if self._begun and hosts.on_leader(lambda: self._writing and self._writing.exception() is None):
             self.wait()
-        return {str(step): lines for step, lines in self._unwritten.items()}
+        return {str(step): redact_samples(lines) for step, lines in self._unwritten.items()}
 
     def _write(self, steps: dict[int, Lines]) -> None:
         for step, lines in steps.items():

@@ -15,6 +15,7 @@ from etils.epath.backend import fsspec_backend
 
 from jaxrlhf.errors import UserError
 from jaxrlhf.log import logger
+from jaxrlhf.redaction import redact
 from jaxrlhf.storage.lock import Lease, disk_lock
 from jaxrlhf.storage.record import FORMAT_VERSION
 
@@ -205,7 +206,7 @@ class RunFolder:
     def write_samples(self, kind: str, step: int, samples: list[dict[str, Any]]) -> None:
         """`kind` is "rollouts" or "evaluations"."""
         if samples:
-            self.write(self._samples(kind, step), "".join(map(to_line, samples)))
+            self.write(self._samples(kind, step), "".join(map(to_line, redact_samples(samples))))
 
     def remove_rollouts(self, steps: range) -> None:
         for number, file in self._sample_files():
@@ -261,6 +262,12 @@ def _lines_after(file: epath.Path, mark: Bookmark, key: str) -> Iterator[tuple[d
                 raise UserError(f"{file}, line {number}, is not as the run wrote it. Mend or delete it.") from None
         else:
             yield line, Bookmark(end, text)
+
+
+def redact_samples(samples: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Data and completions lose only known secrets. What rewards said of them may quote any service or error."""
+    lines = redact(samples, known_only=True)
+    return [line | {"extra": redact(line["extra"])} if "extra" in line else line for line in lines]
 
 
 def to_line(value: Any) -> str:

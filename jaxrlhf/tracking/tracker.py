@@ -78,7 +78,8 @@ class Tracker:
             names = ("reward", *passes[:1], *passes[1:][-1:], "teacher/kl", "kl", "length", "loss", "accuracy")
             shown = [name for name in names if name in metrics]
             when = f"after step {step}" if step else "at the start"
-            logger.info(f"Held out, {when}: {', '.join(map(with_error, shown))}")
+            where = "Evaluated on training prompts" if "trained_on" in metrics else "Held out"
+            logger.info(f"{where}, {when}: {', '.join(map(with_error, shown))}")
 
     def _show_progress(self, line: dict[str, Any]) -> None:
         step, now = line["step"], time.monotonic()

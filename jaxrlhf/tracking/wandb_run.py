@@ -7,10 +7,14 @@ from typing import Any
 from jaxrlhf import config
 from jaxrlhf.errors import UserError
 from jaxrlhf.log import logger
+from jaxrlhf.redaction import redact
 from jaxrlhf.storage.run_folder import RunFolder
 from jaxrlhf.tracking.failures import FailureGuard
 
 _SECONDS_TO_FINISH = 60  # By default wandb waits for the network for ever, and the export would wait with it.
+# Settings that hold what a model is told, or an address of the user's.
+_NOT_SENT = {"system_prompt", "reward_prompt", "rubric", "chat_template", "chat_template_kwargs", "request_options"}
+_NOT_SENT |= {"url", "urls", "arguments"}
 
 
 def require_wandb() -> None:
@@ -36,11 +40,18 @@ class WandBRun:
                 id=_run_id(folder, resuming=first_step > 1),
                 resume="allow",
                 dir=None if folder.is_remote else str(folder.path),
-                config=folder.require_record()["config"],  # The record has no passwords in it.
+                config=redact(_without_prompts(folder.require_record()["config"])),
                 allow_val_change=True,
                 reinit="create_new",  # The calling program may have a run of its own.
-                # Capturing the console would break the progress bar.
-                settings=wandb.Settings(console="off", silent=True, finish_timeout=_SECONDS_TO_FINISH),
+                settings=wandb.Settings(
+                    console="off",  # Capturing it would break the progress bar.
+                    silent=True,
+                    finish_timeout=_SECONDS_TO_FINISH,
+                    # The command line, the program's code and its git diff can all hold keys and prompts.
+                    x_disable_meta=True,
+                    save_code=False,
+                    disable_git=True,
+                ),
             )
             self._first_new_step = self._run.step
             place = f"offline, in {self._run.settings.sync_dir}" if self._run.offline else self._run.url
@@ -56,6 +67,12 @@ class WandBRun:
         if self._run is not None:
             with self._guard.catching():
                 self._run.finish(exit_code=int(failed))
+
+
+def _without_prompts(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _without_prompts(item) for name, item in value.items() if name not in _NOT_SENT}
+    return [_without_prompts(item) for item in value] if isinstance(value, list) else value
 
 
 def _run_id(folder: RunFolder, *, resuming: bool) -> str:

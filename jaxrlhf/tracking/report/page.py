@@ -11,6 +11,7 @@ import jinja2
 from jaxrlhf.data.messages import with_calls_as_text
 from jaxrlhf.errors import UserError
 from jaxrlhf.log import printable
+from jaxrlhf.redaction import redact
 from jaxrlhf.storage.run_folder import RunFolder
 from jaxrlhf.tracking.comparison import Line, before_and_after, prompt_text
 from jaxrlhf.tracking.report import curves, drawing, samples, settings, summary
@@ -60,7 +61,8 @@ def _names(runs: Sequence[RunFolder]) -> list[str]:
 
 def _read(run: RunFolder, name: str, pairs: int) -> _Run:
     try:
-        record, history = run.require_record(), read_history(run)
+        record = redact(run.require_record())  # Earlier releases recorded some secrets.
+        history = read_history(run)
         # Evaluations answer the same prompts each time, so the latest of them says more than the latest step.
         evaluated = history.held_out("reward")[:, 0].max(initial=0)
         completions = before_and_after(run, int(evaluated) or history.last_step, pairs)
