@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+from collections.abc import Collection
 
 from jaxrlhf.data.examples import Message
 from jaxrlhf.data.messages import turn, with_calls_as_text
@@ -24,23 +25,21 @@ def encode_judged(template: Template, item: str | list[Message], *, checked: boo
 
 
 def readable_by(template: Template, turns: list[Message]) -> list[Message]:
-    """Tool calls and their results become plain turns, unless the template shows them as they are."""
-    if not any(message.get("tool_calls") or message["role"] == "tool" for message in turns):
-        return turns
-    if template.tokenizer.has_template:
-        variables = {name: value for name, value in template.options.items() if name != "tools"}
+    """The conversation in the nearest form that the template shows whole. Many know no tools, and some no system."""
+    if not template.tokenizer.has_template:
+        return as_plain_turns(turns)
+    variables = {name: value for name, value in template.options.items() if name != "tools"}
+    for form in (turns, as_plain_turns(turns), as_plain_turns(turns, told_by_user=("tool", "system"))):
         with contextlib.suppress(BadRow, TemplateRefusal):
-            Template(template.tokenizer, variables).render_whole(turns)
-            return turns
-    return as_plain_turns(turns)
+            Template(template.tokenizer, variables).render_whole(form)
+            return form
+    return turns
 
 
-def as_plain_turns(turns: list[Message]) -> list[Message]:
-    """Calls are text, and the user gives their results in one turn, as many templates need roles to alternate."""
-    plain = []
-    for role, run in itertools.groupby(turns, lambda message: "user" if message["role"] == "tool" else message["role"]):
-        plain.append(turn(role, "\n\n".join(map(with_calls_as_text, run))))
-    return plain
+def as_plain_turns(turns: list[Message], told_by_user: Collection[str] = ("tool",)) -> list[Message]:
+    """Calls become text, and turns of one role are joined, as many templates need roles to alternate."""
+    runs = itertools.groupby(turns, lambda message: "user" if message["role"] in told_by_user else message["role"])
+    return [turn(role, "\n\n".join(map(with_calls_as_text, run))) for role, run in runs]
 
 
 def joined(turns: list[Message]) -> str:

@@ -81,8 +81,12 @@ def encode_for(folder: ModelFolder, item: Judged, text_pair: bool) -> tuple[list
     if folder.settings.keys() & _OPENRLHF_SETTINGS and end:
         # OpenRLHF trains on text that ends in the end token, with no line break after it.
         if not isinstance(content, str):
-            content = readable_by(template, content)
-            content = template.render(content) if tokenizer.has_template else "".join(m["content"] for m in content)
+            has_template = tokenizer.has_template
+            content = (
+                template.render(readable_by(template, content))
+                if has_template
+                else "".join(map(with_calls_as_text, content))
+            )
         text = content.rstrip("\n")
         ids = tokenizer.encode(text if text.endswith(end) else f"{text} {end}")
     else:
@@ -137,7 +141,7 @@ class ClassifierScorer:
         return self.score_items([self._as_item(episode) for episode in episodes])
 
     def score_items(self, items: Sequence[Judged | str | list[Message]]) -> np.ndarray:
-        """NaN for a conversation that the model's template refuses, as some do a system turn or a repeated role."""
+        """NaN for a conversation that the model's template refuses in every form."""
         self.truncated = 0
         sequences, scores = {}, np.full(len(items), np.nan)
         for index, item in enumerate(items):

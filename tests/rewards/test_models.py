@@ -189,12 +189,16 @@ def test_an_openrlhf_model_reads_text_that_ends_in_the_end_token(zoo, tmp_path):
     )
 
 
-def test_a_conversation_that_the_template_refuses_has_no_score(zoo, log_lines):
-    template = "{{ raise_exception('No system turn') if messages[0].role == 'system' else messages[0].content }}"
-    scores = loaded(zoo(head="score", tokenizer={"template": template})).score_items(
-        [[{"role": role, "content": "cat"}] for role in ("system", "user")]
+def test_turns_that_the_template_refuses_are_given_in_a_form_that_it_takes(zoo, log_lines):
+    template = (
+        "{% for m in messages %}{{ raise_exception('Must alternate') if m.role != loop.cycle('user', 'assistant') }}"
+        "{{ m.content }};{% endfor %}"
     )
-    assert np.isnan(scores).tolist() == [True, False] and "No system turn" in log_lines[-1]
+    folder = zoo(head="score", tokenizer={"template": template})
+    turns = [turn("system", "good"), turn("user", "red"), turn("user", "blue")]
+    assert as_read(folder, episode_of(Prompt([1], turns, turns, {}), "cat")) == "good\n\nred\n\nblue;cat;"
+    scores = loaded(folder).score_items([[turn("assistant", "cat")], turns])
+    assert np.isnan(scores).tolist() == [True, False] and "Must alternate" in log_lines[-1]
 
 
 def test_a_reward_token_that_the_template_has_written_is_not_appended_again(zoo):
