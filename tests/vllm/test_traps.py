@@ -10,7 +10,8 @@ from jaxrlhf.rollout.engine import Request
 from jaxrlhf.rollout.vllm import transfer
 from jaxrlhf.rollout.vllm.requirements import Requirements
 from jaxrlhf.rollout.vllm.server import Sampling, Server
-from tests.harness import load, offline_config, our_logits
+from tests.harness import load, offline_config, our_logits, pair_rows
+from tests.tiny import CHAT_TEMPLATE, make_tokenizer
 from tests.vllm.conftest import up
 from tests.vllm.helpers import BOLD, attached, running, vllm_config
 
@@ -95,8 +96,10 @@ def test_each_sample_has_its_own_seed(stage, tied_pair):
 
 @pytest.fixture(scope="module")
 def export(zoo, internlm2, tmp_path_factory):
-    model = config.Model(internlm2, optimizer=BOLD, trust_remote_code=True)
-    settings = offline_config(config.SFT, zoo, tmp_path_factory.mktemp("sft"), model=model, steps=1)
+    template = CHAT_TEMPLATE + "{% if add_generation_prompt and enable_thinking is false %}today{% endif %}"
+    model = config.Model(internlm2, optimizer=BOLD, trust_remote_code=True, chat_template=template)
+    data = config.Source(pair_rows(10), chat_template_kwargs={"enable_thinking": False})
+    settings = offline_config(config.SFT, zoo, tmp_path_factory.mktemp("sft"), model=model, data=data, steps=1)
     return str(jaxrlhf.run(settings))
 
 
@@ -123,6 +126,12 @@ def test_vllm_serves_an_export_of_internlm2_with_our_logits(careless, export, in
     assert (
         careless.call("POST", "/v1/completions", {"prompt": "red cat", "max_tokens": 4})["usage"]["prompt_tokens"] > 1
     )
+
+
+def test_vllm_prompts_an_export_with_its_runs_template_variables_unless_told_otherwise(careless):
+    for given, ending in (({}, "assistant\ntoday"), ({"enable_thinking": True}, "assistant\n")):
+        body = {"messages": [{"role": "user", "content": "red"}], "chat_template_kwargs": given}
+        assert make_tokenizer().decode(careless.call("POST", "/tokenize", body)["tokens"]).endswith(ending)
 
 
 def careless_config(zoo, tmp_path, careless, export, **settings):
