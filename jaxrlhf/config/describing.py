@@ -56,9 +56,11 @@ def all_fields(cls: type) -> dict[str, Field]:
 def settings_of(part: Checked, path: str = "") -> Iterator[Setting]:
     """Every field of a config and of the parts in it."""
     hints = field_types(type(part))
+    hidden = {field.name for field in dataclasses.fields(part) if not field.repr}
     for name, field in all_fields(type(part)).items():
         value, place = getattr(part, name), f"{path}.{name}"
-        yield Setting(place, _brief(value), field.meaning + (_absent_fields(hints[name]) if value is None else ""))
+        shown = "..." if value and name in hidden else _brief(value)
+        yield Setting(place, shown, field.meaning + (_absent_fields(hints[name]) if value is None else ""))
         if isinstance(value, Checked):
             yield from settings_of(value, place)
         for index, item in enumerate(value if isinstance(value, tuple) else ()):

@@ -36,10 +36,14 @@ class Offline(Stage):
 class SFT(Offline):
     """Supervised fine-tuning, with loss on the completions only."""
 
+    usual_rate = 2e-5
+
 
 @dataclass(frozen=True, kw_only=True)
 class RewardTraining(Offline):
     """Trains a reward model on chosen and rejected responses."""
+
+    usual_rate = 1e-5
 
     eval_fraction: ProperShare = 0.1
     """The share of `data` to hold out, split by prompt, where there is no `eval_data`."""

@@ -21,10 +21,10 @@ class Online(Stage):
 
     _default_kl_placement: ClassVar[Literal["reward", "loss"]]
 
-    steps: Count = 100
-    """Rounds of sampling, scoring and updating. Raise it to continue a finished run."""
+    steps: Count | None = None
+    """Rounds of sampling, scoring and updating. Raise it to continue a finished run. None: by `epochs`, or else 100."""
     epochs: Positive | None = None
-    """Passes over the prompts, where `steps` is left at its default."""
+    """Passes over the prompts, unless `steps` is set."""
     actor: Model
     """The model to improve."""
     reference: Model | None = None
@@ -74,15 +74,15 @@ class Online(Stage):
     ratio: Literal["token", "sequence"] = "token"
     """Clip each token's ratio, or each completion's geometric mean of them (GSPO)."""
     importance_correction: bool | None = None
-    """Weigh each token by the trainer's probability over the sampler's. None: with vLLM, extra_prompts or a mask."""
+    """Weigh each token by the trainer's probability over the sampler's. None: wherever the two can differ."""
     importance_cap: AboveOne = 2.0
     """The most that this weight can be."""
     importance_mask: Literal["token", "sequence"] | None = None
     """Drop a token whose weight is out of bounds, or a completion whose weights' geometric mean is."""
     importance_floor: ProperShare = 0.5
     """The lower of those bounds. The upper is importance_cap."""
-    truncation_correction: bool = False
-    """Train the distribution that rollout.top_k and top_p leave, which is the one that samples."""
+    truncation_correction: bool | None = None
+    """Train the distribution that rollout.top_k and top_p leave, which is the one that samples. None: yes."""
     entropy_coef: NonNegative = 0.0
     """The weight of the entropy bonus."""
     loss_average: Literal["token", "sequence", "constant"] = "token"
@@ -105,14 +105,24 @@ class Online(Stage):
         return self.update_epochs == self.minibatches == 1
 
     @property
-    def corrects_for_sampler(self) -> bool:
-        wanted = self.importance_correction
-        return not self.rollout.is_on_policy or bool(self.importance_mask) if wanted is None else wanted
+    def total_steps(self) -> int:
+        """Once `epochs` has been turned into `steps`."""
+        return self.steps or 100
+
+    def corrects_for_sampler(self, dtype: str) -> bool:
+        """`dtype` is the actor's. Below float32, decoding and the training pass round too differently to agree."""
+        if self.importance_correction is not None:
+            return self.importance_correction
+        return not self.rollout.is_on_policy or dtype != "float32" or bool(self.importance_mask)
+
+    @property
+    def trains_truncated(self) -> bool:
+        return self.rollout.truncates and self.truncation_correction is not False
 
     @property
     def sampler_matches_trainer(self) -> bool:
         """Whether their log-probabilities are the same, but for rounding."""
-        return self.rollout.matches_trainer or (self.truncation_correction and self.rollout.is_on_policy)
+        return self.rollout.matches_trainer or (self.trains_truncated and self.rollout.is_on_policy)
 
     @property
     def held_out_temperature(self) -> float:
@@ -159,7 +169,7 @@ class Online(Stage):
     def _check_objective(self) -> None:
         if self.kl.unbiased and (self.kl_placement, self.kl_estimator) != ("loss", "k3"):
             raise UserError("KL.unbiased corrects k3 in the loss. Set kl.placement to 'loss', and no other estimator.")
-        if self.importance_mask and not self.corrects_for_sampler:
+        if self.importance_mask and self.importance_correction is False:
             raise UserError("importance_mask is a part of the importance correction, which is switched off.")
         if self.truncation_correction and not self.rollout.truncates:
             raise UserError("truncation_correction needs rollout.top_k or rollout.top_p.")
@@ -181,6 +191,7 @@ class PPO(Online):
     """Proximal policy optimisation, with a learned critic."""
 
     _default_kl_placement = "reward"
+    usual_critic_rate: ClassVar[float] = 1e-5
 
     critic: Critic = Critic()
     """The value model."""

@@ -20,8 +20,8 @@ RESERVED_LABELS = ("reward", "teacher")  # Metrics under `eval/` begin with thes
 class Optimizer(Checked):
     """AdamW, with gradient clipping and a learning-rate schedule."""
 
-    learning_rate: NonNegative = 1e-5
-    """The peak learning rate."""
+    learning_rate: NonNegative | None = None
+    """The peak rate. None: 1e-6, but 2e-5 in SFT and 1e-5 for a reward model or a critic. With LoRA, ten times that."""
     _: KW_ONLY
     schedule: Literal["constant", "linear", "cosine"] = "constant"
     """How the rate falls to 0 after the warm-up."""
@@ -52,8 +52,8 @@ class LoRA(Checked):
     """The adapters' output is scaled by alpha / rank."""
     targets: Sequence[str] | None = None
     """Layers by their Hugging Face names, such as "q_proj". None: every linear layer but the output head."""
-    train_embeddings: bool = False
-    """Also train the embeddings and the output head in full, as a base model needs in order to learn chat tokens."""
+    train_embeddings: bool | None = None
+    """Also train the embeddings and the output head. None: no, and refuse a model that needs it to learn to stop."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,7 +68,7 @@ class _ModelOptions(Checked):
     """Hold the frozen linear layers in 8 or 4 bits. A trained model needs `lora` with it."""
     attention: Kernel = "auto"
     """The kernel. "auto" takes the device's own where it applies and works, and else plain. The choice is logged."""
-    experts: Literal["auto", "plain", "megablox", "ragged_dot"] = "auto"
+    experts: Literal["auto", "plain", "megablox", "hopper"] = "auto"
     """The kernel for a mixture of experts, chosen in the same way."""
     remat: bool | None = None
     """Recompute each layer in the backward pass, to save memory. None: where activations would be large."""
@@ -79,7 +79,7 @@ class _ModelOptions(Checked):
     tokenizer: str | None = None
     """Another Hub name or folder to take the tokenizer from."""
     chat_template: str | None = None
-    """A Jinja template, or a file that holds one, in place of the tokenizer's own."""
+    """A Jinja template, or a file that holds one, in place of the tokenizer's own. "plain": User: and Assistant:."""
     resize_embeddings: bool = False
     """Add embedding rows for tokens that the tokenizer has and the model lacks."""
     base: str | None = None
@@ -152,6 +152,8 @@ class Source(Checked):
     """Of text files, such as "gbk". None: UTF-8, UTF-16, UTF-32 or Windows-1252, by the content."""
     max_bad_fraction: Share = 0.05
     """Stop if more than this share of the rows is malformed."""
+    max_long_fraction: Share = 0.8
+    """Stop if more than this share of the rows is over the stage's token limit."""
 
     @classmethod
     def from_bare(cls, value: Any) -> Checked:

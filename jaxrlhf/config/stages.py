@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 from jaxrlhf.config.checks import Checked, Count, Seed
 from jaxrlhf.config.parts import Checkpoint, Mesh, Source
@@ -18,6 +19,8 @@ class _Located(Checked):
 @dataclass(frozen=True, kw_only=True)
 class Stage(_Located):
     """What every stage has."""
+
+    usual_rate: ClassVar[float] = 1e-6  # Of the trained model, with all its weights.
 
     data: Sequence[Source]
     """What to train on."""

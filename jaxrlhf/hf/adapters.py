@@ -41,8 +41,9 @@ def new_adapters(folder: ModelFolder, lora: config.LoRA) -> Adapters:
         chosen |= matches
     if not chosen:
         raise UserError("lora.targets is empty. Leave it at None for every linear layer.")
-    saved_whole = EMBEDDINGS if lora.train_embeddings else ()
-    return Adapters(lora.rank, lora.alpha / lora.rank, tuple(sorted(chosen)), saved_whole, lora.train_embeddings)
+    trains_embeddings = bool(lora.train_embeddings)
+    saved_whole = EMBEDDINGS if trains_embeddings else ()
+    return Adapters(lora.rank, lora.alpha / lora.rank, tuple(sorted(chosen)), saved_whole, trains_embeddings)
 
 
 def stored_adapters(folder: ModelFolder, tensors: Collection[str], lora: config.LoRA | None) -> Adapters:

@@ -1,6 +1,5 @@
 """A Hugging Face model in one of a run's roles: checked against its files first, and loaded into its shards later."""
 
-import functools
 import zlib
 from typing import Any
 
@@ -90,20 +89,26 @@ class Pretrained:
         held |= {origin: found[name] for name, origin in origins.items() if name in found}
         self.weights |= found | {name: held[origin] for name, origin in origins.items()}
         self.inventory.check_tied_copy(network)
-        if network.adapters and network.trainable and network.head.kind == "language":
-            self._warn_if_it_cannot_stop()
 
-    def _warn_if_it_cannot_stop(self) -> None:
+    def cannot_learn(self, token: int) -> bool:
         """A base model may never have seen its template's end token, and adapters cannot change that token's row."""
-        tokenizer, name = self.folder.tokenizer, "embedding.weight"
-        name = name if self.network.architecture.tied_embeddings else f"un{name}"
-        for token in tokenizer.turn_end_ids() if name in self.network.frozen else ():
-            if token < self.folder.vocab_size and _looks_untrained(self.weights[name], token):
-                logger.warning(
-                    f"{self.folder.name} seems never to have been trained on "
-                    f"{tokenizer.hf.convert_ids_to_tokens(token)}, which ends its turns, so LoRA alone cannot teach "
-                    "it to stop. Set lora.train_embeddings=True, or start from the model's chat version."
-                )
+        name = "embedding.weight" if self.network.architecture.tied_embeddings else "unembedding.weight"
+        if self.network.head.kind != "language" or name not in self.network.frozen or token >= self.folder.vocab_size:
+            return False
+        return bool(_looks_untrained(self.weights[name], token))
+
+    def refuse_untrained_stop(self, token: int) -> None:
+        """Unless the config says in so many words that the embeddings stay frozen."""
+        lora = self.options.lora
+        if lora and lora.train_embeddings is False:
+            return
+        kept = "" if lora else " Give `lora` the adapter's own rank, alpha and targets with it."
+        raise UserError(
+            f"{self.folder.name} seems never to have been trained on "
+            f"{self.folder.tokenizer.hf.convert_ids_to_tokens(token)}, which ends its turns, so LoRA alone cannot "
+            f"teach it to stop. Start from the model's chat version, or set {self.role}.lora.train_embeddings=True."
+            f"{kept} If the model does know that token, set it to False."
+        )
 
     def read_layer(self, name: str, layer: int | None) -> np.ndarray:
         """What `load` would put in `weights[name][layer]`, without the other layers."""
@@ -143,7 +148,7 @@ class Pretrained:
         return jax.jit(start, out_shardings=shardings_of(shapes))() if names else {}
 
 
-@functools.partial(jax.jit, static_argnums=1)
+@jax.jit
 def _looks_untrained(output_weight: jax.Array, token: int) -> jax.Array:
     """Rows that were never a target all got the same gradient, and so are alike; a new row is the mean of the rest."""
     rows = output_weight.astype(jnp.float32)

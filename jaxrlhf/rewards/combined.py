@@ -57,7 +57,9 @@ class CombinedRewards:
         for name, reward in zip(self._names, rewards, strict=True):
             if isinstance(reward, config.RewardModel):
                 ample = ClassifierScorer.ample_tokens(prompt_tokens + completion_tokens)
-                self._on_devices[name] = ClassifierScorer(name, reward, context, ample, group_size)
+                scorer = ClassifierScorer(name, reward, context, ample, group_size)
+                scorer.require_room(prompt_tokens + completion_tokens)
+                self._on_devices[name] = scorer
             elif isinstance(reward, config.SimilarityReward):
                 self._on_devices[name] = SimilarityScorer(name, reward, context, 2 * completion_tokens + 32, columns)
             elif isinstance(reward, config.RewardFunction):

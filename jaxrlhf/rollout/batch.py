@@ -41,6 +41,11 @@ class EpisodeBatch:
         return np.array([episode.finished for episode in self.episodes])
 
     @functools.cached_property
+    def failed(self) -> np.ndarray:
+        """Whether the environment failed. Such an episode has no score."""
+        return np.array([episode.stop_reason == "error" for episode in self.episodes])
+
+    @functools.cached_property
     def mask(self) -> np.ndarray:
         return np.arange(self.width) < self.lengths[:, None]
 

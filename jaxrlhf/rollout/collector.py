@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from jaxrlhf import config
@@ -35,6 +35,7 @@ class Collector:
         self,
         settings: config.Online,
         actor: Pretrained,
+        stop_ids: Sequence[int],
         data: StageData,
         lengths: Lengths,
         shape: BatchShape,
@@ -44,7 +45,7 @@ class Collector:
         self._settings, self._shape, self._meter, self._environments = settings, shape, context.meter, environments
         rollout, folder = settings.rollout, actor.folder
         self._tokenizer, self._rows = folder.tokenizer, sum(map(len, data.train))
-        self.stop_ids = folder.stop_ids() if rollout.stop_token_ids is None else list(rollout.stop_token_ids)
+        self.stop_ids = list(stop_ids)
         folder.tokenizer.check_ids(self.stop_ids, folder.vocab_size)
         columns = [column for dataset in (*data.train, *data.held_out) for column in dataset.column_names]
         self._answers: SingleTurn | Conversations = SingleTurn(folder.tokenizer, self.stop_ids)
@@ -111,7 +112,7 @@ class Collector:
                 if number + 1 == rounds or drawn.has_signal().sum() >= size:
                     break
         # Its prompts are counted only once they are used, so a resumed run asks for this batch again.
-        if rollout.max_staleness and step < settings.steps and not has_backlog(counters):
+        if rollout.max_staleness and step < settings.total_steps and not has_backlog(counters):
             self._ahead = start(step + 1, 0)
         return drawn.with_most_signal(size) if number else drawn, drawn
 
@@ -177,7 +178,7 @@ class Collector:
 
     def _state(self, step: int, done: int) -> TrainerState:
         epoch = done * self._settings.rollout.prompts_per_step / self._rows
-        return TrainerState(step, done, self._settings.steps, epoch)
+        return TrainerState(step, done, self._settings.total_steps, epoch)
 
 
 def _has_ended(group: list[Episode]) -> bool:

@@ -48,9 +48,10 @@ class Actor:
     ) -> None:
         self._settings, self.model, self._meter = settings, model, context.meter
         self._waits = settings.critic_warmup_steps if isinstance(settings, config.PPO) else 0
-        self.learner, self._policy_loss = Learner(model, settings.steps - self._waits), PolicyLoss(settings)
+        self.learner = Learner(model, settings.total_steps - self._waits, settings.usual_rate)
+        self._policy_loss = PolicyLoss(settings)
         rollout = settings.rollout
-        truncation = (rollout.top_k, rollout.top_p) if settings.truncation_correction else None
+        truncation = (rollout.top_k, rollout.top_p) if settings.trains_truncated else None
         self._distribution: dict[str, Any] = {"temperature": rollout.temperature, "truncation": truncation}
         self.read_logprobs = functools.partial(read_logprobs, **self._distribution)
         if rollout.replay_routing and not model.folder.architecture.expert_layers:
@@ -166,7 +167,7 @@ class Actor:
         inputs = LossInputs(logprobs, anchor, sampler_logprobs, reference_logprobs, advantages, entropy)
         found = self._policy_loss(inputs, counts=weight > 0)
         loss = found["loss"]
-        if settings.corrects_for_sampler:
+        if settings.importance_correction:
             importance = self._importance(old_logprobs - sampler_logprobs, batch)
             found |= {"masked": importance == 0} if settings.importance_mask else {}
             loss *= importance

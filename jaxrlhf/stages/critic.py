@@ -39,7 +39,7 @@ class Critic:
             folder.require_vocabulary_of(actor.folder, "critic")
         folder.require_positions(longest, "The longest prompt plus rollout.max_new_tokens")
         self.model = Pretrained("critic", folder, options, context, head=options.head, trained=True, longest=longest)
-        self.learner = Learner(self.model, settings.steps)
+        self.learner = Learner(self.model, settings.total_steps, settings.usual_critic_rate)
         network, self._meter = self.model.network, context.meter
         self._read: ForwardPass | None = None
         loss: Callable[..., PerTarget]

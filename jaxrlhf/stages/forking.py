@@ -5,6 +5,7 @@ from typing import Any
 
 from jaxrlhf.errors import UserError
 from jaxrlhf.log import logger
+from jaxrlhf.redaction import redact
 from jaxrlhf.runtime import hosts
 from jaxrlhf.stages.exports import write_record
 from jaxrlhf.stages.resuming import load_models
@@ -19,18 +20,18 @@ class Fork:
 
     def __init__(self, origin: str, folder: RunFolder) -> None:
         named = re.fullmatch(r"(.+):([0-9]+|best)", origin)
-        self._origin, self._folder = RunFolder(named[1] if named else origin), folder
+        self.origin, self._folder = RunFolder(named[1] if named else origin), folder
         self._wanted = named and (named[2] if named[2] == "best" else int(named[2]))
-        if self._origin.path == folder.path:
+        if self.origin.path == folder.path:
             raise UserError(f"A fork needs a folder of its own, not {folder.path}. Set another run_dir.")
 
     def step_to_take(self) -> int | None:
         """None if the folder is this fork already, and so resumes as any run does."""
         if not Checkpoints.latest_step(self._folder.checkpoints):
-            self._origin.require_record()
-            return Checkpoints(self._origin.checkpoints).choose_step(self._wanted)
+            self.origin.require_record()
+            return Checkpoints(self.origin.checkpoints).choose_step(self._wanted)
         made_from = self._folder.require_record().get("fork", {})
-        if made_from.get("run") != str(self._origin.path) or self._wanted not in (None, "best", made_from["step"]):
+        if made_from.get("run") != str(self.origin.path) or self._wanted not in (None, "best", made_from["step"]):
             raise UserError(
                 f"{self._folder.path} holds a run that is not this fork. Use another run_dir, or leave out --fork "
                 "to resume it."
@@ -39,7 +40,7 @@ class Fork:
 
     def start(self, step: int, trainer: Trainer, seed: int, checkpoints: Checkpoints, record: dict[str, Any]) -> None:
         """Loads the models, and gives the folder the other's history and a checkpoint of its own."""
-        origin, folder = self._origin, self._folder
+        origin, folder = self.origin, self._folder
         if step >= trainer.steps:
             raise UserError(f"The fork begins after step {step}, and this config has {trainer.steps}. Raise `steps`.")
         shapes = {role: learner.shapes for role, learner in trainer.learners.items()}
@@ -56,7 +57,7 @@ class Fork:
             old = origin.require_record()
             changes = changes_between(old, record) + doubtful_changes(old, record)
             logger.info(f"Forking {origin.path} after step {step}: {'; '.join(changes) or 'nothing has changed'}.")
-            history = [entry for entry in old.get("changes", []) if entry["step"] < step]
+            history = [entry for entry in redact(old.get("changes", [])) if entry["step"] < step]
             history += [{"step": step, "change": change} for change in (f"forked from {origin.path}", *changes)]
             write_record(
                 folder, record | {"changes": history, "fork": {"run": str(origin.path), "step": step}}, trainer

@@ -16,6 +16,7 @@ from jaxrlhf.objectives.losses import kto_loss, sum_by_sequence
 from jaxrlhf.runtime.context import Context
 from jaxrlhf.stages.language import pack_demonstrations, read_logprobs
 from jaxrlhf.stages.offline import OfflineTrainer, Prepared
+from jaxrlhf.stages.trainer import DataChoices
 
 _MOST_IMBALANCE = 1.5  # Between the two labels' total weights. The paper advises at most 4 / 3.
 
@@ -25,9 +26,9 @@ class KTOTrainer(OfflineTrainer):
 
     _inputs = ("weight", "desirable", "reference_logprobs", "reference_point")
 
-    def __init__(self, settings: config.KTO, context: Context) -> None:
+    def __init__(self, settings: config.KTO, context: Context, began_with: DataChoices) -> None:
         self._settings = settings
-        super().__init__(settings, context)
+        super().__init__(settings, context, began_with)
         self._add_reference(settings.reference, context)
         self._read = ForwardPass("logprobs", self.model.network, self._shape, read_logprobs, self._meter)
         self.programs += self._read.programs

@@ -1,5 +1,6 @@
 """A model in training: its optimiser state, and the program that applies an update."""
 
+import dataclasses
 import math
 from typing import Any
 
@@ -17,9 +18,12 @@ from jaxrlhf.runtime.programs import Program, placed, shardings_of, zeros_progra
 # Plain dictionaries, so that checkpoints do not depend on a library's classes.
 TrainState = dict[str, Any]
 
+_LORA_RATE_FACTOR = 10
+
 
 def learning_rate(optimizer: config.Optimizer, step: int, total_steps: int) -> float:
     """The rate of a step, counted from 1. The first and the last step both have a rate above 0."""
+    assert optimizer.learning_rate is not None
     if step <= optimizer.warmup_steps:
         return optimizer.learning_rate * step / optimizer.warmup_steps
     decay_steps = optimizer.decay_steps or total_steps - optimizer.warmup_steps
@@ -29,8 +33,11 @@ def learning_rate(optimizer: config.Optimizer, step: int, total_steps: int) -> f
 
 
 class Learner:
-    def __init__(self, model: Pretrained, total_steps: int) -> None:
-        self.model, self._optimizer, self._total_steps = model, model.options.optimizer, total_steps
+    def __init__(self, model: Pretrained, total_steps: int, usual_rate: float) -> None:
+        self.model, self.optimizer, self._total_steps = model, model.options.optimizer, total_steps
+        if self.optimizer.learning_rate is None:
+            rate = usual_rate * _LORA_RATE_FACTOR if model.network.adapters else usual_rate
+            self.optimizer = dataclasses.replace(self.optimizer, learning_rate=round(rate, 12))  # Not 9.99...e-06.
         self.skipped_updates = self.updates_begun = 0
         trainable, mesh = model.network.trainable, model.network.mesh
         moments = {"mean": trainable, "variance": trainable, "updates": abstract_array(mesh, (), jnp.int32)}
@@ -59,7 +66,7 @@ class Learner:
 
     def update(self, gradients: Weights, step: int) -> dict[str, float]:
         """Applies the gradients and frees them. If they are not finite, nothing changes."""
-        rate = learning_rate(self._optimizer, step, self._total_steps)
+        rate = learning_rate(self.optimizer, step, self._total_steps)
         self.updates_begun += 1
         self._moments, norm = self._apply(self.state, gradients, rate)
         self.model.weights |= self._moments.pop("weights")
@@ -68,7 +75,7 @@ class Learner:
         return {"grad_norm": float(norm), "learning_rate": rate}
 
     def _updated(self, state: TrainState, gradients: Weights, rate: jax.Array) -> tuple[TrainState, jax.Array]:
-        optimizer, weights = self._optimizer, state["weights"]
+        optimizer, weights = self.optimizer, state["weights"]
         norm = optax.tree.norm(gradients)
         if optimizer.max_grad_norm is not None:
             gradients = optax.tree.scale(jnp.minimum(1, optimizer.max_grad_norm / norm), gradients)

@@ -22,7 +22,7 @@ from jaxrlhf.stages.offline import SFTTrainer
 from jaxrlhf.stages.online import OnlineTrainer
 from jaxrlhf.stages.pairs import DPOTrainer, RewardTrainer
 from jaxrlhf.stages.rollout_writer import RolloutWriter
-from jaxrlhf.stages.trainer import Metrics, Trainer
+from jaxrlhf.stages.trainer import DataChoices, Metrics, Trainer
 from jaxrlhf.storage.checkpoints import Checkpoints
 from jaxrlhf.storage.run_folder import RunFolder
 from jaxrlhf.tracking.throughput import peak_flops
@@ -31,30 +31,30 @@ from jaxrlhf.tracking.tracker import Tracker
 _MOST_BAD_STEPS_IN_A_ROW = 3
 
 
-def make_trainer_on_all_hosts(settings: config.Stage, context: Context) -> Trainer:
+def make_trainer_on_all_hosts(settings: config.Stage, context: Context, began_with: DataChoices = None) -> Trainer:
     """A mistake on any host is raised on all, and a kernel that fails on any is used on none."""
-    trainer = hosts.on_each(lambda: make_trainer(settings, context))
+    trainer = hosts.on_each(lambda: make_trainer(settings, context, began_with))
     failures = hosts.gather(context.failed_kernels)
     if all(own.keys() == failures[0].keys() for own in failures):
         return trainer
     context.failed_kernels = {kernel: why for own in failures for kernel, why in own.items()}
     logger.warning(f"No host uses these kernels, as they fail on some: {', '.join(context.failed_kernels)}.")
     context.resident_bytes.clear()
-    return hosts.on_each(lambda: make_trainer(settings, context))
+    return hosts.on_each(lambda: make_trainer(settings, context, began_with))
 
 
-def make_trainer(settings: config.Stage, context: Context) -> Trainer:
+def make_trainer(settings: config.Stage, context: Context, began_with: DataChoices = None) -> Trainer:
     match settings:
         case config.PPO() | config.GRPO():
-            return OnlineTrainer(settings, context)
+            return OnlineTrainer(settings, context, began_with)
         case config.SFT():
-            return SFTTrainer(settings, context)
+            return SFTTrainer(settings, context, began_with)
         case config.RewardTraining():
-            return RewardTrainer(settings, context)
+            return RewardTrainer(settings, context, began_with)
         case config.DPO():
-            return DPOTrainer(settings, context)
+            return DPOTrainer(settings, context, began_with)
         case config.KTO():
-            return KTOTrainer(settings, context)
+            return KTOTrainer(settings, context, began_with)
     raise not_runnable(settings)
 
 

@@ -12,6 +12,7 @@ import numpy as np
 from jaxrlhf import config
 from jaxrlhf.batching.lengths import Lengths
 from jaxrlhf.batching.microbatches import Microbatch, Packed
+from jaxrlhf.data.dataset import sequences_of
 from jaxrlhf.data.examples import Tokens
 from jaxrlhf.data.order import Epochs
 from jaxrlhf.data.stage_data import load_stage_data
@@ -23,9 +24,19 @@ from jaxrlhf.models.transformer import Transformer
 from jaxrlhf.runtime.context import Context
 from jaxrlhf.stages.language import language_loss, pack_demonstrations, read_logprobs
 from jaxrlhf.stages.learner import Learner
-from jaxrlhf.stages.trainer import Metrics, Outcome, Trainer, mean, mean_with_error, open_reference, with_each_source
+from jaxrlhf.stages.trainer import (
+    DataChoices,
+    Metrics,
+    Outcome,
+    Trainer,
+    mean,
+    mean_with_error,
+    open_reference,
+    with_each_source,
+)
 
 _EVALUATION_EXAMPLES = 1024  # At a time, which bounds host memory.
+_EXAMPLES_TO_INSPECT = 1024  # Of each source, for the token that ends its turns.
 
 
 class Prepared(NamedTuple):
@@ -40,9 +51,9 @@ class OfflineTrainer(Trainer):
     _head: HeadKind = "language"
     _inputs: tuple[str, ...] = ("weight",)
 
-    def __init__(self, settings: config.Offline, context: Context) -> None:
+    def __init__(self, settings: config.Offline, context: Context, began_with: DataChoices) -> None:
         self._meter, folder = context.meter, open_model(settings.model)
-        self.data = load_stage_data(settings, folder.tokenizer, folder.vocab_size)
+        self.data = load_stage_data(settings, folder.tokenizer, folder.vocab_size, began_with=began_with)
         self._sources_held_out = settings.eval_data or settings.data
         self._epochs = Epochs(self.data.train, batch_size=settings.batch_size, seed=settings.seed)
         self.steps = settings.steps or math.ceil(settings.epochs * self._epochs.steps_per_epoch)
@@ -53,7 +64,7 @@ class OfflineTrainer(Trainer):
         self.model = Pretrained(
             "model", folder, settings.model, context, head=self._head, trained=True, longest=longest
         )
-        self._learner = Learner(self.model, self.steps)
+        self._learner = Learner(self.model, self.steps, settings.usual_rate)
         shape = context.batch_shape(self._most_together(), self._lengths, settings.batch_size)
         self._shape = self.model.network.suited(shape)
         arguments = (self.model.network, self._shape, self._loss, context.meter, self._inputs)
@@ -92,7 +103,14 @@ class OfflineTrainer(Trainer):
             return metrics
 
         labels = [dataset.label for dataset in self.data.held_out for _ in range(len(dataset))]
-        return Outcome(with_each_source(self._sources_held_out, labels, summarize))
+        return Outcome(with_each_source(self._sources_held_out, labels, summarize) | self.data.overlap_metrics)
+
+    def require_able_to_stop(self) -> None:
+        examples = (example for rows in self.data.train for example in itertools.islice(rows, _EXAMPLES_TO_INSPECT))
+        for token in self.model.folder.tokenizer.turn_end_ids():
+            # Plain text does not end in the template's token.
+            if self.model.cannot_learn(token) and any(token in ids for each in examples for ids in sequences_of(each)):
+                self.model.refuse_untrained_stop(token)
 
     def _add_reference(self, given: config.Model | None, context: Context) -> None:
         self._reference = open_reference(given, self.model, context, self._lengths.longest)

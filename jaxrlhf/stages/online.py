@@ -1,8 +1,10 @@
 """The step of PPO, of the GRPO family and of distillation."""
 
+import collections
 import contextlib
 import dataclasses
 import math
+from typing import Any
 
 import numpy as np
 
@@ -28,23 +30,24 @@ from jaxrlhf.stages.critic import Critic
 from jaxrlhf.stages.held_out import evaluate_episodes, require_pass_reward
 from jaxrlhf.stages.minibatches import minibatches_of
 from jaxrlhf.stages.shaping import RewardShaping
-from jaxrlhf.stages.trainer import Metrics, Outcome, Trainer, open_frozen, open_reference
+from jaxrlhf.stages.trainer import DataChoices, Metrics, Outcome, Trainer, open_frozen, open_reference
 
 _MOST_FAILED_STEPS, _MOST_UNSCORED_STEPS = 3, 10  # In a row, without any score.
 
 
 class OnlineTrainer(Trainer):
-    def __init__(self, settings: config.Online, context: Context) -> None:
+    def __init__(self, settings: config.Online, context: Context, began_with: DataChoices) -> None:
         self._meter, folder = context.meter, open_model(settings.actor)
         environments = Environments(settings.rollout) if settings.rollout.has_turns else None
         _require_signal(settings, environments)
-        self.data = load_stage_data(
-            settings, folder.tokenizer, folder.vocab_size, environments.schemas if environments else None
-        )
+        schemas = environments.schemas if environments else None
+        self.data = load_stage_data(settings, folder.tokenizer, folder.vocab_size, schemas, began_with)
         self.steps = _steps(settings, self.data)
         prompts = Lengths.of([*self.data.train, *self.data.held_out])
         rollout, prompts = _fitted(settings.rollout, prompts, folder, bool(environments and environments.open_episodes))
-        self._settings = settings = dataclasses.replace(settings, steps=self.steps, rollout=rollout)
+        corrects = settings.corrects_for_sampler(settings.actor.dtype or context.platform.dtype)
+        settings = dataclasses.replace(settings, steps=self.steps, rollout=rollout, importance_correction=corrects)
+        self._settings = settings
         needed = prompts.longest + rollout.episode_tokens
         self.shape = shape = batch_shape(settings, prompts, context)
 
@@ -69,8 +72,9 @@ class OnlineTrainer(Trainer):
         self.programs += self.actor.compare.programs if self.teacher and self.data.held_out else []
         for each in filter(None, (model, self.critic.model if self.critic else None, self.reference, self.teacher)):
             self.shape = shape = each.network.suited(shape)  # They take the same batches.
+        stop_ids = _stop_ids(rollout, folder, self.teacher)
         # Last, as it takes the memory that is left.
-        self.collector = Collector(settings, model, self.data, prompts, shape, environments, context)
+        self.collector = Collector(settings, model, stop_ids, self.data, prompts, shape, environments, context)
         self.programs[:0] = [*self.collector.engine.programs, *self.collector.rewards.programs]
         require_pass_reward(settings, list(self.collector.rewards.weights))
         if isinstance(settings, config.GRPO):
@@ -104,6 +108,26 @@ class OnlineTrainer(Trainer):
             self.shaping.adapt(shaped, metrics)
         return Outcome(metrics, online_metrics.lines_of(batch, advantages, scored))
 
+    def chosen_settings(self) -> dict[str, Any]:
+        settings, rollout = self._settings, self._settings.rollout
+        chosen = {
+            "importance_correction": settings.importance_correction,
+            "truncation_correction": settings.trains_truncated,
+            "kl.placement": settings.kl_placement,
+            "kl.estimator": settings.kl_estimator,
+            "rollout.max_episode_tokens": rollout.max_episode_tokens,
+            "rollout.max_age": rollout.age_limit if rollout.extra_prompts else rollout.max_age,
+        }
+        return super().chosen_settings() | chosen
+
+    def require_able_to_stop(self) -> None:
+        """Any one stop token will do for a reward, but a teacher insists on its own."""
+        model, needed = self.actor.model, list(self.stop_ids)
+        if self.teacher:
+            needed = [token for token in self.teacher.folder.tokenizer.turn_end_ids() if token in needed] or needed
+        if needed and not self._settings.rollout.stop and all(map(model.cannot_learn, needed)):
+            model.refuse_untrained_stop(needed[0])
+
     def running(self) -> contextlib.AbstractContextManager[None]:
         return self.collector.running()
 
@@ -112,7 +136,8 @@ class OnlineTrainer(Trainer):
             found = {"kl": (self.actor.logprobs(batch) - self._reference_logprobs(batch))} if self.reference else {}
             return found | ({"teacher/kl": self.actor.teacher_kl(batch)} if self.teacher else {})
 
-        return evaluate_episodes(self._settings, self.data.held_out, self.collector, step, measure)
+        outcome = evaluate_episodes(self._settings, self.data.held_out, self.collector, step, measure)
+        return Outcome(outcome.metrics | self.data.overlap_metrics, outcome.samples)
 
     def _read_frozen_logprobs(self, step: int, batch: EpisodeBatch) -> None:
         with self._meter.phase("logprobs"):
@@ -135,6 +160,8 @@ class OnlineTrainer(Trainer):
             drawn.wait_for_rewards()
         counts = self.collector.rewards.take_metrics()
         self._require_progress(step, batch, has_failed=counts["skipped_scores"] > 0)
+        if self._settings.learns_from_rewards and not self.teacher:
+            self._require_scored_sources(step, drawn)
         metrics = online_metrics.of_episodes(self._settings, drawn) | (counts if self._settings.rewards else {})
         return metrics | self.collector.engine.take_metrics()
 
@@ -163,6 +190,33 @@ class OnlineTrainer(Trainer):
         if empty >= min(_MOST_FAILED_STEPS if has_failed else _MOST_UNSCORED_STEPS, self.steps):
             raise RunError(f"No sample {lacking} in steps {step - empty + 1} to {step}. {cause}.")
 
+    def _require_scored_sources(self, step: int, drawn: EpisodeBatch) -> None:
+        """The other sources' scores would hide one that has never had any."""
+        sources = np.array([episode.prompt.source for episode in drawn.episodes])
+        scored = {*self.counters.get("scored_sources", ()), *sources[~np.isnan(drawn.scores)].tolist()}
+        waiting = collections.Counter(self.counters.get("unscored_steps_by_source", {}))
+        waiting.update(set(sources.tolist()))
+        unscored = {source: waiting[source] for source in sorted(waiting) if source not in scored}
+        self.counters["scored_sources"] = sorted(scored)
+        self.counters["unscored_steps_by_source"] = unscored
+        for source, steps in unscored.items():
+            if steps >= _MOST_UNSCORED_STEPS or step == self.steps:
+                raise RunError(
+                    f"No sample of the source {source!r} has got a score, in the {steps} step(s) that drew from it. "
+                    f"{self._why_unscored(source, drawn)}"
+                )
+
+    def _why_unscored(self, source: str, drawn: EpisodeBatch) -> str:
+        own = [episode for episode in drawn.episodes if episode.prompt.source == source]
+        if own and all(episode.stop_reason == "error" for episode in own):
+            return f"Its environment fails. {own[0].extra[FAILURE]}"
+        rewards = [name for name, weight in self.collector.rewards.weights.items() if weight]
+        columns = [name for rows in self.data.train if rows.label == source for name in rows.column_names]
+        return (
+            f"The reward {' and '.join(rewards)} gave None or NaN, or failed. Check that the source has the columns "
+            f"that it reads: it has {', '.join(dict.fromkeys(columns)) or 'none'} beside the prompt."
+        )
+
 
 def _require_signal(settings: config.Online, environments: Environments | None) -> None:
     if any(reward.weight for reward in settings.rewards) or isinstance(settings, config.Distill):
@@ -174,6 +228,14 @@ def _require_signal(settings: config.Online, environments: Environments | None) 
             else "The environment has no `get_reward`, and `rewards` is empty"
         )
         raise UserError(f"{cause}, so there is nothing to learn from.")
+
+
+def _stop_ids(rollout: config.Rollout, folder: ModelFolder, teacher: Pretrained | None) -> list[int]:
+    """A student learns to end its turns as its teacher does."""
+    if rollout.stop_token_ids is not None:
+        return list(rollout.stop_token_ids)
+    taught = [token for token in teacher.folder.stop_ids() if token < folder.vocab_size] if teacher else []
+    return list(dict.fromkeys([*folder.stop_ids(), *taught]))
 
 
 def _fitted(
@@ -199,8 +261,8 @@ def _fitted(
 
 def _steps(settings: config.Online, data: StageData) -> int:
     if settings.epochs is None:
-        return settings.steps
-    if settings.steps != config.Online.steps:
+        return settings.total_steps
+    if settings.steps is not None:
         logger.warning(f"`epochs` is not used, as `steps` is set to {settings.steps}.")
         return settings.steps
     prompts, total = settings.epochs * sum(map(len, data.train)), sum(source.weight for source in settings.data)

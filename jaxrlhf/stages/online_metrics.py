@@ -9,7 +9,8 @@ from jaxrlhf import config
 from jaxrlhf.rollout.batch import EpisodeBatch
 from jaxrlhf.stages.trainer import Metrics, mean
 
-_COUNTS = ("tools/calls", "tools/errors", "tools/truncated")
+_COUNTS = ("tools/calls", "tools/errors", "tools/truncated", "episode/cut_turns")
+_LIMITS = {"length": "max_new_tokens", "max_turns": "max_turns", "max_episode_tokens": "max_episode_tokens"}
 
 
 def of_episodes(settings: config.Online, drawn: EpisodeBatch) -> Metrics:
@@ -23,7 +24,9 @@ def of_episodes(settings: config.Online, drawn: EpisodeBatch) -> Metrics:
     if settings.rollout.has_turns:
         episodes = drawn.episodes
         metrics["episode/turns"] = mean([len(episode.versions) for episode in episodes])
-        metrics["episode/failed"] = sum(episode.stop_reason == "error" for episode in episodes)
+        metrics["episode/failed"] = int(drawn.failed.sum())
+        for reason, limit in _LIMITS.items():
+            metrics[f"episode/ended_by_{limit}"] = mean([episode.stop_reason == reason for episode in episodes])
         metrics["sampler/appended_tokens"] = sum(episode.mask.count(False) for episode in episodes)
         metrics |= {name: mean([episode.counts[name] for episode in episodes]) for name in _COUNTS}
     if isinstance(settings, config.GRPO) and settings.learns_from_rewards and drawn.group_size > 1:
@@ -49,7 +52,7 @@ def of_logprobs(settings: config.Online, step: int, batch: EpisodeBatch, kl_coef
         "sampler/logprob_gap_p99": float(np.quantile(gaps, 0.99)),
         "sampler/logprob_gap_max": float(gaps.max()),
     }
-    if settings.corrects_for_sampler:
+    if settings.importance_correction:
         metrics["sampler/capped"] = mean(log_ratios > math.log(settings.importance_cap))
     if settings.rollout.max_staleness or settings.rollout.extra_prompts:
         metrics["sampler/staleness"] = mean([step - 1 - episode.versions[0] for episode in batch.episodes])

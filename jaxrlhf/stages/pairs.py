@@ -16,6 +16,7 @@ from jaxrlhf.models.transformer import Transformer
 from jaxrlhf.objectives.losses import orpo_loss, preference_loss, ranking_loss, simpo_loss, sum_by_sequence
 from jaxrlhf.runtime.context import Context
 from jaxrlhf.stages.offline import OfflineTrainer, Prepared
+from jaxrlhf.stages.trainer import DataChoices
 
 
 class PairTrainer(OfflineTrainer):
@@ -44,9 +45,9 @@ class RewardTrainer(PairTrainer):
     _head = "linear"
     _inputs = ("weight", "margin")
 
-    def __init__(self, settings: config.RewardTraining, context: Context) -> None:
+    def __init__(self, settings: config.RewardTraining, context: Context, began_with: DataChoices) -> None:
         self._center_coef = settings.center_coef
-        super().__init__(settings, context)
+        super().__init__(settings, context, began_with)
 
     def _prepare(self, examples: Sequence[Pair]) -> Prepared:
         sides = [side.ids for pair in examples for side in (pair.chosen, pair.rejected)]
@@ -62,10 +63,10 @@ class RewardTrainer(PairTrainer):
 
 
 class DPOTrainer(PairTrainer):
-    def __init__(self, settings: config.DPO, context: Context) -> None:
+    def __init__(self, settings: config.DPO, context: Context, began_with: DataChoices) -> None:
         self._settings = settings
         self._inputs = ("weight", "token_weight") + ("reference_logprobs",) * settings.needs_reference
-        super().__init__(settings, context)
+        super().__init__(settings, context, began_with)
         if settings.needs_reference:
             self._add_reference(settings.reference, context)
 

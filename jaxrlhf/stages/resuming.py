@@ -5,6 +5,7 @@ from typing import Any
 from jaxrlhf.errors import DamagedCheckpoint, RunError, UserError
 from jaxrlhf.hf.description import is_weight_file
 from jaxrlhf.log import logger
+from jaxrlhf.redaction import redact
 from jaxrlhf.runtime import hosts
 from jaxrlhf.stages.exports import exported_step, write_record
 from jaxrlhf.stages.trainer import Trainer
@@ -51,7 +52,7 @@ def resume(
             logger.warning(f"{error} It is kept as {checkpoints.set_aside(step, folder.damaged)}.")
         old = folder.require_record() if done else {}
         # After a damaged checkpoint, a change holds from an earlier step than it did.
-        history = [entry | {"step": min(entry["step"], done)} for entry in old.get("changes", [])]
+        history = [entry | {"step": min(entry["step"], done)} for entry in redact(old.get("changes", []))]
         history += [{"step": done, "change": change} for change in changes]
         write_record(folder, record | {"changes": history} | ({"fork": old["fork"]} if "fork" in old else {}), trainer)
         folder.rewind(done, is_logged="unlogged" not in trainer.counters)
@@ -62,6 +63,8 @@ def resume(
     if changes:
         logger.warning(f"From step {done + 1} on, the run differs: {'; '.join(changes)}.")
     load_models(trainer, seed, states)
+    if not done:
+        trainer.require_able_to_stop()
     return done
 
 

@@ -22,6 +22,7 @@ from jaxrlhf.runtime.programs import CompilationCounter, compiling_ahead, use_co
 from jaxrlhf.runtime.signals import noting_stop_requests
 from jaxrlhf.runtime.storage_failures import explaining_storage_failures, mute_orbax_tracebacks
 from jaxrlhf.stages.callbacks import Callbacks
+from jaxrlhf.stages.effective import as_it_began, as_it_runs
 from jaxrlhf.stages.exports import export_final, exported_step
 from jaxrlhf.stages.forking import Fork
 from jaxrlhf.stages.loop import Loop, last_step, make_trainer_on_all_hosts
@@ -29,6 +30,7 @@ from jaxrlhf.stages.resuming import permitted_changes, resume
 from jaxrlhf.stages.trainer import Trainer
 from jaxrlhf.storage.checkpoints import Checkpoints
 from jaxrlhf.storage.record import changes_between, make_record
+from jaxrlhf.storage.recorded_settings import by_path
 from jaxrlhf.storage.run_folder import RunFolder
 from jaxrlhf.tracking.wandb_run import require_wandb
 from jaxrlhf.tracking.warnings import standing_warnings
@@ -92,7 +94,8 @@ def run_stage(
 
 
 def _run(settings: config.Stage, context: Context, folder: RunFolder, options: _Options) -> None:
-    trainer, record = _prepare_on_all_hosts(settings, context)
+    earlier = hosts.on_leader(lambda: _record_to_go_on_from(folder, options.fork))
+    trainer, record = _prepare_on_all_hosts(settings, earlier, context)
     with contextlib.ExitStack() as stack:
         hosts.on_leader(lambda: stack.enter_context(folder.locked()))
         _require_shared(folder)
@@ -103,6 +106,7 @@ def _run(settings: config.Stage, context: Context, folder: RunFolder, options: _
             if changes:
                 logger.warning(f"Nothing was trained, so the export is from before this: {'; '.join(changes)}.")
             return
+        _tell_of_open_settings(record)
         checkpoints = Checkpoints(folder.checkpoints, settings.checkpoint.keep, settings.checkpoint.every)
         with trainer.running(), CompilationCounter() as compilations, compiling_ahead(trainer.programs):
             if options.fork and fork_step:
@@ -133,10 +137,31 @@ def _is_finished(folder: RunFolder, steps: int) -> bool:
     return False
 
 
-def _prepare_on_all_hosts(settings: config.Stage, context: Context) -> tuple[Trainer, dict[str, Any]]:
+def _record_to_go_on_from(folder: RunFolder, fork: Fork | None) -> dict[str, Any] | None:
+    if Checkpoints.latest_step(folder.checkpoints):
+        return folder.read_record()
+    return fork.origin.require_record() if fork else None
+
+
+def _tell_of_open_settings(record: dict[str, Any]) -> None:
+    used = by_path(record["config"])
+    shown = [f"{path}={used[path]}" for path in record["given"] if path.endswith(("learning_rate", "_correction"))]
+    if shown:
+        logger.info(f"Where the config leaves it open, this run has {', '.join(shown)}.")
+
+
+def _prepare_on_all_hosts(
+    given: config.Stage, earlier: dict[str, Any] | None, context: Context
+) -> tuple[Trainer, dict[str, Any]]:
     """The stage and its record. A mistake on any host is raised on all, and so is any difference between them."""
-    trainer = make_trainer_on_all_hosts(settings, context)
-    records = hosts.gather_results(lambda: make_record(settings, trainer.fingerprints(), trainer.stop_ids))
+    settings = hosts.on_each(lambda: as_it_began(given, earlier))
+    trainer = make_trainer_on_all_hosts(settings, context, earlier.get("data_choices", {}) if earlier else None)
+
+    def own_record() -> dict[str, Any]:
+        record = make_record(as_it_runs(settings, trainer, context), trainer.fingerprints(), trainer.stop_ids, given)
+        return record | {"data_choices": trainer.data.choices}
+
+    records = hosts.gather_results(own_record)
     for host, record in enumerate(records):
         if changes := changes_between(records[0], record, between_hosts=True):
             raise UserError(f"Host {host} has another run than host 0: {'; '.join(changes)}.")

@@ -17,6 +17,7 @@ from jaxrlhf.runtime.programs import Program
 from jaxrlhf.stages.learner import Learner
 
 Metrics = dict[str, float]
+DataChoices = dict[str, Any] | None  # Those with which a stored run began, or None for a new run.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,6 +52,15 @@ class Trainer(abc.ABC):
         found |= {f"tokenizer of the {model.role}": model.folder.tokenizer.lasting_fingerprint() for model in judges}
         held_out = "".join(dataset.fingerprint for dataset in self.data.held_out)
         return found | {"data": self.data.fingerprint, "eval_data": held_out}
+
+    def chosen_settings(self) -> dict[str, Any]:
+        """By path, the values in effect for settings that a config may leave open."""
+        models = {learner.model.role: learner.optimizer.learning_rate for learner in self.learners.values()}
+        return {"steps": self.steps} | {f"{role}.optimizer.learning_rate": rate for role, rate in models.items()}
+
+    @abc.abstractmethod
+    def require_able_to_stop(self) -> None:
+        """Refuses a new run whose loaded model could never learn to end its turns."""
 
     def running(self) -> contextlib.AbstractContextManager[None]:
         """Holds what the steps need outside this process."""

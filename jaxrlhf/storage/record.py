@@ -1,19 +1,16 @@
 """A run's `config.json`: what the run was started with, and which changes a resume may make."""
 
-import dataclasses
 import fnmatch
-import functools
 import importlib.metadata
 import itertools
-import json
-import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from jaxrlhf import config
-from jaxrlhf.config.checks import Checked
-from jaxrlhf.config.rows import Rows
+from jaxrlhf.redaction import redact, same_but_for_secrets
+from jaxrlhf.storage.earlier_records import completed
 from jaxrlhf.storage.function_code import digests_of, edited_parts
+from jaxrlhf.storage.recorded_settings import as_given, by_path, plain
 
 FORMAT_VERSION = 1
 _DATA_RULES = 2  # Raise it when a correction gives some rows other ids or masks, and list those in CHANGELOG.md.
@@ -26,16 +23,26 @@ _MAY_CHANGE = (
     *_PLACES,
     *("steps", "epochs", "mesh", "microbatch_tokens", "checkpoint", "keep_rollouts", "rollout.engine"),
     *("eval_data", "eval_every", "eval_greedy", "eval_samples", "eval_temperature", "pass_*", "wandb"),
-    *("rollout.tool_timeout", "rollout.tool_concurrency", "rollout.tools*.token_env"),
+    *("rollout.tool_timeout", "rollout.tool_concurrency", "rollout.tools*.token_env", "rollout.tools*.env"),
     *("data[[]*].label", "pretrain.data*.label"),
     *("*.revision", "*.remat", "*.attention", "*.experts"),
-    *("*.trust_remote_code", "*.max_bad_fraction", "*.encoding"),
+    *("*.trust_remote_code", "*.max_bad_fraction", "*.max_long_fraction", "*.encoding"),
     *(f"rewards*.{name}" for name in ("name", "timeout", "retries", "on_error", "isolate", "workers")),
     *(f"rewards*.{name}" for name in ("batch_size", "concurrency", "token_env")),
 )
+# A resume may change these too, but they decide how far the samples are from the trainer's own.
+_SAMPLER = ("rollout.engine.type", "rollout.engine.max_staleness")
 
 
-def make_record(settings: config.Stage, fingerprints: dict[str, str], stop_ids: Sequence[int] = ()) -> dict[str, Any]:
+def make_record(
+    settings: config.Stage,
+    fingerprints: dict[str, str],
+    stop_ids: Sequence[int] = (),
+    given: config.Stage | None = None,
+) -> dict[str, Any]:
+    """`settings` has the values in effect, and `given` is the config as the user wrote it."""
+    recorded = plain(settings)
+    used, written = by_path(recorded), by_path(plain(given or settings))
     rewards = enumerate(getattr(settings, "rewards", ()))
     functions = {f"rewards[{i}]": reward.fn for i, reward in rewards if isinstance(reward, config.RewardFunction)}
     functions |= {name: fn for name in ("advantage", "policy_loss") if callable(fn := getattr(settings, name, None))}
@@ -45,7 +52,8 @@ def make_record(settings: config.Stage, fingerprints: dict[str, str], stop_ids: 
         functions |= {f"rollout.{name}": made for name in _ENVIRONMENTS if (made := getattr(rollout, name))}
     return {
         "format_version": FORMAT_VERSION,
-        "config": _plain(settings),
+        "config": recorded,
+        "given": {path: value for path, value in written.items() if value != used.get(path)},
         "fingerprints": fingerprints,
         "stop_ids": sorted(stop_ids),
         "functions": {place: digests_of(fn) for place, fn in functions.items()},
@@ -56,8 +64,11 @@ def make_record(settings: config.Stage, fingerprints: dict[str, str], stop_ids: 
 
 def changes_between(old: dict[str, Any], new: dict[str, Any], *, between_hosts: bool = False) -> list[str]:
     """What differs between two records in a way that shapes the result, in words."""
-    free = _PLACES if between_hosts else _MAY_CHANGE
-    changes = list(_differences(old["config"], new["config"], "", free))
+    old, free = completed(old), _PLACES if between_hosts else _MAY_CHANGE
+    left_open = [] if between_hosts else _left_open(old, new)
+    changes = list(
+        _differences(old["config"], new["config"], "", lambda path: path in left_open or _matches(path, free))
+    )
     was, now = _by_position(old["fingerprints"]), _by_position(new["fingerprints"])
     differing = [now[key][0] for key in was if key in now and key not in free and was[key][1] != now[key][1]]
     changes += [f"the content of the {name} differs" for name in differing]
@@ -70,8 +81,24 @@ def changes_between(old: dict[str, Any], new: dict[str, Any], *, between_hosts: 
 
 
 def doubtful_changes(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
-    """What may be an edit, or may be meant to differ at each start."""
-    return _edits(old, new, "values", "{function} holds other values")
+    """What is recorded and not refused: another sampler, a default that follows another setting, or perhaps an edit."""
+    old = completed(old)
+    was, now = by_path(old["config"]), by_path(new["config"])
+    paths = [*_SAMPLER, *(path for path in _left_open(old, new) if not _matches(path, _MAY_CHANGE))]
+    # None is a value that the record does not have.
+    differing = [path for path in paths if None not in (was.get(path), now.get(path)) and was[path] != now[path]]
+    changes = [_in_words(path.removesuffix(".type"), was[path], now[path]) for path in differing]
+    return changes + _edits(old, new, "values", "{function} holds other values")
+
+
+def _left_open(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
+    """The settings that neither config has a value for."""
+    was, now = as_given(old), as_given(new)
+    return [path for path, value in now.items() if value is None and path in was and was[path] is None]
+
+
+def _matches(path: str, patterns: Sequence[str]) -> bool:
+    return any(fnmatch.fnmatchcase(path, pattern) for pattern in patterns)
 
 
 def _by_position(fingerprints: dict[str, str]) -> dict[Any, tuple[str, str]]:
@@ -94,51 +121,27 @@ def _edits(old: dict[str, Any], new: dict[str, Any], kind: str, words: str) -> l
     return edits
 
 
-def _differences(old: Any, new: Any, path: str, free: tuple[str, ...]) -> Iterator[str]:
-    if any(fnmatch.fnmatchcase(path, pattern) for pattern in free):
+def _differences(old: Any, new: Any, path: str, is_free: Callable[[str], bool]) -> Iterator[str]:
+    if is_free(path):
         return
     if isinstance(old, dict) and isinstance(new, dict) and old.get("type") == new.get("type"):
-        # A version without a field did what that field's default does.
-        for name, value in (old | _defaults(new["type"]) | old).items():
-            yield from _differences(value, new.get(name), f"{path}.{name}".lstrip("."), free)
+        for name, value in new.items():
+            yield from _differences(old.get(name), value, f"{path}.{name}".lstrip("."), is_free)
     elif isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
         for index, items in enumerate(zip(old, new, strict=True)):
-            yield from _differences(*items, f"{path}[{index}]", free)
-    elif old != new:
-        yield f"{path or 'the stage'} was {_brief(old)} and is {_brief(new)}"
+            yield from _differences(*items, f"{path}[{index}]", is_free)
+    elif not same_but_for_secrets(old, new):
+        yield _in_words(path or "the stage", old, new)
 
 
-def _defaults(type_name: str) -> dict[str, Any]:
-    fields = dataclasses.fields(getattr(config, type_name, Checked))
-    return {field.name: _plain(field.default) for field in fields if field.default is not dataclasses.MISSING}
+def _in_words(path: str, old: Any, new: Any) -> str:
+    return redact(f"{path} was {_brief(old)} and is {_brief(new)}")  # An earlier release may have recorded a secret.
 
 
 def _brief(value: Any) -> str:
     if isinstance(value, list):
         return f"[{', '.join(map(_brief, value))}]"
     return value["type"] if isinstance(value, dict) else repr(value)
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, Checked):
-        fields = {field.name: _plain(getattr(value, field.name)) for field in dataclasses.fields(value)}
-        if isinstance(value, config.RemoteReward | config.JudgeReward):  # A URL may carry a password or a key.
-            fields["url"] = re.sub(r"(?<=//)[^/]*@|\?.*", "", value.url)
-        if isinstance(value, config.MCP):  # So may a command. Its tools' schemas are in the data's fingerprint.
-            fields["server"] = "not recorded"
-        return {"type": type(value).__name__, **fields}
-    if isinstance(value, Rows):
-        return repr(value)
-    if isinstance(value, tuple):
-        return [_plain(item) for item in value]
-    if isinstance(value, dict):
-        return json.dumps(value, sort_keys=True, default=_plain)
-    if isinstance(value, functools.partial):
-        return _plain(value.func)
-    if callable(value):
-        is_verifier = type(value).__module__ == "jaxrlhf.verifiers"
-        return repr(value) if is_verifier else getattr(value, "__qualname__", type(value).__qualname__)
-    return value
 
 
 def _version(library: str) -> str | None:

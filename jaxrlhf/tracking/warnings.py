@@ -65,7 +65,7 @@ def _of_kl(before: Lines, latest: Lines, has_run_away: bool) -> Warnings:
         elif has_run_away:
             yield "kl_runaway", f"KL is {kl:.1f} nats per completion, more than one per token. {advice}"
     if kl < _NEGATIVE_KL and max(values) < 0:
-        advice = "Turn off rollout.top_k and rollout.top_p, or set truncation_correction."
+        advice = "With rollout.top_k or rollout.top_p, truncation_correction must be on."
         yield "kl_negative", f"KL stays negative ({kl:.2f} nats per completion), which a true KL cannot. {advice}"
 
 
@@ -74,9 +74,19 @@ def _of_sampling(first: Lines, latest: Lines) -> Warnings:
     if entropy < _COLLAPSED_ENTROPY_SHARE * start:
         advice = "The model has all but stopped exploring. Raise kl.coef or entropy_coef, or lower the learning rate."
         yield "entropy_collapse", f"Entropy has collapsed from {start:.2f} to {entropy:.2f} nats per token. {advice}"
-    if (finished := _level("completion/finished", latest)) < 0.5 and not _only_distils(latest[-1]):
-        advice = "Unless that is intended, raise rollout.max_new_tokens or set unfinished_penalty."
-        yield "cut_off", f"Most completions ({1 - finished:.0%}) are cut off at the length limit. {advice}"
+    shares = _shares_cut_off(latest)
+    if sum(shares.values()) > 0.5 and not _only_distils(latest[-1]):
+        causes = ", ".join(f"{share:.0%} by rollout.{limit}" for limit, share in shares.items() if share)
+        sign = f"Most completions ({sum(shares.values()):.0%}) are cut off: {causes}"
+        yield "cut_off", f"{sign}. Unless that is intended, raise the limit or set unfinished_penalty."
+
+
+def _shares_cut_off(latest: Lines) -> dict[str, float]:
+    """By the setting that ended them."""
+    if "episode/turns" not in latest[-1]:
+        return {"max_new_tokens": 1 - _level("completion/finished", latest)}
+    limits = ("max_new_tokens", "max_turns", "max_episode_tokens")
+    return {limit: _level(f"episode/ended_by_{limit}", latest) for limit in limits}
 
 
 def _only_distils(line: dict[str, Any]) -> bool:
@@ -99,7 +109,7 @@ def _of_rewards(latest: Lines) -> Warnings:
         yield "skipped", f"A reward has failed on {skipped} of a step's samples, which were left out."
     if truncated := last.get("reward/truncated"):
         advice = "Raise RewardModel.max_tokens if the model has the positions."
-        yield "truncated", f"{truncated} inputs were too long for the reward model and lost their beginning. {advice}"
+        yield "truncated", f"{truncated} inputs were too long for the reward model, and were cut. {advice}"
     if outliers := last.get("normalization/outliers"):
         sign = f"{outliers} of a step's rewards were over a million times the usual size"
         yield "outliers", f"{sign}. They were capped, and left out of the running statistics. Look in rollouts/."
@@ -118,7 +128,7 @@ def _of_loss(first: Lines, before: Lines, latest: Lines) -> Warnings:
     later = [line for line in latest if line is not first[0]]
     held_out = _level("initial/loss", first, 1), _level("eval/loss", latest[-1:], 1)
     advice = "Lower the learning rate, and start again in another run_dir."
-    for kind, (was, now) in (("loss", (start, _level("loss", later, 2))), ("held-out loss", held_out)):
+    for kind, (was, now) in (("loss", (start, _level("loss", later, 2))), ("evaluation loss", held_out)):
         is_stuck, is_lasting = kind == "loss" and now > 0.99 * earlier, kind != "loss" or len(later) == WINDOW
         if now > 0.95 * uniform and (was < 0.9 * uniform or is_stuck):
             sign = f"The {kind} is {now:.2f}, and a uniform guess has {uniform:.2f}"

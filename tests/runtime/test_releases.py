@@ -2,6 +2,7 @@
 
 import json
 import tarfile
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,7 @@ import pytest
 import jaxrlhf
 from jaxrlhf import config
 from jaxrlhf.commands.export import export_checkpoint
+from jaxrlhf.storage.run_folder import RunFolder
 from tests.harness import odd_share, torch_logits
 from tests.tiny import load_torch, read_jsonl
 
@@ -45,21 +47,54 @@ def config_of_0_2(steps):
     )
 
 
-def assert_opens_whole(fixture, settings):
-    """The fixture stopped after step 2, and its release went on to the expected step 4."""
+def config_of_former_defaults():
+    """Its release took a rate of 1e-5, 4 steps by `epochs`, no truncation correction and the actor's stop token."""
+    return config.Distill(
+        "run",
+        steps=100,
+        epochs=1,
+        actor="model",
+        teacher="teacher",
+        data="prompts.jsonl",
+        rewards=odd_share,
+        rollout=config.Rollout(3, max_new_tokens=5, top_k=40),
+        checkpoint=config.Checkpoint(keep=1),
+    )
+
+
+def stop_after(last):
+    def stop(step):
+        if step == last:
+            raise KeyError(step)
+
+    return stop
+
+
+def unpack(fixture):
     with tarfile.open(Path(__file__).parent / fixture) as archive:
         archive.extractall(filter="data")
+
+
+def assert_opens_whole(settings):
+    """The fixture stopped after step 2, and its release went on to the expected step 4."""
     expected = json.loads(Path("expected.json").read_text())
     export_checkpoint("run", "exported", step=2)
     np.testing.assert_allclose(torch_logits(load_torch("exported"), [1, 7, 9])[-1], expected["logits"], atol=1e-5)
     jaxrlhf.run(settings)
-    for found, line in zip(read_jsonl(Path("run/metrics.jsonl")), expected["metrics"], strict=True):
+    assert_as_expected("run")
+
+
+def assert_as_expected(run_dir):
+    expected = json.loads(Path("expected.json").read_text())
+    assert not [entry for entry in RunFolder(run_dir).require_record()["changes"] if "forked" not in entry["change"]]
+    for found, line in zip(read_jsonl(Path(run_dir, "metrics.jsonl")), expected["metrics"], strict=True):
         assert {name: found[name] for name in line} == pytest.approx(line, rel=1e-3, abs=1e-5)
 
 
 def test_a_run_folder_of_0_1_opens_whole(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    assert_opens_whole("format_1.tar.gz", config_of_0_1(steps=4))
+    unpack("format_1.tar.gz")
+    assert_opens_whole(config_of_0_1(steps=4))
     export_checkpoint("run", "critic", role="critic", base_path="model")
     assert load_torch("critic", "score").score.weight.any()
 
@@ -68,4 +103,17 @@ def test_a_run_folder_of_0_1_opens_whole(tmp_path, monkeypatch):
 @pytest.mark.usefixtures("few_devices")
 def test_a_run_folder_of_0_2_opens_whole(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    assert_opens_whole("format_1_of_0_2.tar.gz", config_of_0_2(steps=4))
+    unpack("format_1_of_0_2.tar.gz")
+    assert_opens_whole(config_of_0_2(steps=4))
+
+
+@pytest.mark.usefixtures("few_devices")
+def test_a_run_keeps_the_defaults_of_its_release_through_a_fork_and_a_resume(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    unpack("former_defaults.tar.gz")
+    settings = replace(config_of_former_defaults(), run_dir="fork")
+    with pytest.raises(KeyError):
+        jaxrlhf.run(settings, fork="run", callbacks=[stop_after(3)])
+    jaxrlhf.run(settings)  # By now the record is this version's.
+    assert_as_expected("fork")
+    assert jaxrlhf.read_metrics("fork")[-1]["actor/learning_rate"] == 1e-5

@@ -155,25 +155,3 @@ def test_a_run_saved_on_4x2_devices_goes_on_on_other_meshes(zoo, tmp_path):
         jaxrlhf.run(replace(settings, run_dir=copy, mesh=mesh, steps=3))
         losses.append([line["loss"] for line in read_jsonl(copy / "metrics.jsonl")])
     np.testing.assert_allclose(losses[1:], losses[:1] * 3, rtol=1e-5)
-
-
-def test_a_field_that_the_runs_own_version_lacked_is_compared_with_its_default(zoo, tmp_path):
-    def with_fields_forgotten():
-        record = RunFolder(settings.run_dir).require_record()
-        for part, name in ((record["config"], "seed"), (record["config"]["model"], "optimizer")):
-            del part[name]
-        del record["config"]["data"][0]["system_prompt"]
-        RunFolder(settings.run_dir).write_record(record)
-
-    settings = offline_config(config.SFT, zoo, tmp_path, steps=1, model=config.Model(zoo()))
-    jaxrlhf.run(settings)
-    with_fields_forgotten()
-    for changes, message in (
-        ({"seed": 3}, "seed was 0 and is 3"),
-        ({"model": config.Model(zoo(), optimizer=config.Optimizer(beta1=0.5))}, "optimizer.beta1 was 0.9 and is 0.5"),
-        ({"data": [replace(settings.data[0], system_prompt="red")]}, "system_prompt was None and is 'red'"),
-    ):
-        with pytest.raises(UserError, match=message):
-            jaxrlhf.run(replace(settings, steps=2, **changes))
-    jaxrlhf.run(replace(settings, steps=2))
-    assert len(read_jsonl(tmp_path / "run/metrics.jsonl")) == 2

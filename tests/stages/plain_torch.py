@@ -81,7 +81,7 @@ class PlainOnline:
 
     def policy(self, model, line):
         rollout = self.s.rollout
-        truncation = (rollout.top_k, rollout.top_p) if self.s.truncation_correction else ()
+        truncation = (rollout.top_k, rollout.top_p) if self.s.truncation_correction is not False else ()
         found = policy_of(model, line["prompt_ids"], line["completion_ids"], rollout.temperature, *truncation)
         return [sampled(values, line) for values in found]
 
@@ -193,7 +193,7 @@ class PlainOnline:
 
     def importance(self, old, line):
         s, weights = self.s, old.exp() / sampled(torch.tensor(line["logprobs"]), line).exp()
-        by_default = hasattr(s.rollout.engine, "urls") or s.importance_mask
+        by_default = hasattr(s.rollout.engine, "urls") or s.importance_mask or s.actor.dtype == "bfloat16"
         if not (s.importance_correction or (s.importance_correction is None and by_default)):
             return 1
         judged = weights if s.importance_mask == "token" else weights.prod() ** (1 / len(weights))

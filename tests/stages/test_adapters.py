@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import peft
@@ -12,7 +13,7 @@ import torch
 import jaxrlhf
 from jaxrlhf import UserError, config
 from jaxrlhf.commands.export import export_checkpoint
-from tests.harness import OPTIMIZER, load, offline_config, our_logits, torch_logits
+from tests.harness import OPTIMIZER, load, offline_config, online_config, our_logits, start, torch_logits
 from tests.stages.test_export import IDS
 from tests.tiny import END, PAD, edited_copy, load_torch
 
@@ -91,12 +92,27 @@ def test_an_adapter_that_names_a_base_that_will_not_do_takes_another(zoo, tmp_pa
     np.testing.assert_array_equal(torch_logits(load_torch(tmp_path / "again"), IDS), merged)
 
 
-@pytest.mark.parametrize(("untrained", "embeddings"), [(True, False), (True, True), (False, False)])
-def test_lora_on_an_untrained_end_token_gets_a_warning(zoo, tmp_path, log_lines, untrained, embeddings):
+def test_lora_is_refused_where_it_would_have_to_learn_an_untrained_end_token(zoo, tmp_path):
     file = f"{edited_copy(zoo(), tmp_path / 'base')}/model.safetensors"
     tensors = safetensors.numpy.load_file(file)
-    if untrained:
-        tensors["lm_head.weight"][END] = tensors["lm_head.weight"][PAD] * 1.01
+    tensors["lm_head.weight"][END] = tensors["lm_head.weight"][PAD] * 1.01
     safetensors.numpy.save_file(tensors, file)
-    load(tmp_path / "base", trained=True, lora=config.LoRA(2, train_embeddings=embeddings))
-    assert any("<|end|>" in line and "train_embeddings" in line for line in log_lines) == (untrained and not embeddings)
+    base = config.Model(tmp_path / "base", lora=config.LoRA(2))
+
+    def sft(model, **options):
+        return offline_config(config.SFT, zoo, tmp_path, model=model, **options)
+
+    def grpo(stop_ids):
+        return online_config(config.GRPO, zoo, tmp_path, actor=base, rollout={"stop_token_ids": stop_ids})
+
+    with pytest.raises(UserError, match=r"<\|end\|>.* set model.lora.train_embeddings=True"):
+        jaxrlhf.run(sft(base))
+    with pytest.raises(UserError, match=r"set actor\.lora\.train_embeddings=True"):
+        start(grpo(None))[0].require_able_to_stop()
+    for able in (
+        sft(replace(base, lora=config.LoRA(2, train_embeddings=True))),
+        sft(replace(base, lora=config.LoRA(2, train_embeddings=False))),
+        sft(replace(base, path=zoo())),
+        grpo([END, 40]),
+    ):
+        start(able)[0].require_able_to_stop()

@@ -67,7 +67,7 @@ MASKED = {"vllm_importance_sampling_mode": "token_mask", "vllm_importance_sampli
             {"loss_type": "cispo", "epsilon_high": 1.05, "use_bias_correction_kl": True},
         ),
         (
-            {"loss_average": "sequence", "rollout": {"top_k": 30}},
+            {"loss_average": "sequence", "rollout": {"top_k": 30}, "truncation_correction": False},
             {"policy_loss": "sapo", "sapo_tau_positive": 4, "sapo_tau_negative": 7}
             | {"importance_mask": "token", "importance_floor": 0.29},
             {"loss_type": "sapo", "sapo_temperature_pos": 4, "sapo_temperature_neg": 7, **MASKED}

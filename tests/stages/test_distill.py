@@ -1,11 +1,13 @@
 """On-policy distillation against plain PyTorch."""
 
+import json
 import re
 
 import numpy as np
 import pytest
 import torch
 
+import jaxrlhf
 from jaxrlhf import UserError, config
 from jaxrlhf.runtime.context import Context
 from jaxrlhf.stages.loop import make_trainer
@@ -13,7 +15,7 @@ from tests.harness import online_config, start
 from tests.stages.following import check_options, run_plain
 from tests.stages.plain_torch import PlainOnline
 from tests.stages.test_online_step import some_unscored
-from tests.tiny import VOCAB
+from tests.tiny import END, VOCAB, read_jsonl
 
 pytestmark = pytest.mark.usefixtures("few_devices")
 
@@ -59,3 +61,14 @@ def test_a_teacher_with_another_vocabulary_is_refused(zoo, tmp_path):
     other = zoo(tokenizer={"words": ("une", "autre", "langue", "entièrement", "différente", "vraiment", "toujours")})
     with pytest.raises(UserError, match=r"The teacher .* same vocabulary"):
         make_trainer(online_config(config.Distill, zoo, tmp_path, teacher=other), Context.on_devices())
+
+
+@pytest.mark.slow
+def test_the_teachers_stop_tokens_end_the_students_turn_and_are_exported(zoo, tmp_path):
+    theirs = list(range(100, 200))
+    options = {"teacher": zoo(eos_token_id=theirs), "rewards": [], "rollout": {"stop_token_ids": None}, "steps": 1}
+    export = jaxrlhf.run(online_config(config.Distill, zoo, tmp_path, **options))
+    assert json.loads((export / "generation_config.json").read_text())["eos_token_id"] == [END, *theirs]
+    lines = read_jsonl(tmp_path / "run/rollouts/step_000001.jsonl")
+    assert any(line["completion_ids"][-1] in theirs and line["finished"] for line in lines)
+    assert not any(token in theirs for line in lines for token in line["completion_ids"][:-1])

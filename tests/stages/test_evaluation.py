@@ -9,15 +9,16 @@ import numpy as np
 import pytest
 import torch
 
-from jaxrlhf import UserError, config
+from jaxrlhf import Step, UserError, config
 from jaxrlhf.data.labels import labels_of
 from jaxrlhf.evaluate import evaluate
 from jaxrlhf.runtime.context import Context
 from jaxrlhf.stages.loop import make_trainer
+from tests.agents.helpers import TEMPLATE
 from tests.harness import odd_share, offline_config, online_config, pair_rows, phrases, write_config
 from tests.stages.plain_torch import policy_of
 from tests.test_commands import run_here
-from tests.tiny import load_torch, read_jsonl, write_jsonl
+from tests.tiny import VOCAB, load_torch, read_jsonl, write_jsonl
 
 pytestmark = pytest.mark.usefixtures("few_devices")
 
@@ -74,6 +75,28 @@ def test_several_samples_of_two_sources_at_another_temperature(zoo, tmp_path):
     assert 0 < metrics["eval/pass@1"] < metrics["eval/pass@2"] < metrics["eval/pass@5"]
 
 
+class Puzzle:
+    def reset(self, kind):
+        if kind == "broken":
+            raise ConnectionError("The backend is down.")
+        self.reward = float(kind == "easy")
+
+    def step(self, message):
+        return Step(None, self.reward, done=True)
+
+
+def test_an_episode_that_fails_has_not_passed_and_is_counted(zoo, tmp_path, log_lines):
+    kinds = ("easy", "easy", "hard", "broken", "broken")
+    rows = [{"prompt": text, "kind": kind} for text, kind in zip(phrases(5, seed=8), kinds, strict=True)]
+    rollout = {"environment": Puzzle, "max_turns": 1, "stop_token_ids": list(range(VOCAB))}
+    options = {"rewards": [], "eval_data": rows, "eval_samples": 2, "kl": config.KL(0), "rollout": rollout}
+    actor = zoo(tokenizer={"template": TEMPLATE})
+    metrics = evaluate(online_config(config.GRPO, zoo, tmp_path, actor=actor, data=[{"prompt": "cat"}], **options))
+    names = ("pass@1", "pass@2", "failed", "unscored", "reward", "count")
+    assert [metrics[f"eval/{name}"] for name in names] == pytest.approx([2 / 5, 2 / 5, 2 / 5, 0, 2 / 3, 5])
+    assert any("4 of the 10 episodes" in line and "backend is down" in line for line in log_lines)
+
+
 def test_the_command_gives_each_source_of_an_offline_stage(zoo, tmp_path, capsys):
     sources = [write_jsonl(tmp_path / f"{name}.jsonl", pair_rows(3, seed)) for seed, name in enumerate("ab", 4)]
     settings = offline_config(config.SFT, zoo, tmp_path, eval_data=sources)
@@ -90,11 +113,11 @@ def test_the_command_gives_each_source_of_an_offline_stage(zoo, tmp_path, capsys
 
 
 def test_an_online_stage_holds_out_a_fraction_and_counts_epochs(zoo, tmp_path, log_lines):
-    settings = online_config(config.GRPO, zoo, tmp_path, eval_fraction=0.3, epochs=2, steps=100)
+    settings = online_config(config.GRPO, zoo, tmp_path, eval_fraction=0.3, epochs=2, steps=None)
     stage = make_trainer(settings, Context.on_devices())
     trained, held = ({prompt.content for prompt in part} for [part] in (stage.data.train, stage.data.held_out))
     assert (len(trained), len(held), len(trained | held), stage.steps) == (7, 3, 10, 5)
-    assert make_trainer(replace(settings, steps=3), Context.on_devices()).steps == 3
+    assert make_trainer(replace(settings, steps=100), Context.on_devices()).steps == 100
     assert any("`epochs` is not used" in line for line in log_lines)
 
 

@@ -44,6 +44,7 @@ def test_the_sampled_ids_are_trained_on_with_their_terminator_even_where_it_is_t
         critic=config.Critic(zoo(head="score", seed=1, **options), optimizer=OPTIMIZER),
         data=[config.Source(write_jsonl(tmp_path / "chat.jsonl", [{"messages": turns}]))],
         rollout={"prompts_per_step": 3, "stop_token_ids": None, "top_k": 50},
+        truncation_correction=False,  # So that the scripted log-probabilities are not taken for the actor's.
     )
     tokenizer = make_tokenizer()
     spelt = tokenizer.convert_tokens_to_ids(["c", "a", "t", "ä"])  # The last is the first byte of a Chinese character.
@@ -325,3 +326,20 @@ def test_a_run_in_which_mask_unfinished_leaves_nothing_says_so_and_stops(zoo, tm
     with pytest.raises(RunError, match="No sample has finished in steps 1 to 2"):
         jaxrlhf.run(settings)
     assert any("mask_unfinished left nothing to train on" in line for line in log_lines)
+
+
+@pytest.mark.parametrize(("steps", "last"), [(3, 3), pytest.param(100, 10, marks=pytest.mark.slow)])
+def test_a_source_that_never_gets_a_score_stops_the_run(zoo, tmp_path, steps, last):
+    def correct(answer):
+        return [None if each is None else 1.0 for each in answer]
+
+    data = [
+        config.Source([{"prompt": "cat", "answer": 1}], label="sound"),
+        config.Source([{"prompt": "dog", "solution": 1}], label="misnamed"),
+    ]
+    options = {"data": data, "rewards": correct, "steps": steps, "kl": config.KL(0), "rollout": {"prompts_per_step": 2}}
+    stage, _ = start(online_config(config.GRPO, zoo, tmp_path, **options))
+    for step in range(1, last):
+        assert stage.step(step).metrics["reward/unscored"] == 3
+    with pytest.raises(RunError, match=r"source 'misnamed' .* reward correct .* it has solution"):
+        stage.step(last)

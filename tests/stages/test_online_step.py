@@ -62,7 +62,11 @@ CASES = {
     "warm-up and early stop": (config.PPO, {"update_epochs": 6}, {"critic_warmup_steps": 1, "max_update_kl": 0.03}),
     "adaptive k2": (config.PPO, {}, {"kl.coef": 0.3, "kl.target": 0.5, "kl.horizon": 10, "kl.estimator": "k2"}),
     "kl in the loss": (config.PPO, {"rollout": {"top_k": 40, "samples_per_prompt": 2}}, {"kl.placement": "loss"}),
-    "truncated sampling": (config.PPO, {"rollout": {"top_p": 0.8}}, {"kl.estimator": "k3"}),
+    "truncation uncorrected": (
+        config.PPO,
+        {"rollout": {"top_p": 0.8}},
+        {"kl.estimator": "k3", "truncation_correction": False},
+    ),
     "optimiser": (
         config.GRPO,
         {"steps": 3},
@@ -86,13 +90,14 @@ CASES = {
     "truncation corrected": (
         config.PPO,
         {"rollout": {"top_k": 40, "top_p": 0.8, "temperature": 0.8}, "entropy_coef": 0.2},
-        {"truncation_correction": True, "mask_unfinished": True},
+        {"mask_unfinished": True},
     ),
     "gdpo and masked sequences": (
         config.GRPO,
         {
             "rewards": [config.RewardFunction(odd_share, name="a"), config.RewardFunction(length, name="b", weight=-2)],
             "rollout": {"top_k": 30},
+            "truncation_correction": False,  # So that the sampler differs from the trainer.
             "unfinished_penalty": 0.7,
             "importance_floor": 0.29,
         },
@@ -160,7 +165,8 @@ def test_meshes_split_the_state_and_do_not_change_the_gradient(zoo, tmp_path, me
 def test_rematerialisation_keeps_the_gradient_and_bfloat16_stays_near_it(zoo, tmp_path):
     def gradient(**options):
         actor = config.Model(zoo(), optimizer=OPTIMIZER, **options)
-        stage, found = start(online_config(config.GRPO, zoo, tmp_path, actor=actor))
+        # Scripted replies have no real log-probabilities to correct by.
+        stage, found = start(online_config(config.GRPO, zoo, tmp_path, actor=actor, importance_correction=False))
         if replies:
             script_replies(stage, replies)
         outcome = stage.step(1)

@@ -36,6 +36,17 @@ def test_a_lasting_sign_warns_once_and_a_passing_one_never(sign, words):
     assert not warnings_for([{}] * 5 + [sign] * 2 + [{}] * 5)
 
 
+def test_the_limit_that_cut_episodes_off_is_named():
+    def episodes(out_of_turns):
+        ended = {"max_new_tokens": 0, "max_turns": out_of_turns, "max_episode_tokens": 0.1}
+        line = {f"episode/ended_by_{limit}": share for limit, share in ended.items()}
+        return [line | {"episode/turns": 8, "completion/finished": 0.2}] * 5
+
+    [warning] = warnings_for(episodes(0.7))
+    assert "70% by rollout.max_turns, 10% by rollout.max_episode_tokens" in warning and "max_new_tokens" not in warning
+    assert not warnings_for(episodes(0.3))  # The other unfinished ones have failed.
+
+
 @pytest.mark.parametrize("kls", [range(90, 30, -3), [4, 4, 4, 4, 4, 90, 80, 70, 60, 50, 40], [40, 42, 39, 41] * 4])
 def test_kl_that_is_high_but_does_not_rise_is_not_running_away(kls):
     assert not warnings_for([{"kl/mean": kl} for kl in kls])

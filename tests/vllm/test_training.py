@@ -140,6 +140,7 @@ def test_the_samplers_logprobs_only_weigh_the_loss(zoo, tmp_path, untied, kind, 
     actor = config.Model(model(zoo), optimizer=replace(OPTIMIZER, learning_rate=0.03))
     rollout = {"top_p": 0.6} if mismatch == "top_p" else {}
     settings = vllm_config(kind, zoo, tmp_path, engine, actor=actor, rollout=rollout, importance_cap=1.1, steps=2)
+    settings = replace(settings, truncation_correction=False)  # Or top_p would be no mismatch.
     gradients, steps, _ = run_ours(settings)
     assert worst_distance(gradients, run_plain(settings, steps)) < 3e-4
     assert worst_distance(gradients, run_plain(replace(settings, importance_correction=False), steps)) > 0.01
