@@ -127,8 +127,11 @@ def _is_secret(name: str, text: str) -> bool:
 
 @functools.cache
 def _is_secret_variable(name: str, text: str) -> bool:
-    is_named = re.search(f"(?:{_SECRET_NAME}|{_DOUBTFUL_NAME})$", name)
-    return bool(is_named) and _is_distinctive(text) and not os.path.exists(text)  # Some name a key's file.
+    if not _is_distinctive(text) or os.path.exists(text):  # Some name a key's file.
+        return False
+    # Not a column's name or a special token, as in ANSWER_KEY and EOS_TOKEN.
+    could_be_key = not re.fullmatch(r"[a-z_]+|[<[].*[]>]", text)
+    return bool(re.search(f"{_SECRET_NAME}$", name) or (could_be_key and re.search(f"{_DOUBTFUL_NAME}$", name)))
 
 
 def _is_distinctive(text: str) -> bool:

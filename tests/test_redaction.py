@@ -64,8 +64,10 @@ def test_innocent_text_stays(monkeypatch, tmp_path):
     monkeypatch.setenv("TOKENIZERS_PARALLELISM", "false")
     monkeypatch.setenv("DB_PASSWORD", "password")
     monkeypatch.setenv("GOOGLE_APPLICATION_CREDENTIALS", str(tmp_path))
+    monkeypatch.setenv("ANSWER_KEY", "ground_truth")
+    monkeypatch.setenv("EOS_TOKEN", "<|im_end|>")
     for text in (
-        f"false: no password in {tmp_path}",
+        f"false: no password or ground_truth in {tmp_path}",
         "KeyError: 'answer'; unexpected token: foo; Invalid password: too short",
         "sorted(rows, key=len), max_tokens=1024, eos_token='<|im_end|>', pad_token_id=151643, api_key=None",
         "pass@1: 0.5, http://127.0.0.1:8000/v1?api-version=2024-10-21, me@example.org, task-specific-tuning-of-it",

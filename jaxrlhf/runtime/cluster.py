@@ -67,7 +67,7 @@ def _detected_cluster(timeout: int) -> dict[str, Any]:
     """As `jax.distributed.initialize` finds it, which has no public way to tell the address before it listens."""
     named = os.environ.get("JAX_COORDINATOR_ADDRESS")
     address, _, index, _ = ClusterEnv.auto_detect_unset_distributed_params(named, None, None, None, None, timeout)
-    options = {"coordinator_address": address, "process_id": index}
+    options: dict[str, Any] = {"coordinator_address": address, "process_id": index}
     if _is_slurm_step() and not os.environ.get("JAX_LOCAL_DEVICE_IDS"):
         options["local_device_ids"] = _gpus_of_slurm_task()
     return options
