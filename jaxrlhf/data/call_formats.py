@@ -1,79 +1,181 @@
-"""How models write tool calls, as Transformers' response templates.
+"""How models write tool calls. A call is read only if all of its text is accounted for.
 
-Its parser takes a call that is never closed for a whole one. So each of these names the group that closes a call, and
-its transform fails without it.
+Transformers' parser would not do: it passes over what it cannot match, ends a call at a tag inside a string, and gives
+up a whole turn for one broken call.
 """
 
-from typing import Any
+import re
+from collections.abc import Callable, Collection, Iterator
+from typing import Any, NamedTuple
 
-ResponseTemplate = dict[str, Any]
+from jaxrlhf.data.call_values import Cursor, unique
 
-_NAMED = {"function": {"name": "{name}", "arguments": "{content}"}}
-_CLOSED = {"closed": "{closed}"}
-_THINKING = {"open": "<think>", "close": "</think>"}
+# A call as {"name": ..., "arguments": ...}, which is yet to be checked. None stands for one that cannot be read.
+Written = Any
+
+_REASONING = r"(?s:<think>(?P<think>.*?)(?:</think>|\Z)|\[THINK\](?P<bracketed>.*?)(?:\[/THINK\]|\Z))"
+_JSON_NAME = r'\{\s*(?:"type":\s*"function",\s*)?"name":\s*"(?P<name>[^"]*)"'
+_JSON_HEAD = rf'{_JSON_NAME},\s*"(?:arguments|parameters)":'
+_NAME = r"[\w.-]+"
+CALL_KEYS = {"name", "arguments", "parameters", "type", "id"}
 
 
-def _format(calls: dict[str, Any], reasoning: dict[str, Any] = _THINKING, **content: str) -> ResponseTemplate:
-    texts = {"reasoning_content": reasoning, "content": content}
-    fields = {name: field | {"repeats": True, "join": "\n"} for name, field in texts.items()}
-    return {"start_anchor_pattern": r"\A", "fields": fields | {"tool_calls": {"repeats": True} | calls}}
+class CallFormat(NamedTuple):
+    opener: str
+    read: Callable[[Cursor, "CallFormat"], Iterator[Written]]  # From after the opener to after the closer.
+    closer: str
+    values_are_text: bool = False  # Only the tool's schema tells 3 from "3".
+    may_be_bare: bool = False  # A turn that begins with a call's JSON needs no opener.
+
+    @property
+    def boundary(self) -> str:
+        """Where a broken call ends."""
+        return f"{self.closer}|(?={self.opener})"
 
 
-def _tagged_arguments(pattern: str) -> dict[str, Any]:
-    return {"content": "xml-inline", "content_args": {"tag_pattern": pattern}, "transform": _NAMED | _CLOSED}
+class Piece(NamedTuple):
+    field: str  # "content", "reasoning_content" or "tool_calls".
+    text: str
+    calls: tuple[Written, ...] = ()
+
+
+def pieces_of(text: str, form: CallFormat | None, tool_names: Collection[str]) -> Iterator[Piece]:
+    """All of a turn, in order. Without a format, only its reasoning is set apart."""
+    cursor, starts = Cursor(text), [_REASONING]
+    if form:
+        starts.append(form.opener)
+    if form and form.may_be_bare and _is_bare_call(text, tool_names):
+        starts.append(r"\A")
+    while cursor.position < len(text):
+        content, found = cursor.find("|".join(starts))
+        yield Piece("content", content)
+        if found and found.lastgroup:
+            yield Piece("reasoning_content", found[found.lastgroup])
+        elif found and form:
+            calls = tuple(_calls(cursor, form))
+            yield Piece("tool_calls", text[found.start() : cursor.position], calls)
+
+
+def _calls(cursor: Cursor, form: CallFormat) -> Iterator[Written]:
+    try:
+        yield from form.read(cursor, form)
+    except (ValueError, RecursionError):
+        cursor.find(form.boundary)
+        yield None
+
+
+def _is_bare_call(text: str, tool_names: Collection[str]) -> bool:
+    """As against an answer in JSON. A call names a tool, or has a name, arguments and nothing else."""
+    cursor = Cursor(text)
+    cursor.skip(r"\[")
+    start = cursor.text[cursor.position :].lstrip()
+    try:
+        value = cursor.json()
+    except (ValueError, RecursionError):
+        named = re.match(_JSON_NAME, start)
+        return bool(named and named["name"] in tool_names) or bool(re.match(_JSON_HEAD + r"\s*\{", start))
+    if not (isinstance(value, dict) and isinstance(value.get("name"), str)):
+        return False
+    has_arguments = isinstance(value.get("parameters", value.get("arguments")), dict)
+    return value["name"] in tool_names or (has_arguments and value.keys() <= CALL_KEYS)
+
+
+def _several(
+    cursor: Cursor, form: CallFormat, read_one: Callable[[], Written], *, between: str, restart: str, end: str
+) -> Iterator[Written]:
+    """A call counts once it is known what follows it. After a broken one, reading goes on at `restart`."""
+    is_over = False
+    while not is_over:
+        try:
+            call = read_one()
+            is_over = bool(cursor.skip(end))
+            if not is_over:
+                cursor.take(between)
+        except ValueError:
+            call = None
+            _, found = cursor.find(f"(?P<restart>{restart})|{form.boundary}")
+            is_over = not (found and found["restart"])
+        yield call
+
+
+def _json_call(cursor: Cursor, form: CallFormat) -> Iterator[Written]:
+    call = cursor.json()
+    cursor.take(form.closer)
+    yield call
+
+
+def _json_calls(cursor: Cursor, form: CallFormat) -> Iterator[Written]:
+    end = rf"\]\s*(?:{form.closer})" if cursor.skip(r"\[") else form.closer
+    between = rf'[,;]?\s*(?=\{{\s*"(?:{"|".join(sorted(CALL_KEYS))})")'
+    return _several(cursor, form, cursor.json, between=between, restart=rf"\}}\s*[,;]\s*(?={_JSON_HEAD})", end=end)
+
+
+def _python_calls(cursor: Cursor, form: CallFormat) -> Iterator[Written]:
+    def argument() -> tuple[str, Any]:
+        return cursor.take(rf"({_NAME})\s*=")[1], cursor.literal()
+
+    def call() -> Written:
+        name = cursor.take(rf"({_NAME})\(")[1]
+        return {"name": name, "arguments": unique(cursor.items(argument, r"\)"))}
+
+    head = rf"(?={_NAME}\()"
+    return _several(cursor, form, call, between=rf",?\s*{head}", restart=rf"\)\n{head}", end=form.closer)
+
+
+def _named(header: str, read_arguments: Callable[[Cursor], Any]) -> Callable[[Cursor, CallFormat], Iterator[Written]]:
+    """For a call that is a header with the name as its group, and then the arguments."""
+
+    def read(cursor: Cursor, form: CallFormat) -> Iterator[Written]:
+        name = cursor.take(header)[1]
+        arguments = read_arguments(cursor)
+        cursor.take(form.closer)
+        yield {"name": name, "arguments": arguments}
+
+    return read
+
+
+def _tagged_value(cursor: Cursor, closer: str, tags: str) -> str:
+    """With an argument's tag inside it, there is no telling whether a closing one was forgotten."""
+    start = cursor.position
+    value, found = cursor.find(closer)
+    if not found or re.search(tags, value):
+        cursor.position = start
+        cursor.find("(?=</tool_call>)")  # A call that begins before that is inside this one.
+        raise ValueError("A value is not closed.")
+    return value
+
+
+def _xml_arguments(cursor: Cursor) -> dict[str, Any]:
+    pairs = []
+    while key := cursor.skip(r"<parameter=([^<>\n]+)>"):
+        value = _tagged_value(cursor, "</parameter>", r"(?m)<parameter[=\s>]|^\S*=[\w.-]+>$")
+        pairs.append((key[1], value.removeprefix("\n").removesuffix("\n")))
+    cursor.take("</function>")
+    return unique(pairs)
+
+
+def _glm_arguments(cursor: Cursor) -> dict[str, Any]:
+    pairs = []
+    while key := cursor.skip(r"<arg_key>([^<]*)</arg_key>\s*<arg_value>"):
+        pairs.append((key[1], _tagged_value(cursor, "</arg_value>", "</?arg_key>|<arg_value>")))
+    return unique(pairs)
 
 
 CALL_FORMATS = {
-    "Hermes-style JSON": _format(
-        {
-            "open": "<tool_call>",
-            "close_pattern": "(?P<closed></tool_call>)",
-            "content": "json",
-            "transform": {"function": "{content}"} | _CLOSED,
-        }
+    "Hermes-style JSON": CallFormat("<tool_call>", _json_call, "</tool_call>"),
+    "Qwen's XML": CallFormat(
+        "<tool_call>", _named(r"<function=([^<>\n]+)>", _xml_arguments), "</tool_call>", values_are_text=True
     ),
-    "Qwen's XML": _format(
-        {
-            "open_pattern": r"<tool_call>\s*(?:<function=(?P<name>[^>\n]+)>)?",
-            "close_pattern": r"(?<=(?:</parameter>|<function=[^>\n]+>)\s*)</function>\s*(?P<closed></tool_call>)",
-            **_tagged_arguments(r"<parameter=(?P<key>[^>\n]+)>\n?(?P<value>.*?)\n?</parameter>"),
-        }
+    "GLM": CallFormat("<tool_call>", _named(r"([^<\s]+)", _glm_arguments), "</tool_call>", values_are_text=True),
+    "Llama 3": CallFormat(r"<\|python_tag\|>", _json_calls, r"<\|eom_id\|>|\Z", may_be_bare=True),
+    "Mistral": CallFormat(
+        r"\[TOOL_CALLS\]", _named(r"([^\[\s]+)(?:\[CALL_ID\]\w*)?\[ARGS\]", Cursor.json), r"(?=\[TOOL_CALLS\])|\Z"
     ),
-    "GLM": _format(
-        {
-            "open_pattern": r"<tool_call>\s*(?P<name>[^<\s]*)",
-            "close_pattern": r"(?<=(?:</arg_value>|<tool_call>\s*[^<\s]+)\s*)(?P<closed></tool_call>)",
-            **_tagged_arguments(r"<arg_key>(?P<key>.*?)</arg_key>\s*<arg_value>(?P<value>.*?)</arg_value>"),
-        }
+    "Mistral's list": CallFormat(r"\[TOOL_CALLS\]", _json_calls, r"(?=\[TOOL_CALLS\])|\Z"),
+    "gpt-oss": CallFormat(
+        r"<\|channel\|>to=", _named(r"(?:functions\.)?([^\s<]+) <\|message\|>", Cursor.json), r"<\|end\|>"
     ),
-    "Llama 3": _format(
-        {
-            "open_pattern": r'\A\s*(?:<\|python_tag\|>\s*)?(?=\{\s*(?:"type":\s*"function",\s*)?"name":)',
-            "content": "json",
-            "transform": {"function": {"name": "{content.name}", "arguments": "{content.parameters}"}},
-        }
-    ),
-    "Mistral": _format(
-        {
-            "open_pattern": r"\[TOOL_CALLS\]\s*(?:(?P<name>[^\[\s]+)(?:\[CALL_ID\]\w*)?\[ARGS\])?",
-            "close_pattern": r"(?=\[TOOL_CALLS\])",
-            "content": "json",
-            "transform": _NAMED,
-        },
-        {"open": "[THINK]", "close": "[/THINK]"},
-    ),
-    "Mistral's list": _format(
-        {"open": "[TOOL_CALLS]", "content": "json", "repeats": False, "transform": {"function": "{content}"}}
-    ),
-    "gpt-oss": _format(
-        {
-            "open_pattern": r"(?:<\|channel\|>\w+)? ?to=(?:functions\.)?(?P<name>[\w.-]+).*?<\|message\|>",
-            "close": "<|call|>",
-            "content": "json",
-            "transform": _NAMED,
-        },
-        {"open": "<|channel|>analysis<|message|>", "close": "<|end|>"},
-        open_pattern=r"<\|channel\|>(?:final|commentary)<\|message\|>",
-        close="<|end|>",
-    ),
+    "Gemma 4": CallFormat(r"<\|tool_call>", _named(r"call:([^\s{<]+)", Cursor.literal), r"<tool_call\|>"),
+    "Olmo 3": CallFormat("<function_calls>", _python_calls, "</function_calls>"),
+    "Phi-4-mini": CallFormat(r"<\|tool_call\|>", _json_calls, r"<\|/tool_call\|>|\Z", may_be_bare=True),
 }

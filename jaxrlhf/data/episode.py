@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from jaxrlhf.data.examples import Message, Prompt
 from jaxrlhf.data.messages import turn, with_calls_as_text
-from jaxrlhf.data.template import opened_reasoning
+from jaxrlhf.data.reasoning import style_of, turn_text
 from jaxrlhf.data.tokenizer import Tokenizer
 
 StopReason = Literal["stop", "length", "max_turns", "max_episode_tokens", "error"]
@@ -89,13 +89,13 @@ class Episode:
         self.stop_reason, turns = stop_reason, self.prompt.reward_turns
         self.continues_prompt = turns is None or not tokenizer.has_template or turns[-1]["role"] == "assistant"
         text_ids = self.ids[:-1] if self.ids[-1] in stop_ids else self.ids  # A stop token need not be a special one.
-        tail = self.prompt.ids[-_CONTEXT_TOKENS:]
-        before = tokenizer.decode(tail)
+        if not self.continues_prompt or style_of(tokenizer).from_channels:
+            self.completion = turn_text(tokenizer, self.prompt.ids, text_ids)
+            return
         # SentencePiece drops the space before a text's first word, so decode the completion in its place.
-        if self.continues_prompt and (both := tokenizer.decode(tail + text_ids)).startswith(before):
-            self.completion = both.removeprefix(before)
-        else:
-            self.completion = ("" if self.continues_prompt else opened_reasoning(before)) + tokenizer.decode(text_ids)
+        tail = self.prompt.ids[-_CONTEXT_TOKENS:]
+        before, both = tokenizer.decode(tail), tokenizer.decode(tail + text_ids)
+        self.completion = both.removeprefix(before) if both.startswith(before) else tokenizer.decode(text_ids)
 
     def as_line(self, advantage: float = math.nan) -> dict[str, Any]:
         """As the run folder keeps it."""

@@ -9,7 +9,7 @@ from typing import Any
 
 from jaxrlhf.data.examples import Message
 from jaxrlhf.data.skipping import BadRow
-from jaxrlhf.data.tool_calls import parse_calls
+from jaxrlhf.data.tool_calls import function_of, parse_calls
 
 _ROLES = {
     **dict.fromkeys(("user", "human", "prompter"), "user"),
@@ -55,7 +55,8 @@ def turn(role: str, content: str) -> Message:
 
 
 def with_calls_as_text(message: Message) -> str:
-    calls = (json.dumps(call["function"], ensure_ascii=False) for call in message.get("tool_calls", ()))
+    functions = (function_of(call) or call for call in message.get("tool_calls", ()))
+    calls = (json.dumps(function, ensure_ascii=False, default=str) for function in functions)
     return "\n".join(filter(None, [message["content"], *calls]))
 
 

@@ -3,6 +3,7 @@
 import datetime
 import functools
 import hashlib
+import itertools
 import json
 import os
 import re
@@ -14,7 +15,8 @@ import numpy as np
 import tokenizers
 
 from jaxrlhf.data.examples import Message
-from jaxrlhf.data.tokenizer_files import read_template, read_tokenizer
+from jaxrlhf.data.tokenizer_files import declared_end_ids, read_template, read_tokenizer
+from jaxrlhf.data.tool_fields import with_tool_fields
 from jaxrlhf.errors import UserError
 
 Span = tuple[int, int]  # From the first character to just past the last.
@@ -28,6 +30,10 @@ PLACEHOLDER = "\U000f0a11"
 ESCAPE = "\U000f0a12"
 
 _REASONING_TAG = re.compile(r"[<[]/?think[]>]", re.IGNORECASE)
+_TURN_END = re.compile(
+    r"<\|(im_end|eot_id|eot|end|end_of_turn|END_OF_TURN_TOKEN|return|user)\|>|<end_of_turn>|<turn\|>"
+)
+_CHAT_NAME, _BASE_NAME = (re.compile(rf"(?i)[-_]({words})([-_.]|$)") for words in ("instruct|chat|it", "base|pt"))
 _SAMPLE = "the cat sat on the mat"
 _WINDOW, _OVERLAP = 100_000, 64  # Characters to tokenise at once, and tokens that the next window repeats.
 
@@ -51,6 +57,8 @@ class Tokenizer:
 
     def __init__(self, hf_tokenizer: Any, name: str = "the model") -> None:
         self.hf, self.name = hf_tokenizer, name
+        self.has_legacy_rules = False  # For a run that 0.2.0 began, whose rows must stay as they were.
+        self._declared_ends: list[int] = []
         self._turn_ends: dict[tuple[str, bool], int | None] = {}
 
     @classmethod
@@ -63,7 +71,7 @@ class Tokenizer:
         chat_template: str | None = None,
         name: str | None = None,
     ) -> Self:
-        """The tokenizer of a Hub name or folder. `chat_template` is Jinja text, or a file that holds it."""
+        """The tokenizer of a Hub name or folder. `chat_template` is Jinja text, a file of it, or "plain"."""
         try:
             hf = read_tokenizer(path, revision, bool(trust_remote_code))  # Left at None, it would ask on the terminal.
         except Exception as error:
@@ -73,7 +81,11 @@ class Tokenizer:
             raise UserError(f"{path} has no tokenizer files. Name a folder or Hub model that has with `tokenizer=`.")
         tokenizer = cls(hf, name or os.fspath(path))
         tokenizer._require_round_trip()
-        if chat_template is not None:
+        tokenizer._declared_ends = declared_end_ids(path)
+        if chat_template == "plain":
+            hf.chat_template = None
+            tokenizer.use_plain_template()
+        elif chat_template is not None:
             hf.chat_template = read_template(chat_template)
             tokenizer.render([{"role": "user", "content": "Hello"}], for_reply=True)  # Finds syntax errors now.
         return tokenizer
@@ -94,6 +106,19 @@ class Tokenizer:
     def has_template(self) -> bool:
         return bool(self.hf.chat_template)
 
+    def require_base_model(self) -> None:
+        """For a tokenizer without a template. A chat model has learnt a format, which no other should replace."""
+        ends = self.hf.convert_ids_to_tokens([id_ for id_ in self._declared_ends if 0 <= id_ < len(self.hf)])
+        turn_ends = [token for token in (self.hf.eos_token, *ends) if _TURN_END.fullmatch(token or "")]
+        name = os.path.basename(self.name.rstrip("/"))
+        if self.has_legacy_rules or _BASE_NAME.search(name) or not (turn_ends or _CHAT_NAME.search(name)):
+            return
+        sign = f"it stops on {turn_ends[0]}" if turn_ends else "its name says so"
+        raise UserError(
+            f"{self.name} has no chat template, but seems to be a chat model, as {sign}. Set the model's "
+            '`chat_template` to the one that it was trained with, or to "plain" for `User:` and `Assistant:`.'
+        )
+
     def use_plain_template(self) -> None:
         """Installs a `User:` / `Assistant:` template unless there is one. It needs no new tokens and is exported."""
         if self.has_template:
@@ -109,7 +134,11 @@ class Tokenizer:
         try:
             template = _with_fixed_date(self.hf.get_chat_template(tools=options.get("tools")))
             options |= {"chat_template": template, "tokenize": False, "add_generation_prompt": for_reply}
-            return self.hf.apply_chat_template(list(turns), **options)
+            if not self.has_legacy_rules:
+                turns = with_tool_fields(template, turns, options.get("tools"))
+            text = self.hf.apply_chat_template(list(turns), **options)
+            text.encode()  # JSON can spell half of a surrogate pair, which no tokenizer takes.
+            return text
         except jinja2.TemplateSyntaxError as error:
             raise UserError(f"The chat template is not valid Jinja, at line {error.lineno}: {error}") from error
         except (jinja2.TemplateError, TypeError, ValueError, LookupError, AttributeError) as error:
@@ -245,12 +274,41 @@ class Tokenizer:
     def is_special(self, token_id: int) -> bool:
         return token_id in self._special_ids
 
+    def spell_exactly(self, ids: Sequence[int]) -> str:
+        """As `spell`, but where ordinary tokens spell a special one, that is escaped."""
+        pieces = []
+        for is_hidden, run in itertools.groupby(ids, self._hidden.__contains__):
+            if is_hidden:
+                pieces += [self._hidden[id_] for id_ in run]
+            else:
+                pieces.append(break_up(self._hidden_pattern, self.spell(list(run))))
+        return "".join(pieces)
+
+    def without_special(self, text: str) -> str:
+        """What `decode` would leave of a text from `spell_exactly`."""
+        return self.unescape(self._hidden_pattern.sub("", text))
+
+    def hides(self, token: str) -> bool:
+        return token in self._hidden_tokens
+
     @functools.cached_property
-    def _is_shown(self) -> np.ndarray:
+    def _hidden(self) -> dict[int, str]:
+        """The tokens that `decode` leaves out."""
         special = {id_: token.content for id_, token in self.hf.added_tokens_decoder.items() if token.special}
         special |= {id_: self.hf.convert_ids_to_tokens(id_) for id_ in self.hf.all_special_ids}
-        hidden = [id_ for id_, token in special.items() if not _REASONING_TAG.fullmatch(token)]
-        return np.isin(np.arange(self._id_limit), hidden, invert=True)
+        return {id_: token for id_, token in special.items() if not _REASONING_TAG.fullmatch(token)}
+
+    @functools.cached_property
+    def _hidden_tokens(self) -> set[str]:
+        return set(self._hidden.values())
+
+    @functools.cached_property
+    def _hidden_pattern(self) -> re.Pattern[str]:
+        return any_of(self._hidden_tokens)
+
+    @functools.cached_property
+    def _is_shown(self) -> np.ndarray:
+        return np.isin(np.arange(self._id_limit), list(self._hidden), invert=True)
 
     @functools.cached_property
     def _id_limit(self) -> int:
@@ -270,7 +328,7 @@ class Tokenizer:
         self.encode("a")  # Clears the truncation and padding that an earlier call may have left in the backend.
         rules = self.hf.backend_tokenizer.to_str() if self.hf.is_fast else sorted(self.hf.get_vocab().items())
         settings = (self.hf.chat_template, self.hf.special_tokens_map, self.hf.split_special_tokens, self.start_ids)
-        return hashlib.sha256(f"{type(self.hf).__name__}{settings}{rules}".encode()).hexdigest()
+        return hashlib.sha256(f"{type(self.hf).__name__}{settings}{rules}{self.has_legacy_rules}".encode()).hexdigest()
 
     def lasting_fingerprint(self) -> str:
         """A hash of the vocabulary and the template alone, which a new version of a library leaves the same."""

@@ -37,6 +37,15 @@ def _config_without_code(path: str | os.PathLike[str], revision: str | None) -> 
         return PreTrainedConfig()
 
 
+def declared_end_ids(path: str | os.PathLike[str]) -> list[int]:
+    """Those of a generation config beside the tokenizer's files."""
+    try:
+        declared = json.loads(Path(path, "generation_config.json").read_text(encoding="utf-8")).get("eos_token_id")
+    except (OSError, ValueError, AttributeError):
+        return []
+    return [id_ for id_ in (declared if isinstance(declared, list) else [declared]) if isinstance(id_, int)]
+
+
 def read_template(template: str) -> str:
     if "{{" in template or "{%" in template:
         return template

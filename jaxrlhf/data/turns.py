@@ -9,24 +9,20 @@ import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from jaxrlhf.data.call_formats import CALL_FORMATS, ResponseTemplate
+from jaxrlhf.data.call_formats import CALL_FORMATS
 from jaxrlhf.data.examples import Message
 from jaxrlhf.data.messages import shared_length, turn
+from jaxrlhf.data.reasoning import turn_text
 from jaxrlhf.data.skipping import BadRow
-from jaxrlhf.data.template import Template, opened_reasoning
+from jaxrlhf.data.template import END_THINK, Template, opened_reasoning
 from jaxrlhf.data.tokenizer import PLACEHOLDER, TemplateRefusal, any_of, break_up
+from jaxrlhf.data.turn_reader import UNREADABLE, Call, ResponseTemplate, TurnReader
 from jaxrlhf.errors import UserError
 
-UNREADABLE = "unreadable_call"  # Stands for the name of a call that cannot be parsed.
 _QUESTION = turn("user", "Hello")
-_CONTEXT_TOKENS = 32
+_PROBE = Call("probe", {"word": "two words", "other": "one"})
+_PROBE_TOOL = {"type": "function", "function": {"name": _PROBE.name}}
 _OTHER_TEMPLATE = "Use a model that was made for tools, or give the actor a `chat_template` that has them."
-
-
-class Call(NamedTuple):
-    name: str
-    arguments: dict[str, Any]
-    error: str = ""  # For the model: why the call cannot be read.
 
 
 class Turn(NamedTuple):
@@ -65,7 +61,7 @@ class Turns:
         self._markup = any_of(token for token in added if token in str(hf.chat_template))
         try:
             template.require_tools()
-            self._format = self._find_format(given)
+            self._reader = self._find_reader(given)
             answers = [tool_result("probe", "Seen.")] if self._tools else []
             answers += [turn("user", "Seen.")] if has_observations else []
             for answer in answers:
@@ -77,21 +73,27 @@ class Turns:
     @functools.cached_property
     def call_end_id(self) -> int | None:
         """The token that the model must stop on after a call."""
-        end = self._template.call_style.end if self._tools else None
-        return self._tokenizer.first_special(end) if end else None
+        return self._tokenizer.first_special(self._call_end) if self._tools and self._call_end else None
+
+    @functools.cached_property
+    def _call_end(self) -> str | None:
+        """Olmo 3 ends a call with another token when a result follows than when the conversation ends."""
+        end, turn_end_id = self._template.call_style.end, self._tokenizer.turn_end_id(is_last=False)
+        if end is None or turn_end_id is None:
+            return end
+        turn_end = self._tokenizer.hf.convert_ids_to_tokens(turn_end_id)
+        after_call = self._tail([tool_result(_PROBE.name, "Seen.")]).partition(end)[2]
+        return turn_end if after_call.startswith(turn_end) else end
 
     def read(self, before: Sequence[int], ids: Sequence[int], *, is_cut: bool = False) -> Turn:
         """The message in the sampled `ids`, which have no stop token. One that was cut off has no calls."""
-        prefix = self._tokenizer.spell(before[-_CONTEXT_TOKENS:])
-        text = opened_reasoning(prefix) + self._tokenizer.decode(ids)
-        if is_cut or not self._format:
+        text = turn_text(self._tokenizer, before, ids)
+        if not self._reader:
             return Turn(text, turn("assistant", text))
-        message = self._parse(self._format, prefix, self._tokenizer.spell(ids))
-        if not message:
-            broken = Call(UNREADABLE, {}, "The tool call is not in the required format.")
-            return Turn(text, turn("assistant", text), (broken,) if self._tools else ())
-        calls = tuple(Call(**call["function"]) for call in message.get("tool_calls", ()))
-        return Turn(text, message, calls if self._runs_calls else ())
+        message, calls = self._reader.read(before, ids, with_calls=not is_cut)
+        if sound := [tool_call(call.name, call.arguments) for call in calls if not call.error]:
+            message["tool_calls"] = sound
+        return Turn(text, message, tuple(calls) if self._runs_calls else ())
 
     def bounded(self, text: str, tokens: int) -> tuple[str, bool]:
         """A result of at most so many tokens and a short remark, and whether it was cut."""
@@ -106,18 +108,9 @@ class Turns:
 
         `has_stopped` says that the last of those is a stop token, as against the end of a stop string.
         """
-        tokenizer, results = self._tokenizer, [answer for answer in answers if answer["role"] == "tool"]
-        calls = [tool_call(result.get("name", UNREADABLE), {}) for result in results]
-        stand_in = turn("assistant", PLACEHOLDER)
-        if calls:
-            calls[-1]["function"]["arguments"] = {"key": PLACEHOLDER}
-            stand_in = turn("assistant", "") | {"tool_calls": _numbered(calls, "id")}
-        numbered = iter(_numbered(results, "tool_call_id"))
-        answers = [next(numbered) if answer["role"] == "tool" else answer for answer in answers]
-        shown = [answer | {"content": self._as_text(answer["content"])} for answer in answers]
-        tail = self._template.render([_QUESTION, stand_in, *shown], for_reply=True).partition(PLACEHOLDER)[2]
-
-        end = self._template.call_style.end if calls else self._end_of_turn(tail)
+        tokenizer, tail = self._tokenizer, self._tail(answers)
+        has_calls = any(answer["role"] == "tool" for answer in answers)
+        end = self._call_end if has_calls else self._end_of_turn(tail)
         start = tail.find(end) if end else -1
         if start >= 0 and (end_id := tokenizer.first_special(end or "")) is not None:
             # Some models stop on the token that opens the next turn. Another stop token cannot stand in for that.
@@ -126,7 +119,20 @@ class Turns:
                 return tokenizer.encode(tail[start:])[1:]
             return tokenizer.encode(tail[start:])
         anchor = tokenizer.hf.eos_token or ""  # Or SentencePiece would begin with a space.
-        return tokenizer.encode(anchor + (tail[start + len(end or "") :] if calls else tail))[bool(anchor) :]
+        return tokenizer.encode(anchor + (tail[start + len(end or "") :] if has_calls else tail))[bool(anchor) :]
+
+    def _tail(self, answers: Sequence[Message]) -> str:
+        """What the template writes after the last words of a turn that has these answers."""
+        results = [answer for answer in answers if answer["role"] == "tool"]
+        calls = [tool_call(result.get("name", UNREADABLE), {}) for result in results]
+        stand_in = turn("assistant", PLACEHOLDER)
+        if calls:
+            calls[-1]["function"]["arguments"] = {"key": PLACEHOLDER}
+            stand_in = turn("assistant", "") | {"tool_calls": _numbered(calls, "id")}
+        numbered = iter(_numbered(results, "tool_call_id"))
+        answers = [next(numbered) if answer["role"] == "tool" else answer for answer in answers]
+        shown = [answer | {"content": self._as_text(answer["content"])} for answer in answers]
+        return self._template.render([_QUESTION, stand_in, *shown], for_reply=True).partition(PLACEHOLDER)[2]
 
     def as_sampled(self, message: Message) -> list[int]:
         """The ids that a model would sample for this turn, its stop token included."""
@@ -142,43 +148,34 @@ class Turns:
         opened, whole = self._template.render([_QUESTION], for_reply=True), self._template.render([_QUESTION, message])
         shared = whole[: shared_length(opened, whole)]
         shared = shared if shared == opened else re.sub(r"<[^<>\s]*\Z", "", shared)
-        text, end_id = whole[len(shared) :], self._stop_id(message)
-        end = "" if end_id is None else self._tokenizer.hf.convert_ids_to_tokens(end_id)
-        return shared, text.rpartition(end)[0] if end and end in text else text
+        text = whole[len(shared) :]
+        for end_id in (self._stop_id(message), self._tokenizer.turn_end_id(is_last=True)):
+            if end_id is not None and (end := self._tokenizer.hf.convert_ids_to_tokens(end_id)) in text:
+                return shared, text.rpartition(end)[0]
+        return shared, text
 
-    def _find_format(self, given: ResponseTemplate | None) -> ResponseTemplate | None:
-        """The first that reads back a call as the template writes it. Without tools, it only finds the reasoning."""
-        call = tool_call("probe", {"word": "two words", "other": "one"})
-        own = given or getattr(self._tokenizer.hf, "response_template", None)
+    def _find_reader(self, given: ResponseTemplate | None) -> TurnReader | None:
+        """By the first format that reads back a call as the template writes it."""
+        tokenizer = self._tokenizer
         try:
-            before, text = self._written(turn("assistant", "") | {"tool_calls": [call]})
+            before, text = self._written(turn("assistant", "") | {"tool_calls": [tool_call(*_PROBE[:2])]})
         except TemplateRefusal:
             before = text = ""
-        for candidate in [given] if given else filter(None, [own, *CALL_FORMATS.values()]):
-            message = self._parse(candidate, before, text) or {}
-            if message.get("tool_calls") == [call] and not message["content"]:
-                fields = {name: f for name, f in candidate["fields"].items() if self._tools or name != "tool_calls"}
-                return candidate | {"fields": fields}
+        if not opened_reasoning(before):
+            text = text.removeprefix(END_THINK)  # GLM-4.7 writes only this half of an empty block.
+        before_ids, ids = tokenizer.encode(before), tokenizer.encode(text)
+        own = getattr(tokenizer.hf, "response_template", None)
+        for form in [given] if given else filter(None, [*CALL_FORMATS.values(), own]):
+            message, calls = TurnReader(tokenizer, form, [_PROBE_TOOL]).read(before_ids, ids, with_calls=True)
+            if calls == [_PROBE] and not message["content"]:
+                return TurnReader(tokenizer, form, self._tools or [])
         if self._tools or given:
             tried = "Rollout.response_template" if given else f"any known format ({', '.join(CALL_FORMATS)})"
             raise UserError(
-                f"The chat template of {self._tokenizer.name} writes a tool call as {text!r:.300}, which cannot be "
+                f"The chat template of {tokenizer.name} writes a tool call as {text!r:.300}, which cannot be "
                 f"read by {tried}. Describe it in Rollout.response_template. {_OTHER_TEMPLATE}"
             )
         return None
-
-    def _parse(self, form: ResponseTemplate, prefix: str, text: str) -> Message | None:
-        prefix = opened_reasoning(prefix) if form.get("start_anchor_pattern") == r"\A" else prefix
-        try:
-            found = self._tokenizer.hf.parse_response(text, form, prefix=prefix, tools=self._tools)
-            calls = [tool_call(*_name_and_arguments(call)) for call in _listed(found.pop("tool_calls", []))]
-        except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
-            return None
-        return (
-            found
-            | turn("assistant", str(found.get("content") or "").strip())
-            | ({"tool_calls": calls} if calls else {})
-        )
 
     def _end_of_turn(self, tail: str) -> str | None:
         """A special token that comes before any word."""
@@ -194,19 +191,3 @@ class Turns:
 def _numbered(items: Sequence[dict[str, Any]], key: str) -> list[dict[str, Any]]:
     """Mistral's templates insist on ids of nine characters."""
     return [item | {key: f"call{number:05}"} for number, item in enumerate(items)]
-
-
-def _listed(calls: Any) -> list[Any]:
-    """One transform may have taken a whole list of calls."""
-    if isinstance(calls, dict):
-        function = calls.get("function", calls)
-        return [{"function": each} for each in function] if isinstance(function, list) else [calls]
-    return calls
-
-
-def _name_and_arguments(call: dict[str, Any]) -> tuple[str, dict[str, Any]]:
-    function = call.get("function", call)
-    name, arguments = function["name"], function.get("arguments", function.get("parameters")) or {}
-    if not (isinstance(name, str) and isinstance(arguments, dict)):
-        raise TypeError
-    return name, arguments

@@ -4,18 +4,12 @@ import dataclasses
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+from jaxrlhf.data.arguments import Parameters
 from jaxrlhf.errors import UserError
+from jaxrlhf.redaction import redact
 from jaxrlhf.rollout.calling import Caller, EnvironmentFailed, TimedOut
 from jaxrlhf.user_code import function_name
 
-_JSON_TYPES: dict[str, Any] = {
-    "string": str,
-    "integer": int,
-    "number": int | float,
-    "boolean": bool,
-    "array": list,
-    "object": dict,
-}
 _ERROR_CHARACTERS = 300
 
 
@@ -45,27 +39,15 @@ class Tool:
         return self.schema["function"]["name"]
 
     async def call(self, arguments: dict[str, Any], caller: Caller) -> str:
-        self._check(arguments)
+        if fault := Parameters(self.schema).fault(arguments):
+            raise CallError(fault)
         try:
             return _as_text(await caller(self.fn, **arguments))
         except (CallError, EnvironmentFailed):
             raise
         except Exception as error:
             cause = f"gave {error}" if isinstance(error, TimedOut) else f"raised {type(error).__name__}: {error}"
-            raise CallError(f"{self.name} {cause}"[:_ERROR_CHARACTERS]) from error
-
-    def _check(self, arguments: dict[str, Any]) -> None:
-        parameters = self.schema["function"].get("parameters") or {}
-        known = parameters.get("properties") or {}
-        if missing := [name for name in parameters.get("required", ()) if name not in arguments]:
-            raise CallError(f"{self.name} needs the argument {missing[0]!r}.")
-        for name, value in arguments.items():
-            if name not in known and not parameters.get("additionalProperties"):
-                raise CallError(f"{self.name} has no argument {name!r:.60}. It takes: {', '.join(known) or 'none'}.")
-            kind = str(known.get(name, {}).get("type"))
-            is_left_out = value is None and (name not in parameters.get("required", ()) or known[name].get("nullable"))
-            if not (is_left_out or isinstance(value, _JSON_TYPES.get(kind, object))):
-                raise CallError(f"The argument {name!r} of {self.name} must be of type {kind}.")
+            raise CallError(redact(f"{self.name} {cause}")[:_ERROR_CHARACTERS]) from error
 
 
 def by_name(tools: Iterable[Tool]) -> dict[str, Tool]:

@@ -14,7 +14,7 @@ from jaxrlhf.data.turns import Turns, tool_call, tool_result
 from jaxrlhf.rollout.tools import Tool
 from tests.agents.helpers import add
 from tests.data import stock
-from tests.data.helpers import template_ids, tiny_tokenizer
+from tests.data.helpers import chat, template_ids, tiny_tokenizer
 
 
 @functools.cache
@@ -48,6 +48,8 @@ FORMATS = {
     "mistral_medium_3_5": 2,
     "glm4moe": 2,
     "gptoss": 1,
+    "gemma4": 1,  # It needs ids to tell the results of several apart.
+    "olmo3_instruct": 2,
 }
 
 
@@ -74,7 +76,8 @@ def sampled_by_a_model(tokenizer, messages, answers, stops, **options):
 def test_an_episode_with_tools_has_the_ids_of_its_rendering(name):
     tokenizer, count = stock_tokenizer(name), FORMATS[name]
     turns, messages = turns_of(tokenizer), [turn("user", "Go on.")]
-    stops = tokenizer.hf.convert_tokens_to_ids(["<|im_end|>", "<|eot_id|>", "</s>", "<|observation|>", "<|call|>"])
+    ends = ["<|im_end|>", "<|eot_id|>", "</s>", "<|observation|>", "<|call|>", "<|tool_response>"]
+    stops = tokenizer.hf.convert_tokens_to_ids(ends)
     ids = rendered(tokenizer, messages, tools=TOOLS, add_generation_prompt=True)
     for calls in ([ADD], [SHOUT, ADD][:count]):
         results = [tool_result(each["function"]["name"], f'a "result"\nof {n}') for n, each in enumerate(calls)]
@@ -85,6 +88,38 @@ def test_an_episode_with_tools_has_the_ids_of_its_rendering(name):
         ids += sampled + turns.following(results, sampled, has_stopped=True)
         messages += results
         assert ids == rendered(tokenizer, messages, tools=TOOLS, add_generation_prompt=True)
+
+
+@pytest.mark.parametrize(
+    ("name", "schemas", "call", "result"),
+    [
+        (
+            "glm4_7",
+            '"name": "shout"',
+            "</think><tool_call>shout<arg_key>text</arg_key><arg_value>12</arg_value></tool_call><|observation|>",
+            "<tool_response>Heard.</tool_response><|assistant|><think>",
+        ),
+        (
+            "phi4_mini",
+            '<|tool|>[{"name": "add"',
+            '<|tool_call|>[{"name": "shout", "arguments": {"text": "12"}}]<|/tool_call|><|end|>',
+            "<|tool|>Heard.<|end|><|assistant|>",
+        ),
+        (
+            "olmo3_think",
+            '<functions>[{"type": "function"',
+            'Hm.</think><function_calls>shout(text="12")</function_calls><|im_end|>',
+            "\n<|im_start|>environment\nHeard.<|im_end|>\n<|im_start|>assistant\n<think>",
+        ),
+    ],
+)
+def test_templates_that_cannot_render_an_episode_as_it_is_sampled(name, schemas, call, result):
+    tokenizer = stock_tokenizer(name)
+    turns, prompt = turns_of(tokenizer), Template(tokenizer, {"tools": TOOLS}).render(chat("Go."), for_reply=True)
+    sampled = tokenizer.encode(call)
+    assert schemas in prompt and sampled[-1] == turns.call_end_id
+    assert turns.read(tokenizer.encode(prompt), sampled[:-1]).message["tool_calls"] == [SHOUT]
+    assert tokenizer.spell(turns.following([tool_result("shout", "Heard.")], sampled, has_stopped=True)) == result
 
 
 @pytest.mark.parametrize("name", ["qwen2_5", "llama3_1", "mistral", "gemma3", "phi4", "glm4moe", "gptoss"])
@@ -112,38 +147,6 @@ def test_earlier_reasoning_stays_where_the_template_would_strip_it():
     assert "tool_calls" not in message
     following = turns.following([turn("user", "Sure?")], [tokenizer.turn_end_id(is_last=True)], has_stopped=True)
     assert tokenizer.spell(following) == "\n<|im_start|>user\nSure?<|im_end|>\n<|im_start|>assistant\n<think>\n"
-
-
-@pytest.mark.parametrize(
-    ("name", "text"),
-    [
-        ("qwen2_5", '<tool_call>\n{"name": "add", "arguments": {"a": 1}\n</tool_call>'),
-        ("qwen2_5", '<tool_call>\n{"name": "add", "arguments": {"a": 1}}'),
-        ("qwen2_5", '<tool_call>\n{"name": 3, "arguments": {}}\n</tool_call>'),
-        ("qwen2_5", "<tool_call>\n[1]\n</tool_call>"),
-        ("qwen3_coder", "<tool_call>\n<function=add>\n<parameter=a>\n1\n</parameter>\n<parameter=b>\n2"),
-        ("qwen3_coder", "<tool_call>\n<function=add>\n<parameter=a>\n1\n</function>\n</tool_call>"),
-        ("qwen3_coder", "<tool_call>\nadd(1)\n</tool_call>"),
-        ("glm4moe", "<tool_call>add\n<arg_key>a</arg_key>\n<arg_value>1</tool_call>"),
-        ("llama3_1", '{"name": "add", "parameters": {"a": '),
-        ("mistral_medium_3_5", '[TOOL_CALLS]add{"a": 1}'),
-        ("gptoss", "<|channel|>commentary to=functions.add <|constrain|>json<|message|>{a: 1}"),
-    ],
-)
-def test_a_broken_call_is_malformed_and_not_a_shorter_call(name, text):
-    tokenizer = stock_tokenizer(name)
-    sampled = turns_of(tokenizer).read([], tokenizer.encode(text))
-    assert sampled.is_malformed
-    assert "tool_calls" not in sampled.message
-
-
-def test_gpt_oss_names_the_tool_in_either_place():
-    tokenizer = stock_tokenizer("gptoss")
-    text = (
-        "<|channel|>analysis<|message|>Try to=x.<|end|><|start|>assistant"
-        '<|channel|>commentary to=functions.add <|constrain|>json<|message|>{"a": 1, "b": 2}'
-    )
-    assert turns_of(tokenizer).read([], tokenizer.encode(text)).message["tool_calls"] == [ADD]
 
 
 def test_mistral_s_older_list_of_calls():

@@ -14,6 +14,7 @@ from jaxrlhf.data import masks, tokenizing
 from jaxrlhf.data.layouts import parse_row
 from jaxrlhf.data.skipping import BadRow
 from jaxrlhf.data.tokenizer import TemplateRefusal
+from jaxrlhf.data.tool_fields import with_tool_fields
 from tests.data.helpers import targets
 from tests.data.stock import NAMES, stock_tokenizer
 
@@ -75,6 +76,7 @@ def transformers_texts(tokenizer, turns, tools):
     for spelling in itertools.product(keys, [False, True], ["", None], [False, True]):
         try:
             spelt_turns = [spelt(turn, *spelling) for turn in turns]
+            spelt_turns = with_tool_fields(tokenizer.hf.chat_template, spelt_turns, tools)
             yield tokenizer.hf.apply_chat_template(spelt_turns, tools, tokenize=False)
         except Exception:
             continue

@@ -1,0 +1,135 @@
+"""Parts a sampled turn into its reasoning, its content and its calls."""
+
+import json
+import math
+import re
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from jaxrlhf.data.arguments import Parameters
+from jaxrlhf.data.call_formats import CALL_KEYS, CallFormat, Written, pieces_of
+from jaxrlhf.data.call_values import JSON
+from jaxrlhf.data.examples import Message
+from jaxrlhf.data.messages import turn
+from jaxrlhf.data.reasoning import turn_text, with_think_tags
+from jaxrlhf.data.template import opened_reasoning
+from jaxrlhf.data.tokenizer import Tokenizer
+
+ResponseTemplate = dict[str, Any]  # In Transformers' form.
+
+UNREADABLE = "unreadable_call"  # Stands for the name of a call that cannot be parsed.
+_CONTEXT_TOKENS = 32
+_DEEPEST = 64
+
+
+class Call(NamedTuple):
+    name: str
+    arguments: dict[str, Any]
+    error: str = ""  # For the model: why the call cannot be read.
+
+
+_BROKEN = Call(UNREADABLE, {}, "The tool call is not in the required format.")
+
+
+class TurnReader:
+    """Without tools, it looks for no calls."""
+
+    def __init__(self, tokenizer: Tokenizer, form: CallFormat | ResponseTemplate, tools: list[dict[str, Any]]) -> None:
+        self._tokenizer, self._form, self._tools = tokenizer, form, tools
+        self._parameters = {tool["function"]["name"]: Parameters(tool) for tool in tools}
+
+    def read(self, before: Sequence[int], ids: Sequence[int], *, with_calls: bool) -> tuple[Message, list[Call]]:
+        """The message without `tool_calls`, and the calls. The text of one that is broken stays in the content."""
+        with_calls = with_calls and bool(self._tools)
+        if isinstance(self._form, CallFormat):
+            return self._by_format(with_think_tags(self._tokenizer, before, ids), self._form if with_calls else None)
+        try:
+            return self._by_template(self._form, before, ids, with_calls)
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+            return turn("assistant", turn_text(self._tokenizer, before, ids)), [_BROKEN] if with_calls else []
+
+    def _by_format(self, text: str, form: CallFormat | None) -> tuple[Message, list[Call]]:
+        texts: dict[str, list[str]] = {"content": [], "reasoning_content": []}
+        calls: list[Call] = []
+        for piece in pieces_of(text, form, self._parameters):
+            own = [self._call(written) for written in piece.calls]
+            calls += own
+            if piece.field in texts:
+                texts[piece.field].append(piece.text)
+            elif _BROKEN in own:
+                texts["content"].append(piece.text)
+        content, reasoning = (self._joined(pieces) for pieces in texts.values())
+        return turn("assistant", content) | ({"reasoning_content": reasoning} if reasoning else {}), calls
+
+    def _joined(self, pieces: list[str]) -> str:
+        return "\n".join(filter(None, (self._tokenizer.without_special(piece).strip() for piece in pieces)))
+
+    def _by_template(
+        self, form: ResponseTemplate, before: Sequence[int], ids: Sequence[int], with_calls: bool
+    ) -> tuple[Message, list[Call]]:
+        tokenizer = self._tokenizer
+        prefix = tokenizer.spell(before[-_CONTEXT_TOKENS:])
+        if form.get("start_anchor_pattern") == r"\A":
+            prefix = opened_reasoning(prefix)
+        fields = {name: field for name, field in form["fields"].items() if with_calls or name != "tool_calls"}
+        text = tokenizer.spell_exactly(ids)
+        found = tokenizer.hf.parse_response(text, form | {"fields": fields}, prefix=prefix, tools=self._tools or None)
+        calls = [self._call(function) for function in _functions(found.pop("tool_calls", []))]
+        texts = {name: tokenizer.without_special(value) for name, value in found.items() if isinstance(value, str)}
+        content = turn_text(tokenizer, before, ids) if _BROKEN in calls else texts.get("content", "").strip()
+        return found | texts | turn("assistant", content), calls
+
+    def _call(self, written: Written) -> Call:
+        try:
+            name, arguments = _name_and_arguments(self._unescaped(written))
+            if name in self._parameters:
+                values_are_text = isinstance(self._form, CallFormat) and self._form.values_are_text
+                arguments = self._parameters[name].typed(arguments, values_are_text=values_are_text)
+            _require_sound([name, arguments])
+        except (ValueError, RecursionError):
+            return _BROKEN
+        return Call(name, arguments)
+
+    def _unescaped(self, written: Written) -> Written:
+        """A special token is no part of an argument, unless it is one of the call's own tags within a string."""
+        text = json.dumps(written, ensure_ascii=False)
+        untagged = (
+            re.sub(f"{self._form.opener}|{self._form.closer}", "", text) if isinstance(self._form, CallFormat) else text
+        )
+        if self._tokenizer.without_special(untagged) != self._tokenizer.unescape(untagged):
+            raise ValueError("It holds a special token.")
+        return json.loads(self._tokenizer.unescape(text))
+
+
+def _require_sound(value: Any, depth: int = 0) -> None:
+    """Raises `ValueError` for what a tokenizer, a reward or a JSON file could not take."""
+    if depth > _DEEPEST or (isinstance(value, float) and not math.isfinite(value)):
+        raise ValueError("It is not plain data.")
+    if isinstance(value, str):
+        value.encode()  # JSON can spell half of a surrogate pair.
+    if isinstance(value, dict | list):
+        for item in [*value, *value.values()] if isinstance(value, dict) else value:
+            _require_sound(item, depth + 1)
+
+
+def _name_and_arguments(written: Written) -> tuple[str, dict[str, Any]]:
+    if not (isinstance(written, dict) and isinstance(written.get("name"), str) and written.keys() <= CALL_KEYS):
+        raise ValueError("It has no name, or more than a name and arguments.")
+    if written.get("type", "function") != "function" or {"arguments", "parameters"} <= written.keys():
+        raise ValueError("A part of it would be passed over.")
+    arguments = written.get("arguments", written.get("parameters"))
+    if arguments in (None, ""):
+        arguments = {}
+    if isinstance(arguments, str):  # As OpenAI's interface has them.
+        arguments = JSON.decode(arguments)
+    if not isinstance(arguments, dict):
+        raise ValueError("Its arguments have no names.")
+    return written["name"], arguments
+
+
+def _functions(calls: Any) -> list[Written]:
+    """One transform may have taken a whole list of calls."""
+    if isinstance(calls, dict):
+        function = calls.get("function", calls)
+        return function if isinstance(function, list) else [function]
+    return [call.get("function", call) for call in calls]
