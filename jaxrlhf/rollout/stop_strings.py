@@ -1,21 +1,72 @@
 """Finds where a string ends a turn. Both engines use it, so they stop on the same token."""
 
 import bisect
+import re
 from collections.abc import Sequence
 
+from jaxrlhf.data.reasoning import ends_in_reasoning, style_of
 from jaxrlhf.data.tokenizer import Tokenizer
+
+_LONGEST_TAG = 32  # In tokens.
 
 
 class StopStrings:
-    def __init__(self, strings: Sequence[str], tokenizer: Tokenizer) -> None:
-        self.strings, self._tokenizer = strings, tokenizer
-        self.reach = max((len(string.encode()) for string in strings), default=0)  # The most tokens that one spans.
+    """They wait for reasoning to end and the answer to begin, but for those that have a reasoning tag in them."""
 
-    def end(self, earlier: Sequence[int], new: Sequence[int]) -> int | None:
-        """How many of a turn's `new` tokens it takes to complete one, if they do."""
+    def __init__(self, strings: Sequence[str], tokenizer: Tokenizer) -> None:
+        self.strings, self.tokenizer = strings, tokenizer
+        self.style = style_of(tokenizer)
+        self.with_tags = [string for string in strings if self.style.tags.search(string)]
+        self.reach = max([_LONGEST_TAG, *(len(string.encode()) for string in strings)])  # The most tokens in one.
+
+
+class StopWatch:
+    """Follows one turn as it grows, at a cost that does not depend on its length so far."""
+
+    def __init__(self, strings: StopStrings, prompt: Sequence[int], sampled: Sequence[int] = ()) -> None:
+        self._stops = strings
+        self.is_reasoning = ends_in_reasoning(strings.tokenizer, prompt)
+        self._tail: list[int] = []
+        self._move_on(list(sampled), strings.tokenizer.spell(sampled))
+
+    @property
+    def next_strings(self) -> list[str]:
+        """Those at which an engine that knows nothing of reasoning should next look up."""
+        return [*self._stops.style.endings, *self._stops.with_tags] if self.is_reasoning else list(self._stops.strings)
+
+    def add(self, new: Sequence[int]) -> int | None:
+        """How many of the `new` tokens it takes to end the turn, if they do."""
+        spell, ids = self._stops.tokenizer.spell, [*self._tail, *new]
+        seen = len(spell(self._tail).rstrip("\ufffd"))  # The next token may complete a character.
+        text = spell(ids)
+        if not self._has_stop(text, seen):
+            self._move_on(ids, text)
+            return None
 
         def is_complete(count: int) -> bool:
-            text = self._tokenizer.spell([*earlier[-self.reach :], *new[:count]])
-            return any(string in text for string in self.strings)
+            return self._has_stop(spell([*self._tail, *new[:count]]), seen)
 
-        return 1 + bisect.bisect_left(range(1, len(new)), True, key=is_complete) if is_complete(len(new)) else None
+        return 1 + bisect.bisect_left(range(1, len(new)), True, key=is_complete)
+
+    def _move_on(self, ids: list[int], text: str) -> None:
+        tag = self._last_tag(text)
+        self.is_reasoning = bool(tag["open"]) if tag else self.is_reasoning
+        self._tail = ids[-self._stops.reach :]
+
+    def _has_stop(self, text: str, seen: int) -> bool:
+        for string in self._stops.strings:
+            start = text.find(string, max(seen - len(string) + 1, 0))
+            while start >= 0:
+                if string in self._stops.with_tags or self._ends_in_answer(text[: start + len(string)]):
+                    return True
+                start = text.find(string, start + 1)
+        return False
+
+    def _ends_in_answer(self, text: str) -> bool:
+        tag = self._last_tag(text)
+        if not tag:
+            return not self.is_reasoning
+        return not tag["open"] and bool(text[tag.end() :].strip())
+
+    def _last_tag(self, text: str) -> re.Match[str] | None:
+        return next(reversed(list(self._stops.style.tags.finditer(text))), None)

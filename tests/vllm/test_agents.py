@@ -1,8 +1,15 @@
 """Episodes of several turns through real servers."""
 
+import re
+
 import pytest
 
 from jaxrlhf import config
+from jaxrlhf.data.reasoning import ReasoningStyle
+from jaxrlhf.data.tokenizer import Tokenizer
+from jaxrlhf.rollout.engine import Request
+from jaxrlhf.rollout.stop_strings import StopStrings, StopWatch
+from jaxrlhf.rollout.vllm.server import Sampling
 from tests.agents.helpers import Echo
 from tests.agents.test_outside import assert_granite_uses_its_tool
 from tests.harness import OPTIMIZER, online_config, phrases
@@ -26,6 +33,24 @@ def test_turns_and_stop_strings_on_two_servers(zoo, tmp_path, tied_pair):
         first = line["completion_ids"][: [*line["completion_mask"], 0].index(0)]
         assert not {"e", "s"} & set(tokenizer.decode(first[:-1]))
         assert {"e", "s"} & set(tokenizer.decode(first)) or len(first) == 30
+
+
+def test_a_stop_string_waits_for_the_reasoning_to_end(tied_pair):
+    """A random model never writes `</think>`, so here "e" stands for it."""
+    tokenizer = Tokenizer(make_tokenizer())
+    strings = StopStrings(["a", "o"], tokenizer)
+    strings.style = ReasoningStyle(re.compile("(?P<open>s)|e"), ("e",))
+    sampling, prompt, waits = Sampling(60, stop_strings=strings), tokenizer.encode("red cat"), 0
+    for seed in range(24):
+        result = tied_pair[0].complete(Request(prompt, seed << 8, 1.0), sampling)
+        end = StopWatch(strings, prompt).add(result.ids)
+        assert (len(result.ids), result.stop_reason) == ((end, "stop") if end else (60, "length"))
+        waits += bool(end and {"a", "o"} & set(tokenizer.decode(result.ids[:-1])))
+        body = {"prompt": prompt + result.ids, "max_tokens": 1, "prompt_logprobs": 0}
+        scored = tied_pair[0].call("POST", "/v1/completions", body)["choices"][0]["prompt_logprobs"][len(prompt) :]
+        expected = [each[str(id_)]["logprob"] for id_, each in zip(result.ids, scored, strict=True)]
+        assert result.logprobs == pytest.approx(expected, abs=1e-3)
+    assert waits > 2
 
 
 @pytest.mark.hub

@@ -8,7 +8,7 @@ from jaxrlhf.rollout.jax.blocks import BlockManager, Chunk
 from jaxrlhf.rollout.jax.decoding import Sampled
 from jaxrlhf.rollout.jax.jobs import Job
 from jaxrlhf.rollout.jax.sizing import Sizes
-from jaxrlhf.rollout.stop_strings import StopStrings
+from jaxrlhf.rollout.stop_strings import StopStrings, StopWatch
 
 
 class Scheduler:
@@ -24,6 +24,7 @@ class Scheduler:
         self.running: list[Job] = []  # In the slots.
         self.evictions = 0
         self._chunks: list[Chunk] = []
+        self._watches: dict[Job, StopWatch] = {}
         self._promised: np.ndarray | None = None  # The pages of each pool that the admitted jobs will soon take.
 
     @property
@@ -80,8 +81,7 @@ class Scheduler:
     def take_ended(self) -> list[Job]:
         ended = [job for job in self.admitted if not job.room]
         for job in ended:
-            self._blocks.release(job)
-            self.admitted.remove(job)
+            self._release(job)
         self._promised = None
         return ended
 
@@ -104,9 +104,13 @@ class Scheduler:
             self.running.append(job)
         return [sorted(group, key=lambda slot: self.running[slot].position) for group in groups]
 
-    def _evict(self, job: Job) -> None:
+    def _release(self, job: Job) -> None:
         self._blocks.release(job)
         self.admitted.remove(job)
+        self._watches.pop(job, None)
+
+    def _evict(self, job: Job) -> None:
+        self._release(job)
         self.waiting.appendleft(job)
         self.evictions += 1
         if self._rollout.has_turns:  # Tools' timing decides who is evicted, and prefill would round its tokens anew.
@@ -120,5 +124,6 @@ class Scheduler:
         """The devices know no text, so they have sampled on past it."""
         if not (self._stop_strings.strings and new):
             return None
-        reach = self._stop_strings.reach
-        return self._stop_strings.end([*job.request.sampled[-reach:], *job.ids[-reach:]], new)
+        if job not in self._watches:
+            self._watches[job] = StopWatch(self._stop_strings, job.request.prompt, [*job.request.sampled, *job.ids])
+        return self._watches[job].add(new)

@@ -5,14 +5,15 @@ import ssl
 import threading
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import httpx
+import numpy as np
 
 from jaxrlhf.errors import RunError
 from jaxrlhf.rollout.engine import Request, Result
-from jaxrlhf.rollout.stop_strings import StopStrings
+from jaxrlhf.rollout.stop_strings import StopStrings, StopWatch
 
 _SECONDS_TO_CONNECT = 10
 _SECONDS_TO_COME_BACK = 30
@@ -70,13 +71,38 @@ class Server:
         return response.json() if "json" in response.headers.get("content-type", "") else None
 
     def complete(self, request: Request, sampling: Sampling) -> Result:
+        """vLLM stops on a string within reasoning too. Such a turn goes on in another request."""
+        limit = request.limit or sampling.max_tokens
+        watch = StopWatch(sampling.stop_strings, request.prompt) if sampling.stop_strings else None
+        ids: list[int] = []
+        logprobs: list[float] = []
+        seed = request.seed
+        while len(ids) < limit:
+            part = replace(request, prompt=[*request.prompt, *ids], seed=seed, limit=limit - len(ids))
+            choice = self._choice(part, sampling, watch.next_strings if watch else [])
+            end = watch.add(choice["token_ids"]) if watch else None
+            ids += choice["token_ids"][:end]
+            logprobs += choice["logprobs"]["token_logprobs"][:end]
+            if end or any(id_ in sampling.stop_ids for id_ in ids[-1:]):
+                return Result(ids, logprobs, "stop")
+            is_paused = isinstance(choice.get("stop_reason"), str) and choice["token_ids"]
+            if len(ids) < limit and not is_paused:
+                needed = len(request.prompt) + limit
+                raise RunError(
+                    f"{self} cut a completion off after {len(ids)} of {limit} tokens. Start it with "
+                    f"--generation-config vllm, and --max-model-len of at least {needed}."
+                )
+            # The same seed would repeat the random numbers of the turn's beginning.
+            seed = int(np.random.SeedSequence([request.seed, len(ids), 1]).generate_state(1, np.uint64)[0])
+        return Result(ids, logprobs, "length")
+
+    def _choice(self, request: Request, sampling: Sampling, strings: list[str]) -> dict[str, Any]:
         """One sample a request: in a batch, vLLM would give equal prompts equal completions."""
-        limit, strings = request.limit or sampling.max_tokens, sampling.stop_strings
         body: dict[str, Any] = {
             "model": self.adapter,
             "prompt": list(request.prompt),
             "seed": request.seed >> 1,  # It takes 63 bits.
-            "max_tokens": limit,
+            "max_tokens": request.limit,
             "temperature": request.temperature,
             "stop_token_ids": list(sampling.stop_ids),
             "ignore_eos": True,
@@ -93,7 +119,7 @@ class Server:
         }
         if strings:
             body |= {
-                "stop": list(strings.strings),
+                "stop": strings,
                 "skip_special_tokens": False,
                 "spaces_between_special_tokens": False,
             }
@@ -104,18 +130,7 @@ class Server:
             raise
         if choice["finish_reason"] not in ("stop", "length"):
             raise ServerDown(f"{self} gave up on a completion ({choice['finish_reason']}).", self)
-        ids = choice["token_ids"]
-        end = strings.end([], ids) if strings else None
-        has_stopped = (
-            bool(end) or isinstance(choice.get("stop_reason"), str) or any(i in sampling.stop_ids for i in ids[-1:])
-        )
-        if not has_stopped and len(ids) < limit:
-            needed = len(request.prompt) + limit
-            raise RunError(
-                f"{self} cut a completion off after {len(ids)} of {limit} tokens. Start it with "
-                f"--generation-config vllm, and --max-model-len of at least {needed}."
-            )
-        return Result(ids[:end], choice["logprobs"]["token_logprobs"][:end], "stop" if has_stopped else "length")
+        return choice
 
     def set_stamp(self, stamp: str) -> None:
         self.call("POST", "/update_weight_version", {"new_version": stamp})
