@@ -13,8 +13,11 @@ def get_config() -> config.PPO:
         critic=config.Critic(REWARD_MODEL, optimizer=config.Optimizer(1e-5)),
         rewards=[config.RewardModel(REWARD_MODEL)],
         # Each conversation loses its last response, which the actor writes instead.
-        data=[config.Source("Anthropic/hh-rlhf", data_dir="harmless-base")],
-        eval_data=[config.Source("Anthropic/hh-rlhf", data_dir="harmless-base", split="test[:500]")],
+        # Only the short rows, so that it runs on a CPU.
+        data=[config.Source("Anthropic/hh-rlhf", data_dir="harmless-base", max_long_fraction=1)],
+        eval_data=[
+            config.Source("Anthropic/hh-rlhf", data_dir="harmless-base", split="test[:500]", max_long_fraction=1)
+        ],
         rollout=config.Rollout(prompts_per_step=16, max_prompt_tokens=40, max_new_tokens=40, temperature=0.7),
         kl=config.KL(coef=0.005),  # Small, as this reward model's scores vary by only about 0.15.
     )

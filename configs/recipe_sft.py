@@ -11,8 +11,11 @@ def get_config() -> config.SFT:
             "HuggingFaceTB/SmolLM2-135M", optimizer=config.Optimizer(1e-4, schedule="cosine", warmup_steps=4)
         ),
         # The chosen side of each pair. Some of this text is offensive.
-        data=[config.Source("Anthropic/hh-rlhf", data_dir="harmless-base")],
-        eval_data=[config.Source("Anthropic/hh-rlhf", data_dir="harmless-base", split="test[:500]")],
+        # Only the short rows, so that it runs on a CPU.
+        data=[config.Source("Anthropic/hh-rlhf", data_dir="harmless-base", max_long_fraction=1)],
+        eval_data=[
+            config.Source("Anthropic/hh-rlhf", data_dir="harmless-base", split="test[:500]", max_long_fraction=1)
+        ],
         batch_size=16,
         max_tokens=96,
     )

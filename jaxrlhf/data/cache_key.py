@@ -35,7 +35,9 @@ def cache_key(source: Source, content_hash: str, tokenizer: Tokenizer, options: 
         logger.info(f"{source.title} is prepared anew at each start, as its map_fn uses {error}.")
         return None
     # The path is in the key because the stored counts name files. These others do not change the examples.
-    settings = dataclasses.replace(source, map_fn=None, weight=1.0, max_bad_fraction=0.0, label=None)
+    settings = dataclasses.replace(
+        source, map_fn=None, weight=1.0, max_bad_fraction=0.0, max_long_fraction=0.0, label=None
+    )
     parts = (_code_version(), content_hash, tokenizer.fingerprint(), settings, options, map_fn)
     return hashlib.sha256(ascii(parts).encode()).hexdigest()[:32]
 

@@ -45,7 +45,8 @@ def preview_lines(data: StageData, tokenizer: Tokenizer, count: int) -> Iterator
                 yield f"\nExample {index + 1}, {title}:"
                 yield textwrap.indent(text, "  | ", lambda line: True)
         yield ""
-    groups = {"to train on": data.train, "held out": data.held_out, "for the pretraining loss": data.pretrain}
+    evaluated = "to evaluate on" if data.trained_on else "held out"
+    groups = {"to train on": data.train, evaluated: data.held_out, "for the pretraining loss": data.pretrain}
     totals = (f"{sum(map(len, datasets)):,} {purpose}" for purpose, datasets in groups.items() if datasets)
     yield f"Examples: {', '.join(totals)}."
 

@@ -14,6 +14,7 @@ REPLY_KEYS = ("completion", "response", "output")
 ANSWER_KEYS = ("solution", "answer")
 CHOSEN_KEYS = ("chosen", "preferred_output", "chosen_response")
 REJECTED_KEYS = ("rejected", "non_preferred_output", "rejected_response", "rejected_messages")
+TOOLS_KEYS = ("tools", "functions")
 ANY_PROMPT_KEYS = (*CONVERSATION_KEYS, *PROMPT_KEYS, *RARER_PROMPT_KEYS, "text")
 LAYOUT_KEYS = (*ANY_PROMPT_KEYS, *REPLY_KEYS, *ANSWER_KEYS, *CHOSEN_KEYS, *REJECTED_KEYS, "system")
 

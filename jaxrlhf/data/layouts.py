@@ -15,6 +15,7 @@ from jaxrlhf.data.fields import (
     RARER_PROMPT_KEYS,
     REJECTED_KEYS,
     REPLY_KEYS,
+    TOOLS_KEYS,
     Fields,
     Part,
     is_blank,
@@ -135,7 +136,7 @@ def _template_options(fields: Fields) -> dict[str, Any]:
         if not isinstance(variables := from_json(fields.use(key), f"`{key}`"), Mapping):
             raise BadRow(f"`{key}` is not an object", f"it is {variables!r:.60}")
         options |= without_nulls(variables)
-    if (key := fields.first_filled("tools", "functions")) and (
+    if (key := fields.first_filled(*TOOLS_KEYS)) and (
         tools := parse_tools(fields.get(key), fields.from_arrow)
     ) is not None:
         fields.use(key)

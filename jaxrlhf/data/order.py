@@ -54,7 +54,9 @@ class Stream:
     def of(
         cls, sources: Sequence[Source], datasets: Sequence[Dataset], *, seed: int, mixing: Literal["batch", "stream"]
     ) -> "Stream":
-        weights, names = [source.weight for source in sources], [source.title for source in sources]
+        # A source is empty if all its prompts are held out.
+        weights = [source.weight if len(dataset) else 0 for source, dataset in zip(sources, datasets, strict=True)]
+        names = [source.title for source in sources]
         return cls(datasets, weights, seed=seed, mixing=mixing, names=names)
 
     def take(self, position: int, count: int) -> list[Any]:

@@ -20,7 +20,7 @@ from jaxrlhf.data.dataset import Dataset, DatasetWriter, Example, sequences_of
 from jaxrlhf.data.examples import ToolsByEnvironment
 from jaxrlhf.data.feedback import require_two_labels
 from jaxrlhf.data.layouts import Row
-from jaxrlhf.data.skipping import BadRow, Skipped, Tally
+from jaxrlhf.data.skipping import BadRow, Skipped, Tally, TooLong
 from jaxrlhf.data.sources import Reader
 from jaxrlhf.data.tokenizer import TemplateRefusal, Tokenizer
 from jaxrlhf.errors import RunError, UserError
@@ -131,6 +131,8 @@ def _build(folder: Path, reader: Reader, recipe: _Recipe) -> None:
             try:
                 if isinstance(row, Skipped):
                     raise row
+                if recipe.kind == "prompts" and recipe.tools is not None:
+                    row = tokenizing.with_tools(row, source, recipe.tokenizer, recipe.tools)
                 examples, prompt_key = _to_examples(row, recipe), _prompt_key(row)
                 for example in examples:
                     writer.add(example, prompt_key)
@@ -161,15 +163,16 @@ def _checksum(folder: Path) -> str:
 
 def _to_examples(row: Row, recipe: _Recipe) -> Sequence[Example]:
     source, tokenizer, limit = recipe.source, recipe.tokenizer, recipe.max_tokens
+    if not tokenizer.has_template and not tokenizing.is_raw(row, source):
+        tokenizer.require_base_model()
     if row.form == "messages" and not tokenizer.has_template:
         raise _NeedsTemplate
     if _characters_used(row, recipe.kind) > _MAX_CHARACTERS_PER_TOKEN * limit:
-        raise Skipped(f"over {limit:,} tokens")
+        raise TooLong(limit)
 
     examples: Sequence[Example]
     match recipe.kind:
         case "prompts":
-            row = row if recipe.tools is None else tokenizing.with_tools(row, source, tokenizer, recipe.tools)
             examples = [tokenizing.to_prompt(row, source, tokenizer)]
         case "demonstrations":
             examples = tokenizing.to_demonstrations(row, source, tokenizer, limit)
@@ -182,7 +185,7 @@ def _to_examples(row: Row, recipe: _Recipe) -> Sequence[Example]:
 
     sequences = [ids for example in examples for ids in sequences_of(example)]
     if (longest := max(map(len, sequences))) > limit:
-        raise Skipped(f"over {limit:,} tokens", f"it has {longest:,}")
+        raise TooLong(limit, f"it has {longest:,}")
     for ids in sequences:
         tokenizer.check_ids(ids, recipe.vocab_size)
     return examples

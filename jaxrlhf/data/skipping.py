@@ -7,6 +7,7 @@ from jaxrlhf.errors import UserError
 from jaxrlhf.log import logger
 
 _EXAMPLES_SHOWN = 3
+_NOTABLE_SHARE = 0.1  # Of rows that are too long.
 
 
 class Skipped(UserError):
@@ -19,6 +20,11 @@ class Skipped(UserError):
 
 class BadRow(Skipped):
     """A row that is malformed, as against one that a rule drops. Too many of these stop the run."""
+
+
+class TooLong(Skipped):
+    def __init__(self, limit: int, detail: str = "") -> None:
+        super().__init__(f"over {limit:,} tokens", detail)
 
 
 @dataclass
@@ -34,6 +40,8 @@ class Tally:
     """Kept rows that were changed, by what was done."""
     columns: dict[str, dict[str, int]] = field(default_factory=dict)
     """For each column, the kept rows in which it went into the "tokens", and those with other "text" or "values"."""
+    too_long: int = 0
+    """Of the dropped rows."""
 
     @property
     def read(self) -> int:
@@ -50,6 +58,7 @@ class Tally:
     def skip(self, location: str, why: Skipped) -> None:
         counts = self.bad if isinstance(why, BadRow) else self.dropped
         counts[why.reason] = counts.get(why.reason, 0) + 1
+        self.too_long += isinstance(why, TooLong)
         if counts[why.reason] <= _EXAMPLES_SHOWN:
             self.examples.setdefault(why.reason, []).append(f"{location}: {why.detail}" if why.detail else location)
 
@@ -65,6 +74,18 @@ class Tally:
                 f"{name}: {bad:,} of {self.read:,} rows are malformed, which is more than {max_bad_fraction:.0%}. "
                 f"Mend them, or raise the source's max_bad_fraction to skip them.{self._list(self.bad)}"
             )
+
+    def check_lengths(self, name: str, setting: str, max_long_fraction: float) -> None:
+        """The short rows that are left are no fair sample of the data. `setting` is the limit's name."""
+        share = self.too_long / (self.too_long + self.kept)
+        facts = f"{name}: {self.too_long:,} of {self.too_long + self.kept:,} rows are too long for {setting}."
+        if share > max_long_fraction:
+            raise UserError(
+                f"{facts} Raise that, or raise the source's max_long_fraction to use only the short rows."
+                f"{self._list(self.dropped)}"
+            )
+        if share > _NOTABLE_SHARE and max_long_fraction < 1:
+            logger.warning(f"{facts} Only the others are used.")
 
     def log(self, name: str) -> None:
         dropped = "".join(f"; dropped {count:,}: {reason}" for reason, count in self.dropped.items())

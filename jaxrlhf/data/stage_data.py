@@ -14,6 +14,7 @@ from jaxrlhf.data.dataset import Dataset
 from jaxrlhf.data.examples import ToolsByEnvironment
 from jaxrlhf.data.feedback import LABEL_COLUMNS
 from jaxrlhf.data.labels import labels_of
+from jaxrlhf.data.overlap import Overlap
 from jaxrlhf.data.prepare import Kind, load_prepared
 from jaxrlhf.data.skipping import Tally
 from jaxrlhf.data.tokenizer import Tokenizer
@@ -46,7 +47,7 @@ class StageData:
 
     @property
     def fingerprint(self) -> str:
-        """A hash of what is trained on. `eval_data` is not in it, as evaluation may change on resume."""
+        """A hash of what is trained on. `eval_data` may change on resume, so it is not in it."""
         hashes = [[dataset.fingerprint for dataset in group] for group in (self.train, self.pretrain)]
         return hashlib.sha256(repr(hashes).encode()).hexdigest()
 
@@ -58,13 +59,23 @@ def load_stage_data(
     tools: ToolsByEnvironment | None = None,
     began_with: dict[str, Any] | None = None,
 ) -> StageData:
-    """Prepares each of the stage's sources, and gives the tokenizer the plain template if they need it."""
-    if isinstance(stage, config.RewardTraining) or tools is not None:
+    """Prepares each of the stage's sources, and gives the tokenizer the plain template if they need it.
+
+    `began_with` is a stored run's `StageData.choices`, and empty for a run from before there were any.
+    """
+    is_legacy = began_with is not None and began_with.get("legacy", True)
+    tokenizer.has_legacy_rules = is_legacy
+    if isinstance(stage, config.Online) and stage.rollout.environment and not stage.rollout.tools and not is_legacy:
+        tools = {}  # Each row keeps its own.
+    if (isinstance(stage, config.RewardTraining) or tools is not None) and not tokenizer.has_template:
+        tokenizer.require_base_model()
         ensure_template(tokenizer)
     had_template = tokenizer.has_template
     prepared = _prepare_all(stage, tokenizer, vocab_size, tools)
     if tokenizer.has_template != had_template:  # The sources before the one that needed it must use it too.
         prepared = _prepare_all(stage, tokenizer, vocab_size, tools)
+    if began_with is None:
+        _require_enough_room(stage, prepared)
     datasets = [dataset for _, dataset, _ in prepared]
     train_end, eval_end = len(stage.data), len(stage.data) + len(stage.eval_data)
     prompt_sources = eval_end if isinstance(stage, config.Online) else 0
@@ -75,15 +86,30 @@ def load_stage_data(
     for sources, group in ((stage.data, train), (stage.eval_data, held_out)):
         for label, dataset in zip(labels_of(sources), group, strict=True):
             dataset.label = label
-    if held_out:
-        _warn_of_overlap(train, held_out)
-    elif isinstance(stage, config.Online | config.Offline) and stage.eval_fraction:
+    if not held_out and isinstance(stage, config.Online | config.Offline) and stage.eval_fraction:
         train, held_out = _split_by_prompt(train, stage.eval_fraction, stage.seed)
         if stage.checkpoint.keep_best and not held_out:
             raise UserError("checkpoint.keep_best needs held-out rows, but all the rows have the same prompt.")
         if isinstance(stage, config.Online) and (emptied := [dataset.label for dataset in train if not len(dataset)]):
             raise UserError(f"eval_fraction leaves {emptied[0]} no prompt to train on. Lower it, or give eval_data.")
-    return StageData(train, held_out, pretrain, [(source, dataset) for source, dataset, _ in prepared], uses, {}, 0)
+
+    overlap = Overlap(held_out, with_columns=isinstance(stage, config.Online) and stage.rollout.has_environment)
+    excluded = overlap.to_exclude([train, pretrain]) if began_with is None else began_with.get("excluded", [])
+    titles = [source.title for source, _, _ in prepared]
+    train = [overlap.without(excluded, *each) for each in zip(train, titles, strict=False)]
+    pretrain = [overlap.without(excluded, *each) for each in zip(pretrain, titles[eval_end:], strict=True)]
+    whole = [(source, dataset) for source, dataset, _ in prepared]
+    choices = {"legacy": is_legacy, "excluded": excluded}
+    return StageData(train, held_out, pretrain, whole, uses, choices, overlap.count_trained_on(train + pretrain))
+
+
+def _require_enough_room(stage: config.Stage, prepared: list[tuple[config.Source, Dataset, Tally]]) -> None:
+    for index, (source, _, tally) in enumerate(prepared):
+        setting = "max_tokens"
+        if isinstance(stage, config.Online):
+            is_prompts = index < len(stage.data) + len(stage.eval_data)
+            setting = "Rollout.max_prompt_tokens" if is_prompts else "Pretrain.max_tokens"
+        tally.check_lengths(source.title, setting, source.max_long_fraction)
 
 
 def _report(stage: config.Stage, source: config.Source, tally: Tally, has_rewards: bool) -> ColumnUse:
@@ -155,9 +181,3 @@ def _split_by_prompt(datasets: list[Dataset], fraction: float, seed: int) -> tup
     held_out = [dataset.select(np.flatnonzero(is_held)) for dataset, is_held in parts if is_held.any()]
     logger.info(f"Held out {sum(map(len, held_out)):,} examples, those of {count:,} of the {len(prompts):,} prompts.")
     return train, held_out
-
-
-def _warn_of_overlap(train: list[Dataset], held_out: list[Dataset]) -> None:
-    seen = np.isin(_prompt_keys(held_out), _prompt_keys(train), kind="sort")
-    if seen.any():
-        logger.warning(f"{seen.sum():,} of the {len(seen):,} examples of eval_data have a prompt that is trained on.")

@@ -9,11 +9,12 @@ import numpy as np
 from jaxrlhf.config import Source
 from jaxrlhf.data.examples import Labelled, Message, Pair, Prompt, Tokens, ToolsByEnvironment
 from jaxrlhf.data.feedback import read_label
+from jaxrlhf.data.fields import TOOLS_KEYS
 from jaxrlhf.data.layouts import Row, with_system
 from jaxrlhf.data.masks import make_tokens, mask_completion, mask_conversation, with_end
 from jaxrlhf.data.messages import normal_key, switched_off, turn
 from jaxrlhf.data.scored import encode_judged, joined
-from jaxrlhf.data.skipping import BadRow, Skipped
+from jaxrlhf.data.skipping import BadRow, Skipped, TooLong
 from jaxrlhf.data.template import Template, is_mid_reasoning
 from jaxrlhf.data.tokenizer import Tokenizer
 from jaxrlhf.errors import UserError
@@ -30,8 +31,8 @@ def ensure_template(tokenizer: Tokenizer) -> None:
 def to_prompt(row: Row, source: Source, tokenizer: Tokenizer) -> Prompt:
     """The row without its responses."""
     _require_prompt(row)
-    is_raw = _is_raw(row, source) or _is_templated(row, source, tokenizer)
-    if source.reward_prompt and is_raw:
+    has_no_turns = is_raw(row, source) or _is_templated(row, source, tokenizer)
+    if source.reward_prompt and has_no_turns:
         raise UserError("reward_prompt is a system turn, and raw text has no turns. Use `prompt` rows with chat=True.")
     prefill = row.final_turns if source.continue_final_message else []
     if row.final_turns and not prefill:
@@ -48,23 +49,30 @@ def to_prompt(row: Row, source: Source, tokenizer: Tokenizer) -> Prompt:
     # A reward that asks for `answer` should find it under a header spelt `Answer` too.
     columns = {normal_key(key): value for key, value in row.columns.items()} | row.columns
     content = turns if row.form == "messages" else turns[-1]["content"]
-    reward_turns = None if is_raw else _reward_turns(row, source) + prefill
+    reward_turns = None if has_no_turns else _reward_turns(row, source) + prefill
     is_told = row.form == "messages" or turns == (reward_turns or turns[-1:]) or _is_templated(row, source, tokenizer)
     return Prompt(ids, content, reward_turns, columns, options, None if is_told else turns)
 
 
 def with_tools(row: Row, source: Source, tokenizer: Tokenizer, tools: ToolsByEnvironment) -> Row:
-    """For an episode of several turns. The model is shown the tools that it can really call."""
+    """For an episode of several turns. The model is shown the tools that it can really call.
+
+    With `tools` empty, those are the row's own, as an environment gets their calls.
+    """
     if not _is_chat(row, source, tokenizer):
         raise BadRow("tools and environments need turns: give a `prompt` or `messages`, not raw or templated text")
+    if not tools:
+        return row
     columns = {normal_key(key): value for key, value in row.columns.items()}
     name = None if None in tools else str(columns.get("environment"))
     if name not in tools:
         raise BadRow(f"its `environment` is none of {', '.join(map(str, tools))}", f"it is {name!r:.60}")
-    options = dict(row.template_options)
+    options, parts = dict(row.template_options), row.parts
     if options.pop("tools", tools[name]) != tools[name]:
-        row.notes.add("have `tools` of their own, in whose place the model is shown those of the rollout")
-    return dataclasses.replace(row, template_options=options | ({"tools": tools[name]} if tools[name] else {}))
+        row.notes.add("have `tools` of their own, which are not shown to the model, as nothing could run them")
+        parts = {key: None if normal_key(key) in TOOLS_KEYS else part for key, part in parts.items()}
+    options |= {"tools": tools[name]} if tools[name] else {}
+    return dataclasses.replace(row, template_options=options, parts=parts)
 
 
 def with_opening(prompt: Prompt, tokenizer: Tokenizer, added: str | list[Message], gap: str) -> Prompt:
@@ -102,7 +110,7 @@ def to_scored_items(row: Row, source: Source, tokenizer: Tokenizer) -> list[str 
     """What to give `encode_judged`: two items for a pair, chosen first, and one for any other row."""
     if _is_templated(row, source, tokenizer):
         return [joined(row.prompt[-1:]) + joined(reply) for reply in row.replies or [[]]]
-    if _is_raw(row, source):
+    if is_raw(row, source):
         return [joined(_reward_turns(row, source)) + joined(reply) for reply in row.replies or [[]]]
     return [_reward_turns(row, source) + reply for reply in row.replies or [[]]]
 
@@ -146,7 +154,7 @@ def template_options(row: Row, source: Source) -> dict[str, Any]:
 def _template(row: Row, source: Source, tokenizer: Tokenizer) -> Template:
     turns = [message for turns in (_actor_turns(row, source), *row.replies) for message in turns]
     template = Template(tokenizer, template_options(row, source))
-    if template.escapes(turns) and not _is_raw(row, source) and not _is_templated(row, source, tokenizer):
+    if template.escapes(turns) and not is_raw(row, source) and not _is_templated(row, source, tokenizer):
         row.notes.add("have special tokens in a user, system or tool turn, which are kept as text")
     return template
 
@@ -210,7 +218,7 @@ def _is_templated(row: Row, source: Source, tokenizer: Tokenizer) -> bool:
     return Template(tokenizer, {}).has_written(text)
 
 
-def _is_raw(row: Row, source: Source) -> bool:
+def is_raw(row: Row, source: Source) -> bool:
     """Whether no template may wrap the row."""
     return row.form == "text" or (row.form == "strings" and not source.chat)
 
@@ -218,7 +226,7 @@ def _is_raw(row: Row, source: Source) -> bool:
 def _is_chat(row: Row, source: Source, tokenizer: Tokenizer) -> bool:
     if row.form == "messages":
         ensure_template(tokenizer)
-    return tokenizer.has_template and not _is_raw(row, source) and not _is_templated(row, source, tokenizer)
+    return tokenizer.has_template and not is_raw(row, source) and not _is_templated(row, source, tokenizer)
 
 
 def _actor_turns(row: Row, source: Source) -> list[Message]:
@@ -238,7 +246,7 @@ def _split_text(tokenizer: Tokenizer, text: str, max_tokens: int) -> list[Tokens
     ids = with_end(tokenizer, tokenizer.with_start(tokenizer.encode(tokenizer.up_to_end(text))))
     opening = max(len(tokenizer.start_ids), 1)
     if max_tokens <= opening:
-        raise Skipped(f"over {max_tokens:,} tokens")
+        raise TooLong(max_tokens)
     if len(ids) <= opening:
         raise BadRow("no token is a target")
     pieces = [

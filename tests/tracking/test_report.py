@@ -287,3 +287,14 @@ def test_bad_input_exits_with_2(tmp_path, monkeypatch, capsys, file, text, argum
     assert command("--run", "run", *arguments) == 2
     assert message in capsys.readouterr().err
     assert not list(tmp_path.rglob("*.html"))
+
+
+def test_scores_on_prompts_that_are_trained_on_are_not_called_held_out(tmp_path):
+    def page(name, **overlap):
+        scores = {"reward": 0.5, "pass@2": 0.7, **overlap}
+        line = {f"{prefix}/{name}": value for prefix in ("initial", "eval") for name, value in scores.items()}
+        return text_of(render_report([make_run(tmp_path / name, [line])]))
+
+    assert "held out" in page("apart")
+    shared = page("shared", trained_on=3)
+    assert "held out" not in shared and "evaluated on training prompts, step 0 → 1" in shared

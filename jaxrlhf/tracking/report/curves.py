@@ -92,10 +92,11 @@ def _reward_parts(histories: Sequence[History]) -> list[Metric]:
 def _held_out_only(histories: Sequence[History]) -> list[Metric]:
     """pass@k, and the main figure of each source."""
     names = dict.fromkeys(name for history in histories for name in history.names_under("initial/"))
-    passes = [Metric(name, "held out", "", name) for name in names if re.fullmatch(r"pass@[0-9]+", name)]
+    basis = " or ".join(dict.fromkeys(history.evaluated_on for history in histories))
+    passes = [Metric(name, basis, "", name) for name in names if re.fullmatch(r"pass@[0-9]+", name)]
     labels = [name.removesuffix("/count") for name in names if re.fullmatch(r"(?!reward/)[^/]+/count", name)]
     return passes + [
-        Metric(f"{metric.title}: {label}", "held out", "", f"{label}/{metric.held_out}")
+        Metric(f"{metric.title}: {label}", basis, "", f"{label}/{metric.held_out}")
         for label in labels
         for metric in (REWARD, TEACHER_KL, LOSS)
     ]

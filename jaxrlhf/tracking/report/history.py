@@ -37,6 +37,11 @@ class History:
     def names_under(self, prefix: str) -> list[str]:
         return [name.removeprefix(prefix) for name in self.columns if name.startswith(prefix)]
 
+    @property
+    def evaluated_on(self) -> str:
+        is_trained_on = {"initial/trained_on", "eval/trained_on"} & self.columns.keys()
+        return "evaluated on training prompts" if is_trained_on else "held out"
+
     def held_out(self, name: str) -> np.ndarray:
         """[evaluations, 3]: step, value and standard error. The evaluation before training is at step 0."""
         initial = np.column_stack(

@@ -43,7 +43,7 @@ def side_by_side(histories: Sequence[History]) -> dict[str, list[Change | None]]
 def _change(history: History, metric: Metric) -> Change | None:
     """On held-out data once there are two evaluations to compare, and until then on the training batches."""
     if metric.held_out and len(rows := history.held_out(metric.held_out)) > 1:
-        basis = f"held out, step {rows[0, 0]:,.0f} → {rows[-1, 0]:,.0f}"
+        basis = f"{history.evaluated_on}, step {rows[0, 0]:,.0f} → {rows[-1, 0]:,.0f}"
         return Change(metric.title, Estimate(*rows[0, 1:]), Estimate(*rows[-1, 1:]), basis)
     values = history.column(metric.training)
     values = values[~np.isnan(values)]
