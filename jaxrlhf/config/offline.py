@@ -86,10 +86,10 @@ class KTO(Offline):
     """The model that log-probabilities are compared with. None: the model as it starts."""
     beta: Positive = 0.1
     """Higher keeps the model closer to the reference."""
-    desirable_weight: Positive = 1.0
-    """Multiplies the loss of good completions. Raise it if they are the fewer."""
-    undesirable_weight: Positive = 1.0
-    """Multiplies the loss of bad completions."""
+    desirable_weight: Positive | None = None
+    """Multiplies the loss of good completions. None: 1, or if neither weight is set, what evens out a rare label."""
+    undesirable_weight: Positive | None = None
+    """The same for bad completions."""
 
     def _check(self) -> None:
         super()._check()

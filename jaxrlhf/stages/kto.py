@@ -1,6 +1,7 @@
 """KTO: learns from completions that are each marked as good or bad."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -33,15 +34,19 @@ class KTOTrainer(OfflineTrainer):
         self._read = ForwardPass("logprobs", self.model.network, self._shape, read_logprobs, self._meter)
         self.programs += self._read.programs
         self._limit = min(settings.max_tokens, *(model.folder.architecture.max_positions for model in self.models))
-        self._warn_of_imbalance()
+        self._good_weight, self._bad_weight = self._label_weights()
+
+    def chosen_settings(self) -> dict[str, Any]:
+        weights = {"desirable_weight": self._good_weight, "undesirable_weight": self._bad_weight}
+        return super().chosen_settings() | weights
 
     def _most_together(self) -> int:
         return min(2 * self._lengths.longest, self._settings.max_tokens)  # One row's prompt, with another's completion.
 
     def _prepare(self, examples: Sequence[Labelled]) -> Prepared:
-        settings, packed = self._settings, pack_demonstrations(examples, self._shape)
+        packed = pack_demonstrations(examples, self._shape)
         desirable, weight = np.array([example.desirable for example in examples]), np.zeros(packed.grid_shape)
-        weight[:, 0] = np.where(desirable, settings.desirable_weight, settings.undesirable_weight)
+        weight[:, 0] = np.where(desirable, self._good_weight, self._bad_weight)
         inputs = {"weight": weight, "desirable": desirable, "reference_logprobs": self._reference_logprobs(packed)}
         return Prepared(
             packed, inputs | {"reference_point": self._reference_point(examples)}, np.ones(len(examples), int)
@@ -75,13 +80,22 @@ class KTOTrainer(OfflineTrainer):
             "reference_point": point,
         }
 
-    def _warn_of_imbalance(self) -> None:
+    def _label_weights(self) -> tuple[float, float]:
+        """Of good and of bad completions. Left open, they make up for a label that is much the rarer."""
+        given = self._settings.desirable_weight, self._settings.undesirable_weight
         good = sum(label for dataset in self.data.train for label in dataset.details())
-        bad, settings = sum(map(len, self.data.train)) - good, self._settings
-        totals = good * settings.desirable_weight, bad * settings.undesirable_weight
-        if max(totals) > _MOST_IMBALANCE * min(totals):
-            advice = f"desirable_weight / undesirable_weight = {bad / good:.3g} evens them out." if good and bad else ""
-            logger.warning(f"{good:,} completions are labelled good and {bad:,} bad. {advice or 'KTO needs both.'}")
+        bad = sum(map(len, self.data.train)) - good
+        weights = given[0] or 1.0, given[1] or 1.0
+        totals = good * weights[0], bad * weights[1]
+        if max(totals) <= _MOST_IMBALANCE * min(totals):
+            return weights
+        counts = f"{good:,} completions are labelled good and {bad:,} bad."
+        if good and bad and not any(given):
+            logger.info(f"{counts} The fewer get a weight of {max(totals) / min(totals):.3g}.")
+            return max(totals) / good, max(totals) / bad
+        advice = f"desirable_weight / undesirable_weight = {bad / good:.3g} evens them out." if good and bad else ""
+        logger.warning(f"{counts} {advice or 'KTO needs both.'}")
+        return weights
 
 
 def _joined(first: Tokens, second: Tokens, limit: int) -> Tokens:

@@ -27,6 +27,7 @@ _KEPT = {
         *("rollout.engine.type", "rollout.engine.max_staleness", "rollout.extra_prompts"),
         *("actor.dtype", "importance_mask"),
     ),
+    "*desirable_weight": ("desirable_weight", "undesirable_weight"),
     "rollout.max_age": ("rollout.extra_prompts", "rollout.prompts_per_step"),
     "rollout.stop_token_ids": ("type",),
     "rollout.judge_cut_turns": (),
@@ -42,7 +43,7 @@ def kept_values(record: dict[str, Any], settings: config.Stage) -> Plain:
     def is_unchanged(path: str) -> bool:
         return was.get(path) == now.get(path)
 
-    kept = {}
+    kept: Plain = {}
     for pattern, causes in _KEPT.items():
         paths = fnmatch.filter([path for path in record["given"] if path in now], pattern)
         kept |= {path: used[path] for path in paths if all(map(is_unchanged, (path, *causes)))}

@@ -13,7 +13,7 @@ from jaxrlhf.runtime.platform import CPU
 from jaxrlhf.stages.effective import as_it_began, as_it_runs
 from jaxrlhf.stages.loop import make_trainer
 from jaxrlhf.storage.record import changes_between, doubtful_changes, make_record
-from tests.harness import offline_config, online_config
+from tests.harness import offline_config, online_config, phrases
 from tests.runtime.test_releases import config_of_0_1
 from tests.stages.following import with_options
 
@@ -40,6 +40,16 @@ def test_the_rate_follows_the_stage_and_lora(zoo, tmp_path, kind, lora, rates):
     make_config = offline_config if "model" in rates else online_config
     recorded = record_of(make_config(kind, zoo, tmp_path, **models))["config"]
     assert {role: recorded[role]["optimizer"]["learning_rate"] for role in rates} == rates
+
+
+@pytest.mark.parametrize(
+    ("good", "given", "weights"),
+    [(2, {}, [4, 1]), (5, {}, [1, 1]), (8, {}, [1, 4]), (8, {"desirable_weight": 2}, [2, 1])],
+)
+def test_kto_evens_out_a_rare_label(zoo, tmp_path, good, given, weights):
+    rows = [{"prompt": text, "completion": "cat", "label": index < good} for index, text in enumerate(phrases(10))]
+    recorded = record_of(offline_config(config.KTO, zoo, tmp_path, rows=rows, **given))["config"]
+    assert [recorded["desirable_weight"], recorded["undesirable_weight"]] == weights
 
 
 def test_the_corrections_are_on_where_they_matter_and_cost_no_pass(zoo, tmp_path):
