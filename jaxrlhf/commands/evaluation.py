@@ -29,8 +29,7 @@ def evaluate_stage(settings: config.Stage, model: str | None, out: str | None) -
             outcome = trainer.evaluate(0)
         if file:
             hosts.on_leader(lambda: file.write(redact_samples(outcome.samples)))
-    metrics = outcome.metrics | trainer.data.overlap_metrics
-    return {f"eval/{name}": value for name, value in metrics.items()}
+    return {f"eval/{name}": value for name, value in outcome.metrics.items()}
 
 
 def _with_model(settings: Any, path: str) -> config.Stage:

@@ -77,6 +77,8 @@ class Tracker:
             passes = [name for name in metrics if re.fullmatch(r"pass@[0-9]+", name)]
             names = ("reward", *passes[:1], *passes[1:][-1:], "teacher/kl", "kl", "length", "loss", "accuracy")
             shown = [name for name in names if name in metrics]
+            if metrics.get("failed"):
+                shown.append("failed")
             when = f"after step {step}" if step else "at the start"
             where = "Evaluated on training prompts" if "trained_on" in metrics else "Held out"
             logger.info(f"{where}, {when}: {', '.join(map(with_error, shown))}")

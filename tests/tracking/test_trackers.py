@@ -1,9 +1,11 @@
 """TensorBoard and Weights & Biases, each read back from the files that it wrote."""
 
 import contextlib
+import http.server
 import json
 import struct
 import sys
+import threading
 import time
 from dataclasses import replace
 
@@ -18,8 +20,8 @@ from jaxrlhf.hf.pretrained import Pretrained
 from jaxrlhf.storage.record import make_record
 from jaxrlhf.storage.run_folder import RunFolder
 from jaxrlhf.tracking.tracker import Tracker
-from tests.harness import offline_config
-from tests.tiny import read_jsonl
+from tests.harness import offline_config, online_config
+from tests.tiny import make_tokenizer, read_jsonl
 
 OFFLINE = config.WandB("tests", entity="team", mode="offline")
 
@@ -94,6 +96,77 @@ def test_both_get_every_metric_and_a_resume_continues_the_same_run(zoo, tmp_path
         assert sent["_step"] == step and {name: sent[name] for name in line} == line
         shown = {name: board.Tensors(name)[step - 1].tensor_proto.float_val[0] for name in line}
         assert shown == pytest.approx(line)
+
+
+class Echo(http.server.BaseHTTPRequestHandler):
+    """Refuses the second judge, and quotes all that it was sent."""
+
+    def do_POST(self):
+        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        said = f"{self.path} {self.headers['Authorization']} {body.get('api_key')}"
+        self.send_response(401 if "api_key" in body else 200)
+        self.end_headers()
+        reply = said if "api_key" in body else json.dumps({"choices": [{"message": {"content": f"{said}\nScore: 5"}}]})
+        self.wfile.write(reply.encode())
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def echoing_service():
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Echo) as server:
+        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("few_devices")
+def test_no_planted_key_is_written_or_printed_and_no_prompt_is_sent(
+    zoo, tmp_path, monkeypatch, echoing_service, capfd, log_lines
+):
+    host = f"127.0.0.1:{echoing_service.server_port}"
+    monkeypatch.setenv("JUDGE_LOGIN", "planted-1-login")
+    monkeypatch.setenv("SEARCH_API_KEY", "planted-2-variable")
+    monkeypatch.setattr(sys, "argv", ["train", f"--config.rewards[0].url=http://me:planted-3-password@{host}"])
+    monkeypatch.delenv("WANDB_X_DISABLE_META")
+    started, init = [], wandb.init
+    monkeypatch.setattr(wandb, "init", lambda **options: started.append(init(**options)) or started[-1])
+    judges = [
+        config.JudgeReward(f"http://me:planted-3-password@{host}/v1?key=planted-4-query", rubric="Private rubric."),
+        config.JudgeReward(
+            f"http://{host}",
+            token_env="JUDGE_LOGIN",
+            request_options={"api_key": "planted-5-option"},
+            weight=0,
+            on_error="skip",
+        ),
+    ]
+    rows = [{"prompt": "good cat", "note": "planted-2-variable", "code": "password = 'abc'"}]
+    source = config.Source(rows, system_prompt="Private prompt. planted-2-variable")
+    sizes = {"prompts_per_step": 1, "max_prompt_tokens": 80}
+    settings = online_config(
+        config.GRPO, zoo, tmp_path, data=source, rewards=judges, steps=1, wandb=OFFLINE, rollout=sizes
+    )
+    jaxrlhf.run(settings)
+
+    files = {file: file.read_bytes() for file in (tmp_path / "run").rglob("*") if file.is_file()}
+    assert [file.name for file, content in files.items() if b"planted-" in content] == []
+    assert [file.name for file, content in files.items() if b"Private" in content and "wandb" in file.parts] == []
+    assert sessions(tmp_path / "run")[0]["config"]["rewards"][1]["weight"] == 0
+    # Without this, wandb sends the command line, which the fixture's other switches would hide here.
+    assert started[0].settings.x_disable_meta
+    printed = capfd.readouterr().err + "".join(log_lines)
+    assert "status 401" in printed and "planted-" not in printed
+    line = read_jsonl(tmp_path / "run/rollouts/step_000001.jsonl")[0]
+    assert line["columns"] == {"note": "[redacted]", "code": "password = 'abc'"}
+    assert "planted-2-variable" in make_tokenizer().decode(line["prompt_ids"])  # The model was given the data as it is.
+
+    monkeypatch.delenv("SEARCH_API_KEY")  # Neither that nor a new key keeps the run from going on.
+    rotated = replace(judges[1], request_options={"api_key": "planted-6-option"})
+    jaxrlhf.run(replace(settings, steps=2, rewards=[judges[0], rotated], wandb=None))
+    assert json.loads((tmp_path / "run/config.json").read_text())["changes"] == []
 
 
 def test_a_crash_is_marked_and_a_start_from_step_1_is_a_new_run(tmp_path):
