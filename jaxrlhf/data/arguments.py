@@ -19,7 +19,8 @@ class Parameters:
 
     def __init__(self, tool: dict[str, Any]) -> None:
         self._name = tool["function"].get("name")
-        self._schema = dict(tool["function"].get("parameters") or {})
+        schema = tool["function"].get("parameters")
+        self._schema = dict(schema) if isinstance(schema, dict) else {}  # A row's own tools may have any shape.
         draft = jsonschema.validators.validator_for(self._schema, default=jsonschema.Draft202012Validator)
         self._schema.pop("$schema", None)  # A reference to the root would go back to that draft's own validator.
         # With an empty registry, no `$ref` is ever fetched.
@@ -29,13 +30,11 @@ class Parameters:
         """Reads "2" and 2.0 as 2 where an integer is wanted. A null where none is allowed leaves the argument out."""
         found = {}
         for name, value in arguments.items():
-            readings = [value, _with_integers(value)]
-            if isinstance(value, str):
-                spelt = _values_spelt_by(value)
-                readings = [*spelt, value] if values_are_text and spelt[:1] == [None] else [value, *spelt]
-            fitting = [reading for reading in readings if self._fits(name, reading)]
+            is_null = value is None or (values_are_text and value in ("null", "None"))
+            readings = [value, *_values_spelt_by(value)] if isinstance(value, str) else [value, _with_integers(value)]
+            fitting = [each for each in ([None, value] if is_null else readings) if self._fits(name, each)]
             is_optional = name in self._properties and name not in self._required
-            if fitting or not (is_optional and any(reading is None for reading in readings)):
+            if fitting or not (is_null and is_optional):
                 found[name] = fitting[0] if fitting else value
         return found
 
@@ -63,14 +62,15 @@ class Parameters:
 
     @property
     def _required(self) -> list[str]:
-        return self._schema.get("required") or []
+        required = self._schema.get("required")
+        return required if isinstance(required, list) else []
 
     def _fits(self, name: str, value: Any) -> bool:
         return not any(error.path for error in self._validator.iter_errors({name: value}))
 
 
 def _values_spelt_by(text: str) -> list[Any]:
-    """None at all, if it is only text."""
+    """Empty, if it is only text."""
     cursor = Cursor(text)
     try:
         value = cursor.literal()
@@ -86,7 +86,8 @@ def _with_integers(value: Any) -> Any:
         return {key: _with_integers(item) for key, item in value.items()}
     if isinstance(value, list):
         return [_with_integers(item) for item in value]
-    return int(value) if isinstance(value, float) and value.is_integer() else value
+    is_whole = isinstance(value, float) and value.is_integer() and abs(value) < 2**53  # Above that, digits are lost.
+    return int(value) if is_whole else value
 
 
 @functools.cache

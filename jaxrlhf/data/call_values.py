@@ -60,7 +60,7 @@ class Cursor:
             return unique(self.items(self._entry, r"\}"))
         if self.skip(r"\["):
             return self.items(self.literal, r"\]")
-        if found := self.skip(r"(?i)(true|false|null|none)\b"):
+        if found := self.skip(r"([Tt]rue|[Ff]alse|null|None)\b"):
             return _CONSTANTS[found[0].lower()]
         if found := self.skip(_GEMMA_STRING):
             return found[1]

@@ -113,6 +113,7 @@ CASES = [
     ("qwen2_5", hermes('{"name": "note", "arguments": {"copies": null, "tags": null}}'), [{"tags": None}]),
     ("qwen2_5", hermes(JSON_EGGS) + hermes(JSON_BROKEN) + hermes(JSON_EGGS), [EGGS, ERROR, EGGS]),
     ("qwen2_5", f"<tool_call>{JSON_EGGS}" + hermes(JSON_EGGS), [ERROR, EGGS]),
+    ("qwen2_5", hermes('{"name": "note", "arguments": {"kind": "None"}}'), [ERROR]),
     ("qwen2_5", JSON_EGGS, []),
     ("qwen3_coder", xml("<parameter=text>\neggs\n<parameter=copies>\n3\n</parameter>"), [ERROR]),
     ("qwen3_coder", xml(f"{XML_EGGS}\n<parameter=copies\n3\n</parameter>"), [ERROR]),
