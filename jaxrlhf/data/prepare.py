@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import hashlib
+import itertools
 import json
 import shutil
 import tempfile
@@ -17,12 +18,13 @@ from jaxrlhf.data import tokenizing
 from jaxrlhf.data.cache_key import cache_key
 from jaxrlhf.data.columns import uses_of_columns
 from jaxrlhf.data.dataset import Dataset, DatasetWriter, Example, sequences_of
-from jaxrlhf.data.examples import ToolsByEnvironment
+from jaxrlhf.data.examples import Message, ToolsByEnvironment
 from jaxrlhf.data.feedback import require_two_labels
 from jaxrlhf.data.layouts import Row
 from jaxrlhf.data.skipping import BadRow, Skipped, Tally, TooLong
 from jaxrlhf.data.sources import Reader
 from jaxrlhf.data.tokenizer import TemplateRefusal, Tokenizer
+from jaxrlhf.data.tool_calls import require_sound_calls
 from jaxrlhf.errors import RunError, UserError
 from jaxrlhf.log import logger
 
@@ -167,6 +169,8 @@ def _to_examples(row: Row, recipe: _Recipe) -> Sequence[Example]:
         tokenizer.require_base_model()
     if row.form == "messages" and not tokenizer.has_template:
         raise _NeedsTemplate
+    if not tokenizer.has_legacy_rules:
+        require_sound_calls(itertools.chain(row.prompt, *_replies_used(row, recipe.kind)))
     if _characters_used(row, recipe.kind) > _MAX_CHARACTERS_PER_TOKEN * limit:
         raise TooLong(limit)
 
@@ -191,11 +195,15 @@ def _to_examples(row: Row, recipe: _Recipe) -> Sequence[Example]:
     return examples
 
 
+def _replies_used(row: Row, kind: Kind) -> list[list[Message]]:
+    return row.replies[: {"prompts": 0, "demonstrations": 1}.get(kind, 2)]
+
+
 def _characters_used(row: Row, kind: Kind) -> int:
     """The size of the row's longest sequence, or 0 for text that is split to fit."""
     if kind == "demonstrations" and row.form == "text":
         return 0
-    replies = row.replies[: {"prompts": 0, "demonstrations": 1}.get(kind, 2)]
+    replies = _replies_used(row, kind)
     return max(sum(len(turn["content"]) for turn in row.prompt + reply) for reply in replies or [[]])
 
 

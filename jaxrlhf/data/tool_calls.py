@@ -1,10 +1,13 @@
 """Brings tool calls and tool schemas into the one form that Transformers documents for chat templates."""
 
 import json
-from collections.abc import Mapping
+import math
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from jaxrlhf.data.skipping import BadRow
+
+_DEEPEST = 64
 
 
 def parse_calls(value: Any, from_arrow: bool) -> list[Any]:
@@ -39,6 +42,29 @@ def parse_tools(value: Any, from_arrow: bool) -> list[dict[str, Any]] | None:
 
 def function_of(call: Any) -> dict[str, Any] | None:
     return call["function"] if isinstance(call, Mapping) else None
+
+
+def require_sound(value: Any, depth: int = 0) -> None:
+    """Raises `ValueError` for what a tokenizer, a reward or a JSON file could not take."""
+    if depth > _DEEPEST or (isinstance(value, float) and not math.isfinite(value)):
+        raise ValueError("It is not plain data.")
+    if isinstance(value, str):
+        value.encode()  # JSON can spell half of a surrogate pair.
+    if isinstance(value, dict | list):
+        for item in [*value, *value.values()] if isinstance(value, dict) else value:
+            require_sound(item, depth + 1)
+
+
+def require_sound_calls(turns: Iterable[Mapping[str, Any]]) -> None:
+    """A model must not learn to write calls that no episode would run."""
+    calls = (call for message in turns for call in message.get("tool_calls", ()))
+    for function in filter(None, map(function_of, calls)):
+        if not function["name"].strip():
+            raise BadRow("a tool call has no name", f"{function!r:.100}")
+        try:
+            require_sound(function)
+        except ValueError:
+            raise BadRow("a tool call is not valid JSON", f"{function!r:.100}") from None
 
 
 def from_json(value: Any, what: str) -> Any:

@@ -1,7 +1,6 @@
 """Parts a sampled turn into its reasoning, its content and its calls."""
 
 import json
-import math
 import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -14,12 +13,12 @@ from jaxrlhf.data.messages import turn
 from jaxrlhf.data.reasoning import turn_text, with_think_tags
 from jaxrlhf.data.template import opened_reasoning
 from jaxrlhf.data.tokenizer import Tokenizer
+from jaxrlhf.data.tool_calls import require_sound
 
 ResponseTemplate = dict[str, Any]  # In Transformers' form.
 
 UNREADABLE = "unreadable_call"  # Stands for the name of a call that cannot be parsed.
 _CONTEXT_TOKENS = 32
-_DEEPEST = 64
 
 
 class Call(NamedTuple):
@@ -85,7 +84,7 @@ class TurnReader:
             if name in self._parameters:
                 values_are_text = isinstance(self._form, CallFormat) and self._form.values_are_text
                 arguments = self._parameters[name].typed(arguments, values_are_text=values_are_text)
-            _require_sound([name, arguments])
+            require_sound([name, arguments])
         except (ValueError, RecursionError):
             return _BROKEN
         return Call(name, arguments)
@@ -93,23 +92,12 @@ class TurnReader:
     def _unescaped(self, written: Written) -> Written:
         """A special token is no part of an argument, unless it is one of the call's own tags within a string."""
         text = json.dumps(written, ensure_ascii=False)
-        untagged = (
-            re.sub(f"{self._form.opener}|{self._form.closer}", "", text) if isinstance(self._form, CallFormat) else text
-        )
+        untagged = text
+        if isinstance(self._form, CallFormat):
+            untagged = re.sub(f"{self._form.opener}|{self._form.closer}", "", text)
         if self._tokenizer.without_special(untagged) != self._tokenizer.unescape(untagged):
             raise ValueError("It holds a special token.")
         return json.loads(self._tokenizer.unescape(text))
-
-
-def _require_sound(value: Any, depth: int = 0) -> None:
-    """Raises `ValueError` for what a tokenizer, a reward or a JSON file could not take."""
-    if depth > _DEEPEST or (isinstance(value, float) and not math.isfinite(value)):
-        raise ValueError("It is not plain data.")
-    if isinstance(value, str):
-        value.encode()  # JSON can spell half of a surrogate pair.
-    if isinstance(value, dict | list):
-        for item in [*value, *value.values()] if isinstance(value, dict) else value:
-            _require_sound(item, depth + 1)
 
 
 def _name_and_arguments(written: Written) -> tuple[str, dict[str, Any]]:

@@ -130,6 +130,13 @@ def test_a_chat_model_without_its_template_is_refused(row, tmp_path):
     assert load("model", turn_ends, began_with={}) == load("model", 1) == load("cat-1b-pt", turn_ends)
 
 
+@pytest.mark.parametrize("call", [{"name": " "}, {"name": "f", "arguments": '{"a": NaN}'}])
+def test_a_call_that_no_episode_would_run_is_not_trained_on(call):
+    row = {"messages": [*chat("Go."), {"role": "assistant", "tool_calls": [call]}]}
+    with pytest.raises(UserError, match=r"a tool call (has no name|is not valid JSON)"):
+        load_stage_data(config.SFT("run", model=MODEL, data=[row]), stock_tokenizer("qwen2_5"), 9999)
+
+
 def test_a_single_prompt_is_trained_on_and_a_reward_model_gets_a_template(tmp_path, log_lines):
     source = write_rows(tmp_path / "a.jsonl", [{"prompt": "x", "chosen": "a", "rejected": "b"}])
     tokenizer = tiny_tokenizer()
