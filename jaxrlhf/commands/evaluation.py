@@ -9,7 +9,7 @@ from jaxrlhf.errors import UserError
 from jaxrlhf.runtime import hosts
 from jaxrlhf.stages.loop import make_trainer_on_all_hosts
 from jaxrlhf.stages.running import on_devices
-from jaxrlhf.storage.run_folder import redact_samples
+from jaxrlhf.storage.run_folder import RunFolder, redact_samples
 
 
 def evaluate_stage(settings: config.Stage, model: str | None, out: str | None) -> dict[str, float]:
@@ -19,7 +19,11 @@ def evaluate_stage(settings: config.Stage, model: str | None, out: str | None) -
         if out is not None and not isinstance(settings, config.Online):
             raise UserError(f"{type(settings).__name__} samples nothing, so there is nothing to write to --out.")
         file = None if out is None else hosts.on_each(lambda: OutputFile(out, [*settings.data, *settings.eval_data]))
-        trainer = make_trainer_on_all_hosts(settings if model is None else _with_model(settings, model), context)
+        if model is None:
+            trainer = make_trainer_on_all_hosts(settings, context)
+        else:
+            began_with = hosts.on_leader(lambda: _data_choices(settings.run_dir))
+            trainer = make_trainer_on_all_hosts(_with_model(settings, model), context, began_with)
         if not trainer.data.held_out:
             raise UserError("Nothing is held out, as all the rows have the same prompt.")
         with trainer.running():
@@ -30,6 +34,15 @@ def evaluate_stage(settings: config.Stage, model: str | None, out: str | None) -
         if file:
             hosts.on_leader(lambda: file.write(redact_samples(outcome.samples)))
     return {f"eval/{name}": value for name, value in outcome.metrics.items()}
+
+
+def _data_choices(run_dir: str) -> dict[str, Any] | None:
+    """Those of the config's stored run, so that no prompt that it trained on is called held out."""
+    try:
+        record = RunFolder(run_dir).read_record()
+    except UserError:  # An evaluation needs no run folder.
+        return None
+    return None if record is None else dict(record.get("data_choices", {}))
 
 
 def _with_model(settings: Any, path: str) -> config.Stage:
