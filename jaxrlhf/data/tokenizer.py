@@ -110,6 +110,8 @@ class Tokenizer:
         """For a tokenizer without a template. A chat model has learnt a format, which no other should replace."""
         ends = self.hf.convert_ids_to_tokens([id_ for id_ in self._declared_ends if 0 <= id_ < len(self.hf)])
         turn_ends = [token for token in (self.hf.eos_token, *ends) if _TURN_END.fullmatch(token or "")]
+        if self.hf.eos_token == "<|end|>":  # Phi ends turns with it, but a base model may call its EOS so.
+            turn_ends = [token for token in turn_ends if token != self.hf.eos_token]
         name = os.path.basename(self.name.rstrip("/"))
         if self.has_legacy_rules or _BASE_NAME.search(name) or not (turn_ends or _CHAT_NAME.search(name)):
             return
