@@ -2,10 +2,13 @@
 
 import re
 from fractions import Fraction
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+from jaxrlhf.runtime import alarms
 
 _DIGITS = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+|/\d+)?|\.\d+"
 _LONGEST_ANSWER = 1000
+_SYMBOLIC_SECONDS = 5
 # Words that change or hedge the number beside them. Any other word after a number is taken for its unit.
 _NO_UNITS = re.compile(
     r"(hundred|thousand|million|billion|trillion|dozen|lakh|crore|grand|mil|pair|score|gross)s?|pi|squared|cubed"
@@ -130,6 +133,6 @@ def _symbolically_equal(expected: str, given: str) -> bool:
     ]
     if hedges[0] != hedges[1]:
         return False
-    # Its own time limits use signals, which only the main thread may. The reward's limit applies instead.
-    parsed = [math_verify.parse(f"\\boxed{{{text}}}", parsing_timeout=None) for text in texts]
-    return math_verify.verify(*parsed, float_rounding=15, timeout_seconds=None)
+    limit: Any = _SYMBOLIC_SECONDS if alarms.work_here() else None
+    parsed = [math_verify.parse(f"\\boxed{{{text}}}", parsing_timeout=limit) for text in texts]
+    return math_verify.verify(*parsed, float_rounding=15, timeout_seconds=limit)

@@ -1,6 +1,5 @@
 """A user's own code: what tells it from libraries, what its functions take, and where it has failed."""
 
-import contextlib
 import dis
 import functools
 import inspect
@@ -13,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxrlhf.errors import UserError
+from jaxrlhf.redaction import redact
 
 _LIBRARY_FOLDERS = (
     *(sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")),
@@ -48,29 +48,14 @@ def accepted_keywords(fn: Callable[..., Any], available: Sequence[str], title: s
     return [keyword for keyword in available if takes_all or keyword in named]
 
 
-def mentions(fn: Callable[..., Any], text: str, depth: int = 3) -> bool:
-    """Whether the function, or a helper of the user's that it calls, has this constant, as in `kwargs["step"]`."""
-    fn = inspect.unwrap(fn.func if isinstance(fn, functools.partial) else fn)
-    fn = getattr(fn, "__func__", fn) if inspect.isroutine(fn) else type(fn).__call__
-    if not inspect.isfunction(fn):
-        return False
-    found = instructions(fn.__code__)
-    if any(one.opname == "LOAD_CONST" and one.argval == text for one in found):
-        return True
-    used = [fn.__globals__.get(one.argval) for one in found if one.opname == "LOAD_GLOBAL"]
-    with contextlib.suppress(ValueError):  # A variable that is not set yet.
-        used += [cell.cell_contents for cell in fn.__closure__ or ()]
-    helpers = (one for one in used if inspect.isfunction(one) and not is_library_file(one.__code__.co_filename))
-    return depth > 0 and any(mentions(helper, text, depth - 1) for helper in helpers)
-
-
 def own_lines(frames: Iterable[traceback.FrameSummary]) -> str:
     """The user's lines in a stack, innermost first. If it has none, its innermost line."""
     frames = list(frames)
     own = [frame for frame in frames if not is_library_file(frame.filename)] or frames[-1:]
     places = [f"{f.filename}, line {f.lineno}, in {f.name}" + (f": {f.line}" if f.line else "") for f in own[::-1]]
-    return "; called from ".join(places if len(places) <= 4 else [*places[:3], places[-1]])
+    return redact("; called from ".join(places if len(places) <= 4 else [*places[:3], places[-1]]))
 
 
 def exception_in_words(error: BaseException) -> str:
-    return f"{type(error).__name__}: {error!s:.500} ({own_lines(traceback.extract_tb(error.__traceback__))})"
+    place = own_lines(traceback.extract_tb(error.__traceback__))
+    return f"{type(error).__name__}: {redact(str(error)):.500} ({place})"

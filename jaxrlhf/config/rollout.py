@@ -19,6 +19,23 @@ class MCP(Checked):
     _: KW_ONLY
     token_env: str | None = None
     """With a URL: the environment variable that holds a bearer token."""
+    env: dict[str, str] | None = field(default=None, hash=False, repr=False)
+    """With a command: its variables, beyond HOME, LOGNAME, PATH, SHELL, TERM and USER. They are never stored."""
+
+    def _check(self) -> None:
+        if self.env and not self.is_command:
+            raise UserError("MCP.env is only for a server that a command starts. A URL takes `token_env`.")
+        for name, value in (self.env or {}).items():
+            if not (isinstance(name, str) and isinstance(value, str)):
+                raise UserError(f"MCP.env[{name!r}] must be a string, not of type {type(value).__name__}.")
+
+    @property
+    def is_url(self) -> bool:
+        return isinstance(self.server, str) and self.server.startswith(("http://", "https://"))
+
+    @property
+    def is_command(self) -> bool:
+        return isinstance(self.server, str | tuple) and not self.is_url
 
 
 @dataclass(frozen=True)
@@ -33,7 +50,7 @@ class Rollout(Checked):
     max_prompt_tokens: Count = 512
     """Longer prompts are dropped and counted, never cut."""
     max_new_tokens: Count = 256
-    """A turn that has not stopped by then is cut off, and its episode counts as unfinished."""
+    """A turn that has not stopped by then is cut off. An episode that ends so counts as unfinished."""
     temperature: Positive = 1.0
     """Divides the logits, in sampling and in every log-probability."""
     top_k: Count | None = None
@@ -43,7 +60,7 @@ class Rollout(Checked):
     stop_token_ids: Sequence[Natural] | None = None
     """Any of these ends a completion. None: the model's."""
     stop: Sequence[str] = ()
-    """Any of these strings ends a turn too, with the token that completes it."""
+    """Any of these strings ends a turn too, with the token that completes it. They wait for reasoning to end."""
     engine: JaxSampler | VLLM = JaxSampler()
     """What generates."""
     extra_prompts: Natural = 0
@@ -60,6 +77,8 @@ class Rollout(Checked):
     """Makes an object for each episode, whose `step(message)` answers the model's turns with a `jaxrlhf.Step`."""
     max_turns: Count = 8
     """The model's turns in an episode with tools or an environment."""
+    judge_cut_turns: bool | None = None
+    """A turn that is cut off goes to the environment's `step` too. False: it ends the episode. None: it does go."""
     max_episode_tokens: Count | None = None
     """Tokens after the prompt, results included. None: room for every turn, as far as the model's positions go."""
     max_result_tokens: Count = 512
@@ -69,7 +88,7 @@ class Rollout(Checked):
     tool_concurrency: Count = 64
     """Such calls at a time, on each host."""
     response_template: dict[str, Any] | None = field(default=None, hash=False)
-    """How to parse a turn, in Transformers' form. None: the tokenizer's own, or the known one that fits."""
+    """How to parse a turn, in Transformers' form. None: the known format that fits, or else the tokenizer's own."""
 
     def _check(self) -> None:
         self._check_turns()

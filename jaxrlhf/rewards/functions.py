@@ -4,18 +4,20 @@ import concurrent.futures
 import contextlib
 import time
 from collections.abc import Collection, Iterator, Sequence
+from typing import Any
 
 from jaxrlhf import config
 from jaxrlhf.batching.packing import consecutive
 from jaxrlhf.data.episode import Episode
 from jaxrlhf.errors import Interrupted, RunError, UserError
 from jaxrlhf.log import logger
-from jaxrlhf.rewards.calls import CallFailed, ThreadCaller
 from jaxrlhf.rewards.keywords import AT_THE_START, CallLog, Keywords, TrainerState
-from jaxrlhf.rewards.scores import SKIPPED, Score, checked_scores, pause_before
+from jaxrlhf.rewards.scores import SKIPPED, CallFailed, Score, checked_scores, pause_before
 from jaxrlhf.rewards.workers import WorkerPool
+from jaxrlhf.runtime import runner
 from jaxrlhf.runtime.signals import stop_requested
 from jaxrlhf.threads import in_background
+from jaxrlhf.user_code import exception_in_words
 
 _LEAST_PATIENCE = 120.0  # Seconds without any success, after which a batch's other calls are not tried.
 
@@ -26,16 +28,18 @@ class FunctionScorer:
     def __init__(self, name: str, options: config.RewardFunction, columns: Collection[str]) -> None:
         self.name, self.options, self.retries = name, options, 0
         self._keywords = Keywords(options.fn, name, columns)
-        self.caller = WorkerPool(name, options) if options.isolate else ThreadCaller(name, options)
+        self._workers = WorkerPool(name, options) if options.isolate else None
+        self.width = self._workers.width if self._workers else 1  # One that keeps state expects no two calls at once.
+        self._thread: runner.Thread = "own"
         self._has_ended = False
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        try:
-            yield
-        finally:
-            self._has_ended = True
-            self.caller.close()
+        with contextlib.closing(self._workers) if self._workers else runner.running():
+            try:
+                yield
+            finally:
+                self._has_ended = True
 
     def score(
         self, episodes: Sequence[Episode], group_size: int = 1, state: TrainerState = AT_THE_START
@@ -70,7 +74,22 @@ class FunctionScorer:
         if self._has_ended:
             raise Interrupted("The run has ended.")
         log = CallLog()
-        return checked_scores(self.caller.call(self._keywords(episodes, state, log), log), episodes, self.name, log)
+        keywords = self._keywords(episodes, state, log)
+        if self._workers:
+            return checked_scores(self._workers.call(keywords, log), episodes, self.name, log)
+
+        def reward() -> Any:
+            return self.options.fn(**keywords)
+
+        result, error = runner.result_of(runner.Call(reward, self.options.timeout, self._thread).outcome)
+        if isinstance(error, runner.NeedsMainThread):
+            self._thread = "main"
+            return self.call(episodes, state)
+        if isinstance(error, runner.TimedOut):
+            raise CallFailed.by_timeout(self.options.timeout, error.place)
+        if error is not None:
+            raise CallFailed(f"raised {exception_in_words(error)}") from error
+        return checked_scores(result, episodes, self.name, log)
 
     def _require_going_on(self) -> None:
         if stop_requested():  # The signal may be why the call has failed.
@@ -96,9 +115,11 @@ class _Batch:
                 if failure := self._score(part):
                     failures[part] = failure
 
-        threads = [in_background(work) for _ in range(min(self._scorer.caller.width, len(parts)))]
-        for thread in concurrent.futures.as_completed(threads):
-            thread.result()
+        pending = {in_background(work) for _ in range(min(self._scorer.width, len(parts)))}
+        while pending:
+            done, pending = runner.wait(pending, until=concurrent.futures.FIRST_EXCEPTION)
+            for thread in done:
+                thread.result()
         return dict(sorted(failures.items()))
 
     def salvage(self, failed: list[Part], groups: list[Part]) -> None:

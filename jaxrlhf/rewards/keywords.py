@@ -8,13 +8,13 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from jaxrlhf.user_code import accepted_keywords, mentions
+from jaxrlhf.user_code import accepted_keywords
 
 if TYPE_CHECKING:  # A worker process imports this module, and should not pay for Transformers.
     from jaxrlhf.data.episode import Episode
 
 _FOR_EACH_EPISODE = ("prompts", "completions", "completion_ids")
-_ON_REQUEST = ("step", "trainer_state", "log_metric", "log_extra")
+_ONCE_A_CALL = ("step", "trainer_state", "log_metric", "log_extra")
 
 
 class TrainerState(NamedTuple):
@@ -45,14 +45,14 @@ class Keywords:
     """Those that one function takes."""
 
     def __init__(self, fn: Callable[..., Any], name: str, columns: Collection[str]) -> None:
-        self._requested = [word for word in _ON_REQUEST if word not in columns and _asks_for(fn, word)]
-        available = list(dict.fromkeys([*_FOR_EACH_EPISODE, *columns, *self._requested]))
+        self._once = [word for word in _ONCE_A_CALL if word not in columns and not _has_own(fn, word)]
+        available = list(dict.fromkeys([*_FOR_EACH_EPISODE, *columns, *self._once]))
         self._names = accepted_keywords(fn, available, f"The reward {name}")
 
     def __call__(self, episodes: Sequence["Episode"], state: TrainerState, log: CallLog) -> dict[str, Any]:
         once = {"step": state.step, "trainer_state": state, "log_metric": log.log_metric, "log_extra": log.log_extra}
         return {
-            name: once[name] if name in self._requested else [_value(episode, name) for episode in episodes]
+            name: once[name] if name in self._once else [_value(episode, name) for episode in episodes]
             for name in self._names
         }
 
@@ -61,13 +61,12 @@ def as_plain_data(value: Any) -> Any:
     return json.loads(json.dumps(value, default=lambda item: item.tolist() if hasattr(item, "tolist") else str(item)))
 
 
-def _asks_for(fn: Callable[..., Any], keyword: str) -> bool:
-    """A function may have a `step=0.5` of its own, or take all of its `**kwargs` for columns."""
+def _has_own(fn: Callable[..., Any], keyword: str) -> bool:
+    """As with a `step=0.5`, which is not the run's step."""
     if isinstance(fn, functools.partial) and keyword in fn.keywords:
-        return False
-    if parameter := inspect.signature(fn).parameters.get(keyword):
-        return any(parameter.default is blank for blank in (parameter.empty, None, 0))
-    return mentions(fn, keyword)
+        return True
+    parameter = inspect.signature(fn).parameters.get(keyword)
+    return parameter is not None and all(parameter.default is not blank for blank in (parameter.empty, None, 0))
 
 
 def _value(episode: "Episode", keyword: str) -> Any:

@@ -22,6 +22,19 @@ class Detailed(TypedDict):
 Score = float | None | Literal["skipped"] | Detailed  # Hosts exchange these as JSON.
 
 
+class CallFailed(Exception):
+    """Its message goes on from "The reward NAME"."""
+
+    def __init__(self, what: str, *, is_timeout: bool = False) -> None:
+        super().__init__(what)
+        self.is_timeout = is_timeout
+
+    @classmethod
+    def by_timeout(cls, seconds: float, place: str) -> "CallFailed":
+        what = f"did not answer within {seconds:g} s (RewardFunction.timeout)"
+        return cls(what + (f", and was at {place}" if place else ""), is_timeout=True)
+
+
 def pause_before(retry: int) -> float:
     """Seconds, for retries counted from 1."""
     return min(_FIRST_PAUSE * 2 ** min(retry - 1, 16), _LONGEST_PAUSE)

@@ -14,7 +14,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from jaxrlhf.rewards.watchdog_process import DUMP_SIGNAL
+from jaxrlhf.runtime.watchdog_process import DUMP_SIGNAL
 from jaxrlhf.user_code import exception_in_words
 
 

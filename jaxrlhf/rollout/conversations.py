@@ -21,10 +21,9 @@ from jaxrlhf.data.turns import Turns
 from jaxrlhf.errors import Interrupted, UserError
 from jaxrlhf.hf.folder import ModelFolder
 from jaxrlhf.rewards.combined import ENVIRONMENT
-from jaxrlhf.rollout import calling
 from jaxrlhf.rollout.engine import Request, Result, shared_lengths
 from jaxrlhf.rollout.environments import Answer, Environments, Session
-from jaxrlhf.runtime import hosts, signals
+from jaxrlhf.runtime import hosts, runner, signals
 
 FAILURE = "environment/failure"  # Among an episode's `extra`.
 _MOST_CHARACTERS_PER_TOKEN = 256
@@ -56,6 +55,7 @@ class _Conversation:
     first: Request
     session: Session | None  # On the host that runs it.
     turns_taken: int = 0
+    cut_by: StopReason | None = None  # The limit that has cut its last turn off.
     ending: StopReason | None = None  # Once it only waits for its environment's reward.
 
 
@@ -88,8 +88,10 @@ class Conversations:
             is_own = number // group_size in groups[hosts.own_share(len(groups))]
             session = self._environments.session(episode.prompt) if is_own else None
             self._open.append(_Conversation(episode, request, session))
+        # One of each group comes first, so that a bad row's failures in a row do not pass for an outage.
+        for number in sorted(range(len(episodes)), key=lambda number: number % group_size):
             seed = requests[number - number % group_size].seed >> 33  # A group is compared on the same problem.
-            self._ask(number, Session.reset, episode.prompt, seed)
+            self._ask(number, Session.reset, episodes[number].prompt, seed)
         answers: dict[int, Answer] = {}
         while self._unanswered:
             answers |= self._take_answers(None)
@@ -111,12 +113,16 @@ class Conversations:
         sampled = self._turns_for(episode.prompt.template_options).read(request.prompt, text_ids, is_cut=is_cut)
         episode.completion, conversation.turns_taken = sampled.text, conversation.turns_taken + 1
         episode.turns.append(sampled.message)
+        episode.counts["episode/cut_turns"] += is_cut
+        conversation.cut_by = None
         if is_cut:
-            self._end(number, "length" if len(ids) == rollout.max_new_tokens else "max_episode_tokens")
+            conversation.cut_by = "length" if len(ids) == rollout.max_new_tokens else "max_episode_tokens"
+        if conversation.cut_by and (not rollout.environment or rollout.judge_cut_turns is False):
+            self._end(number, conversation.cut_by)
         elif sampled.calls_tools and conversation.turns_taken == rollout.max_turns:
             self._end(number, "max_turns")
         elif sampled.calls_tools or rollout.environment:
-            episode.counts["tools/calls"] += len(sampled.message.get("tool_calls", ())) or sampled.is_malformed
+            episode.counts["tools/calls"] += len(sampled.calls)
             self._ask(number, Session.answer, sampled)
         else:
             self._end(number, "stop")
@@ -171,7 +177,7 @@ class Conversations:
         elif conversation.ending:
             episode.stop_reason = conversation.ending
         elif answer.done or conversation.turns_taken == rollout.max_turns:
-            self._end(number, "stop" if answer.done else "max_turns")
+            self._end(number, conversation.cut_by or ("stop" if answer.done else "max_turns"))
         elif len(episode.ids) + len(ids) >= rollout.episode_tokens:
             self._end(number, "max_episode_tokens")
         else:
@@ -210,7 +216,7 @@ class Conversations:
     def _ask(self, number: int, method: Callable[..., Coroutine[Any, Any, Answer]], *arguments: Any) -> None:
         self._unanswered.add(number)
         if session := self._open[number].session:
-            self._calls[number] = calling.start(method(session, *arguments))
+            self._calls[number] = runner.start(method(session, *arguments))
 
     def _take_answers(self, seconds: float | None) -> dict[int, Answer]:
         def own() -> list[tuple[int, Answer]]:
@@ -218,8 +224,6 @@ class Conversations:
             concurrent.futures.wait(self._calls.values(), min(seconds or 1, _SECONDS_BETWEEN_LOOKS), until)
             done = [number for number, call in self._calls.items() if call.done()]
             if signals.stop_requested():  # Ctrl-C may have ended a tool's subprocess, and tools may take long.
-                for call in self._calls.values():
-                    call.cancel()
                 raise Interrupted("The step's episodes were not waited for.")
             return [(number, self._in_bounds(self._calls.pop(number).result())) for number in done]
 
@@ -242,7 +246,12 @@ class Conversations:
     def _turns_for(self, options: dict[str, Any]) -> Turns:
         if (key := json.dumps(options, sort_keys=True, default=str)) not in self._turns:
             template, rollout = Template(self._folder.tokenizer, options), self._rollout
-            self._turns[key] = Turns(template, rollout.response_template, has_observations=bool(rollout.environment))
+            self._turns[key] = Turns(
+                template,
+                rollout.response_template,
+                has_observations=bool(rollout.environment),
+                runs_calls=bool(rollout.tools or rollout.environment_factory),
+            )
         return self._turns[key]
 
 

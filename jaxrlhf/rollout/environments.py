@@ -2,30 +2,35 @@
 
 import asyncio
 import collections
-import concurrent.futures
 import contextlib
 import copy
 import dataclasses
 import inspect
 import math
 import numbers
+import time
 import weakref
 from collections.abc import Callable, Collection, Iterator
+from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 from jaxrlhf import config
 from jaxrlhf.data.examples import Message, Prompt, ToolsByEnvironment
 from jaxrlhf.data.messages import turn
-from jaxrlhf.data.turns import UNREADABLE, Turn, tool_result
+from jaxrlhf.data.turn_reader import UNREADABLE, Call
+from jaxrlhf.data.turns import Turn, tool_result
 from jaxrlhf.errors import UserError
+from jaxrlhf.log import logger
+from jaxrlhf.redaction import redact
 from jaxrlhf.rewards.keywords import as_plain_data
-from jaxrlhf.rewards.watchdog import watchdog
-from jaxrlhf.rollout import calling
-from jaxrlhf.rollout.calling import Caller, EnvironmentFailed, TimedOut
+from jaxrlhf.rollout.calling import Caller, EnvironmentFailed
 from jaxrlhf.rollout.mcp_tools import Connection
 from jaxrlhf.rollout.step import Step
 from jaxrlhf.rollout.tools import CallError, Tool, by_name
+from jaxrlhf.runtime import runner
 from jaxrlhf.user_code import accepted_keywords, exception_in_words, function_name
+
+_PATIENCE = 2.5  # In time limits. After so long in which no episode has begun, a failed `reset` gives up the others.
 
 
 class Answer(NamedTuple):
@@ -50,8 +55,13 @@ class Environments:
     """Those of a config. Making it starts the MCP servers, and makes one object of each environment."""
 
     def __init__(self, rollout: config.Rollout) -> None:
-        self.rollout, self.caller = rollout, Caller(rollout.tool_timeout, rollout.tool_concurrency)
+        self.rollout = rollout
+        self.slots = asyncio.Semaphore(rollout.tool_concurrency)
         self.one_reset = asyncio.Lock()
+        self.last_success = time.monotonic()  # Of a constructor or a `reset`.
+        self._idle: dict[str | None, list[Any]] = collections.defaultdict(list)
+        self._sessions: list[Session] = []
+        self._closing: list[Future[str]] = []
         self._open, tools = contextlib.ExitStack(), []
         self.close = weakref.finalize(self, self._open.close)
         for tool in rollout.tools:
@@ -61,14 +71,11 @@ class Environments:
                 tools.append(Tool.of(tool))
         self.tools = by_name(tools)
         made = rollout.environment or rollout.environment_factory
-        self._kinds = {
-            name: self._kind(make) for name, make in (made if isinstance(made, dict) else {None: made}).items()
-        }
-        self._idle: dict[str | None, list[Any]] = collections.defaultdict(list)
-        self._sessions: list[Session] = []
-        for name, kind in self._kinds.items():
-            self._sessions.append(probe := Session(self, name, kind))
-            probe.environment = kind.probe
+        makers = made if isinstance(made, dict) else {None: made}
+        try:
+            self._kinds = {name: self._kind(name, make) for name, make in makers.items()}
+        finally:
+            self._close_all()
 
     @property
     def schemas(self) -> ToolsByEnvironment:
@@ -91,33 +98,60 @@ class Environments:
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        with watchdog.running(), contextlib.closing(self):
+        with runner.running(), contextlib.closing(self):
             try:
                 yield
             finally:
-                self.recycle()
+                self._close_all()
 
     def session(self, prompt: Prompt) -> "Session":
         name = None if None in self._kinds else str(prompt.columns.get("environment"))
-        self._sessions.append(session := Session(self, name, self._kinds[name]))
+        session = Session(self, name, self._kinds[name])
         session.environment = self._idle[name].pop() if self._idle[name] else None
+        self._sessions.append(session)
         return session
 
     def recycle(self) -> None:
         """Once the rewards have seen them. TRL's objects are made once and reset often, and ours serve one episode."""
-        sessions, self._sessions = [s for s in self._sessions if s.environment is not None], []
-        if self.rollout.environment:
-            closing = [self.caller(s.environment.close) for s in sessions if hasattr(s.environment, "close")]
-            concurrent.futures.wait(list(map(calling.start, closing)))
-        else:
-            for session in reversed(sessions):
-                self._idle[session.name] += [session.environment] * session.is_sound
+        prompt_ones = []  # The others must first end a call that has outlasted its limit.
+        for session in reversed(self._sessions):
+            is_idle = session.is_idle
+            self._closing.append(runner.start(session.close()))
+            if is_idle:
+                prompt_ones.append(self._closing[-1])
+            if self.rollout.environment_factory and session.environment is not None and session.is_sound and is_idle:
+                self._idle[session.name].append(session.environment)
+        self._sessions = []
+        self._wait_for_closing(prompt_ones)
+        self.last_success = time.monotonic()
 
-    def _kind(self, make: Callable[[], Any] | None) -> _Kind:
+    def note_failed_reset(self, failure: str) -> None:
+        """A backend that is down would otherwise cost a time limit for each episode."""
+        seconds = time.monotonic() - self.last_success
+        if seconds > _PATIENCE * self.rollout.tool_timeout:
+            for session in self._sessions:
+                session.cancel(f"It was given up, as no episode had begun for {seconds:.0f} s. {failure}")
+
+    def _close_all(self) -> None:
+        self.recycle()
+        self._wait_for_closing(self._closing)
+        if self._closing:
+            logger.warning(f"{len(self._closing)} environments are not closed, as a call of theirs has not ended.")
+
+    def _wait_for_closing(self, closing: list[Future[str]]) -> None:
+        runner.wait(closing, self.rollout.tool_timeout + 1)
+        done, pending = runner.wait(self._closing, 0)
+        self._closing = list(pending)
+        if failures := [future.result() for future in done if future.result()]:
+            logger.warning(f"{len(failures)} of {len(done)} environments could not be closed. {failures[0]}")
+
+    def _kind(self, name: str | None, make: Callable[[], Any] | None) -> _Kind:
         if make is None:
             return _Kind(None, None, {})
+        session = Session(self, name, _Kind(make, None, {}))
+        self._sessions.append(session)
         try:
-            probe = calling.start(self.caller(make)).result()
+            probe = runner.start(session.make()).result()
         except Exception as error:
             raise UserError(f"The environment {function_name(make)} cannot be made: {_cause(error)}.") from error
         needed = "step" if self.rollout.environment else "reset"
@@ -135,13 +169,33 @@ class Session:
     """One episode's. Its coroutines raise nothing: a failure is an answer too."""
 
     def __init__(self, owner: Environments, name: str | None, kind: _Kind) -> None:
-        self._owner, self._caller, self.name, self._kind = owner, owner.caller, name, kind
-        self._is_ours, self._one_method = bool(owner.rollout.environment), asyncio.Lock()
+        self.name = name
         self.environment: Any = None
         self.is_sound = True  # Whether another episode can have its environment.
+        self._owner = owner
+        self._kind = kind
+        self._is_ours = bool(owner.rollout.environment)
+        self._one_method = asyncio.Lock()
+        self._task: asyncio.Task | None = None
+        self._caller = Caller(owner.rollout.tool_timeout, owner.slots)  # For its environment.
+        self._tool_caller = Caller(owner.rollout.tool_timeout, owner.slots)
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether no code of its environment is running."""
+        return all(call.ended.done() for call in self._caller.calls)
+
+    async def make(self) -> Any:
+        if self._kind.make and self.environment is None:
+            self.environment = await self._caller(self._kind.make)
+            self._owner.last_success = time.monotonic()
+        return self.environment
 
     async def reset(self, prompt: Prompt, seed: int) -> Answer:
-        return await self._guarded("reset", self._reset(prompt, seed))
+        answer = await self._guarded("reset", self._reset(prompt, seed))
+        if answer.failure:
+            self._owner.note_failed_reset(answer.failure)
+        return answer
 
     async def answer(self, sampled: Turn) -> Answer:
         return await self._guarded("step", self._call_tools(sampled) if sampled.calls_tools else self._step(sampled))
@@ -149,18 +203,42 @@ class Session:
     async def finish(self) -> Answer:
         return await self._guarded("get_reward", self._finish())
 
+    def cancel(self, reason: str) -> None:
+        """Makes what it is doing fail."""
+        if self._task and not self._task.cancelling():
+            self._task.cancel(reason)
+
+    async def close(self) -> str:
+        """Waits for its environment's calls to end, however late. Gives the failure of `close`, if any."""
+        if self._task:
+            self.cancel("The run has ended.")
+            await asyncio.wait([self._task])
+        if not (self._is_ours and self._caller.calls):
+            return ""
+        outcomes = [await asyncio.wrap_future(call.ended) for call in self._caller.calls]
+        environment = outcomes[0].value  # The constructor's, which may have come too late for the episode.
+        try:
+            if hasattr(environment, "close"):
+                await self._caller(environment.close)
+        except Exception as error:
+            return f"{_title(environment, 'close')} failed: {_cause(error)}."
+        return ""
+
     async def _guarded(self, method: str, work: Any) -> Answer:
+        self._task = asyncio.current_task()
         try:
             return await work
+        except (EnvironmentFailed, asyncio.CancelledError) as error:
+            failure = redact(str(error)) or f"{_title(self._kind.probe, method)} was cancelled."
         except Exception as error:
-            self.is_sound = False
-            if isinstance(error, EnvironmentFailed):
-                return Answer(failure=str(error))
-            return Answer(failure=f"{_title(self._kind.probe, method)} failed: {_cause(error)}.")
+            failure = f"{_title(self._kind.probe, method)} failed: {_cause(error)}."
+        finally:
+            self._task = None
+        self.is_sound = False
+        return Answer(failure=failure)
 
     async def _reset(self, prompt: Prompt, seed: int) -> Answer:
-        if self._kind.make and self.environment is None:
-            self.environment = await self._caller(self._kind.make)
+        await self.make()
         if not (reset := getattr(self.environment, "reset", None)):
             return Answer()
         row = {name: value for name, value in prompt.columns.items() if name != "environment" or self.name is None}
@@ -171,14 +249,16 @@ class Session:
         # Plain ones take turns, as games seed the global random numbers there.
         async with contextlib.nullcontext() if inspect.iscoroutinefunction(reset) else self._owner.one_reset:
             opening = await self._caller(reset, **keywords)
+        self._owner.last_success = time.monotonic()
         return Answer(opening if isinstance(opening, str) else self._messages(opening, "reset") or None)
 
     async def _step(self, sampled: Turn) -> Answer:
         step = await self._caller(self.environment.step, copy.deepcopy(sampled.message))
         if not isinstance(step, Step):
-            raise EnvironmentFailed(f"{_title(self.environment, 'step')} must give a jaxrlhf.Step, not {step!r:.100}.")
+            raise EnvironmentFailed(f"{_title(self.environment, 'step')} must give a jaxrlhf.Step, not {_brief(step)}.")
         messages = [] if step.done else self._messages(step.observation, "step")
-        return Answer(messages, self._number(step.reward, "step"), bool(step.done))
+        reward = None if step.reward is None else self._number(step.reward, "step")
+        return Answer(messages, reward, bool(step.done))
 
     async def _finish(self) -> Answer:
         if self._is_ours or not hasattr(self.environment, "get_reward"):
@@ -186,29 +266,26 @@ class Session:
         return Answer(reward=self._number(await self._caller(self.environment.get_reward), "get_reward"), done=True)
 
     async def _call_tools(self, sampled: Turn) -> Answer:
-        if sampled.is_malformed:
-            return Answer([tool_result(UNREADABLE, "Error: The tool call is not in the required format.")], errors=1)
-        calls = [call["function"] for call in sampled.message["tool_calls"]]
-        outcomes = await asyncio.gather(*(self._call(**copy.deepcopy(call)) for call in calls), return_exceptions=True)
-        for outcome in outcomes:
+        outcomes = await asyncio.gather(*map(self._call, sampled.calls), return_exceptions=True)
+        results = []
+        for call, outcome in zip(sampled.calls, outcomes, strict=True):
             if isinstance(outcome, BaseException) and not isinstance(outcome, CallError):
                 raise EnvironmentFailed(str(outcome) or repr(outcome))
-        texts = (outcome if isinstance(outcome, str) else f"Error: {outcome}" for outcome in outcomes)
-        names = (call["name"] if call["name"] in self._names else UNREADABLE for call in calls)  # A template shows it.
-        return Answer(list(map(tool_result, names, texts)), errors=sum(isinstance(o, CallError) for o in outcomes))
+            name = call.name if call.name in self._names else UNREADABLE  # A template shows it.
+            results.append(tool_result(name, outcome if isinstance(outcome, str) else f"Error: {outcome}"))
+        return Answer(results, errors=sum(isinstance(outcome, CallError) for outcome in outcomes))
 
-    async def _call(self, name: str, arguments: dict[str, Any]) -> str:
-        if name in self._owner.tools:
-            return await self._owner.tools[name].call(arguments, self._caller)
-        if name not in self._kind.methods:
-            raise CallError(f"There is no tool {name!r:.60}. There are: {', '.join(self._names)}.")
-        method = dataclasses.replace(self._kind.methods[name], fn=getattr(self.environment, name))
+    async def _call(self, call: Call) -> str:
+        if call.error:
+            raise CallError(call.error)
+        arguments = copy.deepcopy(call.arguments)
+        if call.name in self._owner.tools:
+            return await self._owner.tools[call.name].call(arguments, self._tool_caller)
+        if call.name not in self._kind.methods:
+            raise CallError(f"There is no tool {call.name!r:.60}. There are: {', '.join(self._names)}.")
+        method = dataclasses.replace(self._kind.methods[call.name], fn=getattr(self.environment, call.name))
         async with self._one_method:  # They share state, so they go in the order in which they were written.
-            try:
-                return await method.call(arguments, self._caller)
-            except CallError as error:
-                self.is_sound &= not isinstance(error.__cause__, TimedOut)  # Its thread may go on.
-                raise
+            return await method.call(arguments, self._caller)
 
     @property
     def _names(self) -> list[str]:
@@ -223,14 +300,14 @@ class Session:
         ):
             return as_plain_data(observation)
         raise EnvironmentFailed(
-            f"{_title(self.environment, method)} gave the observation {observation!r:.100}, which is not a string, "
+            f"{_title(self.environment, method)} gave the observation {_brief(observation)}, which is not a string, "
             "a list of messages with text, or None."
         )
 
     def _number(self, reward: Any, method: str) -> float:
         value = reward.item() if hasattr(reward, "item") else math.nan if reward is None else reward
         if not isinstance(value, numbers.Real) or math.isinf(value):
-            raise EnvironmentFailed(f"{_title(self.environment, method)} gave the reward {reward!r:.100}.")
+            raise EnvironmentFailed(f"{_title(self.environment, method)} gave the reward {_brief(reward)}.")
         return float(value)
 
 
@@ -238,5 +315,11 @@ def _title(environment: Any, method: str) -> str:
     return f"{type(environment).__name__}.{method}"
 
 
+def _brief(value: Any) -> str:
+    return redact(repr(value))[:100]
+
+
 def _cause(error: Exception) -> str:
-    return f"{error} (Rollout.tool_timeout)" if isinstance(error, TimedOut) else exception_in_words(error)
+    if isinstance(error, runner.TimedOut):
+        return f"{error} (Rollout.tool_timeout)" + (f", at {error.place}" if error.place else "")
+    return exception_in_words(error)

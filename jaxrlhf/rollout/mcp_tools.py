@@ -1,7 +1,6 @@
 """The tools of an MCP server, through the official client."""
 
 import asyncio
-import concurrent.futures
 import contextlib
 import functools
 import json
@@ -11,8 +10,10 @@ from typing import Any
 
 from jaxrlhf import config
 from jaxrlhf.errors import UserError
-from jaxrlhf.rollout import calling
+from jaxrlhf.redaction import redact, remember_secrets
+from jaxrlhf.rollout.calling import EnvironmentFailed
 from jaxrlhf.rollout.tools import CallError, Tool
+from jaxrlhf.runtime import runner
 
 _SECONDS_TO_CLOSE = 10
 
@@ -25,28 +26,37 @@ class Connection:
             import mcp
         except ImportError as error:
             raise UserError("config.MCP needs the MCP client: install jaxrlhf with the extra [mcp].") from error
-        self._closing, self._lost = asyncio.Event(), mcp.ConnectionClosedError
-        listed: concurrent.futures.Future = concurrent.futures.Future()
-        self._held = calling.start(self._hold(_client(options), listed))
-        concurrent.futures.wait([listed, self._held], timeout, concurrent.futures.FIRST_COMPLETED)
-        if not listed.done():
-            cause = _innermost(self._held.exception()) if self._held.done() else f"no answer within {timeout:g} s"
-            self._held.cancel()
-            raise UserError(f"Cannot list the tools of an MCP server in Rollout.tools: {cause}")
-        self.tools = [self._tool(described) for described in listed.result()]
+        self._lost = mcp.ConnectionClosedError
+        self._client = _client(options)
+        self._closing = asyncio.Event()
+        listed, error = runner.Call(self._open, timeout).outcome.result()
+        if error is not None:
+            raise UserError(f"Cannot list the tools of an MCP server in Rollout.tools: {_innermost(error)}")
+        self.tools = [self._tool(described) for described in listed]
         if not self.tools:
+            self.close()
             raise UserError("An MCP server in Rollout.tools has no tools.")
 
     def close(self) -> None:
         async def let_go() -> None:
             self._closing.set()
+            await self._held
 
-        calling.start(let_go())
-        concurrent.futures.wait([self._held], _SECONDS_TO_CLOSE)
+        runner.wait([runner.start(let_go())], _SECONDS_TO_CLOSE)
 
-    async def _hold(self, client: Any, listed: concurrent.futures.Future) -> None:
+    async def _open(self) -> list[Any]:
+        listed = asyncio.get_running_loop().create_future()
+        self._held = asyncio.create_task(self._hold(listed))
+        try:
+            await asyncio.wait([listed, self._held], return_when=asyncio.FIRST_COMPLETED)
+        except asyncio.CancelledError:
+            self._held.cancel()
+            raise
+        return (listed if listed.done() else self._held).result()
+
+    async def _hold(self, listed: asyncio.Future) -> Any:
         """The client must be entered and left by one task."""
-        async with client as self._client:
+        async with self._client as client:
             pages = [await client.list_tools()]
             while cursor := pages[-1].next_cursor:
                 pages.append(await client.list_tools(cursor=cursor))
@@ -63,12 +73,23 @@ class Connection:
         with contextlib.suppress(self._lost):
             result = None if self._held.done() else await self._client.call_tool(name, arguments)
         if result is None:
-            raise calling.EnvironmentFailed(f"The connection to the MCP server of {name} is lost.")
-        parts = [getattr(part, "text", None) or f"[{part.type}]" * (part.type != "text") for part in result.content]
+            raise EnvironmentFailed(f"The connection to the MCP server of {name} is lost.")
+        parts = [_as_text(part) for part in result.content]
         text = "\n".join(parts) if parts or result.structured_content is None else json.dumps(result.structured_content)
         if result.is_error:
-            raise CallError(text)
+            raise CallError(redact(text))
         return text
+
+
+def _as_text(part: Any) -> str:
+    """What the model cannot read, such as an image, is only named."""
+    if part.type == "text":
+        return part.text
+    if part.type == "resource":
+        return getattr(part.resource, "text", f"[resource {part.resource.uri}]")
+    if part.type == "resource_link":
+        return f"[{part.name}]({part.uri})" + (f": {part.description}" if part.description else "")
+    return f"[{part.type}]"
 
 
 def _client(options: config.MCP) -> Any:
@@ -76,18 +97,21 @@ def _client(options: config.MCP) -> Any:
     from mcp.client.oauth import BearerAuth
 
     server: Any = options.server
-    if isinstance(server, str) and server.startswith(("http://", "https://")):
-        if options.token_env and not os.environ.get(options.token_env):
+    if options.is_url:
+        token = os.environ.get(options.token_env or "")
+        if options.token_env and not token:
             raise UserError(f"MCP.token_env names {options.token_env}, which is not set.")
-        auth = BearerAuth(os.environ[options.token_env]) if options.token_env else None
-        return mcp.Client(server, auth=auth, keep_open_on_network_error=True)
-    if isinstance(server, str | tuple):
-        command, *arguments = (shlex.split(server) if isinstance(server, str) else server) or [""]
-        server = mcp.StdioServerParameters(command=command, args=arguments, env=dict(os.environ))
+        remember_secrets({"url": server, "access_token": token})
+        return mcp.Client(server, auth=BearerAuth(token) if token else None, keep_open_on_network_error=True)
+    if options.is_command:
+        words = shlex.split(server) if isinstance(server, str) else server
+        remember_secrets([shlex.join(words), options.env])
+        command, *arguments = words or [""]
+        server = mcp.StdioServerParameters(command=command, args=arguments, env=options.env)
     return mcp.Client(server)
 
 
-def _innermost(error: BaseException | None) -> str:
+def _innermost(error: BaseException) -> str:
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
-    return f"{type(error).__name__}: {error}"
+    return redact(str(error) if isinstance(error, runner.TimedOut) else f"{type(error).__name__}: {error}")

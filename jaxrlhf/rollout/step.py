@@ -10,6 +10,6 @@ class Step(NamedTuple):
 
     observation: Observation
     """A string is a user turn. With `done`, the model never sees it."""
-    reward: float = 0.0
-    """The turns' rewards are summed."""
+    reward: float | None = 0.0
+    """The turns' rewards are summed. None adds nothing."""
     done: bool = False

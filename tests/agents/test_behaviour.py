@@ -14,6 +14,7 @@ from jaxrlhf import RunError, Step, UserError, config
 from jaxrlhf.preview import preview
 from tests.agents.helpers import Counter, add, call
 from tests.agents.setups import play, results_of, scripted, scripted_config
+from tests.tiny import END
 
 pytestmark = pytest.mark.usefixtures("few_devices")
 
@@ -45,13 +46,15 @@ def test_bad_calls_go_back_to_the_model_and_are_counted(zoo, tmp_path):
         call("trouble", kind="long"): "cat " * 69 + "cat\n[The rest is cut off.]",
         call("trouble", kind="tokens"): "<|end|><|turn|>?",
     }
+    results = {text: [result] for text, result in cases.items()}
+    results[call("add", a=1) + "<tool_call>?</tool_call>"] = ["1", cases["<tool_call>add(1)</tool_call>"]]
     rollout = {"tools": [add, trouble], "tool_timeout": 1, "max_result_tokens": 70}
-    outcome = play(scripted_config(zoo, tmp_path, len(cases), rollout=rollout), [[text, "ok"] for text in cases])
-    assert [results_of(line) for line in outcome.samples] == [[result] for result in cases.values()]
+    outcome = play(scripted_config(zoo, tmp_path, len(results), rollout=rollout), [[text, "ok"] for text in results])
+    assert [results_of(line) for line in outcome.samples] == list(results.values())
     assert all(line["finished"] and line["completion"] == "ok" for line in outcome.samples)
-    assert {sum(token < 4 for token in line["completion_ids"]) for line in outcome.samples} == {5}  # Special ones.
-    found = [len(cases) * outcome.metrics[f"tools/{name}"] for name in ("calls", "errors", "truncated")]
-    assert found == pytest.approx([len(cases), 8, 1])
+    assert {sum(token < 4 for token in line["completion_ids"]) for line in outcome.samples[:-1]} == {5}  # Special ones.
+    found = [len(results) * outcome.metrics[f"tools/{name}"] for name in ("calls", "errors", "truncated")]
+    assert found == pytest.approx([len(results) + 1, 9, 1])
     assert outcome.metrics["episode/turns"] == 2
 
 
@@ -144,7 +147,7 @@ class Game:
             raise OSError("The board is gone.")
         answers = {
             "again": Step("Once more.", 0.5),
-            "quiet": Step(None),
+            "quiet": Step(None, None),
             "two": Step([{"role": "user", "content": "a"}, {"role": "system", "content": "b"}]),
             "tuple": ("Done.", 1, True, {}),
         }
@@ -176,6 +179,23 @@ def test_an_environment_answers_turns_and_its_failures_get_no_score(zoo, tmp_pat
     assert "must give a jaxrlhf.Step" in lines[4]["extra"]["environment/failure"]
     assert any("2 of the 5 episodes" in line and 'raise OSError("The board' in line for line in log_lines)
     assert Game.closed == 6  # With the one that is made at the start.
+
+
+@pytest.mark.parametrize("is_judged", [True, False])
+def test_rambling_costs_as_much_as_a_wrong_guess_and_runs_no_call(zoo, tmp_path, is_judged):
+    class GuessTheDigit:
+        def step(self, message):
+            return Step(None, 1, done=True) if message["content"] == "7" else Step("No.", -0.1)
+
+    scripts = [["1", "2"], ["So...", "So..."], [call("add", a=1) + "...", "7"]]
+    rollout = {"environment": GuessTheDigit, "tools": [add], "max_turns": 2, "max_new_tokens": 80}
+    rollout |= {} if is_judged else {"judge_cut_turns": False}
+    outcome = play(scripted_config(zoo, tmp_path, 3, rollout=rollout, rewards=[]), scripts)
+    lines = outcome.samples
+    assert [line["reward"] for line in lines] == pytest.approx([-0.2, -0.2, 0.9] if is_judged else [-0.2, 0, 0])
+    assert [line["stop_reason"] for line in lines] == ["max_turns", "length", "stop" if is_judged else "length"]
+    assert outcome.metrics["tools/calls"] == 0 and sum(lines[1]["completion_mask"]) == (160 if is_judged else 80)
+    assert lines[1]["completion_ids"][80:81] == ([END] if is_judged else [])  # The template's, which closes the turn.
 
 
 def test_a_run_stops_and_saves_when_its_environment_keeps_failing(zoo, tmp_path):

@@ -11,7 +11,6 @@ from mcp.server import MCPServer
 
 from jaxrlhf import UserError, config
 from jaxrlhf.config.loading import load_config
-from jaxrlhf.data.call_formats import CALL_FORMATS
 from tests.agents.helpers import Counter, add, call
 from tests.agents.setups import play, results_of, scripted_config
 from tests.harness import start
@@ -76,8 +75,8 @@ def test_the_same_tool_and_environment_give_the_same_episode_in_trl(zoo, tmp_pat
 
     monkeypatch.setenv("TRL_EXPERIMENTAL_SILENCE", "1")
     tokenizer = transformers.AutoTokenizer.from_pretrained(settings.actor.path)
-    form = CALL_FORMATS["Hermes-style JSON"]
-    calls = form["fields"]["tool_calls"] | {"transform": {"type": "function", "function": "{content}"}}
+    calls = {"open": "<tool_call>", "close": "</tool_call>", "content": "json", "repeats": True}
+    calls |= {"transform": {"type": "function", "function": "{content}"}}
     fields = {"tool_calls": calls, "content": {"close": "<|end|>"}}
     tokenizer.response_template = {"defaults": {"role": "assistant"}, "start_anchor": "assistant\n", "fields": fields}
     sizes = {"per_device_train_batch_size": 2, "num_generations": 2, "max_steps": 1, "max_completion_length": 400}

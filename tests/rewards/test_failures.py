@@ -125,13 +125,10 @@ def test_a_forked_child_can_be_terminated():
         assert score(terminates, "a") == [-signal.SIGTERM]
 
 
-def test_an_alarm_that_fails_in_silence_in_a_thread_brings_a_warning(log_lines):
-    def careless(completions):
-        try:
-            signal.signal(signal.SIGALRM, signal.SIG_DFL)
-        except ValueError:
-            return [0]
+def test_an_error_holds_no_key():
+    def leaks(completions):
+        raise ConnectionError("." * 480 + " sk-" + "planted1" * 4)
 
-    with (rewards := combined(config.RewardFunction(careless))).running():
-        rewards.start(samples_of("a"))()
-    assert any("careless sets a signal handler" in line and "isolate=True" in line for line in log_lines)
+    with pytest.raises(RunError, match=r"\.\.\. \[redacted\]") as raised:
+        score(leaks, "a", retries=0)
+    assert "sk-p" not in str(raised.value)

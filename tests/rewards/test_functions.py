@@ -13,6 +13,8 @@ from jaxrlhf.data.examples import Prompt
 from jaxrlhf.rewards.combined import CombinedRewards
 from jaxrlhf.rewards.functions import FunctionScorer
 from jaxrlhf.rewards.keywords import TrainerState
+from jaxrlhf.rollout.calling import Caller
+from jaxrlhf.runtime import runner
 from jaxrlhf.runtime.context import Context
 from tests.harness import episode_of
 
@@ -30,7 +32,10 @@ def score(fn, **options):
 def test_a_function_is_called_as_trl_calls_it():
     seen = {}
     assert score(lambda **keywords: seen.update(keywords) or [1, 2]) == [1.0, 2.0]
+    assert all(callable(seen.pop(name)) for name in ("log_metric", "log_extra"))
     assert seen == {
+        "step": 0,
+        "trainer_state": TrainerState(),
         "prompts": ["One?", TURNS],
         "completions": ["first", [{"role": "assistant", "content": "second"}]],
         "completion_ids": [[5, 6], [7]],
@@ -92,15 +97,19 @@ def test_a_hang_is_bounded_and_names_the_sample(is_async):
     assert time.monotonic() - start < 5
 
 
-def test_an_async_function_keeps_its_event_loop_from_step_to_step():
-    loops = []
+def test_async_rewards_and_tools_share_one_event_loop_from_step_to_step():
+    lock = asyncio.Lock()
 
     async def fn(answer):
-        loops.append(asyncio.get_running_loop())
+        async def hold():
+            async with lock:  # The first wait for it ties it to a loop.
+                await asyncio.sleep(0)
+
+        await asyncio.gather(hold(), hold())
         return [1, 2]
 
-    scorer = FunctionScorer("judge", config.RewardFunction(fn), ["answer"])
-    assert scorer.score(SAMPLES) == scorer.score(SAMPLES) == [1, 2] and loops[0] is loops[1]
+    assert runner.start(Caller(5, asyncio.Semaphore())(fn, None)).result() == [1, 2]
+    assert score(fn, retries=0) == score(fn, retries=0) == [1, 2]
 
 
 def combined(*rewards):

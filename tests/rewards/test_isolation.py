@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import signal
 import subprocess
 import sys
 import threading
@@ -51,17 +52,8 @@ def test_a_crash_costs_only_its_sample():
         score(crashes, "x", isolate=True, retries=0)
 
 
-def test_math_verify_works_with_its_own_alarms():
-    def careless(completions):
-        import math_verify
-
-        try:
-            return [math_verify.verify(math_verify.parse("$1/2$"), math_verify.parse(text)) for text in completions]
-        except Exception:
-            return [0] * len(completions)
-
-    assert score(careless, ["$0.5$", "$2$"], isolate=True, workers=1) == [1, 0]
-    assert score(careless, ["$0.5$", "$2$"]) == [0, 0]
+def test_alarms_work_in_a_worker():
+    assert score(lambda completions: [signal.signal(signal.SIGALRM, signal.SIG_IGN)], "a", isolate=True) == [0]
 
 
 def test_calls_run_at_once_in_as_many_processes_as_asked_for(tmp_path):

@@ -133,7 +133,7 @@ def test_a_thread_that_keeps_the_interpreter_lock_ends_the_run_with_its_stack(zo
             errors = process.communicate(timeout=60)[1]
         finally:
             process.kill()
-    assert process.returncode == -signal.SIGKILL
+    assert process.returncode == 1
     assert "A reward function is stuck" in errors and "in troubled" in errors and "isolate=True" in errors
 
 

@@ -1,4 +1,4 @@
-"""The watchdog's other half: `python watchdog_process.py TRAINER_PID DUMPS_FD`.
+"""The watchdog's other half: `python watchdog_process.py TRAINER_PID DUMPS_FD EXIT_FD`.
 
 Its input is the trainer's heartbeats, each the shortest time limit of the calls under way as `<SECONDS>`, or `<0>`.
 Between them, a byte stands for each signal that the trainer gets.
@@ -10,6 +10,7 @@ import re
 import select
 import signal
 import sys
+import time
 
 import psutil
 
@@ -17,7 +18,7 @@ DUMP_SIGNAL = signal.SIGVTALRM  # Makes a process write its threads' stacks, for
 _GRACE_SECONDS = 10  # Beyond the time limit, or after a request to stop, since a busy machine stalls too.
 
 
-def main(trainer: int, dumps: int) -> None:
+def main(trainer: int, dumps: int, exit_pipe: int) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # Slurm sends it to every process.
     if not _gets_stuck(trainer):
         return
@@ -27,7 +28,12 @@ def main(trainer: int, dumps: int) -> None:
         dump += more
     with contextlib.suppress(OSError):
         os.write(2, _explained(dump.decode(errors="replace")).encode())
-    os.kill(trainer, signal.SIGKILL)
+    os.write(exit_pipe, b"1")
+    for _ in range(10 * _GRACE_SECONDS):
+        time.sleep(0.1)
+        if os.getppid() != trainer:
+            return
+    os.kill(trainer, signal.SIGKILL)  # Where that pipe does nothing.
 
 
 def _gets_stuck(trainer: int) -> bool:
@@ -50,23 +56,18 @@ def _gets_stuck(trainer: int) -> bool:
 def _explained(dump: str) -> str:
     """Only the threads that run a user's code are shown."""
     threads = [block.splitlines()[1:] for block in dump[dump.lower().find("thread 0x") :].split("\n\n")]
-    marks = ("rewards/calls.py", "rollout/calling.py", "asyncio/events.py")
     shown = [
         lines
         for lines in threads
-        if any(mark in line for line in lines for mark in marks) and "/threading.py" not in lines[0]
+        if any(re.search(r"runner.py.* in _run$|event_loop.py.* in run_step$", line) for line in lines)
+        and "/threading.py" not in lines[0]
     ]
     stacks = "\n\n".join("\n".join(lines) for lines in shown or threads)
-    is_tool = "rollout/calling.py" in stacks
-    remedy = (
-        "Have the tool do such work in a process that it can end."
-        if is_tool
-        else "With isolate=True on that function, its time limit ends only the call."
-    )
+    culprit = "A reward function" if "rewards/functions.py" in stacks else "A tool, an environment or an async function"
     return (
-        f"\nError: A {'tool' if is_tool else 'reward function'} is stuck, and keeps every other thread from running. "
-        f"Innermost call first:\n{stacks}\n"
-        f"Nothing can be saved now, so the same command goes on from the last checkpoint. {remedy}\n"
+        f"\nError: {culprit} is stuck, and keeps every other thread from running. Innermost call first:\n{stacks}\n"
+        "Nothing can be saved now, so the same command goes on from the last checkpoint. Do such work in a process "
+        "that can be ended: on a reward function, set isolate=True.\n"
     )
 
 

@@ -1,0 +1,148 @@
+"""The life of an environment, and what its failures cost. No model takes part."""
+
+import asyncio
+import sys
+import threading
+
+import pytest
+
+from jaxrlhf import Step, UserError, config
+from jaxrlhf.data.examples import Prompt
+from jaxrlhf.data.turn_reader import Call
+from jaxrlhf.data.turns import Turn
+from jaxrlhf.rollout.environments import Environments
+from jaxrlhf.runtime import runner
+
+PROMPT = Prompt([1], "Go.", None, {})
+KEY = "sk-" + "planted1" * 4
+
+
+def together(*coroutines):
+    return [future.result(20) for future in [runner.start(coroutine) for coroutine in coroutines]]
+
+
+def begin(environments, count):
+    sessions = [environments.session(PROMPT) for _ in range(count)]
+    return sessions, together(*(session.reset(PROMPT, seed) for seed, session in enumerate(sessions)))
+
+
+def says(text, *calls):
+    return Turn(text, {"role": "assistant", "content": text}, calls)
+
+
+def test_a_step_that_is_cancelled_blocks_or_leaks_fails_only_its_episode():
+    release = threading.Event()
+
+    class Game:
+        async def step(self, message):
+            await asyncio.sleep(0)
+            if message["content"] == "cancel":
+                raise asyncio.CancelledError
+            if message["content"] == "block":
+                release.wait(30)
+            if message["content"] == "leak":
+                raise ConnectionError(f"401 for {KEY}")
+            await asyncio.sleep(0.01)
+            return Step("On.", 1)
+
+    with (environments := Environments(config.Rollout(environment=Game, tool_timeout=0.3))).running():
+        sessions, texts = begin(environments, 4)[0], ["cancel", "block", "leak", "fine"]
+        cancelled, blocked, leaked, fine = together(*map(lambda s, text: s.answer(says(text)), sessions, texts))
+        release.set()
+    assert "CancelledError" in cancelled.failure and "in step: raise asyncio" in cancelled.failure
+    assert "no answer within 0.3 s" in blocked.failure and "in step: release.wait(30)" in blocked.failure
+    assert "401 for [redacted]" in leaked.failure
+    assert (fine.failure, fine.reward) == ("", 1)
+
+
+@pytest.mark.parametrize("hanging", [range(200), [1, 3, 5, 7]])
+def test_resets_are_given_up_only_when_none_succeeds(hanging):
+    release, tried = threading.Event(), []
+
+    class Remote:
+        step = print
+
+        def reset(self, seed):
+            tried.append(seed)
+            if len(tried) - 1 in hanging:
+                release.wait(30)
+
+    with (environments := Environments(config.Rollout(environment=Remote, tool_timeout=0.2))).running():
+        failures = [answer.failure for answer in begin(environments, 40)[1] if answer.failure]
+        release.set()
+    assert all("in reset: release.wait(30)" in failure for failure in failures)
+    assert (len(failures), len(tried) <= 4) == ((4, False) if len(hanging) == 4 else (40, True))
+
+
+def test_every_environment_is_closed_once_and_only_after_its_last_call(log_lines):
+    release, made, closed = threading.Event(), [], []
+
+    class Slow:
+        def __init__(self):
+            made.append(self)
+            self.is_stepping = False
+            if len(made) == 2:
+                release.wait(30)
+
+        def step(self, message):
+            self.is_stepping = True
+            release.wait(30)
+            self.is_stepping = False
+
+        def close(self):
+            closed.append((made.index(self), self.is_stepping))
+            if self is made[-1] and len(made) == 4:
+                raise OSError("The port is busy.")
+
+    with (environments := Environments(config.Rollout(environment=Slow, tool_timeout=0.2))).running():
+        assert "no answer" in begin(environments, 1)[1][0].failure
+        [stepping], _ = begin(environments, 1)
+        begin(environments, 1)
+        assert "no answer" in together(stepping.answer(says("")))[0].failure
+        environments.recycle()
+        assert closed == [(0, False), (3, False)]
+        release.set()
+    assert sorted(closed) == [(number, False) for number in range(4)]
+    assert any("could not be closed. Slow.close failed: OSError: The port is busy." in line for line in log_lines)
+
+
+def test_a_tools_exception_reaches_the_model_without_its_key():
+    def fetch() -> str:
+        """Fetches."""
+        raise ConnectionError("." * 250 + " " + KEY)
+
+    with (environments := Environments(config.Rollout(tools=[fetch]))).running():
+        [answer] = together(environments.session(PROMPT).answer(says("", Call("fetch", {}))))
+    assert answer.observation[0]["content"].endswith("... [redacted]")
+
+
+SERVER = """
+import os
+from mcp import types
+from mcp.server import MCPServer
+server = MCPServer("test")
+@server.tool()
+def read() -> list:
+    text = f"{os.environ.get('GIVEN_TOKEN', '')[:5]} {os.environ.get('WITHHELD')} {'PATH' in os.environ}"
+    return [
+        types.EmbeddedResource(resource=types.TextResourceContents(uri="file:///a", text=text)),
+        types.EmbeddedResource(resource=types.BlobResourceContents(uri="file:///b", blob="AA==")),
+        types.ResourceLink(name="notes", uri="file:///c", description="More."),
+    ]
+@server.tool()
+def fail() -> types.CallToolResult:
+    return types.CallToolResult(content=[types.TextContent(text=os.environ["GIVEN_TOKEN"])], is_error=True)
+server.run()
+"""
+
+
+def test_an_mcp_command_gets_only_its_variables_and_its_resources_are_read(monkeypatch):
+    monkeypatch.setenv("WITHHELD", "1")
+    server = config.MCP([sys.executable, "-c", SERVER], env={"GIVEN_TOKEN": "given-0123456789"})
+    with (environments := Environments(config.Rollout(tools=[server]))).running():
+        [answer] = together(environments.session(PROMPT).answer(says("", Call("read", {}), Call("fail", {}))))
+    read, failed = (message["content"] for message in answer.observation)
+    assert read == "given None True\n[resource file:///b]\n[notes](file:///c): More."
+    assert failed == "Error: [redacted]" and "given-" not in repr(server)
+    with pytest.raises(UserError, match="only for a server that a command starts"):
+        config.MCP("http://127.0.0.1:1/mcp", env={"A": "b"})
