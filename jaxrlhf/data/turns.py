@@ -31,10 +31,6 @@ class Turn(NamedTuple):
     calls: tuple[Call, ...] = ()  # Those to answer, in their order. The message has the ones that can be read.
 
     @property
-    def is_malformed(self) -> bool:
-        return any(call.error for call in self.calls)
-
-    @property
     def calls_tools(self) -> bool:
         return bool(self.calls)
 

@@ -7,7 +7,8 @@ from typing import Any
 from jaxrlhf.data.arguments import Parameters
 from jaxrlhf.errors import UserError
 from jaxrlhf.redaction import redact
-from jaxrlhf.rollout.calling import Caller, EnvironmentFailed, TimedOut
+from jaxrlhf.rollout.calling import Caller, EnvironmentFailed
+from jaxrlhf.runtime.runner import TimedOut
 from jaxrlhf.user_code import function_name
 
 _ERROR_CHARACTERS = 300
