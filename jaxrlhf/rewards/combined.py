@@ -22,8 +22,7 @@ from jaxrlhf.rewards.keywords import AT_THE_START, TrainerState
 from jaxrlhf.rewards.remote import RemoteScorer
 from jaxrlhf.rewards.scores import SKIPPED, Score, in_detail
 from jaxrlhf.rewards.similarity import SimilarityScorer
-from jaxrlhf.rewards.watchdog import watchdog
-from jaxrlhf.runtime import hosts, signals
+from jaxrlhf.runtime import hosts, runner, signals
 from jaxrlhf.runtime.children import watch_for_children
 from jaxrlhf.runtime.context import Context
 from jaxrlhf.threads import in_background
@@ -78,8 +77,6 @@ class CombinedRewards:
     def running(self) -> Iterator[None]:
         functions = [scorer for scorer in self._on_hosts.values() if isinstance(scorer, FunctionScorer)]
         with contextlib.ExitStack() as stack:
-            if not all(scorer.options.isolate for scorer in functions):
-                stack.enter_context(watchdog.running())
             for scorer in functions:
                 stack.enter_context(scorer.running())
             yield
@@ -146,7 +143,7 @@ class CombinedRewards:
         while pending and not has_failed:
             if signals.seconds_since_signal() > _SECONDS_TO_WAIT_AFTER_SIGNAL and any(not c.done() for c in pending):
                 raise Interrupted("The rewards were not waited for.")
-            done, pending = concurrent.futures.wait(pending, 0.2, concurrent.futures.FIRST_EXCEPTION)
+            done, pending = runner.wait(pending, until=concurrent.futures.FIRST_EXCEPTION)
             has_failed = any(call.exception() for call in done)
         if calls and signals.stop_requested():
             if has_failed or any(SKIPPED in call.result() for call in calls.values()):

@@ -167,7 +167,7 @@ def test_a_stale_run_resumes_with_the_batch_that_was_in_flight(zoo, tmp_path, un
     resumed = True
     jaxrlhf.run(settings)
     (other := tmp_path / "other").mkdir()
-    jaxrlhf.run(vllm_config(config.GRPO, zoo, other, config.JaxSampler(), steps=5))
+    jaxrlhf.run(vllm_config(config.GRPO, zoo, other, config.JaxSampler(), steps=5, eval_data=held_out))
     assert prompts(tmp_path) == prompts(other)
     versions = [{line["weights_version"] for line in samples_of(tmp_path, step)} for step in range(1, 6)]
     assert versions == [{0}, {0}, {2}, {2}, {3}]
