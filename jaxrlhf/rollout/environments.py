@@ -31,6 +31,7 @@ from jaxrlhf.runtime import runner
 from jaxrlhf.user_code import accepted_keywords, exception_in_words, function_name
 
 _PATIENCE = 2.5  # In time limits. After so long in which no episode has begun, a failed `reset` gives up the others.
+_SECONDS_AT_THE_END = 10  # At most, for calls that have outlasted their limit, so that their objects can be closed.
 
 
 class Answer(NamedTuple):
@@ -59,6 +60,7 @@ class Environments:
         self.slots = asyncio.Semaphore(rollout.tool_concurrency)
         self.one_reset = asyncio.Lock()
         self.last_success = time.monotonic()  # Of a constructor or a `reset`.
+        self._has_warned = False
         self._idle: dict[str | None, list[Any]] = collections.defaultdict(list)
         self._sessions: list[Session] = []
         self._closing: list[Future[str]] = []
@@ -113,33 +115,38 @@ class Environments:
 
     def recycle(self) -> None:
         """Once the rewards have seen them. TRL's objects are made once and reset often, and ours serve one episode."""
-        prompt_ones = []  # The others must first end a call that has outlasted its limit.
+        awaited = []  # The others must first end a call that has outlasted its limit.
         for session in reversed(self._sessions):
             is_idle = session.is_idle
             self._closing.append(runner.start(session.close()))
             if is_idle:
-                prompt_ones.append(self._closing[-1])
+                awaited.append(self._closing[-1])
             if self.rollout.environment_factory and session.environment is not None and session.is_sound and is_idle:
                 self._idle[session.name].append(session.environment)
         self._sessions = []
-        self._wait_for_closing(prompt_ones)
+        self._wait_for_closing(awaited, self.rollout.tool_timeout + 1)
+        self._has_warned = False
         self.last_success = time.monotonic()
 
     def note_failed_reset(self, failure: str) -> None:
         """A backend that is down would otherwise cost a time limit for each episode."""
         seconds = time.monotonic() - self.last_success
+        if seconds > self.rollout.tool_timeout / 2 and not self._has_warned:
+            self._has_warned = True
+            logger.warning(f"No episode has begun for {seconds:.0f} s. {failure}")
         if seconds > _PATIENCE * self.rollout.tool_timeout:
+            self.last_success = time.monotonic()  # The failures that follow are of our making.
             for session in self._sessions:
                 session.cancel(f"It was given up, as no episode had begun for {seconds:.0f} s. {failure}")
 
     def _close_all(self) -> None:
         self.recycle()
-        self._wait_for_closing(self._closing)
+        self._wait_for_closing(self._closing, min(_SECONDS_AT_THE_END, 5 * self.rollout.tool_timeout))
         if self._closing:
             logger.warning(f"{len(self._closing)} environments are not closed, as a call of theirs has not ended.")
 
-    def _wait_for_closing(self, closing: list[Future[str]]) -> None:
-        runner.wait(closing, self.rollout.tool_timeout + 1)
+    def _wait_for_closing(self, closing: list[Future[str]], seconds: float) -> None:
+        runner.wait(closing, seconds)
         done, pending = runner.wait(self._closing, 0)
         self._closing = list(pending)
         if failures := [future.result() for future in done if future.result()]:

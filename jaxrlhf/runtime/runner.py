@@ -34,9 +34,13 @@ Thread = Literal["own", "own_or_main", "main"]
 
 
 class TimedOut(Exception):
-    def __init__(self, seconds: float, place: str) -> None:
+    def __init__(self, seconds: float, stack: list[traceback.FrameSummary]) -> None:
         super().__init__(f"no answer within {seconds:g} s")
-        self.place = place
+        self._stack = stack
+
+    @property
+    def place(self) -> str:
+        return own_lines(self._stack)
 
 
 class NeedsMainThread(BaseException):
@@ -108,7 +112,7 @@ class Call:
 
     def _time_out(self) -> None:
         if not self.outcome.done():
-            self._settle(Outcome(error=TimedOut(self.timeout, own_lines(self._stack()))))
+            self._settle(Outcome(error=TimedOut(self.timeout, self._stack())))
             self.cancel()
 
     def _stack(self) -> list[traceback.FrameSummary]:
@@ -141,16 +145,19 @@ class _Runner:
 
     @property
     def loop(self) -> EventLoop:
+        return self._loop or self._start()
+
+    def add(self, call: Call) -> None:
+        self._start()
+        self.calls.add(call)
+        self._beat()
+
+    def _start(self) -> EventLoop:
         with self._starting:
             if self._loop is None:
                 self._loop = EventLoop()
                 threading.Thread(target=self._keep_time, daemon=True).start()
         return self._loop
-
-    def add(self, call: Call) -> None:
-        self.calls.add(call)
-        if self.loop:  # With it, the clock starts.
-            self._beat()
 
     def _keep_time(self) -> None:
         while True:

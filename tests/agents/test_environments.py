@@ -56,7 +56,7 @@ def test_a_step_that_is_cancelled_blocks_or_leaks_fails_only_its_episode():
 
 
 @pytest.mark.parametrize("hanging", [range(200), [1, 3, 5, 7]])
-def test_resets_are_given_up_only_when_none_succeeds(hanging):
+def test_resets_are_given_up_only_when_none_succeeds(hanging, log_lines):
     release, tried = threading.Event(), []
 
     class Remote:
@@ -72,6 +72,7 @@ def test_resets_are_given_up_only_when_none_succeeds(hanging):
         release.set()
     assert all("in reset: release.wait(30)" in failure for failure in failures)
     assert (len(failures), len(tried) <= 4) == ((4, False) if len(hanging) == 4 else (40, True))
+    assert sum("No episode has begun" in line for line in log_lines) == 1
 
 
 def test_every_environment_is_closed_once_and_only_after_its_last_call(log_lines):
