@@ -30,7 +30,7 @@ class FunctionScorer:
         self._keywords = Keywords(options.fn, name, columns)
         self._workers = WorkerPool(name, options) if options.isolate else None
         self.width = self._workers.width if self._workers else 1  # One that keeps state expects no two calls at once.
-        self._thread: runner.Thread = "own"
+        self._thread: runner.Thread = "own_or_main"
         self._has_ended = False
 
     @contextlib.contextmanager

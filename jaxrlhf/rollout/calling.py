@@ -5,9 +5,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from jaxrlhf.runtime.runner import Call, TimedOut
-
-__all__ = ["Caller", "EnvironmentFailed", "TimedOut"]
+from jaxrlhf.runtime.runner import Call
 
 
 class EnvironmentFailed(Exception):
@@ -21,7 +19,7 @@ class Caller:
         self.calls: list[Call] = []
 
     async def __call__(self, fn: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
-        """Raises what the function raises, or `TimedOut`."""
+        """Raises what the function raises, or `runner.TimedOut`."""
         async with self._slots:
             call = Call(functools.partial(fn, *arguments, **keywords), self._timeout)
             self.calls.append(call)

@@ -107,6 +107,19 @@ def test_every_environment_is_closed_once_and_only_after_its_last_call(log_lines
     assert any("could not be closed. Slow.close failed: OSError: The port is busy." in line for line in log_lines)
 
 
+def test_math_verify_works_in_a_step():
+    import math_verify
+
+    class Checker:
+        def step(self, message):
+            is_right = math_verify.verify(math_verify.parse("$1/2$"), math_verify.parse(message["content"]))
+            return Step(None, is_right, done=True)
+
+    with (environments := Environments(config.Rollout(environment=Checker))).running():
+        [session], _ = begin(environments, 1)
+        assert together(session.answer(says("$0.5$")))[0].reward == 1
+
+
 def test_a_tools_exception_reaches_the_model_without_its_key():
     def fetch() -> str:
         """Fetches."""

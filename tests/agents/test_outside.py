@@ -10,7 +10,9 @@ import trl
 from mcp.server import MCPServer
 
 from jaxrlhf import UserError, config
+from jaxrlhf.config.describing import settings_of
 from jaxrlhf.config.loading import load_config
+from jaxrlhf.storage.record import make_record
 from tests.agents.helpers import Counter, add, call
 from tests.agents.setups import play, results_of, scripted_config
 from tests.harness import start
@@ -43,7 +45,9 @@ def test_an_mcp_server_in_this_process(zoo, tmp_path):
 
 
 def test_an_mcp_server_that_is_started_by_a_command_and_dies(zoo, tmp_path):
-    settings = scripted_config(zoo, tmp_path, 2, rollout={"tools": [config.MCP([sys.executable, "-c", SERVER])]})
+    server = config.MCP([sys.executable, "-c", SERVER], env={"REGION": "planted"})
+    settings = scripted_config(zoo, tmp_path, 2, rollout={"tools": [server]})
+    assert "planted" not in str([make_record(settings, {}), *settings_of(settings)])
     lines = play(settings, [[call("divide", a=3, b=2), call("divide", a=0, b=1)], ["ok"]]).samples
     assert (results_of(lines[0]), lines[0]["stop_reason"]) == (["1.5"], "error")
     assert "connection to the MCP server" in lines[0]["extra"]["environment/failure"]

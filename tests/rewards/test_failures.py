@@ -132,3 +132,33 @@ def test_an_error_holds_no_key():
     with pytest.raises(RunError, match=r"\.\.\. \[redacted\]") as raised:
         score(leaks, "a", retries=0)
     assert "sk-p" not in str(raised.value)
+
+
+def test_math_verify_just_works_and_its_limit_ends_a_power_tower():
+    seen = []
+
+    def careless(completions):
+        import math_verify
+
+        try:
+            half = math_verify.parse("$1/2$")
+            seen.append(len(completions))
+            return [math_verify.verify(half, math_verify.parse(text), timeout_seconds=1) for text in completions]
+        except BaseException:
+            return [0] * len(completions)
+
+    with (rewards := combined(config.RewardFunction(careless))).running():
+        rewards.start(episodes := samples_of("$0.5$", "$2$", "$9^{9^{9}}$"))()
+    assert [episode.reward for episode in episodes] == [1, 0, 0] and seen == [3]
+
+
+def test_a_function_with_alarms_still_has_its_own_limit():
+    def hangs(completions):
+        signal.signal(signal.SIGALRM, lambda *_: 1 / 0)
+        signal.alarm(50)
+        time.sleep(30)
+
+    usual = signal.getsignal(signal.SIGALRM)
+    with pytest.raises(RunError, match=r"within 0.1 s.*in hangs: time.sleep\(30\)"):
+        score(hangs, "a", timeout=0.1, retries=0)
+    assert (signal.alarm(0), signal.getsignal(signal.SIGALRM)) == (0, usual)

@@ -1,1 +1,0 @@
-from jaxrlhf.runtime import runner as watchdog  # noqa: F401
