@@ -53,7 +53,7 @@ def trials(kernels: tuple[str, ...], platform: Platform, toy: bool) -> Iterator[
                 functools.partial(paged_trial, use, _DTYPE, platform, 4 if toy else 256),
             )
     shape, loads = ((128, 64), (9, 0, 3)) if toy else ((1536, 2048), np.random.default_rng(0).poisson(256, 16))
-    for kernel in (name for name in kernels if name in ("ragged_dot", "megablox")):
+    for kernel in (name for name in kernels if name in ("hopper", "megablox")):
         yield f"experts, {kernel}", kernel, functools.partial(grouped_trial, shape, _DTYPE, platform, loads)
 
 

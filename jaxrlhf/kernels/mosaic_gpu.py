@@ -9,7 +9,9 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from jaxrlhf.batching.shapes import round_up
 from jaxrlhf.kernels.softmax import RunningSoftmax
+from jaxrlhf.runtime.mesh import AXIS_NAMES
 
 ROWS = 64
 _MATRIX = plgpu.Layout.WGMMA
@@ -18,6 +20,7 @@ _SWIZZLE_BYTES = 128
 
 def launch(name: str, body: Callable[..., None], grid: dict[str, int], outputs: Any, *inputs: Any) -> Any:
     """`body` takes the inputs and then the outputs, all in the GPU's main memory."""
+    assert not grid.keys() & set(AXIS_NAMES), "`axis_index` would give the device's place in the mesh."
     options = plgpu.CompilerParams(approx_math=True)
     kernel = plgpu.kernel(body, out_type=outputs, grid=(*grid.values(),), grid_names=(*grid,), compiler_params=options)
     with jax.named_scope(name):
@@ -28,6 +31,11 @@ def tile(shape: Sequence[int], dtype: Any) -> Any:
     """Shared memory, laid out for the tensor cores."""
     tiling = plgpu.TilingTransform((8, _SWIZZLE_BYTES // jnp.dtype(dtype).itemsize))
     return plgpu.SMEM(tuple(shape), dtype, transforms=(tiling, plgpu.SwizzleTransform(_SWIZZLE_BYTES)))
+
+
+def in_whole_blocks(shape: Sequence[int]) -> tuple[int, int]:
+    """The tensor cores take 64 rows in any case. Those that were not fetched hold anything, and are not stored."""
+    return round_up(shape[0], ROWS), shape[1]
 
 
 def fetch(*copies: tuple[Any, Any]) -> None:
@@ -61,7 +69,7 @@ def pipeline(
     def with_buffers(buffers: list[Any], barriers: Any) -> Any:
         def start(step: Any, stage: Any) -> None:
             for source, buffer in zip(sources(step), buffers, strict=True):
-                plgpu.copy_gmem_to_smem(source, buffer.at[stage], barriers.at[stage])
+                plgpu.copy_gmem_to_smem(source, buffer.at[stage, pl.ds(0, source.shape[0])], barriers.at[stage])
 
         def take(step: jax.Array, carry: Any) -> Any:
             stage = jax.lax.rem(step, stages)
@@ -74,7 +82,7 @@ def pipeline(
             pl.when(stage < steps)(functools.partial(start, stage, stage))
         return jax.lax.fori_loop(0, steps, take, carry)
 
-    described = [tile((stages, *source.shape), source.dtype) for source in sources(0)]
+    described = [tile((stages, *in_whole_blocks(source.shape)), source.dtype) for source in sources(0)]
     return pl.run_scoped(with_buffers, described, plgpu.Barrier(num_arrivals=len(described), num_barriers=stages))
 
 

@@ -93,10 +93,10 @@ def failure_of(measure: Callable[[], float], bound: float) -> str | None:
     return f"differs from the plain one by {error:.1%} here" if error > bound else None
 
 
-def hopper_needs(kernel: str, dtype: Any, platform: Platform) -> dict[str, bool]:
+def hopper_needs(dtype: Any, platform: Platform) -> dict[str, bool]:
     """What every kernel in Mosaic GPU needs."""
     return {
-        "a Hopper GPU, such as an H100": kernel in platform.kernels,
-        "JAX 0.12 or later, which needs Python 3.12": jax.__version_info__ >= (0, 12),
+        "a Hopper GPU, such as an H100": "hopper" in platform.kernels,
+        "JAX 0.11.2 or later, which needs Python 3.12": jax.__version_info__ >= (0, 11, 2),
         "dtype='bfloat16'": dtype == jnp.bfloat16 or platform.interprets_pallas,
     }

@@ -1,4 +1,4 @@
-"""Runs every kernel in Mosaic GPU, ours and tokamax's, in Pallas's interpreter.
+"""Runs every kernel in Mosaic GPU in Pallas's interpreter.
 
 That works by ordered callbacks, which `jax.checkpoint` refuses, and it cannot serve two devices at once. So each call
 leaves its program through one pure callback, and is interpreted on a CPU client of its own.
@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxrlhf.runtime.platform import CPU
 
-PLATFORM = dataclasses.replace(CPU, kernels=("hopper", "ragged_dot"))
+PLATFORM = dataclasses.replace(CPU, kernels=("hopper",))
 
 
 def install(setattr=setattr):

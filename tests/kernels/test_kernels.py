@@ -110,7 +110,7 @@ def test_the_keys_and_masks_made_for_cudnn_give_the_same_through_xlas_attention(
     [
         ("plain", "float32", 1e-5),
         ("megablox", "float32", 1e-5),
-        pytest.param("ragged_dot", "bfloat16", 2**-7, marks=NEEDS_NEW_JAX),
+        pytest.param("hopper", "float32", 1e-5, marks=NEEDS_NEW_JAX),
     ],
 )
 def test_a_grouped_product_and_its_gradients_are_each_experts_own(kernel, dtype, bound):

@@ -19,7 +19,7 @@ from tests.tiny import load_torch
 HOPPER_PYTHON = os.environ.get("JAXRLHF_TEST_HOPPER_PYTHON")
 ON_HOPPER = [pytest.mark.compiler, pytest.mark.skipif(not HOPPER_PYTHON, reason="scripts/test_compilers.sh runs it")]
 PLATFORMS = [pytest.param("tpu", marks=pytest.mark.slow), pytest.param("hopper", marks=ON_HOPPER)]
-KERNELS = {"tpu": ("splash", "megablox"), "hopper": ("hopper", "ragged_dot")}
+KERNELS = {"tpu": ("splash", "megablox"), "hopper": ("hopper", "hopper")}
 
 
 def step(platform, zoo, folder, path, *, mesh=None, rollout=None, model=None, **options):
@@ -67,8 +67,7 @@ def test_windows_and_soft_caps_over_several_pages_with_the_heads_split(platform,
 
 @pytest.mark.parametrize("platform", PLATFORMS)
 def test_sinks_and_experts(platform, zoo, tmp_path):
-    model = {"experts": "plain"} if platform == "hopper" else {}  # tokamax takes no float32.
-    assert_matches_pytorch(*step(platform, zoo, tmp_path, zoo("gpt_oss"), model=model))
+    assert_matches_pytorch(*step(platform, zoo, tmp_path, zoo("gpt_oss", hidden_size=64, intermediate_size=64)))
 
 
 @pytest.mark.parametrize("platform", PLATFORMS[1:])

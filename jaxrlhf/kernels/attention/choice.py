@@ -57,7 +57,7 @@ def choose_attention(wanted: str, uses: Collection[AttentionUse], dtype: Any, co
     """A model with relative positions has no `uses`, as no kernel takes those."""
     platform, heads = context.platform, [use.head_dim for use in uses]
     common = {"a model without relative positions": bool(uses)}
-    hopper = hopper_needs("hopper", dtype, platform)
+    hopper = hopper_needs(dtype, platform)
     hopper[f"a head size of at most {LARGEST_HOPPER_HEAD}"] = all(head <= LARGEST_HOPPER_HEAD for head in heads)
     largest = platform.largest_cudnn_head
     cudnn = {

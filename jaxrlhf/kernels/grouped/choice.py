@@ -2,7 +2,6 @@
 
 import functools
 import importlib
-import importlib.util
 from collections.abc import Collection
 from contextlib import AbstractContextManager
 from typing import Any
@@ -68,12 +67,10 @@ def _module(kernel: str) -> Any:
 def choose_grouped(wanted: str, shapes: Collection[tuple[int, int]], dtype: Any, context: Context) -> str:
     """`shapes` has the outputs and inputs of the experts' matrices, as one device holds them."""
     platform = context.platform
-    ragged_dot = hopper_needs("ragged_dot", dtype, platform) | {
-        "dtype='bfloat16'": dtype == jnp.bfloat16,
-        "the package tokamax, which the extras [cuda] and [cuda13] bring": bool(importlib.util.find_spec("tokamax")),
+    hopper = hopper_needs(dtype, platform) | {
         f"experts whose sizes on a device {_HOPPER_MULTIPLE} divides": not np.any(np.mod([*shapes], _HOPPER_MULTIPLE)),
     }
-    candidates = [Candidate("ragged_dot", ragged_dot), Candidate("megablox", {"a TPU": platform.can_run("megablox")})]
+    candidates = [Candidate("hopper", hopper), Candidate("megablox", {"a TPU": platform.can_run("megablox")})]
 
     def measure(kernel: str, device: Any) -> float:
         return max(_difference(kernel, shape, dtype, platform, device) for shape in shapes)

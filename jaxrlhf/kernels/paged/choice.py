@@ -28,6 +28,8 @@ class PagedUse(NamedTuple):
     cap: float | None
 
 
+# All layers then share one traced and lowered kernel. Otherwise each would add most of a second to every start.
+@functools.partial(jax.jit, static_argnames=("kernel", "cap", "platform"))
 def paged_attention(
     kernel: str, queries: jax.Array, pool: jax.Array, reads: Reads, cap: float | None, platform: Platform
 ) -> Partials:
@@ -48,7 +50,7 @@ def stored_head_dim(kernel: str, head_dim: int) -> int:
 def choose_paged(wanted: str, uses: Collection[PagedUse], dtype: Any, context: Context) -> str:
     platform = context.platform
     candidates = [
-        Candidate("hopper", hopper_needs("hopper", dtype, platform)),
+        Candidate("hopper", hopper_needs(dtype, platform)),
         Candidate("tpu", {"a TPU": platform.can_run("tpu")}),
     ]
 

@@ -70,10 +70,10 @@ class Decoding:
         network = self.network
 
         def laid_out(name: str, weight: jax.ShapeDtypeStruct) -> Any:
-            own, order = network.described[name], self._axis_order(name)
-            axes = tuple(None if own.axes[axis] == "hidden" else own.axes[axis] for axis in order)
+            own = network.described[name]
+            axes = tuple(None if axis == "hidden" else axis for axis in own.axes)
             dtype = network.compute_dtype(name, weight.dtype)
-            described = abstract_array(self.mesh, [own.shape[axis] for axis in order], dtype, axes)
+            described = abstract_array(self.mesh, own.shape, dtype, axes)
             return (described,) * len(own.layers) if own.layers else described
 
         return {name: laid_out(name, weight) for name, weight in network.shapes.items()}
@@ -105,21 +105,12 @@ class Decoding:
     def _per_shard(self, *shape: int, dtype: Any = jnp.int32) -> jax.ShapeDtypeStruct:
         return abstract_array(self.mesh, (self.shards, *shape), dtype, ("batch",))
 
-    def _axis_order(self, name: str) -> tuple[int, ...]:
-        """tokamax takes an expert's matrix with its inputs first."""
-        own = self.network.described[name]
-        axes = tuple(range(len(own.shape)))
-        is_turned = self.network.compute.experts == "ragged_dot" and own.leaf == "weight" and own.axes[0] == "experts"
-        return (0, axes[-1], *axes[1:-1]) if is_turned else axes
-
     def lay_out(self, weights: Weights) -> dict[str, Any]:
         """The sampler's copy of the weights."""
 
         def laid_out(name: str, weight: jax.Array) -> Any:
             weight = weight.astype(self.network.compute_dtype(name, weight.dtype))
-            if not self.network.described[name].layers:
-                return weight
-            return tuple(layer.transpose(self._axis_order(name)) for layer in jnp.unstack(weight))
+            return jnp.unstack(weight) if self.network.described[name].layers else weight
 
         return {name: laid_out(name, weight) for name, weight in weights.items()}
 
@@ -163,9 +154,7 @@ class Decoding:
 
         def own(name: str) -> jax.Array:
             layers = self.network.described[name].layers
-            stored = weights[name][layers.index(layer) if layer in layers else 0] if layers else weights[name]
-            order = self._axis_order(name)
-            return stored.transpose([order.index(axis) for axis in range(len(order))])
+            return weights[name][layers.index(layer) if layer in layers else 0] if layers else weights[name]
 
         return self.network.bind({name: own(name) for name in weights})
 
