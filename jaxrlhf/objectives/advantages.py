@@ -23,15 +23,26 @@ def gae(
     """
     chex.assert_rank(rewards, 2)
     chex.assert_equal_shape([rewards, values, mask, is_last])
+    latest_values = _solve_backwards(jnp.where(mask, values, 0), jnp.where(mask, 0.0, 1.0))
+    next_values = jnp.where(is_last, 0, jnp.pad(latest_values[:, 1:], ((0, 0), (0, 1))))
+    errors = jnp.where(mask, rewards + gamma * next_values - values, 0)
+    decays = jnp.where(mask, jnp.where(is_last, 0, gamma * lam), 1.0)
+    return jnp.where(mask, _solve_backwards(errors, decays), 0)
 
-    def step_back(later: jax.Array, token: tuple[jax.Array, ...]) -> tuple[jax.Array, jax.Array]:
-        reward, value, real, last = token
-        next_advantage, next_value = jnp.where(last, 0, later)
-        advantage = reward + gamma * next_value - value + gamma * lam * next_advantage
-        return jnp.where(real, jnp.stack([advantage, value]), later), jnp.where(real, advantage, 0)
 
-    start = jnp.zeros((2, len(rewards)))
-    return jax.lax.scan(step_back, start, (rewards.T, values.T, mask.T, is_last.T), reverse=True)[1].T
+def _solve_backwards(terms: jax.Array, factors: jax.Array) -> jax.Array:
+    """x_t = term_t + factor_t x_t+1 along each row, with nothing after its end.
+
+    Each round doubles how far a token has looked ahead. A turn for each token would take a GPU longer than the model.
+    """
+
+    def look_further(number: jax.Array, state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        terms, factors = state
+        later_terms, later_factors = (jnp.roll(x, -(1 << number), axis=1) for x in state)
+        return terms + factors * later_terms, factors * later_factors
+
+    start = terms.astype(jnp.float32), factors.astype(jnp.float32).at[:, -1].set(0)
+    return jax.lax.fori_loop(0, terms.shape[1].bit_length(), look_further, start)[0]
 
 
 @jax.jit
