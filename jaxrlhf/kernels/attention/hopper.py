@@ -125,27 +125,27 @@ def _query_gradient(pattern: Pattern, *inputs: Any) -> jax.Array:
 
 
 def _key_value_gradients(pattern: Pattern, *inputs: Any) -> tuple[jax.Array, jax.Array]:
-    """Here a block's rows are keys, and its columns queries."""
+    """Here a block's rows are keys, and its columns queries.
+
+    Each query head has blocks of threads of its own, and their results are added afterwards. With one for each key
+    head, most of the GPU would wait for the few that hold a shared prompt.
+    """
     query, _, key, *_ = inputs
     (tokens, kv_heads, head_dim), group = key.shape, query.shape[1] // key.shape[1]
 
     def kernel(*refs: Any) -> None:
         query_ref, d_output_ref, key_ref, value_ref, log_total_ref, mean_slope_ref, layout, *output_refs = refs
-        block, kv_head = map(jax.lax.axis_index, ("block", "head"))
-        visits = layout.of_keys
-
-        def visited(step: Any) -> tuple[Any, Any]:
-            return visits.order[block, jax.lax.div(step, group)], kv_head * group + jax.lax.rem(step, group)
+        block, head = map(jax.lax.axis_index, ("block", "head"))
+        kv_head, visits = jax.lax.div(head, group), layout.of_keys
 
         def sources(step: Any) -> list[Any]:
-            other, head = visited(step)
-            return [ref.at[_rows(other), head] for ref in (query_ref, d_output_ref)]
+            return [ref.at[_rows(visits.order[block, step]), head] for ref in (query_ref, d_output_ref)]
 
         def of_columns(columns: Any, keys: Any, values: Any) -> None:
             gpu.fetch((key_ref.at[_rows(block), kv_head], keys), (value_ref.at[_rows(block), kv_head], values))
 
             def add(step: jax.Array, totals: Any, queries: Any, d_outputs: Any) -> Any:
-                other, head = visited(step)
+                other = visits.order[block, step]
                 per_query = [gpu.load_vector(ref.at[head, _rows(other)], 1) for ref in (log_total_ref, mean_slope_ref)]
                 scores, seen = _scores(pattern, layout, keys, queries, block, other, 1)
                 weights, d_scores = _slopes(pattern, scores, seen, gpu.product(values, d_outputs), per_query, 1)
@@ -153,16 +153,18 @@ def _key_value_gradients(pattern: Pattern, *inputs: Any) -> tuple[jax.Array, jax
                 return d_key, gpu.add_product(totals[1], weights, d_outputs.at[:, columns])
 
             start = gpu.zeros(columns.size), gpu.zeros(columns.size)
-            totals = gpu.pipeline(visits.counts[block] * group, _STAGES, sources, add, start)
+            totals = gpu.pipeline(visits.counts[block], _STAGES, sources, add, start)
             for total, ref in zip(totals, output_refs, strict=True):
-                gpu.store(total, ref.at[_rows(block), kv_head, columns])
+                gpu.store(total, ref.at[_rows(block), head, columns])
 
         for start in range(0, head_dim, _MOST_COLUMNS):
             columns = pl.ds(start, min(head_dim - start, _MOST_COLUMNS))
             pl.run_scoped(functools.partial(of_columns, columns), *[gpu.tile((_BLOCK, head_dim), key.dtype)] * 2)
 
-    grid, outputs = {"block": tokens // _BLOCK, "head": kv_heads}, (jax.ShapeDtypeStruct(key.shape, key.dtype),) * 2
-    return _launch("dkv", 4, kernel, grid, outputs, inputs)
+    grid = {"block": tokens // _BLOCK, "head": kv_heads * group}
+    by_head = _launch("dkv", 4, kernel, grid, (jax.ShapeDtypeStruct(query.shape, key.dtype),) * 2, inputs)
+    d_key, d_value = (x.reshape(tokens, kv_heads, group, head_dim).sum(2, jnp.float32) for x in by_head)
+    return d_key.astype(key.dtype), d_value.astype(key.dtype)
 
 
 def _launch(name: str, products: int, kernel: Any, grid: Any, outputs: Any, inputs: Any) -> Any:
