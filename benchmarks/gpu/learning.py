@@ -42,6 +42,24 @@ def grpo(folder: Path, toy: bool) -> Figures:
     return _moved(_train(dataclasses.replace(settings, actor=actor)), "reward/mean", above=0.65)  # From 0.5.
 
 
+def experts(folder: Path, toy: bool) -> Figures:
+    others = {"num_local_experts": 8, "num_experts_per_tok": 2, "attention_multiplier": 1 / 8}
+    return _full_grpo(folder / "experts", dataclasses.replace(_SHAPE, model_type="granitemoe", others=others))
+
+
+def hybrid(folder: Path, toy: bool) -> Figures:
+    others = {"layer_types": ["linear_attention", "full_attention"], "head_dim": 64}
+    others |= {"linear_num_key_heads": 2, "linear_num_value_heads": 2}
+    return _full_grpo(folder / "hybrid", dataclasses.replace(_SHAPE, model_type="qwen3_5_text", others=others))
+
+
+def _full_grpo(folder: Path, shape: models.Shape) -> Figures:
+    lines = _train(config.GRPO(**_online(folder, prompts=8, shape=shape, samples_per_prompt=8)))
+    figures = _moved(lines, "reward/mean", above=0.65)
+    figures["logprob_gap"] = gap = lines[0]["sampler/logprob_gap"]
+    return require(gap < 0.05, "The sampler and the trainer disagree.", figures)
+
+
 def distill(folder: Path, toy: bool) -> Figures:
     """From a wider random teacher, with top-k samples that the trainer follows."""
     options = _online(folder / "distill", prompts=32, top_k=16) | {"rewards": [], "truncation_correction": True}
@@ -82,16 +100,16 @@ def _pairs() -> list[dict[str, str]]:
     return [{name: _text(random.choice(some, 6)) for name, some in words.items()} for _ in range(160)]
 
 
-def _common(folder: Path, role: str, rows: list[dict[str, str]]) -> dict[str, Any]:
+def _common(folder: Path, role: str, rows: list[dict[str, str]], shape: models.Shape = _SHAPE) -> dict[str, Any]:
     folder.mkdir()
     (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    model = config.Model(models.random_model(_SHAPE, folder), dtype="bfloat16", optimizer=config.Optimizer(2e-3))
+    model = config.Model(models.random_model(shape, folder), dtype="bfloat16", optimizer=config.Optimizer(2e-3))
     data = [config.Source(str(folder / "rows.jsonl"), chat=False)]
     return {"run_dir": str(folder / "run"), "steps": _STEPS, role: model, "data": data}
 
 
-def _online(folder: Path, prompts: int, **rollout: Any) -> dict[str, Any]:
-    return _common(folder, "actor", [{"text": pair["prompt"]} for pair in _pairs()]) | {
+def _online(folder: Path, prompts: int, shape: models.Shape = _SHAPE, **rollout: Any) -> dict[str, Any]:
+    return _common(folder, "actor", [{"text": pair["prompt"]} for pair in _pairs()], shape) | {
         "rollout": config.Rollout(prompts, max_prompt_tokens=8, max_new_tokens=8, **rollout),
         "rewards": [config.RewardFunction(even_share)],
         "kl": config.KL(0.001),

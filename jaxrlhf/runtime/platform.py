@@ -18,6 +18,7 @@ class Platform:
     slots_per_shard: int = 256  # Past this, more decoding slots add no speed.
     page_tokens: int = 64  # In a page of the KV cache.
     prefill_tokens: int = 2048  # The most that one call adds to a shard's cache.
+    decoding_steps: int = 64  # In one call. Between calls the device waits for the host, as long as for several steps.
     paged_tasks: int = 256  # That the plain paged kernel takes at a time.
     expert_rows: tuple[int, int] = (16, 1024)  # The least and the most in a tile of the plain grouped kernel.
 
@@ -28,16 +29,12 @@ class Platform:
 
     # A CPU's product kernel repacks its right operand. So products are arranged by hand, and barriers keep them so.
     arranges_products: bool = False
-    disabled_passes: tuple[str, ...] = ()
+    compiler_options: tuple[tuple[str, Any], ...] = ()
     overlap_options: tuple[tuple[str, Any], ...] = ()  # For the compiler, to run collectives beside products.
 
     def can_run(self, kernel: str) -> bool:
         """Of a TPU's kernel."""
         return kernel in self.kernels or self.interprets_pallas
-
-    @property
-    def compiler_options(self) -> dict[str, Any]:
-        return {"xla_disable_hlo_passes": ",".join(self.disabled_passes)} if self.disabled_passes else {}
 
     @property
     def graph_options(self) -> dict[str, Any]:
@@ -57,11 +54,13 @@ CPU = Platform(
     slots_per_shard=64,
     page_tokens=32,
     prefill_tokens=512,
+    decoding_steps=16,
     paged_tasks=4,
     expert_rows=(16, 128),
     interprets_pallas=True,
     arranges_products=True,
-    disabled_passes=("cse_barrier_expander",),  # It would drop the barriers before they had any effect.
+    # That pass would drop the barriers before they had any effect.
+    compiler_options=(("xla_disable_hlo_passes", "cse_barrier_expander"),),
 )
 _TPU_OVERLAP = (
     ("xla_enable_async_all_gather", "true"),
@@ -71,6 +70,10 @@ _TPU_OVERLAP = (
     ("xla_tpu_overlap_compute_collective_tc", "true"),
     ("xla_tpu_enable_data_parallel_all_reduce_opt", "true"),
     ("xla_tpu_data_parallel_opt_different_sized_ops", "true"),
+)
+_GPU_OPTIONS = (
+    ("xla_disable_hlo_passes", "dot-merger"),  # It would join weights with one input, at every decoding step anew.
+    ("xla_gpu_enable_dynamic_slice_fusion", False),  # It runs a kernel twice if the backward pass keeps its result.
 )
 # A layer's weights are gathered as one, during the layer before it, and its gradients scattered during the next.
 _GPU_OVERLAP = (
@@ -82,10 +85,9 @@ _GPU_OVERLAP = (
     ("xla_gpu_enable_analytical_sol_latency_estimator", False),  # With it, the scatters overlap nothing.
 )
 TPU = Platform(name="tpu", kernels=("splash", "tpu", "megablox"), overlap_options=_TPU_OVERLAP)
-# That pass would join the weights of products with one input, at every decoding step anew.
-PLAIN_GPU = Platform(name="gpu", disabled_passes=("dot-merger",), overlap_options=_GPU_OVERLAP)
+PLAIN_GPU = Platform(name="gpu", compiler_options=_GPU_OPTIONS, overlap_options=_GPU_OVERLAP)
 GPU = dataclasses.replace(PLAIN_GPU, kernels=("cudnn",), has_graphs=True, largest_cudnn_head=128)
-HOPPER = dataclasses.replace(GPU, kernels=("hopper", "cudnn", "ragged_dot"), largest_cudnn_head=256)
+HOPPER = dataclasses.replace(GPU, kernels=("hopper", "cudnn"), largest_cudnn_head=256)
 
 
 def platform_of(device: Any) -> Platform:

@@ -55,6 +55,12 @@ def test_the_counts_of_a_pass_are_the_worked_ones(stage):
     assert "tree_attention_fwd" in next(p for p in stage.programs if p.name == "reference").compiled.as_text()
 
 
+def test_a_gradient_runs_each_attention_kernel_once(stage):
+    estimate_of(stage, "actor gradient")
+    text = next(p for p in stage.programs if p.name == "actor gradient").compiled.as_text()
+    assert sorted(re.findall(r" custom-call\(.*?tree_attention_(\w+)", text)) == ["dkv", "dq", "fwd"]
+
+
 def test_the_output_weight_and_its_gradient_each_move_once_in_bfloat16(stage):
     estimate_of(stage, "actor gradient")
     module = parse_module(next(p for p in stage.programs if p.name == "actor gradient").compiled.as_text())

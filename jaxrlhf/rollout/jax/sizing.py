@@ -16,6 +16,7 @@ from jaxrlhf.rollout.jax.cache import CacheShape
 from jaxrlhf.rollout.jax.decoding import Decoding
 from jaxrlhf.runtime import mesh as meshes
 from jaxrlhf.runtime.context import Context
+from jaxrlhf.runtime.platform import Platform
 
 _USABLE = 0.8  # Of the free memory. The rest is for compiled code, fragmentation and what is not foreseen here.
 _USUAL_LENGTH = 0.5  # The share of the longest completion that a slot should have pages for.
@@ -57,8 +58,7 @@ def size_sampler(
     uses = {PagedUse(x.num_heads // x.num_kv_heads, x.head_dim, a.attention_softcap) for x in a.layers if not x.delta}
     kernel = choose_paged(engine.attention, uses, network.compute.dtype, context)
     page = context.platform.page_tokens if kernel == PLAIN else KERNEL_PAGE
-    # An episode waits for a call's end to use its tools, and for another's to go on.
-    steps = _TURN_STEPS if rollout.has_turns else min(max(rollout.max_new_tokens // 32, 16), 64)
+    steps = _steps_in_a_call(rollout, context.platform)
     one_page = CacheShape(prompts.longest + rollout.episode_tokens - 1, page, min(steps, rollout.max_new_tokens))
     layouts = []
     for tensor in [engine.tensor] if engine.tensor else tensors:
@@ -74,6 +74,14 @@ def size_sampler(
     for wider in layouts[layouts.index(chosen) + 1 :]:
         chosen = wider if chosen.is_slowed_by_its_weights and wider.splits_well else chosen
     return chosen.sizes()
+
+
+def _steps_in_a_call(rollout: config.Rollout, platform: Platform) -> int:
+    if rollout.has_turns:  # An episode waits for a call's end to use its tools, and for another's to go on.
+        return _TURN_STEPS
+    # Where the host finds the end, the rest of a call is wasted.
+    least = 16 if rollout.stop or rollout.extra_prompts else platform.decoding_steps
+    return min(max(rollout.max_new_tokens // 32, least), 64)
 
 
 class _Layout:
