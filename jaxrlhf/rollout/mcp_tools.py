@@ -29,9 +29,9 @@ class Connection:
         self._lost = mcp.ConnectionClosedError
         self._client = _client(options)
         self._closing = asyncio.Event()
-        listed, error = runner.Call(self._open, timeout).outcome.result()
-        if error is not None:
-            raise UserError(f"Cannot list the tools of an MCP server in Rollout.tools: {_innermost(error)}")
+        listed, failure = runner.Call(self._open, timeout).outcome.result()
+        if failure is not None:
+            raise UserError(f"Cannot list the tools of an MCP server in Rollout.tools: {_innermost(failure)}")
         self.tools = [self._tool(described) for described in listed]
         if not self.tools:
             self.close()

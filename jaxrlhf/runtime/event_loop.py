@@ -29,7 +29,7 @@ class EventLoop(asyncio.SelectorEventLoop):
         self._step_lock = threading.Lock()
         self._start_thread()
 
-    def create_task(self, coro: Any, **options: Any) -> asyncio.Task:  # type: ignore[override]
+    def create_task(self, coro: Any, **options: Any) -> asyncio.Task:
         return super().create_task(_Observed(coro, self) if asyncio.iscoroutine(coro) else coro, **options)
 
     def abandon(self, step: TaskStep) -> None:
@@ -78,7 +78,7 @@ class _Observed(Coroutine):
     def send(self, value: Any) -> Any:
         return self._loop.run_step(self._coroutine, self._coroutine.send, value)
 
-    def throw(self, *error: Any) -> Any:  # type: ignore[override]
+    def throw(self, *error: Any) -> Any:
         return self._loop.run_step(self._coroutine, self._coroutine.throw, *error)
 
     def close(self) -> None:

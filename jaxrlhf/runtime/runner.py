@@ -141,7 +141,7 @@ class _Runner:
         self.is_running = False
         self.watchdog: Watchdog | None = None  # During a run in the main thread.
         self._loop: EventLoop | None = None
-        self._starting = threading.Lock()
+        self._lock = threading.RLock()
 
     @property
     def loop(self) -> EventLoop:
@@ -153,7 +153,7 @@ class _Runner:
         self._beat()
 
     def _start(self) -> EventLoop:
-        with self._starting:
+        with self._lock:
             if self._loop is None:
                 self._loop = EventLoop()
                 threading.Thread(target=self._keep_time, daemon=True).start()
@@ -186,8 +186,9 @@ class _Runner:
             signal.pthread_kill(threading.main_thread().ident or 0, _INTERRUPT)
 
     def _beat(self) -> None:
-        if watchdog := self.watchdog:
-            watchdog.beat(min((call.timeout for call in self.calls.copy()), default=0))
+        with self._lock:  # An older beat must not overtake the one for a new call.
+            if self.watchdog:
+                self.watchdog.beat(min((call.timeout for call in self.calls.copy()), default=0))
 
 
 _runner = _Runner()
@@ -228,7 +229,8 @@ def running() -> Iterator[None]:
             yield
         finally:
             _runner.is_running = False
-            _runner.watchdog = None
+            with _runner._lock:
+                _runner.watchdog = None
             _runner.calls.difference_update(call for call in _runner.calls.copy() if call.outcome.done())
             while not _runner.for_main_thread.empty():
                 _runner.for_main_thread.get()._end(Outcome(error=asyncio.CancelledError()))

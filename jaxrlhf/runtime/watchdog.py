@@ -11,7 +11,6 @@ import math
 import os
 import signal
 import sys
-import threading
 from ctypes import c_char, c_int, c_size_t, c_void_p
 
 from jaxrlhf.runtime import watchdog_process
@@ -34,19 +33,16 @@ class Watchdog:
         os.set_blocking(self._beats, False)
         self._usual_wakeup = signal.set_wakeup_fd(self._beats, warn_on_full_buffer=False)  # It needs no lock.
         faulthandler.register(DUMP_SIGNAL, self._dumps)
-        self._closing = threading.Lock()
 
     def beat(self, limit: float) -> None:
         """`limit` is the shortest time limit of the calls under way, or 0."""
-        with self._closing, contextlib.suppress(OSError):
+        with contextlib.suppress(OSError):
             os.write(self._beats, b"<%d>" % math.ceil(limit))
 
     def close(self) -> None:
         faulthandler.unregister(DUMP_SIGNAL)
         signal.set_wakeup_fd(self._usual_wakeup)
-        with self._closing:
-            os.close(self._beats)
-            self._beats = -1
+        os.close(self._beats)
         os.close(self._dumps)
         self._process.kill()
         self._process.wait()
