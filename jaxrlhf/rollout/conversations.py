@@ -179,7 +179,7 @@ class Conversations:
         elif answer.done or conversation.turns_taken == rollout.max_turns:
             self._end(number, conversation.cut_by or ("stop" if answer.done else "max_turns"))
         elif len(episode.ids) + len(ids) >= rollout.episode_tokens:
-            self._end(number, "max_episode_tokens")
+            self._end(number, conversation.cut_by or "max_episode_tokens")
         else:
             episode.turns += messages
             episode.add_unsampled(ids)
