@@ -5,6 +5,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from jaxrlhf.runtime.home_thread import HomeThread
 from jaxrlhf.runtime.runner import Call
 
 
@@ -13,15 +14,16 @@ class EnvironmentFailed(Exception):
 
 
 class Caller:
-    def __init__(self, timeout: float, slots: asyncio.Semaphore) -> None:
+    def __init__(self, timeout: float, slots: asyncio.Semaphore, home: HomeThread | None = None) -> None:
         self._timeout = timeout
         self._slots = slots
+        self._home = home
         self.calls: list[Call] = []
 
     async def __call__(self, fn: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
         """Raises what the function raises, or `runner.TimedOut`."""
         async with self._slots:
-            call = Call(functools.partial(fn, *arguments, **keywords), self._timeout)
+            call = Call(functools.partial(fn, *arguments, **keywords), self._timeout, home=self._home)
             self.calls.append(call)
             try:
                 value, error = await asyncio.wrap_future(call.outcome)

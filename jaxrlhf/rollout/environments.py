@@ -28,6 +28,7 @@ from jaxrlhf.rollout.mcp_tools import Connection
 from jaxrlhf.rollout.step import Step
 from jaxrlhf.rollout.tools import CallError, Tool, by_name
 from jaxrlhf.runtime import runner
+from jaxrlhf.runtime.home_thread import HomeThread
 from jaxrlhf.user_code import accepted_keywords, exception_in_words, function_name
 
 _PATIENCE = 2.5  # In time limits. After so long in which no episode has begun, a failed `reset` gives up the others.
@@ -61,7 +62,7 @@ class Environments:
         self.one_reset = asyncio.Lock()
         self.last_success = time.monotonic()  # Of a constructor or a `reset`.
         self._has_warned = False
-        self._idle: dict[str | None, list[Any]] = collections.defaultdict(list)
+        self._idle: dict[str | None, list[tuple[Any, HomeThread]]] = collections.defaultdict(list)
         self._sessions: list[Session] = []
         self._closing: list[Future[str]] = []
         self._open, tools = contextlib.ExitStack(), []
@@ -108,8 +109,8 @@ class Environments:
 
     def session(self, prompt: Prompt) -> "Session":
         name = None if None in self._kinds else str(prompt.columns.get("environment"))
-        session = Session(self, name, self._kinds[name])
-        session.environment = self._idle[name].pop() if self._idle[name] else None
+        idle = self._idle[name].pop() if self._idle[name] else ()
+        session = Session(self, name, self._kinds[name], *idle)
         self._sessions.append(session)
         return session
 
@@ -122,7 +123,7 @@ class Environments:
             if is_idle:
                 awaited.append(self._closing[-1])
             if self.rollout.environment_factory and session.environment is not None and session.is_sound and is_idle:
-                self._idle[session.name].append(session.environment)
+                self._idle[session.name].append((session.environment, session.home))
         self._sessions = []
         self._wait_for_closing(awaited, self.rollout.tool_timeout + 1)
         self._has_warned = False
@@ -175,16 +176,25 @@ class Environments:
 class Session:
     """One episode's. Its coroutines raise nothing: a failure is an answer too."""
 
-    def __init__(self, owner: Environments, name: str | None, kind: _Kind) -> None:
+    def __init__(
+        self,
+        owner: Environments,
+        name: str | None,
+        kind: _Kind,
+        environment: Any = None,
+        home: HomeThread | None = None,
+    ) -> None:
+        """An `environment` that has served before comes with the thread that made it."""
         self.name = name
-        self.environment: Any = None
+        self.environment = environment
+        self.home = home or HomeThread()
         self.is_sound = True  # Whether another episode can have its environment.
         self._owner = owner
         self._kind = kind
         self._is_ours = bool(owner.rollout.environment)
         self._one_method = asyncio.Lock()
         self._task: asyncio.Task | None = None
-        self._caller = Caller(owner.rollout.tool_timeout, owner.slots)  # For its environment.
+        self._caller = Caller(owner.rollout.tool_timeout, owner.slots, self.home)  # For its environment.
         self._tool_caller = Caller(owner.rollout.tool_timeout, owner.slots)
 
     @property

@@ -1,6 +1,6 @@
 """Calls users' code: rewards, tools and environments.
 
-A plain function runs in a thread of its own, and all async ones on one event loop. A call has an outcome by its time
+A plain function runs in a thread, and all async ones on one event loop. A call has an outcome by its time
 limit whatever the code does, and any exception is only an outcome.
 """
 
@@ -21,6 +21,7 @@ from typing import Any, Literal, NamedTuple
 
 from jaxrlhf.runtime import alarms, signals
 from jaxrlhf.runtime.event_loop import EventLoop, current_call
+from jaxrlhf.runtime.home_thread import HomeThread
 from jaxrlhf.runtime.watchdog import Watchdog
 from jaxrlhf.user_code import own_lines
 
@@ -55,7 +56,10 @@ class Outcome(NamedTuple):
 class Call:
     """Starts at once. At its limit a task is cancelled, and a thread, which cannot be ended, is left behind."""
 
-    def __init__(self, work: Callable[[], Any], timeout: float, thread: Thread = "own") -> None:
+    def __init__(
+        self, work: Callable[[], Any], timeout: float, thread: Thread = "own", home: HomeThread | None = None
+    ) -> None:
+        """With a `home`, a plain function runs there if it is free."""
         self.outcome: Future[Outcome] = _running_future()  # Done by the time limit.
         self.ended: Future[Outcome] = _running_future()  # Done when the code has really stopped, if ever.
         self.timeout = timeout
@@ -70,7 +74,7 @@ class Call:
             self._run()  # It only makes the coroutine.
         elif thread == "main":
             _runner.for_main_thread.put(self)
-        else:
+        elif not (home and home.take(self._run, self.ended)):
             threading.Thread(target=self._run, daemon=True).start()
 
     def cancel(self) -> None:

@@ -1,6 +1,8 @@
 """The life of an environment, and what its failures cost. No model takes part."""
 
 import asyncio
+import gc
+import sqlite3
 import sys
 import threading
 
@@ -105,6 +107,59 @@ def test_every_environment_is_closed_once_and_only_after_its_last_call(log_lines
         release.set()
     assert sorted(closed) == [(number, False) for number in range(4)]
     assert any("could not be closed. Slow.close failed: OSError: The port is busy." in line for line in log_lines)
+
+
+@pytest.mark.parametrize("setting", ["environment", "environment_factory"])
+def test_an_environment_stays_in_the_thread_that_made_it_which_ends_with_it(setting):
+    threads = []
+
+    class Database:
+        def __init__(self):
+            threads.append(threading.current_thread())
+            self._connection = sqlite3.connect(":memory:")
+
+        def reset(self):
+            assert threading.current_thread() in threads  # SQLite goes by a thread's id, which is used again.
+            return str(self._connection.execute("select 7").fetchone()[0])
+
+        def step(self, message: str):
+            """Never called.
+
+            Args:
+                message: Any.
+            """
+
+    with (environments := Environments(config.Rollout(**{setting: Database}))).running():
+        for _ in range(2):
+            assert [answer.observation for answer in begin(environments, 3)[1]] == ["7"] * 3
+            environments.recycle()
+    assert len(threads) == {"environment": 7, "environment_factory": 3}[setting]
+    del environments
+    gc.collect()
+    for thread in threads:
+        thread.join(10)
+        assert not thread.is_alive()
+
+
+def test_a_method_that_hangs_does_not_hold_up_the_next():
+    release = threading.Event()
+
+    class Shell:
+        def reset(self): ...
+
+        def run(self, hangs: bool) -> str:
+            """Runs.
+
+            Args:
+                hangs: Whether to hang.
+            """
+            return str(hangs and release.wait(30))
+
+    with (environments := Environments(config.Rollout(environment_factory=Shell, tool_timeout=0.2))).running():
+        [session], _ = begin(environments, 1)
+        [answer] = together(session.answer(says("", Call("run", {"hangs": True}), Call("run", {"hangs": False}))))
+        release.set()
+    assert [result["content"] for result in answer.observation] == ["Error: run gave no answer within 0.2 s", "False"]
 
 
 def test_math_verify_works_in_a_step():
