@@ -1,12 +1,10 @@
 """A user's own code: what tells it from libraries, what its functions take, and where it has failed."""
 
-import dis
 import functools
 import inspect
 import site
 import sysconfig
 import traceback
-import types
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -25,12 +23,6 @@ _OUR_FOLDER = f"{Path(__file__).parent}/"
 
 def is_library_file(filename: str) -> bool:
     return filename.startswith((*_LIBRARY_FOLDERS, _OUR_FOLDER))
-
-
-def instructions(code: types.CodeType) -> list[dis.Instruction]:
-    """With those of the functions and comprehensions inside it."""
-    inner = [constant for constant in code.co_consts if isinstance(constant, types.CodeType)]
-    return [*dis.get_instructions(code), *(instruction for child in inner for instruction in instructions(child))]
 
 
 def function_name(fn: Callable[..., Any]) -> str:

@@ -1,6 +1,7 @@
 """Names prepared data by all that went into it, so that a stale entry is never found."""
 
 import dataclasses
+import dis
 import functools
 import hashlib
 import importlib.metadata
@@ -13,7 +14,7 @@ from typing import Any
 from jaxrlhf.config import Source
 from jaxrlhf.data.tokenizer import Tokenizer
 from jaxrlhf.log import logger
-from jaxrlhf.user_code import instructions, is_library_file
+from jaxrlhf.user_code import is_library_file
 
 # Other modules may read files, the clock or random numbers, or change with no change to the function that uses them.
 _PURE_MODULES = re.compile(
@@ -82,7 +83,7 @@ def _canonical(value: Any, enclosing: list[types.FunctionType]) -> Any:
 
 def _canonical_function(function: types.FunctionType, enclosing: list[types.FunctionType]) -> Any:
     used_globals, imports = {}, []
-    for instruction in instructions(function.__code__):
+    for instruction in _instructions(function.__code__):
         name = instruction.argval
         if instruction.opname == "IMPORT_NAME":
             imports.append(_pure_module(name))
@@ -97,6 +98,12 @@ def _canonical_function(function: types.FunctionType, enclosing: list[types.Func
         raise _Opaque("a variable that is not set yet") from None
     parts = (function.__code__, function.__defaults__, function.__kwdefaults__, vars(function), closure, used_globals)
     return imports, _canonical(parts, [*enclosing, function])
+
+
+def _instructions(code: types.CodeType) -> list[dis.Instruction]:
+    """With those of the functions and comprehensions inside it."""
+    inner = [constant for constant in code.co_consts if isinstance(constant, types.CodeType)]
+    return [*dis.get_instructions(code), *(instruction for child in inner for instruction in _instructions(child))]
 
 
 def _pure_module(module_name: str) -> str:

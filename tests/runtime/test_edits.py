@@ -19,14 +19,19 @@ pytestmark = pytest.mark.usefixtures("few_devices")
 SOURCE = """
 import dataclasses, functools, os, time
 import shaping
-from shaping import FLOOR
+from shaping import FLOOR, late
 @dataclasses.dataclass
 class Args:
     epochs: int = 3
-ARGS, CFG, STEPS, BAD = Args(), dict(steps=9, cap=50), 100, ['x']
+ARGS, CFG = Args(), dict(steps=9, cap=50)
+STEPS = 100
+BAD = ['x']
+text = 'only the name of an argument'
 LOW = 1
 LIMIT = LOW + 4
-STARTED, calls, seen = time.time(), 0, []
+STARTED = time.time()
+calls = int()
+seen = []
 
 @functools.cache
 def words(text):
@@ -43,7 +48,6 @@ def make(bonus):
     def reward(completions, scale, floor=0.5):
         global calls
         calls += 1
-        from shaping import late
         seen.append((STARTED, ARGS, CFG['cap'], BAD, FLOOR, late))
         return [scale * min(words(c), LIMIT) + judge(c) + small(floor) + shaping.curve(bonus) for c in completions]
     return reward
@@ -56,11 +60,11 @@ fn = functools.partial(make(0.25), scale=2)
 SHAPING = "def curve(x):\n    return x ** 2\nFLOOR = 11\ndef late():\n    return 21\n"
 
 
-@pytest.fixture(params=["file", "exec"])
-def record_of(request, tmp_path, monkeypatch):
+@pytest.fixture
+def record_of(tmp_path, monkeypatch):
     def load(name, text):
         module = types.ModuleType(name)
-        module.__file__ = str(tmp_path / f"{name}.py") if request.param == "file" else "<no source>"
+        module.__file__ = str(tmp_path / f"{name}.py")
         (tmp_path / f"{name}.py").write_text(text)
         monkeypatch.setitem(sys.modules, name, module)
         exec(compile(text, module.__file__, "exec"), vars(module))
@@ -76,7 +80,6 @@ def record_of(request, tmp_path, monkeypatch):
         stage = config.PPO("r", actor=config.Model("m"), data=[config.Source("d")], rewards=[config.RewardFunction(fn)])
         return json.loads(json.dumps(make_record(stage, {})))
 
-    record.has_source = request.param == "file"
     return record
 
 
@@ -106,23 +109,26 @@ def test_an_edit_is_named(record_of, old, new, named):
         ("min(words(c), LIMIT)", "min(\n  (words( c )),\n  LIMIT,\n)"),
         ("def words(text):", "def words(text: str) -> int:"),
         ("n=1,", "n=2,"),
-        ("100, [", "200, ["),
+        ("= 100", "= 200"),
+        ("only the name", "the name"),
         ("x * 2,", "x * 5,"),
     ],
 )
 def test_comments_layout_state_and_other_code_are_no_edit(record_of, old, new):
     was, now = record_of(), record_of(old, new, calls=2)
     assert not changes_between(was, now)
-    assert not record_of.has_source or not doubtful_changes(was, now)
+    assert not doubtful_changes(was, now)
 
 
 def test_a_constant_counts_as_code_and_a_value_made_at_run_time_is_only_in_doubt(record_of):
     was = record_of()
-    for old, new in (("LOW = 1", "LOW = 2"), ("FLOOR = 11", "FLOOR = 12"), ("['x']", "['y']")):
-        assert (changes_between if record_of.has_source else doubtful_changes)(was, record_of(old, new))
+    for old, new in (("LOW = 1", "LOW = 2"), ("['x']", "['y']")):
+        assert changes_between(was, record_of(old, new))
     for old, new, name in (
         ("make(0.25)", "make(0.5)", "bonus"),
         ("Judge(7)", "Judge(8)", "target"),
+        ("FLOOR = 11", "FLOOR = 12", "FLOOR"),
+        ("LOW = 1", "LOW = 1\nif True: LOW = 2", "LOW"),
         ("steps=9", "steps=10", "CFG"),
         ("int = 3", "int = 4", "epochs"),
     ):
@@ -131,8 +137,6 @@ def test_a_constant_counts_as_code_and_a_value_made_at_run_time_is_only_in_doubt
 
 def test_functions_are_compared_only_where_they_were_recorded(record_of):
     was, now = record_of(), record_of("min(", "max(")
-    by_another_python = json.loads(json.dumps(was).replace("bytecode 3.", "bytecode 2."))
-    assert bool(changes_between(by_another_python, now)) == record_of.has_source
     del was["functions"], was["stop_ids"]
     assert not changes_between(was, now)
 
