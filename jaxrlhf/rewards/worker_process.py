@@ -14,8 +14,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from jaxrlhf.runtime.watchdog_process import DUMP_SIGNAL
 from jaxrlhf.user_code import exception_in_words
+
+DUMP_SIGNAL = signal.SIGVTALRM  # Makes a worker write its stack, for which it needs no interpreter lock.
 
 
 class _SourceImporter(importlib.abc.MetaPathFinder, importlib.abc.SourceLoader):  # type: ignore[misc]

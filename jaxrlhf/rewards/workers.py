@@ -23,7 +23,7 @@ from jaxrlhf import config
 from jaxrlhf.errors import Interrupted, UserError
 from jaxrlhf.rewards.keywords import CallLog
 from jaxrlhf.rewards.scores import CallFailed
-from jaxrlhf.runtime.watchdog_process import DUMP_SIGNAL
+from jaxrlhf.rewards.worker_process import DUMP_SIGNAL
 from jaxrlhf.user_code import is_library_file, own_lines
 
 _MOST_WORKERS = 16  # Each has its own copy of what the function imports.

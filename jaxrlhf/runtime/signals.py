@@ -66,9 +66,7 @@ def _after_fork() -> None:
 
 def _in_forked_child() -> None:
     """With our handlers, a reward's child would outlive `terminate()`, and its pool would wait for ever."""
-    if _displaced_handlers:
-        _restore_handlers()
-        signal.set_wakeup_fd(-1)
+    _restore_handlers()
     _after_fork()
 
 

@@ -1,81 +1,52 @@
 """Ends a run in which a user's code keeps the interpreter lock, so that no time limit or signal handler can run.
 
-The runner sends heartbeats to `watchdog_process.py`. When they cease, that reports our stacks and has us exit.
+The timer of `faulthandler` needs no lock. Unless a heartbeat sets it again, it prints all stacks and exits with 1.
 """
 
-import contextlib
-import ctypes
 import faulthandler
-import functools
-import math
 import os
 import signal
-import sys
-from ctypes import c_char, c_int, c_size_t, c_void_p
+import threading
+import time
 
-from jaxrlhf.runtime import watchdog_process
-from jaxrlhf.runtime.children import start_helper
-from jaxrlhf.runtime.watchdog_process import DUMP_SIGNAL
-
-_SIGEV_THREAD = 2
+_GRACE_SECONDS = 10  # Beyond the time limit, since a busy machine stalls too.
+_LONGEST_LIMIT = 1e6  # The timer refuses what is far longer.
 
 
 class Watchdog:
-    """Make it in the main thread, and one at a time, as a process has one wake-up descriptor."""
+    """Make it in the main thread, and one at a time, as a process has one such timer."""
 
     def __init__(self) -> None:
-        beats, self._beats = os.pipe()
-        dumps, self._dumps = os.pipe()
-        pipes = [dumps, _exit_pipe()[0]]
-        self._process = start_helper(watchdog_process.__file__, os.getpid(), *pipes, stdin=beats, pass_fds=pipes)
-        os.close(beats)
-        os.close(dumps)
-        os.set_blocking(self._beats, False)
-        self._usual_wakeup = signal.set_wakeup_fd(self._beats, warn_on_full_buffer=False)  # It needs no lock.
-        faulthandler.register(DUMP_SIGNAL, self._dumps)
+        self._limit = 0.0
+        self._set_at = 0.0
+        self._process_id = os.getpid()
+        self._lock = threading.RLock()
+        self._usual_handler = signal.getsignal(signal.SIGTSTP)
+        if self._usual_handler == signal.SIG_DFL:
+            signal.signal(signal.SIGTSTP, self._suspend)
 
     def beat(self, limit: float) -> None:
         """`limit` is the shortest time limit of the calls under way, or 0."""
-        with contextlib.suppress(OSError):
-            os.write(self._beats, b"<%d>" % math.ceil(limit))
+        with self._lock:
+            if limit == self._limit and time.monotonic() - self._set_at < 1:  # Each setting starts a thread.
+                return
+            if limit:
+                faulthandler.dump_traceback_later(min(limit, _LONGEST_LIMIT) + _GRACE_SECONDS, file=2, exit=True)
+            elif self._limit:
+                faulthandler.cancel_dump_traceback_later()
+            self._limit = limit
+            self._set_at = time.monotonic()
 
     def close(self) -> None:
-        faulthandler.unregister(DUMP_SIGNAL)
-        signal.set_wakeup_fd(self._usual_wakeup)
-        os.close(self._beats)
-        os.close(self._dumps)
-        self._process.kill()
-        self._process.wait()
+        self.beat(0)
+        if self._usual_handler == signal.SIG_DFL:
+            signal.signal(signal.SIGTSTP, signal.SIG_DFL)
 
-
-class _AsyncRead(ctypes.Structure):
-    """Linux's `struct aiocb`, with the `struct sigevent` in it."""
-
-    _fields_ = (
-        ("descriptor", c_int),
-        ("opcode_and_priority", c_int * 2),
-        ("buffer", c_void_p),
-        ("size", c_size_t),
-        ("argument", c_void_p),
-        ("signal", c_int),
-        ("notify", c_int),
-        ("function", c_void_p),
-        ("rest", c_char * 256),
-    )
-
-
-@functools.cache
-def _exit_pipe() -> tuple[int, _AsyncRead]:
-    """A pipe, and what must stay in memory for it. On Linux, a byte in it makes this process exit with status 1.
-
-    No Python can run by then, so the C library reads the pipe, with `_exit(1)` as the read's callback. The timer of
-    `faulthandler` could exit too, but would also end a run that has only been suspended.
-    """
-    reading, writing = os.pipe()
-    request = _AsyncRead(descriptor=reading, size=1, argument=1, notify=_SIGEV_THREAD)
-    if sys.platform == "linux":
-        library = ctypes.CDLL("librt.so.1")
-        request.buffer = ctypes.addressof(request) + ctypes.sizeof(request) - 1
-        request.function = ctypes.cast(library._exit, c_void_p)
-        library.aio_read(ctypes.byref(request))
-    return writing, request
+    def _suspend(self, *_: object) -> None:
+        """Ctrl-Z. The timer would run on, so it is off until the next heartbeat."""
+        if os.getpid() != self._process_id:  # A forked child has no timer.
+            signal.raise_signal(signal.SIGSTOP)
+            return
+        with self._lock:
+            self.beat(0)
+            signal.raise_signal(signal.SIGSTOP)

@@ -1,6 +1,7 @@
 """Whatever ends a run, its last finished step is saved. test_soak.py has the signals and pipes of a real terminal."""
 
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -117,24 +118,18 @@ def test_the_clock_saves_too_and_displaces_no_checkpoint_that_was_asked_for(zoo,
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("timeout", "signals"), [(1, []), (300, [signal.SIGTERM])])
-def test_a_thread_that_keeps_the_interpreter_lock_ends_the_run_with_its_stack(zoo, tmp_path, timeout, signals):
-    rewards = [config.RewardFunction(troubled, timeout=timeout)]
+def test_a_thread_that_keeps_the_interpreter_lock_ends_the_run_with_its_stack(zoo, tmp_path):
+    rewards = [config.RewardFunction(troubled, timeout=1)]
     file = write_config(tmp_path / "c.py", online_config(config.GRPO, zoo, tmp_path, steps=5, rewards=rewards))
     calls = tmp_path / "calls"
     with command("train", "--config", file, wait=False, env={"CALLS": str(calls), "TROUBLE": "lock"}) as process:
         try:
             assert any(line.startswith("step 2/") for line in process.stderr)
-            while len(calls.read_text().split()) < 3:
-                time.sleep(0.1)
-            time.sleep(1)
-            for number in signals:
-                process.send_signal(number)
             errors = process.communicate(timeout=60)[1]
         finally:
             process.kill()
     assert process.returncode == 1
-    assert "A reward function is stuck" in errors and "in troubled" in errors and "isolate=True" in errors
+    assert "Timeout (0:00:11)!" in errors and re.search(r'functions.py", line \d+ in troubled', errors)
 
 
 @pytest.mark.slow

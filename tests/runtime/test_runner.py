@@ -117,7 +117,7 @@ import asyncio, os, signal
 from jaxrlhf.runtime import runner
 async def suspends():
     print("stopping", flush=True)
-    os.kill(os.getpid(), signal.SIGSTOP)
+    os.kill(os.getpid(), signal.SIGTSTP)
     await asyncio.sleep(0.1)
 async def stuck():
     eval("9**9**9")
