@@ -4,7 +4,7 @@ import itertools
 import json
 import re
 from collections.abc import Iterator
-from typing import Any, TextIO
+from typing import Any
 
 import json5
 
@@ -15,9 +15,8 @@ from jaxrlhf.data.skipping import BadRow
 from jaxrlhf.data.text_files import MAX_NESTING, MAX_ROW_CHARACTERS, Record, TextFile
 from jaxrlhf.errors import UserError
 
-_CHUNK_CHARACTERS = 1 << 16
 _COMMENT_STARTS = ("//", "#", "```")  # The last is the fence that a chat model puts around its answer.
-_BETWEEN_VALUES = re.compile(r"(?:[\s,\ufeff]+|(?://|#|```)[^\n]*)*")
+_BETWEEN_VALUES = re.compile(r"(?:[\s,\ufeff]+|(?://|#|```)[^\n]*)+")
 _UNKNOWN_ESCAPE = re.compile(r"""(?<!\\)(\\\\)*\\[^\\"'/bfnrtu]""")  # JSON5 would read LaTeX's \sqrt as sqrt.
 _LIST_OF_OBJECTS = re.compile(r"\[\s*(?=\{)")
 
@@ -64,22 +63,15 @@ def read_json(source: TextFile) -> Iterator[Record]:
 
 
 def _is_json_lines(source: TextFile) -> bool:
+    """Whether the first line is a whole value, and not an array of all the rows."""
     with source.open() as file:
-        lines = (line.strip("\ufeff").rstrip() for line in iter(lambda: file.readline(MAX_ROW_CHARACTERS), ""))
-        filled = (line for line in lines if line and not line.startswith(_COMMENT_STARTS))
-        first, second = next(filled, "").lstrip(), next(filled, "")
-    # A broken first line has a whole row after it. The first line of a value that runs over several does not.
-    if first.startswith("["):
-        return bool(_LIST_OF_OBJECTS.match(first)) and (_is_whole_row(first) or _is_whole_row(second, starts="["))
-    return not first.startswith("{") or _is_whole_row(first) or _is_whole_row(second, starts="{")
-
-
-def _is_whole_row(line: str, starts: str = "") -> bool:
+        lines = (line.strip("\ufeff").strip() for line in iter(lambda: file.readline(MAX_ROW_CHARACTERS), ""))
+        first = next((line for line in lines if line and not line.startswith(_COMMENT_STARTS)), "")
     try:
-        value, _ = _decode(line)
+        value, _ = _decode(first)
     except (ValueError, RecursionError):
         return False
-    return line.startswith(starts) and (isinstance(value, dict) or _is_row(value))
+    return not isinstance(value, list) or _is_row(value)
 
 
 def _read_lines(source: TextFile) -> Iterator[Record]:
@@ -112,77 +104,56 @@ def _checked(value: Any, text: str, location: str) -> Any:
 
 def _read_document(source: TextFile) -> Iterator[Record]:
     """The items of each top-level array, and any other top-level value. With no lines to go by, an error is final."""
+    window = ""  # It reaches beyond the longest row, so a large array is never whole in memory.
+    start = 0
+    line = 1
+    in_array = False
     with source.open() as file:
-        scanner, in_array = _Scanner(file, source), False
-        while character := scanner.next_character():
-            opens_array = character == "[" and not in_array and not scanner.is_at_conversation()
-            if opens_array or (character == "]" and in_array):
-                in_array = opens_array
-                scanner.advance(1)
+        while True:
+            while len(window) - start <= MAX_ROW_CHARACTERS and (more := file.read(MAX_ROW_CHARACTERS // 4)):
+                window = window[start:] + more
+                start = 0
+            if start == len(window):
+                break
+            if gap := _BETWEEN_VALUES.match(window, start):
+                end = gap.end()
+            elif window[start] == ("]" if in_array else "[") and not _is_conversation(source, window, start, line):
+                in_array = not in_array
+                end = start + 1
             else:
-                yield scanner.location, scanner.read_value()
-        if in_array:
-            raise UserError(f"{scanner.location}: the JSON array is never closed. Is the file cut short?")
+                location = f"{source}, line {line}"
+                value, end = _value_at(source, window, start, line)
+                yield location, _checked(value, window[start:end], location)
+            line += window.count("\n", start, end)
+            start = end
+    if in_array:
+        raise UserError(f"{source}, line {line}: the JSON array is never closed. Is the file cut short?")
 
 
-class _Scanner:
-    """A window on a JSON text, which grows until it holds the next value. So a large array is never whole in memory."""
+def _is_conversation(source: TextFile, window: str, start: int, line: int) -> bool:
+    opening = _LIST_OF_OBJECTS.match(window, start)
+    return bool(opening and is_message(_value_at(source, window, opening.end(), line + opening[0].count("\n"))[0]))
 
-    def __init__(self, file: TextIO, source: TextFile) -> None:
-        self._file, self._source = file, source
-        self._window, self._position, self._line = "", 0, 1
 
-    @property
-    def location(self) -> str:
-        return f"{self._source}, line {self._line}"
-
-    def advance(self, count: int) -> None:
-        self._line += self._window.count("\n", self._position, self._position + count)
-        self._position += count
-
-    def next_character(self) -> str:
-        """Skips to the next value or bracket. Empty at the end of the file."""
-        while True:
-            gap = _BETWEEN_VALUES.match(self._window, self._position)
-            assert gap is not None
-            if gap.end() + _CHUNK_CHARACTERS // 2 < len(self._window) or not self._grow():
-                self.advance(len(gap[0]))
-                return self._window[self._position : self._position + 1]
-
-    def is_at_conversation(self) -> bool:
-        opening = _LIST_OF_OBJECTS.match(self._window, self._position)
-        return opening is not None and is_message(self._peek(offset=len(opening[0]))[0])
-
-    def read_value(self) -> Any:
-        value, end = self._peek(offset=0)
-        if end - self._position > MAX_ROW_CHARACTERS:
-            raise text_files.too_large(self.location)
-        value = _checked(value, self._window[self._position : end], self.location)
-        self.advance(end - self._position)
-        return value
-
-    def _peek(self, offset: int) -> tuple[Any, int]:
-        while True:
-            try:
-                return _decode(self._window, self._position + offset)
-            except RecursionError:
-                raise text_files.too_deep(self.location) from None
-            except json.JSONDecodeError as error:
-                may_be_cut = error.msg.startswith("Unterminated") or error.pos > len(self._window) - 16
-                line = self._line + self._window.count("\n", self._position, error.pos)
-                if not (may_be_cut and self._grow()):
-                    cause = error.msg.removesuffix(" at").removesuffix(" starting")
-                    raise UserError(f"{self._source}, line {line}: not valid JSON ({cause}).") from error
-            except ValueError as error:
-                raise UserError(f"{self.location}: not valid JSON (a number has too many digits).") from error
-
-    def _grow(self) -> bool:
-        rest = self._window[self._position :]
-        if len(rest) > MAX_ROW_CHARACTERS:
-            raise text_files.too_large(self.location)
-        more = self._file.read(max(len(rest), _CHUNK_CHARACTERS))
-        self._window, self._position = rest + more, 0
-        return bool(more)
+def _value_at(source: TextFile, window: str, start: int, line: int) -> tuple[Any, int]:
+    """The value that begins on this line of a document, and where it ends."""
+    location = f"{source}, line {line}"
+    try:
+        value, end = _decode(window, start)
+    except RecursionError:
+        raise text_files.too_deep(location) from None
+    except json.JSONDecodeError as error:
+        cause = error.msg.removesuffix(" at").removesuffix(" starting")
+        if lines_in := window.count("\n", start, error.pos):
+            cause += f" in line {line + lines_in}"
+        if len(window) - start > MAX_ROW_CHARACTERS:
+            cause += f", or the row is over the limit of {MAX_ROW_CHARACTERS:,} characters"
+        raise UserError(f"{location}: not valid JSON ({cause}).") from error
+    except ValueError as error:
+        raise UserError(f"{location}: not valid JSON (a number has too many digits).") from error
+    if end - start > MAX_ROW_CHARACTERS:
+        raise text_files.too_large(location)
+    return value, end
 
 
 def _unwrap(value: Any) -> list[Any] | None:

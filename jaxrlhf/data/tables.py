@@ -47,9 +47,7 @@ def read_table(file: TextFile, is_usable: Callable[[list[str]], bool]) -> Iterat
     if header.line > 1:
         logger.info(f"{file}: the header is taken from line {header.line}.")
     for line, cells in _split_rows(file, header):
-        if isinstance(cells, BadRow):
-            yield f"{file}, line {line}", cells
-        elif _is_data(cells, header):
+        if _is_data(cells, header):
             record = _to_record(cells, header)
             text_files.check_nesting(record, f"{file}, line {line}")
             yield f"{file}, line {line}", record
@@ -62,7 +60,7 @@ def _as_header(number: int, line: str) -> _Header:
     return _Header(number, [name.strip() for name in splits[mark]], mark, is_padded)
 
 
-def _split_rows(file: TextFile, header: _Header) -> Iterator[tuple[int, list[str] | BadRow]]:
+def _split_rows(file: TextFile, header: _Header) -> Iterator[tuple[int, list[str]]]:
     """The cells of each row below the header, with the line on which the row starts."""
     start, size = header.line + 1, 0
 
@@ -80,13 +78,9 @@ def _split_rows(file: TextFile, header: _Header) -> Iterator[tuple[int, list[str
             yield start, next(reader)
         except StopIteration:
             return
-        except csv.Error as error:
+        except csv.Error as error:  # Where the row ends cannot be known.
             advice = 'Put the cell in quotes and write each " inside it as "".'
-            if header.line + reader.line_num > start:  # The open quote may have swallowed any number of rows.
-                raise UserError(
-                    f"{file}, line {start}: a quote opens a cell and does not close it. {advice}"
-                ) from error
-            yield start, BadRow("a cell's quotes do not match", advice)
+            raise UserError(f"{file}, line {start}: a cell's quotes do not match. {advice}") from error
 
 
 def _is_data(cells: list[str], header: _Header) -> bool:

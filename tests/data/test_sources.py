@@ -82,7 +82,8 @@ def test_any_table_survives_the_round_trip(tmp_path, rows, delimiter):
 @seeded
 @given(st.lists(st.tuples(cells, cells), min_size=1, max_size=9), st.sampled_from([None, 1]))
 def test_an_array_is_read_across_windows_with_true_line_numbers(tmp_path, monkeypatch, rows, indent):
-    monkeypatch.setattr(json_files, "_CHUNK_CHARACTERS", 40)
+    longest = max(len(json.dumps(row)) for row in rows) + 40
+    monkeypatch.setattr(json_files, "MAX_ROW_CHARACTERS", longest)
     path = write(tmp_path / "a.json", json.dumps([{"prompt": a, "response": b} for a, b in rows], indent=indent))
     assert rows_of(path) == rows
     lines = [2 + 4 * index if indent else 1 for index in range(len(rows))]
@@ -134,13 +135,12 @@ def test_map_fn_makes_a_layout_or_leaves_a_row_out(tmp_path):
 @pytest.mark.parametrize(
     ("name", "content", "line", "reason"),
     [
-        ("a.jsonl", '{"prompt": "a\n{"prompt": "ok"}', 1, "not valid JSON"),
-        ("a.jsonl", '[{"role": "us\n[{"role": "user", "content": "ok"}]', 1, "not valid JSON"),
+        ("a.jsonl", '{"prompt": "ok"}\n{"prompt": "a\n{"prompt": "ok"}', 2, "not valid JSON"),
+        ("a.jsonl", '[{"role": "user", "content": "ok"}]\n[{"role": "us', 2, "not valid JSON"),
         ("a.jsonl", '{"prompt": "ok"}\n\n{"prompt": "a"} {"prompt": "b"}', 3, "Extra data"),
         ("a.jsonl", '{"prompt": "ok"}\n{"prompt": "a", "prompt": "b"}', 2, "a key has two values"),
         ("a.jsonl", '{"prompt": "ok"}\n{"prompt": "你好世界"}'.encode("gbk"), 2, "not valid UTF-8"),
         ("a.csv", 'prompt,n\nok,"1\n2"\nwell, well,3', 4, "more cells than the header"),
-        ("a.csv", 'prompt,n\n"so" he said,1\nok,2', 2, "quotes do not match"),
     ],
 )
 def test_a_bad_row_is_located_and_the_rest_are_read(name, content, line, reason, tmp_path):
@@ -152,8 +152,12 @@ def test_a_bad_row_is_located_and_the_rest_are_read(name, content, line, reason,
 
 REFUSED = {
     "broken.json": ('[\n{"prompt": "a"},\n{"prompt" "b"}]', "line 3: not valid JSON"),
+    "indented.json": ('[\n{\n"prompt"\n"b"}]', "line 2: not valid JSON .* in line 4"),
     "cut.json": ('[\n{"prompt": "a"},\n', "never closed"),
-    "quote.csv": ('prompt,n\na,1\n"b,2\nc,3\n', "line 3: a quote opens a cell"),
+    "quote.csv": ('prompt,n\na,1\n"b,2\nc,3\n', "line 3: a cell's quotes do not match"),
+    "said.csv": ('prompt,n\n"so" he\nsaid",1\nok,2', "line 2: a cell's quotes do not match"),
+    "first.jsonl": ('{"prompt": "a\n{"prompt": "ok"}', "line 1: not valid JSON"),
+    "titled.jsonl": ('My prompts\n{"prompt": "ok"}', "line 1: not valid JSON"),
     "twice.csv": ("prompt,Prompt\na,b\n", "line 1: two columns are named 'prompt'"),
     "deep.jsonl": ('{"prompt": "a"}\n{"prompt": "a", "x": ' + "[" * 64 + "]" * 64 + "}", "line 2: .* 64 levels"),
     "deeper.json": ("[" * 100_000, "line 1: .* 64 levels"),
