@@ -19,11 +19,9 @@ def evaluate_stage(settings: config.Stage, model: str | None, out: str | None) -
         if out is not None and not isinstance(settings, config.Online):
             raise UserError(f"{type(settings).__name__} samples nothing, so there is nothing to write to --out.")
         file = None if out is None else hosts.on_each(lambda: OutputFile(out, [*settings.data, *settings.eval_data]))
-        if model is None:
-            trainer = make_trainer_on_all_hosts(settings, context)
-        else:
-            began_with = hosts.on_leader(lambda: _data_choices(settings.run_dir))
-            trainer = make_trainer_on_all_hosts(_with_model(settings, model), context, began_with)
+        began_with = hosts.on_leader(lambda: _data_choices(settings.run_dir))
+        evaluated = settings if model is None else _with_model(settings, model)
+        trainer = make_trainer_on_all_hosts(evaluated, context, began_with)
         if not trainer.data.held_out:
             raise UserError("Nothing is held out, as all the rows have the same prompt.")
         with trainer.running():
@@ -37,7 +35,7 @@ def evaluate_stage(settings: config.Stage, model: str | None, out: str | None) -
 
 
 def _data_choices(run_dir: str) -> dict[str, Any] | None:
-    """Those of the config's stored run, so that no prompt that it trained on is called held out."""
+    """Those of the config's stored run: all models are scored by its rules, and its own prompts are not held out."""
     try:
         record = RunFolder(run_dir).read_record()
     except UserError:  # An evaluation needs no run folder.

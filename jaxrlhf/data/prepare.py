@@ -139,6 +139,8 @@ def _build(folder: Path, reader: Reader, recipe: _Recipe) -> None:
                 for example in examples:
                     writer.add(example, prompt_key)
                 tally.keep(row.notes, uses_of_columns(row, _PARTS[recipe.kind]))
+                if not tokenizing.is_raw(row, source):
+                    tally.note_variables(tokenizing.template_options(row, source))
             except Skipped as why:
                 tally.skip(location, why)
             except TemplateRefusal as error:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import Any
 
 from jaxrlhf.errors import UserError
 from jaxrlhf.log import logger
@@ -42,6 +43,8 @@ class Tally:
     """For each column, the kept rows in which it went into the "tokens", and those with other "text" or "values"."""
     too_long: int = 0
     """Of the dropped rows."""
+    variables: dict[str, Any] | None = None
+    """The chat template's variables that all kept rows set alike. None: every row is raw text."""
 
     @property
     def read(self) -> int:
@@ -54,6 +57,12 @@ class Tally:
         for name, use in columns.items():
             uses = self.columns.setdefault(name, {})
             uses[use] = uses.get(use, 0) + 1
+
+    def note_variables(self, options: dict[str, Any]) -> None:
+        """Lists, such as tools and documents, are a part of the prompt, and no mode of the model."""
+        own = {name: value for name, value in options.items() if isinstance(value, str | int | float)}
+        earlier = own if self.variables is None else self.variables
+        self.variables = {name: value for name, value in earlier.items() if own.get(name) == value}
 
     def skip(self, location: str, why: Skipped) -> None:
         counts = self.bad if isinstance(why, BadRow) else self.dropped

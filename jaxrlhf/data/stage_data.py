@@ -39,6 +39,12 @@ class StageData:
     """Plain data for the run's record. Given back as `began_with`, it keeps a stored run on its rows."""
     trained_on: int
     """How many examples of `held_out` have a prompt that is trained on after all."""
+    prompting: list[dict[str, Any]]
+    """For each source of `data`: its `share` of what the chat template renders, and the `variables` of all its rows."""
+
+    @property
+    def is_legacy(self) -> bool:
+        return is_legacy_run(self.choices)
 
     @property
     def overlap_metrics(self) -> dict[str, float]:
@@ -52,6 +58,11 @@ class StageData:
         return hashlib.sha256(repr(hashes).encode()).hexdigest()
 
 
+def is_legacy_run(began_with: dict[str, Any] | None) -> bool:
+    """Whether 0.1.0 or 0.2.0 began the run, which then keeps their rules for rows, stop strings and scores."""
+    return began_with is not None and began_with.get("legacy", True)
+
+
 def load_stage_data(
     stage: config.Stage,
     tokenizer: Tokenizer,
@@ -63,7 +74,7 @@ def load_stage_data(
 
     `began_with` is a stored run's `StageData.choices`, and empty for a run from before there were any.
     """
-    is_legacy = began_with is not None and began_with.get("legacy", True)
+    is_legacy = is_legacy_run(began_with)
     tokenizer.has_legacy_rules = is_legacy
     if isinstance(stage, config.Online) and stage.rollout.environment and not stage.rollout.tools and not is_legacy:
         tools = {}  # Each row keeps its own.
@@ -100,7 +111,14 @@ def load_stage_data(
     pretrain = [overlap.without(excluded, *each) for each in zip(pretrain, titles[eval_end:], strict=True)]
     whole = [(source, dataset) for source, dataset, _ in prepared]
     choices = {"legacy": is_legacy, "excluded": excluded}
-    return StageData(train, held_out, pretrain, whole, uses, choices, overlap.count_trained_on(train + pretrain))
+    trained_on = overlap.count_trained_on(train + pretrain)
+    prompting = [_prompting(stage, source, tally) for source, _, tally in prepared[:train_end]]
+    return StageData(train, held_out, pretrain, whole, uses, choices, trained_on, prompting)
+
+
+def _prompting(stage: config.Stage, source: config.Source, tally: Tally) -> dict[str, Any]:
+    share = source.weight if isinstance(stage, config.Online) else tally.kept
+    return {"share": 0 if tally.variables is None else share, "variables": tally.variables or {}}
 
 
 def _require_enough_room(stage: config.Stage, prepared: list[tuple[config.Source, Dataset, Tally]]) -> None:

@@ -15,7 +15,7 @@ import numpy as np
 import tokenizers
 
 from jaxrlhf.data.examples import Message
-from jaxrlhf.data.tokenizer_files import declared_end_ids, read_template, read_tokenizer
+from jaxrlhf.data.tokenizer_files import declared_end_ids, is_own_export, read_template, read_tokenizer
 from jaxrlhf.data.tool_fields import with_tool_fields
 from jaxrlhf.errors import UserError
 
@@ -57,8 +57,9 @@ class Tokenizer:
 
     def __init__(self, hf_tokenizer: Any, name: str = "the model") -> None:
         self.hf, self.name = hf_tokenizer, name
-        self.has_legacy_rules = False  # For a run that 0.2.0 began, whose rows must stay as they were.
+        self.has_legacy_rules = False  # For a run that 0.2.0 began, whose rows and turns must stay as they were.
         self._declared_ends: list[int] = []
+        self._is_own_export = False
         self._turn_ends: dict[tuple[str, bool], int | None] = {}
 
     @classmethod
@@ -82,6 +83,7 @@ class Tokenizer:
         tokenizer = cls(hf, name or os.fspath(path))
         tokenizer._require_round_trip()
         tokenizer._declared_ends = declared_end_ids(path)
+        tokenizer._is_own_export = is_own_export(path)
         if chat_template == "plain":
             hf.chat_template = None
             tokenizer.use_plain_template()
@@ -108,17 +110,20 @@ class Tokenizer:
 
     def require_base_model(self) -> None:
         """For a tokenizer without a template. A chat model has learnt a format, which no other should replace."""
+        if self.has_legacy_rules or self._is_own_export:  # It was trained without one, whatever it stops on.
+            return
         ends = self.hf.convert_ids_to_tokens([id_ for id_ in self._declared_ends if 0 <= id_ < len(self.hf)])
         turn_ends = [token for token in (self.hf.eos_token, *ends) if _TURN_END.fullmatch(token or "")]
         if self.hf.eos_token == "<|end|>":  # Phi ends turns with it, but a base model may call its EOS so.
             turn_ends = [token for token in turn_ends if token != self.hf.eos_token]
         name = os.path.basename(self.name.rstrip("/"))
-        if self.has_legacy_rules or _BASE_NAME.search(name) or not (turn_ends or _CHAT_NAME.search(name)):
+        if _BASE_NAME.search(name) or not (turn_ends or _CHAT_NAME.search(name)):
             return
         sign = f"it stops on {turn_ends[0]}" if turn_ends else "its name says so"
         raise UserError(
             f"{self.name} has no chat template, but seems to be a chat model, as {sign}. Set the model's "
-            '`chat_template` to the one that it was trained with, or to "plain" for `User:` and `Assistant:`.'
+            '`chat_template` to the one that it was trained with, or to "plain" for `User:` and `Assistant:`. '
+            "A source with chat=False gives it strings as they are."
         )
 
     def use_plain_template(self) -> None:

@@ -46,6 +46,10 @@ def declared_end_ids(path: str | os.PathLike[str]) -> list[int]:
     return [id_ for id_ in (declared if isinstance(declared, list) else [declared]) if isinstance(id_, int)]
 
 
+def is_own_export(path: str | os.PathLike[str]) -> bool:
+    return Path(path, "jaxrlhf.json").exists()
+
+
 def read_template(template: str) -> str:
     if "{{" in template or "{%" in template:
         return template

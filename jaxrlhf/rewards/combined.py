@@ -47,6 +47,7 @@ class CombinedRewards:
         completion_tokens: int,
         group_size: int,
         from_environment: bool = False,
+        is_legacy: bool = False,
     ) -> None:
         self._names = _names(rewards, [*REWARD_STATISTICS, *[ENVIRONMENT] * from_environment])
         self.weights = dict(zip(self._names, (reward.weight for reward in rewards), strict=True))
@@ -66,7 +67,7 @@ class CombinedRewards:
             elif isinstance(reward, config.RemoteReward):
                 self._on_hosts[name] = RemoteScorer(name, reward)
             elif isinstance(reward, config.JudgeReward):
-                self._on_hosts[name] = JudgeScorer(name, reward, columns)
+                self._on_hosts[name] = JudgeScorer(name, reward, columns, is_legacy=is_legacy)
             else:
                 raise UserError("config.Reward is only a base class. Use RewardModel or RewardFunction, for example.")
         self._retries_counted, self._counts = 0, dict.fromkeys(_COUNTS, 0)

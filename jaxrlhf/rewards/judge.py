@@ -41,9 +41,13 @@ _MOST_PROMPTS_WITHOUT_VERDICT = 16
 
 
 class JudgeScorer(Service):
-    def __init__(self, name: str, options: config.JudgeReward, columns: Collection[str]) -> None:
+    def __init__(
+        self, name: str, options: config.JudgeReward, columns: Collection[str], *, is_legacy: bool = False
+    ) -> None:
+        """A run that 0.2.0 began goes on leaving out the samples without a verdict."""
         super().__init__(name, _endpoint(options.url), options)
         self._judge = options
+        self._is_legacy = is_legacy
         self._adds_temperature = "temperature" not in (options.request_options or {})
         self._prompts_without_verdict = 0.0
         remember_secrets(options.request_options)
@@ -67,8 +71,9 @@ class JudgeScorer(Service):
                 unread.append(answer)
             value = worst if verdict is None else verdict / self._judge.max_score
             parts: dict[str, float | None] = {"no_verdict": float(verdict is None)}
-            scores.append({"value": value, "parts": parts, "extra": {"answer": answer}})
-        self._report_unread(unread, len(scores) - scores.count(SKIPPED), group_size)
+            is_left_out = verdict is None and self._is_legacy
+            scores.append(SKIPPED if is_left_out else {"value": value, "parts": parts, "extra": {"answer": answer}})
+        self._report_unread(unread, len(responses) - responses.count(None), group_size)
         return scores
 
     def _report_unread(self, unread: list[str], answers: int, group_size: int) -> None:
@@ -86,7 +91,8 @@ class JudgeScorer(Service):
                 f"{sign} on any sample of {self._prompts_without_verdict:.0f} prompts in a row. {example} "
                 "Use a stronger judge, or if it is cut off, raise its token limit in request_options."
             )
-        logger.warning(f"{sign} on {len(unread)} of {answers} samples, which get the worst grade. {example}")
+        fate = "are left out" if self._is_legacy else "get the worst grade"
+        logger.warning(f"{sign} on {len(unread)} of {answers} samples, which {fate}. {example}")
 
     async def _send(self, client: httpx.AsyncClient, body: dict[str, Any]) -> httpx.Response:
         """Reasoning models refuse any temperature, and gateways each say so in their own words. So try without."""

@@ -63,6 +63,7 @@ class Collector:
             completion_tokens=rollout.episode_tokens,
             group_size=rollout.samples_per_prompt,
             from_environment=bool(environments and environments.give_rewards),
+            is_legacy=data.is_legacy,
         )
         self.engine: Engine
         if isinstance(rollout.engine, config.VLLM):

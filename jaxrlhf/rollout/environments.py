@@ -56,8 +56,9 @@ class _Kind(NamedTuple):
 class Environments:
     """Those of a config. Making it starts the MCP servers, and makes one object of each environment."""
 
-    def __init__(self, rollout: config.Rollout) -> None:
+    def __init__(self, rollout: config.Rollout, *, is_legacy: bool = False) -> None:
         self.rollout = rollout
+        self.is_legacy = is_legacy  # In a run that 0.2.0 began, a step's reward of None takes the score away.
         self.slots = asyncio.Semaphore(rollout.tool_concurrency)
         self.one_reset = asyncio.Lock()
         self.last_success = time.monotonic()  # Of a constructor or a `reset`.
@@ -274,7 +275,8 @@ class Session:
         if not isinstance(step, Step):
             raise EnvironmentFailed(f"{_title(self.environment, 'step')} must give a jaxrlhf.Step, not {_brief(step)}.")
         messages = [] if step.done else self._messages(step.observation, "step")
-        reward = None if step.reward is None else self._number(step.reward, "step")
+        adds_nothing = step.reward is None and not self._owner.is_legacy
+        reward = None if adds_nothing else self._number(step.reward, "step")
         return Answer(messages, reward, bool(step.done))
 
     async def _finish(self) -> Answer:

@@ -16,7 +16,7 @@ class StopStrings:
     def __init__(self, strings: Sequence[str], tokenizer: Tokenizer) -> None:
         self.strings, self.tokenizer = strings, tokenizer
         self.style = style_of(tokenizer)
-        self.with_tags = [string for string in strings if self.style.tags.search(string)]
+        self.anywhere = [string for string in strings if tokenizer.has_legacy_rules or self.style.tags.search(string)]
         self.reach = max([_LONGEST_TAG, *(len(string.encode()) for string in strings)])  # The most tokens in one.
 
 
@@ -32,7 +32,7 @@ class StopWatch:
     @property
     def next_strings(self) -> list[str]:
         """Those at which an engine that knows nothing of reasoning should next look up."""
-        return [*self._stops.style.endings, *self._stops.with_tags] if self.is_reasoning else list(self._stops.strings)
+        return [*self._stops.style.endings, *self._stops.anywhere] if self.is_reasoning else list(self._stops.strings)
 
     def add(self, new: Sequence[int]) -> int | None:
         """How many of the `new` tokens it takes to end the turn, if they do."""
@@ -57,7 +57,7 @@ class StopWatch:
         for string in self._stops.strings:
             start = text.find(string, max(seen - len(string) + 1, 0))
             while start >= 0:
-                if string in self._stops.with_tags or self._ends_in_answer(text[: start + len(string)]):
+                if string in self._stops.anywhere or self._ends_in_answer(text[: start + len(string)]):
                     return True
                 start = text.find(string, start + 1)
         return False

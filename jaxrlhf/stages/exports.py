@@ -116,7 +116,7 @@ def stored_description(run: RunFolder, role: str) -> dict[str, bytes]:
     record = run.require_record()
     names = record["models"][role].get("files")
     files = read_description(run.description(role), names and _inside(run, names))
-    return with_template_defaults(without_other_code(files), template_defaults(record["config"]))
+    return with_template_defaults(without_other_code(files), template_defaults(record))
 
 
 def _inside(run: RunFolder, names: list[str]) -> list[str]:

@@ -54,28 +54,37 @@ def _card(run: RunFolder, step: int) -> str:
     if changes := headline(History({name: values[history.steps <= step] for name, values in history.columns.items()})):
         lines += ["", "| Result | Before | After | Measured on |", "|---|---|---|---|"]
         lines += [f"| {x.title} | {_figure(x.before)} | {_figure(x.after)} | {x.basis} |" for x in changes]
-    return "\n".join([*lines, *_usage(record["config"]), "", ""])
+    return "\n".join([*lines, *_usage(record), "", ""])
 
 
-def template_defaults(settings: dict[str, Any]) -> dict[str, Any]:
-    """From a recorded config: the `chat_template_kwargs` of the heaviest source that sets any."""
-    sources = [source for source in settings["data"] if _variables(source)]
-    return _variables(max(sources, key=lambda source: source["weight"], default={}))
+def template_defaults(record: dict[str, Any]) -> dict[str, Any]:
+    """The `chat_template_kwargs` of the source that a run trains on most."""
+    return _variables_by_share(record)[0]
 
 
-def _variables(source: dict[str, Any]) -> dict[str, Any]:
-    return dict(json.loads(source.get("chat_template_kwargs") or "{}"))
+def _variables_by_share(record: dict[str, Any]) -> list[dict[str, Any]]:
+    """Each source's, the largest first. Among equals, one that sets any comes first."""
+    sources = record["config"]["data"]
+    # Earlier releases recorded only the config.
+    prompting = record.get("prompting") or [{"share": source["weight"], "variables": {}} for source in sources]
+    found = [
+        (rows["share"], json.loads(source.get("chat_template_kwargs") or "{}") | rows["variables"])
+        for source, rows in zip(sources, prompting, strict=True)
+    ]
+    return [variables for _, variables in sorted(found, key=lambda each: (-each[0], not each[1]))]
 
 
-def _usage(settings: dict[str, Any]) -> list[str]:
+def _usage(record: dict[str, Any]) -> list[str]:
     """What it takes to prompt the model as it was trained."""
     lines = []
+    settings = record["config"]
     sources = settings["data"]
+    defaults, *of_others = _variables_by_share(record)
     for prompt in dict.fromkeys(source["system_prompt"] for source in sources if source.get("system_prompt")):
         lines += _block("It was trained with this system prompt, which the caller must give:", prompt)
-    if defaults := template_defaults(settings):
+    if defaults:
         lines += _block("Its chat template has these variables of the run as its defaults:", _json(defaults))
-    for others in dict.fromkeys(_json(_variables(one)) for one in sources if _variables(one) not in ({}, defaults)):
+    for others in dict.fromkeys(_json(variables) for variables in of_others if variables != defaults):
         lines += _block("Part of the data had these `chat_template_kwargs`:", others)
     if stop := settings.get("rollout", {}).get("stop"):
         lines += _block("Its turns ended at these stop strings, which the caller must give:", _json(stop))

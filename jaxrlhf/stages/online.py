@@ -11,7 +11,7 @@ import numpy as np
 from jaxrlhf import config
 from jaxrlhf.batching.lengths import Lengths
 from jaxrlhf.batching.shapes import BatchShape
-from jaxrlhf.data.stage_data import StageData, load_stage_data
+from jaxrlhf.data.stage_data import StageData, is_legacy_run, load_stage_data
 from jaxrlhf.errors import RunError, UserError
 from jaxrlhf.hf.folder import ModelFolder, open_model
 from jaxrlhf.hf.pretrained import Pretrained
@@ -33,12 +33,14 @@ from jaxrlhf.stages.shaping import RewardShaping
 from jaxrlhf.stages.trainer import DataChoices, Metrics, Outcome, Trainer, open_frozen, open_reference
 
 _MOST_FAILED_STEPS, _MOST_UNSCORED_STEPS = 3, 10  # In a row, without any score.
+_FEW_STEPS = 3  # A source that was drawn from in fewer has not shown that it never gets a score.
 
 
 class OnlineTrainer(Trainer):
     def __init__(self, settings: config.Online, context: Context, began_with: DataChoices) -> None:
         self._meter, folder = context.meter, open_model(settings.actor)
-        environments = Environments(settings.rollout) if settings.rollout.has_turns else None
+        is_legacy = is_legacy_run(began_with)
+        environments = Environments(settings.rollout, is_legacy=is_legacy) if settings.rollout.has_turns else None
         _require_signal(settings, environments)
         schemas = environments.schemas if environments else None
         self.data = load_stage_data(settings, folder.tokenizer, folder.vocab_size, schemas, began_with)
@@ -160,7 +162,7 @@ class OnlineTrainer(Trainer):
             drawn.wait_for_rewards()
         counts = self.collector.rewards.take_metrics()
         self._require_progress(step, batch, has_failed=counts["skipped_scores"] > 0)
-        if self._settings.learns_from_rewards and not self.teacher:
+        if self._settings.learns_from_rewards and not (self.teacher or self.data.is_legacy):
             self._require_scored_sources(step, drawn)
         metrics = online_metrics.of_episodes(self._settings, drawn) | (counts if self._settings.rewards else {})
         return metrics | self.collector.engine.take_metrics()
@@ -200,11 +202,15 @@ class OnlineTrainer(Trainer):
         self.counters["scored_sources"] = sorted(scored)
         self.counters["unscored_steps_by_source"] = unscored
         for source, steps in unscored.items():
-            if steps >= _MOST_UNSCORED_STEPS or step == self.steps:
-                raise RunError(
-                    f"No sample of the source {source!r} has got a score, in the {steps} step(s) that drew from it. "
-                    f"{self._why_unscored(source, drawn)}"
-                )
+            if steps < _MOST_UNSCORED_STEPS and step < self.steps:
+                continue
+            facts = (
+                f"No sample of the source {source!r} has got a score, in the {steps} step(s) that drew from it. "
+                f"{self._why_unscored(source, drawn)}"
+            )
+            if steps >= min(_FEW_STEPS, self.steps / 2):
+                raise RunError(facts)
+            logger.warning(facts)  # A rare source's few rows may be odd ones, which must not cost a run its export.
 
     def _why_unscored(self, source: str, drawn: EpisodeBatch) -> str:
         own = [episode for episode in drawn.episodes if episode.prompt.source == source]
@@ -265,8 +271,11 @@ def _steps(settings: config.Online, data: StageData) -> int:
     if settings.steps is not None:
         logger.warning(f"`epochs` is not used, as `steps` is set to {settings.steps}.")
         return settings.steps
-    prompts, total = settings.epochs * sum(map(len, data.train)), sum(source.weight for source in settings.data)
-    steps, sources = math.ceil(prompts / settings.rollout.prompts_per_step), zip(settings.data, data.train, strict=True)
+    # A source is empty if all its prompts are held out.
+    sources = [(source, rows) for source, rows in zip(settings.data, data.train, strict=True) if len(rows)]
+    prompts = settings.epochs * sum(map(len, data.train))
+    total = sum(source.weight for source, _ in sources)
+    steps = math.ceil(prompts / settings.rollout.prompts_per_step)
     passes = (f"{prompts * source.weight / total / len(rows):.2g} over {rows.label}" for source, rows in sources)
     logger.info(f"`epochs` makes it {steps} steps. Passes, by the sources' weights: {', '.join(passes)}.")
     return steps

@@ -11,6 +11,7 @@ from jaxrlhf import config
 from jaxrlhf.config.stages import not_runnable
 from jaxrlhf.errors import DamagedCheckpoint, HostError, Interrupted, RunError, UserError
 from jaxrlhf.log import log_to_console, logger
+from jaxrlhf.redaction import redact
 from jaxrlhf.rollout.vllm.gpus import leave_room_for_vllm
 from jaxrlhf.runtime import hosts
 from jaxrlhf.runtime.allocator import keep_freed_memory
@@ -159,7 +160,7 @@ def _prepare_on_all_hosts(
 
     def own_record() -> dict[str, Any]:
         record = make_record(as_it_runs(settings, trainer, context), trainer.fingerprints(), trainer.stop_ids, given)
-        return record | {"data_choices": trainer.data.choices}
+        return record | {"data_choices": trainer.data.choices, "prompting": redact(trainer.data.prompting)}
 
     records = hosts.gather_results(own_record)
     for host, record in enumerate(records):

@@ -162,6 +162,17 @@ def test_a_method_that_hangs_does_not_hold_up_the_next():
     assert [result["content"] for result in answer.observation] == ["Error: run gave no answer within 0.2 s", "False"]
 
 
+@pytest.mark.parametrize(("is_legacy", "reward"), [(False, "None"), (True, "nan")])
+def test_a_reward_of_none_takes_the_score_away_only_in_a_run_of_an_earlier_release(is_legacy, reward):
+    class Game:
+        def step(self, message):
+            return Step("On.", None)
+
+    with (environments := Environments(config.Rollout(environment=Game), is_legacy=is_legacy)).running():
+        [session], _ = begin(environments, 1)
+        assert str(together(session.answer(says("")))[0].reward) == reward
+
+
 def test_math_verify_works_in_a_step():
     import math_verify
 

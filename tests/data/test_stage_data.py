@@ -9,6 +9,8 @@ from jaxrlhf.data.examples import Pair, Prompt, Tokens
 from jaxrlhf.data.order import Stream
 from jaxrlhf.data.stage_data import load_stage_data
 from jaxrlhf.data.tokenizer import Tokenizer
+from jaxrlhf.stages.model_card import template_defaults
+from jaxrlhf.storage.recorded_settings import plain
 from jaxrlhf.verifiers import FinalAnswer
 from tests.data.helpers import chat, tiny_tokenizer, write_rows
 from tests.data.stock import stock_tokenizer
@@ -128,6 +130,25 @@ def test_a_chat_model_without_its_template_is_refused(row, tmp_path):
     assert load("model", turn_ends, chat_template="plain") == "User: a\n\nAssistant: b"
     assert load("model", turn_ends, row={"text": "ab"}) == "ab"
     assert load("model", turn_ends, began_with={}) == load("model", 1) == load("cat-1b-pt", turn_ends)
+    (tmp_path / "model/jaxrlhf.json").write_text("{}")  # The export of a student, with its teacher's stop token.
+    assert load("model", turn_ends) == load("model", 1)
+
+
+def test_an_export_s_template_variables_are_those_of_all_rows_of_the_largest_source():
+    def source(*variables, **options):
+        rows = [{"messages": chat("a", "b"), "chat_template_kwargs": each} for each in variables]
+        return config.Source(rows, **options)
+
+    def defaults(*sources):
+        stage = config.SFT("run", model=MODEL, data=sources)
+        prompting = load_stage_data(stage, tiny_tokenizer(), 999).prompting
+        return template_defaults({"config": plain(stage), "prompting": json.loads(json.dumps(prompting))})
+
+    off, on = {"enable_thinking": False}, {"enable_thinking": True}
+    assert defaults(source(off | {"user": "a"}, off | {"user": "b"})) == off
+    assert defaults(source(off, off, chat_template_kwargs=on)) == off
+    assert defaults(source(off, on)) == defaults(source(off), source({}, {})) == {}
+    assert defaults(source({}), source(off), config.Source([{"text": "ab"}] * 2)) == off
 
 
 @pytest.mark.parametrize("call", [{"name": " "}, {"name": "f", "arguments": '{"a": NaN}'}])

@@ -128,6 +128,13 @@ def test_no_completion_gains_by_cutting_the_judge_off_or_by_tripping_its_filter(
     assert judge(server, "Four.") == [0]
 
 
+def test_a_run_of_an_earlier_release_goes_on_leaving_out_what_has_no_verdict(server):
+    server.answer = lambda text: "Score: 7" if "Four." in text else "I cannot say."
+    scorer = JudgeScorer("judge", config.JudgeReward(f"http://127.0.0.1:{server.server_port}"), [], is_legacy=True)
+    graded, unread = scorer.score([episode_of(PROMPT, "Four."), episode_of(PROMPT, "?")])
+    assert (graded["value"], unread) == (0.7, SKIPPED)
+
+
 def test_a_judge_that_gives_no_verdicts_any_more_stops_the_run(server):
     server.answer = lambda text: "Score: 7" if "Four." in text else "I cannot say."
     scorer, unread = scorer_of(server, concurrency=4), [episode_of(PROMPT, "?")] * 15

@@ -40,3 +40,11 @@ def test_a_stop_string_waits_for_the_reasoning_to_end(name, prompt, stop, kept, 
 
     expected = None if rest is None else len(tokenizer.encode(kept))
     assert {end(0, 1), end(0, 8), end(0, len(ids)), end(len(ids) // 3, 8)} == {expected}
+
+
+def test_in_a_run_of_an_earlier_release_a_stop_string_does_not_wait(monkeypatch):
+    tokenizer = stock_tokenizer("qwen3")
+    monkeypatch.setattr(tokenizer, "has_legacy_rules", True)
+    watch = StopWatch(StopStrings(["</answer>"], tokenizer), tokenizer.encode(ASKED + "<think>\n"))
+    ids = tokenizer.encode(THOUGHT)
+    assert tokenizer.spell(ids[: watch.add(ids)]).rstrip(".\n") == "I must end with </answer>"

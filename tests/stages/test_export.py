@@ -281,9 +281,8 @@ def test_an_export_samples_as_its_run_did_and_has_a_card_that_yields_to_an_edite
 def test_an_export_is_prompted_as_its_run_was(zoo, tmp_path):
     template = CHAT_TEMPLATE + "{% if enable_thinking is false %}today{% endif %}"
     system = "Answer in ``` fences."
-    source = config.Source(
-        [{"prompt": "good cat"}], system_prompt=system, chat_template_kwargs={"enable_thinking": False}
-    )
+    rows = [{"prompt": "good cat", "chat_template_kwargs": {"enable_thinking": False}}]
+    source = config.Source(rows, system_prompt=system, chat_template_kwargs={"enable_thinking": True})
     actor, sizes = zoo(tokenizer={"template": template}), {"prompts_per_step": 1, "max_prompt_tokens": 64}
     settings = online_config(
         config.GRPO, zoo, tmp_path, actor=actor, data=source, steps=1, rollout=sizes | {"stop": ["\nQ:"]}

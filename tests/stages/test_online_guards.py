@@ -343,3 +343,20 @@ def test_a_source_that_never_gets_a_score_stops_the_run(zoo, tmp_path, steps, la
         assert stage.step(step).metrics["reward/unscored"] == 3
     with pytest.raises(RunError, match=r"source 'misnamed' .* reward correct .* it has solution"):
         stage.step(last)
+
+
+def test_neither_a_rare_source_without_a_score_nor_one_that_is_all_held_out_ends_a_run(zoo, tmp_path, log_lines):
+    def correct(answer):
+        return [None if each is None else 1.0 for each in answer]
+
+    data = [
+        config.Source([{"prompt": "cat", "answer": 1}], weight=5),
+        config.Source([{"prompt": "dog"}], label="rare"),
+        config.Source([{"prompt": "bird"}]),
+    ]
+    options = {"data": data, "rewards": correct, "kl": config.KL(0), "rollout": {"prompts_per_step": 2}}
+    options |= {"eval_data": [{"prompt": "bird"}], "steps": None, "epochs": 3}
+    stage, _ = start(online_config(config.GRPO, zoo, tmp_path, **options))
+    assert stage.steps == 3
+    assert sum(stage.step(step).metrics["reward/unscored"] for step in (1, 2, 3)) == 3
+    assert "source 'rare' has got a score, in the 1 step(s)" in log_lines[-1]
