@@ -22,12 +22,13 @@ _SECRET_NAME = (
 _DOUBTFUL_NAME = r"(?i:key|token|(?<![a-z])(?:auth|pass|pat|pwd|sig|signature))"
 _NAME = rf"(?<![\w-])(?P<name>[\w-]{{0,64}}(?:{_SECRET_NAME}|{_DOUBTFUL_NAME}))"
 _KEY_CHARACTERS = r"[A-Za-z0-9_.~+/=%-]"
+_HAS_DIGIT = rf"(?={_KEY_CHARACTERS}{{0,200}}[0-9])"
 # Each marks the secret as its last group. Those with a `name` count only if `_is_secret` agrees.
 _FORMS = [
     re.compile(pattern)
     for pattern in (
         r"(?s)(-----BEGIN [A-Z ]*PRIVATE KEY-----.*?(?:-----END [A-Z ]*PRIVATE KEY-----|\Z))",
-        r"://[^\s/:@]*:([^\s/]+)@",  # A URL's password, or else a key in the place of its user.
+        r"://[^\s/:@]*:(?![0-9]+[?#])([^\s/]+)@",  # A URL's password, or else a key in the place of its user.
         r"https?://([^\s/:@]+)@",
         rf"(?i)\bauthorization\W{{1,6}}(?:basic|bearer|token) ({_KEY_CHARACTERS}+)",
         rf"\bBearer ({_KEY_CHARACTERS}{{12,}})",
@@ -36,7 +37,9 @@ _FORMS = [
         r"(?<![\w-])(eyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]+)",  # A JSON Web Token.
         rf"""{_NAME}\\?["']? ?[:=] ?b?\\?(?P<quote>["'])(.+?)\\?(?P=quote)""",
         rf"""{_NAME}=([^\s"'&,;()\[\]{{}}\\]+)""",
-        rf"{_NAME}: (?=[^\s0-9]*[0-9])({_KEY_CHARACTERS}{{6,}})",
+        # The quotes are those of a list, in which a failed subprocess shows its command.
+        rf"""{_NAME}(?:(?: provided)?: | = |["'], b?["']){_HAS_DIGIT}({_KEY_CHARACTERS}{{6,}})""",
+        rf"{_NAME} {_HAS_DIGIT}({_KEY_CHARACTERS}{{20,}})",
         rf"(?=--){_NAME} ([^\s-]\S*)",
     )
 ]

@@ -34,10 +34,20 @@ def forget_secrets(monkeypatch):
         "--config.url=http://host/?token={}",
         "server --api-key {} --port 80",
         "invalid token: {}",
+        "Invalid token {}",
+        "Incorrect API key provided: {}",
+        "Command '['search', '--api-key', '{}']' returned non-zero exit status 1.",
+        "headers=[(b'x-api-key', b'{}')]",
+        "password = {}",
     ],
 )
 def test_a_secret_is_found_by_its_place(text):
     assert redact(text.format(KEY)) == text.format("[redacted]")
+
+
+def test_words_beside_a_secret_s_name_and_a_port_before_an_address_stay():
+    text = "Of ['secret', 'answer', 'q1'], the secret 123456 is at http://host:8000?mail=a@b.org"
+    assert redact(text) == text
 
 
 def test_a_secret_is_found_by_its_form_or_its_key():
