@@ -11,19 +11,9 @@ from collections.abc import Iterator
 
 from jaxrlhf.errors import HostError, RunError, UserError
 
-_STORING_MODULES = (
-    "etils.epath",
-    "jaxrlhf.storage.checkpoints",
-    "jaxrlhf.storage.lock",
-    "jaxrlhf.storage.run_folder",
-    "jaxrlhf.hf.export",
-    "jaxrlhf.hf.description",
-    "jaxrlhf.stages.exports",
-    "jaxrlhf.commands.export",
-    "jaxrlhf.commands.output",
-)
 _BUCKET_CLIENTS = ("gcsfs", "aiohttp", "google", "requests")
-_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_FILE_LIBRARIES = ("etils.epath", "gcsfs", "fsspec", "orbax")
+_DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EACCES, errno.EROFS, errno.EIO, errno.ESTALE)
 # TensorStore's statuses for a store that does not answer. With the others, it has answered with something wrong.
 _OUT_OF_REACH = re.compile(r"(UNAVAILABLE|ABORTED|DEADLINE_EXCEEDED|PERMISSION_DENIED|UNAUTHENTICATED|RESOURCE_EX\w+):")
 
@@ -37,8 +27,7 @@ def explaining_storage_failures() -> Iterator[None]:
         raise
     except Exception as error:
         failure = next(filter(_is_from_storage, _causes(error)), None)
-        was_storing = any(module.startswith(_STORING_MODULES) for module in _modules_of(error))
-        if failure is None or not (was_storing or getattr(failure, "errno", None) in _NO_ROOM):
+        if failure is None:
             raise
         raise HostError(
             f"A disk or bucket has failed ({summarized(failure)}). Check its space, this machine's access and the "
@@ -99,7 +88,10 @@ def _is_from_storage(error: BaseException) -> bool:
         )
     if type(error).__name__ == "SafetensorError":
         return "os error" in str(error)
-    return isinstance(error, OSError) or _is_from_a_bucket_client(error)
+    if isinstance(error, OSError) and error.errno in _DISK_FAULTS:
+        return True
+    is_about_a_file = any(module.startswith(_FILE_LIBRARIES) for module in _modules_of(error))
+    return is_about_a_file and (isinstance(error, OSError) or _is_from_a_bucket_client(error))
 
 
 def _is_from_a_bucket_client(error: BaseException) -> bool:
