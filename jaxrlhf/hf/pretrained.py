@@ -22,6 +22,7 @@ from jaxrlhf.models.layers import ACTIVATIONS
 from jaxrlhf.models.network import Network, Weights, new_weight
 from jaxrlhf.runtime.context import Context
 from jaxrlhf.runtime.mesh import bytes_per_device
+from jaxrlhf.runtime.out_of_memory import allocating_for
 from jaxrlhf.runtime.programs import shardings_of
 
 _ALIKE = 0.1  # Of a typical row's distance from the mean row.
@@ -75,6 +76,7 @@ class Pretrained:
         context.resident_bytes |= {self.origin(name): bytes_per_device(x) for name, x in self.network.frozen.items()}
         context.resident_bytes[role] = bytes_per_device(self.network.trainable)
 
+    @allocating_for("state")
     def load(self, seed: int = 0, trainable: Weights | None = None) -> None:
         """Reads the weights. A resumed run brings the trainable ones from its checkpoint."""
         network = self.network

@@ -14,6 +14,7 @@ from jaxrlhf.models.network import Network, Weights
 from jaxrlhf.models.routing import RoutingRecord
 from jaxrlhf.runtime.context import Meter
 from jaxrlhf.runtime.mesh import abstract_array, sharding
+from jaxrlhf.runtime.out_of_memory import allocating_for
 from jaxrlhf.runtime.programs import Program, shardings_of
 
 # Arrays with a value for each target: [shards, targets] on devices, and [sequences, targets] grids on the host.
@@ -30,6 +31,7 @@ class _Pass(abc.ABC):
     It also gets each of the `frozen` networks as a model, by its name. A call gives their weights under those names.
     """
 
+    @allocating_for("passes")
     def __init__(
         self,
         name: str,
@@ -79,6 +81,7 @@ class _Pass(abc.ABC):
             return abstract_array(mesh, (*shape, *a.routing_shape), jnp.int16, ("batch",))
         return abstract_array(mesh, shape, jnp.float32, ("batch",))
 
+    @allocating_for("passes")
     def _run(self, packed: Packed, inputs: dict[str, Any], call: Callable[..., PerTarget]) -> Grids:
         grids: Grids = {}
         assert all(network.suited(packed.shape) == packed.shape for network in (self.network, *self._frozen.values()))

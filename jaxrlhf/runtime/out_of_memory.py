@@ -2,7 +2,6 @@
 
 import contextlib
 import re
-import traceback
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -35,13 +34,17 @@ _SIGNS = re.compile(
     r"|RESOURCE_EXHAUSTED.*(allocat|attempting to reserve|hbm)(?!.*[sv]mem)",
     re.IGNORECASE,
 )
-_PLACES_OF_MODULES = {
-    "jaxrlhf.rollout.jax.sampler": "generation",
-    "jaxrlhf.models.passes": "passes",
-    "jaxrlhf.stages.learner": "state",
-    "jaxrlhf.hf.": "state",
-    "jaxrlhf.storage.checkpoints": "state",
-}
+
+
+@contextlib.contextmanager
+def allocating_for(place: str) -> Iterator[None]:
+    """Marks work as one of `Advice`'s. Programs run asynchronously, so one may fail only where its result is read."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, MemoryError) or _is_from_a_device(error):
+            vars(error).setdefault("place", place)
+        raise
 
 
 @contextlib.contextmanager
@@ -51,7 +54,7 @@ def explaining_out_of_memory(advice: Advice) -> Iterator[None]:
     except (RuntimeError, ValueError, MemoryError) as error:  # JAX raises each of the first two, by the call.
         notes = [note for note in getattr(error, "__notes__", ()) if note.startswith(PROGRAM_NOTE)]
         program = notes[0].removeprefix(PROGRAM_NOTE) if notes else None
-        place = place_of_program(program) if program else _place_of_traceback(error)
+        place = place_of_program(program) if program else vars(error).get("place")
         if not (place if isinstance(error, MemoryError) else _is_from_a_device(error)):
             raise
         where = (f" while {_ACTIVITIES[place]}" if place else "") + (f" (the program {program!r})" if program else "")
@@ -71,10 +74,3 @@ def place_of_program(name: str) -> str:
     if re.match(r"(\d+-\w+ )?(sampler|prefill|decode)", name):
         return "generation"
     return "state" if name.endswith((" optimiser", " gradients", " update", "perturbation")) else "passes"
-
-
-def _place_of_traceback(error: BaseException) -> str | None:
-    """Programs run asynchronously, so a failure may surface only where its result is read, which is near."""
-    modules = [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)]
-    places = (place for name in modules[::-1] for start, place in _PLACES_OF_MODULES.items() if name.startswith(start))
-    return next(places, None)

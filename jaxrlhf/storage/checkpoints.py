@@ -20,6 +20,7 @@ from flax import traverse_util
 
 from jaxrlhf.errors import DamagedCheckpoint, UserError
 from jaxrlhf.runtime import hosts
+from jaxrlhf.runtime.out_of_memory import allocating_for
 from jaxrlhf.runtime.storage_failures import is_out_of_reach, summarized
 from jaxrlhf.storage.checksums import checksums
 from jaxrlhf.storage.run_folder import is_in_bucket, write_whole
@@ -122,6 +123,7 @@ class Checkpoints:
     def restore_counters(self, step: int) -> Tree:
         return {name: value for name, value in self._read_record(step).items() if name != "arrays"}
 
+    @allocating_for("state")
     def restore_arrays(self, step: int, shapes: Tree) -> Tree:
         """This host's part, unchecked. It waits for no other host, which may have met damage."""
         wanted = jax.tree.map(lambda leaf: ocp.ArrayRestoreArgs(sharding=leaf.sharding, dtype=leaf.dtype), shapes)

@@ -27,6 +27,7 @@ from jaxrlhf.rollout.jax.usage import Usage
 from jaxrlhf.rollout.stop_strings import StopStrings
 from jaxrlhf.runtime import mesh as meshes
 from jaxrlhf.runtime.context import Context
+from jaxrlhf.runtime.out_of_memory import allocating_for
 from jaxrlhf.runtime.programs import Program, shardings_of, zeros_program
 
 
@@ -72,6 +73,7 @@ class Sampler:
 
     works_between_polls = False
 
+    @allocating_for("generation")
     def __init__(
         self,
         model: Pretrained,
@@ -127,6 +129,7 @@ class Sampler:
                 queue.remove(job)
                 self._ended.append(job)
 
+    @allocating_for("generation")
     def poll(self, version: int) -> dict[Request, Result]:
         if not self._shards:
             self._shards = [Scheduler(self.sizes, self._stop_strings) for _ in range(self.decoding.shards)]
