@@ -40,6 +40,7 @@ _BEFORE_THE_SETTING: dict[str, Plain] = {
 # The defaults of 0.1.0 and 0.2.0 for settings that are now left open, as None.
 _FORMER_DEFAULTS: dict[str, Plain] = {
     "Optimizer": {"learning_rate": 1e-5},
+    "DPO": {"beta": 0.1},
     "KTO": {"desirable_weight": 1.0, "undesirable_weight": 1.0},
     "LoRA": {"train_embeddings": False},
     "RewardModel": {"text_pair": False, "truncate": "start"},
