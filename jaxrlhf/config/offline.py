@@ -61,8 +61,8 @@ class DPO(Offline):
 
     reference: Model | None = None
     """The model that log-probabilities are compared with. None: the model as it starts."""
-    beta: Positive = 0.1
-    """Higher keeps the model closer to the reference. SimPO wants about 2. ORPO's weight of the odds ratio."""
+    beta: Positive | None = None
+    """Higher keeps the model closer to the reference. ORPO's weight of the odds ratio. None: 0.1, but 2 for SimPO."""
     loss: Literal["dpo", "ipo", "simpo", "orpo"] = "dpo"
     """DPO's log-sigmoid loss, IPO's squared one, or SimPO or ORPO, which need no reference."""
     simpo_margin: NonNegative = 0.5
@@ -71,6 +71,11 @@ class DPO(Offline):
     @property
     def needs_reference(self) -> bool:
         return self.loss in ("dpo", "ipo")
+
+    @property
+    def effective_beta(self) -> float:
+        """SimPO's scales a mean over tokens, which must be able to reach its margin."""
+        return self.beta or (2.0 if self.loss == "simpo" else 0.1)
 
     def _check(self) -> None:
         super()._check()

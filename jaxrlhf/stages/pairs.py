@@ -1,6 +1,7 @@
 """The stages that learn from a chosen and a rejected completion: reward training, and the DPO family."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -70,6 +71,9 @@ class DPOTrainer(PairTrainer):
         if settings.needs_reference:
             self._add_reference(settings.reference, context)
 
+    def chosen_settings(self) -> dict[str, Any]:
+        return super().chosen_settings() | {"beta": self._settings.effective_beta}
+
     def _prepare(self, examples: Sequence[Pair]) -> Prepared:
         sequences = [TokenSequence.predicting(side) for pair in examples for side in (pair.chosen, pair.rejected)]
         packed, weight = self._pack(sequences)
@@ -81,7 +85,7 @@ class DPOTrainer(PairTrainer):
         return Prepared(packed, inputs, np.ones(len(examples), int))
 
     def _loss(self, model: Transformer, batch: Microbatch, **inputs: jax.Array) -> PerTarget:
-        settings, beta = self._settings, self._settings.beta
+        settings, beta = self._settings, self._settings.effective_beta
         logprobs = model.logprobs(batch).logprobs - (inputs["reference_logprobs"] if settings.needs_reference else 0)
         chosen, rejected = self._sides(inputs["token_weight"] * logprobs, batch)
         if settings.loss == "simpo":

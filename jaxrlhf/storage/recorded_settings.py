@@ -27,6 +27,7 @@ _KEPT = {
         *("rollout.engine.type", "rollout.engine.max_staleness", "rollout.extra_prompts"),
         *("actor.dtype", "importance_mask"),
     ),
+    "beta": ("type", "loss"),
     "*desirable_weight": ("desirable_weight", "undesirable_weight"),
     "rollout.max_age": ("rollout.extra_prompts", "rollout.prompts_per_step"),
     "rollout.stop_token_ids": ("type",),

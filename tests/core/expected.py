@@ -40,7 +40,7 @@ def offline(kind, zoo, folder):
     def merit(row, side):
         if kind is config.RewardTraining:
             return scores_of(model, make_tokenizer().apply_chat_template(conversation(row, side))["input_ids"])[-1]
-        return settings.beta * (reply_logprobs(model, row, side) - reply_logprobs(reference, row, side)).sum()
+        return settings.effective_beta * (reply_logprobs(model, row, side) - reply_logprobs(reference, row, side)).sum()
 
     plain = Trained(model, OPTIMIZER)
     for _ in range(settings.steps):

@@ -52,6 +52,16 @@ def test_kto_evens_out_a_rare_label(zoo, tmp_path, good, given, weights):
     assert [recorded["desirable_weight"], recorded["undesirable_weight"]] == weights
 
 
+def test_beta_follows_the_loss_and_an_earlier_run_keeps_its_own(zoo, tmp_path):
+    settings = offline_config(config.DPO, zoo, tmp_path, loss="simpo")
+    assert record_of(replace(settings, loss="ipo"))["config"]["beta"] == 0.1
+    earlier = record_of(settings)
+    assert earlier["config"]["beta"] == 2
+    del earlier["given"]  # As 0.2.0 wrote it.
+    earlier["config"]["beta"] = 0.1
+    assert as_it_began(settings, earlier).beta == 0.1
+
+
 def test_the_corrections_are_on_where_they_matter_and_cost_no_pass(zoo, tmp_path):
     actor = config.Model(zoo(), dtype="bfloat16")
     settings = online_config(config.PPO, zoo, tmp_path, actor=actor, rollout={"top_p": 0.9})
