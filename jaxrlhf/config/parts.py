@@ -18,11 +18,13 @@ RESERVED_LABELS = ("reward", "teacher")  # Metrics under `eval/` begin with thes
 
 @dataclass(frozen=True)
 class Optimizer(Checked):
-    """AdamW, with gradient clipping and a learning-rate schedule."""
+    """An optimiser, with gradient clipping and a learning-rate schedule."""
 
     learning_rate: NonNegative | None = None
     """The peak rate. None: 1e-6, but 2e-5 in SFT and 1e-5 for a reward model or a critic. With LoRA, ten times that."""
     _: KW_ONLY
+    algorithm: Literal["adamw", "muon"] | Callable[..., Any] = "adamw"
+    """Muon takes the layers' matrices, and AdamW the rest. A function maps the schedule to an optax transformation."""
     schedule: Literal["constant", "linear", "cosine"] = "constant"
     """How the rate falls to 0 after the warm-up."""
     warmup_steps: Natural = 0
@@ -39,6 +41,11 @@ class Optimizer(Checked):
     """Decay of Adam's variance."""
     epsilon: Positive = 1e-8
     """Added to Adam's denominator."""
+
+    def _check(self) -> None:
+        for name in ("weight_decay", "beta1", "beta2", "epsilon"):
+            if callable(self.algorithm) and getattr(self, name) != getattr(Optimizer, name):
+                raise UserError(f"Optimizer.{name} does not reach a function given as `algorithm`. Set it in there.")
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from jaxrlhf.stages.exports import write_record
 from jaxrlhf.stages.resuming import load_models
 from jaxrlhf.stages.trainer import Trainer
 from jaxrlhf.storage.checkpoints import Checkpoints
-from jaxrlhf.storage.record import changes_between, doubtful_changes
+from jaxrlhf.storage.record import changes_between, doubtful_changes, require_same_state
 from jaxrlhf.storage.run_folder import RunFolder
 
 
@@ -43,18 +43,19 @@ class Fork:
         origin, folder = self.origin, self._folder
         if step >= trainer.steps:
             raise UserError(f"The fork begins after step {step}, and this config has {trainer.steps}. Raise `steps`.")
+        old = hosts.on_leader(origin.require_record)
+        require_same_state(old, record)
         shapes = {role: learner.shapes for role, learner in trainer.learners.items()}
         states, counters = Checkpoints(origin.checkpoints).restore(step, shapes)
         counters.pop("ended_early", None)
         if counters.get("best_step") != step:  # That checkpoint stays behind.
             counters = {name: value for name, value in counters.items() if not name.startswith("best_")}
-        was, now = (hosts.on_leader(origin.require_record)["config"].get("kl"), record["config"].get("kl"))
+        was, now = old["config"].get("kl"), record["config"].get("kl")
         if was and now and (was["coef"] != now["coef"] or not now["target"]):  # The new one is meant as it stands.
             counters.pop("kl_factor", None)
         trainer.counters |= counters
 
         def take_history() -> None:
-            old = origin.require_record()
             changes = changes_between(old, record) + doubtful_changes(old, record)
             logger.info(f"Forking {origin.path} after step {step}: {'; '.join(changes) or 'nothing has changed'}.")
             history = [entry for entry in redact(old.get("changes", [])) if entry["step"] < step]

@@ -1,92 +1,122 @@
 """A model in training: its optimiser state, and the program that applies an update."""
 
 import dataclasses
-import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from jaxrlhf import config
+from jaxrlhf.errors import UserError
 from jaxrlhf.hf.pretrained import Pretrained
 from jaxrlhf.models.network import Weights
 from jaxrlhf.runtime.mesh import abstract_array, bytes_per_device
 from jaxrlhf.runtime.programs import Program, placed, shardings_of, zeros_program
+from jaxrlhf.stages.optimizer_state import StateLayout, Tree
+from jaxrlhf.stages.optimizers import make_schedule, make_transformation
+from jaxrlhf.user_code import exception_in_words
 
-# "weights" (the trainable ones), Adam's "mean" and "variance" by the same names, and the number of "updates".
-# Plain dictionaries, so that checkpoints do not depend on a library's classes.
+# "weights" (the trainable ones), beside the parts of the optimiser's state.
 TrainState = dict[str, Any]
 
 _LORA_RATE_FACTOR = 10
 
 
-def learning_rate(optimizer: config.Optimizer, step: int, total_steps: int) -> float:
-    """The rate of a step, counted from 1. The first and the last step both have a rate above 0."""
-    assert optimizer.learning_rate is not None
-    if step <= optimizer.warmup_steps:
-        return optimizer.learning_rate * step / optimizer.warmup_steps
-    decay_steps = optimizer.decay_steps or total_steps - optimizer.warmup_steps
-    progress = min((step - 1 - optimizer.warmup_steps) / decay_steps, 1)
-    factors = {"constant": 1, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
-    return optimizer.learning_rate * factors[optimizer.schedule]
-
-
 class Learner:
     def __init__(self, model: Pretrained, total_steps: int, usual_rate: float) -> None:
-        self.model, self.optimizer, self._total_steps = model, model.options.optimizer, total_steps
-        if self.optimizer.learning_rate is None:
-            rate = usual_rate * _LORA_RATE_FACTOR if model.network.adapters else usual_rate
-            self.optimizer = dataclasses.replace(self.optimizer, learning_rate=round(rate, 12))  # Not 9.99...e-06.
+        self.model = model
+        self._peak_rate = _peak_rate(model, usual_rate)
+        self.optimizer = dataclasses.replace(model.options.optimizer, learning_rate=self._peak_rate)
+        self._schedule = make_schedule(self.optimizer, total_steps)
         self.skipped_updates = self.updates_begun = 0
         trainable, mesh = model.network.trainable, model.network.mesh
-        moments = {"mean": trainable, "variance": trainable, "updates": abstract_array(mesh, (), jnp.int32)}
-        self.shapes: TrainState = {"weights": trainable, **moments}
-        self._moments: TrainState = {}
-        model.context.resident_bytes[f"{model.role} optimiser"] = bytes_per_device(moments)
+        self._is_built_in = not callable(self.optimizer.algorithm)
+        if not self._is_built_in:
+            self._require_working_algorithm()
+        self._layout = StateLayout(
+            jax.eval_shape(self._init, trainable), trainable, mesh, is_built_in=self._is_built_in
+        )
+        self._optimizer_state: Tree = {}
+        self.shapes: TrainState = {"weights": trainable, **self._layout.shapes}
+        self.optimizer_bytes = bytes_per_device(self._layout.shapes)
+        model.context.resident_bytes[f"{model.role} optimiser"] = self.optimizer_bytes
         self.zero_gradients = zeros_program(f"{model.role} gradients", trainable)
-        scalar = abstract_array(mesh, (), jnp.float32)
-        outputs = shardings_of((self.shapes, scalar))
+        step = abstract_array(mesh, (), jnp.int32)
+        outputs = shardings_of((self.shapes, step))
         self._apply = Program(
-            f"{model.role} update", self._updated, (self.shapes, trainable, scalar), outputs, (0,), trainable
+            f"{model.role} update", self._updated, (self.shapes, trainable, step), outputs, (0,), trainable
         )
         self.programs = [self.zero_gradients, self._apply]
 
     def load(self, seed: int, saved: TrainState | None) -> None:
         self.model.load(seed, saved["weights"] if saved else None)
-        self._moments = {key: value for key, value in saved.items() if key != "weights"} if saved else self._start()
-
-    def _start(self) -> TrainState:
-        count = placed(self.shapes["updates"], 0)
-        return {"mean": self.zero_gradients(), "variance": self.zero_gradients(), "updates": count}
+        self._optimizer_state = {part: saved[part] for part in self._layout.shapes} if saved else self._start()
 
     @property
     def state(self) -> TrainState:
-        return {"weights": {name: self.model.weights[name] for name in self.shapes["weights"]}, **self._moments}
+        return {"weights": self._trained_weights, **self._optimizer_state}
 
     def update(self, gradients: Weights, step: int) -> dict[str, float]:
-        """Applies the gradients and frees them. If they are not finite, nothing changes."""
-        rate = learning_rate(self.optimizer, step, self._total_steps)
+        """Applies the gradients and frees them. If the update is not finite, nothing changes."""
         self.updates_begun += 1
-        self._moments, norm = self._apply(self.state, gradients, rate)
-        self.model.weights |= self._moments.pop("weights")
+        self._optimizer_state, found = self._apply(self.state, gradients, step)
+        self.model.weights |= self._optimizer_state.pop("weights")
         gradients.clear()
-        self.skipped_updates += not math.isfinite(norm)
-        return {"grad_norm": float(norm), "learning_rate": rate}
+        found = jax.device_get(found)
+        self.skipped_updates += bool(found["is_skipped"])
+        return {"grad_norm": float(found["norm"]), "learning_rate": self._peak_rate * float(found["share"])}
 
-    def _updated(self, state: TrainState, gradients: Weights, rate: jax.Array) -> tuple[TrainState, jax.Array]:
-        optimizer, weights = self.optimizer, state["weights"]
+    @property
+    def _trained_weights(self) -> Weights:
+        return {name: self.model.weights[name] for name in self.model.network.trainable}
+
+    def _transformation(self, share: Any = 1.0) -> optax.GradientTransformation:
+        network = self.model.network
+        described = {name: network.described[name] for name in network.trainable}
+        return make_transformation(self.optimizer, described, self._peak_rate * jnp.asarray(share))
+
+    def _init(self, weights: Weights) -> optax.OptState:
+        return self._transformation().init(weights)
+
+    def _start(self) -> Tree:
+        def start(weights: Weights) -> Tree:
+            return self._layout.to_stored(self._init(weights))
+
+        shapes = self._layout.shapes
+        if self.optimizer.algorithm == "adamw":  # This saves a compilation.
+            count = placed(shapes["updates"], 0)
+            return {"mean": self.zero_gradients(), "variance": self.zero_gradients(), "updates": count}
+        return jax.jit(start, out_shardings=shardings_of(shapes))(self._trained_weights)
+
+    def _updated(self, state: TrainState, gradients: Weights, step: jax.Array) -> tuple[TrainState, Tree]:
+        weights = state["weights"]
+        share = self._schedule(step)
         norm = optax.tree.norm(gradients)
-        if optimizer.max_grad_norm is not None:
-            gradients = optax.tree.scale(jnp.minimum(1, optimizer.max_grad_norm / norm), gradients)
-        adam = optax.scale_by_adam(optimizer.beta1, optimizer.beta2, optimizer.epsilon)
-        before = optax.ScaleByAdamState(state["updates"], state["mean"], state["variance"])
-        directions, after = adam.update(gradients, before)
+        if self.optimizer.max_grad_norm is not None:  # With `clip_by_global_norm`, XLA would copy the gradients.
+            gradients = optax.tree.scale(jnp.minimum(1, self.optimizer.max_grad_norm / norm), gradients)
+        updates, after = self._transformation(share).update(gradients, self._layout.from_stored(state), weights)
+        is_finite = jnp.isfinite(norm)
+        if not self._is_built_in:  # Ours are finite if the gradient is, which saves them this pass.
+            is_finite &= jnp.isfinite(optax.tree.norm(updates))
+        updated = {"weights": optax.apply_updates(weights, updates), **self._layout.to_stored(after)}
+        return optax.tree.where(is_finite, updated, state), {"norm": norm, "share": share, "is_skipped": ~is_finite}
 
-        def moved(name: str, weight: jax.Array) -> jax.Array:
-            decays = self.model.network.described[name].decays
-            return weight - rate * (directions[name] + decays * optimizer.weight_decay * weight)
+    def _require_working_algorithm(self) -> None:
+        def first_update(weights: Weights) -> Weights:
+            updates, _ = self._transformation().update(weights, self._init(weights), weights)
+            return optax.apply_updates(weights, updates)
 
-        weights = {name: moved(name, weight) for name, weight in weights.items()}
-        updated = {"weights": weights, "mean": after.mu, "variance": after.nu, "updates": after.count}
-        return optax.tree.where(jnp.isfinite(norm), updated, state), norm
+        try:
+            jax.eval_shape(first_update, self.model.network.trainable)
+        except Exception as error:
+            raise UserError(
+                f"The {self.model.role}'s optimizer.algorithm failed. It must take a schedule, and return an optax "
+                f"transformation that needs only gradients and weights. {exception_in_words(error)}"
+            ) from error
+
+
+def _peak_rate(model: Pretrained, usual_rate: float) -> float:
+    if model.options.optimizer.learning_rate is not None:
+        return model.options.optimizer.learning_rate
+    rate = usual_rate * _LORA_RATE_FACTOR if model.network.adapters else usual_rate
+    return round(rate, 12)  # Not 9.99...e-06.

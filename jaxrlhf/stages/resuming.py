@@ -10,7 +10,7 @@ from jaxrlhf.runtime import hosts
 from jaxrlhf.stages.exports import exported_step, write_record
 from jaxrlhf.stages.trainer import Trainer
 from jaxrlhf.storage.checkpoints import Checkpoints
-from jaxrlhf.storage.record import changes_between, doubtful_changes
+from jaxrlhf.storage.record import changes_between, doubtful_changes, require_same_state
 from jaxrlhf.storage.run_folder import RunFolder
 
 
@@ -27,6 +27,7 @@ def permitted_changes(folder: RunFolder, record: dict[str, Any], trainer: Traine
             if place.is_dir() and any(is_weight_file(file.name) for file in place.iterdir()):
                 raise UserError(f"{place} holds a model, whose config a run would replace. Move it elsewhere.")
         return []
+    require_same_state(old, record)
     if (changes := changes_between(old, record)) and not allow_changes:
         raise UserError(
             f"{folder.path} holds another run, at step {done}: {'; '.join(changes)}. "

@@ -21,6 +21,7 @@ _BEFORE_THE_SETTING: dict[str, Plain] = {
     "PPO": _ONLINE,
     "GRPO": _ONLINE,
     "DPO": {"simpo_margin": 0.5},
+    "Optimizer": {"algorithm": "adamw"},
     "Model": _MODEL,
     "Critic": _MODEL,
     "LoRA": {"train_embeddings": False},

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from jaxrlhf import config
+from jaxrlhf.errors import UserError
 from jaxrlhf.redaction import redact, same_but_for_secrets
 from jaxrlhf.storage.earlier_records import completed
 from jaxrlhf.storage.function_code import digests_of, edited_parts
@@ -17,6 +18,7 @@ _DATA_RULES = 2  # Raise it when a correction gives some rows other ids or masks
 _LIBRARIES = ("jaxrlhf", "jax", "flax", "optax", "orbax-checkpoint", "transformers", "numpy")
 
 _ENVIRONMENTS = ("environment", "environment_factory")
+_TRAINED = ("actor", "critic", "model")
 _PLACES = ("run_dir", "*.path", "*.base")  # Data and models are compared by content, wherever they lie.
 # These change only speed, memory, length or what is logged.
 _MAY_CHANGE = (
@@ -46,6 +48,9 @@ def make_record(
     rewards = enumerate(getattr(settings, "rewards", ()))
     functions = {f"rewards[{i}]": reward.fn for i, reward in rewards if isinstance(reward, config.RewardFunction)}
     functions |= {name: fn for name in ("advantage", "policy_loss") if callable(fn := getattr(settings, name, None))}
+    for role in _TRAINED:
+        if (model := getattr(settings, role, None)) and callable(model.optimizer.algorithm):
+            functions[f"{role}.optimizer.algorithm"] = model.optimizer.algorithm
     if isinstance(settings, config.Online):
         rollout = settings.rollout
         functions |= {f"rollout.tools[{i}]": tool for i, tool in enumerate(rollout.tools) if callable(tool)}
@@ -78,6 +83,24 @@ def changes_between(old: dict[str, Any], new: dict[str, Any], *, between_hosts: 
         changes.append(f"the stop tokens were {old['stop_ids']} and are {new['stop_ids']}")
     changes += _edits(old, new, "code", "the code of {function} was edited")
     return changes if between_hosts else changes + _edits(old, new, "arguments", "{function} has other arguments")
+
+
+def require_same_state(old: dict[str, Any], new: dict[str, Any]) -> None:
+    """Refuses the changes for which a checkpoint has no arrays, even where changes are allowed."""
+    was, now = _state_settings(completed(old)), _state_settings(new)
+    for path in was:
+        if path in now and was[path] != now[path]:
+            raise UserError(
+                f"{path} was {was[path]} and is {now[path]}, which the checkpoint's state does not fit. "
+                "Set it back, or `export` the run and start a new one from that model."
+            )
+
+
+def _state_settings(record: dict[str, Any]) -> dict[str, str]:
+    """By path and in words, the settings that decide which arrays are saved beside the weights."""
+    settings = by_path(record["config"])
+    paths = [path for role in _TRAINED if (path := f"{role}.optimizer.algorithm") in settings]
+    return {path: "a function" if path in record.get("functions", {}) else repr(settings[path]) for path in paths}
 
 
 def doubtful_changes(old: dict[str, Any], new: dict[str, Any]) -> list[str]:

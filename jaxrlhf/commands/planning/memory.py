@@ -66,5 +66,5 @@ def resident_bytes(trainer: Trainer) -> dict[str, int]:
         resident[f"{model.role} weights"] = bytes_per_device([model.network.trainable, unshared])
         counted.update(own)
     for learner in trainer.learners.values():
-        resident[f"{learner.model.role} optimiser"] = bytes_per_device(learner.shapes | {"weights": None})
+        resident[f"{learner.model.role} optimiser"] = learner.optimizer_bytes
     return resident

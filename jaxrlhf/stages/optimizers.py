@@ -1,0 +1,68 @@
+"""An `Optimizer` config as optax's schedule and transformation."""
+
+import math
+from collections.abc import Mapping
+
+import jax
+import optax
+
+from jaxrlhf import config
+from jaxrlhf.models.network import Weight, Weights
+
+_MUON_MOMENTUM = 0.95
+_ADAM_RMS = (
+    0.2  # Of a typical update at a rate of 1 (Liu et al., 2025). Muon's are scaled to it, to share Adam's rates.
+)
+
+
+def make_schedule(optimizer: config.Optimizer, total_steps: int) -> optax.Schedule:
+    """The share of the peak rate at a step, counted from 1. It would reach 0 one step after the last."""
+    decay_steps = optimizer.decay_steps or max(total_steps - optimizer.warmup_steps, 1)
+    warmup = optax.linear_schedule(0.0, 1.0, max(optimizer.warmup_steps, 1))
+    decays = {
+        "constant": optax.constant_schedule(1.0),
+        "linear": optax.linear_schedule(1.0, 0.0, decay_steps),
+        "cosine": optax.cosine_decay_schedule(1.0, decay_steps),
+    }
+    return optax.join_schedules([warmup, decays[optimizer.schedule]], [optimizer.warmup_steps + 1])
+
+
+def make_transformation(
+    optimizer: config.Optimizer, described: Mapping[str, Weight], rate: jax.Array
+) -> optax.GradientTransformation:
+    """For one update at this rate. Optax would count updates, but a step may make several, or none."""
+    if callable(optimizer.algorithm):
+        own = optimizer.algorithm(lambda count: rate)
+        if not isinstance(own, optax.GradientTransformation):
+            raise TypeError(f"it returned {own!r:.100}")
+        return own
+    direction = optax.scale_by_adam(optimizer.beta1, optimizer.beta2, optimizer.epsilon)
+    if optimizer.algorithm == "muon":
+        muon = optax.chain(optax.trace(_MUON_MOMENTUM, nesterov=True), optax.stateless(_orthogonalize_layers))
+        labels = {name: "muon" if _holds_matrices(weight) else "adam" for name, weight in described.items()}
+        direction = optax.partition({"muon": muon, "adam": direction}, labels)
+    decays = {name: weight.decays for name, weight in described.items()}
+    weight_decay = optax.add_decayed_weights(optimizer.weight_decay, decays)
+    return optax.chain(direction, weight_decay, optax.scale_by_learning_rate(rate))
+
+
+def _holds_matrices(weight: Weight) -> bool:
+    """Embeddings and heads are outside the layers. A depthwise convolution has an axis of 1."""
+    has_matrix_shape = len(weight.shape) > 1 and min(weight.shape[-2:]) > 1
+    return bool(weight.layers) and weight.leaf != "bias" and has_matrix_shape
+
+
+def _orthogonalize_layers(momentum: Weights, _: Weights | None) -> Weights:
+    """One layer at a time, as devices may each hold a whole Gram matrix."""
+    return jax.tree.map(lambda stack: jax.lax.map(_orthogonalize, stack), momentum)
+
+
+def _orthogonalize(matrices: jax.Array) -> jax.Array:
+    """Each matrix in the last two axes. Any others are those of experts."""
+    rows, columns = matrices.shape[-2:]
+    # Optax 0.2.6 rescales a matrix whose output axis is the longer one.
+    axes = optax.contrib.MuonDimensionNumbers(*((-2, -1) if rows >= columns else (-1, -2)))
+    # Optax's own momentum has a bias correction that the paper's lacks.
+    muon = optax.contrib.scale_by_muon(beta=0.0, nesterov=False, weight_dimension_numbers=axes)
+    orthogonal, _ = muon.update(matrices, muon.init(matrices))
+    return _ADAM_RMS * math.sqrt(max(rows, columns)) * orthogonal
