@@ -50,4 +50,6 @@ def _with_model(settings: Any, path: str) -> config.Stage:
     changes = {field: dataclasses.replace(original, path=path, revision=None, base=None)}
     if getattr(settings, "reference", original) is None and getattr(settings, "needs_reference", True):
         changes["reference"] = original
+    if isinstance(settings, config.Online):
+        changes["kl"] = dataclasses.replace(settings.kl, reference_ema=None)
     return dataclasses.replace(settings, **changes)

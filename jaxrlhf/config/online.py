@@ -169,6 +169,10 @@ class Online(Stage):
     def _check_objective(self) -> None:
         if self.kl.unbiased and (self.kl_placement, self.kl_estimator) != ("loss", "k3"):
             raise UserError("KL.unbiased corrects k3 in the loss. Set kl.placement to 'loss', and no other estimator.")
+        if self.kl.reference_ema is not None and self.reference:
+            raise UserError("With KL.reference_ema the reference is an average of the actor. Leave `reference` out.")
+        if self.kl.reference_ema is not None and not (self.kl.coef or callable(self.policy_loss)):
+            raise UserError("KL.reference_ema moves a reference that nothing reads. Set kl.coef above 0.")
         if self.importance_mask and self.importance_correction is False:
             raise UserError("importance_mask is a part of the importance correction, which is switched off.")
         if self.truncation_correction and not self.rollout.truncates:

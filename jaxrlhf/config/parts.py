@@ -203,6 +203,8 @@ class KL(Checked):
     """None: in the reward for PPO, in the loss for GRPO."""
     unbiased: bool = False
     """Multiply k3 in the loss by the probability ratio, so that its gradient is that of KL(actor || reference)."""
+    reference_ema: ProperShare | None = None
+    """The reference follows the actor: after each step it keeps this share of itself. None: it never moves."""
 
     def _check(self) -> None:
         if self.target is not None and self.coef == 0:

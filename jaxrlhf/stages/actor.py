@@ -48,7 +48,9 @@ class Actor:
     ) -> None:
         self._settings, self.model, self._meter = settings, model, context.meter
         self._waits = settings.critic_warmup_steps if isinstance(settings, config.PPO) else 0
-        self.learner = Learner(model, settings.total_steps - self._waits, settings.usual_rate)
+        self.learner = Learner(
+            model, settings.total_steps - self._waits, settings.usual_rate, settings.kl.reference_ema
+        )
         self._policy_loss = PolicyLoss(settings)
         rollout = settings.rollout
         truncation = (rollout.top_k, rollout.top_p) if settings.trains_truncated else None
@@ -108,6 +110,7 @@ class Actor:
         inputs = {name: value for name, value in given.items() if name in self._inputs} | self._replayed(batch)
         inputs |= {"teacher": self._teacher.weights} if self._teacher else {}
         limit, updates, skipped = self._settings.max_update_kl, list[Metrics](), 0
+        skipped_before = self.learner.skipped_updates
         with self._meter.phase("actor"):
             for minibatch in minibatches:
                 chosen, weight = self._with_gradient(batch, minibatch, advantages)
@@ -122,6 +125,9 @@ class Actor:
                     metrics["pretrain/loss"] = self._pretraining.add_gradient(gradients, counters)
                 applied = self.learner.update(gradients, step - self._waits)
                 updates.append(metrics | {f"actor/{name}": value for name, value in applied.items()})
+            has_changed = len(updates) > self.learner.skipped_updates - skipped_before
+            if self.learner.reference and has_changed:
+                self.learner.reference.follow()
         if self._settings.updates_once:
             others = batch.sampler_logprobs if batch.old_logprobs is None else batch.old_logprobs
             batch.is_read = chosen if batch.old_logprobs is None else None

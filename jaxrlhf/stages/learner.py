@@ -12,18 +12,21 @@ from jaxrlhf.hf.pretrained import Pretrained
 from jaxrlhf.models.network import Weights
 from jaxrlhf.runtime.mesh import abstract_array, bytes_per_device
 from jaxrlhf.runtime.programs import Program, placed, shardings_of, zeros_program
+from jaxrlhf.stages.moving_reference import MovingReference
 from jaxrlhf.stages.optimizer_state import StateLayout, Tree
 from jaxrlhf.stages.optimizers import make_schedule, make_transformation
 from jaxrlhf.user_code import exception_in_words
 
-# "weights" (the trainable ones), beside the parts of the optimiser's state.
+# "weights" (the trainable ones), beside the parts of the optimiser's state and a moving "reference".
 TrainState = dict[str, Any]
 
 _LORA_RATE_FACTOR = 10
 
 
 class Learner:
-    def __init__(self, model: Pretrained, total_steps: int, usual_rate: float) -> None:
+    def __init__(
+        self, model: Pretrained, total_steps: int, usual_rate: float, reference_ema: float | None = None
+    ) -> None:
         self.model = model
         self._peak_rate = _peak_rate(model, usual_rate)
         self.optimizer = dataclasses.replace(model.options.optimizer, learning_rate=self._peak_rate)
@@ -47,19 +50,27 @@ class Learner:
             f"{model.role} update", self._updated, (self.shapes, trainable, step), outputs, (0,), trainable
         )
         self.programs = [self.zero_gradients, self._apply]
+        self.reference = None if reference_ema is None else MovingReference(model, reference_ema)
+        if self.reference:
+            self.shapes = self.shapes | {"reference": trainable}
+            self.programs.append(self.reference.program)
 
     def load(self, seed: int, saved: TrainState | None) -> None:
         self.model.load(seed, saved["weights"] if saved else None)
         self._optimizer_state = {part: saved[part] for part in self._layout.shapes} if saved else self._start()
+        if self.reference:
+            self.reference.load(saved["reference"] if saved else None)
 
     @property
     def state(self) -> TrainState:
-        return {"weights": self._trained_weights, **self._optimizer_state}
+        reference = {"reference": self.reference.average} if self.reference else {}
+        return {"weights": self._trained_weights, **self._optimizer_state, **reference}
 
     def update(self, gradients: Weights, step: int) -> dict[str, float]:
         """Applies the gradients and frees them. If the update is not finite, nothing changes."""
         self.updates_begun += 1
-        self._optimizer_state, found = self._apply(self.state, gradients, step)
+        state = {"weights": self._trained_weights, **self._optimizer_state}
+        self._optimizer_state, found = self._apply(state, gradients, step)
         self.model.weights |= self._optimizer_state.pop("weights")
         gradients.clear()
         found = jax.device_get(found)

@@ -29,6 +29,7 @@ from jaxrlhf.stages.advantage import GroupAdvantage
 from jaxrlhf.stages.critic import Critic
 from jaxrlhf.stages.held_out import evaluate_episodes, require_pass_reward
 from jaxrlhf.stages.minibatches import minibatches_of
+from jaxrlhf.stages.moving_reference import MovingReference
 from jaxrlhf.stages.shaping import RewardShaping
 from jaxrlhf.stages.trainer import DataChoices, Metrics, Outcome, Trainer, open_frozen, open_reference
 
@@ -54,7 +55,8 @@ class OnlineTrainer(Trainer):
         self.shape = shape = batch_shape(settings, prompts, context)
 
         model = Pretrained("actor", folder, settings.actor, context, trained=True, longest=needed)
-        self.critic = self.reference = self.teacher = None
+        self.critic = self.teacher = None
+        self.reference: Pretrained | MovingReference | None = None
         if isinstance(settings, config.Distill):
             self.teacher = open_frozen("teacher", settings.teacher, model, context, needed)
         self.actor = Actor(settings, model, self.teacher, shape, self.data.pretrain, context)
@@ -65,7 +67,7 @@ class OnlineTrainer(Trainer):
             self.learners["critic"] = self.critic.learner
             self.programs += self.critic.programs
         if settings.kl.coef or self.actor.reads_reference:
-            self.reference = open_reference(settings.reference, model, context, needed)
+            self.reference = self.actor.learner.reference or open_reference(settings.reference, model, context, needed)
             network, read = self.reference.network, self.actor.read_logprobs
             self._read_reference = ForwardPass("reference", network, shape, read, self._meter)
             self.programs += self._read_reference.programs
@@ -81,7 +83,8 @@ class OnlineTrainer(Trainer):
         require_pass_reward(settings, list(self.collector.rewards.weights))
         if isinstance(settings, config.GRPO):
             self.group_advantage = GroupAdvantage(settings, self.collector.rewards.weights)
-        self.frozen_models = [*self.collector.rewards.models, *filter(None, (self.reference, self.teacher))]
+        frozen = [each for each in (self.reference, self.teacher) if isinstance(each, Pretrained)]
+        self.frozen_models = [*self.collector.rewards.models, *frozen]
         self.stop_ids, self.counters = self.collector.stop_ids, {"prompts": 0, "pretrain_rows": 0}
         self.sampling = rollout
         self.shaping = RewardShaping(settings, self.counters)

@@ -100,7 +100,8 @@ def _state_settings(record: dict[str, Any]) -> dict[str, str]:
     """By path and in words, the settings that decide which arrays are saved beside the weights."""
     settings = by_path(record["config"])
     paths = [path for role in _TRAINED if (path := f"{role}.optimizer.algorithm") in settings]
-    return {path: "a function" if path in record.get("functions", {}) else repr(settings[path]) for path in paths}
+    found = {path: "a function" if path in record.get("functions", {}) else repr(settings[path]) for path in paths}
+    return found | {"kl.reference_ema": "None" if settings.get("kl.reference_ema") is None else "set"}
 
 
 def doubtful_changes(old: dict[str, Any], new: dict[str, Any]) -> list[str]:

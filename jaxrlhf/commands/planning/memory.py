@@ -67,4 +67,6 @@ def resident_bytes(trainer: Trainer) -> dict[str, int]:
         counted.update(own)
     for learner in trainer.learners.values():
         resident[f"{learner.model.role} optimiser"] = learner.optimizer_bytes
+        if learner.reference:
+            resident["reference weights"] = bytes_per_device(learner.shapes["reference"])
     return resident
