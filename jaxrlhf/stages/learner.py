@@ -11,6 +11,7 @@ from jaxrlhf.errors import UserError
 from jaxrlhf.hf.pretrained import Pretrained
 from jaxrlhf.models.network import Weights
 from jaxrlhf.runtime.mesh import abstract_array, bytes_per_device
+from jaxrlhf.runtime.out_of_memory import allocating_for
 from jaxrlhf.runtime.programs import Program, placed, shardings_of, zeros_program
 from jaxrlhf.stages.moving_reference import MovingReference
 from jaxrlhf.stages.optimizer_state import StateLayout, Tree
@@ -55,6 +56,7 @@ class Learner:
             self.shapes = self.shapes | {"reference": trainable}
             self.programs.append(self.reference.program)
 
+    @allocating_for("state")
     def load(self, seed: int, saved: TrainState | None) -> None:
         self.model.load(seed, saved["weights"] if saved else None)
         self._optimizer_state = {part: saved[part] for part in self._layout.shapes} if saved else self._start()
@@ -66,6 +68,7 @@ class Learner:
         reference = {"reference": self.reference.average} if self.reference else {}
         return {"weights": self._trained_weights, **self._optimizer_state, **reference}
 
+    @allocating_for("state")
     def update(self, gradients: Weights, step: int) -> dict[str, float]:
         """Applies the gradients and frees them. If the update is not finite, nothing changes."""
         self.updates_begun += 1

@@ -34,13 +34,14 @@ class StateLayout:
         self.shapes: Tree = traverse_util.unflatten_dict(shapes)
 
     def to_stored(self, state: optax.OptState) -> Tree:
-        arrays = map(_as_numbers, self._structure.flatten_up_to(state))
+        arrays = map(_as_numbers, jax.tree.leaves(state))
         stored = traverse_util.unflatten_dict(dict(zip(self._leaves, arrays, strict=True)))
         return jax.tree.map(lambda array, shape: array.astype(shape.dtype), stored, self.shapes)
 
     def from_stored(self, stored: Tree) -> optax.OptState:
         arrays = traverse_util.flatten_dict(stored)
-        return self._structure.unflatten(_as_dtype(arrays[key], leaf.dtype) for key, leaf in self._leaves.items())
+        leaves = [_as_dtype(arrays[key], leaf.dtype) for key, leaf in self._leaves.items()]
+        return jax.tree.unflatten(self._structure, leaves)
 
 
 def _built_in_key(path: KeyPath) -> tuple[str, ...]:
