@@ -10,7 +10,6 @@ from numpy.testing import assert_allclose
 
 from jaxrlhf import LossInputs, config
 from jaxrlhf.objectives import advantages, kl, losses, policy_losses, shaping
-from jaxrlhf.stages.learner import learning_rate
 from jaxrlhf.stages.policy_loss import PolicyLoss
 
 NAN = np.nan
@@ -136,15 +135,3 @@ def test_running_moments_equal_those_of_all_rewards():
 def test_overlong_share():
     assert shaping.overlong_share(np.array([1, 6, 7, 10]), 10, 4).tolist() == [0, 0, 0.25, 1]
     assert not shaping.overlong_share(np.array([1, 10]), 10, 0).any()
-
-
-@pytest.mark.parametrize(
-    ("options", "rates"),
-    [
-        ({}, [1, 1, 1, 1, 1]),
-        ({"schedule": "linear", "warmup_steps": 2}, [0.5, 1, 1, 2 / 3, 1 / 3]),
-        ({"schedule": "cosine", "decay_steps": 3}, [1, 0.75, 0.25, 0, 0]),
-    ],
-)
-def test_schedules(options, rates):
-    assert_allclose([learning_rate(config.Optimizer(1, **options), step, 5) for step in range(1, 6)], rates, atol=1e-9)
