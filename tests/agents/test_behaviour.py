@@ -254,7 +254,9 @@ def test_mistakes_are_named_at_the_start(zoo, tmp_path, rollout, settings, messa
 
 def test_a_resume_notices_another_environment(zoo, tmp_path):
     def settings_with(source):
-        exec(f"class Own:\n def step(self, message): return Step(None, {source}, True)", names := dict(globals()))
+        file = tmp_path / f"own_{source}.py"
+        file.write_text(f"class Own:\n def step(self, message): return Step(None, {source}, True)")
+        exec(compile(file.read_text(), file, "exec"), names := dict(globals()))
         rollout = {"environment": names["Own"], "max_new_tokens": 4, "max_episode_tokens": 8}
         return scripted_config(zoo, tmp_path, 4, rollout=rollout, steps=1, kl=config.KL(0.1))
 

@@ -1,3 +1,4 @@
+import dataclasses
 import re
 
 import jax
@@ -142,7 +143,7 @@ def roomy(zoo):
 
 def test_decoding_over_many_shared_own_and_sliding_pages_matches_pytorch(roomy):
     folder, make_one = roomy
-    sampler, generate = make_one(platform=PLAIN_GPU)
+    sampler, generate = make_one(platform=dataclasses.replace(PLAIN_GPU, decoding_steps=16))
     results, theirs = generate(LONG_PROMPTS, 0), load_torch(folder)
     assert max(len(result.ids) for result in results) == 150 and min(len(result.ids) for result in results) < 32
     for prompt, result in zip(LONG_PROMPTS, results, strict=True):
