@@ -1,6 +1,7 @@
 """Chooses a kernel, which must first agree with its reference on the device that will run it."""
 
 import functools
+import importlib
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -91,6 +92,10 @@ def failure_of(measure: Callable[[], float], bound: float) -> str | None:
     except Exception as problem:  # Tracing, lowering and each compiler raise kinds of their own.
         return f"does not run here ({type(problem).__name__}: {str(problem).strip()[:500]})"
     return f"differs from the plain one by {error:.1%} here" if error > bound else None
+
+
+def kernel_module(job: str, kernel: str) -> Any:
+    return importlib.import_module(f"jaxrlhf.kernels.{job}.{kernel}")  # Only when needed, as Pallas takes a while.
 
 
 def hopper_needs(dtype: Any, platform: Platform) -> dict[str, bool]:

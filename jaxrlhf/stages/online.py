@@ -1,6 +1,5 @@
 """The step of PPO, of the GRPO family and of distillation."""
 
-import collections
 import contextlib
 import dataclasses
 import math
@@ -12,7 +11,7 @@ from jaxrlhf import config
 from jaxrlhf.batching.lengths import Lengths
 from jaxrlhf.batching.shapes import BatchShape
 from jaxrlhf.data.stage_data import StageData, is_legacy_run, load_stage_data
-from jaxrlhf.errors import RunError, UserError
+from jaxrlhf.errors import UserError
 from jaxrlhf.hf.folder import ModelFolder, open_model
 from jaxrlhf.hf.pretrained import Pretrained
 from jaxrlhf.log import logger
@@ -20,21 +19,18 @@ from jaxrlhf.models.passes import ForwardPass
 from jaxrlhf.objectives.advantages import whitened_gae
 from jaxrlhf.rollout.batch import EpisodeBatch
 from jaxrlhf.rollout.collector import Collector
-from jaxrlhf.rollout.conversations import FAILURE
 from jaxrlhf.rollout.environments import Environments
 from jaxrlhf.runtime.context import Context
 from jaxrlhf.stages import online_metrics
 from jaxrlhf.stages.actor import Actor
 from jaxrlhf.stages.advantage import GroupAdvantage
 from jaxrlhf.stages.critic import Critic
+from jaxrlhf.stages.guards import Guards
 from jaxrlhf.stages.held_out import evaluate_episodes, require_pass_reward
 from jaxrlhf.stages.minibatches import minibatches_of
 from jaxrlhf.stages.moving_reference import MovingReference
 from jaxrlhf.stages.shaping import RewardShaping
 from jaxrlhf.stages.trainer import DataChoices, Metrics, Outcome, Trainer, open_frozen, open_reference
-
-_MOST_FAILED_STEPS, _MOST_UNSCORED_STEPS = 3, 10  # In a row, without any score.
-_FEW_STEPS = 3  # A source that was drawn from in fewer has not shown that it never gets a score.
 
 
 class OnlineTrainer(Trainer):
@@ -88,11 +84,12 @@ class OnlineTrainer(Trainer):
         self.stop_ids, self.counters = self.collector.stop_ids, {"prompts": 0, "pretrain_rows": 0}
         self.sampling = rollout
         self.shaping = RewardShaping(settings, self.counters)
+        self._guards = Guards(settings, self.data, self.collector.rewards.weights, self.counters)
 
     def step(self, step: int) -> Outcome:
         settings = self._settings
         batch, drawn = self.collector.collect(step, self.counters)  # Functions and services go on scoring.
-        self._require_working_environments(step, drawn)
+        self._guards.require_working_environments(step, drawn)
         self._read_frozen_logprobs(step, batch)
         metrics = self._wait_for_scores(step, batch, drawn)
 
@@ -164,67 +161,11 @@ class OnlineTrainer(Trainer):
         with self._meter.phase("reward"):
             drawn.wait_for_rewards()
         counts = self.collector.rewards.take_metrics()
-        self._require_progress(step, batch, has_failed=counts["skipped_scores"] > 0)
+        self._guards.require_progress(step, batch, has_failed=counts["skipped_scores"] > 0)
         if self._settings.learns_from_rewards and not (self.teacher or self.data.is_legacy):
-            self._require_scored_sources(step, drawn)
+            self._guards.require_scored_sources(step, drawn)
         metrics = online_metrics.of_episodes(self._settings, drawn) | (counts if self._settings.rewards else {})
         return metrics | self.collector.engine.take_metrics()
-
-    def _require_working_environments(self, step: int, drawn: EpisodeBatch) -> None:
-        if not self._settings.rollout.has_turns:
-            return
-        failures = [episode.extra[FAILURE] for episode in drawn.episodes if episode.stop_reason == "error"]
-        count = f"{len(failures)} of the {len(drawn.episodes)} episodes of step {step}"
-        in_a_row = self.counters.get("failing_steps_in_a_row", 0) + 1 if 2 * len(failures) > len(drawn.episodes) else 0
-        self.counters["failing_steps_in_a_row"] = in_a_row
-        if in_a_row >= min(_MOST_FAILED_STEPS, self.steps) or not drawn.lengths.any():
-            raise RunError(f"The environment keeps failing, now in {count}. {failures[0]}")
-        if failures:
-            logger.warning(f"{count} get no score, as their environment failed. {failures[0]}")
-
-    def _require_progress(self, step: int, batch: EpisodeBatch, has_failed: bool) -> None:
-        """A few batches may teach nothing. A reward that keeps failing is given less time."""
-        settings, scored = self._settings, ~np.isnan(batch.scores)
-        lacking, cause = "has got a score", None
-        if settings.learns_from_rewards and not scored.any() and (has_failed or not self.teacher):
-            cause = "A reward keeps failing, as the warnings show" if has_failed else "The rewards gave None or NaN"
-        elif settings.mask_unfinished and not batch.finished.any():
-            lacking, cause = "has finished", "mask_unfinished leaves nothing to train on: raise rollout.max_new_tokens"
-        empty = self.counters.get("unscored_steps_in_a_row", 0) + 1 if cause else 0
-        self.counters["unscored_steps_in_a_row"] = empty
-        if empty >= min(_MOST_FAILED_STEPS if has_failed else _MOST_UNSCORED_STEPS, self.steps):
-            raise RunError(f"No sample {lacking} in steps {step - empty + 1} to {step}. {cause}.")
-
-    def _require_scored_sources(self, step: int, drawn: EpisodeBatch) -> None:
-        """The other sources' scores would hide one that has never had any."""
-        sources = np.array([episode.prompt.source for episode in drawn.episodes])
-        scored = {*self.counters.get("scored_sources", ()), *sources[~np.isnan(drawn.scores)].tolist()}
-        waiting = collections.Counter(self.counters.get("unscored_steps_by_source", {}))
-        waiting.update(set(sources.tolist()))
-        unscored = {source: waiting[source] for source in sorted(waiting) if source not in scored}
-        self.counters["scored_sources"] = sorted(scored)
-        self.counters["unscored_steps_by_source"] = unscored
-        for source, steps in unscored.items():
-            if steps < _MOST_UNSCORED_STEPS and step < self.steps:
-                continue
-            facts = (
-                f"No sample of the source {source!r} has got a score, in the {steps} step(s) that drew from it. "
-                f"{self._why_unscored(source, drawn)}"
-            )
-            if steps >= min(_FEW_STEPS, self.steps / 2):
-                raise RunError(facts)
-            logger.warning(facts)  # A rare source's few rows may be odd ones, which must not cost a run its export.
-
-    def _why_unscored(self, source: str, drawn: EpisodeBatch) -> str:
-        own = [episode for episode in drawn.episodes if episode.prompt.source == source]
-        if own and all(episode.stop_reason == "error" for episode in own):
-            return f"Its environment fails. {own[0].extra[FAILURE]}"
-        rewards = [name for name, weight in self.collector.rewards.weights.items() if weight]
-        columns = [name for rows in self.data.train if rows.label == source for name in rows.column_names]
-        return (
-            f"The reward {' and '.join(rewards)} gave None or NaN, or failed. Check that the source has the columns "
-            f"that it reads: it has {', '.join(dict.fromkeys(columns)) or 'none'} beside the prompt."
-        )
 
 
 def _require_signal(settings: config.Online, environments: Environments | None) -> None:

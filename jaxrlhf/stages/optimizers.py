@@ -10,9 +10,8 @@ from jaxrlhf import config
 from jaxrlhf.models.network import Weight, Weights
 
 _MUON_MOMENTUM = 0.95
-_ADAM_RMS = (
-    0.2  # Of a typical update at a rate of 1 (Liu et al., 2025). Muon's are scaled to it, to share Adam's rates.
-)
+# Of a typical update at a rate of 1 (Liu et al., 2025). Muon's are scaled to it, to share Adam's rates.
+_ADAM_RMS = 0.2
 
 
 def make_schedule(optimizer: config.Optimizer, total_steps: int) -> optax.Schedule:

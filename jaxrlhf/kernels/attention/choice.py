@@ -1,7 +1,6 @@
 """The attention kernels by name, what each needs, and their trial."""
 
 import functools
-import importlib
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
@@ -14,7 +13,7 @@ from jaxrlhf.batching.sequences import TokenSequence
 from jaxrlhf.batching.shapes import BatchShape, round_up
 from jaxrlhf.kernels.attention.masked import TILE
 from jaxrlhf.kernels.attention.patterns import Pattern, Places
-from jaxrlhf.kernels.proofs import LARGEST_HOPPER_HEAD, Candidate, Trial, choose, hopper_needs
+from jaxrlhf.kernels.proofs import LARGEST_HOPPER_HEAD, Candidate, Trial, choose, hopper_needs, kernel_module
 from jaxrlhf.runtime.context import Context
 from jaxrlhf.runtime.platform import Platform
 
@@ -34,12 +33,12 @@ def attention(
     """Takes queries (already scaled), keys and values as [tokens, heads, head_dim], and then the packed sequence's
     positions and subtree ends. `sinks` is [heads].
     """
-    return _module(kernel).attend(pattern, platform, *arrays, sinks=sinks)
+    return kernel_module("attention", kernel).attend(pattern, platform, *arrays, sinks=sinks)
 
 
 def block_sizes(kernel: str, tokens: int, platform: Platform) -> tuple[int, int]:
     """How many queries look for the same keys, and how many keys are visited or skipped as one."""
-    return _module(kernel).block_sizes(tokens, platform)
+    return kernel_module("attention", kernel).block_sizes(tokens, platform)
 
 
 def keys_visited(kernel: str, pattern: Pattern, platform: Platform, *layout: np.ndarray) -> float:
@@ -47,10 +46,6 @@ def keys_visited(kernel: str, pattern: Pattern, platform: Platform, *layout: np.
     queries, keys = block_sizes(kernel, len(layout[0]), platform)
     counts = keys * pattern.live(*(Places.in_blocks(block, *layout) for block in (queries, keys))).sum(1)
     return float(np.mean([round_up(count, TILE) for count in counts] if kernel == "cudnn" else counts))
-
-
-def _module(kernel: str) -> Any:
-    return importlib.import_module(f"jaxrlhf.kernels.attention.{kernel}")  # Importing Pallas takes a while.
 
 
 def choose_attention(wanted: str, uses: Collection[AttentionUse], dtype: Any, context: Context) -> str:

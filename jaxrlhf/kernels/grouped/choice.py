@@ -1,7 +1,6 @@
 """The grouped kernels by name, what each needs, their gradient, and their trial."""
 
 import functools
-import importlib
 from collections.abc import Collection
 from contextlib import AbstractContextManager
 from typing import Any
@@ -13,7 +12,7 @@ import numpy as np
 from jaxrlhf.batching.shapes import round_up
 from jaxrlhf.kernels.costs import PER_CALL, costing
 from jaxrlhf.kernels.grouped.groups import ExpertStack, Tiling
-from jaxrlhf.kernels.proofs import Candidate, Trial, choose, hopper_needs
+from jaxrlhf.kernels.proofs import Candidate, Trial, choose, hopper_needs, kernel_module
 from jaxrlhf.runtime.context import Context
 from jaxrlhf.runtime.platform import Platform
 
@@ -22,7 +21,7 @@ _HOPPER_MULTIPLE = 64
 
 def tiling_for(kernel: str, load: float, experts: int, platform: Platform, *, is_sampler: bool) -> Tiling:
     """`load` is the rows that an expert gets on average."""
-    rows = _module(kernel).tile_rows(load, platform, is_sampler=is_sampler)
+    rows = kernel_module("grouped", kernel).tile_rows(load, platform, is_sampler=is_sampler)
     tiles = max(load / rows + 0.5, min(load, 1))  # An expert's last tile is half full.
     return Tiling(kernel, platform, rows, max(round(experts * tiles), 1))
 
@@ -34,7 +33,7 @@ def grouped_product(tiling: Tiling, rows: jax.Array, own: jax.Array, stack: Expe
     `own` is the layer's slice of the stack. Nothing reads it, so the compiler never makes it.
     """
     with _costing(tiling, stack):
-        return _module(tiling.kernel).forward(tiling, rows, stack, sizes)
+        return kernel_module("grouped", tiling.kernel).forward(tiling, rows, stack, sizes)
 
 
 def _forward(tiling: Tiling, rows: jax.Array, own: jax.Array, stack: ExpertStack, sizes: jax.Array) -> Any:
@@ -43,7 +42,7 @@ def _forward(tiling: Tiling, rows: jax.Array, own: jax.Array, stack: ExpertStack
 
 def _backward(tiling: Tiling, saved: Any, d_output: jax.Array) -> tuple[jax.Array, jax.Array, None, None]:
     """The compiler drops the gradient of frozen weights, as nothing reads it."""
-    (rows, stack, sizes), kernel = saved, _module(tiling.kernel)
+    (rows, stack, sizes), kernel = saved, kernel_module("grouped", tiling.kernel)
     if tiling.platform.arranges_products:  # As in `project`.
         d_output = jax.lax.optimization_barrier(d_output)
     with _costing(tiling, stack):
@@ -58,10 +57,6 @@ def _costing(tiling: Tiling, stack: ExpertStack) -> AbstractContextManager[None]
     (_, experts, outputs, inputs), rows = stack.weights.shape, tiling.usual_tiles * tiling.rows
     values = min(experts, tiling.usual_tiles) * outputs * inputs + rows * (outputs + inputs)
     return costing(PER_CALL, 2 * rows * outputs * inputs, values * stack.weights.dtype.itemsize)
-
-
-def _module(kernel: str) -> Any:
-    return importlib.import_module(f"jaxrlhf.kernels.grouped.{kernel}")  # Importing Pallas takes a while.
 
 
 def choose_grouped(wanted: str, shapes: Collection[tuple[int, int]], dtype: Any, context: Context) -> str:

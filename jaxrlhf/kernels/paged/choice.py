@@ -1,7 +1,6 @@
 """The paged kernels by name, what each needs, and their trial."""
 
 import functools
-import importlib
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
@@ -12,7 +11,7 @@ import numpy as np
 from jaxrlhf.batching.shapes import round_up
 from jaxrlhf.kernels.costs import PER_PAGE, costing
 from jaxrlhf.kernels.paged.reads import Partials, Reads, merged
-from jaxrlhf.kernels.proofs import LARGEST_HOPPER_HEAD, PLAIN, Candidate, Trial, choose, hopper_needs
+from jaxrlhf.kernels.proofs import LARGEST_HOPPER_HEAD, PLAIN, Candidate, Trial, choose, hopper_needs, kernel_module
 from jaxrlhf.runtime.context import Context
 from jaxrlhf.runtime.platform import Platform
 
@@ -36,10 +35,9 @@ def paged_attention(
     """`queries` is [tasks, kv_heads, rows, head_dim], already scaled."""
     if kernel == "hopper" and queries.shape[-1] > LARGEST_HOPPER_HEAD:
         kernel = PLAIN
-    module = importlib.import_module(f"jaxrlhf.kernels.paged.{kernel}")  # Importing Pallas takes a while.
     page_bytes = pool.size // len(pool) * pool.dtype.itemsize
     with costing(PER_PAGE, 4 * queries.size * pool.shape[2], len(queries) * page_bytes):
-        return module.attend(queries, pool, reads, cap, platform)
+        return kernel_module("paged", kernel).attend(queries, pool, reads, cap, platform)
 
 
 def stored_head_dim(kernel: str, head_dim: int) -> int:
