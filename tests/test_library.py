@@ -70,6 +70,7 @@ def test_rows_in_memory_read_as_a_file_of_them_does_and_stay_as_they_are(zoo, tm
         shown([*rows, {"chosen": ""}])
 
 
+@pytest.mark.slow
 def test_a_callback_ends_a_run_as_finished_and_more_steps_go_on_exactly(zoo, tmp_path, log_lines):
     rows, heard = [{"text": text} for text in phrases(10)], []
     settings = online_config(config.GRPO, zoo, tmp_path, data=rows, rewards=odd_share, eval_fraction=0.2, steps=3)

@@ -46,6 +46,7 @@ def broken_kernels(monkeypatch):
 
 
 @pytest.mark.usefixtures("broken_kernels")
+@pytest.mark.slow
 def test_a_run_says_which_kernels_failed_and_goes_on_with_the_plain_ones(zoo, tmp_path, log_lines):
     stage, _ = start(online_config(config.GRPO, zoo, tmp_path, actor=config.Model(zoo("mixtral"))))
     compute = stage.actor.model.network.compute

@@ -89,6 +89,7 @@ def test_a_dense_actor_packs_for_its_recurrent_critic(zoo, tmp_path):
 @pytest.mark.parametrize(
     "name", ["qwen3_5_moe", *(pytest.param(x, marks=EXHAUSTIVE) for x in ("glm4_moe", "gpt_oss", "gemma4"))]
 )
+@pytest.mark.slow
 def test_in_bfloat16_each_weight_gets_its_own_gradient(zoo, name):
     """Some stay in float32. All experts are active, so that no rounding changes a choice."""
     all_active = {"num_experts_per_tok": 8} | ({"topk_group": 4} if name == "glm4_moe" else {})

@@ -89,6 +89,7 @@ def config_only(folder, out):
 
 @pytest.mark.usefixtures("few_devices")
 @pytest.mark.parametrize("kind", [config.PPO, config.DPO])
+@pytest.mark.slow
 def test_a_plan_has_the_programs_and_the_resident_bytes_of_the_real_run(zoo, tmp_path, monkeypatch, kind):
     def settings(actor, judge):
         rows = [config.Source(write_jsonl(tmp_path / "held_out.jsonl", pair_rows(3, seed=5)))]

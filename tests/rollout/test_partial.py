@@ -27,6 +27,7 @@ def lines_of(settings):
     return [stage.step(step).samples for step in range(1, settings.steps + 1)]
 
 
+@pytest.mark.slow
 def test_under_fixed_weights_the_completions_are_those_of_waiting_whatever_the_slots(zoo, tmp_path):
     frozen = config.Model(zoo(), optimizer=replace(OPTIMIZER, learning_rate=1e-30))
     waiting = lines_of(settings_for(zoo, tmp_path, {"extra_prompts": 0}, actor=frozen, steps=8))

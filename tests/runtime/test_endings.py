@@ -34,6 +34,7 @@ def saved(settings):
     return Checkpoints(RunFolder(settings.run_dir).checkpoints).steps()
 
 
+@pytest.mark.slow
 def test_failures_in_scoring_in_evaluation_and_in_writing_lose_no_step(zoo, tmp_path, monkeypatch, log_lines):
     run, trouble = tmp_path / "run", {}
 

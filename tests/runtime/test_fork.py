@@ -14,6 +14,7 @@ from tests.tiny import read_jsonl
 pytestmark = pytest.mark.usefixtures("few_devices")
 
 
+@pytest.mark.slow
 def test_a_fork_repeats_its_origin_and_a_changed_one_has_the_same_luck(zoo, tmp_path):
     state = {"kl": config.KL(0.1, target=0.01, horizon=20), "normalize_rewards": True, "eval_fraction": 0.2}
     settings = online_config(config.PPO, zoo, tmp_path, steps=4, checkpoint=config.Checkpoint(2), eval_every=1, **state)

@@ -41,6 +41,7 @@ def test_a_resume_after_every_step_gives_the_unbroken_run(zoo, tmp_path):
     assert sorted(path.name for path in (tmp_path / "run/checkpoints").iterdir()) == ["8", "9"]
 
 
+@pytest.mark.slow
 def test_twenty_ragged_ppo_steps_compile_once_and_survive_a_signal_and_a_failing_reward(zoo, tmp_path):
     trouble = {}
 
@@ -141,6 +142,7 @@ def test_what_would_make_it_another_run_is_refused_and_nothing_is_overwritten(zo
             jaxrlhf.run(replace(settings, run_dir=folder))
 
 
+@pytest.mark.slow
 def test_a_run_saved_on_4x2_devices_goes_on_on_other_meshes(zoo, tmp_path):
     settings = offline_config(config.SFT, zoo, tmp_path, steps=1, mesh=config.Mesh(fsdp=4, tensor=2))
     jaxrlhf.run(settings)

@@ -183,6 +183,7 @@ def test_ppo_from_a_peft_adapter_shares_one_base_and_has_pytorchs_gradient(zoo, 
     assert distance(gradients["actor"][0], expected) < 1e-4
 
 
+@pytest.mark.slow
 def test_from_a_trained_adapter_kl_starts_at_0_and_the_reference_does_not_move_on_resume(zoo, tmp_path):
     theirs = make_peft_adapter(zoo(), tmp_path / "adapter", target_modules="all-linear")
     settings = online_config(config.GRPO, zoo, tmp_path, actor=config.Model(tmp_path / "adapter", optimizer=OPTIMIZER))
@@ -210,6 +211,7 @@ def test_adapters_and_bases_that_would_be_misread_are_refused(zoo, tmp_path):
             load(path, trained=True, **options)
 
 
+@pytest.mark.slow
 def test_any_checkpoint_and_the_critic_export_without_the_original_model(zoo, tmp_path, trained, monkeypatch):
     base = edited_copy(zoo("gemma3"), tmp_path / "base")
     models = {

@@ -62,6 +62,7 @@ def tilted(reference, coefficient):
 
 
 @pytest.mark.parametrize(("kind", "options"), [(config.PPO, {}), (config.GRPO, {"advantage": "rloo"})])
+@pytest.mark.slow
 def test_the_policy_approaches_the_known_optimum(zoo, tmp_path, kind, options):
     kl = config.KL(0.4, estimator="k1", placement="reward")
     policy, reference, _ = train(kind, zoo, tmp_path, 200, config.Optimizer(4e-3, schedule="linear"), kl=kl, **options)
@@ -72,6 +73,7 @@ def test_the_policy_approaches_the_known_optimum(zoo, tmp_path, kind, options):
 
 
 @pytest.mark.parametrize("first", [0.15, 2.0])
+@pytest.mark.slow
 def test_adaptive_kl_settles_on_its_target_from_either_side(zoo, tmp_path, first):
     kl = config.KL(first, target=0.5, horizon=400)
     _, reference, metrics = train(config.PPO, zoo, tmp_path, 400, config.Optimizer(1e-3), kl=kl)

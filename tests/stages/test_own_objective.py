@@ -33,6 +33,7 @@ def trained(settings):
     return jax.device_get(stage.actor.model.weights), gradients["actor"], outcomes
 
 
+@pytest.mark.slow
 def test_functions_equal_to_the_built_in_ones_give_the_same_weights_however_the_work_is_split(zoo, tmp_path):
     settings = online_config(config.GRPO, zoo, tmp_path, update_epochs=2, minibatches=2)
     weights, gradients, outcomes = trained(settings)
