@@ -29,12 +29,16 @@ class Platform:
 
     # A CPU's product kernel repacks its right operand. So products are arranged by hand, and barriers keep them so.
     arranges_products: bool = False
-    compiler_options: tuple[tuple[str, Any], ...] = ()
+    disabled_passes: tuple[str, ...] = ()
     overlap_options: tuple[tuple[str, Any], ...] = ()  # For the compiler, to run collectives beside products.
 
     def can_run(self, kernel: str) -> bool:
         """Of a TPU's kernel."""
         return kernel in self.kernels or self.interprets_pallas
+
+    @property
+    def compiler_options(self) -> dict[str, Any]:
+        return {"xla_disable_hlo_passes": ",".join(self.disabled_passes)} if self.disabled_passes else {}
 
     @property
     def graph_options(self) -> dict[str, Any]:
@@ -59,8 +63,7 @@ CPU = Platform(
     expert_rows=(16, 128),
     interprets_pallas=True,
     arranges_products=True,
-    # That pass would drop the barriers before they had any effect.
-    compiler_options=(("xla_disable_hlo_passes", "cse_barrier_expander"),),
+    disabled_passes=("cse_barrier_expander",),  # It would drop the barriers before they had any effect.
 )
 _TPU_OVERLAP = (
     ("xla_enable_async_all_gather", "true"),
@@ -70,10 +73,6 @@ _TPU_OVERLAP = (
     ("xla_tpu_overlap_compute_collective_tc", "true"),
     ("xla_tpu_enable_data_parallel_all_reduce_opt", "true"),
     ("xla_tpu_data_parallel_opt_different_sized_ops", "true"),
-)
-_GPU_OPTIONS = (
-    ("xla_disable_hlo_passes", "dot-merger"),  # It would join weights with one input, at every decoding step anew.
-    ("xla_gpu_enable_dynamic_slice_fusion", False),  # It runs a kernel twice if the backward pass keeps its result.
 )
 # A layer's weights are gathered as one, during the layer before it, and its gradients scattered during the next.
 _GPU_OVERLAP = (
@@ -85,7 +84,8 @@ _GPU_OVERLAP = (
     ("xla_gpu_enable_analytical_sol_latency_estimator", False),  # With it, the scatters overlap nothing.
 )
 TPU = Platform(name="tpu", kernels=("splash", "tpu", "megablox"), overlap_options=_TPU_OVERLAP)
-PLAIN_GPU = Platform(name="gpu", compiler_options=_GPU_OPTIONS, overlap_options=_GPU_OVERLAP)
+# That pass would join the weights of products with one input, at every decoding step anew.
+PLAIN_GPU = Platform(name="gpu", disabled_passes=("dot-merger",), overlap_options=_GPU_OVERLAP)
 GPU = dataclasses.replace(PLAIN_GPU, kernels=("cudnn",), has_graphs=True, largest_cudnn_head=128)
 HOPPER = dataclasses.replace(GPU, kernels=("hopper", "cudnn"), largest_cudnn_head=256)
 

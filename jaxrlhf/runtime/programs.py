@@ -44,7 +44,7 @@ class Program:
         self.name, self.inputs, self.transient = name, inputs, transient
         self._mesh = jax.tree.leaves(outputs)[0].mesh
         self.device = self._mesh.devices.flat[0]  # One of those that it runs on.
-        self.compiler_options = dict(platform_of(self.device).compiler_options)
+        self.compiler_options = platform_of(self.device).compiler_options
         # Set these before it compiles.
         self.is_one_graph = False  # On a GPU, whether its loops run without the host.
         self.overlaps_collectives = False  # With the products of a scan over layers.

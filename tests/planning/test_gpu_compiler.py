@@ -55,9 +55,8 @@ def test_the_counts_of_a_pass_are_the_worked_ones(stage):
     assert "tree_attention_fwd" in next(p for p in stage.programs if p.name == "reference").compiled.as_text()
 
 
-def test_a_gradient_runs_each_attention_kernel_once(stage):
-    estimate_of(stage, "actor gradient")
-    text = next(p for p in stage.programs if p.name == "actor gradient").compiled.as_text()
+def test_a_gradient_runs_each_attention_kernel_once():
+    text = launches.compiled("actor gradient", "1.5B", 3).text
     assert sorted(re.findall(r" custom-call\(.*?tree_attention_(\w+)", text)) == ["dkv", "dq", "fwd"]
 
 

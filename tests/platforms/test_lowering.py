@@ -156,7 +156,8 @@ def kernels_in(jaxpr):
 )
 def test_shipped_configs_lower_for_a_tpu_with_the_kernels_at_their_real_widths(tmp_path, name):
     actor, reward = CONFIGS[name]
-    paths = [f"--config.actor.path={model_of_depth(actor, 4, tmp_path / 'actor')}"]
+    # A hybrid's fourth layer has attention, and prefill needs no attention in the last layer.
+    paths = [f"--config.actor.path={model_of_depth(actor, 5, tmp_path / 'actor')}"]
     if reward:
         judge = model_of_depth(reward, 4, tmp_path / "reward")
         paths += [f"--config.critic.path={judge}", f"--config.rewards[0].path={judge}"]

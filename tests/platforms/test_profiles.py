@@ -72,11 +72,11 @@ def test_the_cpu_compiler_keeps_the_barriers_only_because_a_pass_is_off():
             mesh.abstract_array(Context.on_devices().mesh, shape, "float32") for shape in ((160, 96), (1, 256, 96))
         ]
         program = Program("test", gradient, tuple(inputs), inputs[0].sharding)
-        assert program.compiler_options == dict(CPU.compiler_options)
+        assert program.compiler_options == CPU.compiler_options
         program.compiler_options = options
         return any(i.opcode == "opt-barrier" for i in parse_module(program.compiled.as_text()).entry.instructions)
 
-    assert keeps_barriers(dict(CPU.compiler_options))
+    assert keeps_barriers(CPU.compiler_options)
     assert not keeps_barriers({})
 
 

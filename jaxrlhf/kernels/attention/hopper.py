@@ -81,7 +81,8 @@ def _forward(
     outputs = jax.ShapeDtypeStruct(query.shape, query.dtype), jax.ShapeDtypeStruct((heads, tokens), jnp.float32)
     inputs = query, key, value, jnp.full(heads, HIDDEN, jnp.float32) if sinks is None else sinks, layout
     grid = {"block": tokens // _BLOCK, "head": heads}
-    found = _launch("fwd", 2, kernel, grid, outputs, inputs)
+    # Without the barrier, XLA runs the kernel a second time to write what the backward pass keeps.
+    found = jax.lax.optimization_barrier(_launch("fwd", 2, kernel, grid, outputs, inputs))
     output, log_total = (checkpoint_name(x, KEPT) for x in found)
     return output, (query, key, value, sinks, layout, output, log_total)
 
