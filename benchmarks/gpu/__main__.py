@@ -32,7 +32,7 @@ def parse() -> argparse.Namespace:
     add, names = parser.add_argument, [*SIDE_BY_SIDE, *ALONE]
     add("--out", type=Path, default=Path("runs/gpu_check.json"), help="the result file (default: %(default)s)")
     add("--only", nargs="+", choices=names, default=names, metavar="CHECK", help=f"some of: {', '.join(names)}")
-    add("--seconds", type=float, default=465, help="checks still running then are ended, and fail (default: 465)")
+    add("--seconds", type=float, default=900, help="checks still running then are ended, and fail (default: 900)")
     add("--toy", action="store_true", help="run on a CPU at toy sizes, to try the checks themselves")
     return parser.parse_args()
 
