@@ -1,5 +1,9 @@
 """Which tokens stay of an input that is too long for a reward model. Each function gives their places."""
 
+import numpy as np
+
+from jaxrlhf.batching.prefixes import common_length
+
 
 def without_start(length: int, opening: int, limit: int) -> list[int]:
     """The `opening` tokens, such as BOS or CLS, and the end."""
@@ -13,8 +17,10 @@ def without_longest(ids: list[int], frame: list[int], limit: int) -> list[int]:
     The longer part is cut first. A completion loses its end. A prompt loses its middle, since its instructions and
     its question stand at its two ends.
     """
-    prompt = _shared_length(ids, frame)
-    closing = min(_shared_length(ids[prompt:][::-1], frame[prompt:][::-1]), limit)
+    whole = np.array(ids)
+    empty = np.array(frame)
+    prompt = common_length(whole, empty)
+    closing = min(common_length(whole[prompt:][::-1], empty[prompt:][::-1]), limit)
     completion = len(ids) - prompt - closing
     room = limit - closing
     of_completion = min(completion, max(room - prompt, room // 2))
@@ -25,8 +31,3 @@ def without_longest(ids: list[int], frame: list[int], limit: int) -> list[int]:
         *range(prompt - tail, prompt + of_completion),
         *range(len(ids) - closing, len(ids)),
     ]
-
-
-def _shared_length(first: list[int], second: list[int]) -> int:
-    pairs = enumerate(zip(first, second, strict=False))
-    return next((place for place, (one, other) in pairs if one != other), min(len(first), len(second)))

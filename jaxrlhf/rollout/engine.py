@@ -8,6 +8,7 @@ from typing import Protocol
 
 import numpy as np
 
+from jaxrlhf.batching.prefixes import common_length
 from jaxrlhf.data.episode import StopReason
 from jaxrlhf.runtime.programs import Program
 
@@ -82,4 +83,4 @@ def shared_lengths(prompts: Sequence[Sequence[int]]) -> list[int]:
         return [0] * len(prompts)
     most = min(map(len, prompts)) - 1
     first, last = min(map(list, prompts)), max(map(list, prompts))  # Those between them share what these two do.
-    return [next((index for index in range(most) if first[index] != last[index]), most)] * len(prompts)
+    return [min(common_length(np.array(first), np.array(last)), most)] * len(prompts)
