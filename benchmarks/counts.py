@@ -18,6 +18,7 @@ import numpy as np
 
 from benchmarks.plans import write_model
 from jaxrlhf import config
+from jaxrlhf.algorithms.online import OnlineTrainer, batch_shape
 from jaxrlhf.batching.lengths import Lengths
 from jaxrlhf.batching.microbatches import Packed
 from jaxrlhf.batching.packing import consecutive, pack
@@ -27,13 +28,12 @@ from jaxrlhf.commands.planning.plans import make_plan
 from jaxrlhf.commands.planning.rehearsal import rehearse
 from jaxrlhf.commands.planning.stand_ins import quietly, with_stand_ins
 from jaxrlhf.config.loading import load_config
+from jaxrlhf.engines.jax.usage import Usage
 from jaxrlhf.kernels.attention.choice import keys_visited
 from jaxrlhf.kernels.attention.patterns import Pattern
-from jaxrlhf.rollout.jax.usage import Usage
 from jaxrlhf.runtime.context import Context
 from jaxrlhf.runtime.platform import CPU, TPU, Platform
-from jaxrlhf.stages.loop import make_trainer
-from jaxrlhf.stages.online import OnlineTrainer, batch_shape
+from jaxrlhf.training.loop import make_trainer
 
 MACHINES = {"a": Machine("v6e", 8), "b": Machine("v5e", 64), "c": Machine("v6e", 8)}
 

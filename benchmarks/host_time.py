@@ -20,8 +20,8 @@ from jaxrlhf.commands.planning.rehearsal import rehearse
 from jaxrlhf.commands.planning.stand_ins import quietly, with_stand_ins
 from jaxrlhf.runtime.context import Context
 from jaxrlhf.runtime.platform import PLAIN_GPU
-from jaxrlhf.stages.loop import make_trainer
 from jaxrlhf.storage.run_folder import RunFolder
+from jaxrlhf.training.loop import make_trainer
 
 SIZES = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 1, "num_hidden_layers": 1}
 

@@ -18,8 +18,8 @@ from benchmarks.speed.workloads import SMALL, TINY
 from jaxrlhf import config
 from jaxrlhf.runtime.allocator import keep_freed_memory
 from jaxrlhf.runtime.context import Context
-from jaxrlhf.stages.loop import make_trainer
-from jaxrlhf.stages.resuming import load_models
+from jaxrlhf.training.loop import make_trainer
+from jaxrlhf.training.resuming import load_models
 
 _GROUP = 8
 

@@ -18,17 +18,17 @@ import jax
 
 from benchmarks.plans import write_model
 from jaxrlhf import config
+from jaxrlhf.algorithms.trainer import Trainer
 from jaxrlhf.commands.planning.absent import GPU_COMPILER_OPTIONS, absent_cudnn, absent_devices
 from jaxrlhf.commands.planning.hlo import Computation, Instruction, Module, parse_module
 from jaxrlhf.commands.planning.machines import Machine
 from jaxrlhf.commands.planning.stand_ins import quietly, with_stand_ins
 from jaxrlhf.commands.planning.work import CALL, Work, count_work, work_of
-from jaxrlhf.rollout.jax.decoding import DECODE_LOOP
+from jaxrlhf.engines.jax.decoding import DECODE_LOOP
 from jaxrlhf.runtime.attached import quiet_idle_plugins
 from jaxrlhf.runtime.context import Context
 from jaxrlhf.runtime.platform import Platform
-from jaxrlhf.stages.loop import make_trainer
-from jaxrlhf.stages.trainer import Trainer
+from jaxrlhf.training.loop import make_trainer
 
 _WEIGHT_BYTES = 1 << 20  # Smaller collectives, such as that of the norms' gradients, are not counted.
 

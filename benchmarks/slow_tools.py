@@ -12,7 +12,7 @@ import time
 from benchmarks.speed import agent_task
 from jaxrlhf import config
 from jaxrlhf.runtime.context import Context
-from jaxrlhf.stages.loop import make_trainer
+from jaxrlhf.training.loop import make_trainer
 
 MEAN_SLEEPS = (0.1, 0.5, 2.0, 8.0)
 
@@ -50,7 +50,7 @@ def main() -> None:
     def play(mean_sleep: float) -> tuple[float, list[tuple[int, float]]]:
         Lockers.mean_sleep, start = mean_sleep, time.perf_counter()
         episodes = trainer.collector.collect(1, dict(trainer.counters))[0].episodes
-        return time.perf_counter() - start, [(sum(each.mask), each.environment.slept) for each in episodes]
+        return time.perf_counter() - start, [(sum(each.completion_mask), each.environment.slept) for each in episodes]
 
     with trainer.running():
         play(0)  # Compiles.

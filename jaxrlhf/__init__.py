@@ -32,7 +32,7 @@ def run(
     Each of `callbacks` gets `step` and `metrics` after each step. By returning True it ends the run as finished.
     `fork` is "RUN_DIR" or "RUN_DIR:STEP": another run, from whose whole state this one starts.
     """
-    from jaxrlhf.stages.running import run_stage  # Deferred, so that importing the package does not start JAX.
+    from jaxrlhf.training.running import run_stage  # Deferred, so that importing the package does not start JAX.
 
     origin = None if fork is None else os.fspath(fork)
     return run_stage(stage, allow_changes=allow_changes, profile=profile, callbacks=callbacks, fork=origin)

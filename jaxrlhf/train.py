@@ -25,7 +25,7 @@ def main(argv: Sequence[str]) -> None:
     arguments, settings = cli.parse_with_config(parser, argv)
 
     from jaxrlhf.commands.cluster import in_cluster
-    from jaxrlhf.stages.running import run_stage
+    from jaxrlhf.training.running import run_stage
 
     with in_cluster(arguments):
         options = {name: getattr(arguments, name) for name in ("allow_changes", "profile", "fork")}

@@ -22,14 +22,14 @@ from jaxrlhf.batching.sequences import TokenSequence
 from jaxrlhf.data.episode import Episode
 from jaxrlhf.data.examples import Tokens
 from jaxrlhf.data.order import Stream
+from jaxrlhf.engines.engine import Result
 from jaxrlhf.hf import export, names
 from jaxrlhf.hf.description import description_files
 from jaxrlhf.hf.folder import open_model
 from jaxrlhf.hf.pretrained import Pretrained
 from jaxrlhf.models.passes import ForwardPass
-from jaxrlhf.rollout.engine import Result
 from jaxrlhf.runtime.context import Context
-from jaxrlhf.stages.loop import make_trainer
+from jaxrlhf.training.loop import make_trainer
 from tests.functions import odd_share
 from tests.tiny import WORDS, read_jsonl, write_jsonl
 

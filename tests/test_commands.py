@@ -22,7 +22,7 @@ from jaxrlhf.data.stage_data import load_stage_data
 from jaxrlhf.hf.folder import open_model
 from jaxrlhf.hf.pretrained import Pretrained
 from jaxrlhf.runtime.context import Context
-from jaxrlhf.stages.loop import make_trainer
+from jaxrlhf.training.loop import make_trainer
 from tests.agents.helpers import TEMPLATE
 from tests.harness import command, offline_config, online_config, pair_rows, phrases, torch_logits, write_config
 from tests.marks import EXHAUSTIVE

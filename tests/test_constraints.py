@@ -8,7 +8,7 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
-from jaxrlhf.rollout.vllm.requirements import FIRST_UNCHECKED_VERSION, OLDEST_VERSION
+from jaxrlhf.engines.vllm.requirements import FIRST_UNCHECKED_VERSION, OLDEST_VERSION
 
 ROOT = Path(__file__).parents[1]
 SETUP = configparser.ConfigParser()

@@ -17,7 +17,7 @@ from jaxrlhf.generate import generate
 from jaxrlhf.preview import preview
 from jaxrlhf.report import report
 from jaxrlhf.score import score
-from jaxrlhf.stages.callbacks import Callbacks
+from jaxrlhf.training.callbacks import Callbacks
 from tests.harness import assert_same_run, odd_share, offline_config, online_config, pair_rows, phrases
 from tests.test_commands import run_here
 from tests.tiny import read_jsonl, write_jsonl

@@ -9,8 +9,8 @@ import pytest
 from numpy.testing import assert_allclose
 
 from jaxrlhf import LossInputs, config
+from jaxrlhf.core.policy_loss import PolicyLoss
 from jaxrlhf.objectives import advantages, kl, losses, policy_losses, shaping
-from jaxrlhf.stages.policy_loss import PolicyLoss
 
 NAN = np.nan
 

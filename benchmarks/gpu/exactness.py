@@ -10,10 +10,10 @@ from benchmarks.speed import agent_task, models
 from benchmarks.speed.workloads import GPU_SHAPES, TINY
 from jaxrlhf import config
 from jaxrlhf.batching.lengths import Lengths
+from jaxrlhf.engines.engine import complete, seeded_requests
+from jaxrlhf.engines.jax.sampler import Sampler
 from jaxrlhf.hf.folder import open_model
 from jaxrlhf.hf.pretrained import Pretrained
-from jaxrlhf.rollout.engine import complete, seeded_requests
-from jaxrlhf.rollout.jax.sampler import Sampler
 from jaxrlhf.runtime.context import Context
 
 _GROUP, _LONGEST, _NEW_TOKENS = 4, 150, 24

@@ -7,9 +7,9 @@ from jaxrlhf import config
 from jaxrlhf.commands.output import OutputFile
 from jaxrlhf.errors import UserError
 from jaxrlhf.runtime import hosts
-from jaxrlhf.stages.loop import make_trainer_on_all_hosts
-from jaxrlhf.stages.running import on_devices
 from jaxrlhf.storage.run_folder import RunFolder, redact_samples
+from jaxrlhf.training.loop import make_trainer_on_all_hosts
+from jaxrlhf.training.running import on_devices
 
 
 def evaluate_stage(settings: config.Stage, model: str | None, out: str | None) -> dict[str, float]:

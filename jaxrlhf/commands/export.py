@@ -22,10 +22,10 @@ from jaxrlhf.models.network import Network, Weights
 from jaxrlhf.runtime.context import Context
 from jaxrlhf.runtime.mesh import make_mesh
 from jaxrlhf.runtime.platform import platform_of
-from jaxrlhf.stages.exports import STEP_FILE, stored_description
-from jaxrlhf.stages.model_card import write_model_card
 from jaxrlhf.storage.checkpoints import Checkpoints
 from jaxrlhf.storage.run_folder import RunFolder, open_folder
+from jaxrlhf.training.exports import STEP_FILE, stored_description
+from jaxrlhf.training.model_card import write_model_card
 
 
 def export_checkpoint(

@@ -17,12 +17,12 @@ from jaxrlhf.data.skipping import BadRow, Skipped, Tally
 from jaxrlhf.data.sources import Reader
 from jaxrlhf.data.tokenizer import TemplateRefusal
 from jaxrlhf.data.tokenizing import ensure_template, template_options, to_prompt, to_scored_items
+from jaxrlhf.engines.engine import complete, seeded_requests
+from jaxrlhf.engines.jax.sampler import Sampler
 from jaxrlhf.hf.folder import open_model
 from jaxrlhf.hf.pretrained import Pretrained
 from jaxrlhf.log import logger
 from jaxrlhf.rewards.classifier import ClassifierScorer, Judged, encode_for, open_reward_model
-from jaxrlhf.rollout.engine import complete, seeded_requests
-from jaxrlhf.rollout.jax.sampler import Sampler
 from jaxrlhf.runtime.context import Context
 from jaxrlhf.runtime.programs import use_compilation_cache
 
@@ -125,7 +125,7 @@ def generated_lines(
 
     def answer(rows: list[Any], part: int) -> list[Line]:
         drawn = [Episode(prompt) for prompt in rows for _ in range(each)]
-        requests = seeded_requests([e.prompt.ids for e in drawn], 0 if greedy else rollout.temperature, seed, part)
+        requests = seeded_requests([e.prompt_ids for e in drawn], 0 if greedy else rollout.temperature, seed, part)
         for episode, result in zip(drawn, complete(sampler, requests), strict=True):
             episode.add_sampled(result.ids, result.logprobs, result.version)
             episode.end(result.stop_reason, folder.tokenizer, folder.stop_ids())
@@ -153,7 +153,7 @@ def _line_of(group: list[Episode], scores: np.ndarray | None) -> Line:
             for sample, score in zip(samples, scores.tolist(), strict=True)
         ]
     best = samples[0 if scores is None else int(np.nan_to_num(scores, nan=-np.inf).argmax())]
-    return {"prompt": group[0].prompt.content, **best} | ({"samples": samples} if len(samples) > 1 else {})
+    return {"prompt": group[0].prompt, **best} | ({"samples": samples} if len(samples) > 1 else {})
 
 
 def any_rows(data: Any) -> config.Source:

@@ -63,7 +63,9 @@ def episode_lines(prompt: Prompt, rollout: config.Rollout, tokenizer: Tokenizer)
         episode.add_sampled(ids := turns.as_sampled(message), [0.0] * len(ids), 0)
         if answer:
             episode.add_unsampled(turns.following([answer], ids, has_stopped=tokenizer.is_special(ids[-1])))
-    tokens = Tokens(np.array(prompt.ids + episode.ids), np.array([False] * len(prompt.ids) + episode.mask))
+    tokens = Tokens(
+        np.array(prompt.ids + episode.completion_ids), np.array([False] * len(prompt.ids) + episode.completion_mask)
+    )
     yield f"\nAn episode with made-up turns, loss on what the model samples in {_OPEN} {_CLOSE}:"
     yield textwrap.indent(_mark_targets(tokens, tokenizer), "  | ", lambda line: True)
 

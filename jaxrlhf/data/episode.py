@@ -20,15 +20,20 @@ _CONTEXT_TOKENS = 8
 class Episode:
     """A prompt and all that follows it. Tokens are only ever appended: text never turns back into ids."""
 
-    prompt: Prompt
-    ids: list[int] = field(default_factory=list)
+    problem: Prompt
+    """The row that it answers."""
+    completion_ids: list[int] = field(default_factory=list)
     """Every token after the prompt, stop tokens included."""
-    mask: list[bool] = field(default_factory=list)
-    """Which of `ids` the model sampled. Only those count in any loss or mean."""
+    completion_mask: list[bool] = field(default_factory=list)
+    """Which of those the model sampled. Only they count in any loss or mean."""
     logprobs: list[float] = field(default_factory=list)
-    """The sampler's, for each of `ids`."""
+    """The sampler's, for each of `completion_ids`."""
     versions: list[int] = field(default_factory=list)
-    """For each stretch sampled in one go, how many steps the weights that sampled it had been through."""
+    """For each sampled token, how many steps the weights that sampled it had been through."""
+    turn_lengths: list[int] = field(default_factory=list)
+    """The sampled tokens of each of the model's turns that has ended."""
+    turn_rewards: list[float] = field(default_factory=list)
+    """What an environment's `step` gave for each of those turns, or else 0."""
     stop_reason: StopReason | None = None
     """None while it runs."""
     completion: str = ""
@@ -51,6 +56,27 @@ class Episode:
     """The user's object, on the host that runs it."""
 
     @property
+    def prompt(self) -> str | list[Message]:
+        return self.problem.content
+
+    @property
+    def prompt_ids(self) -> list[int]:
+        return self.problem.ids
+
+    @property
+    def columns(self) -> dict[str, Any]:
+        return self.problem.columns
+
+    @property
+    def source(self) -> str:
+        return self.problem.source
+
+    @property
+    def weights_version(self) -> int | None:
+        """That of its first token, which is the oldest."""
+        return self.versions[0] if self.versions else None
+
+    @property
     def finished(self) -> bool:
         """Whether no limit has ended it."""
         return self.stop_reason == "stop"
@@ -58,7 +84,7 @@ class Episode:
     @property
     def messages(self) -> list[Message]:
         """The whole conversation."""
-        *earlier, last = self.prompt.messages
+        *earlier, last = self.problem.messages
         if self.turns or self.stop_reason == "error":
             return [*earlier, last, *self.turns]
         if last["role"] == "assistant":
@@ -73,34 +99,41 @@ class Episode:
 
     def add_sampled(self, ids: Sequence[int], logprobs: Sequence[float], version: int, routing: Any = None) -> None:
         if routing is not None:
-            self.routing[sum(self.mask)] = routing[: len(ids)]
-        self.ids += ids
-        self.mask += [True] * len(ids)
+            self.routing[len(self.versions)] = routing[: len(ids)]
+        self.completion_ids += ids
+        self.completion_mask += [True] * len(ids)
         self.logprobs += logprobs
-        self.versions.append(version)
+        self.versions += [version] * len(ids)
 
     def add_unsampled(self, ids: Sequence[int]) -> None:
-        self.ids += ids
-        self.mask += [False] * len(ids)
+        self.completion_ids += ids
+        self.completion_mask += [False] * len(ids)
         self.logprobs += [0.0] * len(ids)
+
+    def end_turn(self) -> None:
+        self.turn_lengths.append(len(self.versions) - sum(self.turn_lengths))
+        self.turn_rewards.append(0.0)
 
     def end(self, stop_reason: StopReason | None, tokenizer: Tokenizer, stop_ids: Collection[int]) -> None:
         """After its only turn."""
-        self.stop_reason, turns = stop_reason, self.prompt.reward_turns
+        self.end_turn()
+        self.stop_reason, turns = stop_reason, self.problem.reward_turns
         self.continues_prompt = turns is None or not tokenizer.has_template or turns[-1]["role"] == "assistant"
-        text_ids = self.ids[:-1] if self.ids[-1] in stop_ids else self.ids  # A stop token need not be a special one.
+        text_ids = (
+            self.completion_ids[:-1] if self.completion_ids[-1] in stop_ids else self.completion_ids
+        )  # A stop token need not be a special one.
         if not self.continues_prompt or style_of(tokenizer).from_channels:
-            self.completion = turn_text(tokenizer, self.prompt.ids, text_ids)
+            self.completion = turn_text(tokenizer, self.prompt_ids, text_ids)
             return
         # SentencePiece drops the space before a text's first word, so decode the completion in its place.
-        tail = self.prompt.ids[-_CONTEXT_TOKENS:]
+        tail = self.prompt_ids[-_CONTEXT_TOKENS:]
         before, both = tokenizer.decode(tail), tokenizer.decode(tail + text_ids)
         self.completion = both.removeprefix(before) if both.startswith(before) else tokenizer.decode(text_ids)
 
     def as_line(self, advantage: float = math.nan) -> dict[str, Any]:
         """As the run folder keeps it."""
         return {
-            "prompt": self.prompt.content,
+            "prompt": self.prompt,
             "completion": self.completion,
             "reward": self.reward,
             "rewards": self.rewards,
@@ -108,18 +141,18 @@ class Episode:
             "advantage": advantage,
             "finished": self.finished,
             "stop_reason": self.stop_reason,
-            "source": self.prompt.source,
-            "columns": self.prompt.columns,
+            "source": self.source,
+            "columns": self.columns,
             "messages": self.messages,
-            **({"prompt_messages": len(self.prompt.messages)} if self.turns else {}),
-            "weights_version": self.versions[0] if self.versions else None,
-            "prompt_ids": self.prompt.ids,
-            "completion_ids": self.ids,
-            "completion_mask": list(bytes(self.mask)),
+            **({"prompt_messages": len(self.problem.messages)} if self.turns else {}),
+            "weights_version": self.weights_version,
+            "prompt_ids": self.prompt_ids,
+            "completion_ids": self.completion_ids,
+            "completion_mask": list(bytes(self.completion_mask)),
             "logprobs": self.logprobs,
         }
 
     def __str__(self) -> str:
-        content = self.prompt.content
+        content = self.prompt
         prompt = content if isinstance(content, str) else str(content[-1]["content"])
         return f"the completion {self.completion[:200]!r} to {prompt[-200:]!r}"

@@ -169,10 +169,10 @@ class ClassifierScorer:
     def _as_item(self, episode: Episode) -> Judged:
         # A policy could learn to spell the judge's special tokens.
         completion = self._folder.tokenizer.escape(episode.completion)
-        return Judged(self._content(episode, completion), episode.prompt.template_options, completion)
+        return Judged(self._content(episode, completion), episode.problem.template_options, completion)
 
     def _content(self, episode: Episode, completion: str) -> str | list[Message]:
-        prompt, tokenizer = episode.prompt, self._folder.tokenizer
+        prompt, tokenizer = episode.problem, self._folder.tokenizer
         turns = prompt.reward_turns
         if self._text_pair and turns is None:
             turns = [turn("user", str(prompt.content))]

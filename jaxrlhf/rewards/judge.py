@@ -120,7 +120,7 @@ class JudgeScorer(Service):
         return {key: value for key, value in (body | (judge.request_options or {})).items() if value is not None}
 
     def _blocks(self, episode: Episode) -> list[tuple[str, str]]:
-        prompt = episode.prompt
+        prompt = episode.problem
         turns = prompt.reward_turns or prompt.messages
         blocks = [(turn["role"], with_calls_as_text(turn)) for turn in [*turns, *episode.earlier_turns]]
         blocks += [(name, prompt.columns[name]) for name in self._judge.columns if prompt.columns.get(name) is not None]

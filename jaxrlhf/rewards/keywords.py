@@ -71,12 +71,12 @@ def _has_own(fn: Callable[..., Any], keyword: str) -> bool:
 
 def _value(episode: "Episode", keyword: str) -> Any:
     """A copy: the episodes of a group have one row, and a function may change what it is given."""
-    content, text = episode.prompt.content, episode.completion
+    content, text = episode.prompt, episode.completion
     if keyword == "completions":
         turns = copy.deepcopy(episode.turns) or [{"role": "assistant", "content": text}]
         return text if isinstance(content, str) else turns
     if keyword == "environments" and episode.environment is not None:
         return episode.environment
     if keyword == "completion_ids":
-        return list(episode.ids)
-    return copy.deepcopy(content if keyword == "prompts" else episode.prompt.columns.get(keyword))
+        return list(episode.completion_ids)
+    return copy.deepcopy(content if keyword == "prompts" else episode.columns.get(keyword))

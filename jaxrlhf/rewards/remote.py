@@ -37,12 +37,12 @@ class RemoteScorer(Service):
 def _body(episodes: Sequence[Episode]) -> dict[str, Any]:
     samples = [
         {
-            "prompt": episode.prompt.content,
+            "prompt": episode.prompt,
             "completion": episode.completion,
-            "completion_ids": episode.ids,
+            "completion_ids": episode.completion_ids,
             **({"messages": episode.messages} if episode.turns else {}),
             "finished": episode.finished,
-            "columns": episode.prompt.columns,
+            "columns": episode.columns,
         }
         for episode in episodes
     ]

@@ -88,7 +88,7 @@ def _mean_states(model: Transformer, batch: Microbatch) -> PerTarget:
 def _examples(episode: Episode) -> list[tuple[str, float]]:
     examples = []
     for column, sign in _SIGNS.items():
-        value = episode.prompt.columns.get(column) or []
+        value = episode.columns.get(column) or []
         texts = [value] if isinstance(value, str) else value
         if not isinstance(texts, list) or not all(isinstance(text, str) for text in texts):
             raise UserError(f"`{column}` must be a string or a list of strings, not {value!r}, for {episode}.")

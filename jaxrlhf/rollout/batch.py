@@ -34,7 +34,7 @@ class EpisodeBatch:
 
     @functools.cached_property
     def lengths(self) -> np.ndarray:
-        return np.array([episode.mask.count(True) for episode in self.episodes])
+        return np.array([episode.completion_mask.count(True) for episode in self.episodes])
 
     @functools.cached_property
     def finished(self) -> np.ndarray:
@@ -57,7 +57,9 @@ class EpisodeBatch:
     def sampler_logprobs(self) -> np.ndarray:
         grid = np.zeros(self.mask.shape, np.float32)
         for row, episode, length in zip(grid, self.episodes, self.lengths, strict=True):
-            row[:length] = np.fromiter(itertools.compress(episode.logprobs, episode.mask), np.float32, length)
+            row[:length] = np.fromiter(
+                itertools.compress(episode.logprobs, episode.completion_mask), np.float32, length
+            )
         return grid
 
     @functools.cached_property
@@ -114,4 +116,7 @@ class EpisodeBatch:
 
     @functools.cached_property
     def _sequences(self) -> list[TokenSequence]:
-        return [TokenSequence.completing(episode.prompt.ids, episode.ids, episode.mask) for episode in self.episodes]
+        return [
+            TokenSequence.completing(episode.prompt_ids, episode.completion_ids, episode.completion_mask)
+            for episode in self.episodes
+        ]

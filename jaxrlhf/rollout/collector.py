@@ -13,17 +13,17 @@ from jaxrlhf.data.episode import Episode
 from jaxrlhf.data.examples import Prompt
 from jaxrlhf.data.order import Stream
 from jaxrlhf.data.stage_data import StageData
+from jaxrlhf.engines.engine import Engine, Request, seeded_requests
+from jaxrlhf.engines.jax.sampler import Sampler
+from jaxrlhf.engines.vllm.engine import VLLMEngine
+from jaxrlhf.engines.vllm.probes import PROBE_PROMPTS
 from jaxrlhf.hf.pretrained import Pretrained
 from jaxrlhf.rewards.combined import CombinedRewards
 from jaxrlhf.rewards.keywords import TrainerState
 from jaxrlhf.rollout.batch import EpisodeBatch
 from jaxrlhf.rollout.conversations import Conversations, SingleTurn
-from jaxrlhf.rollout.engine import Engine, Request, seeded_requests
 from jaxrlhf.rollout.environments import Environments
-from jaxrlhf.rollout.jax.sampler import Sampler
 from jaxrlhf.rollout.partial import PartialRollouts, has_backlog
-from jaxrlhf.rollout.vllm.engine import VLLMEngine
-from jaxrlhf.rollout.vllm.probes import PROBE_PROMPTS
 from jaxrlhf.runtime.context import Context
 
 _TRAINING, _EVALUATION = 1, 2  # Keeps their seeds apart.
@@ -134,7 +134,7 @@ class Collector:
         self, prompts: list[Prompt], group_size: int, temperature: float, purpose: tuple[int, ...], version: int
     ) -> list[Episode]:
         episodes = [Episode(prompt) for prompt in prompts for _ in range(group_size)]
-        requests = seeded_requests([e.prompt.ids for e in episodes], temperature, self._settings.seed, *purpose)
+        requests = seeded_requests([e.prompt_ids for e in episodes], temperature, self._settings.seed, *purpose)
         with self._meter.phase("generate"):
             first_turns = self._answers.begin(episodes, requests, group_size)
         self._submit(first_turns, version)
@@ -163,7 +163,7 @@ class Collector:
                     break
                 with self._meter.phase("reward"):  # The servers go on meanwhile.
                     wait()
-        self._meter.tokens += sum(len(episode.prompt.ids) + len(episode.ids) for episode in episodes)
+        self._meter.tokens += sum(len(episode.prompt_ids) + len(episode.completion_ids) for episode in episodes)
         return wait
 
     def _advance(self, version: int) -> None:

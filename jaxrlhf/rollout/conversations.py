@@ -18,10 +18,10 @@ from jaxrlhf.data.template import Template
 from jaxrlhf.data.tokenizer import Tokenizer
 from jaxrlhf.data.tokenizing import with_opening
 from jaxrlhf.data.turns import Turns
+from jaxrlhf.engines.engine import Request, Result, shared_lengths
 from jaxrlhf.errors import Interrupted, UserError
 from jaxrlhf.hf.folder import ModelFolder
 from jaxrlhf.rewards.combined import ENVIRONMENT
-from jaxrlhf.rollout.engine import Request, Result, shared_lengths
 from jaxrlhf.rollout.environments import Answer, Environments, Session
 from jaxrlhf.runtime import hosts, runner, signals
 
@@ -86,12 +86,12 @@ class Conversations:
         groups, self._open = range(len(episodes) // group_size), []
         for number, (episode, request) in enumerate(zip(episodes, requests, strict=True)):
             is_own = number // group_size in groups[hosts.own_share(len(groups))]
-            session = self._environments.session(episode.prompt) if is_own else None
+            session = self._environments.session(episode.problem) if is_own else None
             self._open.append(_Conversation(episode, request, session))
         # One of each group comes first, so that a bad row's failures in a row do not pass for an outage.
         for number in sorted(range(len(episodes)), key=lambda number: number % group_size):
             seed = requests[number - number % group_size].seed >> 33  # A group is compared on the same problem.
-            self._ask(number, Session.reset, episodes[number].prompt, seed)
+            self._ask(number, Session.reset, episodes[number].problem, seed)
         answers: dict[int, Answer] = {}
         while self._unanswered:
             answers |= self._take_answers(None)
@@ -99,7 +99,7 @@ class Conversations:
             self._open_episode(self._open[number], answer)
         for group in groups:  # `reset` may have changed their prompts.
             going = [c for c in self._open[group * group_size :][:group_size] if not c.episode.stop_reason]
-            for conversation, shared in zip(going, shared_lengths([c.episode.prompt.ids for c in going]), strict=True):
+            for conversation, shared in zip(going, shared_lengths([c.episode.prompt_ids for c in going]), strict=True):
                 conversation.first = dataclasses.replace(conversation.first, shared=shared)
         return {self._request(number): c.episode for number, c in enumerate(self._open) if not c.episode.stop_reason}
 
@@ -109,8 +109,9 @@ class Conversations:
         assert number is not None
         conversation, rollout, ids = self._open[number], self._rollout, result.ids
         episode.add_sampled(ids, result.logprobs, result.version, result.routing)
+        episode.end_turn()
         is_cut, text_ids = result.stop_reason != "stop", ids[:-1] if ids[-1] in self.stop_ids else ids
-        sampled = self._turns_for(episode.prompt.template_options).read(request.prompt, text_ids, is_cut=is_cut)
+        sampled = self._turns_for(episode.problem.template_options).read(request.prompt, text_ids, is_cut=is_cut)
         episode.completion, conversation.turns_taken = sampled.text, conversation.turns_taken + 1
         episode.turns.append(sampled.message)
         episode.counts["episode/cut_turns"] += is_cut
@@ -142,8 +143,8 @@ class Conversations:
         if answer.observation and not failure:
             try:
                 gap = "\n\n" if is_ours else ""
-                episode.prompt = self._checked(
-                    with_opening(episode.prompt, self._folder.tokenizer, answer.observation, gap)
+                episode.problem = self._checked(
+                    with_opening(episode.problem, self._folder.tokenizer, answer.observation, gap)
                 )
             except UserError as error:
                 failure = f"What `reset` gave cannot open an episode: {error}"
@@ -166,6 +167,7 @@ class Conversations:
         episode, failure = conversation.episode, answer.failure
         episode.counts["tools/errors"] += answer.errors
         if answer.reward is not None:
+            episode.turn_rewards[-1] += 0.0 if conversation.ending else answer.reward
             episode.rewards[ENVIRONMENT] = episode.rewards.get(ENVIRONMENT, 0.0) + answer.reward
         if not failure and not answer.done and conversation.turns_taken < rollout.max_turns:
             try:
@@ -178,7 +180,7 @@ class Conversations:
             episode.stop_reason = conversation.ending
         elif answer.done or conversation.turns_taken == rollout.max_turns:
             self._end(number, conversation.cut_by or ("stop" if answer.done else "max_turns"))
-        elif len(episode.ids) + len(ids) >= rollout.episode_tokens:
+        elif len(episode.completion_ids) + len(ids) >= rollout.episode_tokens:
             self._end(number, conversation.cut_by or "max_episode_tokens")
         else:
             episode.turns += messages
@@ -187,12 +189,12 @@ class Conversations:
         return False
 
     def _as_ids(self, episode: Episode, messages: list[Message]) -> tuple[list[Message], list[int]]:
-        turns, shown = self._turns_for(episode.prompt.template_options), []
+        turns, shown = self._turns_for(episode.problem.template_options), []
         for message in messages:
             content, is_cut = turns.bounded(message["content"], self._rollout.max_result_tokens)
             episode.counts["tools/truncated"] += is_cut
             shown.append(message | {"content": content})
-        ids = turns.following(shown, episode.ids, has_stopped=episode.ids[-1] in self.stop_ids)
+        ids = turns.following(shown, episode.completion_ids, has_stopped=episode.completion_ids[-1] in self.stop_ids)
         self._folder.tokenizer.check_ids(ids, self._folder.vocab_size)
         return shown, ids
 
@@ -209,8 +211,8 @@ class Conversations:
         episode, seed = conversation.episode, conversation.first.seed
         if conversation.turns_taken:
             seed = int(np.random.SeedSequence([seed, conversation.turns_taken]).generate_state(1, np.uint64)[0])
-        limit = min(rollout.max_new_tokens, rollout.episode_tokens - len(episode.ids))
-        prompt = episode.prompt.ids + episode.ids
+        limit = min(rollout.max_new_tokens, rollout.episode_tokens - len(episode.completion_ids))
+        prompt = episode.prompt_ids + episode.completion_ids
         return dataclasses.replace(conversation.first, prompt=prompt, seed=seed, limit=limit, episode=number)
 
     def _ask(self, number: int, method: Callable[..., Coroutine[Any, Any, Answer]], *arguments: Any) -> None:

@@ -14,11 +14,11 @@ from typing import Any
 from jaxrlhf import config
 from jaxrlhf.data.episode import Episode
 from jaxrlhf.data.examples import Prompt
-from jaxrlhf.rollout.engine import Engine, Request, Result
-from jaxrlhf.rollout.jax.sampler import Sampler
+from jaxrlhf.engines.engine import Engine, Request, Result
+from jaxrlhf.engines.jax.sampler import Sampler
 
 BACKLOG = "backlog"  # Its name among the counters.
-_STORED = ("ids", "logprobs", "versions", "stop_reason")
+_STORED = ("completion_ids", "logprobs", "versions", "stop_reason")
 
 # From the number of a step's worth of prompts in the stream, to those prompts and their samples' first requests.
 Draw = Callable[[int], tuple[list[Prompt], list[Request]]]
@@ -90,16 +90,18 @@ class PartialRollouts:
             (prompts, requests), index = drawn[entry["number"] // size], entry["number"] % size
             goes_on = entry.get("digest") == self._digest(prompts[index])
             episodes = [
-                Episode(prompts[index], mask=[True] * len(fields.get("ids", ())), **fields)
+                Episode(prompts[index], completion_mask=[True] * len(fields.get("completion_ids", ())), **fields)
                 for fields in (entry["episodes"] if goes_on else [{}] * each)
             ]
             own = zip(requests[index * each :], episodes, strict=False)
-            groups.append(_Group(entry["number"], episodes, [replace(r, sampled=tuple(e.ids)) for r, e in own]))
+            groups.append(
+                _Group(entry["number"], episodes, [replace(r, sampled=tuple(e.completion_ids)) for r, e in own])
+            )
         return groups
 
     def _stored(self, group: _Group) -> dict[str, Any]:
         episodes = [{name: getattr(episode, name) for name in _STORED} for episode in group.episodes]
-        return {"number": group.number, "digest": self._digest(group.episodes[0].prompt), "episodes": episodes}
+        return {"number": group.number, "digest": self._digest(group.episodes[0].problem), "episodes": episodes}
 
     def _digest(self, prompt: Prompt) -> int:
         return zlib.crc32(json.dumps([self._settings, prompt.ids]).encode())

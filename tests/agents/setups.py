@@ -1,7 +1,7 @@
 """Small agent configs, and an engine that says what a test wants."""
 
 from jaxrlhf import config
-from jaxrlhf.rollout.engine import Result
+from jaxrlhf.engines.engine import Result
 from tests.agents.helpers import TEMPLATE
 from tests.harness import OPTIMIZER, online_config, phrases, start
 from tests.tiny import END, write_jsonl

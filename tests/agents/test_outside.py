@@ -131,11 +131,11 @@ def assert_granite_uses_its_tool(engine, folder):
         batch, _ = stage.collector.collect(1, stage.counters)
     tokenizer = stage.actor.model.folder.tokenizer.hf
     for episode in batch.episodes:
-        code = "4817" if "Mira" in episode.prompt.content else "9052"
+        code = "4817" if "Mira" in episode.prompt else "9052"
         assert results_of(episode.as_line()) == [code]
         assert code in episode.completion
         whole = tokenizer.apply_chat_template(episode.messages, tools=[locker_code], return_dict=True)["input_ids"]
-        assert episode.prompt.ids + episode.ids == whole[:-1]
+        assert episode.prompt_ids + episode.completion_ids == whole[:-1]
     assert abs(stage.actor.logprobs(batch) - batch.sampler_logprobs).max() < 0.02
 
 

@@ -69,7 +69,7 @@ def test_when_answers_come_changes_no_bit(zoo, tmp_path, monkeypatch, model):
         found.append(runs[0])
         prefilled.append(stage.collector.engine.take_metrics()["perf/prefilled_tokens"])
     assert prefilled[0] < prefilled[1]
-    assert [episode.ids for episode in found[0]] == [episode.ids for episode in found[1]]
+    assert [episode.completion_ids for episode in found[0]] == [episode.completion_ids for episode in found[1]]
     assert_logprobs_are_torch_s(stage.actor.model.folder.name, found[1])
 
 
@@ -97,19 +97,26 @@ def test_a_stop_string_ends_a_turn_with_the_token_that_completes_it(zoo, tmp_pat
     tokenizer = make_tokenizer()
     long = {"max_new_tokens": 40, "stop_token_ids": [], "prompts_per_step": 6}
     free, _ = first_step(online_config(config.GRPO, zoo, tmp_path, rollout=long))
-    stops = ["e", tokenizer.decode(next(e.ids[15:17] for e in free if tokenizer.decode(e.ids[15:17]).isascii()))]
+    stops = [
+        "e",
+        tokenizer.decode(
+            next(e.completion_ids[15:17] for e in free if tokenizer.decode(e.completion_ids[15:17]).isascii())
+        ),
+    ]
     stopped, _ = first_step(online_config(config.GRPO, zoo, tmp_path, rollout=long | {"stop": stops}))
     for whole, episode in zip(free, stopped, strict=True):
-        ends = (n for n in range(41) if any(stop in tokenizer.decode(whole.ids[:n]) for stop in stops))
+        ends = (n for n in range(41) if any(stop in tokenizer.decode(whole.completion_ids[:n]) for stop in stops))
         end = next(ends, None)
-        assert (episode.ids, episode.finished) == (whole.ids[:end], end is not None)
+        assert (episode.completion_ids, episode.finished) == (whole.completion_ids[:end], end is not None)
         assert whole.completion.startswith(episode.completion.rstrip("\ufffd"))
     assert any("e" in episode.completion[-8:] for episode in stopped if episode.finished)
 
     rollout = ECHO | {"stop": ["e", "s"], "stop_token_ids": [], "max_new_tokens": 60, "max_episode_tokens": 300}
     episodes, stage = first_step(agent_config(config.GRPO, zoo, tmp_path, rollout=rollout, model="gemma2"))
-    assert all(tokenizer.decode(e.ids).count("<|end|>\n<|turn|>user") == len(e.versions) - 1 for e in episodes)
-    assert max(len(episode.versions) for episode in episodes) == 3
+    assert all(
+        tokenizer.decode(e.completion_ids).count("<|end|>\n<|turn|>user") == len(e.turn_lengths) - 1 for e in episodes
+    )
+    assert max(len(episode.turn_lengths) for episode in episodes) == 3
     assert_logprobs_are_torch_s(stage.actor.model.folder.name, episodes)
 
 

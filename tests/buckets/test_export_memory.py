@@ -15,11 +15,11 @@ from jaxrlhf import config
 from jaxrlhf.commands.export import export_checkpoint
 from jaxrlhf.errors import RunError
 from jaxrlhf.runtime.context import Context
-from jaxrlhf.stages.exports import export_final, write_record
-from jaxrlhf.stages.loop import make_trainer
 from jaxrlhf.storage.checkpoints import Checkpoints
 from jaxrlhf.storage.record import make_record
 from jaxrlhf.storage.run_folder import RunFolder
+from jaxrlhf.training.exports import export_final, write_record
+from jaxrlhf.training.loop import make_trainer
 from tests.harness import offline_config
 
 pytestmark = pytest.mark.usefixtures("few_devices")

@@ -9,8 +9,8 @@ from jaxrlhf.data.examples import Pair, Prompt, Tokens
 from jaxrlhf.data.order import Stream
 from jaxrlhf.data.stage_data import load_stage_data
 from jaxrlhf.data.tokenizer import Tokenizer
-from jaxrlhf.stages.model_card import template_defaults
 from jaxrlhf.storage.recorded_settings import plain
+from jaxrlhf.training.model_card import template_defaults
 from jaxrlhf.verifiers import FinalAnswer
 from tests.data.helpers import chat, tiny_tokenizer, write_rows
 from tests.data.stock import stock_tokenizer

@@ -15,7 +15,7 @@ from jaxrlhf.kernels.paged import choice as paged_choice
 from jaxrlhf.kernels.paged import tpu
 from jaxrlhf.runtime import context
 from jaxrlhf.runtime.platform import CPU, TPU
-from jaxrlhf.stages import loop
+from jaxrlhf.training import loop
 from tests.harness import load, online_config, start
 
 pytestmark = pytest.mark.usefixtures("few_devices")
@@ -84,7 +84,7 @@ def test_a_kernel_that_fails_on_another_host_is_not_used_here(zoo, tmp_path, mon
 
 
 def test_without_cuda_graph_none_is_tried(zoo, tmp_path, monkeypatch):
-    monkeypatch.setattr("jaxrlhf.rollout.jax.sampler.graphs_work", lambda *_: pytest.fail("It was tried."))
+    monkeypatch.setattr("jaxrlhf.engines.jax.sampler.graphs_work", lambda *_: pytest.fail("It was tried."))
     rollout = {"engine": config.JaxSampler(cuda_graph=False)}
     stage = loop.make_trainer(online_config(config.GRPO, zoo, tmp_path, rollout=rollout), context.Context.on_devices())
     with stage.running():

@@ -9,11 +9,11 @@ from jaxrlhf.batching.lengths import Lengths
 from jaxrlhf.batching.packing import consecutive, pack
 from jaxrlhf.batching.sequences import TokenSequence
 from jaxrlhf.batching.shapes import BatchShape
+from jaxrlhf.core.language import language_loss
+from jaxrlhf.engines.engine import complete, seeded_requests
+from jaxrlhf.engines.jax.sampler import Sampler
 from jaxrlhf.models.passes import GradientPass
-from jaxrlhf.rollout.engine import complete, seeded_requests
-from jaxrlhf.rollout.jax.sampler import Sampler
 from jaxrlhf.runtime.mesh import batch_shards
-from jaxrlhf.stages.language import language_loss
 from tests.harness import distance, load, our_logits, torch_logits, write_export
 from tests.stages.plain_torch import policy_of
 from tests.tiny import VOCAB, load_torch

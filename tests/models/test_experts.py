@@ -16,6 +16,7 @@ from jaxrlhf.batching.packing import consecutive, pack
 from jaxrlhf.batching.sequences import TokenSequence
 from jaxrlhf.batching.shapes import BatchShape
 from jaxrlhf.commands.planning.work import count_work
+from jaxrlhf.core.language import language_loss, read_logprobs
 from jaxrlhf.hf.folder import open_model
 from jaxrlhf.models.compute import Compute
 from jaxrlhf.models.heads import Head
@@ -23,7 +24,6 @@ from jaxrlhf.models.network import Adapters, Network
 from jaxrlhf.models.passes import REPLAYED, ForwardPass, GradientPass
 from jaxrlhf.runtime.context import Context
 from jaxrlhf.runtime.platform import CPU, PLAIN_GPU
-from jaxrlhf.stages.language import language_loss, read_logprobs
 from tests.harness import load, offline_config, online_config, start
 from tests.marks import EXHAUSTIVE
 from tests.models.comparisons import SEQUENCES, branching_pairs, check_gradients, check_greedy_decoding, gradients_of
@@ -127,9 +127,9 @@ def test_a_step_replays_what_the_sampler_chose(zoo, tmp_path, extra_prompts):
     for layer in theirs.model.layers[1:]:
         layer.mlp.gate.register_forward_hook(lambda _, __, outputs: chosen.append(outputs[2]))
     for episode, replayed in zip(batch.episodes, batch.routing((2, 3)), strict=True):
-        theirs(torch.tensor([episode.prompt.ids + episode.ids[:-1]]))
-        expected = torch.stack(chosen[-2:], 1)[-len(episode.ids) :].sort().values
-        assert np.sort(replayed[: len(episode.ids)]).tolist() == expected.tolist()
+        theirs(torch.tensor([episode.prompt_ids + episode.completion_ids[:-1]]))
+        expected = torch.stack(chosen[-2:], 1)[-len(episode.completion_ids) :].sort().values
+        assert np.sort(replayed[: len(episode.completion_ids)]).tolist() == expected.tolist()
 
 
 @pytest.mark.parametrize("frozen", [True, False])

@@ -71,7 +71,7 @@ def test_states_follow_their_sequences_through_waits_refills_and_evictions(zoo):
 def test_an_episode_goes_on_from_its_state_whenever_its_answers_come(zoo, tmp_path, monkeypatch, name, stop):
     rollout = {"environment": Echo, "stop": stop, "engine": config.JaxSampler(slots=5)}
     episodes, stage = first_step(agent_config(config.GRPO, zoo, tmp_path, rollout=rollout, model=name))
-    assert max(len(episode.versions) for episode in episodes) == 3
+    assert max(len(episode.turn_lengths) for episode in episodes) == 3
     assert_logprobs_are_torch_s(stage.actor.model.folder.name, episodes)
     monkeypatch.setenv("NAP", "0.05")
     with stage.running():

@@ -13,6 +13,7 @@ from jaxrlhf import config
 from jaxrlhf.batching.packing import consecutive, pack
 from jaxrlhf.batching.sequences import TokenSequence
 from jaxrlhf.batching.shapes import BatchShape
+from jaxrlhf.core.language import language_loss
 from jaxrlhf.hf.folder import open_model
 from jaxrlhf.models.compute import Compute
 from jaxrlhf.models.heads import Head
@@ -22,7 +23,6 @@ from jaxrlhf.models.passes import ForwardPass, GradientPass
 from jaxrlhf.models.quantization import NF4_LEVELS, dequantize, quantize
 from jaxrlhf.runtime.context import Context
 from jaxrlhf.runtime.mesh import bytes_per_device
-from jaxrlhf.stages.language import language_loss
 from tests.harness import by_hub_name, distance, load, next_token_query
 from tests.stages.plain_torch import policy_of
 from tests.tiny import VOCAB, load_torch

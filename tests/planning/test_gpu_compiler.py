@@ -17,12 +17,12 @@ from jaxrlhf.commands.planning.stand_ins import with_stand_ins
 from jaxrlhf.commands.planning.summary import as_text
 from jaxrlhf.commands.planning.work import CALL, Work
 from jaxrlhf.config.loading import load_config
+from jaxrlhf.engines.jax.decoding import DECODE_LOOP
+from jaxrlhf.engines.jax.mixing import OWN_PAGES
 from jaxrlhf.kernels.costs import PER_KEY
 from jaxrlhf.models.logprobs import CHUNK_LOOP
 from jaxrlhf.plan import plan as plan_from_python
-from jaxrlhf.rollout.jax.decoding import DECODE_LOOP
-from jaxrlhf.rollout.jax.mixing import OWN_PAGES
-from jaxrlhf.stages.loop import make_trainer
+from jaxrlhf.training.loop import make_trainer
 from tests.harness import command, write_config
 from tests.planning.models import context_on, model_folder, plannable
 from tests.test_gpu_check import check_gpu

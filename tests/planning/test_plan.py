@@ -16,12 +16,12 @@ from jaxrlhf.commands.planning.memory import resident_bytes
 from jaxrlhf.commands.planning.shares import jax_part
 from jaxrlhf.commands.planning.stand_ins import with_stand_ins
 from jaxrlhf.commands.planning.work import CALL
+from jaxrlhf.engines.jax.decoding import DECODE_LOOP
 from jaxrlhf.models.logprobs import CHUNK_LOOP
-from jaxrlhf.rollout.jax.decoding import DECODE_LOOP
 from jaxrlhf.runtime.context import Context
 from jaxrlhf.runtime.platform import PLAIN_GPU
 from jaxrlhf.runtime.programs import Program
-from jaxrlhf.stages.loop import make_trainer
+from jaxrlhf.training.loop import make_trainer
 from tests.agents.setups import agent_config
 from tests.harness import command, offline_config, online_config, pair_rows, start, write_config
 from tests.planning.models import plannable

@@ -15,7 +15,7 @@ from jaxrlhf.commands.planning.stand_ins import with_stand_ins
 from jaxrlhf.runtime.attached import WITHOUT_A_TPU
 from jaxrlhf.runtime.mesh import abstract_array
 from jaxrlhf.runtime.programs import Program
-from jaxrlhf.stages.loop import make_trainer
+from jaxrlhf.training.loop import make_trainer
 from tests.harness import command, write_config
 from tests.planning.models import context_on, plannable
 

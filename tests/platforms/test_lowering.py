@@ -16,6 +16,7 @@ from jaxrlhf import config
 from jaxrlhf.batching.shapes import BatchShape
 from jaxrlhf.commands.planning.absent import CUDNN_CALL, absent_cudnn
 from jaxrlhf.config.loading import load_config
+from jaxrlhf.core.language import language_loss
 from jaxrlhf.hf.folder import open_model
 from jaxrlhf.models.compute import Compute
 from jaxrlhf.models.heads import Head
@@ -23,8 +24,7 @@ from jaxrlhf.models.network import Network
 from jaxrlhf.models.passes import GradientPass
 from jaxrlhf.runtime.context import Context
 from jaxrlhf.runtime.platform import CPU, GPU, TPU
-from jaxrlhf.stages.language import language_loss
-from jaxrlhf.stages.loop import make_trainer
+from jaxrlhf.training.loop import make_trainer
 from tests.agents.helpers import Echo
 from tests.agents.setups import SIZES, agent_config
 from tests.harness import offline_config, online_config, pair_rows

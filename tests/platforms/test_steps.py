@@ -9,7 +9,7 @@ import pytest
 from jaxrlhf import config
 from jaxrlhf.runtime import context
 from jaxrlhf.runtime.platform import PLAIN_GPU, TPU
-from jaxrlhf.stages.loop import make_trainer
+from jaxrlhf.training.loop import make_trainer
 from tests.harness import OPTIMIZER, online_config
 from tests.stages.following import run_ours, run_plain, worst_distance
 

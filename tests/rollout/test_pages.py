@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 from jaxrlhf import config
-from jaxrlhf.rollout.engine import Request, complete, seeded_requests, shared_lengths
-from jaxrlhf.rollout.jax.cache import Tokens, reads_of
-from jaxrlhf.rollout.jax.decoding import Sampled
-from jaxrlhf.rollout.jax.pages import PagePool
+from jaxrlhf.engines.engine import Request, complete, seeded_requests, shared_lengths
+from jaxrlhf.engines.jax.cache import Tokens, reads_of
+from jaxrlhf.engines.jax.decoding import Sampled
+from jaxrlhf.engines.jax.pages import PagePool
 from tests.agents.helpers import Echo
 from tests.rollout.test_sampler import make
 from tests.tiny import VOCAB

@@ -8,7 +8,7 @@ import torch
 
 import jaxrlhf
 from jaxrlhf import UserError, config
-from jaxrlhf.rollout.engine import Result
+from jaxrlhf.engines.engine import Result
 from jaxrlhf.rollout.partial import PartialRollouts, has_backlog
 from tests.harness import OPTIMIZER, online_config, phrases, start, torch_logits, untimed
 from tests.tiny import load_torch, read_jsonl
@@ -90,7 +90,7 @@ def test_a_step_ends_at_the_worked_token_and_waits_for_a_group_that_is_too_old(z
     lengths = {r.seed: size for block, pair in enumerate(pairs) for r, size in zip(draw(block)[1], pair, strict=True)}
     partial = PartialRollouts(settings.rollout, [], Scripted(), draw)
     for version in range(4):
-        steps.append([(len(episode.ids), episode.versions) for episode in partial.take(counters, version)])
+        steps.append([(len(episode.completion_ids), episode.versions) for episode in partial.take(counters, version)])
         counters["prompts"] += 1
     # The first group gains 4 tokens, and is then due. Meanwhile the third ends, so the next step needs no token.
     assert steps == [[(3, [0]), (4, [0])], [(30, [0, 1]), (2, [0])], [(5, [1]), (1, [1])], [(1, [3]), (1, [3])]]

@@ -10,12 +10,12 @@ import transformers
 
 from jaxrlhf import UserError, config
 from jaxrlhf.batching.lengths import Lengths
+from jaxrlhf.engines.engine import complete, seeded_requests
+from jaxrlhf.engines.jax.choice import draw
+from jaxrlhf.engines.jax.sampler import Sampler
+from jaxrlhf.engines.jax.sizing import size_sampler
 from jaxrlhf.models.logprobs import Settings, Unembedding, chunked_logprobs, scaled_logits
 from jaxrlhf.models.truncation import truncate
-from jaxrlhf.rollout.engine import complete, seeded_requests
-from jaxrlhf.rollout.jax.choice import draw
-from jaxrlhf.rollout.jax.sampler import Sampler
-from jaxrlhf.rollout.jax.sizing import size_sampler
 from jaxrlhf.runtime.mesh import bytes_per_device
 from jaxrlhf.runtime.platform import CPU, PLAIN_GPU
 from tests.harness import load, torch_logits

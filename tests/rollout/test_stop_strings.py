@@ -2,7 +2,7 @@
 
 import pytest
 
-from jaxrlhf.rollout.stop_strings import StopStrings, StopWatch
+from jaxrlhf.engines.stop_strings import StopStrings, StopWatch
 from tests.data.stock import stock_tokenizer
 
 ASKED = "<|im_start|>user\nUse <think> tags.<|im_end|>\n<|im_start|>assistant\n"

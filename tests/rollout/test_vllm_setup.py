@@ -10,9 +10,9 @@ import pytest
 import jaxrlhf
 from jaxrlhf import config
 from jaxrlhf.config.loading import load_config
-from jaxrlhf.rollout.vllm import gpus, transfer
-from jaxrlhf.rollout.vllm.gpus import Division
-from jaxrlhf.rollout.vllm.managed import require_vllm
+from jaxrlhf.engines.vllm import gpus, transfer
+from jaxrlhf.engines.vllm.gpus import Division
+from jaxrlhf.engines.vllm.managed import require_vllm
 from tests.harness import online_config
 from tests.vllm.helpers import processes_marked
 
@@ -37,7 +37,7 @@ def test_jax_is_told_its_share_before_it_starts():
     script = """
 import os, sys, jax
 from jaxrlhf.config.loading import load_config
-from jaxrlhf.rollout.vllm.gpus import leave_room_for_vllm
+from jaxrlhf.engines.vllm.gpus import leave_room_for_vllm
 leave_room_for_vllm(load_config("ppo_vllm"))
 print(jax.config.values["jax_cuda_visible_devices"], os.environ.get("XLA_CLIENT_MEM_FRACTION"))
 leave_room_for_vllm(load_config("ppo_vllm", ["--config.rollout.engine=VLLM()"]))
@@ -121,7 +121,7 @@ def test_nothing_outlives_a_killed_trainer_not_even_grandchildren_that_ignore_si
     (folder := tmp_path / "scratch").mkdir()
     script = f"""
 import sys, time
-from jaxrlhf.rollout.vllm.managed import SupervisedProcess
+from jaxrlhf.engines.vllm.managed import SupervisedProcess
 SupervisedProcess({str(folder)!r}, ["/bin/sh", "-c", "(trap '' TERM; echo up; sleep 600) & wait"])
 time.sleep(600)
 """

@@ -10,9 +10,9 @@ import pytest
 from jaxrlhf import config
 from jaxrlhf.runtime.context import Context
 from jaxrlhf.runtime.platform import CPU
-from jaxrlhf.stages.effective import as_it_began, as_it_runs
-from jaxrlhf.stages.loop import make_trainer
 from jaxrlhf.storage.record import changes_between, doubtful_changes, make_record
+from jaxrlhf.training.effective import as_it_began, as_it_runs
+from jaxrlhf.training.loop import make_trainer
 from tests.harness import offline_config, online_config, phrases
 from tests.runtime.test_releases import config_of_0_1
 from tests.stages.following import with_options

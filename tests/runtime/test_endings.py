@@ -14,8 +14,8 @@ import pytest
 import jaxrlhf
 from jaxrlhf import Interrupted, RunError, config
 from jaxrlhf.commands.export import export_checkpoint
+from jaxrlhf.core.actor import Actor
 from jaxrlhf.rewards import combined, scores
-from jaxrlhf.stages.actor import Actor
 from jaxrlhf.storage.checkpoints import Checkpoints, steps_to_keep
 from jaxrlhf.storage.run_folder import RunFolder
 from tests.functions import odd_share, troubled

@@ -9,7 +9,7 @@ import pytest
 import jaxrlhf
 from jaxrlhf import UserError, config
 from jaxrlhf.commands.export import export_checkpoint
-from jaxrlhf.stages.loop import Loop
+from jaxrlhf.training.loop import Loop
 from tests.harness import files_of, offline_config, phrases
 
 pytestmark = pytest.mark.usefixtures("few_devices")

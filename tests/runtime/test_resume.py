@@ -14,9 +14,9 @@ import jaxrlhf
 from jaxrlhf import Interrupted, RunError, UserError, config
 from jaxrlhf.commands.export import export_checkpoint
 from jaxrlhf.runtime.context import Context
-from jaxrlhf.stages.loop import make_trainer
 from jaxrlhf.storage.checkpoints import Checkpoints
 from jaxrlhf.storage.run_folder import RunFolder
+from jaxrlhf.training.loop import make_trainer
 from tests.harness import (
     assert_same_run,
     files_of,

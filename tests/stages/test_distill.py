@@ -10,7 +10,7 @@ import torch
 import jaxrlhf
 from jaxrlhf import UserError, config
 from jaxrlhf.runtime.context import Context
-from jaxrlhf.stages.loop import make_trainer
+from jaxrlhf.training.loop import make_trainer
 from tests.harness import online_config, start
 from tests.stages.following import check_options, run_plain
 from tests.stages.plain_torch import PlainOnline

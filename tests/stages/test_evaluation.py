@@ -13,7 +13,7 @@ from jaxrlhf import Step, UserError, config
 from jaxrlhf.data.labels import labels_of
 from jaxrlhf.evaluate import evaluate
 from jaxrlhf.runtime.context import Context
-from jaxrlhf.stages.loop import make_trainer
+from jaxrlhf.training.loop import make_trainer
 from tests.agents.helpers import TEMPLATE
 from tests.harness import odd_share, offline_config, online_config, pair_rows, phrases, write_config
 from tests.stages.plain_torch import policy_of

@@ -24,9 +24,9 @@ from jaxrlhf.hf import export
 from jaxrlhf.hf.chat_template import with_template_defaults
 from jaxrlhf.hf.description import description_files
 from jaxrlhf.hf.folder import open_model
-from jaxrlhf.stages import running
-from jaxrlhf.stages.model_card import write_model_card
 from jaxrlhf.storage.run_folder import RunFolder
+from jaxrlhf.training import running
+from jaxrlhf.training.model_card import write_model_card
 from tests.harness import (
     OPTIMIZER,
     distance,

@@ -14,7 +14,7 @@ from jaxrlhf.commands.evaluation import evaluate_stage
 from jaxrlhf.commands.planning.memory import resident_bytes
 from jaxrlhf.errors import UserError
 from jaxrlhf.runtime.context import Context
-from jaxrlhf.stages.loop import make_trainer
+from jaxrlhf.training.loop import make_trainer
 from tests.harness import OPTIMIZER, online_config, run_ours, start, untimed
 from tests.stages.following import TOLERANCE, worst_distance
 from tests.stages.plain_torch import PlainOnline

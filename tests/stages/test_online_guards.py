@@ -12,7 +12,7 @@ import torch
 import jaxrlhf
 from jaxrlhf import RunError, UserError, config
 from jaxrlhf.runtime.context import Context
-from jaxrlhf.stages.loop import make_trainer
+from jaxrlhf.training.loop import make_trainer
 from tests.harness import (
     OPTIMIZER,
     by_hub_name,
@@ -226,7 +226,7 @@ def test_a_critic_of_the_first_layers_never_reads_the_rest(zoo, tmp_path, monkey
     found = stage.critic._read(stage.critic.model.weights, batch.packed)
     theirs, episode = load_torch(critic.path, "score"), batch.episodes[0]
     theirs.model.layers = theirs.model.layers[:1]
-    expected = scores_of(theirs, episode.prompt.ids + episode.ids)[len(episode.prompt.ids) - 1 : -1]
+    expected = scores_of(theirs, episode.prompt_ids + episode.completion_ids)[len(episode.prompt_ids) - 1 : -1]
     np.testing.assert_allclose(found["values"][0, : len(expected)], expected.detach(), atol=1e-4)
 
 

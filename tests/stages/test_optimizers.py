@@ -12,12 +12,12 @@ import torch
 import jaxrlhf
 from jaxrlhf import config
 from jaxrlhf.commands.planning.memory import resident_bytes
+from jaxrlhf.core.optimizers import make_schedule
 from jaxrlhf.errors import UserError
 from jaxrlhf.runtime.context import Context
-from jaxrlhf.stages.loop import make_trainer
-from jaxrlhf.stages.optimizers import make_schedule
 from jaxrlhf.storage.checkpoints import Checkpoints
 from jaxrlhf.storage.run_folder import RunFolder
+from jaxrlhf.training.loop import make_trainer
 from tests.harness import offline_config
 
 pytestmark = pytest.mark.usefixtures("few_devices")

@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 
 from jaxrlhf import LossInputs, RunError, UserError, config
+from jaxrlhf.core.policy_loss import PolicyLoss
 from jaxrlhf.objectives import advantages, policy_losses
 from jaxrlhf.runtime.context import Context
-from jaxrlhf.stages.loop import make_trainer
-from jaxrlhf.stages.policy_loss import PolicyLoss
+from jaxrlhf.training.loop import make_trainer
 from tests.harness import distance, odd_share, online_config, start
 
 pytestmark = pytest.mark.usefixtures("few_devices")

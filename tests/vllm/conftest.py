@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from jaxrlhf.rollout.vllm.managed import ManagedServer
+from jaxrlhf.engines.vllm.managed import ManagedServer
 from tests.tiny import as_internlm2
 from tests.vllm.helpers import model
 

@@ -7,9 +7,9 @@ import pytest
 from jaxrlhf import config
 from jaxrlhf.data.reasoning import ReasoningStyle
 from jaxrlhf.data.tokenizer import Tokenizer
-from jaxrlhf.rollout.engine import Request
-from jaxrlhf.rollout.stop_strings import StopStrings, StopWatch
-from jaxrlhf.rollout.vllm.server import Sampling
+from jaxrlhf.engines.engine import Request
+from jaxrlhf.engines.stop_strings import StopStrings, StopWatch
+from jaxrlhf.engines.vllm.server import Sampling
 from tests.agents.helpers import Echo
 from tests.agents.test_outside import assert_granite_uses_its_tool
 from tests.harness import OPTIMIZER, online_config, phrases

@@ -12,9 +12,9 @@ import pytest
 
 import jaxrlhf
 from jaxrlhf import config
-from jaxrlhf.rollout.engine import Request
-from jaxrlhf.rollout.vllm import managed
-from jaxrlhf.rollout.vllm.server import Sampling
+from jaxrlhf.engines.engine import Request
+from jaxrlhf.engines.vllm import managed
+from jaxrlhf.engines.vllm.server import Sampling
 from tests.functions import odd_share, sabotage
 from tests.harness import command, pair_rows, write_config
 from tests.tiny import read_jsonl, write_jsonl

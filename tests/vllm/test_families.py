@@ -11,7 +11,7 @@ import pytest
 
 import jaxrlhf
 from jaxrlhf import config
-from jaxrlhf.rollout.vllm import transfer
+from jaxrlhf.engines.vllm import transfer
 from tests.harness import load, write_export
 from tests.tiny import make_tokenizer, read_jsonl
 from tests.vllm.conftest import FIT, up

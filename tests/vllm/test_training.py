@@ -11,9 +11,9 @@ import pytest
 import jaxrlhf
 from jaxrlhf import config
 from jaxrlhf.config.loading import load_config
-from jaxrlhf.rollout.engine import Request
-from jaxrlhf.rollout.vllm import transfer
-from jaxrlhf.rollout.vllm.server import Sampling, Server
+from jaxrlhf.engines.engine import Request
+from jaxrlhf.engines.vllm import transfer
+from jaxrlhf.engines.vllm.server import Sampling, Server
 from tests.functions import odd_share, troubled
 from tests.harness import OPTIMIZER, on_two_hosts, pair_rows
 from tests.stages.following import run_ours, run_plain, worst_distance

@@ -5,11 +5,11 @@ import pytest
 
 import jaxrlhf
 from jaxrlhf import config
+from jaxrlhf.engines.engine import Request
+from jaxrlhf.engines.vllm import transfer
+from jaxrlhf.engines.vllm.requirements import Requirements
+from jaxrlhf.engines.vllm.server import Sampling, Server
 from jaxrlhf.hf.export import HubTensors
-from jaxrlhf.rollout.engine import Request
-from jaxrlhf.rollout.vllm import transfer
-from jaxrlhf.rollout.vllm.requirements import Requirements
-from jaxrlhf.rollout.vllm.server import Sampling, Server
 from tests.harness import load, offline_config, our_logits, pair_rows
 from tests.tiny import CHAT_TEMPLATE, make_tokenizer
 from tests.vllm.conftest import up

@@ -16,11 +16,11 @@ from benchmarks.speed.job import Job
 from benchmarks.speed.recorder import Recorder, save_figures
 from benchmarks.speed.settings import to_config
 from jaxrlhf import config
+from jaxrlhf.engines.jax.sampler import Sampler
 from jaxrlhf.hf.folder import open_model
 from jaxrlhf.kernels.attention.choice import attention_trial, choose_attention
 from jaxrlhf.kernels.proofs import PLAIN
 from jaxrlhf.models.compute import attention_uses
-from jaxrlhf.rollout.jax.sampler import Sampler
 from jaxrlhf.runtime.context import Context
 from jaxrlhf.tracking.throughput import measured_flops, peak_flops
 

@@ -11,7 +11,7 @@ from benchmarks.speed.settings import to_config
 from jaxrlhf.batching.packing import consecutive, pack
 from jaxrlhf.batching.sequences import TokenSequence
 from jaxrlhf.runtime.context import Context
-from jaxrlhf.stages.loop import make_trainer
+from jaxrlhf.training.loop import make_trainer
 
 
 def run(job: Job, recorder: Recorder) -> None:

@@ -6,14 +6,14 @@ from typing import Any, NamedTuple
 
 import jax
 
+from jaxrlhf.algorithms.online import OnlineTrainer
+from jaxrlhf.algorithms.trainer import Trainer
 from jaxrlhf.commands.planning.absent import GPU_COMPILER_OPTIONS
 from jaxrlhf.commands.planning.work import Counts, Work, count_work
+from jaxrlhf.engines.jax.sampler import Sampler, SamplerPrograms
 from jaxrlhf.errors import RunError
-from jaxrlhf.rollout.jax.sampler import Sampler, SamplerPrograms
 from jaxrlhf.runtime.mesh import bytes_per_device
 from jaxrlhf.runtime.programs import Program
-from jaxrlhf.stages.online import OnlineTrainer
-from jaxrlhf.stages.trainer import Trainer
 
 _UNITS = {"K": 1 << 10, "M": 1 << 20, "G": 1 << 30, "T": 1 << 40}
 SMALL_DEPTHS = (2, 4)

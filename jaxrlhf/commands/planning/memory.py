@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import Any
 
+from jaxrlhf.algorithms.trainer import Trainer
 from jaxrlhf.commands.planning.estimates import Estimate
 from jaxrlhf.runtime.mesh import bytes_per_device
 from jaxrlhf.runtime.out_of_memory import place_of_program
-from jaxrlhf.stages.trainer import Trainer
 
 
 @dataclass(frozen=True)

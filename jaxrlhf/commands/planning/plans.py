@@ -15,13 +15,13 @@ from jaxrlhf.commands.planning.rehearsal import rehearse
 from jaxrlhf.commands.planning.shares import VLLMMemory, jax_part, vllm_memory
 from jaxrlhf.commands.planning.stand_ins import quietly, with_stand_ins
 from jaxrlhf.commands.planning.work import CALL, Work
+from jaxrlhf.engines.vllm.gpus import managed_engine
 from jaxrlhf.errors import UserError
 from jaxrlhf.log import logger
-from jaxrlhf.rollout.vllm.gpus import managed_engine
 from jaxrlhf.runtime.context import Context
 from jaxrlhf.runtime.mesh import axis_sizes, bytes_per_device
 from jaxrlhf.runtime.out_of_memory import place_of_program
-from jaxrlhf.stages.loop import make_trainer
+from jaxrlhf.training.loop import make_trainer
 
 _TENSOR_SIZES = (1, 2, 4, 8)  # Past eight, each layer's collectives would cross hosts.
 

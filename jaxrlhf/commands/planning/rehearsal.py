@@ -12,10 +12,17 @@ import jax
 import numpy as np
 
 from jaxrlhf import config
+from jaxrlhf.algorithms.online import OnlineTrainer
+from jaxrlhf.algorithms.trainer import Trainer
 from jaxrlhf.batching.microbatches import Microbatch
 from jaxrlhf.commands.planning.estimates import sampler_of
 from jaxrlhf.commands.planning.stand_ins import LETTER_IDS, mixed_lengths
 from jaxrlhf.commands.planning.work import CALL
+from jaxrlhf.engines.engine import Request, Result
+from jaxrlhf.engines.jax.cache import PoolShape, Rows, Tokens, reads_of
+from jaxrlhf.engines.jax.decoding import DECODE_LOOP, Decoding, Sampled, Slots
+from jaxrlhf.engines.jax.mixing import OWN_PAGES, SHARED_PAGES
+from jaxrlhf.engines.jax.usage import reads_by_step
 from jaxrlhf.kernels.attention.choice import block_sizes, keys_visited
 from jaxrlhf.kernels.attention.patterns import Pattern
 from jaxrlhf.kernels.attention.plain import KEY_LOOP
@@ -24,14 +31,7 @@ from jaxrlhf.kernels.paged.reads import Reads
 from jaxrlhf.kernels.proofs import PLAIN
 from jaxrlhf.models.compute import Compute
 from jaxrlhf.models.logprobs import CHUNK_LOOP
-from jaxrlhf.rollout.engine import Request, Result
-from jaxrlhf.rollout.jax.cache import PoolShape, Rows, Tokens, reads_of
-from jaxrlhf.rollout.jax.decoding import DECODE_LOOP, Decoding, Sampled, Slots
-from jaxrlhf.rollout.jax.mixing import OWN_PAGES, SHARED_PAGES
-from jaxrlhf.rollout.jax.usage import reads_by_step
 from jaxrlhf.runtime.programs import Program
-from jaxrlhf.stages.online import OnlineTrainer
-from jaxrlhf.stages.trainer import Trainer
 
 # A program's calls, and the turns of each of its open loops on a mean chip, under the names of `work.Counts`.
 Use = collections.defaultdict[str, float]

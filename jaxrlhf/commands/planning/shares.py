@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 from jaxrlhf import config
 from jaxrlhf.commands.planning.machines import Machine
+from jaxrlhf.engines.vllm import gpus
 from jaxrlhf.models.network import Network, layer_parameters
-from jaxrlhf.rollout.vllm import gpus
 
 
 class VLLMMemory(NamedTuple):

@@ -9,14 +9,14 @@ import numpy as np
 
 from jaxrlhf.commands.planning.absent import CUDNN_CALL
 from jaxrlhf.commands.planning.hlo import Computation, Instruction, Module, parse_module
+from jaxrlhf.engines.jax.decoding import DECODE_LOOP
+from jaxrlhf.engines.jax.mixing import OWN_PAGES, SHARED_PAGES
 from jaxrlhf.kernels.attention.plain import KEY_LOOP
 from jaxrlhf.kernels.costs import COST_PATTERN, PER_CALL, PER_KEY, PER_PAGE
 from jaxrlhf.kernels.grouped.plain import TILE_LOOP
 from jaxrlhf.kernels.paged.plain import PAGE_LOOP
 from jaxrlhf.models.logprobs import CHUNK_LOOP
 from jaxrlhf.models.mixers.delta_tree import PIECE_LOOP
-from jaxrlhf.rollout.jax.decoding import DECODE_LOOP
-from jaxrlhf.rollout.jax.mixing import OWN_PAGES, SHARED_PAGES
 from jaxrlhf.runtime.chips import Chip
 
 _OPEN_LOOP = rf'op_name="[^"]*({CHUNK_LOOP}|{KEY_LOOP}|{DECODE_LOOP}|{PAGE_LOOP})\)*/while"'

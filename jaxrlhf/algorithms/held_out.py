@@ -1,0 +1,100 @@
+"""An online stage's evaluation. Each figure is a mean over prompts, as the samples of one are not independent."""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from jaxrlhf import config
+from jaxrlhf.algorithms.trainer import Metrics, Outcome, mean, mean_with_error, with_each_source
+from jaxrlhf.data.dataset import Dataset
+from jaxrlhf.errors import UserError, suggest
+from jaxrlhf.log import logger
+from jaxrlhf.rollout.batch import EpisodeBatch
+from jaxrlhf.rollout.collector import Collector
+from jaxrlhf.rollout.conversations import FAILURE
+
+_EPISODES_AT_A_TIME = 1024  # Bounds host memory.
+
+ByPrompt = dict[str, np.ndarray]
+
+
+def require_pass_reward(settings: config.Online, names: list[str]) -> None:
+    if (name := settings.pass_reward) and name not in names and name.rpartition("/")[0] not in names:
+        raise UserError(f"pass_reward is {name!r}, but no reward has that name. {suggest(name, names)}")
+
+
+def evaluate_episodes(
+    settings: config.Online,
+    datasets: Sequence[Dataset],
+    collector: Collector,
+    step: int,
+    measure: Callable[[EpisodeBatch], dict[str, np.ndarray]],
+) -> Outcome:
+    """`measure` gives grids, which are summed over each episode."""
+    prompts, size = itertools.chain.from_iterable(datasets), max(_EPISODES_AT_A_TIME // settings.eval_samples, 1)
+    parts, lines, failures = list[ByPrompt](), [], list[str]()
+    while some := list(itertools.islice(prompts, size)):
+        batch = collector.held_out(some, len(parts), step)
+        sums = {name: grid.sum(1) for name, grid in measure(batch).items()} if batch.lengths.any() else {}
+        parts.append(_by_prompt(settings, batch, sums))
+        lines += [episode.as_line() for episode in batch.episodes]
+        failures += [episode.extra[FAILURE] for episode in itertools.compress(batch.episodes, batch.failed)]
+    collector.rewards.take_metrics()  # They must not count for the next step.
+    names = dict.fromkeys(name for part in parts for name in part)  # A reward's part may be missing from some.
+    found = {name: np.concatenate([p.get(name, np.full(len(p["length"]), np.nan)) for p in parts]) for name in names}
+
+    if failures:
+        logger.warning(
+            f"The environment failed in {len(failures)} of the {len(lines)} episodes of the evaluation. They count as "
+            f"not passed, and have no reward. {failures[0]}"
+        )
+    if settings.pass_reward and f"reward/{settings.pass_reward}" not in found:
+        given = [name.removeprefix("reward/") for name in found if name.startswith("reward/")]
+        hint = suggest(settings.pass_reward, given)
+        logger.warning(f"There is no pass@k, as no held-out sample has got {settings.pass_reward!r}. {hint}")
+
+    def summarize(chosen: np.ndarray) -> Metrics:
+        values = {name: by_prompt[chosen] for name, by_prompt in found.items()}
+        if "teacher/kl" in values:
+            values["teacher/kl"] = _per_token(values["teacher/kl"], values["length"])
+        metrics = {key: value for item in values.items() for key, value in mean_with_error(*item).items()}
+        return metrics | {"count": int(chosen.sum())}
+
+    labels = [dataset.label for dataset in datasets for _ in range(len(dataset))]
+    for label in dict.fromkeys(labels) if "unscored" in found else ():
+        if found["unscored"][np.array(labels) == label].min() == 1:
+            logger.warning(f"No reward has scored any sample of {label!r}, so the evaluation says nothing of it.")
+    return Outcome(with_each_source(settings.eval_data or settings.data, labels, summarize), lines)
+
+
+def pass_at_k(samples: int, right: int, k: int) -> float:
+    """The chance that k of the samples hold a right one: 1 - C(n - c, k) / C(n, k) (Chen et al., 2021)."""
+    return 1 - math.comb(samples - right, k) / math.comb(samples, k) if samples >= k else math.nan
+
+
+def _by_prompt(settings: config.Online, batch: EpisodeBatch, sums: dict[str, np.ndarray]) -> ByPrompt:
+    measured = {"reward": batch.scores} if settings.learns_from_rewards else {}
+    measured |= {f"reward/{name}": values for name, values in batch.scores_by_name.items()}
+    judged = measured.get(f"reward/{settings.pass_reward}" if settings.pass_reward else "reward")
+    measured |= {"length": batch.lengths, **sums}
+    if settings.rollout.has_turns:
+        measured["turns"] = np.array([len(episode.turn_lengths) for episode in batch.episodes])
+        measured["failed"] = batch.failed
+    if settings.learns_from_rewards:
+        measured["unscored"] = np.isnan(batch.scores) & ~batch.failed
+    found = {name: np.array(list(map(mean, batch.by_group(values)))) for name, values in measured.items()}
+    samples = settings.eval_samples
+    if samples > 1 and (judged is not None or batch.failed.any()):
+        groups = batch.by_group(np.where(batch.failed, -np.inf, np.nan if judged is None else judged))
+        counts = list(zip((~np.isnan(groups)).sum(1), (groups >= settings.pass_threshold).sum(1), strict=True))
+        for k in sorted({samples, *(1 << power for power in range(samples.bit_length()))}):
+            found[f"pass@{k}"] = np.array([pass_at_k(scored, right, k) for scored, right in counts])
+    return found
+
+
+def _per_token(sums: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """Values whose mean is the ratio of the totals, and whose standard error is that ratio's (the delta method)."""
+    ratio = sums.sum() / lengths.sum()
+    return ratio + (sums - ratio * lengths) / lengths.mean()

@@ -1,0 +1,105 @@
+"""KTO: learns from completions that are each marked as good or bad."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrlhf import config
+from jaxrlhf.algorithms.offline import OfflineTrainer, Prepared
+from jaxrlhf.algorithms.trainer import DataChoices
+from jaxrlhf.batching.microbatches import Microbatch
+from jaxrlhf.core.language import pack_demonstrations, read_logprobs
+from jaxrlhf.data.examples import Labelled, Tokens
+from jaxrlhf.log import logger
+from jaxrlhf.models.passes import ForwardPass, Grids, PerTarget
+from jaxrlhf.models.transformer import Transformer
+from jaxrlhf.objectives.losses import kto_loss, sum_by_sequence
+from jaxrlhf.runtime.context import Context
+
+_MOST_IMBALANCE = 1.5  # Between the two labels' total weights. The paper advises at most 4 / 3.
+
+
+class KTOTrainer(OfflineTrainer):
+    """A completion's loss stands at its first target."""
+
+    _inputs = ("weight", "desirable", "reference_logprobs", "reference_point")
+
+    def __init__(self, settings: config.KTO, context: Context, began_with: DataChoices) -> None:
+        self._settings = settings
+        super().__init__(settings, context, began_with)
+        self._add_reference(settings.reference, context)
+        self._read = ForwardPass("logprobs", self.model.network, self._shape, read_logprobs, self._meter)
+        self.programs += self._read.programs
+        self._limit = min(settings.max_tokens, *(model.folder.architecture.max_positions for model in self.models))
+        self._good_weight, self._bad_weight = self._label_weights()
+
+    def chosen_settings(self) -> dict[str, Any]:
+        weights = {"desirable_weight": self._good_weight, "undesirable_weight": self._bad_weight}
+        return super().chosen_settings() | weights
+
+    def _most_together(self) -> int:
+        return min(2 * self._lengths.longest, self._settings.max_tokens)  # One row's prompt, with another's completion.
+
+    def _prepare(self, examples: Sequence[Labelled]) -> Prepared:
+        packed = pack_demonstrations(examples, self._shape)
+        desirable, weight = np.array([example.desirable for example in examples]), np.zeros(packed.grid_shape)
+        weight[:, 0] = np.where(desirable, self._good_weight, self._bad_weight)
+        inputs = {"weight": weight, "desirable": desirable, "reference_logprobs": self._reference_logprobs(packed)}
+        return Prepared(
+            packed, inputs | {"reference_point": self._reference_point(examples)}, np.ones(len(examples), int)
+        )
+
+    def _reference_point(self, examples: Sequence[Labelled]) -> float:
+        """The paper's stand-in for KL: the mean log-ratio of completions after other rows' prompts, and at least 0."""
+        if (half := len(examples) // 2) == 0:
+            return 0.0
+        # Not the neighbour's, which in a held-out file often has the same prompt.
+        mismatched = [_joined(example, examples[index - half], self._limit) for index, example in enumerate(examples)]
+        packed = pack_demonstrations(mismatched, self._shape)
+        with self._meter.phase("logprobs"):
+            log_ratios = self._read(self.model.weights, packed)["logprobs"] - self._reference_logprobs(packed)
+        return max(float(log_ratios.sum(1).mean()), 0.0)
+
+    def _loss(self, model: Transformer, batch: Microbatch, **inputs: jax.Array) -> PerTarget:
+        log_ratios = model.logprobs(batch).logprobs - inputs["reference_logprobs"]
+        sums = sum_by_sequence(log_ratios, batch.target_sequences, batch.target_mask)
+        log_ratio, point = jnp.take_along_axis(sums, batch.target_sequences, axis=1), inputs["reference_point"]
+        loss = kto_loss(log_ratio, inputs["desirable"] > 0, point, self._settings.beta)
+        return {"loss": inputs["weight"] * loss, "log_ratio": log_ratio, "reference_point": point}
+
+    def _per_example(self, found: Grids, examples: Sequence[Labelled]) -> dict[str, np.ndarray]:
+        log_ratio, point = found["log_ratio"][:, 0].astype(float), found["reference_point"][:, 0].astype(float)
+        desirable, reward = np.array([example.desirable for example in examples]), self._settings.beta * log_ratio
+        return {
+            "accuracy": (np.sign(log_ratio - point) * np.where(desirable, 1, -1) + 1) / 2,
+            "chosen_reward": np.where(desirable, reward, np.nan),
+            "rejected_reward": np.where(desirable, np.nan, reward),
+            "reference_point": point,
+        }
+
+    def _label_weights(self) -> tuple[float, float]:
+        """Of good and of bad completions. Left open, they make up for a label that is much the rarer."""
+        given = self._settings.desirable_weight, self._settings.undesirable_weight
+        good = sum(label for dataset in self.data.train for label in dataset.details())
+        bad = sum(map(len, self.data.train)) - good
+        weights = given[0] or 1.0, given[1] or 1.0
+        totals = good * weights[0], bad * weights[1]
+        if max(totals) <= _MOST_IMBALANCE * min(totals):
+            return weights
+        counts = f"{good:,} completions are labelled good and {bad:,} bad."
+        if good and bad and not any(given):
+            logger.info(f"{counts} The fewer get a weight of {max(totals) / min(totals):.3g}.")
+            return max(totals) / good, max(totals) / bad
+        advice = f"desirable_weight / undesirable_weight = {bad / good:.3g} evens them out." if good and bad else ""
+        logger.warning(f"{counts} {advice or 'KTO needs both.'}")
+        return weights
+
+
+def _joined(first: Tokens, second: Tokens, limit: int) -> Tokens:
+    """The first one's prompt and the second one's completion, cut to the limit."""
+    end, start = first.loss_mask.argmax(), second.loss_mask.argmax()
+    ids = np.r_[first.ids[:end], second.ids[start:]]
+    return Tokens(ids[:limit], np.r_[first.loss_mask[:end], second.loss_mask[start:]][:limit])

@@ -1,0 +1,151 @@
+"""The step of the offline stages, and SFT's loss."""
+
+import abc
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxrlhf import config
+from jaxrlhf.algorithms.trainer import (
+    DataChoices,
+    Metrics,
+    Outcome,
+    Trainer,
+    mean,
+    mean_with_error,
+    open_reference,
+    with_each_source,
+)
+from jaxrlhf.batching.lengths import Lengths
+from jaxrlhf.batching.microbatches import Microbatch, Packed
+from jaxrlhf.core.language import language_loss, pack_demonstrations, read_logprobs
+from jaxrlhf.core.learner import Learner
+from jaxrlhf.data.dataset import sequences_of
+from jaxrlhf.data.examples import Tokens
+from jaxrlhf.data.order import Epochs
+from jaxrlhf.data.stage_data import load_stage_data
+from jaxrlhf.hf.folder import open_model
+from jaxrlhf.hf.pretrained import Pretrained
+from jaxrlhf.models.heads import HeadKind
+from jaxrlhf.models.passes import ForwardPass, GradientPass, Grids, PerTarget
+from jaxrlhf.models.transformer import Transformer
+from jaxrlhf.runtime.context import Context
+
+_EVALUATION_EXAMPLES = 1024  # At a time, which bounds host memory.
+_EXAMPLES_TO_INSPECT = 1024  # Of each source, for the token that ends its turns.
+
+
+class Prepared(NamedTuple):
+    packed: Packed
+    inputs: dict[str, Any]  # The loss's, with a "weight" for each term that is yet to be divided by their number.
+    terms: np.ndarray  # [examples]: how many terms of the mean loss each has.
+
+
+class OfflineTrainer(Trainer):
+    """One update for each batch of examples. A subclass says how they are packed, and what their loss is."""
+
+    _head: HeadKind = "language"
+    _inputs: tuple[str, ...] = ("weight",)
+
+    def __init__(self, settings: config.Offline, context: Context, began_with: DataChoices) -> None:
+        self._meter, folder = context.meter, open_model(settings.model)
+        self.data = load_stage_data(settings, folder.tokenizer, folder.vocab_size, began_with=began_with)
+        self._sources_held_out = settings.eval_data or settings.data
+        self._epochs = Epochs(self.data.train, batch_size=settings.batch_size, seed=settings.seed)
+        self.steps = settings.steps or math.ceil(settings.epochs * self._epochs.steps_per_epoch)
+        datasets = [*self.data.train, *self.data.held_out]
+        self._lengths = Lengths.of(datasets)
+        longest = self._lengths.longest
+        folder.require_positions(longest, "The longest example within max_tokens")
+        self.model = Pretrained(
+            "model", folder, settings.model, context, head=self._head, trained=True, longest=longest
+        )
+        self._learner = Learner(self.model, self.steps, settings.usual_rate)
+        shape = context.batch_shape(self._most_together(), self._lengths, settings.batch_size)
+        self._shape = self.model.network.suited(shape)
+        arguments = (self.model.network, self._shape, self._loss, context.meter, self._inputs)
+        self._train = GradientPass("gradient", *arguments, balance_coef=settings.model.balance_coef)
+        self._measure = ForwardPass("evaluation", *arguments)
+        self.learners, self.frozen_models, self.counters = {"actor": self._learner}, [], {}
+        self.programs = [*self._learner.programs, *self._train.programs]
+        self.programs += self._measure.programs if self.data.held_out else []
+
+    def step(self, step: int) -> Outcome:
+        packed, inputs, terms = self._prepare(examples := self._epochs.batch(step - 1))
+        inputs["weight"] = inputs["weight"] / int(terms.sum())
+        self._meter.tokens += int(packed.spans[:, 1].sum())
+        with self._meter.phase("update"):
+            gradients = self._learner.zero_gradients()
+            found = self._train(self.model.weights, gradients, packed, **inputs)
+            metrics = {"loss": float(found["loss"].sum()), **self._learner.update(gradients, step)}
+        metrics |= {name: mean(values) for name, values in self._per_example(found, examples).items()}
+        return Outcome(metrics | self._train.take_metrics() | {"epoch": step / self._epochs.steps_per_epoch})
+
+    def evaluate(self, step: int) -> Outcome:
+        parts = []
+        examples = itertools.chain.from_iterable(self.data.held_out)
+        while batch := list(itertools.islice(examples, _EVALUATION_EXAMPLES)):
+            packed, inputs, terms = self._prepare(batch)
+            found = self._measure(self.model.weights, packed, **inputs)
+            losses = found["loss"].reshape(len(batch), -1).sum(1, dtype=float)
+            parts.append({"loss": losses, "terms": terms, **self._per_example(found, batch)})
+        by_example = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+        losses, terms = by_example.pop("loss"), by_example.pop("terms")
+
+        def summarize(chosen: np.ndarray) -> Metrics:
+            metrics = {"loss": float(losses[chosen].sum() / terms[chosen].sum()), "count": int(chosen.sum())}
+            for name, values in by_example.items():
+                metrics |= mean_with_error(name, values[chosen])
+            return metrics
+
+        labels = [dataset.label for dataset in self.data.held_out for _ in range(len(dataset))]
+        return Outcome(with_each_source(self._sources_held_out, labels, summarize) | self.data.overlap_metrics)
+
+    def require_able_to_stop(self) -> None:
+        examples = (example for rows in self.data.train for example in itertools.islice(rows, _EXAMPLES_TO_INSPECT))
+        for token in self.model.folder.tokenizer.turn_end_ids():
+            # Plain text does not end in the template's token.
+            if self.model.cannot_learn(token) and any(token in ids for each in examples for ids in sequences_of(each)):
+                self.model.refuse_untrained_stop(token)
+
+    def _add_reference(self, given: config.Model | None, context: Context) -> None:
+        self._reference = open_reference(given, self.model, context, self._lengths.longest)
+        self._shape = self._reference.network.suited(self._shape)
+        self._read_reference = ForwardPass(
+            "reference", self._reference.network, self._shape, read_logprobs, self._meter
+        )
+        self.frozen_models.append(self._reference)
+        self.programs += self._read_reference.programs
+
+    def _reference_logprobs(self, packed: Packed) -> np.ndarray:
+        with self._meter.phase("logprobs"):
+            return self._read_reference(self._reference.weights, packed)["logprobs"]
+
+    def _most_together(self) -> int:
+        """The most tokens that must share a shard."""
+        return self._lengths.longest_example
+
+    @abc.abstractmethod
+    def _prepare(self, examples: Sequence[Any]) -> Prepared: ...
+
+    @abc.abstractmethod
+    def _loss(self, model: Transformer, batch: Microbatch, **inputs: jax.Array) -> PerTarget: ...
+
+    def _per_example(self, found: Grids, examples: Sequence[Any]) -> dict[str, np.ndarray]:
+        return {}
+
+
+class SFTTrainer(OfflineTrainer):
+    def step(self, step: int) -> Outcome:
+        return Outcome(super().step(step).metrics | {"uniform_loss": math.log(self.model.folder.vocab_size)})
+
+    def _prepare(self, examples: Sequence[Tokens]) -> Prepared:
+        packed = pack_demonstrations(examples, self._shape)
+        return Prepared(packed, {"weight": 1.0}, np.array([tokens.loss_mask.sum() for tokens in examples]))
+
+    def _loss(self, model: Transformer, batch: Microbatch, **inputs: jax.Array) -> PerTarget:
+        return language_loss(model, batch, **inputs)

@@ -1,0 +1,67 @@
+"""What an online step logs of its episodes."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from jaxrlhf import config
+from jaxrlhf.algorithms.trainer import Metrics, mean
+from jaxrlhf.rollout.batch import EpisodeBatch
+
+_COUNTS = ("tools/calls", "tools/errors", "tools/truncated", "episode/cut_turns")
+_LIMITS = {"length": "max_new_tokens", "max_turns": "max_turns", "max_episode_tokens": "max_episode_tokens"}
+
+
+def of_episodes(settings: config.Online, drawn: EpisodeBatch) -> Metrics:
+    scores, metrics = drawn.scores, {}
+    if settings.learns_from_rewards:
+        metrics["reward/mean"] = mean(scores)
+        metrics["reward/std"] = math.sqrt(mean(np.square(scores - mean(scores))))
+        metrics["reward/unscored"] = int(np.isnan(scores).sum())
+    metrics |= {f"reward/{name}": mean(values) for name, values in drawn.scores_by_name.items()}
+    metrics |= {"completion/length": mean(drawn.lengths), "completion/finished": mean(drawn.finished)}
+    if settings.rollout.has_turns:
+        episodes = drawn.episodes
+        metrics["episode/turns"] = mean([len(episode.turn_lengths) for episode in episodes])
+        metrics["episode/failed"] = int(drawn.failed.sum())
+        for reason, limit in _LIMITS.items():
+            metrics[f"episode/ended_by_{limit}"] = mean([episode.stop_reason == reason for episode in episodes])
+        metrics["sampler/appended_tokens"] = sum(episode.completion_mask.count(False) for episode in episodes)
+        metrics |= {name: mean([episode.counts[name] for episode in episodes]) for name in _COUNTS}
+    if isinstance(settings, config.GRPO) and settings.learns_from_rewards and drawn.group_size > 1:
+        metrics["groups/no_signal"] = 1 - mean(drawn.has_signal())
+        metrics["groups/rounds"] = len(drawn.has_signal()) // settings.rollout.prompts_per_step
+    return metrics
+
+
+def of_values(values: np.ndarray, estimates: np.ndarray, scored: np.ndarray) -> Metrics:
+    """`estimates` are GAE's, which is what the returns have beyond the values."""
+    spread = (values + estimates)[scored].var()
+    return {"critic/explained_variance": float(1 - estimates[scored].var() / spread) if spread else np.nan}
+
+
+def of_logprobs(settings: config.Online, step: int, batch: EpisodeBatch, kl_coef: float) -> Metrics:
+    """Compares the actor, as it was before the step, with the sampler and the reference."""
+    old = batch.sampler_logprobs if batch.old_logprobs is None else batch.old_logprobs  # If nothing had a score.
+    is_read = batch.mask if batch.is_read is None else batch.mask & batch.is_read[:, None]
+    log_ratios = old[is_read] - batch.sampler_logprobs[is_read]
+    gaps = np.abs(log_ratios)
+    metrics = {
+        "sampler/logprob_gap": float(gaps.mean()),
+        "sampler/logprob_gap_p99": float(np.quantile(gaps, 0.99)),
+        "sampler/logprob_gap_max": float(gaps.max()),
+    }
+    if settings.importance_correction:
+        metrics["sampler/capped"] = mean(log_ratios > math.log(settings.importance_cap))
+    if settings.rollout.max_staleness or settings.rollout.extra_prompts:
+        metrics["sampler/staleness"] = mean([step - 1 - episode.versions[0] for episode in batch.episodes])
+    if batch.reference_logprobs is not None:
+        metrics |= {"kl/mean": float((old - batch.reference_logprobs).sum(1).mean()), "kl/coef": kl_coef}
+    return metrics
+
+
+def lines_of(batch: EpisodeBatch, advantages: np.ndarray, scored: np.ndarray) -> list[dict[str, Any]]:
+    """Each episode with the mean of its tokens' advantages."""
+    means = np.where(scored.any(1), advantages.sum(1, dtype=float) / np.maximum(batch.lengths, 1), np.nan)
+    return [episode.as_line(advantage) for episode, advantage in zip(batch.episodes, means.tolist(), strict=True)]

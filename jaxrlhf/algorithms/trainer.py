@@ -1,0 +1,118 @@
+"""What the training loop asks of a trainer."""
+
+import abc
+import contextlib
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxrlhf import config
+from jaxrlhf.core.learner import Learner
+from jaxrlhf.data.stage_data import StageData
+from jaxrlhf.hf.folder import open_model
+from jaxrlhf.hf.pretrained import Pretrained
+from jaxrlhf.runtime.context import Context
+from jaxrlhf.runtime.programs import Program
+
+Metrics = dict[str, float]
+DataChoices = dict[str, Any] | None  # Those with which a stored run began, or None for a new run.
+
+
+@dataclasses.dataclass(frozen=True)
+class Outcome:
+    metrics: Metrics
+    samples: list[dict[str, Any]] = dataclasses.field(default_factory=list)  # Lines for the run folder.
+
+
+class Trainer(abc.ABC):
+    """Making a trainer checks its config, data and models, and describes its programs. It loads no weights.
+
+    A step depends only on its number, the learners' states and `counters`. A checkpoint holds just those.
+    """
+
+    steps: int
+    data: StageData
+    learners: dict[str, Learner]  # "actor" is the one that is exported.
+    frozen_models: list[Pretrained]
+    programs: list[Program]
+    counters: dict[str, Any]
+    stop_ids: Sequence[int] = ()
+    sampling: config.Rollout | None = None
+
+    @property
+    def models(self) -> list[Pretrained]:
+        return [learner.model for learner in self.learners.values()] + self.frozen_models
+
+    def fingerprints(self) -> dict[str, str]:
+        """Of all that the stage reads, by what a message would call it."""
+        found = {model.role: model.inventory.fingerprint() for model in self.models}
+        judges = [model for model in self.frozen_models if model.role.startswith("reward ")]
+        found |= {f"tokenizer of the {model.role}": model.folder.tokenizer.lasting_fingerprint() for model in judges}
+        held_out = "".join(dataset.fingerprint for dataset in self.data.held_out)
+        return found | {"data": self.data.fingerprint, "eval_data": held_out}
+
+    def chosen_settings(self) -> dict[str, Any]:
+        """By path, the values in effect for settings that a config may leave open."""
+        models = {learner.model.role: learner.optimizer.learning_rate for learner in self.learners.values()}
+        return {"steps": self.steps} | {f"{role}.optimizer.learning_rate": rate for role, rate in models.items()}
+
+    @abc.abstractmethod
+    def require_able_to_stop(self) -> None:
+        """Refuses a new run whose loaded model could never learn to end its turns."""
+
+    def running(self) -> contextlib.AbstractContextManager[None]:
+        """Holds what the steps need outside this process."""
+        return contextlib.nullcontext()
+
+    @abc.abstractmethod
+    def step(self, step: int) -> Outcome:
+        """Trains on the batch of a step, counted from 1."""
+
+    @abc.abstractmethod
+    def evaluate(self, step: int) -> Outcome:
+        """Measures the model after so many steps on the held-out data. The metrics' names lack their `eval/`."""
+
+
+def open_reference(given: config.Model | None, policy: Pretrained, context: Context, longest: int) -> Pretrained:
+    """By default the policy as it starts. Under LoRA that is the policy's own frozen base, not a copy."""
+    if given is None:
+        return Pretrained("reference", policy.folder, policy.options, context)
+    return open_frozen("reference", given, policy, context, longest)
+
+
+def open_frozen(role: str, options: config.Model, policy: Pretrained, context: Context, longest: int) -> Pretrained:
+    """A model that reads the policy's own ids."""
+    folder = open_model(options)
+    folder.require_vocabulary_of(policy.folder, role)
+    folder.require_positions(longest, "The longest sequence")
+    return Pretrained(role, folder, options, context)
+
+
+def mean(values: Any) -> float:
+    """The mean of what is not NaN, or NaN if nothing is."""
+    values = np.asarray(values, float)
+    return float(np.nanmean(values)) if (~np.isnan(values)).any() else np.nan
+
+
+def mean_with_error(name: str, values: np.ndarray) -> Metrics:
+    known = values[~np.isnan(values)]
+    error = known.std(ddof=1) / np.sqrt(len(known)) if len(known) > 1 else np.nan
+    return {name: mean(known), f"{name}_stderr": float(error)}
+
+
+def averaged(updates: list[Metrics]) -> Metrics:
+    """The mean over a step's updates."""
+    names = dict.fromkeys(name for update in updates for name in update)
+    return {name: float(np.mean([update[name] for update in updates if name in update])) for name in names}
+
+
+def with_each_source(
+    sources: Sequence[config.Source], labels: Sequence[str], summarize: Callable[[np.ndarray], Metrics]
+) -> Metrics:
+    """`summarize` takes a mask over held-out rows, which have these labels. One unlabelled source is not repeated."""
+    metrics, distinct = summarize(np.ones(len(labels), bool)), dict.fromkeys(labels)
+    for label in distinct if len(sources) > 1 or sources[0].label else ():
+        metrics |= {f"{label}/{name}": value for name, value in summarize(np.array(labels) == label).items()}
+    return metrics

@@ -1,0 +1,1 @@
+"""Models in training and frozen ones, with the verbs from which algorithms are written."""

@@ -1,0 +1,1 @@
+"""What samples a turn: our own sampler, or vLLM."""

@@ -1,0 +1,130 @@
+"""Gives one shard's jobs their pages and recurrent states, and finds what prefill must compute for them."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxrlhf.engines.jax.decoding import Decoding
+from jaxrlhf.engines.jax.jobs import Job, Span, spans_of
+from jaxrlhf.engines.jax.pages import NO_PAGE, PagePool
+
+
+class Chunk(NamedTuple):
+    """Consecutive tokens that the cache lacks."""
+
+    table: np.ndarray
+    shared: int  # 0 within the shared pages, which must come out as they would for any other split.
+    start: int
+    ids: np.ndarray
+    source_state: int
+    target_state: int
+
+
+class BlockManager:
+    def __init__(self, decoding: Decoding, chunk: int) -> None:
+        self._cache, self._chunk = decoding.cache, chunk
+        self._windows = [pool.window for pool in decoding.pools]
+        self.pools = [PagePool(pool.pages) for pool in decoding.pools]
+        self._states = PagePool(decoding.cache.states) if decoding.network.architecture.is_recurrent else None
+
+    def allocate(self, job: Job, spare: np.ndarray) -> list[Chunk] | None:
+        """Gives it pages for its tokens so far, and the chunks that fill them. None: too few pages would be `spare`."""
+        context = job.context()
+        spans = spans_of(context, job.shared, self._cache.page)
+        with_keys, cached = self._cached_pages(job, spans)
+        first_pages = self._first_needed(job, spans[cached - 1].end if cached else 0)
+        wanted = [[span.content for span in spans[first:]] for first in first_pages]
+        for pool, contents, kept in zip(self.pools, wanted, spare, strict=True):
+            if sum(not pool.is_held(content) for content in contents) > pool.free - kept:
+                return None
+        if self._states and self._states.free < 2:
+            return None
+
+        job.table = np.full((len(self.pools), self._cache.table_width), NO_PAGE, np.int32)
+        job.first_pages, job.page_count = first_pages, len(spans)
+        job.shared_content = spans[self._cache.pages_for(job.shared) - 1].content if job.shared else None
+        for pool, row, first, contents in zip(self.pools, job.table, first_pages, wanted, strict=True):
+            row[first : len(spans)] = pool.take_all(contents)
+        if self._states:
+            job.snapshots = [self._states.take(spans[cached - 1].content)] if cached else []
+            job.source_state = job.snapshots[0] if cached else NO_PAGE
+            job.state = self._states.take()
+        # Later requests may go on from the end of the shared tokens, from where prompts part, or from an earlier turn.
+        reused = {job.shared, spans[with_keys - 1].end if with_keys else 0}
+        if job.request.episode is not None:
+            reused.add(max((span.end for span in spans if span.content), default=0))
+        return [chunk for span in spans[cached:] for chunk in self._chunks(job, context, span, span.end in reused)]
+
+    def pages_lacking(self, job: Job, tokens: int) -> int:
+        """In each pool, for so many more decoding steps."""
+        return max(self._pages_before(job, job.position + min(tokens, job.room)) - job.page_count, 0)
+
+    def growth(self, job: Job, tokens: int) -> list[int]:
+        """For each pool, how many more pages it will hold in so many steps. It gives some back to a sliding pool."""
+        position = job.position
+        now = max(self._pages_before(job, position), job.page_count)
+        more = max(self._pages_before(job, position + min(tokens, job.room)) - now, 0)
+        if not any(self._windows):
+            return [more] * len(self.pools)
+        most = (self._cache.pages_for(self._cache.longest, window) + 1 for window in self._windows)
+        held = (now - first for first in self._first_needed(job, position))
+        return [min(more, max(limit - count, 0)) for limit, count in zip(most, held, strict=True)]
+
+    def grow(self, job: Job, pages: int) -> None:
+        for _ in range(pages):
+            job.table[:, job.page_count] = [pool.take() for pool in self.pools]
+            job.page_count += 1
+
+    def trim(self, job: Job) -> None:
+        """Releases what it will not read again. Its chunks must have been handed to the devices."""
+        if any(self._windows):
+            self._release_pages(job, self._first_needed(job, job.position))
+        if self._states and job.snapshots:
+            for state in job.snapshots:
+                if state != job.source_state:
+                    self._states.release(state)
+            job.snapshots = [state for state in job.snapshots if state == job.source_state]
+
+    def release(self, job: Job) -> None:
+        self._release_pages(job, [job.page_count] * len(self.pools))
+        job.page_count = 0
+        if self._states:
+            for state in (job.state, *job.snapshots):
+                self._states.release(state)
+
+    def _release_pages(self, job: Job, ends: list[int]) -> None:
+        for pool, row, first, end in zip(self.pools, job.table, job.first_pages, ends, strict=True):
+            for page in reversed(row[first:end].tolist()):  # A page is of no use without those before it.
+                pool.release(page)
+        job.first_pages = ends
+
+    def _pages_before(self, job: Job, position: int) -> int:
+        return self._cache.place_of(position - 1, job.shared) // self._cache.page + 1
+
+    def _first_needed(self, job: Job, position: int) -> list[int]:
+        """In each pool, the first page that the token at this position sees."""
+        oldest = (max(position + 1 - window, 0) if window else 0 for window in self._windows)
+        return [self._cache.place_of(token, job.shared) // self._cache.page for token in oldest]
+
+    def _cached_pages(self, job: Job, spans: list[Span]) -> tuple[int, int]:
+        """The most pages after which prefill can go on, by the keys alone and by the recurrent states too."""
+        with_keys = cached = 0
+        runs = [0] * len(self.pools)  # Of pages that are there, up to this one.
+        for count, span in enumerate(spans, 1):
+            runs = [run + 1 if pool.has(span.content) else 0 for run, pool in zip(runs, self.pools, strict=True)]
+            needed = (count - first for first in self._first_needed(job, span.end))
+            if span.content and all(run >= need for run, need in zip(runs, needed, strict=True)):
+                with_keys = count
+                cached = count if not self._states or self._states.has(span.content) else cached
+        return with_keys, cached
+
+    def _chunks(self, job: Job, context: np.ndarray, span: Span, is_reused: bool) -> list[Chunk]:
+        chunks, shared = [], job.shared if span.start >= job.shared else 0
+        for start in range(span.start, span.end, self._chunk):
+            end, target = min(start + self._chunk, span.end), job.state
+            if self._states and self._states.free and is_reused and span.content and end == span.end:
+                target = self._states.take(span.content)
+                job.snapshots.append(target)
+            chunks.append(Chunk(job.table, shared, start, context[start:end], job.source_state, target))
+            job.source_state = target
+        return chunks

@@ -1,0 +1,67 @@
+"""A request in the sampler, and the pages that its tokens fall into."""
+
+import hashlib
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxrlhf.engines.engine import Request
+from jaxrlhf.engines.jax.pages import NO_PAGE
+
+
+class Span(NamedTuple):
+    """The positions that one page holds."""
+
+    start: int
+    end: int
+    content: bytes | None  # A hash of all tokens up to its end and of where its pages begin. None: decoding adds to it.
+
+
+@dataclass(eq=False)
+class Job:
+    request: Request
+    limit: int  # Of `ids`.
+    shared: int  # The tokens in its shared pages.
+    ids: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    routing: list[np.ndarray] = field(default_factory=list)  # Of each call.
+    has_stopped: bool = False
+
+    # While it is admitted:
+    table: np.ndarray = field(default_factory=lambda: np.zeros((0, 0), np.int32))  # [pools, table width]
+    first_pages: list[int] = field(default_factory=list)  # For each pool, the first of the table that it still holds.
+    page_count: int = 0
+    shared_content: bytes | None = None  # The hash of its last shared page.
+    state: int = NO_PAGE  # Its own recurrent state.
+    snapshots: list[int] = field(default_factory=list)  # Other states that it holds.
+    source_state: int = NO_PAGE  # The one of all those from which it goes on.
+
+    def __post_init__(self) -> None:
+        self._first_position = len(self.request.prompt) + len(self.request.sampled) - 1
+
+    @property
+    def position(self) -> int:
+        """Of the next token to go through the model. All before it belong in the cache."""
+        return self._first_position + len(self.ids)
+
+    @property
+    def room(self) -> int:
+        return 0 if self.has_stopped else max(self.limit - len(self.ids), 0)
+
+    def context(self) -> np.ndarray:
+        """The tokens before `position`."""
+        return np.array([*self.request.prompt, *self.request.sampled, *self.ids][:-1], np.int32)
+
+
+def spans_of(context: np.ndarray, shared: int, page: int) -> list[Span]:
+    """Only what prefill wrote has a hash. Decoding rounds otherwise, and no result may depend on what is cached."""
+    spans, digest = [], hashlib.blake2b(digest_size=16)
+    for first, last, is_shared in ((0, shared, True), (shared, len(context), False)):
+        for start in range(first, last, page):
+            end = min(start + page, last)
+            digest.update(context[start:end].tobytes())
+            spans.append(Span(start, end, digest.digest() if is_shared or end - start == page else None))
+        if shared and is_shared:
+            digest.update(np.int32(-1).tobytes())  # No token has this id.
+    return spans

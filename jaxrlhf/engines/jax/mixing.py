@@ -1,0 +1,137 @@
+"""Mixing through the sampler's cache."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh
+
+from jaxrlhf.engines.jax import recurrence
+from jaxrlhf.engines.jax.cache import Cache, CacheShape, Rows, Tokens, reads_of
+from jaxrlhf.kernels.paged.choice import paged_attention
+from jaxrlhf.kernels.paged.reads import Partials, Reads, merged
+from jaxrlhf.kernels.products import padded
+from jaxrlhf.kernels.softmax import HIDDEN
+from jaxrlhf.models.architecture import Architecture
+from jaxrlhf.models.compute import Compute
+from jaxrlhf.models.mixers.delta_rule import DeltaInputs, delta_step
+from jaxrlhf.models.mixers.mixing import Heads
+from jaxrlhf.runtime.mesh import Axes, batch_shards, sharding
+
+OWN_PAGES, SHARED_PAGES = "own_pages", "shared_pages"  # Their names in profiles and in compiled programs.
+HEAD_AXES: Axes = ("batch", None, "heads")  # Of a pool too.
+_BY_SHARD: Axes = ("batch",)
+
+
+@dataclass
+class CachedMixing:
+    """A `Mixing`. It replaces its layer's arrays in `cache`."""
+
+    architecture: Architecture
+    layer: int
+    compute: Compute
+    kernel: str
+    shape: CacheShape
+    cache: Cache
+    rows: Rows
+    tokens: Tokens
+
+    def attend(self, heads: Heads) -> jax.Array:
+        source, pages = self.architecture.key_source(self.layer), self.cache.pages
+        if heads.sinks is not None:
+            heads = heads._replace(sinks=jnp.broadcast_to(heads.sinks, heads.query.shape[:-1]))
+        axes = (HEAD_AXES, HEAD_AXES, _BY_SHARD, _BY_SHARD), (HEAD_AXES, HEAD_AXES)
+        attend = _on_each_device(self._attend_on_device, self.compute.mesh, pages[source].shape[2], *axes)
+        pages[source], output = attend(pages[source], heads, self.rows, self.tokens)
+        return output
+
+    def recent(self, x: jax.Array, count: int) -> list[jax.Array]:
+        own = self.cache.states[self.layer]
+        if self._is_decoding:
+            history, found = recurrence.step_history(own.history, x, self.tokens.active[..., 0])
+        else:
+            axes = (_BY_SHARD,) * 4, (_BY_SHARD,) * 2
+            extend = _on_each_device(recurrence.extend_history, self.compute.mesh, 1, *axes)
+            history, found = extend(own.history, self.rows, self.tokens.active, x)
+        self.cache.states[self.layer] = own._replace(history=history)
+        return found
+
+    def recur(self, inputs: DeltaInputs) -> jax.Array:
+        own = self.cache.states[self.layer]
+        if self._is_decoding:
+            state, found = delta_step(own.state, inputs.only(self.tokens.active[..., 0]))
+        else:
+            axes = (HEAD_AXES, _BY_SHARD, _BY_SHARD, HEAD_AXES), (HEAD_AXES, HEAD_AXES)
+            extend = _on_each_device(recurrence.extend_state, self.compute.mesh, inputs.beta.shape[-1], *axes)
+            state, found = extend(own.state, self.rows, self.tokens.active, inputs)
+        self.cache.states[self.layer] = own._replace(state=state)
+        return found
+
+    @property
+    def _is_decoding(self) -> bool:
+        """Then `cache.states` has a state for each slot."""
+        return self.tokens.ids.shape[-1] == 1
+
+    def _attend_on_device(self, pool: jax.Array, heads: Heads, rows: Rows, tokens: Tokens) -> tuple[jax.Array, ...]:
+        """A token attends to its own pages and, together with its group, to the shared ones."""
+        a, head_dim, stored_dim = self.architecture, heads.query.shape[-1], pool.shape[-1] // 2
+        pools = enumerate(self.shape.pools(a))
+        [(number, window)] = [(n, shape.window) for n, shape in pools if a.key_source(self.layer) in shape.layers]
+        own, shared = reads_of(self.shape, number, window, rows, tokens)
+        heads = jax.lax.optimization_barrier(heads)  # Or each reader would redo a part.
+        if heads.key is not None and heads.value is not None:
+            new = jnp.concatenate([padded(x, -1, stored_dim) for x in (heads.key, heads.value)], axis=-1)
+            pool = _written(pool, own, new)
+
+        queries = padded(heads.query, -1, stored_dim).reshape(*tokens.ids.shape, -1, stored_dim)
+        with jax.named_scope(OWN_PAGES):
+            partials = [self._read(pool, queries, own)]
+        if self.shape.readers > 1:
+            with jax.named_scope(SHARED_PAGES):
+                together = self._read(pool, jax.lax.collapse(queries[rows.groups], 1, 3), shared)
+            outputs, log_totals = (
+                x.reshape(len(x), -1, queries.shape[1], *x.shape[3:])[:, rows.members] for x in together
+            )
+            partials.append(Partials(outputs, jnp.where(rows.members[:, None, None] < 0, HIDDEN, log_totals)))
+        sinks = None if heads.sinks is None else heads.sinks.reshape(queries.shape[:-1])
+        return pool, merged(partials, sinks)[..., :head_dim].reshape(heads.query.shape)
+
+    def _read(self, pool: jax.Array, queries: jax.Array, reads: Reads) -> Partials:
+        """`queries` is [tasks, tokens, heads, head_dim]. The heads that share a key head become rows of its task."""
+        (tasks, tokens, heads, head_dim), kv_heads = queries.shape, pool.shape[1]
+        by_key_head = queries.reshape(tasks, tokens, kv_heads, -1).swapaxes(1, 2).reshape(tasks, kv_heads, -1, head_dim)
+        by_row = Reads(reads.pages, *(x.repeat(heads // kv_heads, axis=1) for x in reads[1:]))
+        cap, platform = self.architecture.attention_softcap, self.compute.platform
+
+        def by_token(x: jax.Array) -> jax.Array:
+            swapped = x.reshape(len(x), tasks, kv_heads, tokens, -1).swapaxes(2, 3)
+            return swapped.reshape(len(x), tasks, tokens, heads, *x.shape[4:])
+
+        return Partials(*map(by_token, paged_attention(self.kernel, by_key_head, pool, by_row, cap, platform)))
+
+
+def _written(pool: jax.Array, own: Reads, new: jax.Array) -> jax.Array:
+    """Each token is the last of its span. `new` is [tokens, kv_heads, 2 x head_dim]."""
+    pages, kv_heads, page, width = pool.shape
+    numbers, offsets = jnp.divmod(own.ends - 1, page)
+    chosen = jnp.where(own.ends > 0, jnp.take_along_axis(own.pages, numbers, axis=1, mode="clip"), pages)
+    # As one list of vectors, no compiler has a reason to transpose the pool.
+    places = (chosen.reshape(-1, 1) * kv_heads + jnp.arange(kv_heads)) * page + offsets.reshape(-1, 1)
+    return pool.reshape(-1, width).at[places].set(new, mode="drop").reshape(pool.shape)
+
+
+def _on_each_device(
+    fn: Callable[..., Any], mesh: Mesh, heads: int, inputs: tuple[Axes, ...], outputs: tuple[Axes, ...]
+) -> Callable[..., Any]:
+    """Runs `fn` on one shard's arrays, less their first axis."""
+    sizes = {"batch": batch_shards(mesh), "heads": heads, None: 1}
+
+    def specs(all_axes: tuple[Axes, ...]) -> tuple[Any, ...]:
+        return tuple(sharding(mesh, [sizes[axis] for axis in axes], axes).spec for axes in all_axes)
+
+    def on_device(*arguments: Any) -> Any:
+        return jax.tree.map(lambda x: x[None], fn(*jax.tree.map(lambda x: x[0], arguments)))
+
+    return jax.shard_map(on_device, mesh=mesh, in_specs=specs(inputs), out_specs=specs(outputs), check_vma=False)

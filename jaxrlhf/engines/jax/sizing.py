@@ -1,0 +1,212 @@
+"""Sizes the sampler from the memory that the models and optimisers leave free."""
+
+import dataclasses
+import math
+import operator
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from jaxrlhf import config
+from jaxrlhf.batching.lengths import Lengths
+from jaxrlhf.engines.jax.cache import CacheShape
+from jaxrlhf.engines.jax.decoding import Decoding
+from jaxrlhf.errors import UserError
+from jaxrlhf.kernels.paged.choice import KERNEL_PAGE, PagedUse, choose_paged
+from jaxrlhf.kernels.proofs import PLAIN
+from jaxrlhf.models.network import Network
+from jaxrlhf.runtime import mesh as meshes
+from jaxrlhf.runtime.context import Context
+from jaxrlhf.runtime.platform import Platform
+
+_USABLE = 0.8  # Of the free memory. The rest is for compiled code, fragmentation and what is not foreseen here.
+_USUAL_LENGTH = 0.5  # The share of the longest completion that a slot should have pages for.
+_TURN_STEPS, _LEAST_CHUNK = 8, 8
+_GROUPS_PER_FULL_GROUP = (
+    4  # Groups thin out as their samples end, so the slots hold more of them than if all were full.
+)
+_LONG_COMPLETION, _FEWER_SLOTS = 128, 4
+# Reading half of a layer of this size takes about as long as the two sums among devices that splitting it adds.
+_LAYER_BYTES, _MOST_SPLIT = 64 << 20, 8
+
+
+class Sizes(NamedTuple):
+    decoding: Decoding
+    slots: tuple[int, ...]  # In each shard, for each decoding program, from the most down.
+    capacity: int  # The jobs of a shard that can hold pages.
+    lookahead: int  # A job is admitted if there are pages for so many more tokens of each.
+    chunks: int  # That one call prefills in each shard.
+    chunk: int  # In tokens. It divides a page.
+
+    def groups(self, slots: int) -> int:
+        """The most that can read their shared pages in one decoding step."""
+        return min(slots, _GROUPS_PER_FULL_GROUP * math.ceil(slots / self.decoding.cache.readers))
+
+
+def size_sampler(
+    network: Network, rollout: config.Rollout, stop_ids: Sequence[int], context: Context, samples: int, prompts: Lengths
+) -> Sizes:
+    engine, devices = rollout.engine, context.mesh.size
+    assert isinstance(engine, config.JaxSampler)
+    step = context.mesh.shape["tensor"]
+    tensors = [size for size in range(step, devices + 1, step) if devices % size == 0]
+    if engine.tensor and engine.tensor not in tensors:
+        raise UserError(
+            f"rollout.engine.tensor is {engine.tensor}. It must divide the {devices} devices and be a multiple "
+            f"of mesh.tensor: one of {', '.join(map(str, tensors))}."
+        )
+    a = network.architecture
+    uses = {PagedUse(x.num_heads // x.num_kv_heads, x.head_dim, a.attention_softcap) for x in a.layers if not x.delta}
+    kernel = choose_paged(engine.attention, uses, network.compute.dtype, context)
+    page = context.platform.page_tokens if kernel == PLAIN else KERNEL_PAGE
+    steps = _steps_in_a_call(rollout, context.platform)
+    one_page = CacheShape(prompts.longest + rollout.episode_tokens - 1, page, min(steps, rollout.max_new_tokens))
+    layouts = []
+    for tensor in [engine.tensor] if engine.tensor else tensors:
+        expert = math.gcd(context.mesh.shape["expert"], devices // tensor)
+        mesh = meshes.mesh_of(list(context.mesh.devices.flat), (devices // tensor // expert, 1, expert, tensor))
+        decoding = Decoding(network, mesh, rollout, tuple(stop_ids), one_page, kernel)
+        layouts.append(_Layout(decoding, engine, context, samples, prompts))
+    # The smallest tensor size that memory does not hold back, or else the one that it holds back the least.
+    chosen = max(
+        layouts,
+        key=lambda layout: math.inf if layout.affordable >= layout.wanted else layout.affordable * layout.shards,
+    )
+    for wider in layouts[layouts.index(chosen) + 1 :]:
+        chosen = wider if chosen.is_slowed_by_its_weights and wider.splits_well else chosen
+    return chosen.sizes()
+
+
+def _steps_in_a_call(rollout: config.Rollout, platform: Platform) -> int:
+    if rollout.has_turns:  # An episode waits for a call's end to use its tools, and for another's to go on.
+        return _TURN_STEPS
+    # Where the host finds the end, the rest of a call is wasted.
+    least = 16 if rollout.stop or rollout.extra_prompts else platform.decoding_steps
+    return min(max(rollout.max_new_tokens // 32, least), 64)
+
+
+class _Layout:
+    """The sampler at one tensor size. Counts are for one shard."""
+
+    def __init__(
+        self, decoding: Decoding, engine: config.JaxSampler, context: Context, samples: int, prompts: Lengths
+    ) -> None:
+        self._decoding, self._engine, self._context, self._prompts = decoding, engine, context, prompts
+        self._rollout, self._cache, self._platform = decoding.rollout, decoding.cache, context.platform
+        self.shards, self._groups = decoding.shards, math.ceil(samples / self._rollout.samples_per_prompt)
+        most = math.ceil(engine.slots / self.shards) if engine.slots else self._platform.slots_per_shard
+        self._readers = min(self._rollout.samples_per_prompt, most, math.ceil(samples / self.shards))
+        self.wanted = min(self._sequences(self._groups), most)
+
+        pages, states = decoding.abstract_cache()
+        self._page_bytes = [meshes.bytes_per_device([pages[layer] for layer in pool.layers]) for pool in decoding.pools]
+        self._state_bytes = meshes.bytes_per_device(states)
+        self._free = _USABLE * (context.device_bytes - sum(context.resident_bytes.values()))
+        self._free -= meshes.bytes_per_device(decoding.abstract_weights()) + _working_bytes(
+            decoding, context, self.wanted
+        )
+        usual = self._pages(self.wanted, prompts.mean, _USUAL_LENGTH * self._rollout.episode_tokens)
+        in_states = (self.wanted + self._states(self.wanted)) * self._state_bytes
+        self.affordable = self.wanted * self._free / (sum(map(operator.mul, usual, self._page_bytes)) + in_states)
+
+    @property
+    def is_slowed_by_its_weights(self) -> bool:
+        layers = [arrays for arrays in self._decoding.abstract_weights().values() if isinstance(arrays, tuple)]
+        each = meshes.bytes_per_device(layers) / self._decoding.network.architecture.num_layers
+        return self._platform.name != "cpu" and each > _LAYER_BYTES
+
+    @property
+    def splits_well(self) -> bool:
+        """Whether the cache is split too, and all samples still decode at once."""
+        tensor, kv_heads = self._decoding.mesh.shape["tensor"], self._decoding.network.architecture.num_kv_heads
+        has_room = self._sequences(self._groups) <= min(self.affordable, self.wanted)
+        most = 2 if self._rollout.has_turns else _MOST_SPLIT  # A sum over more devices may round by a row's place.
+        return has_room and tensor <= most and kv_heads % tensor == 0
+
+    def sizes(self) -> Sizes:
+        rollout, prompts, completion = self._rollout, self._prompts, self._rollout.episode_tokens
+        slots = self.wanted if self._engine.slots else max(min(self.wanted, int(self.affordable)), 1)
+        capacity, states = self._capacity(slots), self._states(slots)
+        unshared = prompts.longest * bool(rollout.environment_factory)  # Its `reset` may give each episode its own.
+        wishes = self._pages(capacity, prompts.longest - 1, unshared + completion)
+        prefilled = self._cache.longest if rollout.has_turns or rollout.extra_prompts else prompts.longest
+        for number, pool in enumerate(
+            self._decoding.pools
+        ):  # A sliding pool holds a whole prompt while it is prefilled.
+            wishes[number] += self._cache.pages_for(prefilled) if pool.window else 0
+        limit = _most_pages(wishes, self._page_bytes, self._free - (slots + states) * self._state_bytes)
+        if self._engine.cache_tokens:
+            limit = self._engine.cache_tokens // (self.shards * self._cache.page)
+        elif self._platform.name == "cpu":  # It shares its memory with all else, and each page takes time to clear.
+            limit = min(
+                limit, max(self._pages(capacity, prompts.longest, unshared + min(completion, max(completion / 8, 512))))
+            )
+        pages = {
+            "sliding_pages" if pool.window else "pages": max(min(wish, limit), self._cache.table_width)
+            for pool, wish in zip(self._decoding.pools, wishes, strict=True)
+        }
+        cache = dataclasses.replace(self._cache, readers=self._readers, states=states, **pages)
+
+        # Outside attention an empty slot costs as much as a busy one, so the last completions get their own program.
+        # It may round otherwise, so episodes whose tools' timing would choose between the two do without.
+        is_long = completion >= _LONG_COMPLETION and slots >= self._platform.slots_per_shard // _FEWER_SLOTS
+        counts = (slots, slots // _FEWER_SLOTS) if is_long and not rollout.has_turns else (slots,)
+        lookahead = max(2 * cache.page, completion // 32) if limit < max(wishes) else completion
+        return Sizes(
+            dataclasses.replace(self._decoding, cache=cache), counts, capacity, lookahead, *self._prefill(capacity)
+        )
+
+    def _prefill(self, capacity: int) -> tuple[int, int]:
+        """The chunks in a call, and their size. A prompt's last chunk is part empty, and so is a round's last call."""
+        prompt, most = self._prompts.mean, _prefill_tokens(self._decoding, self._context)
+        chunk = min(max(1 << int(math.log2(prompt / 4 + 1)), _LEAST_CHUNK), self._cache.page)
+        at_once = math.ceil(capacity / self._readers * (prompt / chunk + 0.5))
+        calls = math.ceil(at_once * chunk / most)
+        is_refilled = self._rollout.has_turns or self._rollout.extra_prompts  # With more than prompts.
+        return max(most // chunk, 1) if is_refilled else math.ceil(at_once / calls), chunk
+
+    def _capacity(self, slots: int) -> int:
+        rollout, under_way = self._rollout, self._sequences(self._groups + self._rollout.extra_prompts)
+        if rollout.extra_prompts or rollout.has_turns:
+            return under_way
+        return min(under_way, slots + max(self._readers, slots // 4))
+
+    def _states(self, slots: int) -> int:
+        """Each job has its own. Others are kept where a group's prompt ends, and where a later turn will go on."""
+        capacity = self._capacity(slots)
+        return capacity * (1 + self._rollout.has_turns) + math.ceil(capacity / self._readers) * (self._readers > 1) + 2
+
+    def _sequences(self, groups: int) -> int:
+        """Those that share pages stay in one shard."""
+        return self._readers * math.ceil(
+            groups * math.ceil(self._rollout.samples_per_prompt / self._readers) / self.shards
+        )
+
+    def _pages(self, sequences: int, prompt: float, completion: float) -> list[int]:
+        """In each pool."""
+        prompts = math.ceil(sequences / self._readers)
+        spans = (
+            [(sequences, prompt + completion)] if self._readers == 1 else [(sequences, completion), (prompts, prompt)]
+        )
+        pools = self._decoding.pools
+        return [sum(count * self._cache.pages_for(math.ceil(span), p.window) for count, span in spans) for p in pools]
+
+
+def _prefill_tokens(decoding: Decoding, context: Context) -> int:
+    """The most in one call. Between turns there are few at a time."""
+    tokens = context.platform.prefill_tokens // (4 if decoding.rollout.has_turns else 1)
+    return min(tokens, context.microbatch_tokens)
+
+
+def _working_bytes(decoding: Decoding, context: Context, slots: int) -> float:
+    """A rough count of what a prefill and a decoding step need beside the weights and the cache."""
+    a, gathered = decoding.network.architecture, decoding.mesh.shape["expert"]
+    per_token = 16 * a.hidden_size + 3 * max(layer.active_mlp_size for layer in a.layers)
+    per_token += gathered * max(2 * layer.experts.active * a.hidden_size if layer.experts else 0 for layer in a.layers)
+    prefill = _prefill_tokens(decoding, context) * per_token * decoding.network.compute.dtype.itemsize
+    return max(prefill, 4 * 4 * slots * a.vocab_size)
+
+
+def _most_pages(wishes: list[int], page_bytes: list[int], free: float) -> int:
+    """The limit on each pool's pages with which all fit. A pool that wishes for fewer leaves the rest to the other."""
+    (wish, size), *others = sorted(zip(wishes, page_bytes, strict=True))
+    return int(max([free / sum(page_bytes), *((free - wish * size) / other for _, other in others)]))

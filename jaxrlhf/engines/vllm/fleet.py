@@ -1,0 +1,184 @@
+"""The servers of a run. The leader alone talks to them, and all hosts learn the outcome."""
+
+import concurrent.futures
+import contextlib
+import functools
+import os
+import shutil
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+import jax
+from etils import epath
+
+from jaxrlhf import config
+from jaxrlhf.engines.vllm import gpus
+from jaxrlhf.engines.vllm.managed import ManagedServer, SupervisedProcess, require_vllm
+from jaxrlhf.engines.vllm.requirements import Requirements
+from jaxrlhf.engines.vllm.server import Server, ServerDown
+from jaxrlhf.engines.vllm.transfer import unload_adapter
+from jaxrlhf.errors import RunError, UserError
+from jaxrlhf.hf.description import write_description
+from jaxrlhf.hf.export import HubTensors, write_weights
+from jaxrlhf.hf.pretrained import Pretrained
+from jaxrlhf.log import logger
+from jaxrlhf.models.network import without_adapters
+from jaxrlhf.runtime import hosts
+from jaxrlhf.runtime.attached import visible_gpus
+from jaxrlhf.threads import in_background
+
+_SHARED_MEMORY = "/dev/shm"
+
+
+class Fleet:
+    def __init__(self, options: config.VLLM, actor: Pretrained, requirements: Requirements) -> None:
+        self._options, self._actor, self._requirements = options, actor, requirements
+        self.servers: list[Server] = [Server(url, options.timeout) for url in options.urls]
+        self._failed: list[Server] = []
+        self._dtypes: list[str] = []
+        if not options.urls and (hosts.count() > 1 or actor.network.compute.platform.name == "tpu"):
+            raise UserError("On several hosts or on a TPU, start the vLLM servers yourself and name them in VLLM.urls.")
+        remote = [url for url in options.urls if not _is_loopback(url)]
+        if remote and not options.sync_dir:
+            raise UserError(
+                f"{remote[0]} may be another machine, so set VLLM.sync_dir to a folder that both see under one path."
+            )
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[Path]:
+        """Checks running servers, or else the settings for its own. Gives the folder for weights in transit."""
+        with contextlib.ExitStack() as self._stack:
+            if self._options.urls:
+                self._dtypes = hosts.on_leader(lambda: [self._requirements.check(server) for server in self.servers])
+                self._stack.callback(self._leave)
+            else:
+                self._python = self._find_python()
+                self._division = gpus.divide(self._options, visible_gpus())
+                self._arguments("")  # Mistakes show before any weights are loaded.
+            sync_folder = Path(hosts.on_leader(self._make_sync_folder))
+            if not self._options.urls and self._reads_the_actors_files():
+                self._start()  # So they load while the run does.
+            yield sync_folder
+
+    def wait_until_up(self) -> list[str]:
+        """Gives the servers' precisions. The actor must be loaded."""
+        if not self.servers:
+            self._start()
+        if not self._options.urls and not self._dtypes:
+            try:
+                for server in self._own:
+                    server.wait_until_up()
+            except ServerDown as error:
+                raise RunError(f"{error} {server.last_words()}") from None
+            self._dtypes = [self._requirements.check(server) for server in self._own]
+        return self._dtypes
+
+    def _start(self) -> None:
+        where = "the CPU" if not self._division.vllm_share else f"GPUs {self._division.servers}"
+        logger.info(f"Starting {self._options.data_parallel} vLLM server(s) on {where}.")
+        # JAX takes its share of a card with its first array. vLLM would count that against its own, if it came later.
+        jax.block_until_ready([jax.device_put(0, device) for device in self._actor.network.mesh.local_devices])
+        arguments = self._arguments(str(self._write_model()))
+        # vLLM files compiled code by the model's path, which is new in each run, so its cache would only grow.
+        self._own = [
+            ManagedServer(self._python, arguments, part, self._options.timeout, cache=self._scratch(None))
+            for part in self._division.servers
+        ]
+        self.servers += self._own
+        for server in self._own:
+            self._stack.callback(server.stop)
+            server.start()
+
+    def _reads_the_actors_files(self) -> bool:
+        actor = self._actor
+        return actor.inventory.is_just_the_model(actor.network) and "://" not in actor.folder.files.address
+
+    def on_leader(self, work: Callable[[], Any]) -> Any:
+        """Like `hosts.on_leader`, and a `ServerDown` stays one on all hosts."""
+
+        def attempt() -> dict[str, Any]:
+            try:
+                return {"result": work()}
+            except ServerDown as error:
+                self._failed += [error.server] if error.server and error.server not in self._failed else []
+                return {"down": str(error)}
+
+        if "down" in (outcome := hosts.on_leader(attempt)):
+            raise ServerDown(outcome["down"])
+        return outcome["result"]
+
+    def on_each(self, work: Callable[[Server], Any]) -> list[Any]:
+        """On all servers at once."""
+
+        def on_all() -> list[Any]:
+            calls = [in_background(functools.partial(work, server)) for server in self.servers]
+            concurrent.futures.wait(calls)
+            return [call.result() for call in calls]
+
+        return self.on_leader(on_all)
+
+    def revive(self) -> None:
+        failed, self._failed = self._failed, []
+        self.on_each(lambda server: server.revive() if server in failed or not server.is_healthy() else None)
+
+    def last_words(self) -> str:
+        return hosts.on_leader(lambda: "\n".join(server.last_words() for server in self._failed))
+
+    def _arguments(self, model: str) -> list[str]:
+        options = self._options
+        arguments = self._requirements.arguments(model, options.tensor_parallel, self._division.vllm_share)
+        if self._actor.folder.family.config_type and not self._actor.options.trust_remote_code:
+            raise UserError(
+                f"vLLM reads the config of {self._actor.folder.name} with code from the model's own folder. "
+                "If you trust that, set actor.trust_remote_code=True."
+            )
+        return [*arguments, *["--trust-remote-code"] * self._actor.options.trust_remote_code, *options.arguments]
+
+    def _find_python(self) -> str:
+        named = os.path.expanduser(self._options.python or sys.executable)
+        require_vllm(python := os.path.abspath(shutil.which(named) or named))
+        return python
+
+    def _scratch(self, parent: str | None) -> Path:
+        folder = Path(tempfile.mkdtemp(prefix="jaxrlhf-", dir=parent)).absolute()
+        self._stack.callback(shutil.rmtree, folder, ignore_errors=True)
+        self._stack.callback(SupervisedProcess(folder).end)
+        return folder
+
+    def _make_sync_folder(self) -> str:
+        given = self._options.sync_dir and os.path.expanduser(self._options.sync_dir)
+        if given and not os.path.isdir(given):
+            raise UserError(f"VLLM.sync_dir is {given}, which is not a folder on this machine.")
+        folder = self._scratch(given or (_SHARED_MEMORY if os.path.isdir(_SHARED_MEMORY) else None))
+        if given:  # The servers may run as another user. The given folder's own permissions say who may look.
+            folder.chmod(0o755)
+        return str(folder)
+
+    def _write_model(self) -> Path:
+        """A folder to start from. It links to the actor's own weight files, where those have the right shapes."""
+        actor, out = self._actor, self._scratch(None)
+        folder = actor.folder
+        write_description(epath.Path(out), folder, is_classifier=False)
+        if self._reads_the_actors_files():
+            for file in folder.files.weight_files:
+                (out / file.name).symlink_to(file)
+        else:
+            base, tensors = without_adapters(actor.weights), HubTensors(folder, actor.network, self._requirements.dtype)
+            write_weights(epath.Path(out), [*tensors.merged(base), *tensors.unchanged(actor.inventory.carried)])
+        return out
+
+    def _leave(self) -> None:
+        """The adapter's files are about to go."""
+        for server in self.servers:
+            if server.adapter and server.is_healthy():
+                with contextlib.suppress(RunError):
+                    unload_adapter(server)
+
+
+def _is_loopback(url: str) -> bool:
+    host = urlsplit(url).hostname or ""
+    return host in ("localhost", "::1") or host.startswith("127.")

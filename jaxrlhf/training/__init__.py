@@ -1,0 +1,1 @@
+"""A run's life: its start, the loop, resuming, forking and the export."""

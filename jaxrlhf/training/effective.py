@@ -1,0 +1,31 @@
+"""The values that a run uses for the settings that its config leaves open."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from jaxrlhf import config
+from jaxrlhf.algorithms.trainer import Trainer
+from jaxrlhf.config.overrides import apply_overrides
+from jaxrlhf.runtime.context import Context
+from jaxrlhf.storage.earlier_records import completed
+from jaxrlhf.storage.recorded_settings import by_path, kept_values, plain
+
+
+def as_it_began(settings: config.Stage, record: dict[str, Any] | None) -> config.Stage:
+    """With the values that the recorded run took for them, whatever the defaults are today."""
+    return settings if record is None else _with_values(settings, kept_values(completed(record), settings))
+
+
+def as_it_runs(settings: config.Stage, trainer: Trainer, context: Context) -> config.Stage:
+    """With the values that the trainer has chosen. Those that only change speed or memory stay open."""
+    values = trainer.chosen_settings()
+    for path, value in by_path(plain(settings)).items():
+        if value is None and path.endswith(".dtype"):
+            values[path] = context.platform.dtype
+        elif value is None and path.endswith(".train_embeddings"):
+            values[path] = False
+    return _with_values(settings, values)
+
+
+def _with_values(settings: config.Stage, values: Mapping[str, Any]) -> config.Stage:
+    return apply_overrides(settings, [f"--config.{path}={value}" for path, value in values.items()])

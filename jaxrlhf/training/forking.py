@@ -1,0 +1,70 @@
+"""Starts a run folder from a checkpoint of another."""
+
+import re
+from typing import Any
+
+from jaxrlhf.algorithms.trainer import Trainer
+from jaxrlhf.errors import UserError
+from jaxrlhf.log import logger
+from jaxrlhf.redaction import redact
+from jaxrlhf.runtime import hosts
+from jaxrlhf.storage.checkpoints import Checkpoints
+from jaxrlhf.storage.record import changes_between, doubtful_changes, require_same_state
+from jaxrlhf.storage.run_folder import RunFolder
+from jaxrlhf.training.exports import write_record
+from jaxrlhf.training.resuming import load_models
+
+
+class Fork:
+    """From "RUN_DIR", "RUN_DIR:STEP" or "RUN_DIR:best". That run is only read."""
+
+    def __init__(self, origin: str, folder: RunFolder) -> None:
+        named = re.fullmatch(r"(.+):([0-9]+|best)", origin)
+        self.origin, self._folder = RunFolder(named[1] if named else origin), folder
+        self._wanted = named and (named[2] if named[2] == "best" else int(named[2]))
+        if self.origin.path == folder.path:
+            raise UserError(f"A fork needs a folder of its own, not {folder.path}. Set another run_dir.")
+
+    def step_to_take(self) -> int | None:
+        """None if the folder is this fork already, and so resumes as any run does."""
+        if not Checkpoints.latest_step(self._folder.checkpoints):
+            self.origin.require_record()
+            return Checkpoints(self.origin.checkpoints).choose_step(self._wanted)
+        made_from = self._folder.require_record().get("fork", {})
+        if made_from.get("run") != str(self.origin.path) or self._wanted not in (None, "best", made_from["step"]):
+            raise UserError(
+                f"{self._folder.path} holds a run that is not this fork. Use another run_dir, or leave out --fork "
+                "to resume it."
+            )
+        return None
+
+    def start(self, step: int, trainer: Trainer, seed: int, checkpoints: Checkpoints, record: dict[str, Any]) -> None:
+        """Loads the models, and gives the folder the other's history and a checkpoint of its own."""
+        origin, folder = self.origin, self._folder
+        if step >= trainer.steps:
+            raise UserError(f"The fork begins after step {step}, and this config has {trainer.steps}. Raise `steps`.")
+        old = hosts.on_leader(origin.require_record)
+        require_same_state(old, record)
+        shapes = {role: learner.shapes for role, learner in trainer.learners.items()}
+        states, counters = Checkpoints(origin.checkpoints).restore(step, shapes)
+        counters.pop("ended_early", None)
+        if counters.get("best_step") != step:  # That checkpoint stays behind.
+            counters = {name: value for name, value in counters.items() if not name.startswith("best_")}
+        was, now = old["config"].get("kl"), record["config"].get("kl")
+        if was and now and (was["coef"] != now["coef"] or not now["target"]):  # The new one is meant as it stands.
+            counters.pop("kl_factor", None)
+        trainer.counters |= counters
+
+        def take_history() -> None:
+            changes = changes_between(old, record) + doubtful_changes(old, record)
+            logger.info(f"Forking {origin.path} after step {step}: {'; '.join(changes) or 'nothing has changed'}.")
+            history = [entry for entry in redact(old.get("changes", [])) if entry["step"] < step]
+            history += [{"step": step, "change": change} for change in (f"forked from {origin.path}", *changes)]
+            write_record(
+                folder, record | {"changes": history, "fork": {"run": str(origin.path), "step": step}}, trainer
+            )
+            folder.copy_history(origin, step, is_logged="unlogged" not in counters)
+
+        hosts.on_leader(take_history)
+        load_models(trainer, seed, states)
+        checkpoints.save(step, {role: learner.state for role, learner in trainer.learners.items()}, trainer.counters)

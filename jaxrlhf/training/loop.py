@@ -1,0 +1,263 @@
+"""The one training loop: stepping, evaluating, logging, and saving however it ends."""
+
+import contextlib
+import copy
+import dataclasses
+import math
+import time
+from typing import Any
+
+from jaxrlhf import config
+from jaxrlhf.algorithms.kto import KTOTrainer
+from jaxrlhf.algorithms.offline import SFTTrainer
+from jaxrlhf.algorithms.online import OnlineTrainer
+from jaxrlhf.algorithms.pairs import DPOTrainer, RewardTrainer
+from jaxrlhf.algorithms.trainer import DataChoices, Metrics, Trainer
+from jaxrlhf.config.stages import not_runnable
+from jaxrlhf.errors import Interrupted, RunError
+from jaxrlhf.log import logger
+from jaxrlhf.runtime import hosts
+from jaxrlhf.runtime.context import Context
+from jaxrlhf.runtime.programs import CompilationCounter, traced
+from jaxrlhf.runtime.signals import stop_requested
+from jaxrlhf.runtime.storage_failures import explaining_storage_failures
+from jaxrlhf.storage.checkpoints import Checkpoints
+from jaxrlhf.storage.run_folder import RunFolder
+from jaxrlhf.tracking.throughput import peak_flops
+from jaxrlhf.tracking.tracker import Tracker
+from jaxrlhf.training.callbacks import Callbacks
+from jaxrlhf.training.rollout_writer import RolloutWriter
+
+_MOST_BAD_STEPS_IN_A_ROW = 3
+
+
+def make_trainer_on_all_hosts(settings: config.Stage, context: Context, began_with: DataChoices = None) -> Trainer:
+    """A mistake on any host is raised on all, and a kernel that fails on any is used on none."""
+    trainer = hosts.on_each(lambda: make_trainer(settings, context, began_with))
+    failures = hosts.gather(context.failed_kernels)
+    if all(own.keys() == failures[0].keys() for own in failures):
+        return trainer
+    context.failed_kernels = {kernel: why for own in failures for kernel, why in own.items()}
+    logger.warning(f"No host uses these kernels, as they fail on some: {', '.join(context.failed_kernels)}.")
+    context.resident_bytes.clear()
+    return hosts.on_each(lambda: make_trainer(settings, context, began_with))
+
+
+def make_trainer(settings: config.Stage, context: Context, began_with: DataChoices = None) -> Trainer:
+    match settings:
+        case config.PPO() | config.GRPO():
+            return OnlineTrainer(settings, context, began_with)
+        case config.SFT():
+            return SFTTrainer(settings, context, began_with)
+        case config.RewardTraining():
+            return RewardTrainer(settings, context, began_with)
+        case config.DPO():
+            return DPOTrainer(settings, context, began_with)
+        case config.KTO():
+            return KTOTrainer(settings, context, began_with)
+    raise not_runnable(settings)
+
+
+def last_step(steps: int, counters: dict[str, Any]) -> int:
+    """A callback's end holds for as long as the number of steps that it cut short."""
+    ended = counters.get("ended_early")
+    return ended["step"] if ended and ended["of"] == steps else steps
+
+
+@dataclasses.dataclass(frozen=True)
+class _Trained:
+    """The last step whose updates are all made. While the learners make no further one, it can be saved."""
+
+    step: int
+    counters: dict[str, Any]
+    updates_begun: int
+
+
+class Loop:
+    """A step is trained, and then concluded: evaluated, logged and perhaps saved.
+
+    A run that ends between the two is saved with the step's metrics in `counters["unlogged"]`, and its resume begins
+    by concluding that step. Likewise, samples that could not be written are saved in `counters["unwritten"]`.
+    """
+
+    def __init__(
+        self,
+        settings: config.Stage,
+        trainer: Trainer,
+        context: Context,
+        folder: RunFolder,
+        checkpoints: Checkpoints,
+        compilations: CompilationCounter,
+        callbacks: Callbacks,
+        done: int,
+    ) -> None:
+        self._callbacks, keep = callbacks, getattr(settings, "keep_rollouts", None)
+        self._rollouts = RolloutWriter(folder, keep, trainer.counters.pop("unwritten", {}))
+        if last_step(trainer.steps, trainer.counters) == trainer.steps:
+            trainer.counters.pop("ended_early", None)
+        self._settings, self._trainer, self._meter = settings, trainer, context.meter
+        self._folder, self._checkpoints, self._compilations = folder, checkpoints, compilations
+        self._peak_flops = peak_flops(context.mesh)
+        self._mark_trained(done)
+        self._saved, self._saved_at = self._trained, time.monotonic()
+        logged = done - ("unlogged" in trainer.counters)
+        self._tracker = Tracker(folder, logged, trainer.steps, writes=hosts.is_leader(), settings=settings)
+
+    def train(self, profile: bool) -> int:
+        """Gives the number of the last step."""
+        trainer, done = self._trainer, self._trained.step
+        profiled = min(done + 2, trainer.steps) if profile else None  # The first step compiles.
+        with self._tracker:
+            try:
+                self._rollouts.start()
+                if unlogged := trainer.counters.pop("unlogged", None):
+                    self._conclude(done, unlogged["metrics"])
+                while (step := self._trained.step + 1) <= last_step(trainer.steps, trainer.counters):
+                    initial = self._evaluate(0, "initial/") if step == 1 else {}
+                    with traced(self._folder.path / "profile") if step == profiled else contextlib.nullcontext():
+                        metrics = self._step(step, initial)
+                    self._conclude(step, metrics)
+                self._rollouts.wait()
+            except Interrupted as reason:
+                self.save_trained()
+                step = self._trained.step
+                what = f"Stopped and saved after step {step}." if step else "Stopped before the first step had ended."
+                raise Interrupted(f"{reason} {what} Run the same command to go on.".lstrip()) from None
+            except BaseException as error:
+                if hosts.is_raised_on_all(error):
+                    self._rescue()
+                raise
+        return self._trained.step
+
+    def _step(self, step: int, initial: Metrics) -> Metrics:
+        meter, trainer = self._meter, self._trainer
+        meter.reset()
+        for learner in trainer.learners.values():
+            learner.skipped_updates = 0
+        start = time.perf_counter()
+        outcome = trainer.step(step)
+        skipped = sum(learner.skipped_updates for learner in trainer.learners.values())
+        trainer.counters["bad_steps_in_a_row"] = self._bad_steps() + 1 if skipped else 0
+
+        def metrics_by_now() -> Metrics:
+            seconds = time.perf_counter() - start
+            return {
+                **initial,
+                **outcome.metrics,
+                "skipped_updates": skipped,
+                "time/step": seconds,
+                **{f"time/{phase}": spent for phase, spent in meter.seconds.items()},
+                "perf/tokens_per_second": meter.tokens / seconds,
+                "perf/mfu": meter.flops / seconds / self._peak_flops,
+                "perf/batch_fill": meter.filled / meter.slots if meter.slots else 1.0,
+            }
+
+        self._rollouts.add(step, outcome.samples)
+        self._mark_trained(step, metrics_by_now())
+        self._rollouts.start()
+        self._mark_trained(step, metrics := metrics_by_now())
+        return metrics
+
+    def _conclude(self, step: int, metrics: Metrics) -> None:
+        settings, is_last = self._settings, step == self._trainer.steps
+        is_evaluated = is_last or (settings.eval_every and step % settings.eval_every == 0)
+        metrics = metrics | (self._evaluate(step, "eval/") if is_evaluated else {})
+        if self._callbacks.are_given:  # They may read the step's samples.
+            self._rollouts.wait()
+        if self._callbacks.end_run(step, {"step": step, **metrics}) and not is_last:
+            logger.info(f"A callback ends the run after step {step}.")
+            metrics |= {} if is_evaluated else self._evaluate(step, "eval/")
+            self._trainer.counters["ended_early"], is_last = {"step": step, "of": self._trainer.steps}, True
+        is_best = self._is_best(step, metrics)
+        is_overdue = time.monotonic() - self._saved_at >= 60 * (settings.checkpoint.minutes or math.inf)
+        stopping, is_overdue = map(any, zip(*hosts.gather([stop_requested(), is_overdue]), strict=True))
+        is_overdue &= not self._bad_steps()  # The weights may be ruined, and would displace sound ones.
+        is_due = is_last or is_best or is_overdue or step % settings.checkpoint.every == 0
+        line = {"step": step, **metrics, "perf/compilations": self._compilations.take()}
+        # The step's line is written first, so that a checkpoint never lacks one.
+        hosts.on_leader(lambda: self._tracker.add_step(line, durably=is_due or stopping))
+        self._mark_trained(step)
+        if self._bad_steps() >= _MOST_BAD_STEPS_IN_A_ROW:
+            raise RunError(
+                f"The gradients of {_MOST_BAD_STEPS_IN_A_ROW} steps in a row were not finite, and were not "
+                "applied. Check the rewards' scale, lower the learning rate, or set dtype='float32'."
+            )
+        if stopping and not is_last:
+            raise Interrupted
+        if is_due:
+            self._rollouts.wait()
+            self._save()
+
+    def _bad_steps(self) -> int:
+        return self._trainer.counters.get("bad_steps_in_a_row", 0)
+
+    def _mark_trained(self, step: int, unlogged: Metrics | None = None) -> None:
+        counters = copy.deepcopy(self._trainer.counters) | ({"unlogged": {"metrics": unlogged}} if unlogged else {})
+        self._trained = _Trained(step, counters, self._updates_begun())
+
+    def _updates_begun(self) -> int:
+        return sum(learner.updates_begun for learner in self._trainer.learners.values())
+
+    def _save(self) -> None:
+        states = {role: learner.state for role, learner in self._trainer.learners.items()}
+        unwritten = self._rollouts.unwritten()
+        counters = self._trained.counters | ({"unwritten": unwritten} if unwritten else {})
+        self._checkpoints.save(self._trained.step, states, counters)
+        self._saved, self._saved_at = self._trained, time.monotonic()
+        self._compilations.take()  # Those of the checksums belong to no step.
+
+    def save_trained(self) -> None:
+        """Returns once the last trained step is safe."""
+        try:
+            self._checkpoints.wait()
+        except Exception:
+            if hosts.count() > 1:  # The others may not know of it.
+                raise
+        else:
+            if self._saved is self._trained and self._trained.step in (0, *hosts.on_leader(self._checkpoints.steps)):
+                return
+        hosts.on_leader(self._folder.flush_metrics)
+        self._save()
+        self._checkpoints.wait()
+
+    def _rescue(self) -> None:
+        """After an error, which nothing here may hide."""
+        step, flaw = self._trained.step, None
+        if self._updates_begun() != self._trained.updates_begun:
+            flaw = f"Step {step + 1} has changed only a part of the state"
+        elif self._bad_steps() >= _MOST_BAD_STEPS_IN_A_ROW:
+            flaw = "The weights may be ruined"
+        try:
+            with explaining_storage_failures():
+                self._checkpoints.wait() if flaw else self.save_trained()
+                self._rollouts.unwritten()  # Nothing may write to the folder once its lock is gone.
+        except Exception as error:
+            logger.warning("The last steps could not be saved. Earlier checkpoints are unharmed.")
+            if not hosts.is_raised_on_all(error):
+                raise
+        else:
+            if flaw:
+                logger.warning(f"{flaw}, so nothing after step {self._saved.step} is saved.")
+            elif step:
+                logger.info(f"Step {step} is saved. The same command goes on from there.")
+
+    def _evaluate(self, step: int, prefix: str) -> Metrics:
+        if not self._trainer.data.held_out:
+            return {}
+        start = time.perf_counter()
+        outcome = self._trainer.evaluate(step)
+        hosts.on_leader(lambda: self._folder.write_samples("evaluations", step, outcome.samples))
+        self._tracker.show_evaluation(step, outcome.metrics)
+        metrics = {prefix + name: value for name, value in outcome.metrics.items()}
+        return metrics | {f"time/{prefix[:-1]}": time.perf_counter() - start}
+
+    def _is_best(self, step: int, metrics: Metrics) -> bool:
+        counters: dict[str, Any] = self._trainer.counters
+        merit = metrics.get("eval/reward", -metrics.get("eval/loss", metrics.get("eval/teacher/kl", math.nan)))
+        if not self._settings.checkpoint.keep_best or math.isnan(merit):
+            return False
+        held_out = [dataset.fingerprint for dataset in self._trainer.data.held_out]
+        if counters.get("best_on") == held_out and merit <= counters["best_merit"]:
+            return False
+        counters |= {"best_step": step, "best_merit": merit, "best_on": held_out}
+        return True

@@ -1,0 +1,96 @@
+"""Decides whether a run folder is this run's, and takes up its newest sound checkpoint."""
+
+from typing import Any
+
+from jaxrlhf.algorithms.trainer import Trainer
+from jaxrlhf.errors import DamagedCheckpoint, RunError, UserError
+from jaxrlhf.hf.description import is_weight_file
+from jaxrlhf.log import logger
+from jaxrlhf.redaction import redact
+from jaxrlhf.runtime import hosts
+from jaxrlhf.storage.checkpoints import Checkpoints
+from jaxrlhf.storage.record import changes_between, doubtful_changes, require_same_state
+from jaxrlhf.storage.run_folder import RunFolder
+from jaxrlhf.training.exports import exported_step, write_record
+
+
+def permitted_changes(folder: RunFolder, record: dict[str, Any], trainer: Trainer, allow_changes: bool) -> list[str]:
+    """How this run differs from the folder's. Raises if it may not use that folder, and writes nothing."""
+    folder.require_ours_or_unused()
+    done, old = Checkpoints.latest_step(folder.checkpoints), folder.read_record()
+    if not (done and old):
+        if exported_step(folder):
+            raise UserError(
+                f"{folder.path} holds a finished run without checkpoints, which would be lost. Use another run_dir."
+            )
+        for place in map(folder.description, trainer.learners):
+            if place.is_dir() and any(is_weight_file(file.name) for file in place.iterdir()):
+                raise UserError(f"{place} holds a model, whose config a run would replace. Move it elsewhere.")
+        return []
+    require_same_state(old, record)
+    if (changes := changes_between(old, record)) and not allow_changes:
+        raise UserError(
+            f"{folder.path} holds another run, at step {done}: {'; '.join(changes)}. "
+            "Use another run_dir, or pass --allow-changes to go on from its checkpoint all the same."
+        )
+    if done > trainer.steps:
+        raise UserError(
+            f"{folder.path} is at step {done}, past the {trainer.steps} steps of this config. "
+            "Raise `steps`, use another run_dir, or export an earlier checkpoint with `export --step`."
+        )
+    return changes + doubtful_changes(old, record)
+
+
+def resume(
+    trainer: Trainer, seed: int, folder: RunFolder, checkpoints: Checkpoints, record: dict[str, Any], changes: list[str]
+) -> int:
+    """Loads the models, and gives the number of steps that are done. The folder changes only once that is known."""
+    done, states, damage = _restore(trainer, checkpoints)
+
+    def take_over() -> None:
+        checkpoints.remove_unfinished()
+        for step, error in damage.items():
+            logger.warning(f"{error} It is kept as {checkpoints.set_aside(step, folder.damaged)}.")
+        old = folder.require_record() if done else {}
+        # After a damaged checkpoint, a change holds from an earlier step than it did.
+        history = [entry | {"step": min(entry["step"], done)} for entry in redact(old.get("changes", []))]
+        history += [{"step": done, "change": change} for change in changes]
+        write_record(folder, record | {"changes": history} | ({"fork": old["fork"]} if "fork" in old else {}), trainer)
+        folder.rewind(done, is_logged="unlogged" not in trainer.counters)
+
+    hosts.on_leader(take_over)
+    if done:
+        logger.info(f"Resuming after step {done}.")
+    if changes:
+        logger.warning(f"From step {done + 1} on, the run differs: {'; '.join(changes)}.")
+    load_models(trainer, seed, states)
+    if not done:
+        trainer.require_able_to_stop()
+    return done
+
+
+def load_models(trainer: Trainer, seed: int, states: dict[str, Any]) -> None:
+    for role, learner in trainer.learners.items():
+        learner.load(seed, states.get(role))
+    for model in trainer.frozen_models:
+        model.load()
+
+
+def _restore(trainer: Trainer, checkpoints: Checkpoints) -> tuple[int, dict[str, Any], dict[int, str]]:
+    """The newest sound step, its learners' states, and what is wrong with each newer one."""
+    shapes = {role: learner.shapes for role, learner in trainer.learners.items()}
+    damage: dict[int, str] = {}
+    for step in reversed(hosts.on_leader(checkpoints.steps)):
+        try:
+            states, counters = checkpoints.restore(step, shapes)
+        except DamagedCheckpoint as error:
+            damage[step] = str(error)
+        else:
+            trainer.counters |= counters
+            return step, states, damage
+    if damage:
+        raise RunError(
+            f"{' '.join(damage.values())} There is no earlier one, and nothing has been changed. Put back a sound "
+            "copy, or start again in another run_dir."
+        )
+    return 0, {}, {}
