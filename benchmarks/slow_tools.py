@@ -45,7 +45,7 @@ def main() -> None:
         kl=config.KL(0.0),
     )
     trainer = make_trainer(settings, Context.on_devices())
-    trainer.learners["actor"].load(settings.seed, None)
+    trainer.train_states["actor"].load(settings.seed, None)
 
     def play(mean_sleep: float) -> tuple[float, list[tuple[int, float]]]:
         Lockers.mean_sleep, start = mean_sleep, time.perf_counter()

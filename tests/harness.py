@@ -84,15 +84,15 @@ def offline_config(kind, zoo, folder, *, rows=None, **settings):
 def start(settings):
     """A loaded stage, and for each role a list that gets the gradients of its updates under Hugging Face's names."""
     stage = make_trainer(settings, Context.on_devices(settings.mesh, settings.microbatch_tokens))
-    gradients = {role: [] for role in stage.learners}
-    for role, learner in stage.learners.items():
-        learner.load(settings.seed, None)
+    gradients = {role: [] for role in stage.train_states}
+    for role, train_state in stage.train_states.items():
+        train_state.load(settings.seed, None)
 
-        def recording(found, step, role=role, learner=learner, update=learner.update):
-            gradients[role].append(by_hub_name(learner.model, found))
+        def recording(found, step, role=role, train_state=train_state, update=train_state.update):
+            gradients[role].append(by_hub_name(train_state.model, found))
             return update(found, step)
 
-        learner.update = recording
+        train_state.update = recording
     for model in stage.frozen_models:
         model.load()
     return stage, gradients

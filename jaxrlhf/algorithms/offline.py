@@ -23,7 +23,7 @@ from jaxrlhf.algorithms.trainer import (
 from jaxrlhf.batching.lengths import Lengths
 from jaxrlhf.batching.microbatches import Microbatch, Packed
 from jaxrlhf.core.language import language_loss, pack_demonstrations, read_logprobs
-from jaxrlhf.core.learner import Learner
+from jaxrlhf.core.train_state import TrainState
 from jaxrlhf.data.dataset import sequences_of
 from jaxrlhf.data.examples import Tokens
 from jaxrlhf.data.order import Epochs
@@ -64,14 +64,14 @@ class OfflineTrainer(Trainer):
         self.model = Pretrained(
             "model", folder, settings.model, context, head=self._head, trained=True, longest=longest
         )
-        self._learner = Learner(self.model, self.steps, settings.usual_rate)
+        self._train_state = TrainState(self.model, self.steps, settings.usual_rate)
         shape = context.batch_shape(self._most_together(), self._lengths, settings.batch_size)
         self._shape = self.model.network.suited(shape)
         arguments = (self.model.network, self._shape, self._loss, context.meter, self._inputs)
         self._train = GradientPass("gradient", *arguments, balance_coef=settings.model.balance_coef)
         self._measure = ForwardPass("evaluation", *arguments)
-        self.learners, self.frozen_models, self.counters = {"actor": self._learner}, [], {}
-        self.programs = [*self._learner.programs, *self._train.programs]
+        self.train_states, self.frozen_models, self.counters = {"actor": self._train_state}, [], {}
+        self.programs = [*self._train_state.programs, *self._train.programs]
         self.programs += self._measure.programs if self.data.held_out else []
 
     def step(self, step: int) -> Outcome:
@@ -79,9 +79,9 @@ class OfflineTrainer(Trainer):
         inputs["weight"] = inputs["weight"] / int(terms.sum())
         self._meter.tokens += int(packed.spans[:, 1].sum())
         with self._meter.phase("update"):
-            gradients = self._learner.zero_gradients()
+            gradients = self._train_state.zero_gradients()
             found = self._train(self.model.weights, gradients, packed, **inputs)
-            metrics = {"loss": float(found["loss"].sum()), **self._learner.update(gradients, step)}
+            metrics = {"loss": float(found["loss"].sum()), **self._train_state.update(gradients, step)}
         metrics |= {name: mean(values) for name, values in self._per_example(found, examples).items()}
         return Outcome(metrics | self._train.take_metrics() | {"epoch": step / self._epochs.steps_per_epoch})
 

@@ -56,14 +56,16 @@ class OnlineTrainer(Trainer):
         if isinstance(settings, config.Distill):
             self.teacher = open_frozen("teacher", settings.teacher, model, context, needed)
         self.actor = Actor(settings, model, self.teacher, shape, self.data.pretrain, context)
-        self.learners = {"actor": self.actor.learner}
+        self.train_states = {"actor": self.actor.train_state}
         self.programs = list(self.actor.programs)
         if isinstance(settings, config.PPO):
             self.critic = Critic(settings, model, shape, needed, context)
-            self.learners["critic"] = self.critic.learner
+            self.train_states["critic"] = self.critic.train_state
             self.programs += self.critic.programs
         if settings.kl.coef or self.actor.reads_reference:
-            self.reference = self.actor.learner.reference or open_reference(settings.reference, model, context, needed)
+            self.reference = self.actor.train_state.reference or open_reference(
+                settings.reference, model, context, needed
+            )
             network, read = self.reference.network, self.actor.read_logprobs
             self._read_reference = ForwardPass("reference", network, shape, read, self._meter)
             self.programs += self._read_reference.programs
@@ -106,7 +108,7 @@ class OnlineTrainer(Trainer):
         metrics |= self.actor.update(step, batch, minibatches, advantages, self.shaping.kl_coef, self.counters)
 
         metrics |= shaped.metrics | online_metrics.of_logprobs(settings, step, batch, self.shaping.kl_coef)
-        if not any(learner.skipped_updates for learner in self.learners.values()):
+        if not any(train_state.skipped_updates for train_state in self.train_states.values()):
             self.shaping.adapt(shaped, metrics)
         return Outcome(metrics, online_metrics.lines_of(batch, advantages, scored))
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from jaxrlhf import config
-from jaxrlhf.core.learner import Learner
+from jaxrlhf.core.train_state import TrainState
 from jaxrlhf.data.stage_data import StageData
 from jaxrlhf.hf.folder import open_model
 from jaxrlhf.hf.pretrained import Pretrained
@@ -29,12 +29,12 @@ class Outcome:
 class Trainer(abc.ABC):
     """Making a trainer checks its config, data and models, and describes its programs. It loads no weights.
 
-    A step depends only on its number, the learners' states and `counters`. A checkpoint holds just those.
+    A step depends only on its number, the train states and `counters`. A checkpoint holds just those.
     """
 
     steps: int
     data: StageData
-    learners: dict[str, Learner]  # "actor" is the one that is exported.
+    train_states: dict[str, TrainState]  # "actor" is the one that is exported.
     frozen_models: list[Pretrained]
     programs: list[Program]
     counters: dict[str, Any]
@@ -43,7 +43,7 @@ class Trainer(abc.ABC):
 
     @property
     def models(self) -> list[Pretrained]:
-        return [learner.model for learner in self.learners.values()] + self.frozen_models
+        return [train_state.model for train_state in self.train_states.values()] + self.frozen_models
 
     def fingerprints(self) -> dict[str, str]:
         """Of all that the stage reads, by what a message would call it."""
@@ -55,7 +55,9 @@ class Trainer(abc.ABC):
 
     def chosen_settings(self) -> dict[str, Any]:
         """By path, the values in effect for settings that a config may leave open."""
-        models = {learner.model.role: learner.optimizer.learning_rate for learner in self.learners.values()}
+        models = {
+            train_state.model.role: train_state.optimizer.learning_rate for train_state in self.train_states.values()
+        }
         return {"steps": self.steps} | {f"{role}.optimizer.learning_rate": rate for role, rate in models.items()}
 
     @abc.abstractmethod

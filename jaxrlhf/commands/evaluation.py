@@ -25,7 +25,7 @@ def evaluate_stage(settings: config.Stage, model: str | None, out: str | None) -
         if not trainer.data.held_out:
             raise UserError("Nothing is held out, as all the rows have the same prompt.")
         with trainer.running():
-            trainer.learners["actor"].model.load(settings.seed)  # Neither a critic nor an optimiser is needed.
+            trainer.train_states["actor"].model.load(settings.seed)  # Neither a critic nor an optimiser is needed.
             for frozen in trainer.frozen_models:
                 frozen.load()
             outcome = trainer.evaluate(0)

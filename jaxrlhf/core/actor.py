@@ -12,10 +12,10 @@ from jaxrlhf.algorithms.trainer import Metrics, averaged
 from jaxrlhf.batching.microbatches import Microbatch
 from jaxrlhf.batching.shapes import BatchShape
 from jaxrlhf.core.language import read_logprobs
-from jaxrlhf.core.learner import Learner
 from jaxrlhf.core.minibatches import Minibatch
 from jaxrlhf.core.policy_loss import PolicyLoss
 from jaxrlhf.core.pretraining import Pretraining
+from jaxrlhf.core.train_state import TrainState
 from jaxrlhf.data.dataset import Dataset
 from jaxrlhf.errors import UserError
 from jaxrlhf.hf.pretrained import Pretrained
@@ -48,7 +48,7 @@ class Actor:
     ) -> None:
         self._settings, self.model, self._meter = settings, model, context.meter
         self._waits = settings.critic_warmup_steps if isinstance(settings, config.PPO) else 0
-        self.learner = Learner(
+        self.train_state = TrainState(
             model, settings.total_steps - self._waits, settings.usual_rate, settings.kl.reference_ema
         )
         self._policy_loss = PolicyLoss(settings)
@@ -80,7 +80,7 @@ class Actor:
         self._train = GradientPass("actor gradient", *arguments, balance_coef=settings.actor.balance_coef)
         self.compare = ForwardPass("teacher KL", model.network, shape, self._teacher_kl, self._meter, (), frozen)
         self._pretraining = Pretraining(settings, model, texts, context) if settings.pretrain else None
-        self.programs = [*self.learner.programs, *self._train.programs]
+        self.programs = [*self.train_state.programs, *self._train.programs]
         self.programs += self._pretraining.train.programs if self._pretraining else []
 
     def trains_at(self, step: int) -> bool:
@@ -110,12 +110,12 @@ class Actor:
         inputs = {name: value for name, value in given.items() if name in self._inputs} | self._replayed(batch)
         inputs |= {"teacher": self._teacher.weights} if self._teacher else {}
         limit, updates, skipped = self._settings.max_update_kl, list[Metrics](), 0
-        skipped_before = self.learner.skipped_updates
+        skipped_before = self.train_state.skipped_updates
         with self._meter.phase("actor"):
             for minibatch in minibatches:
                 chosen, weight = self._with_gradient(batch, minibatch, advantages)
                 skipped += int(batch.lengths[minibatch.chosen & ~chosen].sum())
-                gradients = self.learner.zero_gradients()
+                gradients = self.train_state.zero_gradients()
                 found = self._train(self.model.weights, gradients, batch.pack_only(chosen), weight=weight, **inputs)
                 self._policy_loss.require_finite(found, advantages)
                 metrics = {"actor/loss": found["loss"].sum(), **_token_means(found, weight)}
@@ -123,11 +123,11 @@ class Actor:
                     break
                 if self._pretraining:
                     metrics["pretrain/loss"] = self._pretraining.add_gradient(gradients, counters)
-                applied = self.learner.update(gradients, step - self._waits)
+                applied = self.train_state.update(gradients, step - self._waits)
                 updates.append(metrics | {f"actor/{name}": value for name, value in applied.items()})
-            has_changed = len(updates) > self.learner.skipped_updates - skipped_before
-            if self.learner.reference and has_changed:
-                self.learner.reference.follow()
+            has_changed = len(updates) > self.train_state.skipped_updates - skipped_before
+            if self.train_state.reference and has_changed:
+                self.train_state.reference.follow()
         if self._settings.updates_once:
             others = batch.sampler_logprobs if batch.old_logprobs is None else batch.old_logprobs
             batch.is_read = chosen if batch.old_logprobs is None else None

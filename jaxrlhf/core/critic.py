@@ -11,8 +11,8 @@ from jaxrlhf import config
 from jaxrlhf.algorithms.trainer import Metrics, averaged
 from jaxrlhf.batching.microbatches import Microbatch
 from jaxrlhf.batching.shapes import BatchShape
-from jaxrlhf.core.learner import Learner
 from jaxrlhf.core.minibatches import Minibatch
+from jaxrlhf.core.train_state import TrainState
 from jaxrlhf.hf.folder import open_model
 from jaxrlhf.hf.pretrained import Pretrained
 from jaxrlhf.models.passes import ForwardPass, GradientPass, PerTarget
@@ -39,7 +39,7 @@ class Critic:
             folder.require_vocabulary_of(actor.folder, "critic")
         folder.require_positions(longest, "The longest prompt plus rollout.max_new_tokens")
         self.model = Pretrained("critic", folder, options, context, head=options.head, trained=True, longest=longest)
-        self.learner = Learner(self.model, settings.total_steps, settings.usual_critic_rate)
+        self.train_state = TrainState(self.model, settings.total_steps, settings.usual_critic_rate)
         network, self._meter = self.model.network, context.meter
         self._read: ForwardPass | None = None
         loss: Callable[..., PerTarget]
@@ -51,7 +51,7 @@ class Critic:
         self._train = GradientPass(
             "critic gradient", network, shape, loss, self._meter, inputs, balance_coef=options.balance_coef
         )
-        self.programs = [*self.learner.programs, *self._train.programs]
+        self.programs = [*self.train_state.programs, *self._train.programs]
         self.programs += self._read.programs if self._read else []
 
     def values_and_update(
@@ -65,10 +65,10 @@ class Critic:
                 inputs = {"old_values": values, "returns": np.asarray(self._returns(values, batch.mask, **inputs))}
             updates = []
             for chosen, weight in minibatches:
-                gradients = self.learner.zero_gradients()
+                gradients = self.train_state.zero_gradients()
                 found = self._train(self.model.weights, gradients, batch.pack_only(chosen), weight=weight, **inputs)
                 values = values if self._read else found["values"]
-                updates.append({"loss": found["loss"].sum(), **self.learner.update(gradients, step)})
+                updates.append({"loss": found["loss"].sum(), **self.train_state.update(gradients, step)})
         return values, {f"critic/{name}": value for name, value in averaged(updates).items()}
 
     def _returns(self, values: Any, mask: Any, rewards: Any, is_last: Any) -> jax.Array:

@@ -29,8 +29,8 @@ def write_record(run: RunFolder, record: dict[str, Any], trainer: Trainer) -> No
     """With it, stores all that an export needs beside a checkpoint. The record lists a file before it is written."""
     recipes: dict[str, dict[str, Any]] = {}
     descriptions: dict[epath.Path, bytes] = {}
-    for role, learner in trainer.learners.items():
-        model, network = learner.model, learner.model.network
+    for role, train_state in trainer.train_states.items():
+        model, network = train_state.model, train_state.model.network
         described = description_files(model.folder, network.head.kind != "language", trainer.stop_ids, trainer.sampling)
         descriptions |= {run.description(role) / name: content for name, content in described.items()}
         files, lora = model.folder.adapter_files or model.folder.files, model.options.lora

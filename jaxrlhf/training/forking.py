@@ -45,7 +45,7 @@ class Fork:
             raise UserError(f"The fork begins after step {step}, and this config has {trainer.steps}. Raise `steps`.")
         old = hosts.on_leader(origin.require_record)
         require_same_state(old, record)
-        shapes = {role: learner.shapes for role, learner in trainer.learners.items()}
+        shapes = {role: train_state.shapes for role, train_state in trainer.train_states.items()}
         states, counters = Checkpoints(origin.checkpoints).restore(step, shapes)
         counters.pop("ended_early", None)
         if counters.get("best_step") != step:  # That checkpoint stays behind.
@@ -67,4 +67,6 @@ class Fork:
 
         hosts.on_leader(take_history)
         load_models(trainer, seed, states)
-        checkpoints.save(step, {role: learner.state for role, learner in trainer.learners.items()}, trainer.counters)
+        checkpoints.save(
+            step, {role: train_state.arrays for role, train_state in trainer.train_states.items()}, trainer.counters
+        )

@@ -66,7 +66,7 @@ def last_step(steps: int, counters: dict[str, Any]) -> int:
 
 @dataclasses.dataclass(frozen=True)
 class _Trained:
-    """The last step whose updates are all made. While the learners make no further one, it can be saved."""
+    """The last step whose updates are all made. Until a further one begins, it can be saved."""
 
     step: int
     counters: dict[str, Any]
@@ -132,11 +132,11 @@ class Loop:
     def _step(self, step: int, initial: Metrics) -> Metrics:
         meter, trainer = self._meter, self._trainer
         meter.reset()
-        for learner in trainer.learners.values():
-            learner.skipped_updates = 0
+        for train_state in trainer.train_states.values():
+            train_state.skipped_updates = 0
         start = time.perf_counter()
         outcome = trainer.step(step)
-        skipped = sum(learner.skipped_updates for learner in trainer.learners.values())
+        skipped = sum(train_state.skipped_updates for train_state in trainer.train_states.values())
         trainer.counters["bad_steps_in_a_row"] = self._bad_steps() + 1 if skipped else 0
 
         def metrics_by_now() -> Metrics:
@@ -196,10 +196,10 @@ class Loop:
         self._trained = _Trained(step, counters, self._updates_begun())
 
     def _updates_begun(self) -> int:
-        return sum(learner.updates_begun for learner in self._trainer.learners.values())
+        return sum(train_state.updates_begun for train_state in self._trainer.train_states.values())
 
     def _save(self) -> None:
-        states = {role: learner.state for role, learner in self._trainer.learners.items()}
+        states = {role: train_state.arrays for role, train_state in self._trainer.train_states.items()}
         unwritten = self._rollouts.unwritten()
         counters = self._trained.counters | ({"unwritten": unwritten} if unwritten else {})
         self._checkpoints.save(self._trained.step, states, counters)

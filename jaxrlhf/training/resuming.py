@@ -23,7 +23,7 @@ def permitted_changes(folder: RunFolder, record: dict[str, Any], trainer: Traine
             raise UserError(
                 f"{folder.path} holds a finished run without checkpoints, which would be lost. Use another run_dir."
             )
-        for place in map(folder.description, trainer.learners):
+        for place in map(folder.description, trainer.train_states):
             if place.is_dir() and any(is_weight_file(file.name) for file in place.iterdir()):
                 raise UserError(f"{place} holds a model, whose config a run would replace. Move it elsewhere.")
         return []
@@ -70,15 +70,15 @@ def resume(
 
 
 def load_models(trainer: Trainer, seed: int, states: dict[str, Any]) -> None:
-    for role, learner in trainer.learners.items():
-        learner.load(seed, states.get(role))
+    for role, train_state in trainer.train_states.items():
+        train_state.load(seed, states.get(role))
     for model in trainer.frozen_models:
         model.load()
 
 
 def _restore(trainer: Trainer, checkpoints: Checkpoints) -> tuple[int, dict[str, Any], dict[int, str]]:
-    """The newest sound step, its learners' states, and what is wrong with each newer one."""
-    shapes = {role: learner.shapes for role, learner in trainer.learners.items()}
+    """The newest sound step, its train states, and what is wrong with each newer one."""
+    shapes = {role: train_state.shapes for role, train_state in trainer.train_states.items()}
     damage: dict[int, str] = {}
     for step in reversed(hosts.on_leader(checkpoints.steps)):
         try:

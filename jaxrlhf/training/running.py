@@ -118,7 +118,7 @@ def _run(settings: config.Stage, context: Context, folder: RunFolder, options: _
             loop = Loop(settings, trainer, context, folder, checkpoints, compilations, options.callbacks, done)
             done = loop.train(options.profile)
         try:
-            export_final(folder, trainer.learners["actor"].model, done, loop.save_trained)
+            export_final(folder, trainer.train_states["actor"].model, done, loop.save_trained)
         except BaseException as error:
             if hosts.is_raised_on_all(error):
                 checkpoints.wait()

@@ -42,7 +42,7 @@ def saved_run(zoo, folder, options):
     folder.mkdir(exist_ok=True)
     settings = offline_config(config.SFT, zoo, folder, model=options, steps=1)
     stage = make_trainer(settings, Context.on_devices())
-    run, model = RunFolder(str(folder / "run")), stage.learners["actor"].model
+    run, model = RunFolder(str(folder / "run")), stage.train_states["actor"].model
     write_record(run, make_record(settings, {}), stage)
     model.load()
     for name, shape in model.network.trainable.items():

@@ -109,8 +109,8 @@ def test_a_plan_has_the_programs_and_the_resident_bytes_of_the_real_run(zoo, tmp
     with with_stand_ins(bare) as stand_in:
         planned = make_trainer(stand_in, context())
     stage, called, call = make_trainer(settings(zoo(), zoo(head="score")), context()), {}, Program.__call__
-    for learner in stage.learners.values():
-        learner.load(0, None)
+    for train_state in stage.train_states.values():
+        train_state.load(0, None)
     for model in stage.frozen_models:
         model.load()
     monkeypatch.setattr(
@@ -121,7 +121,7 @@ def test_a_plan_has_the_programs_and_the_resident_bytes_of_the_real_run(zoo, tmp
         name: program.trace().lower().as_text() for name, program in called.items()
     }
     held = jax.tree.leaves(
-        [[model.weights for model in stage.models], [learner.state for learner in stage.learners.values()]]
+        [[model.weights for model in stage.models], [train_state.arrays for train_state in stage.train_states.values()]]
     )
     distinct = {id(array): array for array in held}.values()
     assert sum(resident_bytes(planned).values()) == sum(array.addressable_shards[0].data.nbytes for array in distinct)

@@ -149,7 +149,7 @@ def test_a_run_saved_on_4x2_devices_goes_on_on_other_meshes(zoo, tmp_path):
     states, losses = [], []
     for number, mesh in enumerate((settings.mesh, config.Mesh(fsdp=2, tensor=4), config.Mesh(fsdp=2), config.Mesh())):
         copy = shutil.copytree(tmp_path / "run", tmp_path / f"copy{number}")
-        shapes = {"actor": make_trainer(settings, Context.on_devices(mesh)).learners["actor"].shapes}
+        shapes = {"actor": make_trainer(settings, Context.on_devices(mesh)).train_states["actor"].shapes}
         with Checkpoints(RunFolder(str(copy)).checkpoints) as checkpoints:
             states.append(checkpoints.restore_arrays(1, shapes))
         assert jax.tree.all(jax.tree.map(lambda array, shape: array.sharding == shape.sharding, states[-1], shapes))

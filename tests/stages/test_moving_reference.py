@@ -27,17 +27,17 @@ def test_changes_too_small_for_bfloat16_add_up_and_are_planned_for(zoo, tmp_path
     actor = config.Model(zoo(), dtype="bfloat16", lora=lora)
     settings = online_config(config.GRPO, zoo, tmp_path, actor=actor, kl=config.KL(reference_ema=0.99))
     stage = make_trainer(settings, Context.on_devices())
-    learner = stage.learners["actor"]
-    learner.load(0, None)
-    initial = jax.tree.map(np.array, learner.state["weights"])
-    learner.model.weights |= {name: weight + 1e-3 for name, weight in initial.items()}
+    train_state = stage.train_states["actor"]
+    train_state.load(0, None)
+    initial = jax.tree.map(np.array, train_state.arrays["weights"])
+    train_state.model.weights |= {name: weight + 1e-3 for name, weight in initial.items()}
     for _ in range(100):
         stage.reference.follow()
     for name, weight in stage.reference.weights.items():
         if name in initial:
             np.testing.assert_allclose(weight - initial[name], 1e-3 * (1 - 0.99**100), rtol=0.01)
         else:
-            assert weight is learner.model.weights[name]
+            assert weight is train_state.model.weights[name]
     assert resident_bytes(stage)["reference weights"] == sum(weight.nbytes for weight in initial.values())
 
 
@@ -82,10 +82,10 @@ def test_it_stays_where_it_is_in_a_step_that_is_not_finite(zoo, tmp_path):
     rewards = [config.RewardFunction(lambda prompts: scores.pop(0))]
     stage, _ = start(online_config(config.PPO, zoo, tmp_path, rewards=rewards, kl=config.KL(reference_ema=0.5)))
     stage.step(1)
-    before = jax.tree.map(np.array, stage.actor.learner.state)
+    before = jax.tree.map(np.array, stage.actor.train_state.arrays)
     stage.step(2)
-    assert stage.actor.learner.skipped_updates == 1
-    jax.tree.map(np.testing.assert_array_equal, stage.actor.learner.state, before)
+    assert stage.actor.train_state.skipped_updates == 1
+    jax.tree.map(np.testing.assert_array_equal, stage.actor.train_state.arrays, before)
 
 
 def test_it_is_refused_beside_another_reference_and_without_kl():

@@ -163,7 +163,7 @@ def test_a_reward_model_reads_text_in_its_own_vocabulary_but_a_critic_must_have_
 
 
 def state_of(stage):
-    return jax.tree.map(np.array, {role: learner.state for role, learner in stage.learners.items()})
+    return jax.tree.map(np.array, {role: train_state.arrays for role, train_state in stage.train_states.items()})
 
 
 def test_equal_rewards_and_unscored_steps_change_nothing(zoo, tmp_path):
@@ -197,15 +197,15 @@ def test_tiny_updates_add_up_on_a_bfloat16_checkpoint(zoo, tmp_path):
     model.model.norm.weight.data.fill_(1)
     model.save_pretrained(tmp_path / "m"), make_tokenizer().save_pretrained(tmp_path / "m")
     actor = config.Model(tmp_path / "m", dtype="bfloat16", optimizer=config.Optimizer(1e-6))
-    learner = start(online_config(config.GRPO, zoo, tmp_path, actor=actor, steps=100))[0].learners["actor"]
+    train_state = start(online_config(config.GRPO, zoo, tmp_path, actor=actor, steps=100))[0].train_states["actor"]
     for step in range(1, 101):
-        learner.update({name: np.ones(shape.shape) for name, shape in learner.shapes["weights"].items()}, step)
-    np.testing.assert_allclose(1 - np.array(learner.model.weights["norm.weight"]), 1e-4, rtol=0.05)
+        train_state.update({name: np.ones(shape.shape) for name, shape in train_state.shapes["weights"].items()}, step)
+    np.testing.assert_allclose(1 - np.array(train_state.model.weights["norm.weight"]), 1e-4, rtol=0.05)
 
 
 def test_the_update_donates_its_state_and_the_actor_waits_out_the_warm_up(zoo, tmp_path):
     stage, _ = start(online_config(config.PPO, zoo, tmp_path, critic_warmup_steps=1))
-    actor, critic = (jax.tree.leaves(stage.learners[role].state) for role in ("actor", "critic"))
+    actor, critic = (jax.tree.leaves(stage.train_states[role].arrays) for role in ("actor", "critic"))
     assert "actor/loss" not in stage.step(1).metrics
     assert all(array.is_deleted() for array in critic) and not any(array.is_deleted() for array in actor)
     assert abs(stage.step(2).metrics["kl/mean"]) < 1e-5
@@ -219,7 +219,7 @@ def test_a_critic_of_the_first_layers_never_reads_the_rest(zoo, tmp_path, monkey
     stage = describe(online_config(config.PPO, zoo, tmp_path, critic=critic, update_epochs=2))
     read, read_file = [], tensors.ocp.load
     monkeypatch.setattr(tensors.ocp, "load", lambda file, wanted: read.extend(wanted) or read_file(file, wanted))
-    stage.critic.learner.load(0, None)
+    stage.critic.train_state.load(0, None)
     assert any(".layers.0." in name for name in read) and not any(".layers.1." in name for name in read)
     stage.actor.model.load(), stage.reference.load()
     batch, _ = stage.collector.collect(1, stage.counters)

@@ -155,7 +155,11 @@ def test_meshes_split_the_state_and_do_not_change_the_gradient(zoo, tmp_path, me
     stage, found, found_samples = gradients_and_samples(replace(settings, mesh=mesh, microbatch_tokens=24))
     assert found_samples == samples
     assert max(distance(found[role], expected[role]) for role in expected) < 1e-5
-    trees = [learner.state[part] for learner in stage.learners.values() for part in ("weights", "mean", "variance")]
+    trees = [
+        train_state.arrays[part]
+        for train_state in stage.train_states.values()
+        for part in ("weights", "mean", "variance")
+    ]
     for tree in [*trees, stage.reference.weights]:
         matrices = [array for name, array in tree.items() if "norm" not in name and "head." not in name]
         assert len(matrices) >= 8
@@ -172,7 +176,7 @@ def test_rematerialisation_keeps_the_gradient_and_bfloat16_stays_near_it(zoo, tm
         outcome = stage.step(1)
         replies[:] = [line["completion_ids"] for line in outcome.samples]
         assert outcome.metrics["kl/mean"] == pytest.approx(0, abs=1e-5)
-        assert {str(array.dtype) for array in stage.learners["actor"].state["weights"].values()} == {"float32"}
+        assert {str(array.dtype) for array in stage.train_states["actor"].arrays["weights"].values()} == {"float32"}
         return found["actor"][0]
 
     replies = []

@@ -32,18 +32,18 @@ def describe(settings):
 
 
 def loaded(settings):
-    learner = describe(settings).learners["actor"]
-    learner.load(0, None)
-    return learner
+    train_state = describe(settings).train_states["actor"]
+    train_state.load(0, None)
+    return train_state
 
 
 def on_host(tree):
     return jax.tree.map(np.array, tree)
 
 
-def random_gradients(learner, seed):
+def random_gradients(train_state, seed):
     random = np.random.default_rng(seed)
-    return {name: random.normal(size=x.shape).astype(np.float32) for name, x in learner.shapes["weights"].items()}
+    return {name: random.normal(size=x.shape).astype(np.float32) for name, x in train_state.shapes["weights"].items()}
 
 
 @pytest.mark.parametrize(
@@ -65,10 +65,10 @@ def test_schedules(options, shares):
 )
 def test_muon_is_pytorchs_on_each_matrix_and_adamw_on_the_rest(zoo, tmp_path, name):
     optimizer = config.Optimizer(1e-2, algorithm="muon", weight_decay=0.5, max_grad_norm=None)
-    learner = loaded(settings_with(optimizer, zoo, tmp_path, name, mesh=config.Mesh(fsdp=2, expert=2)))
-    before = on_host(learner.state["weights"])
+    train_state = loaded(settings_with(optimizer, zoo, tmp_path, name, mesh=config.Mesh(fsdp=2, expert=2)))
+    before = on_host(train_state.arrays["weights"])
     theirs = {name: torch.tensor(weight) for name, weight in before.items()}
-    layered = [name for name, weight in before.items() if learner.model.network.described[name].layers]
+    layered = [name for name, weight in before.items() if train_state.model.network.described[name].layers]
     matrices = [name for name in layered if name.endswith(".weight") and "norm" not in name.split(".")[-2]]
     matrices = [name for name in matrices if "shared_gate" not in name]
 
@@ -80,34 +80,34 @@ def test_muon_is_pytorchs_on_each_matrix_and_adamw_on_the_rest(zoo, tmp_path, na
         [part for name in matrices for part in parameters[name]], 1e-2, 0.5, adjust_lr_fn="match_rms_adamw"
     )
     others = [
-        {"params": parameters[name], "weight_decay": 0.5 * learner.model.network.described[name].decays}
+        {"params": parameters[name], "weight_decay": 0.5 * train_state.model.network.described[name].decays}
         for name in theirs.keys() - matrices
     ]
     adamw = torch.optim.AdamW(others, 1e-2)
     for step in (1, 2, 3):
-        gradients = random_gradients(learner, step)
+        gradients = random_gradients(train_state, step)
         for name, gradient in gradients.items():
             for part, own in zip(parameters[name], parts(name, torch.tensor(gradient)), strict=True):
                 part.grad = own
         muon.step()
         adamw.step()
-        learner.update(gradients, step)
+        train_state.update(gradients, step)
 
-    assert learner.state["momentum"].keys() == set(matrices) and any(before[name].ndim == 5 for name in matrices)
-    for name, ours in on_host(learner.state["weights"]).items():
+    assert train_state.arrays["momentum"].keys() == set(matrices) and any(before[name].ndim == 5 for name in matrices)
+    for name, ours in on_host(train_state.arrays["weights"]).items():
         error = np.linalg.norm(ours - theirs[name].numpy()) / np.linalg.norm(ours - before[name])
         assert error < (0.03 if name in matrices else 1e-4), name  # PyTorch orthogonalises in bfloat16.
 
 
 def test_a_function_gets_clipped_gradients_and_the_rate_of_the_step_whatever_the_count(zoo, tmp_path):
     optimizer = config.Optimizer(0.4, algorithm=optax.sgd, warmup_steps=4, max_grad_norm=2)
-    learner = loaded(settings_with(optimizer, zoo, tmp_path))
-    before = on_host(learner.state["weights"])
-    gradients = random_gradients(learner, 0)
+    train_state = loaded(settings_with(optimizer, zoo, tmp_path))
+    before = on_host(train_state.arrays["weights"])
+    gradients = random_gradients(train_state, 0)
     norm = np.sqrt(sum(np.square(gradient).sum() for gradient in gradients.values()))
-    metrics = [learner.update(dict(gradients), step) for step in (1, 1, 3)]
+    metrics = [train_state.update(dict(gradients), step) for step in (1, 1, 3)]
     assert [found["learning_rate"] for found in metrics] == pytest.approx([0.1, 0.1, 0.3])
-    for name, weight in on_host(learner.state["weights"]).items():
+    for name, weight in on_host(train_state.arrays["weights"]).items():
         np.testing.assert_allclose(weight, before[name] - 0.5 * 2 * gradients[name] / norm, atol=1e-6)
 
 
@@ -115,13 +115,13 @@ def test_an_update_that_is_not_finite_changes_nothing_though_the_gradient_is(zoo
     def without_epsilon(schedule):
         return optax.adam(schedule, eps=0.0)
 
-    learner = loaded(settings_with(config.Optimizer(algorithm=without_epsilon), zoo, tmp_path))
-    before = on_host(learner.state)
-    gradients = random_gradients(learner, 0)
+    train_state = loaded(settings_with(config.Optimizer(algorithm=without_epsilon), zoo, tmp_path))
+    before = on_host(train_state.arrays)
+    gradients = random_gradients(train_state, 0)
     gradients["norm.weight"] *= 0
-    learner.update(gradients, 1)
-    assert learner.skipped_updates == 1
-    jax.tree.map(np.testing.assert_array_equal, on_host(learner.state), before)
+    train_state.update(gradients, 1)
+    assert train_state.skipped_updates == 1
+    jax.tree.map(np.testing.assert_array_equal, on_host(train_state.arrays), before)
 
 
 def odd_state(schedule):
@@ -148,7 +148,7 @@ def test_the_state_is_sharded_planned_and_resumed_on_any_mesh(zoo, tmp_path, alg
     def saved(run_dir, mesh):
         stage = describe(replace(settings, mesh=mesh))
         arrays, _ = Checkpoints(RunFolder(str(run_dir)).checkpoints).restore(
-            2, {"actor": stage.learners["actor"].shapes}
+            2, {"actor": stage.train_states["actor"].shapes}
         )
         weights = arrays["actor"].pop("weights")
         state = jax.tree.leaves(arrays)

@@ -82,10 +82,10 @@ def test_what_the_functions_are_given_and_what_is_made_of_their_results(zoo, tmp
         (lambda rewards, **_: rewards["a"], RunError, r"advantage raised IndexError.*test_own_objective.py, line"),
         (lambda rewards, **_: 0 * rewards, RunError, "policy_loss loss gave a loss or a gradient that is not finite"),
     ):
-        stage.group_advantage._fn, before = faulty, stage.actor.learner.updates_begun
+        stage.group_advantage._fn, before = faulty, stage.actor.train_state.updates_begun
         with pytest.raises(error, match=message):
             stage.step(8)
-        assert stage.actor.learner.updates_begun == before
+        assert stage.actor.train_state.updates_begun == before
 
 
 def averages(inputs):

@@ -65,8 +65,8 @@ def resident_bytes(trainer: Trainer) -> dict[str, int]:
         unshared = [shape for origin, shape in own.items() if origin not in counted]
         resident[f"{model.role} weights"] = bytes_per_device([model.network.trainable, unshared])
         counted.update(own)
-    for learner in trainer.learners.values():
-        resident[f"{learner.model.role} optimiser"] = learner.optimizer_bytes
-        if learner.reference:
-            resident["reference weights"] = bytes_per_device(learner.shapes["reference"])
+    for train_state in trainer.train_states.values():
+        resident[f"{train_state.model.role} optimiser"] = train_state.optimizer_bytes
+        if train_state.reference:
+            resident["reference weights"] = bytes_per_device(train_state.shapes["reference"])
     return resident

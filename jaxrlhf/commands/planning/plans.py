@@ -75,7 +75,7 @@ class _Trial:
         self.context.is_planned = True
         with quietly():
             self._stage = make_trainer(settings, self.context)
-        self._vllm = vllm_memory(settings, machine, self._stage.learners["actor"].model.network)
+        self._vllm = vllm_memory(settings, machine, self._stage.train_states["actor"].model.network)
         self._estimates: dict[str, Estimate] = {}
 
     def __str__(self) -> str:

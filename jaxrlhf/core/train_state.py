@@ -19,12 +19,12 @@ from jaxrlhf.runtime.programs import Program, placed, shardings_of, zeros_progra
 from jaxrlhf.user_code import exception_in_words
 
 # "weights" (the trainable ones), beside the parts of the optimiser's state and a moving "reference".
-TrainState = dict[str, Any]
+Arrays = dict[str, Any]
 
 _LORA_RATE_FACTOR = 10
 
 
-class Learner:
+class TrainState:
     def __init__(
         self, model: Pretrained, total_steps: int, usual_rate: float, reference_ema: float | None = None
     ) -> None:
@@ -41,7 +41,7 @@ class Learner:
             jax.eval_shape(self._init, trainable), trainable, mesh, is_built_in=self._is_built_in
         )
         self._optimizer_state: Tree = {}
-        self.shapes: TrainState = {"weights": trainable, **self._layout.shapes}
+        self.shapes: Arrays = {"weights": trainable, **self._layout.shapes}
         self.optimizer_bytes = bytes_per_device(self._layout.shapes)
         model.context.resident_bytes[f"{model.role} optimiser"] = self.optimizer_bytes
         self.zero_gradients = zeros_program(f"{model.role} gradients", trainable)
@@ -57,14 +57,14 @@ class Learner:
             self.programs.append(self.reference.program)
 
     @allocating_for("state")
-    def load(self, seed: int, saved: TrainState | None) -> None:
+    def load(self, seed: int, saved: Arrays | None) -> None:
         self.model.load(seed, saved["weights"] if saved else None)
         self._optimizer_state = {part: saved[part] for part in self._layout.shapes} if saved else self._start()
         if self.reference:
             self.reference.load(saved["reference"] if saved else None)
 
     @property
-    def state(self) -> TrainState:
+    def arrays(self) -> Arrays:
         reference = {"reference": self.reference.average} if self.reference else {}
         return {"weights": self._trained_weights, **self._optimizer_state, **reference}
 
@@ -102,7 +102,7 @@ class Learner:
             return {"mean": self.zero_gradients(), "variance": self.zero_gradients(), "updates": count}
         return jax.jit(start, out_shardings=shardings_of(shapes))(self._trained_weights)
 
-    def _updated(self, state: TrainState, gradients: Weights, step: jax.Array) -> tuple[TrainState, Tree]:
+    def _updated(self, state: Arrays, gradients: Weights, step: jax.Array) -> tuple[Arrays, Tree]:
         weights = state["weights"]
         share = self._schedule(step)
         norm = optax.tree.norm(gradients)
