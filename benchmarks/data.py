@@ -32,12 +32,12 @@ def start(path: str, tokenizer_name: str) -> dict[str, float]:
     """What a run does before its first step: prepares the prompts and takes a batch."""
     from jaxrlhf import config
     from jaxrlhf.data.order import Stream
-    from jaxrlhf.data.prepare import prepare
+    from jaxrlhf.data.prepare import Recipe, prepare
     from jaxrlhf.data.tokenizer import Tokenizer
 
     tokenizer = Tokenizer.load(tokenizer_name)
     memory_before, wall, cpu = peak_mebibytes(), time.perf_counter(), time.process_time()
-    dataset = prepare(config.Source(path), tokenizer, "prompts", max_tokens=512, vocab_size=len(tokenizer.hf))
+    dataset, _ = prepare(Recipe(config.Source(path), tokenizer, "prompts", 512, len(tokenizer.hf)))
     Stream([dataset], [1.0], seed=0, mixing="batch", names=[path]).take(0, 1024)
     return {
         "wall_s": round(time.perf_counter() - wall, 2),

@@ -18,7 +18,7 @@ import transformers
 import jaxrlhf
 from jaxrlhf import config
 from jaxrlhf.config.loading import load_config
-from jaxrlhf.data.sources import read_rows
+from jaxrlhf.data.sources import Reader
 
 STEPS, HELD_OUT = 10, 64
 
@@ -36,7 +36,7 @@ def losses(folder: str | Path, texts: list[str]) -> np.ndarray:
 
 
 def main(train: str, test: str, out: Path) -> None:
-    texts = [row.prompt[0]["content"] for _, row in itertools.islice(read_rows(questions(test)), HELD_OUT)]
+    texts = [row.prompt[0]["content"] for _, row in itertools.islice(Reader(questions(test)).rows(), HELD_OUT)]
     settings = dataclasses.replace(load_config("ppo"), steps=STEPS)
     before = losses(settings.actor.path, texts)
     print(f"At the start: {before.mean():.3f}")

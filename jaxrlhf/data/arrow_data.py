@@ -16,7 +16,9 @@ def is_saved_folder(path: Path) -> bool:
 
 def load_dataset_of(source: Source) -> Any:
     """The `datasets.Dataset` of a Hub name or a folder."""
-    datasets, path = _import_datasets(source.title), Path(source.title)
+    import datasets  # Deferred, as it takes seconds.
+
+    path = Path(source.title)
     is_saved = is_saved_folder(path)
     if is_saved and (source.name or source.data_dir):
         raise UserError(f"{path} was written by save_to_disk, so `name` and `data_dir` do not apply. Remove them.")
@@ -52,19 +54,10 @@ def read_dataset(table: Any, name: str) -> Iterator[Record]:
 
 
 def read_parquet(path: Path) -> Iterator[Record]:
-    datasets = _import_datasets(str(path))
+    import datasets
+
     try:  # Streamed, so that no second copy is written to the library's cache.
         table = datasets.IterableDataset.from_parquet(glob.escape(str(path)), batch_size=1000)
     except Exception as error:
         raise UserError(f"Cannot read {path} as Parquet: {error}") from error
     return read_dataset(table, str(path))
-
-
-def _import_datasets(name: str) -> Any:
-    try:
-        import datasets
-    except ImportError as error:
-        raise UserError(
-            f"{name} is no JSON, CSV or text file, so it needs the `datasets` package: pip install datasets."
-        ) from error
-    return datasets

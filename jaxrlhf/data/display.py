@@ -18,7 +18,7 @@ from jaxrlhf.data.tokenizer import Tokenizer
 from jaxrlhf.data.turns import Turns, tool_call, tool_result
 
 _OPEN, _CLOSE = "⟦", "⟧"
-_CONTEXT_TOKENS = 4
+_TOKENS_BEFORE_A_RUN = 4
 
 
 def as_record(example: Example, *, with_margin: bool) -> dict[str, Any]:
@@ -91,7 +91,7 @@ def _mark_targets(tokens: Tokens, tokenizer: Tokenizer) -> str:
     # Each run is decoded after a few tokens of the one before: SentencePiece would drop the space that opens a run.
     runs, start, ids = [], 0, tokens.ids.tolist()
     for is_target, run in itertools.groupby(tokens.loss_mask):
-        context, end = max(start - _CONTEXT_TOKENS, 0), start + len(list(run))
+        context, end = max(start - _TOKENS_BEFORE_A_RUN, 0), start + len(list(run))
         text = _spell(ids[context:end], tokenizer)[len(_spell(ids[context:start], tokenizer)) :]
         runs.append(f"{_OPEN}{text}{_CLOSE}" if is_target else text)
         start = end

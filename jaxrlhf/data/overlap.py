@@ -22,14 +22,14 @@ class Overlap:
         if not len(self._held_out):
             return []
         keys = [self._keys(group) for group in groups if group]
-        if any(_among(own, self._held_out).all() for own in keys):
+        if any(among(own, self._held_out).all() for own in keys):
             return []
         return np.intersect1d(np.concatenate(keys), self._held_out).tolist()
 
     def without(self, excluded: list[int], dataset: Dataset, title: str) -> Dataset:
         if not excluded:
             return dataset
-        is_excluded = _among(self._keys([dataset]), np.array(excluded, np.uint64))
+        is_excluded = among(self._keys([dataset]), np.array(excluded, np.uint64))
         if not is_excluded.any():
             return dataset
         count = f"{is_excluded.sum():,} of {len(dataset):,} examples"
@@ -37,7 +37,7 @@ class Overlap:
         return dataset.select(np.flatnonzero(~is_excluded))
 
     def count_trained_on(self, trained: Sequence[Dataset]) -> int:
-        count = int(_among(self._held_out, self._keys(trained)).sum()) if len(self._held_out) else 0
+        count = int(among(self._held_out, self._keys(trained)).sum()) if len(self._held_out) else 0
         if count:
             logger.warning(
                 f"{count:,} of the {len(self._held_out):,} evaluated examples have a prompt that is trained on, so "
@@ -63,5 +63,5 @@ def _keys_with_columns(dataset: Dataset) -> np.ndarray:
     return keys
 
 
-def _among(keys: np.ndarray, others: np.ndarray) -> np.ndarray:
+def among(keys: np.ndarray, others: np.ndarray) -> np.ndarray:
     return np.isin(keys, others, kind="sort")  # NumPy 2.0's other kind overflows on 64-bit keys.

@@ -45,54 +45,30 @@ class _NeedsTemplate(Exception):
 
 
 @dataclasses.dataclass(frozen=True)
-class _Recipe:
+class Recipe:
     source: Source
     tokenizer: Tokenizer
     kind: Kind
     max_tokens: int
     vocab_size: int
-    margin_column: str | None
-    tools: ToolsByEnvironment | None
+    margin_column: str | None = None
+    tools: ToolsByEnvironment | None = None  # With these, prompts begin several turns.
 
 
-def prepare(
-    source: Source,
-    tokenizer: Tokenizer,
-    kind: Kind,
-    *,
-    max_tokens: int,
-    vocab_size: int,
-    margin_column: str | None = None,
-) -> Dataset:
-    """The source's rows as examples of one kind, from the cache if they are there. Logs what was kept and dropped."""
-    dataset, tally = load_prepared(source, tokenizer, kind, max_tokens, vocab_size, margin_column)
-    tally.log(source.title)
-    return dataset
-
-
-def load_prepared(
-    source: Source,
-    tokenizer: Tokenizer,
-    kind: Kind,
-    max_tokens: int,
-    vocab_size: int,
-    margin_column: str | None,
-    tools: ToolsByEnvironment | None = None,
-) -> tuple[Dataset, Tally]:
-    """As `prepare`, but gives the counts in place of logging them. With `tools`, prompts begin several turns."""
-    recipe = _Recipe(source, tokenizer, kind, max_tokens, vocab_size, margin_column, tools)
-    reader = Reader(source)
+def prepare(recipe: Recipe) -> tuple[Dataset, Tally]:
+    """The source's rows as examples of one kind, from the cache if they are there, and what was kept and dropped."""
+    reader = Reader(recipe.source)
     try:
         try:
             return _load_or_build(reader, recipe)
         except _NeedsTemplate:  # Start again, so that string rows before the first conversation get the template too.
-            tokenizing.ensure_template(tokenizer)
+            tokenizing.ensure_template(recipe.tokenizer)
             return _load_or_build(reader, recipe)
     except OSError as error:
         raise RunError(f"Cannot cache prepared data: {error}. Set JAXRLHF_CACHE to a folder with room.") from error
 
 
-def _load_or_build(reader: Reader, recipe: _Recipe) -> tuple[Dataset, Tally]:
+def _load_or_build(reader: Reader, recipe: Recipe) -> tuple[Dataset, Tally]:
     options = (recipe.kind, recipe.max_tokens, recipe.vocab_size, recipe.margin_column, recipe.tools)
     content = reader.fingerprint()
     key = content and cache_key(recipe.source, content, recipe.tokenizer, options)
@@ -126,7 +102,7 @@ def _load(folder: Path, source: Source) -> tuple[Dataset, Tally]:
     return Dataset(folder), tally
 
 
-def _build(folder: Path, reader: Reader, recipe: _Recipe) -> None:
+def _build(folder: Path, reader: Reader, recipe: Recipe) -> None:
     source, tally = recipe.source, Tally()
     with contextlib.closing(DatasetWriter(folder)) as writer:
         for count, (location, row) in enumerate(reader.rows(), start=1):
@@ -165,7 +141,7 @@ def _checksum(folder: Path) -> str:
     return str(checksum)
 
 
-def _to_examples(row: Row, recipe: _Recipe) -> Sequence[Example]:
+def _to_examples(row: Row, recipe: Recipe) -> Sequence[Example]:
     source, tokenizer, limit = recipe.source, recipe.tokenizer, recipe.max_tokens
     if not tokenizer.has_template and not tokenizing.is_raw(row, source):
         tokenizer.require_base_model()

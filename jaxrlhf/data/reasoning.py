@@ -8,7 +8,7 @@ from typing import NamedTuple
 from jaxrlhf.data.template import END_THINK, THINK, opened_reasoning
 from jaxrlhf.data.tokenizer import Tokenizer
 
-_CONTEXT_TOKENS = 32
+CONTEXT_TOKENS = 32  # Before a turn, in which the template may have opened its reasoning.
 _TAG = re.compile(rf"{THINK}|{END_THINK}")
 _TURN_HEADER = re.compile(r"[>\]]\s*(\w+\n)?\s*\Z")
 _HARMONY_MESSAGE = re.compile(
@@ -33,7 +33,7 @@ def style_of(tokenizer: Tokenizer) -> ReasoningStyle:
 
 def with_think_tags(tokenizer: Tokenizer, before: Sequence[int], ids: Sequence[int]) -> str:
     """A turn as `Tokenizer.spell_exactly` gives it, from the start of any reasoning that the template has opened."""
-    prefix, text = tokenizer.spell_exactly(before[-_CONTEXT_TOKENS:]), tokenizer.spell_exactly(ids)
+    prefix, text = tokenizer.spell_exactly(before[-CONTEXT_TOKENS:]), tokenizer.spell_exactly(ids)
     from_channels = style_of(tokenizer).from_channels
     if not from_channels:
         return opened_reasoning(prefix) + text
@@ -45,7 +45,7 @@ def turn_text(tokenizer: Tokenizer, before: Sequence[int], ids: Sequence[int]) -
     """The same without special tokens."""
     if style_of(tokenizer).from_channels:
         return tokenizer.without_special(with_think_tags(tokenizer, before, ids))
-    return opened_reasoning(tokenizer.spell(before[-_CONTEXT_TOKENS:])) + tokenizer.decode(ids)
+    return opened_reasoning(tokenizer.spell(before[-CONTEXT_TOKENS:])) + tokenizer.decode(ids)
 
 
 def ends_in_reasoning(tokenizer: Tokenizer, prompt: Sequence[int]) -> bool:

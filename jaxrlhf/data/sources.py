@@ -50,6 +50,7 @@ class Reader:
         return self._table._fingerprint + _hash_files(Path(file["filename"]) for file in self._table.cache_files)
 
     def rows(self) -> Iterator[tuple[str, Row | Skipped]]:
+        """In file order, each with its location such as "file, line 3": parsed, or as the reason it cannot be."""
         if isinstance(self._table, list | tuple):  # Copies, as `map_fn` may change what it is given.
             yield from self._parsed(arrow_data.read_dataset(map(copy.deepcopy, self._table), self._source.title))
         elif self._table is not None:
@@ -90,11 +91,6 @@ class Reader:
         if record is None:
             raise Skipped("map_fn returned None")
         return record
-
-
-def read_rows(source: Source) -> Iterator[tuple[str, Row | Skipped]]:
-    """Every row in file order, with its location such as "file, line 3": parsed, or as the reason it cannot be."""
-    return Reader(source).rows()
 
 
 def _in_memory(source: Source, data: Any) -> Any:

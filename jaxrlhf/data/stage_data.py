@@ -1,7 +1,6 @@
 """All the data of a stage. Both `train` and `preview` get it here, so they cannot differ."""
 
 import hashlib
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,8 +13,8 @@ from jaxrlhf.data.dataset import Dataset
 from jaxrlhf.data.examples import ToolsByEnvironment
 from jaxrlhf.data.feedback import LABEL_COLUMNS
 from jaxrlhf.data.labels import labels_of
-from jaxrlhf.data.overlap import Overlap
-from jaxrlhf.data.prepare import Kind, load_prepared
+from jaxrlhf.data.overlap import Overlap, among
+from jaxrlhf.data.prepare import Kind, Recipe, prepare
 from jaxrlhf.data.skipping import Tally
 from jaxrlhf.data.tokenizer import Tokenizer
 from jaxrlhf.data.tokenizing import ensure_template
@@ -161,7 +160,7 @@ def _prepare_all(
         jobs += [(source, "demonstrations", stage.pretrain.max_tokens) for source in stage.pretrain.data]
     margin_column = stage.margin_column if isinstance(stage, config.RewardTraining) else None
     return [
-        (source, *load_prepared(source, tokenizer, kind, max_tokens, vocab_size, margin_column, tools))
+        (source, *prepare(Recipe(source, tokenizer, kind, max_tokens, vocab_size, margin_column, tools)))
         for source, kind, max_tokens in jobs
     ]
 
@@ -181,20 +180,15 @@ def _kind_and_limit(stage: config.Stage) -> tuple[Kind, int]:
     raise not_runnable(stage)
 
 
-def _prompt_keys(datasets: Sequence[Dataset]) -> np.ndarray:
-    return np.concatenate([dataset.prompt_keys for dataset in datasets])
-
-
 def _split_by_prompt(datasets: list[Dataset], fraction: float, seed: int) -> tuple[list[Dataset], list[Dataset]]:
     """Holds out this share of the distinct prompts with all their rows, leaving at least one on each side."""
-    prompts = np.unique(_prompt_keys(datasets))
+    prompts = np.unique(np.concatenate([dataset.prompt_keys for dataset in datasets]))
     if len(prompts) < 2:
         logger.warning("Nothing is held out, as all the rows have the same prompt.")
         return datasets, []
     count = min(max(round(fraction * len(prompts)), 1), len(prompts) - 1)
     held_prompts = np.random.default_rng(seed).permutation(prompts)[:count]
-    # NumPy 2.0's other kind overflows on 64-bit keys.
-    parts = [(dataset, np.isin(dataset.prompt_keys, held_prompts, kind="sort")) for dataset in datasets]
+    parts = [(dataset, among(dataset.prompt_keys, held_prompts)) for dataset in datasets]
     train = [dataset.select(np.flatnonzero(~is_held)) for dataset, is_held in parts]
     held_out = [dataset.select(np.flatnonzero(is_held)) for dataset, is_held in parts if is_held.any()]
     logger.info(f"Held out {sum(map(len, held_out)):,} examples, those of {count:,} of the {len(prompts):,} prompts.")

@@ -67,14 +67,13 @@ class Tokenizer:
         cls,
         path: str | os.PathLike[str],
         *,
-        revision: str | None = None,
         trust_remote_code: bool = False,
         chat_template: str | None = None,
         name: str | None = None,
     ) -> Self:
-        """The tokenizer of a Hub name or folder. `chat_template` is Jinja text, a file of it, or "plain"."""
+        """The tokenizer in a folder. `chat_template` is Jinja text, a file of it, or "plain"."""
         try:
-            hf = read_tokenizer(path, revision, bool(trust_remote_code))  # Left at None, it would ask on the terminal.
+            hf = read_tokenizer(path, bool(trust_remote_code))  # Left at None, it would ask on the terminal.
         except Exception as error:
             raise UserError(f"Cannot load a tokenizer from {path}: {error}") from error
         # Given a folder with only a model's config, Transformers makes a tokenizer that knows no words.
@@ -100,9 +99,6 @@ class Tokenizer:
                 f"The tokenizer of {self.name} turns {_SAMPLE!r} into ids that read {found!r}, so it cannot be "
                 "trusted. Name one with a working tokenizer.json with `tokenizer=`."
             )
-
-    def save(self, folder: str | os.PathLike[str]) -> None:
-        self.hf.save_pretrained(os.fspath(folder))
 
     @property
     def has_template(self) -> bool:
@@ -174,8 +170,12 @@ class Tokenizer:
 
     @functools.cached_property
     def _special_ids(self) -> set[int]:
-        special = {id_ for id_, token in self.hf.added_tokens_decoder.items() if token.special}
-        return (special | set(self.hf.all_special_ids)) - {self.hf.unk_token_id} | {self.hf.eos_token_id}
+        return self._special.keys() - {self.hf.unk_token_id} | {self.hf.eos_token_id}
+
+    @functools.cached_property
+    def _special(self) -> dict[int, str]:
+        added = {id_: token.content for id_, token in self.hf.added_tokens_decoder.items() if token.special}
+        return added | {id_: self.hf.convert_ids_to_tokens(id_) for id_ in self.hf.all_special_ids}
 
     def up_to_end(self, text: str) -> str:
         """Without the line break that a template puts after a response's end token."""
@@ -184,8 +184,7 @@ class Tokenizer:
 
     def escape(self, text: str) -> str:
         """Keeps the special tokens that someone has typed from being read as such."""
-        pattern = _control_tokens(self, str(self.hf.chat_template))
-        return break_up(pattern, text)
+        return break_up(_control_tokens(self, str(self.hf.chat_template)), text)
 
     @staticmethod
     def unescape(text: str) -> str:
@@ -296,22 +295,16 @@ class Tokenizer:
         return self.unescape(self._hidden_pattern.sub("", text))
 
     def hides(self, token: str) -> bool:
-        return token in self._hidden_tokens
+        return self._hidden_pattern.fullmatch(token) is not None
 
     @functools.cached_property
     def _hidden(self) -> dict[int, str]:
         """The tokens that `decode` leaves out."""
-        special = {id_: token.content for id_, token in self.hf.added_tokens_decoder.items() if token.special}
-        special |= {id_: self.hf.convert_ids_to_tokens(id_) for id_ in self.hf.all_special_ids}
-        return {id_: token for id_, token in special.items() if not _REASONING_TAG.fullmatch(token)}
-
-    @functools.cached_property
-    def _hidden_tokens(self) -> set[str]:
-        return set(self._hidden.values())
+        return {id_: token for id_, token in self._special.items() if not _REASONING_TAG.fullmatch(token)}
 
     @functools.cached_property
     def _hidden_pattern(self) -> re.Pattern[str]:
-        return any_of(self._hidden_tokens)
+        return any_of(self._hidden.values())
 
     @functools.cached_property
     def _is_shown(self) -> np.ndarray:

@@ -8,18 +8,18 @@ from typing import Any
 from jaxrlhf.errors import UserError
 
 
-def read_tokenizer(path: str | os.PathLike[str], revision: str | None, trust_remote_code: bool) -> Any:
+def read_tokenizer(path: str | os.PathLike[str], trust_remote_code: bool) -> Any:
     from transformers import AutoTokenizer, TokenizersBackend
     from transformers.models.auto.tokenization_auto import get_tokenizer_config
 
     # Its own code gives wrong ids under Transformers 5, and its files need none.
-    if str(get_tokenizer_config(path, revision=revision).get("tokenizer_class")).startswith("InternLM2Tokenizer"):
-        hf = TokenizersBackend.from_pretrained(path, revision=revision)
+    if str(get_tokenizer_config(path).get("tokenizer_class")).startswith("InternLM2Tokenizer"):
+        hf = TokenizersBackend.from_pretrained(path)
         hf.init_kwargs.pop("auto_map", None)
         return hf
     # Beside mistral_common, which vLLM brings, a tekken.json would load as a class without Jinja templates.
-    options = {"revision": revision, "trust_remote_code": trust_remote_code, "mistral_format": False}
-    config = _config_without_code(path, revision)
+    options = {"trust_remote_code": trust_remote_code, "mistral_format": False}
+    config = _config_without_code(path)
     options |= {"fix_mistral_regex": True} if config.model_type == "mistral3" else {}  # Its file splits words wrongly.
     hf = AutoTokenizer.from_pretrained(path, config=config, **options)
     if not hf.chat_template and (of_processor := Path(path, "chat_template.json")).is_file():
@@ -27,12 +27,12 @@ def read_tokenizer(path: str | os.PathLike[str], revision: str | None, trust_rem
     return hf
 
 
-def _config_without_code(path: str | os.PathLike[str], revision: str | None) -> Any:
+def _config_without_code(path: str | os.PathLike[str]) -> Any:
     """Trusting a tokenizer's code must not also run the code that the model's config names."""
     from transformers import AutoConfig, PreTrainedConfig
 
     try:
-        return AutoConfig.from_pretrained(path, revision=revision, trust_remote_code=False)
+        return AutoConfig.from_pretrained(path, trust_remote_code=False)
     except (ValueError, OSError):
         return PreTrainedConfig()
 

@@ -6,15 +6,14 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from jaxrlhf.data.skipping import BadRow
-
-_DEEPEST = 64
+from jaxrlhf.data.text_files import MAX_NESTING
 
 
 def parse_calls(value: Any, from_arrow: bool) -> list[Any]:
     """One call or a list of them, as objects or as JSON."""
     calls = from_json(value, "a tool call")
     calls = without_nulls(calls) if from_arrow else calls
-    return [_parse_call(call) for call in (calls if isinstance(calls, list | tuple) else [calls])]
+    return [_parse_call(call) for call in _listed(calls)]
 
 
 def _parse_call(call: Any) -> Any:
@@ -46,7 +45,7 @@ def function_of(call: Any) -> dict[str, Any] | None:
 
 def require_sound(value: Any, depth: int = 0) -> None:
     """Raises `ValueError` for what a tokenizer, a reward or a JSON file could not take."""
-    if depth > _DEEPEST or (isinstance(value, float) and not math.isfinite(value)):
+    if depth > MAX_NESTING or (isinstance(value, float) and not math.isfinite(value)):
         raise ValueError("It is not plain data.")
     if isinstance(value, str):
         value.encode()  # JSON can spell half of a surrogate pair.

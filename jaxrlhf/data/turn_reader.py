@@ -10,7 +10,7 @@ from jaxrlhf.data.call_formats import CALL_KEYS, CallFormat, Written, pieces_of
 from jaxrlhf.data.call_values import JSON
 from jaxrlhf.data.examples import Message
 from jaxrlhf.data.messages import turn
-from jaxrlhf.data.reasoning import turn_text, with_think_tags
+from jaxrlhf.data.reasoning import CONTEXT_TOKENS, turn_text, with_think_tags
 from jaxrlhf.data.template import opened_reasoning
 from jaxrlhf.data.tokenizer import Tokenizer
 from jaxrlhf.data.tool_calls import require_sound
@@ -18,7 +18,6 @@ from jaxrlhf.data.tool_calls import require_sound
 ResponseTemplate = dict[str, Any]  # In Transformers' form.
 
 UNREADABLE = "unreadable_call"  # Stands for the name of a call that cannot be parsed.
-_CONTEXT_TOKENS = 32
 
 
 class Call(NamedTuple):
@@ -67,7 +66,7 @@ class TurnReader:
         self, form: ResponseTemplate, before: Sequence[int], ids: Sequence[int], with_calls: bool
     ) -> tuple[Message, list[Call]]:
         tokenizer = self._tokenizer
-        prefix = tokenizer.spell(before[-_CONTEXT_TOKENS:])
+        prefix = tokenizer.spell(before[-CONTEXT_TOKENS:])
         if form.get("start_anchor_pattern") == r"\A":
             prefix = opened_reasoning(prefix)
         fields = {name: field for name, field in form["fields"].items() if with_calls or name != "tool_calls"}

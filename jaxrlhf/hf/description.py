@@ -69,7 +69,7 @@ def description_files(
         generation["eos_token_id"] = stop_ids[0] if len(stop_ids) == 1 else stop_ids or None
     settings["architectures"] = [family.class_name(is_classifier)]
     with tempfile.TemporaryDirectory() as scratch:
-        tokenizer.save(scratch)
+        tokenizer.hf.save_pretrained(scratch)
         if family.config_type:
             settings["auto_map"] = _carry_model_code(folder, Path(scratch))
         for file in folder.files.local.glob("*processor_config.json") if family.is_wrapped else ():

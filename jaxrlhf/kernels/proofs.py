@@ -2,7 +2,7 @@
 
 import functools
 import importlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -54,13 +54,14 @@ def choose(
     setting: str,
     wanted: str,
     candidates: Sequence[Candidate],
-    measure: Callable[[str, Any], float],
+    uses: Collection[Any],
+    difference_in: Callable[..., float],
     dtype: Any,
     context: Context,
 ) -> str:
     """The kernel that `setting` names, or for "auto" the first that applies and proves itself.
 
-    `measure(kernel, device)` gives the kernel's difference from the reference.
+    `difference_in(kernel, use, dtype, platform, device)` gives the kernel's difference from the reference.
     """
     platform, device = context.platform, context.proof_device
     for name, needs in candidates:
@@ -74,7 +75,8 @@ def choose(
         label = f"{setting}={name!r}"
         failure = context.failed_kernels.get(label)
         if device and not failure:
-            failure = failure_of(functools.partial(measure, name, device), tolerance(dtype, device))
+            differences = (difference_in(name, use, dtype, platform, device) for use in uses)
+            failure = failure_of(functools.partial(max, differences), tolerance(dtype, device))
         if not failure:
             return name
         if name == wanted:

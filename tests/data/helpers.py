@@ -10,7 +10,7 @@ from tokenizers import Tokenizer as Backend
 from tokenizers import decoders, models, pre_tokenizers, processors, trainers
 
 from jaxrlhf import config
-from jaxrlhf.data.sources import read_rows
+from jaxrlhf.data.sources import Reader
 from jaxrlhf.data.tokenizer import Tokenizer
 
 seeded = settings(
@@ -103,5 +103,5 @@ def rows_of(path, **options):
         str(row)
         if isinstance(row, Exception)
         else (row.prompt[-1]["content"], row.replies[0][0]["content"] if row.replies else None)
-        for _, row in read_rows(config.Source(path, **options))
+        for _, row in Reader(config.Source(path, **options)).rows()
     ]

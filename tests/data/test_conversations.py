@@ -9,7 +9,7 @@ import pytest
 
 from jaxrlhf import config
 from jaxrlhf.data import display, masks
-from jaxrlhf.data.prepare import load_prepared
+from jaxrlhf.data.prepare import Recipe, prepare
 from jaxrlhf.errors import UserError
 from tests.data.helpers import chat, targets, template_ids, write_rows
 from tests.data.stock import stock_tokenizer
@@ -36,7 +36,7 @@ def load(tmp_path):
 
     def load(*rows, tokenizer=QWEN, kind="demonstrations", **options):
         source = write_rows(tmp_path / "rows.jsonl", rows, **options)
-        dataset, tally = load_prepared(source, tokenizer, kind, 10**6, 10**6, None)
+        dataset, tally = prepare(Recipe(source, tokenizer, kind, 10**6, 10**6))
         return [dataset[index] for index in range(len(dataset))], tally
 
     return load
@@ -147,7 +147,7 @@ def test_tools_reach_the_template_in_every_stage(tools, load):
 def test_parquet_does_not_add_the_arguments_of_other_calls(tmp_path):
     rows = [{"messages": [*chat(ASK), call(arguments)]} for arguments in ({"bird": "grebe"}, {"lake": "Erie"})]
     pq.write_table(pa.Table.from_pylist(rows), tmp_path / "rows.parquet")
-    dataset, _ = load_prepared(config.Source(tmp_path / "rows.parquet"), QWEN, "demonstrations", 999, 10**6, None)
+    dataset, _ = prepare(Recipe(config.Source(tmp_path / "rows.parquet"), QWEN, "demonstrations", 999, 10**6))
     assert [dataset[n].ids.tolist() for n in range(2)] == [template_ids(QWEN, row["messages"]) for row in rows]
 
 

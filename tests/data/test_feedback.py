@@ -3,14 +3,14 @@
 import pytest
 
 from jaxrlhf import UserError, config
-from jaxrlhf.data.prepare import prepare
+from jaxrlhf.data.prepare import Recipe, prepare
 from tests.data.helpers import chat, targets, tiny_tokenizer
 
 
 def labelled(rows, **options):
-    return list(
-        prepare(config.Source(rows, **options), tiny_tokenizer(), "labelled", max_tokens=200, vocab_size=10_000)
-    )
+    dataset, tally = prepare(Recipe(config.Source(rows, **options), tiny_tokenizer(), "labelled", 200, 10_000))
+    tally.log("rows")
+    return list(dataset)
 
 
 def test_labels_as_people_write_them():

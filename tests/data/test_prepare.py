@@ -8,7 +8,7 @@ import pytest
 from jaxrlhf import config
 from jaxrlhf.data import tokenizing
 from jaxrlhf.data.cache_key import cache_key
-from jaxrlhf.data.prepare import prepare
+from jaxrlhf.data.prepare import Recipe, prepare
 from jaxrlhf.errors import UserError
 from tests.data.helpers import chat, targets, template_ids, tiny_tokenizer, write_rows
 
@@ -20,7 +20,9 @@ def cache(tmp_path, monkeypatch):
 
 
 def prepared(source, tokenizer=None, kind="prompts", max_tokens=99, vocab_size=999, **options):
-    return prepare(source, tokenizer or tiny_tokenizer(), kind, max_tokens=max_tokens, vocab_size=vocab_size, **options)
+    dataset, tally = prepare(Recipe(source, tokenizer or tiny_tokenizer(), kind, max_tokens, vocab_size, **options))
+    tally.log(source.title)
+    return dataset
 
 
 def test_prompts_over_the_limit_are_dropped_and_counted_never_cut(tmp_path, log_lines):

@@ -22,7 +22,7 @@ def run(tmp_path, capsys):
     import transformers
 
     folder = tmp_path / "model"
-    tiny_tokenizer(template="tagged").save(folder)
+    tiny_tokenizer(template="tagged").hf.save_pretrained(folder)
     transformers.GPT2Config(vocab_size=400, bos_token_id=0, eos_token_id=1).save_pretrained(folder)
 
     def run(stage, rows, *flags):

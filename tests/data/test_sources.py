@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from jaxrlhf import config
 from jaxrlhf.data import json_files
-from jaxrlhf.data.sources import read_rows
+from jaxrlhf.data.sources import Reader
 from jaxrlhf.data.text_files import MAX_ROW_CHARACTERS
 from jaxrlhf.errors import UserError
 from tests.data.helpers import chat, rows_of, seeded, write_rows
@@ -87,7 +87,7 @@ def test_an_array_is_read_across_windows_with_true_line_numbers(tmp_path, monkey
     path = write(tmp_path / "a.json", json.dumps([{"prompt": a, "response": b} for a, b in rows], indent=indent))
     assert rows_of(path) == rows
     lines = [2 + 4 * index if indent else 1 for index in range(len(rows))]
-    assert [location for location, _ in read_rows(config.Source(path))] == [f"{path}, line {n}" for n in lines]
+    assert [location for location, _ in Reader(config.Source(path)).rows()] == [f"{path}, line {n}" for n in lines]
 
 
 def test_one_column_and_plain_text_keep_their_commas(tmp_path):
@@ -145,7 +145,7 @@ def test_map_fn_makes_a_layout_or_leaves_a_row_out(tmp_path):
 )
 def test_a_bad_row_is_located_and_the_rest_are_read(name, content, line, reason, tmp_path):
     path = write(tmp_path / name, content)
-    ((location, why),) = [item for item in read_rows(config.Source(path)) if isinstance(item[1], Exception)]
+    ((location, why),) = [item for item in Reader(config.Source(path)).rows() if isinstance(item[1], Exception)]
     assert location == f"{path}, line {line}" and reason in str(why)
     assert ("ok", None) in rows_of(path)
 
@@ -233,7 +233,7 @@ def test_text_formats_need_no_heavy_library(tmp_path):
     path = write(tmp_path / "a.jsonl", LINES)
     program = (
         "import sys, jaxrlhf.preview, jaxrlhf.data.stage_data, jaxrlhf.data.order, jaxrlhf.data.sources as sources\n"
-        f"rows = list(sources.read_rows(jaxrlhf.config.Source({str(path)!r})))\n"
+        f"rows = list(sources.Reader(jaxrlhf.config.Source({str(path)!r})).rows())\n"
         "print(len(rows), {'jax', 'torch', 'datasets', 'transformers'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "3 set()\n"

@@ -20,7 +20,7 @@ def test_plain_template_is_exported_and_needs_no_new_tokens(style, start, tmp_pa
     tokenizer = tiny_tokenizer(style)
     size = len(tokenizer.hf)
     tokenizer.use_plain_template()
-    tokenizer.save(tmp_path)
+    tokenizer.hf.save_pretrained(tmp_path)
     loaded = AutoTokenizer.from_pretrained(tmp_path)
     text = loaded.apply_chat_template(chat("a", "b", "c", system="s"), tokenize=False, add_generation_prompt=True)
     assert text == f"{start}System: s\n\nUser: a\n\nAssistant: b</s>\n\nUser: c\n\nAssistant:"
@@ -75,7 +75,7 @@ def test_check_ids_names_the_token_and_both_sizes():
 
 
 def test_load_takes_a_template_as_text_or_file(tmp_path):
-    tiny_tokenizer().save(tmp_path)
+    tiny_tokenizer().hf.save_pretrained(tmp_path)
     (tmp_path / "mine.j2").write_text(TEMPLATES["tagged"])
     assert not Tokenizer.load(tmp_path).has_template
     for template in (TEMPLATES["tagged"], str(tmp_path / "mine.j2")):
@@ -141,7 +141,7 @@ def test_internlm2_gets_the_ids_of_sentencepiece_without_its_own_code(tmp_path):
 def test_a_tokenizer_that_does_not_give_back_a_text_is_refused(tmp_path):
     tokenizer = tiny_tokenizer()
     tokenizer.hf.backend_tokenizer.normalizer = tokenizers.normalizers.Replace(" ", "")
-    tokenizer.save(tmp_path)
+    tokenizer.hf.save_pretrained(tmp_path)
     with pytest.raises(UserError, match="into ids that read 'thecatsatonthemat'"):
         Tokenizer.load(tmp_path)
 

@@ -69,11 +69,7 @@ def choose_attention(wanted: str, uses: Collection[AttentionUse], dtype: Any, co
         Candidate("cudnn", cudnn | common),
         Candidate("splash", splash | common),
     ]
-
-    def measure(kernel: str, device: Any) -> float:
-        return max(_difference(kernel, use, dtype, platform, device) for use in uses)
-
-    return choose("attention", wanted, candidates, measure, dtype, context)
+    return choose("attention", wanted, candidates, uses, _difference, dtype, context)
 
 
 @functools.cache

@@ -66,11 +66,7 @@ def choose_grouped(wanted: str, shapes: Collection[tuple[int, int]], dtype: Any,
         f"experts whose sizes on a device {_HOPPER_MULTIPLE} divides": not np.any(np.mod([*shapes], _HOPPER_MULTIPLE)),
     }
     candidates = [Candidate("hopper", hopper), Candidate("megablox", {"a TPU": platform.can_run("megablox")})]
-
-    def measure(kernel: str, device: Any) -> float:
-        return max(_difference(kernel, shape, dtype, platform, device) for shape in shapes)
-
-    return choose("experts", wanted, candidates if shapes else [], measure, dtype, context)
+    return choose("experts", wanted, candidates if shapes else [], shapes, _difference, dtype, context)
 
 
 @functools.cache

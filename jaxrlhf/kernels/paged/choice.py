@@ -51,11 +51,7 @@ def choose_paged(wanted: str, uses: Collection[PagedUse], dtype: Any, context: C
         Candidate("hopper", hopper_needs(dtype, platform)),
         Candidate("tpu", {"a TPU": platform.can_run("tpu")}),
     ]
-
-    def measure(kernel: str, device: Any) -> float:
-        return max(_difference(kernel, use, dtype, platform, device) for use in uses)
-
-    return choose("JaxSampler.attention", wanted, candidates if uses else [], measure, dtype, context)
+    return choose("JaxSampler.attention", wanted, candidates if uses else [], uses, _difference, dtype, context)
 
 
 @functools.cache
