@@ -6,7 +6,7 @@ import dataclasses
 import re
 import typing
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from jaxrlhf import config
 from jaxrlhf.config.checks import Checked, alternatives, field_types, require_field
@@ -17,9 +17,10 @@ _WORDS = {"none": None, "null": None, "true": True, "false": False}
 
 # The new text for a field, or the changes to the fields or items below it.
 Changes = dict[str | int, Any]
+Config = TypeVar("Config", bound=Checked)
 
 
-def apply_overrides(stage: config.Stage, arguments: Sequence[str]) -> config.Stage:
+def apply_overrides(stage: Config, arguments: Sequence[str]) -> Config:
     """Applies all arguments at once, so that checks across fields see only the final values."""
     changes: Changes = {}
     remaining = iter(arguments)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from jaxrlhf import config
+from jaxrlhf.config.checks import Checked
 from jaxrlhf.errors import UserError
 from jaxrlhf.redaction import redact, same_but_for_secrets
 from jaxrlhf.storage.earlier_records import completed
@@ -24,6 +25,7 @@ _PLACES = ("run_dir", "*.path", "*.base")  # Data and models are compared by con
 _MAY_CHANGE = (
     *_PLACES,
     *("steps", "epochs", "mesh", "microbatch_tokens", "checkpoint", "keep_rollouts", "rollout.engine"),
+    *("engine", "keep"),  # Of a `Policy`.
     *("eval_data", "eval_every", "eval_greedy", "eval_samples", "eval_temperature", "pass_*", "wandb"),
     *("rollout.tool_timeout", "rollout.tool_concurrency", "rollout.tools*.token_env", "rollout.tools*.env"),
     *("data[[]*].label", "pretrain.data*.label"),
@@ -33,14 +35,14 @@ _MAY_CHANGE = (
     *(f"rewards*.{name}" for name in ("batch_size", "concurrency", "token_env")),
 )
 # A resume may change these too, but they decide how far the samples are from the trainer's own.
-_SAMPLER = ("rollout.engine.type", "rollout.engine.max_staleness")
+_SAMPLER = ("engine.type", "rollout.engine.type", "rollout.engine.max_staleness")
 
 
 def make_record(
-    settings: config.Stage,
+    settings: Checked,
     fingerprints: dict[str, str],
     stop_ids: Sequence[int] = (),
-    given: config.Stage | None = None,
+    given: Checked | None = None,
 ) -> dict[str, Any]:
     """`settings` has the values in effect, and `given` is the config as the user wrote it."""
     recorded = plain(settings)

@@ -10,11 +10,11 @@ from jaxrlhf.log import console, logger
 
 
 class LogLines:
-    def __init__(self, done: int, steps: int) -> None:
-        self._steps = steps
+    def __init__(self, steps: int | None) -> None:
+        self._total = f"/{steps}" if steps else ""
 
     def show(self, step: int, status: str) -> None:
-        logger.info(f"step {step}/{self._steps}  {status}")
+        logger.info(f"step {step}{self._total}  {status}")
 
     def close(self) -> None:
         pass
@@ -55,8 +55,10 @@ class NotebookBar:
         }
 
 
-def open_progress(done: int, steps: int) -> LogLines | TerminalBar | NotebookBar:
+def open_progress(done: int, steps: int | None) -> LogLines | TerminalBar | NotebookBar:
+    if steps is None:
+        return LogLines(steps)
     shell = sys.modules["IPython"].get_ipython() if "IPython.display" in sys.modules else None
     if hasattr(shell, "kernel"):
         return NotebookBar(done, steps)
-    return TerminalBar(done, steps) if console.is_terminal else LogLines(done, steps)
+    return TerminalBar(done, steps) if console.is_terminal else LogLines(steps)

@@ -1,4 +1,4 @@
-"""The arithmetic rate that `perf/mfu` is a share of."""
+"""A step's speed, and the arithmetic rate that `perf/mfu` is a share of."""
 
 import functools
 import time
@@ -10,6 +10,17 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxrlhf.runtime.chips import chip_of
+from jaxrlhf.runtime.context import Meter
+
+
+def speed_metrics(meter: Meter, seconds: float, peak: float) -> dict[str, float]:
+    return {
+        "time/step": seconds,
+        **{f"time/{phase}": spent for phase, spent in meter.seconds.items()},
+        "perf/tokens_per_second": meter.tokens / seconds,
+        "perf/mfu": meter.flops / seconds / peak,
+        "perf/batch_fill": meter.filled / meter.slots if meter.slots else 1.0,
+    }
 
 
 def peak_flops(mesh: Mesh) -> float:

@@ -23,11 +23,17 @@ _SECONDS_BETWEEN_REPORTS = 60
 
 
 class Tracker:
-    """With `writes=False`, as on all hosts but the leader, it does nothing."""
+    """With `writes=False`, as on all hosts but the leader, it does nothing.
 
-    def __init__(self, folder: RunFolder, done: int, steps: int, *, writes: bool, settings: config.Stage) -> None:
+    `steps` is None for a user's own loop. Its metrics may mean anything, so they give no warnings.
+    """
+
+    def __init__(
+        self, folder: RunFolder, done: int, steps: int | None, *, writes: bool, wandb: config.WandB | None = None
+    ) -> None:
         self._folder, self._done, self._steps, self._writes = folder, done, steps, writes
-        self._settings, self._watch = settings, Watch()
+        self._wandb_options = wandb
+        self._watch = Watch()
         self._wandb: WandBRun | None = None
         self._seconds: collections.deque[float] = collections.deque(maxlen=20)
         self._last_step_at = self._last_report_at = time.monotonic()
@@ -38,26 +44,26 @@ class Tracker:
             for line in self._folder.read_metrics():
                 self._watch.add(line)
             self._board = Board(self._folder, self._done + 1)
-            if self._settings.wandb:
-                self._wandb = WandBRun(self._folder, self._done + 1, self._settings.wandb)
+            if self._wandb_options:
+                self._wandb = WandBRun(self._folder, self._done + 1, self._wandb_options)
             self._progress = open_progress(self._done, self._steps)
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self._reporter.shutdown()
         if self._writes:
             self._progress.close()
             self._board.close()
-            self._reporter.submit(self._write_report)
+            self._write_report()
         if self._wandb:
             self._wandb.close(failed=not isinstance(error, Interrupted | None))
-        self._reporter.shutdown()
 
     def add_step(self, line: dict[str, Any], *, durably: bool) -> None:
         if not self._writes:
             return
         self._folder.add_metrics(line, durably=durably)
         known = {name: value for name, value in line.items() if math.isfinite(value)}
-        for warning in self._watch.add(dict.fromkeys(line) | known):
+        for warning in self._watch.add(dict.fromkeys(line) | known) if self._steps else ():
             logger.warning(warning)
         step = known.pop("step")
         self._board.add(step, known, durably=durably)
@@ -87,11 +93,16 @@ class Tracker:
         step, now = line["step"], time.monotonic()
         self._seconds.append(now - self._last_step_at)
         self._last_step_at = now
-        # The lower median, so that the first step's compilation drops out of the estimate at once.
-        left = datetime.timedelta(seconds=round(statistics.median_low(self._seconds) * (self._steps - step)))
-        status = "  ".join([f"{label} {line[name]:.3f}" for name, label in _SHOWN.items() if name in line])
-        status += f"  {line['time/step']:.1f} s a step  {left} left"
-        self._progress.show(step, status)
+        parts = [f"{label} {line[name]:.3f}" for name, label in _SHOWN.items() if name in line]
+        if "time/step" in line:
+            parts.append(f"{line['time/step']:.1f} s a step")
+        if self._steps:
+            # The lower median, so that the first step's compilation drops out of the estimate at once.
+            left = round(statistics.median_low(self._seconds) * (self._steps - step))
+            parts.append(f"{datetime.timedelta(seconds=left)} left")
+        else:
+            parts += [f"{name} {value:.3f}" for name, value in line.items() if name.startswith("eval/")]
+        self._progress.show(step, "  ".join(parts))
 
     def _write_report(self) -> None:
         try:

@@ -3,22 +3,21 @@
 from collections.abc import Mapping
 from typing import Any
 
-from jaxrlhf import config
-from jaxrlhf.algorithms.trainer import Trainer
 from jaxrlhf.config.overrides import apply_overrides
 from jaxrlhf.runtime.context import Context
 from jaxrlhf.storage.earlier_records import completed
 from jaxrlhf.storage.recorded_settings import by_path, kept_values, plain
+from jaxrlhf.training.state import RunState, Settings
 
 
-def as_it_began(settings: config.Stage, record: dict[str, Any] | None) -> config.Stage:
+def as_it_began(settings: Settings, record: dict[str, Any] | None) -> Settings:
     """With the values that the recorded run took for them, whatever the defaults are today."""
     return settings if record is None else _with_values(settings, kept_values(completed(record), settings))
 
 
-def as_it_runs(settings: config.Stage, trainer: Trainer, context: Context) -> config.Stage:
-    """With the values that the trainer has chosen. Those that only change speed or memory stay open."""
-    values = trainer.chosen_settings()
+def as_it_runs(settings: Settings, state: RunState, context: Context) -> Settings:
+    """With the values that the run has chosen. Those that only change speed or memory stay open."""
+    values = state.chosen_settings()
     for path, value in by_path(plain(settings)).items():
         if value is None and path.endswith(".dtype"):
             values[path] = context.platform.dtype
@@ -27,5 +26,5 @@ def as_it_runs(settings: config.Stage, trainer: Trainer, context: Context) -> co
     return _with_values(settings, values)
 
 
-def _with_values(settings: config.Stage, values: Mapping[str, Any]) -> config.Stage:
+def _with_values(settings: Settings, values: Mapping[str, Any]) -> Settings:
     return apply_overrides(settings, [f"--config.{path}={value}" for path, value in values.items()])

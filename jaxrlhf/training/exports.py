@@ -10,7 +10,6 @@ from typing import Any
 
 from etils import epath
 
-from jaxrlhf.algorithms.trainer import Trainer
 from jaxrlhf.errors import UserError
 from jaxrlhf.hf.chat_template import with_template_defaults
 from jaxrlhf.hf.description import description_files, read_description, write_json
@@ -20,18 +19,19 @@ from jaxrlhf.hf.pretrained import Pretrained
 from jaxrlhf.runtime import hosts
 from jaxrlhf.storage.run_folder import RunFolder
 from jaxrlhf.training.model_card import template_defaults, write_model_card
+from jaxrlhf.training.state import RunState
 
 STEP_FILE = "jaxrlhf.json"
 _OUR_WEIGHT_FILES = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")
 
 
-def write_record(run: RunFolder, record: dict[str, Any], trainer: Trainer) -> None:
+def write_record(run: RunFolder, record: dict[str, Any], state: RunState) -> None:
     """With it, stores all that an export needs beside a checkpoint. The record lists a file before it is written."""
     recipes: dict[str, dict[str, Any]] = {}
     descriptions: dict[epath.Path, bytes] = {}
-    for role, train_state in trainer.train_states.items():
+    for role, train_state in state.train_states.items():
         model, network = train_state.model, train_state.model.network
-        described = description_files(model.folder, network.head.kind != "language", trainer.stop_ids, trainer.sampling)
+        described = description_files(model.folder, network.head.kind != "language", state.stop_ids, state.sampling)
         descriptions |= {run.description(role) / name: content for name, content in described.items()}
         files, lora = model.folder.adapter_files or model.folder.files, model.options.lora
         base = {

@@ -14,7 +14,7 @@ from jaxrlhf.algorithms.online import OnlineTrainer
 from jaxrlhf.algorithms.pairs import DPOTrainer, RewardTrainer
 from jaxrlhf.algorithms.trainer import DataChoices, Metrics, Trainer
 from jaxrlhf.config.stages import not_runnable
-from jaxrlhf.errors import Interrupted, RunError
+from jaxrlhf.errors import Interrupted
 from jaxrlhf.log import logger
 from jaxrlhf.runtime import hosts
 from jaxrlhf.runtime.context import Context
@@ -23,24 +23,16 @@ from jaxrlhf.runtime.signals import stop_requested
 from jaxrlhf.runtime.storage_failures import explaining_storage_failures
 from jaxrlhf.storage.checkpoints import Checkpoints
 from jaxrlhf.storage.run_folder import RunFolder
-from jaxrlhf.tracking.throughput import peak_flops
+from jaxrlhf.tracking.throughput import peak_flops, speed_metrics
 from jaxrlhf.tracking.tracker import Tracker
 from jaxrlhf.training.callbacks import Callbacks
 from jaxrlhf.training.rollout_writer import RolloutWriter
-
-_MOST_BAD_STEPS_IN_A_ROW = 3
+from jaxrlhf.training.starting import make_on_all_hosts
+from jaxrlhf.training.state import MOST_BAD_STEPS_IN_A_ROW, require_finite_steps
 
 
 def make_trainer_on_all_hosts(settings: config.Stage, context: Context, began_with: DataChoices = None) -> Trainer:
-    """A mistake on any host is raised on all, and a kernel that fails on any is used on none."""
-    trainer = hosts.on_each(lambda: make_trainer(settings, context, began_with))
-    failures = hosts.gather(context.failed_kernels)
-    if all(own.keys() == failures[0].keys() for own in failures):
-        return trainer
-    context.failed_kernels = {kernel: why for own in failures for kernel, why in own.items()}
-    logger.warning(f"No host uses these kernels, as they fail on some: {', '.join(context.failed_kernels)}.")
-    context.resident_bytes.clear()
-    return hosts.on_each(lambda: make_trainer(settings, context, began_with))
+    return make_on_all_hosts(lambda: make_trainer(settings, context, began_with), context)
 
 
 def make_trainer(settings: config.Stage, context: Context, began_with: DataChoices = None) -> Trainer:
@@ -101,7 +93,7 @@ class Loop:
         self._mark_trained(done)
         self._saved, self._saved_at = self._trained, time.monotonic()
         logged = done - ("unlogged" in trainer.counters)
-        self._tracker = Tracker(folder, logged, trainer.steps, writes=hosts.is_leader(), settings=settings)
+        self._tracker = Tracker(folder, logged, trainer.steps, writes=hosts.is_leader(), wandb=settings.wandb)
 
     def train(self, profile: bool) -> int:
         """Gives the number of the last step."""
@@ -140,17 +132,8 @@ class Loop:
         trainer.counters["bad_steps_in_a_row"] = self._bad_steps() + 1 if skipped else 0
 
         def metrics_by_now() -> Metrics:
-            seconds = time.perf_counter() - start
-            return {
-                **initial,
-                **outcome.metrics,
-                "skipped_updates": skipped,
-                "time/step": seconds,
-                **{f"time/{phase}": spent for phase, spent in meter.seconds.items()},
-                "perf/tokens_per_second": meter.tokens / seconds,
-                "perf/mfu": meter.flops / seconds / self._peak_flops,
-                "perf/batch_fill": meter.filled / meter.slots if meter.slots else 1.0,
-            }
+            speed = speed_metrics(meter, time.perf_counter() - start, self._peak_flops)
+            return initial | outcome.metrics | {"skipped_updates": skipped} | speed
 
         self._rollouts.add(step, outcome.samples)
         self._mark_trained(step, metrics_by_now())
@@ -177,11 +160,7 @@ class Loop:
         # The step's line is written first, so that a checkpoint never lacks one.
         hosts.on_leader(lambda: self._tracker.add_step(line, durably=is_due or stopping))
         self._mark_trained(step)
-        if self._bad_steps() >= _MOST_BAD_STEPS_IN_A_ROW:
-            raise RunError(
-                f"The gradients of {_MOST_BAD_STEPS_IN_A_ROW} steps in a row were not finite, and were not "
-                "applied. Check the rewards' scale, lower the learning rate, or set dtype='float32'."
-            )
+        require_finite_steps(self._bad_steps())
         if stopping and not is_last:
             raise Interrupted
         if is_due:
@@ -225,7 +204,7 @@ class Loop:
         step, flaw = self._trained.step, None
         if self._updates_begun() != self._trained.updates_begun:
             flaw = f"Step {step + 1} has changed only a part of the state"
-        elif self._bad_steps() >= _MOST_BAD_STEPS_IN_A_ROW:
+        elif self._bad_steps() >= MOST_BAD_STEPS_IN_A_ROW:
             flaw = "The weights may be ruined"
         try:
             with explaining_storage_failures():

@@ -20,7 +20,7 @@ _SHOWN = re.compile(
     r"(actor|model)\.(optimizer\.learning_rate|lora\.rank|quantize)|data\[\d+\]\.path|teacher\.path"
     r"|rewards\[\d+\]\.(name|weight|path|fn)"
     r"|rollout\.(prompts_per_step|samples_per_prompt|max_new_tokens|temperature|top_k|top_p)"
-    r"|kl\.coef|advantage|policy_loss|loss|beta|batch_size|max_tokens|seed"
+    r"|kl\.coef|advantage|policy_loss|loss|beta|batch_size|max_tokens|temperature|seed"
 )
 _SEAL = "<!-- jaxrlhf replaces this file at the next export, unless it has been edited. {:08x} -->\n"
 
@@ -64,7 +64,9 @@ def template_defaults(record: dict[str, Any]) -> dict[str, Any]:
 
 def _variables_by_share(record: dict[str, Any]) -> list[dict[str, Any]]:
     """Each source's, the largest first. Among equals, one that sets any comes first."""
-    sources = record["config"]["data"]
+    sources = record["config"].get("data")
+    if not sources:  # A `Policy` has none.
+        return [{}]
     # Earlier releases recorded only the config.
     prompting = record.get("prompting") or [{"share": source["weight"], "variables": {}} for source in sources]
     found = [
@@ -78,7 +80,7 @@ def _usage(record: dict[str, Any]) -> list[str]:
     """What it takes to prompt the model as it was trained."""
     lines = []
     settings = record["config"]
-    sources = settings["data"]
+    sources = settings.get("data", [])
     defaults, *of_others = _variables_by_share(record)
     for prompt in dict.fromkeys(source["system_prompt"] for source in sources if source.get("system_prompt")):
         lines += _block("It was trained with this system prompt, which the caller must give:", prompt)

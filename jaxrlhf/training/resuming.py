@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from jaxrlhf.algorithms.trainer import Trainer
 from jaxrlhf.errors import DamagedCheckpoint, RunError, UserError
 from jaxrlhf.hf.description import is_weight_file
 from jaxrlhf.log import logger
@@ -12,9 +11,10 @@ from jaxrlhf.storage.checkpoints import Checkpoints
 from jaxrlhf.storage.record import changes_between, doubtful_changes, require_same_state
 from jaxrlhf.storage.run_folder import RunFolder
 from jaxrlhf.training.exports import exported_step, write_record
+from jaxrlhf.training.state import RunState
 
 
-def permitted_changes(folder: RunFolder, record: dict[str, Any], trainer: Trainer, allow_changes: bool) -> list[str]:
+def permitted_changes(folder: RunFolder, record: dict[str, Any], state: RunState, allow_changes: bool) -> list[str]:
     """How this run differs from the folder's. Raises if it may not use that folder, and writes nothing."""
     folder.require_ours_or_unused()
     done, old = Checkpoints.latest_step(folder.checkpoints), folder.read_record()
@@ -23,7 +23,7 @@ def permitted_changes(folder: RunFolder, record: dict[str, Any], trainer: Traine
             raise UserError(
                 f"{folder.path} holds a finished run without checkpoints, which would be lost. Use another run_dir."
             )
-        for place in map(folder.description, trainer.train_states):
+        for place in map(folder.description, state.train_states):
             if place.is_dir() and any(is_weight_file(file.name) for file in place.iterdir()):
                 raise UserError(f"{place} holds a model, whose config a run would replace. Move it elsewhere.")
         return []
@@ -31,21 +31,17 @@ def permitted_changes(folder: RunFolder, record: dict[str, Any], trainer: Traine
     if (changes := changes_between(old, record)) and not allow_changes:
         raise UserError(
             f"{folder.path} holds another run, at step {done}: {'; '.join(changes)}. "
-            "Use another run_dir, or pass --allow-changes to go on from its checkpoint all the same."
-        )
-    if done > trainer.steps:
-        raise UserError(
-            f"{folder.path} is at step {done}, past the {trainer.steps} steps of this config. "
-            "Raise `steps`, use another run_dir, or export an earlier checkpoint with `export --step`."
+            "Use another run_dir, or pass --allow-changes (allow_changes=True) to go on from its checkpoint all the "
+            "same."
         )
     return changes + doubtful_changes(old, record)
 
 
 def resume(
-    trainer: Trainer, seed: int, folder: RunFolder, checkpoints: Checkpoints, record: dict[str, Any], changes: list[str]
+    state: RunState, seed: int, folder: RunFolder, checkpoints: Checkpoints, record: dict[str, Any], changes: list[str]
 ) -> int:
     """Loads the models, and gives the number of steps that are done. The folder changes only once that is known."""
-    done, states, damage = _restore(trainer, checkpoints)
+    done, arrays, damage = _restore(state, checkpoints)
 
     def take_over() -> None:
         checkpoints.remove_unfinished()
@@ -55,39 +51,39 @@ def resume(
         # After a damaged checkpoint, a change holds from an earlier step than it did.
         history = [entry | {"step": min(entry["step"], done)} for entry in redact(old.get("changes", []))]
         history += [{"step": done, "change": change} for change in changes]
-        write_record(folder, record | {"changes": history} | ({"fork": old["fork"]} if "fork" in old else {}), trainer)
-        folder.rewind(done, is_logged="unlogged" not in trainer.counters)
+        write_record(folder, record | {"changes": history} | ({"fork": old["fork"]} if "fork" in old else {}), state)
+        folder.rewind(done, is_logged=done > 0 and "unlogged" not in state.counters)
 
     hosts.on_leader(take_over)
     if done:
         logger.info(f"Resuming after step {done}.")
     if changes:
         logger.warning(f"From step {done + 1} on, the run differs: {'; '.join(changes)}.")
-    load_models(trainer, seed, states)
+    load_models(state, seed, arrays)
     if not done:
-        trainer.require_able_to_stop()
+        state.require_able_to_stop()
     return done
 
 
-def load_models(trainer: Trainer, seed: int, states: dict[str, Any]) -> None:
-    for role, train_state in trainer.train_states.items():
-        train_state.load(seed, states.get(role))
-    for model in trainer.frozen_models:
+def load_models(state: RunState, seed: int, arrays: dict[str, Any]) -> None:
+    for role, train_state in state.train_states.items():
+        train_state.load(seed, arrays.get(role))
+    for model in state.frozen_models:
         model.load()
 
 
-def _restore(trainer: Trainer, checkpoints: Checkpoints) -> tuple[int, dict[str, Any], dict[int, str]]:
+def _restore(state: RunState, checkpoints: Checkpoints) -> tuple[int, dict[str, Any], dict[int, str]]:
     """The newest sound step, its train states, and what is wrong with each newer one."""
-    shapes = {role: train_state.shapes for role, train_state in trainer.train_states.items()}
+    shapes = {role: train_state.shapes for role, train_state in state.train_states.items()}
     damage: dict[int, str] = {}
     for step in reversed(hosts.on_leader(checkpoints.steps)):
         try:
-            states, counters = checkpoints.restore(step, shapes)
+            arrays, counters = checkpoints.restore(step, shapes)
         except DamagedCheckpoint as error:
             damage[step] = str(error)
         else:
-            trainer.counters |= counters
-            return step, states, damage
+            state.counters |= counters
+            return step, arrays, damage
     if damage:
         raise RunError(
             f"{' '.join(damage.values())} There is no earlier one, and nothing has been changed. Put back a sound "

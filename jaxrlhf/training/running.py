@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import logging
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,22 +9,17 @@ from typing import Any
 from jaxrlhf import config
 from jaxrlhf.algorithms.trainer import Trainer
 from jaxrlhf.config.stages import not_runnable
-from jaxrlhf.engines.vllm.gpus import leave_room_for_vllm
 from jaxrlhf.errors import DamagedCheckpoint, HostError, Interrupted, RunError, UserError
-from jaxrlhf.log import log_to_console, logger
+from jaxrlhf.log import logger
 from jaxrlhf.redaction import redact
 from jaxrlhf.runtime import hosts
-from jaxrlhf.runtime.allocator import keep_freed_memory
-from jaxrlhf.runtime.attached import warn_of_mixed_cuda
 from jaxrlhf.runtime.context import Context
-from jaxrlhf.runtime.mesh import devices_in_words
 from jaxrlhf.runtime.out_of_memory import FOR_TRAIN, explaining_out_of_memory
-from jaxrlhf.runtime.programs import CompilationCounter, compiling_ahead, use_compilation_cache
+from jaxrlhf.runtime.programs import CompilationCounter, compiling_ahead
 from jaxrlhf.runtime.signals import noting_stop_requests
-from jaxrlhf.runtime.storage_failures import explaining_storage_failures, mute_orbax_tracebacks
+from jaxrlhf.runtime.storage_failures import explaining_storage_failures
 from jaxrlhf.storage.checkpoints import Checkpoints
-from jaxrlhf.storage.record import changes_between, make_record
-from jaxrlhf.storage.recorded_settings import by_path
+from jaxrlhf.storage.record import make_record
 from jaxrlhf.storage.run_folder import RunFolder
 from jaxrlhf.tracking.wandb_run import require_wandb
 from jaxrlhf.tracking.warnings import standing_warnings
@@ -35,6 +29,7 @@ from jaxrlhf.training.exports import export_final, exported_step
 from jaxrlhf.training.forking import Fork
 from jaxrlhf.training.loop import Loop, last_step, make_trainer_on_all_hosts
 from jaxrlhf.training.resuming import permitted_changes, resume
+from jaxrlhf.training.starting import holding, record_of_all_hosts, start_devices, tell_of_open_settings
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,18 +45,8 @@ def on_devices(settings: config.Stage) -> Iterator[Context]:
     """Sets this process up to run a stage's programs."""
     if not isinstance(settings, config.Stage):
         raise not_runnable(settings)
-    log_to_console()
-    mute_orbax_tracebacks()
-    keep_freed_memory()
-    leave_room_for_vllm(settings)
     with explaining_storage_failures(), explaining_out_of_memory(FOR_TRAIN):
-        context = Context.on_devices(settings.mesh, settings.microbatch_tokens)
-        if not hosts.is_leader():
-            logger.setLevel(logging.ERROR)
-        logger.info(f"Running on {devices_in_words(context.mesh)}.")
-        warn_of_mixed_cuda()
-        use_compilation_cache()
-        yield context
+        yield start_devices(settings)
 
 
 def run_stage(
@@ -97,17 +82,15 @@ def run_stage(
 def _run(settings: config.Stage, context: Context, folder: RunFolder, options: _Options) -> None:
     earlier = hosts.on_leader(lambda: _record_to_go_on_from(folder, options.fork))
     trainer, record = _prepare_on_all_hosts(settings, earlier, context)
-    with contextlib.ExitStack() as stack:
-        hosts.on_leader(lambda: stack.enter_context(folder.locked()))
-        _require_shared(folder)
-        hosts.on_leader(folder.warn_of_soft_delete)
+    with holding(folder), contextlib.ExitStack() as stack:
         fork_step = hosts.on_leader(options.fork.step_to_take) if options.fork else None
         changes = hosts.on_leader(lambda: permitted_changes(folder, record, trainer, options.allow_changes))
+        hosts.on_leader(lambda: _require_steps_left(folder, trainer.steps))
         if hosts.on_leader(lambda: _is_finished(folder, trainer.steps)):
             if changes:
                 logger.warning(f"Nothing was trained, so the export is from before this: {'; '.join(changes)}.")
             return
-        _tell_of_open_settings(record)
+        tell_of_open_settings(record)
         checkpoints = Checkpoints(folder.checkpoints, settings.checkpoint.keep, settings.checkpoint.every)
         with trainer.running(), CompilationCounter() as compilations, compiling_ahead(trainer.programs):
             if options.fork and fork_step:
@@ -123,6 +106,14 @@ def _run(settings: config.Stage, context: Context, folder: RunFolder, options: _
             if hosts.is_raised_on_all(error):
                 checkpoints.wait()
             raise
+
+
+def _require_steps_left(folder: RunFolder, steps: int) -> None:
+    if (done := Checkpoints.latest_step(folder.checkpoints)) > steps:
+        raise UserError(
+            f"{folder.path} is at step {done}, past the {steps} steps of this config. "
+            "Raise `steps`, use another run_dir, or export an earlier checkpoint with `export --step`."
+        )
 
 
 def _is_finished(folder: RunFolder, steps: int) -> bool:
@@ -144,17 +135,10 @@ def _record_to_go_on_from(folder: RunFolder, fork: Fork | None) -> dict[str, Any
     return fork.origin.require_record() if fork else None
 
 
-def _tell_of_open_settings(record: dict[str, Any]) -> None:
-    used = by_path(record["config"])
-    shown = [f"{path}={used[path]}" for path in record["given"] if path.endswith(("learning_rate", "_correction"))]
-    if shown:
-        logger.info(f"Where the config leaves it open, this run has {', '.join(shown)}.")
-
-
 def _prepare_on_all_hosts(
     given: config.Stage, earlier: dict[str, Any] | None, context: Context
 ) -> tuple[Trainer, dict[str, Any]]:
-    """The stage and its record. A mistake on any host is raised on all, and so is any difference between them."""
+    """The stage and its record."""
     settings = hosts.on_each(lambda: as_it_began(given, earlier))
     trainer = make_trainer_on_all_hosts(settings, context, earlier.get("data_choices", {}) if earlier else None)
 
@@ -162,17 +146,7 @@ def _prepare_on_all_hosts(
         record = make_record(as_it_runs(settings, trainer, context), trainer.fingerprints(), trainer.stop_ids, given)
         return record | {"data_choices": trainer.data.choices, "prompting": redact(trainer.data.prompting)}
 
-    records = hosts.gather_results(own_record)
-    for host, record in enumerate(records):
-        if changes := changes_between(records[0], record, between_hosts=True):
-            raise UserError(f"Host {host} has another run than host 0: {'; '.join(changes)}.")
-    return trainer, records[0]
-
-
-def _require_shared(folder: RunFolder) -> None:
-    """Each host writes its own part of a checkpoint, so separate folders would each hold a useless part."""
-    if apart := hosts.not_sharing(folder.path):
-        raise UserError(f"Host {apart[0]} does not see host 0's run folder. Use gs:// or a shared file system.")
+    return trainer, record_of_all_hosts(own_record)
 
 
 def _repeat_warnings(folder: RunFolder) -> None:

@@ -72,7 +72,7 @@ def tracker_in(path, done=0, options=OFFLINE):
     settings = config.SFT(path, model=config.Model("model"), data=[config.Source("rows.jsonl")], wandb=options)
     folder = RunFolder(str(path))
     folder.write_record(make_record(settings, {}))
-    return Tracker(folder, done, 3, writes=True, settings=settings)
+    return Tracker(folder, done, 3, writes=True, wandb=options)
 
 
 def add(tracker, *steps):

@@ -68,16 +68,24 @@ class Chart(NamedTuple):
     by_step: bool = True
 
 
-def charts_of(histories: Sequence[History]) -> list[Chart]:
-    """The charts for which some run has data."""
+def charts_of(histories: Sequence[History], own_names: Sequence[str] = ()) -> list[Chart]:
+    """The charts for which some run has data. `own_names` are metrics of a user's, each of which gets one."""
 
     def by_step(metric: Metric) -> Chart:
         return Chart(metric.title, metric.unit, [_by_step(history, metric) for history in histories])
 
     against_kl = Chart("Reward against KL", "both from the same step", list(map(_against_kl, histories)), False)
     others = (TEACHER_KL, LENGTH, LOSS, ACCURACY, *_reward_parts(histories), *_held_out_only(histories), *_DETAILS)
+    others += _uncharted(own_names, [REWARD, KL, *others])
     charts = [by_step(REWARD), by_step(KL), against_kl, *map(by_step, others)]
     return [chart for chart in charts if not all(curve.is_empty for curve in chart.curves)]
+
+
+def _uncharted(names: Sequence[str], charted: Sequence[Metric]) -> tuple[Metric, ...]:
+    known = {"step", "skipped_updates", *(metric.training for metric in charted)}
+    known |= {f"eval/{metric.held_out}" for metric in charted}
+    shown = [name for name in dict.fromkeys(names) if name not in known and not name.startswith(("time/", "perf/"))]
+    return tuple(Metric(name, "", name) for name in shown)
 
 
 def _reward_parts(histories: Sequence[History]) -> list[Metric]:

@@ -37,9 +37,10 @@ def render_report(runs: Sequence[RunFolder]) -> str:
     count = _PAIRS_SHOWN if len(runs) == 1 else _PAIRS_SHOWN_IN_A_COMPARISON
     shown = [_read(run, name, count) for run, name in zip(runs, _names(runs), strict=True)]
     rows = settings.settings_table([run.config for run in shown])
+    own_names = [name for run in shown if _is_own_loop(run.config) for name in run.history.columns]
     page = _environment.get_template("page.html.jinja").render(
         runs=shown,
-        charts=curves.charts_of([run.history for run in shown]),
+        charts=curves.charts_of([run.history for run in shown], own_names),
         settings=rows,
         differing=settings.differing(rows),
         results=summary.side_by_side([run.history for run in shown]),
@@ -63,6 +64,8 @@ def _read(run: RunFolder, name: str, pairs: int) -> _Run:
     try:
         record = redact(run.require_record())  # Earlier releases recorded some secrets.
         history = read_history(run)
+        if _is_own_loop(record["config"]):
+            history = dataclasses.replace(history, warnings=())
         # Evaluations answer the same prompts each time, so the latest of them says more than the latest step.
         evaluated = history.held_out("reward")[:, 0].max(initial=0)
         completions = before_and_after(run, int(evaluated) or history.last_step, pairs)
@@ -70,6 +73,11 @@ def _read(run: RunFolder, name: str, pairs: int) -> _Run:
         return _Run(name, *recorded, history, completions, samples.favoured(run, history.last_step))
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise UserError(f"Cannot read the run in {run.path}: {type(error).__name__}: {error}") from error
+
+
+def _is_own_loop(recorded: dict[str, Any]) -> bool:
+    """Its metrics are the user's. They may have any names, and mean anything."""
+    return recorded.get("type") == "Policy"
 
 
 def _number(value: float | None, digits: int = 3) -> str:
