@@ -100,10 +100,12 @@ def start(settings):
 
 def script_replies(stage, replies):
     """Makes the engine give these ids, at every step."""
-    engine, waiting = stage.collector.engine, []
-    results = [Result(ids, [0.0] * len(ids), "stop" if ids[-1] in stage.stop_ids else "length") for ids in replies]
-    engine.submit = lambda requests, version: waiting.append(requests)
-    engine.poll = lambda version: dict(zip(waiting.pop(), results, strict=True))
+
+    async def sample(request):
+        ids = replies[request.episode % len(replies)]
+        return Result(ids, [0.0] * len(ids), "stop" if ids[-1] in stage.stop_ids else "length")
+
+    stage.collector.engine.sample = sample
 
 
 def episode_of(prompt, completion, ids=(5,), finished=True):

@@ -6,11 +6,11 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.gpu.outcomes import Figures, require
+from benchmarks.sampling import complete, seeded_requests
 from benchmarks.speed import agent_task, models
 from benchmarks.speed.workloads import GPU_SHAPES, TINY
 from jaxrlhf import config
 from jaxrlhf.batching.lengths import Lengths
-from jaxrlhf.engines.engine import complete, seeded_requests
 from jaxrlhf.engines.jax.sampler import Sampler
 from jaxrlhf.hf.folder import open_model
 from jaxrlhf.hf.pretrained import Pretrained
@@ -28,10 +28,10 @@ def same_samples(folder: Path, toy: bool) -> Figures:
     prompts = [
         random.integers(shape.vocabulary, size=n).tolist() for n in random.integers(2, _LONGEST, 4 if toy else 48)
     ]
-    requests = seeded_requests([prompt for prompt in prompts for _ in range(_GROUP)], 1.0, 0)
     rollout = config.Rollout(samples_per_prompt=_GROUP, max_new_tokens=_NEW_TOKENS, tools=[agent_task.locker_code])
     lengths = Lengths.of_array(np.array([len(prompt) for prompt in prompts]))
-    sampler = Sampler(model, rollout, [], context, samples=len(requests), prompts=lengths)
+    sampler = Sampler(model, rollout, [], context, samples=len(prompts) * _GROUP, prompts=lengths)
+    requests = seeded_requests(sampler, [prompt for prompt in prompts for _ in range(_GROUP)], 1.0, 0)
     model.load()
     with sampler.running():
         expected = dict(zip(requests, complete(sampler, requests), strict=True))

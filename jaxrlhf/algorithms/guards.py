@@ -10,7 +10,7 @@ from jaxrlhf.data.stage_data import StageData
 from jaxrlhf.errors import RunError
 from jaxrlhf.log import logger
 from jaxrlhf.rollout.batch import EpisodeBatch
-from jaxrlhf.rollout.conversations import FAILURE
+from jaxrlhf.rollout.player import FAILURE
 
 _MOST_FAILED_STEPS, _MOST_UNSCORED_STEPS = 3, 10  # In a row, without any score.
 _FEW_STEPS = 3  # A source that was drawn from in fewer has not shown that it never gets a score.

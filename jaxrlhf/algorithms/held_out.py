@@ -13,7 +13,7 @@ from jaxrlhf.errors import UserError, suggest
 from jaxrlhf.log import logger
 from jaxrlhf.rollout.batch import EpisodeBatch
 from jaxrlhf.rollout.collector import Collector
-from jaxrlhf.rollout.conversations import FAILURE
+from jaxrlhf.rollout.player import FAILURE
 
 _EPISODES_AT_A_TIME = 1024  # Bounds host memory.
 

@@ -110,7 +110,7 @@ class OnlineTrainer(Trainer):
         metrics |= shaped.metrics | online_metrics.of_logprobs(settings, step, batch, self.shaping.kl_coef)
         if not any(train_state.skipped_updates for train_state in self.train_states.values()):
             self.shaping.adapt(shaped, metrics)
-        return Outcome(metrics, online_metrics.lines_of(batch, advantages, scored))
+        return Outcome(metrics | self.collector.take_metrics(), online_metrics.lines_of(batch, advantages, scored))
 
     def chosen_settings(self) -> dict[str, Any]:
         settings, rollout = self._settings, self._settings.rollout
@@ -167,7 +167,7 @@ class OnlineTrainer(Trainer):
         if self._settings.learns_from_rewards and not (self.teacher or self.data.is_legacy):
             self._guards.require_scored_sources(step, drawn)
         metrics = online_metrics.of_episodes(self._settings, drawn) | (counts if self._settings.rewards else {})
-        return metrics | self.collector.engine.take_metrics()
+        return metrics
 
 
 def _require_signal(settings: config.Online, environments: Environments | None) -> None:

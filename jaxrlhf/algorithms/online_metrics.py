@@ -54,7 +54,7 @@ def of_logprobs(settings: config.Online, step: int, batch: EpisodeBatch, kl_coef
     }
     if settings.importance_correction:
         metrics["sampler/capped"] = mean(log_ratios > math.log(settings.importance_cap))
-    if settings.rollout.max_staleness or settings.rollout.extra_prompts:
+    if settings.rollout.groups_ahead:
         metrics["sampler/staleness"] = mean([step - 1 - episode.versions[0] for episode in batch.episodes])
     if batch.reference_logprobs is not None:
         metrics |= {"kl/mean": float((old - batch.reference_logprobs).sum(1).mean()), "kl/coef": kl_coef}

@@ -17,12 +17,13 @@ from jaxrlhf.data.skipping import BadRow, Skipped, Tally
 from jaxrlhf.data.sources import Reader
 from jaxrlhf.data.tokenizer import TemplateRefusal
 from jaxrlhf.data.tokenizing import ensure_template, template_options, to_prompt, to_scored_items
-from jaxrlhf.engines.engine import complete, seeded_requests
-from jaxrlhf.engines.jax.sampler import Sampler
+from jaxrlhf.engines.jax.engine import JaxEngine
 from jaxrlhf.hf.folder import open_model
 from jaxrlhf.hf.pretrained import Pretrained
 from jaxrlhf.log import logger
 from jaxrlhf.rewards.classifier import ClassifierScorer, Judged, encode_for, open_reward_model
+from jaxrlhf.rollout.player import Player
+from jaxrlhf.rollout.queue import play_all
 from jaxrlhf.runtime.context import Context
 from jaxrlhf.runtime.programs import use_compilation_cache
 
@@ -119,16 +120,13 @@ def generated_lines(
     samples = each * min(len(lengths), _ROWS_AT_A_TIME)
     ample = ClassifierScorer.ample_tokens(prompts.longest + rollout.max_new_tokens)
     scorer = ClassifierScorer("model", reward, context, ample, each) if reward else None
-    sampler = Sampler(model, rollout, folder.stop_ids(), context, samples=samples, prompts=prompts)
+    player = Player(rollout, folder, folder.stop_ids(), prompts.longest)
+    sampler = JaxEngine(model, rollout, folder.stop_ids(), context, samples=samples, prompts=prompts)
     for pretrained in (model, scorer.model) if scorer else (model,):
         pretrained.load()
 
     def answer(rows: list[Any], part: int) -> list[Line]:
-        drawn = [Episode(prompt) for prompt in rows for _ in range(each)]
-        requests = seeded_requests([e.prompt_ids for e in drawn], 0 if greedy else rollout.temperature, seed, part)
-        for episode, result in zip(drawn, complete(sampler, requests), strict=True):
-            episode.add_sampled(result.ids, result.logprobs, result.version)
-            episode.end(result.stop_reason, folder.tokenizer, folder.stop_ids())
+        drawn = play_all(sampler, player, rows, each, 0 if greedy else rollout.temperature, (seed, part))
         scores = scorer.score(drawn).reshape(-1, each) if scorer else None
         _warn_of_cuts(scorer)
         return [

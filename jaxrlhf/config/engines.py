@@ -45,8 +45,8 @@ class VLLM(Checked):
     """vLLM's share of each of its GPUs. None: 0.9 of its own, and 0.3 of one that JAX uses too."""
     arguments: Sequence[str] = ()
     """More command-line arguments for the servers."""
-    max_staleness: Literal[0, 1] = 0
-    """At 1, the next step's completions are generated while this step trains, so by weights that are one step old."""
+    max_staleness: Natural = 0
+    """Generate for so many steps ahead while a step trains, so with weights that are at most so many steps old."""
     sync_dir: str | None = None
     """A folder for weights in transit, which the servers see under the same path. None: shared memory."""
     max_probe_gap: Positive | None = None

@@ -92,17 +92,14 @@ class Rollout(Checked):
 
     def _check(self) -> None:
         self._check_turns()
-        if isinstance(self.engine, VLLM) and not 0.01 <= self.temperature <= 2:
+        if self.uses_vllm and not 0.01 <= self.temperature <= 2:
             raise UserError(f"vLLM samples at temperatures from 0.01 to 2, not {self.temperature:g}.")
-        if self.extra_prompts and isinstance(self.engine, VLLM):
-            raise UserError(
-                "Rollout.extra_prompts needs the JAX sampler. With vLLM, VLLM.max_staleness hides the wait."
-            )
-        if self.replay_routing and isinstance(self.engine, VLLM):
+        if self.replay_routing and self.uses_vllm:
             raise UserError("Rollout.replay_routing needs the JAX sampler. With vLLM, see `importance_cap`.")
-        if self.max_age and self.max_age * self.prompts_per_step < self.extra_prompts:
+        if self.age_limit * self.prompts_per_step < self.extra_prompts:
+            setting = "Rollout.max_age" if self.age_limit == self.max_age else "VLLM.max_staleness"
             raise UserError(
-                f"{self.extra_prompts} extra prompts cannot all be used within Rollout.max_age={self.max_age} steps of "
+                f"{self.extra_prompts} extra prompts cannot all be used within {setting}={self.age_limit} steps of "
                 f"{self.prompts_per_step}. Raise it to {math.ceil(self.extra_prompts / self.prompts_per_step)} or more."
             )
 
@@ -116,11 +113,6 @@ class Rollout(Checked):
         factories = self.environment_factory
         if isinstance(factories, dict) and not (factories and all(map(callable, factories.values()))):
             raise UserError("As a dict, Rollout.environment_factory maps each environment's name to its class.")
-        if self.has_turns and (self.extra_prompts or self.max_staleness):
-            raise UserError(
-                "With tools or an environment, every episode ends in its own step, as their state cannot be saved. "
-                f"Leave out {'Rollout.extra_prompts' if self.extra_prompts else 'VLLM.max_staleness'}."
-            )
 
     @property
     def has_environment(self) -> bool:
@@ -145,8 +137,19 @@ class Rollout(Checked):
         return min(self.episode_tokens, self.max_turns * self.max_new_tokens)
 
     @property
+    def uses_vllm(self) -> bool:
+        return isinstance(self.engine, VLLM)
+
+    @property
+    def groups_ahead(self) -> int:
+        """How many more groups are under way than a step takes."""
+        return self.extra_prompts or (self.age_limit * self.prompts_per_step if self.max_staleness else 0)
+
+    @property
     def age_limit(self) -> int:
-        return self.max_age or math.ceil(self.extra_prompts / self.prompts_per_step) + 2
+        """The most steps by which a token's weights are older than those that train on it."""
+        given = [limit for limit in (self.max_age, self.max_staleness) if limit]
+        return min(given, default=math.ceil(self.extra_prompts / self.prompts_per_step) + 2)
 
     @property
     def max_staleness(self) -> int:

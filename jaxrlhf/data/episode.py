@@ -51,9 +51,13 @@ class Episode:
     counts: collections.Counter[str] = field(default_factory=collections.Counter)
     """Of its tool calls and their outcomes, by the names of their metrics."""
     routing: dict[int, Any] = field(default_factory=dict, compare=False)
-    """With `replay_routing`: each stretch's [tokens, layers, experts], by the number of tokens sampled before it."""
+    """With `replay_routing`: each result's [tokens, layers, experts], by the number of tokens sampled before it."""
     environment: Any = None
-    """The user's object, on the host that runs it."""
+    """The user's object, on the host that has played it."""
+    host: int | None = None
+    """That host, if there are several."""
+    advantage: float = math.nan
+    """The mean of its tokens' advantages, where a stage has trained on it."""
 
     @property
     def prompt(self) -> str | list[Message]:
@@ -75,6 +79,10 @@ class Episode:
     def weights_version(self) -> int | None:
         """That of its first token, which is the oldest."""
         return self.versions[0] if self.versions else None
+
+    @property
+    def prompt_messages(self) -> int:
+        return len(self.problem.messages)
 
     @property
     def finished(self) -> bool:
@@ -130,7 +138,7 @@ class Episode:
         before, both = tokenizer.decode(tail), tokenizer.decode(tail + text_ids)
         self.completion = both.removeprefix(before) if both.startswith(before) else tokenizer.decode(text_ids)
 
-    def as_line(self, advantage: float = math.nan) -> dict[str, Any]:
+    def as_line(self, advantage: float | None = None) -> dict[str, Any]:
         """As the run folder keeps it."""
         return {
             "prompt": self.prompt,
@@ -138,14 +146,16 @@ class Episode:
             "reward": self.reward,
             "rewards": self.rewards,
             **({"extra": self.extra} if self.extra else {}),
-            "advantage": advantage,
+            "advantage": self.advantage if advantage is None else advantage,
             "finished": self.finished,
             "stop_reason": self.stop_reason,
             "source": self.source,
             "columns": self.columns,
             "messages": self.messages,
-            **({"prompt_messages": len(self.problem.messages)} if self.turns else {}),
+            **({"prompt_messages": self.prompt_messages} if self.turns else {}),
+            "turn_rewards": self.turn_rewards,
             "weights_version": self.weights_version,
+            **({"versions": self.versions} if self.versions[:1] != self.versions[-1:] else {}),
             "prompt_ids": self.prompt_ids,
             "completion_ids": self.completion_ids,
             "completion_mask": list(bytes(self.completion_mask)),

@@ -1,6 +1,5 @@
 """What every engine takes and gives."""
 
-import itertools
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
@@ -8,7 +7,6 @@ from typing import Protocol
 
 import numpy as np
 
-from jaxrlhf.batching.prefixes import common_length
 from jaxrlhf.data.episode import StopReason
 from jaxrlhf.runtime.programs import Program
 
@@ -20,67 +18,48 @@ class Request:
     prompt: Sequence[int]
     seed: int
     temperature: float  # 0: the likeliest token.
-    sampled: Sequence[int] = ()  # The turn's tokens so far, if an earlier request for it was cut.
-    limit: int | None = None  # Of the turn's tokens, where that is less than `max_new_tokens`.
-    episode: int | None = None  # The same in all turns of one. Each prompt then goes on from the last turn's tokens.
+    limit: int  # Of the turn's tokens.
+    sampled: Sequence[int] = ()  # The turn's tokens so far, if an earlier request for it was interrupted.
+    stop: Sequence[str] = ()
+    stop_ids: Sequence[int] = ()  # Beyond the engine's own.
+    group: int = 0
+    episode: int = 0  # Its place among all that are under way.
     shared: int = 0  # How many of the prompt's first tokens all samples of its group have. They are read together.
+    has_turns: bool = False  # Whether a later request of its episode may go on from its tokens.
 
 
 @dataclass(frozen=True)
 class Result:
     ids: list[int]  # The stop token included.
     logprobs: list[float]  # Under the distribution that each was drawn from, temperature and truncation included.
-    stop_reason: StopReason | None  # None: it was cut, and can go on.
-    version: int = 0
+    stop_reason: StopReason | None  # None: it was interrupted, and can go on.
+    version: int = 0  # The number of steps that the weights had been through.
     routing: np.ndarray | None = field(default=None, compare=False)  # [ids, layers, experts], if it is to be replayed.
 
 
 class Engine(Protocol):
-    """A `version` is the number of steps that the actor's weights have been through. All hosts make the same calls."""
+    """Episodes await `sample` on the event loop. All hosts make the other calls alike, from the main thread."""
 
     programs: list[Program]
-    works_between_polls: bool
+    works_in_background: bool  # Whether it samples while the trainer trains. Only the leader can then reach it.
+
+    @property
+    def busy_seconds(self) -> float:
+        """For how long, in all, it has had something to sample."""
 
     def running(self) -> AbstractContextManager[None]:
         """Holds whatever the engine needs outside this process."""
 
-    def submit(self, requests: Sequence[Request], version: int) -> None:
-        """Requests with the same prompt should be adjacent."""
+    async def sample(self, request: Request) -> Result: ...
 
-    def poll(self, version: int) -> dict[Request, Result]:
-        """Waits until some requests have ended, and gives each result once.
+    def resume(self, version: int) -> None:
+        """From now on, tokens come from the actor's weights as they are."""
 
-        Where episodes have several turns it waits only briefly, as more requests may be about to come.
-        """
+    def advance(self, gather: bool) -> None:
+        """Works or waits for a short while. With `gather`, each host has requests of its own."""
 
-    def release(self) -> None:
-        """No more turns follow for now, so what is held for them can go."""
+    def pause(self) -> None:
+        """Gives the devices back to the trainer. Requests that need them are interrupted."""
 
     def take_metrics(self) -> dict[str, float]:
         """Counts are since the last call."""
-
-
-def complete(engine: Engine, requests: Sequence[Request], version: int = 0) -> list[Result]:
-    """The results in order, from an engine that has nothing else to do."""
-    engine.submit(requests, version)
-    results: dict[Request, Result] = {}
-    while len(results) < len(requests):
-        results |= engine.poll(version)
-    engine.release()
-    return [results[request] for request in requests]
-
-
-def seeded_requests(prompts: Sequence[Sequence[int]], temperature: float, *context: int) -> list[Request]:
-    """Each gets a 64-bit seed that follows from the context, such as seed and step, and from its index alone."""
-    seeds = np.random.SeedSequence(context).generate_state(len(prompts), np.uint64).tolist()
-    shared = [length for _, group in itertools.groupby(prompts) for length in shared_lengths(list(group))]
-    return [Request(p, seed, temperature, shared=n) for p, seed, n in zip(prompts, seeds, shared, strict=True)]
-
-
-def shared_lengths(prompts: Sequence[Sequence[int]]) -> list[int]:
-    """`Request.shared` for each sample of a group. A prompt's last token goes through the model with each sample."""
-    if len(prompts) < 2:
-        return [0] * len(prompts)
-    most = min(map(len, prompts)) - 1
-    first, last = min(map(list, prompts)), max(map(list, prompts))  # Those between them share what these two do.
-    return [min(common_length(np.array(first), np.array(last)), most)] * len(prompts)

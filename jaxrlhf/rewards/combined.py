@@ -11,8 +11,9 @@ import re
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
+import jax
+
 from jaxrlhf import config
-from jaxrlhf.batching.packing import consecutive
 from jaxrlhf.data.episode import Episode
 from jaxrlhf.errors import Interrupted, UserError
 from jaxrlhf.rewards.classifier import ClassifierScorer
@@ -89,15 +90,18 @@ class CombinedRewards:
 
         The function that it gives runs the models, waits for the rest, and writes the rewards into the episodes.
         """
-        # A function may compare the completions of one prompt. One whose environment failed gets no score.
-        groups = [
-            [i for i in group if episodes[i].stop_reason != "error"] for group in consecutive(len(episodes), group_size)
-        ]
-        sound, own = [episodes[i] for group in groups for i in group], groups[hosts.own_share(len(groups))]
+        # A function may compare the completions of one prompt. It runs where their environments are.
+        by_host: list[list[list[Episode]]] = [[] for _ in range(hosts.count())]
+        for start in range(0, len(episodes), group_size):
+            host = episodes[start].host
+            group = [episode for episode in episodes[start : start + group_size] if episode.stop_reason != "error"]
+            by_host[start * hosts.count() // len(episodes) if host is None else host].append(group)
+        sound = [episode for groups in by_host for group in groups for episode in group]
         has_had_children = watch_for_children()
 
         def score_own(scorer: FunctionScorer | RemoteScorer | JudgeScorer) -> list[Score]:
-            runs = ((size, [episodes[i] for group in run for i in group]) for size, run in itertools.groupby(own, len))
+            own = by_host[jax.process_index()]
+            runs = ((size, list(itertools.chain(*run))) for size, run in itertools.groupby(own, len))
             return [score for size, run in runs if size for score in scorer.score(run, size, state)]
 
         calls = {name: in_background(functools.partial(score_own, scorer)) for name, scorer in self._on_hosts.items()}

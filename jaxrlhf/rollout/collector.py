@@ -1,4 +1,4 @@
-"""Gathers an online step's episodes: takes prompts, has an engine complete them, and has them scored."""
+"""Gathers an online step's episodes: admits prompts, has them played, and has them scored."""
 
 import contextlib
 import time
@@ -7,27 +7,25 @@ from typing import Any
 
 from jaxrlhf import config
 from jaxrlhf.batching.lengths import Lengths
-from jaxrlhf.batching.packing import consecutive
 from jaxrlhf.batching.shapes import BatchShape
 from jaxrlhf.data.episode import Episode
 from jaxrlhf.data.examples import Prompt
 from jaxrlhf.data.order import Stream
 from jaxrlhf.data.stage_data import StageData
-from jaxrlhf.engines.engine import Engine, Request, seeded_requests
-from jaxrlhf.engines.jax.sampler import Sampler
-from jaxrlhf.engines.vllm.engine import VLLMEngine
+from jaxrlhf.engines.making import make_engine
 from jaxrlhf.engines.vllm.probes import PROBE_PROMPTS
 from jaxrlhf.hf.pretrained import Pretrained
 from jaxrlhf.rewards.combined import CombinedRewards
 from jaxrlhf.rewards.keywords import TrainerState
+from jaxrlhf.rollout.admission import Admission
 from jaxrlhf.rollout.batch import EpisodeBatch
-from jaxrlhf.rollout.conversations import Conversations, SingleTurn
 from jaxrlhf.rollout.environments import Environments
-from jaxrlhf.rollout.partial import PartialRollouts, has_backlog
+from jaxrlhf.rollout.group import Group, episodes_of, groups_of
+from jaxrlhf.rollout.player import Player
+from jaxrlhf.rollout.queue import GroupQueue
 from jaxrlhf.runtime.context import Context
 
-_TRAINING, _EVALUATION = 1, 2  # Keeps their seeds apart.
-_PATIENCE = 0.05  # Of a poll's time. Quick tools are waited for so long, or their episodes would miss the next call.
+_EVALUATION = 2  # Keeps these seeds apart from training's.
 
 
 class Collector:
@@ -44,15 +42,13 @@ class Collector:
     ) -> None:
         self._settings, self._shape, self._meter, self._environments = settings, shape, context.meter, environments
         rollout, folder = settings.rollout, actor.folder
-        self._tokenizer, self._rows = folder.tokenizer, sum(map(len, data.train))
-        self.stop_ids = list(stop_ids)
-        folder.tokenizer.check_ids(self.stop_ids, folder.vocab_size)
+        self._rows = sum(map(len, data.train))
+        folder.tokenizer.check_ids(list(stop_ids), folder.vocab_size)
         columns = [column for dataset in (*data.train, *data.held_out) for column in dataset.column_names]
-        self._answers: SingleTurn | Conversations = SingleTurn(folder.tokenizer, self.stop_ids)
         if environments:
             environments.require_columns(columns)
-            self._answers = Conversations(rollout, environments, folder, self.stop_ids, lengths.longest)
-            self.stop_ids = self._answers.stop_ids
+        self._player = Player(rollout, folder, stop_ids, lengths.longest, environments)
+        self.stop_ids = self._player.stop_ids
         self.stream = Stream.of(settings.data, data.train, seed=settings.seed, mixing=settings.mixing)
         reward_prompts = [source.reward_prompt or "" for source in (*settings.data, *settings.eval_data)]
         self.rewards = CombinedRewards(
@@ -65,114 +61,92 @@ class Collector:
             from_environment=bool(environments and environments.give_rewards),
             is_legacy=data.is_legacy,
         )
-        self.engine: Engine
-        if isinstance(rollout.engine, config.VLLM):
-            probes = [prompt.ids for prompt in self.stream.take(0, PROBE_PROMPTS)]
-            self.engine = VLLMEngine(
-                actor, rollout, self.stop_ids, context, longest_prompt=lengths.longest, probe_prompts=probes
-            )
-        else:
-            samples = rollout.prompts_per_step * rollout.samples_per_prompt
-            self.engine = Sampler(actor, rollout, self.stop_ids, context, samples=samples, prompts=lengths)
-        self._running: dict[Request, Episode] = {}
-        self._ahead: list[Episode] = []
-        self._partial = PartialRollouts(rollout, self.stop_ids, self.engine, self._draw)
+        samples = rollout.prompts_per_step * rollout.samples_per_prompt
+        probes = [prompt.ids for prompt in self.stream.take(0, PROBE_PROMPTS)] if rollout.uses_vllm else []
+        self.engine = make_engine(
+            actor, rollout, self.stop_ids, context, samples=samples, prompts=lengths, probe_prompts=probes
+        )
+        self._admission: Admission | None = None
+        self._idle_before_step = 0.0
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
         environments = self._environments.running() if self._environments else contextlib.nullcontext()
         with self.engine.running(), self.rewards.running(), environments:
-            yield
+            try:
+                yield
+            finally:
+                self._give_up_backlog()
 
     def collect(self, step: int, counters: dict[str, Any]) -> tuple[EpisodeBatch, EpisodeBatch]:
-        """The episodes to train on, and all that were drawn for them. Functions and services may still be scoring."""
+        """The episodes to train on, and all that were drawn for them. Functions and services may still be scoring.
+
+        It moves the data's position in `counters` on.
+        """
         settings, rollout, version = self._settings, self._settings.rollout, step - 1
-        size = rollout.prompts_per_step
-        rounds = 1 + settings.resample_rounds if isinstance(settings, config.GRPO) else 1
-
-        def start(step: int, number: int) -> list[Episode]:
-            prompts = self.stream.take(counters["prompts"], size)
-            purpose = (_TRAINING, step, number)
-            return self._start(prompts, rollout.samples_per_prompt, rollout.temperature, purpose, version)
-
-        earlier: list[Episode] = []
-        if isinstance(self.engine, Sampler):
+        if not self.engine.works_in_background:
             self.engine.take_metrics()  # Those of an evaluation, which a resumed run would not have.
+        self._idle_before_step = self._sampler_idle()
+        admission = self._admission_at(counters)
+        rounds = 1 + settings.resample_rounds if isinstance(settings, config.GRPO) else 1
+        episodes: list[Episode] = []
         for number in range(rounds):
-            if rollout.extra_prompts or has_backlog(counters):
-                with self._meter.phase("generate"):
-                    episodes = self._partial.take(counters, version)
-                    for episode in episodes:
-                        episode.end(episode.stop_reason, self._tokenizer, self.stop_ids)
-            else:
-                episodes, self._ahead = self._ahead or start(step, number), []
-            wait = self._finish(episodes, rollout.samples_per_prompt, self._state(step, version))
-            drawn = self._batch(earlier := earlier + episodes, rollout.samples_per_prompt, wait)
-            counters["prompts"] += size
+            new, wait = self._scored(admission.take(version), rollout.prompts_per_step, self._state(step, version))
+            episodes = episodes + new
+            drawn = self._batch(episodes, rollout.samples_per_prompt, wait)
             with self._meter.phase("reward"):
-                if number + 1 == rounds or drawn.has_signal().sum() >= size:
+                if number + 1 == rounds or drawn.has_signal().sum() >= rollout.prompts_per_step:
                     break
-        # Its prompts are counted only once they are used, so a resumed run asks for this batch again.
-        if rollout.max_staleness and step < settings.total_steps and not has_backlog(counters):
-            self._ahead = start(step + 1, 0)
-        return drawn.with_most_signal(size) if number else drawn, drawn
+        counters |= admission.counters()
+        return drawn.with_most_signal(rollout.prompts_per_step) if number else drawn, drawn
 
     def held_out(self, prompts: list[Prompt], part: int, version: int) -> EpisodeBatch:
         """With the same seeds at every evaluation."""
-        samples, temperature = self._settings.eval_samples, self._settings.held_out_temperature
-        episodes = self._start(prompts, samples, temperature, (_EVALUATION, part), version)
-        return self._batch(episodes, samples, self._finish(episodes, samples, self._state(version, version)))
+        settings = self._settings
+        seeds = (settings.seed, _EVALUATION, part)
+        groups = groups_of(prompts, settings.eval_samples, settings.held_out_temperature, seeds)
+        with contextlib.closing(GroupQueue(self.engine, self._player)) as queue:
+            waves = queue.take(len(groups), groups, version)
+            episodes, wait = self._scored(waves, len(groups), self._state(version, version))
+        return self._batch(episodes, settings.eval_samples, wait)
 
-    def _draw(self, block: int) -> tuple[list[Prompt], list[Request]]:
-        """What the step after `block` others would start without `extra_prompts`."""
-        rollout = self._settings.rollout
-        prompts = self.stream.take(block * rollout.prompts_per_step, rollout.prompts_per_step)
-        ids = [prompt.ids for prompt in prompts for _ in range(rollout.samples_per_prompt)]
-        return prompts, seeded_requests(ids, rollout.temperature, self._settings.seed, _TRAINING, block + 1, 0)
+    def take_metrics(self) -> dict[str, float]:
+        """At a step's end."""
+        waiting = sum(self._meter.seconds.get(phase, 0.0) for phase in ("generate", "reward"))
+        idle = {"perf/trainer_idle": waiting, "perf/sampler_idle": self._sampler_idle() - self._idle_before_step}
+        return self.engine.take_metrics() | idle
 
-    def _start(
-        self, prompts: list[Prompt], group_size: int, temperature: float, purpose: tuple[int, ...], version: int
-    ) -> list[Episode]:
-        episodes = [Episode(prompt) for prompt in prompts for _ in range(group_size)]
-        requests = seeded_requests([e.prompt_ids for e in episodes], temperature, self._settings.seed, *purpose)
+    def _sampler_idle(self) -> float:
+        return time.perf_counter() - self.engine.busy_seconds
+
+    def _admission_at(self, counters: dict[str, Any]) -> Admission:
+        """The groups under way go on, unless the counters are of another position, as after a resume."""
+        if not self._admission or self._admission.taken != counters["prompts"]:
+            self._give_up_backlog()
+            queue = GroupQueue(self.engine, self._player)
+            self._admission = Admission(self._settings, self.stream, queue, self.stop_ids, counters)
+        return self._admission
+
+    def _give_up_backlog(self) -> None:
+        if self._admission:
+            self._admission.close()
+        self._admission = None
+
+    def _scored(
+        self, waves: Iterator[list[Group]], count: int, state: TrainerState
+    ) -> tuple[list[Episode], Callable[[], None]]:
+        """The episodes of so many groups, and a function that waits for the last wave's rewards."""
+        groups: list[Group] = []
         with self._meter.phase("generate"):
-            first_turns = self._answers.begin(episodes, requests, group_size)
-        self._submit(first_turns, version)
-        return episodes
-
-    def _submit(self, requests: dict[Request, Episode], version: int) -> None:
-        self._running |= requests
-        if requests:
-            self.engine.submit(list(requests), version)
-
-    def _finish(self, episodes: list[Episode], group_size: int, state: TrainerState) -> Callable[[], None]:
-        """Runs the episodes to their ends, and gives a function that waits for the last ones' rewards."""
-        groups = [episodes[group.start : group.stop] for group in consecutive(len(episodes), group_size)]
-        waiting = [episode for episode in episodes if not episode.stop_reason]
-        with self._meter.phase("generate"):
-            while True:
-                if waiting:
-                    self._advance(state.global_step)
-                if (waiting := [e for e in waiting if not e.stop_reason]) and not self.engine.works_between_polls:
-                    continue
-                self.engine.release()  # A reward model needs the memory.
-                running = [group for group in groups if not _has_ended(group)]
-                ended = [episode for group in groups if _has_ended(group) for episode in group]
-                wait, groups = self.rewards.start(ended, group_size, state), running
-                if not running:
-                    break
-                with self._meter.phase("reward"):  # The servers go on meanwhile.
-                    wait()
+            for wave in waves:
+                groups += wave
+                wait = self.rewards.start(episodes_of(wave), len(wave[0].episodes), state)
+                if len(groups) < count:
+                    with self._meter.phase("reward"):  # The servers go on meanwhile.
+                        wait()
+        episodes = episodes_of(groups)
         self._meter.tokens += sum(len(episode.prompt_ids) + len(episode.completion_ids) for episode in episodes)
-        return wait
-
-    def _advance(self, version: int) -> None:
-        """Takes in the turns that have ended, and starts those whose answers have come."""
-        start = time.monotonic()
-        for request, result in (self.engine.poll(version) if self._running else {}).items():
-            self._answers.add(self._running.pop(request), request, result)
-        next_turns = self._answers.go_on(_PATIENCE * (time.monotonic() - start) if self._running else None)
-        self._submit(next_turns, version)
+        return episodes, wait
 
     def _batch(self, episodes: list[Episode], group_size: int, wait: Callable[[], None]) -> EpisodeBatch:
         return EpisodeBatch(episodes, group_size, self._settings.rollout.sampled_tokens, self._shape, wait)
@@ -180,7 +154,3 @@ class Collector:
     def _state(self, step: int, done: int) -> TrainerState:
         epoch = done * self._settings.rollout.prompts_per_step / self._rows
         return TrainerState(step, done, self._settings.total_steps, epoch)
-
-
-def _has_ended(group: list[Episode]) -> bool:
-    return all(episode.stop_reason for episode in group)

@@ -36,8 +36,6 @@ _SECONDS_AT_THE_END = 10  # At most, for calls that have outlasted their limit, 
 
 
 class Answer(NamedTuple):
-    """Plain data, as it goes to the other hosts."""
-
     observation: Any = None  # Messages. From `reset`, it may be a string or None.
     reward: float | None = None
     done: bool = False
@@ -108,24 +106,28 @@ class Environments:
             finally:
                 self._close_all()
 
-    def session(self, prompt: Prompt) -> "Session":
+    def session(self, prompt: Prompt, *, in_play: bool = False) -> "Session":
         name = None if None in self._kinds else str(prompt.columns.get("environment"))
         idle = self._idle[name].pop() if self._idle[name] else ()
         session = Session(self, name, self._kinds[name], *idle)
+        session.in_play = in_play
         self._sessions.append(session)
         return session
 
     def recycle(self) -> None:
-        """Once the rewards have seen them. TRL's objects are made once and reset often, and ours serve one episode."""
+        """Ends the sessions that are out of play, which the rewards must have seen.
+
+        TRL's objects are made once and reset often, and ours serve one episode.
+        """
         awaited = []  # The others must first end a call that has outlasted its limit.
-        for session in reversed(self._sessions):
+        for session in [each for each in reversed(self._sessions) if not each.in_play]:
             is_idle = session.is_idle
             self._closing.append(runner.start(session.close()))
             if is_idle:
                 awaited.append(self._closing[-1])
             if self.rollout.environment_factory and session.environment is not None and session.is_sound and is_idle:
                 self._idle[session.name].append((session.environment, session.home))
-        self._sessions = []
+        self._sessions = [session for session in self._sessions if session.in_play]
         self._wait_for_closing(awaited, self.rollout.tool_timeout + 1)
         self._has_warned = False
         self.last_success = time.monotonic()
@@ -139,9 +141,12 @@ class Environments:
         if seconds > _PATIENCE * self.rollout.tool_timeout:
             self.last_success = time.monotonic()  # The failures that follow are of our making.
             for session in self._sessions:
-                session.cancel(f"It was given up, as no episode had begun for {seconds:.0f} s. {failure}")
+                if not session.has_begun:
+                    session.cancel(f"It was given up, as no episode had begun for {seconds:.0f} s. {failure}")
 
     def _close_all(self) -> None:
+        for session in self._sessions:
+            session.in_play = False
         self.recycle()
         self._wait_for_closing(self._closing, min(_SECONDS_AT_THE_END, 5 * self.rollout.tool_timeout))
         if self._closing:
@@ -190,6 +195,8 @@ class Session:
         self.environment = environment
         self.home = home or HomeThread()
         self.is_sound = True  # Whether another episode can have its environment.
+        self.in_play = False  # Whether its episode is under way, or waits for a step to take it.
+        self.has_begun = False
         self._owner = owner
         self._kind = kind
         self._is_ours = bool(owner.rollout.environment)
@@ -201,7 +208,7 @@ class Session:
     @property
     def is_idle(self) -> bool:
         """Whether no code of its environment is running."""
-        return all(call.ended.done() for call in self._caller.calls)
+        return not self._task and all(call.ended.done() for call in self._caller.calls)
 
     async def make(self) -> Any:
         if self._kind.make and self.environment is None:
@@ -211,6 +218,7 @@ class Session:
 
     async def reset(self, prompt: Prompt, seed: int) -> Answer:
         answer = await self._guarded("reset", self._reset(prompt, seed))
+        self.has_begun = True
         if answer.failure:
             self._owner.note_failed_reset(answer.failure)
         return answer
@@ -230,7 +238,7 @@ class Session:
         """Waits for its environment's calls to end, however late. Gives the failure of `close`, if any."""
         if self._task:
             self.cancel("The run has ended.")
-            await asyncio.wait([self._task])
+            await asyncio.gather(self._task, return_exceptions=True)
         if not (self._is_ours and self._caller.calls):
             return ""
         outcomes = [await asyncio.wrap_future(call.ended) for call in self._caller.calls]
@@ -243,15 +251,15 @@ class Session:
         return ""
 
     async def _guarded(self, method: str, work: Any) -> Answer:
-        self._task = asyncio.current_task()
+        self._task = task = asyncio.create_task(work)  # Its own, so that `cancel` fails the work and not the episode.
+        await asyncio.wait([task])
+        self._task = None
         try:
-            return await work
+            return task.result()
         except (EnvironmentFailed, asyncio.CancelledError) as error:
             failure = redact(str(error)) or f"{_title(self._kind.probe, method)} was cancelled."
         except Exception as error:
             failure = f"{_title(self._kind.probe, method)} failed: {_cause(error)}."
-        finally:
-            self._task = None
         self.is_sound = False
         return Answer(failure=failure)
 

@@ -71,12 +71,6 @@ def on_each(work: Callable[[], Any]) -> Any:
     return results[0]
 
 
-def own_share(items: int) -> slice:
-    """This host's part of so many items. It may be empty."""
-    host, hosts = jax.process_index(), count()
-    return slice(items * host // hosts, items * (host + 1) // hosts)
-
-
 def not_sharing(folder: epath.Path | None) -> list[int]:
     """The hosts in whose `folder` a file that the leader has put in its own does not appear."""
     if count() == 1:

@@ -203,6 +203,11 @@ def start(coroutine: Coroutine[Any, Any, Any]) -> Future:
     return asyncio.run_coroutine_threadsafe(coroutine, _runner.loop)
 
 
+def call_soon(fn: Callable[..., Any], *arguments: Any) -> None:
+    """Has the loop call a quick function of our own. It makes such calls in order."""
+    _runner.loop.call_soon_threadsafe(fn, *arguments)
+
+
 def wait(
     futures: Collection[Future], seconds: float = _TICK, until: str = concurrent.futures.ALL_COMPLETED
 ) -> tuple[set[Future], set[Future]]:

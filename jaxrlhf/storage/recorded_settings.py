@@ -27,9 +27,10 @@ _KEPT = {
         *("rollout.engine.type", "rollout.engine.max_staleness", "rollout.extra_prompts"),
         *("actor.dtype", "importance_mask"),
     ),
+    "credit_turns": (),
     "beta": ("type", "loss"),
     "*desirable_weight": ("desirable_weight", "undesirable_weight"),
-    "rollout.max_age": ("rollout.extra_prompts", "rollout.prompts_per_step"),
+    "rollout.max_age": ("rollout.extra_prompts", "rollout.prompts_per_step", "rollout.engine.max_staleness"),
     "rollout.stop_token_ids": ("type",),
     "rollout.judge_cut_turns": (),
     "rewards*.text_pair": (),
@@ -37,7 +38,7 @@ _KEPT = {
 }
 
 
-def kept_values(record: dict[str, Any], settings: config.Stage) -> Plain:
+def kept_values(record: dict[str, Any], settings: Checked) -> Plain:
     """By path, what the recorded run used for the settings that this config leaves open, as the run's own did."""
     used, was, now = by_path(record["config"]), as_given(record), by_path(plain(settings))
 

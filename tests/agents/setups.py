@@ -37,17 +37,16 @@ def scripted_config(zoo, folder, count, *, rollout, **settings):
 def scripted(settings, scripts):
     """A stage whose episodes say these turns. One that ends in "..." is cut off."""
     stage, _ = start(settings)
-    engine, tokenizer, waiting, said = stage.collector.engine, stage.actor.model.folder.tokenizer, [], {}
+    tokenizer, said = stage.actor.model.folder.tokenizer, {}
 
-    def answer(request):
+    async def answer(request):
         is_first = tokenizer.spell(request.prompt).count("<|turn|>assistant") == 1
         said[request.episode] = 0 if is_first else said[request.episode] + 1
-        text = scripts[request.episode][said[request.episode]]
+        text = scripts[request.episode % len(scripts)][said[request.episode]]
         ids = tokenizer.encode(text) + (tokenizer.encode("." * 500) if text.endswith("...") else [END])
         return Result(ids := ids[: request.limit], [0.0] * len(ids), "stop" if ids[-1] == END else "length")
 
-    engine.submit = lambda requests, version: waiting.extend(requests)
-    engine.poll = lambda version: {(request := waiting.pop()): answer(request) for _ in range(len(waiting))}
+    stage.collector.engine.sample = answer
     return stage
 
 

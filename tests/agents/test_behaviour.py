@@ -242,7 +242,6 @@ def test_preview_and_report_show_the_turns(zoo, tmp_path):
         ({"environment_factory": {"a": Counter}}, {}, "its `environment` is none of a"),
         ({"environment_factory": Game}, {}, "cannot be described"),
         ({"tools": [add]}, {"rows": [{"text": "cat"}]}, "need turns"),
-        ({"tools": [add], "extra_prompts": 1}, {}, "Leave out Rollout.extra_prompts"),
         ({"tools": [add], "max_episode_tokens": 600}, {}, "max_episode_tokens .600. is"),
         ({"tools": [add]}, {"rewards": []}, "at least one reward"),
     ],

@@ -4,13 +4,13 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 
+from benchmarks.sampling import complete, seeded_requests
 from jaxrlhf import config
 from jaxrlhf.batching.lengths import Lengths
 from jaxrlhf.batching.packing import consecutive, pack
 from jaxrlhf.batching.sequences import TokenSequence
 from jaxrlhf.batching.shapes import BatchShape
 from jaxrlhf.core.language import language_loss
-from jaxrlhf.engines.engine import complete, seeded_requests
 from jaxrlhf.engines.jax.sampler import Sampler
 from jaxrlhf.models.passes import GradientPass
 from jaxrlhf.runtime.mesh import batch_shards
@@ -24,7 +24,7 @@ SEQUENCES = [np.random.default_rng(length).integers(4, VOCAB, length).tolist() f
 def check_greedy_decoding(model, context, theirs, prompts, tokens, atol=1e-4):
     rollout, longest = config.Rollout(max_new_tokens=tokens, samples_per_prompt=2), max(map(len, prompts))
     sampler = Sampler(model, rollout, [], context, samples=len(prompts), prompts=Lengths(longest, longest, longest, 0))
-    for prompt, reply in zip(prompts, complete(sampler, seeded_requests(prompts, 0, 0)), strict=True):
+    for prompt, reply in zip(prompts, complete(sampler, seeded_requests(sampler, prompts, 0, 0)), strict=True):
         logits = torch.tensor(torch_logits(theirs, prompt + reply.ids)[len(prompt) - 1 : -1])
         assert reply.ids == logits.argmax(-1).tolist()
         np.testing.assert_allclose(reply.logprobs, logits.log_softmax(-1).max(-1).values, atol=atol)

@@ -136,8 +136,8 @@ def test_a_rehearsal_makes_the_calls_of_a_real_step_with_the_same_completions(zo
     sampler, by_seed = real.collector.engine, {}
     poll = sampler.poll
 
-    def noting(version):
-        results = poll(version)
+    def noting():
+        results = poll()
         by_seed.update({request.seed: result.ids for request, result in results.items()})
         return results
 

@@ -7,11 +7,13 @@ import random
 import numpy as np
 import pytest
 
+from benchmarks.sampling import complete, seeded_requests
 from jaxrlhf import config
-from jaxrlhf.engines.engine import Request, complete, seeded_requests, shared_lengths
+from jaxrlhf.engines.engine import Request
 from jaxrlhf.engines.jax.cache import Tokens, reads_of
 from jaxrlhf.engines.jax.decoding import Sampled
 from jaxrlhf.engines.jax.pages import PagePool
+from jaxrlhf.rollout.group import shared_length
 from tests.agents.helpers import Echo
 from tests.rollout.test_sampler import make
 from tests.tiny import VOCAB
@@ -31,8 +33,8 @@ def test_a_free_page_can_be_found_until_nothing_emptier_is_left():
 
 
 def test_a_group_shares_all_that_its_prompts_have_in_common_but_a_last_token():
-    assert shared_lengths([[1, 2, 3]] * 2) == [2, 2] and shared_lengths([[1, 2, 3]]) == [0]
-    assert shared_lengths([[1, 2, 3], [1, 5, 6]]) == [1, 1] and shared_lengths([]) == []
+    assert shared_length([[1, 2, 3]] * 2) == 2 and shared_length([[1, 2, 3]]) == 0
+    assert shared_length([[1, 2, 3], [1, 5, 6]]) == 1 and shared_length([]) == 0
 
 
 @pytest.mark.parametrize("model", ["llama", "qwen3_5"])
@@ -42,18 +44,18 @@ def test_a_common_prefix_is_computed_once_and_neither_that_nor_a_late_start_chan
     sampler, _ = make(
         zoo(model), [], samples=8, longest=75, samples_per_prompt=2, environment=Echo, max_episode_tokens=20
     )
-    requests = seeded_requests(prompts, 1.0, 0)
+    requests = seeded_requests(sampler, prompts, 1.0, 0)
     together = complete(sampler, requests)
     # Two pages of 32 are common. Recurrent layers keep a state where the second prompt parts from the first.
     assert sampler.take_metrics()["perf/prefilled_tokens"] == 64 * (2 if model == "qwen3_5" else 1) + 4 * 10
     assert [complete(sampler, [request])[0] for request in requests[::3]] == together[::3]
 
-    sampler.submit(requests[5:], 0)
-    found = sampler.poll(0)
+    sampler.submit(requests[5:])
+    found = sampler.poll()
     assert not found  # They are still decoding when the others join.
-    sampler.submit(requests[4::-1], 0)
+    sampler.submit(requests[4::-1])
     while len(found) < len(requests):
-        found |= sampler.poll(0)
+        found |= sampler.poll()
     assert [found[request] for request in requests] == together
 
 
@@ -140,14 +142,16 @@ def test_whatever_is_shared_evicted_or_reused_each_token_reads_its_own_past(zoo,
     system, waiting = rng.choices(range(3), k=80), []
     for group in range(10):
         prompt = system[: rng.choice([0, 32, 64, 70])] + rng.choices(range(3), k=rng.choice([1, 2, 10]))
-        for number, shared in enumerate(shared_lengths([prompt] * rng.randint(1, 4))):
-            waiting.append(Request(prompt, number % 3, 1.0, (), rng.randint(1, 60), 4 * group + number, shared))
+        size = rng.randint(1, 4)
+        common = {"shared": shared_length([prompt] * size), "has_turns": True}
+        for number in range(size):
+            waiting.append(Request(prompt, number % 3, 1.0, rng.randint(1, 60), episode=4 * group + number, **common))
     under_way = 0
     while waiting or under_way:
         count = rng.randint(0, 8)
-        sampler.submit(waiting[:count], 0)
+        sampler.submit(waiting[:count])
         under_way, waiting = under_way + len(waiting[:count]), waiting[count:]
-        for request, result in sampler.poll(0).items():
+        for request, result in sampler.poll().items():
             assert result.ids == expected_ids(request)
             under_way -= 1
             prompt = [*request.prompt, *result.ids, *rng.choices(range(3), k=rng.randint(1, 20))]

@@ -8,9 +8,9 @@ import pytest
 import torch
 import transformers
 
+from benchmarks.sampling import complete, seeded_requests
 from jaxrlhf import UserError, config
 from jaxrlhf.batching.lengths import Lengths
-from jaxrlhf.engines.engine import complete, seeded_requests
 from jaxrlhf.engines.jax.choice import draw
 from jaxrlhf.engines.jax.sampler import Sampler
 from jaxrlhf.engines.jax.sizing import size_sampler
@@ -33,7 +33,9 @@ def make(folder, stops=STOPS, *, mesh=None, samples=10, longest=17, platform=CPU
     context.platform = platform
     rollout = config.Rollout(**{"max_new_tokens": 10} | options)
     sampler = Sampler(model, rollout, stops, context, samples=samples, prompts=Lengths(longest, longest, 5, 0))
-    return sampler, lambda prompts, *key: complete(sampler, seeded_requests(prompts, rollout.temperature, *key))
+    return sampler, lambda prompts, *key: complete(
+        sampler, seeded_requests(sampler, prompts, rollout.temperature, *key)
+    )
 
 
 def test_draws_follow_the_distribution():

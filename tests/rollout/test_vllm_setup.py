@@ -55,7 +55,7 @@ print(os.environ["XLA_CLIENT_MEM_FRACTION"])
         ("VLLM(urls=['http://127.0.0.1:1'], data_parallel=2)", "cannot go with `urls`"),
         ("VLLM(gpus=[0, 0], data_parallel=2)", "2 different GPU"),
         ("VLLM(arguments=['--api-key=secret'])", "stored with the run"),
-        ("VLLM(max_staleness=2)", "must be 0 or 1"),
+        ("VLLM(max_staleness=-1)", "max_staleness"),
     ],
 )
 def test_mistakes_in_the_config(engine, message):

@@ -40,9 +40,9 @@ def test_a_stop_string_waits_for_the_reasoning_to_end(tied_pair):
     tokenizer = Tokenizer(make_tokenizer())
     strings = StopStrings(["a", "o"], tokenizer)
     strings.style = ReasoningStyle(re.compile("(?P<open>s)|e"), ("e",))
-    sampling, prompt, waits = Sampling(60, stop_strings=strings), tokenizer.encode("red cat"), 0
+    sampling, prompt, waits = Sampling(stop_strings=strings), tokenizer.encode("red cat"), 0
     for seed in range(24):
-        result = tied_pair[0].complete(Request(prompt, seed << 8, 1.0), sampling)
+        result = tied_pair[0].complete(Request(prompt, seed << 8, 1.0, 60), sampling)
         end = StopWatch(strings, prompt).add(result.ids)
         assert (len(result.ids), result.stop_reason) == ((end, "stop") if end else (60, "length"))
         waits += bool(end and {"a", "o"} & set(tokenizer.decode(result.ids[:-1])))

@@ -3,6 +3,7 @@
 import os
 import re
 import signal
+import threading
 import time
 import uuid
 from dataclasses import replace
@@ -14,7 +15,7 @@ import jaxrlhf
 from jaxrlhf import config
 from jaxrlhf.engines.engine import Request
 from jaxrlhf.engines.vllm import managed
-from jaxrlhf.engines.vllm.server import Sampling
+from jaxrlhf.engines.vllm.server import Sampling, Server
 from tests.functions import odd_share, sabotage
 from tests.harness import command, pair_rows, write_config
 from tests.tiny import read_jsonl, write_jsonl
@@ -54,41 +55,28 @@ def test_a_server_that_cannot_start_shows_its_log(zoo, tmp_path, vllm_python):
         jaxrlhf.run(vllm_config(config.GRPO, zoo, tmp_path, engine))
 
 
-def test_a_batch_in_flight_is_made_again_if_its_server_loses_the_weights(zoo, tmp_path, untied):
-    with running(vllm_config(config.GRPO, zoo, tmp_path, attached(untied, max_staleness=1))) as stage:
-        engine = stage.collector.engine
-        stage.step(1)
-        generate = engine._generate
+def test_what_was_in_flight_is_sampled_again_if_its_server_loses_the_weights(zoo, tmp_path, untied, monkeypatch):
+    """The second step's requests meet the failure while the first trains, and the evaluation mends it, once."""
+    trained, failed, complete = threading.Event(), threading.Event(), Server.complete
 
-        def after_a_restart(*arguments):
-            engine._generate = generate
+    def after_a_restart(server, request, sampling):
+        if request.group >= 3 and not failed.is_set():
+            assert trained.wait(60)
             untied.set_stamp("default")
-            return generate(*arguments)
+        return complete(server, request, sampling)
 
-        engine._generate = after_a_restart
-        stage.step(2)
-        outcome = stage.step(3)
-    assert outcome.metrics["sampler/retries"] == 1 and outcome.metrics["sampler/logprob_gap"] < 1e-3
-    assert [line["weights_version"] for line in outcome.samples] == [2] * 9
-
-
-def test_a_failure_that_two_batches_meet_is_mended_once(zoo, tmp_path, untied):
+    monkeypatch.setattr(Server, "complete", after_a_restart)
     held_out = [config.Source(write_jsonl(tmp_path / "held_out.jsonl", pair_rows(2)))]
     settings = vllm_config(config.GRPO, zoo, tmp_path, attached(untied, max_staleness=1), eval_data=held_out)
     with running(settings) as stage:
-        engine = stage.collector.engine
-        generate, calls = engine._generate, []
-
-        def losing_the_weights(batch):
-            calls.append(batch)
-            if len(calls) in (2, 3):  # The batch ahead, and the evaluation.
-                untied.set_stamp("default")
-            generate(batch)
-
-        engine._generate = losing_the_weights
-        stage.step(1), stage.evaluate(1)
+        stage.step(1)
+        trained.set()
+        assert stage.collector.engine._gate.is_clear(60)
+        failed.set()
+        stage.evaluate(1)
         outcome = stage.step(2)
-    assert outcome.metrics["sampler/retries"] == 1 and len(outcome.samples) == 9
+    assert outcome.metrics["sampler/retries"] == 1 and outcome.metrics["sampler/logprob_gap"] < 1e-3
+    assert [line["weights_version"] for line in outcome.samples] == [1] * 9
 
 
 def test_an_attached_server_that_stalls_ends_the_run_with_its_checkpoint(zoo, tmp_path, untied):
@@ -99,7 +87,7 @@ def test_an_attached_server_that_stalls_ends_the_run_with_its_checkpoint(zoo, tm
 
     options = {"checkpoint": config.Checkpoint(1), "rewards": [config.RewardFunction(stalling)]}
     settings, stalls = vllm_config(config.GRPO, zoo, tmp_path, attached(untied), **options), True
-    untied.complete(Request([1, 2], 0, 1.0), Sampling(2))  # Its first reply is slow.
+    untied.complete(Request([1, 2], 0, 1.0, 2), Sampling())  # Its first reply is slow.
     impatient = replace(settings.rollout, engine=attached(untied, timeout=6, retries=1))
     try:
         with pytest.raises(jaxrlhf.RunError, match=rf"{re.escape(untied.url)} did not answer .* within 6 s"):

@@ -1,7 +1,7 @@
 """PPO and GRPO through running servers."""
 
-import itertools
 import threading
+import time
 from dataclasses import replace
 
 import httpx
@@ -14,8 +14,9 @@ from jaxrlhf.config.loading import load_config
 from jaxrlhf.engines.engine import Request
 from jaxrlhf.engines.vllm import transfer
 from jaxrlhf.engines.vllm.server import Sampling, Server
+from tests.agents.helpers import Echo
 from tests.functions import odd_share, troubled
-from tests.harness import OPTIMIZER, on_two_hosts, pair_rows
+from tests.harness import OPTIMIZER, on_two_hosts, pair_rows, phrases
 from tests.stages.following import run_ours, run_plain, worst_distance
 from tests.stages.plain_torch import policy_of
 from tests.test_commands import shrunk
@@ -41,7 +42,7 @@ def assert_on_policy(folder, steps):
 
 def assert_holds(server, export):
     """The server's samples have the log-probabilities that PyTorch gives them under the export."""
-    reply = server.complete(Request(prompt := [1, 70, 80, 90], 0, 1.0), Sampling(8))
+    reply = server.complete(Request(prompt := [1, 70, 80, 90], 0, 1.0, 8), Sampling())
     np.testing.assert_allclose(reply.logprobs, policy_of(load_torch(export), prompt, reply.ids)[0].detach(), atol=1e-3)
 
 
@@ -99,13 +100,13 @@ def test_weights_pass_through_shared_memory_a_piece_at_a_time(zoo, tmp_path, tie
     assert sender.folder.is_relative_to("/dev/shm") and not sender.folder.exists()
 
 
-def requests_answered(server):
+def counted(server, metric="request_success_total"):
     lines = httpx.get(f"{server.url}/metrics", trust_env=False).text.splitlines()
-    return sum(float(line.split()[-1]) for line in lines if line.startswith("vllm:request_success_total"))
+    return sum(float(line.split()[-1]) for line in lines if line.startswith(f"vllm:{metric}"))
 
 
 def test_two_servers_both_get_work_and_new_weights(zoo, tmp_path, tied_pair):
-    before = np.array([requests_answered(server) for server in tied_pair])
+    before = np.array([counted(server) for server in tied_pair])
     held_out = [config.Source(write_jsonl(tmp_path / "held_out.jsonl", pair_rows(2)))]
     rollout = {"prompts_per_step": 4, "samples_per_prompt": 8}
     engine = attached(*tied_pair)
@@ -116,7 +117,7 @@ def test_two_servers_both_get_work_and_new_weights(zoo, tmp_path, tied_pair):
     for line in lines:
         expected = policy_of(trained, line["prompt_ids"], line["completion_ids"], 0.4)[0]
         np.testing.assert_allclose(line["logprobs"], expected.detach(), atol=1e-3)
-    first, second = [requests_answered(server) for server in tied_pair] - before
+    first, second = [counted(server) for server in tied_pair] - before
     assert min(first, second) >= 3 * 16 + 6 * 4  # Half of each batch, and the probes.
     assert_on_policy(tmp_path, 3)
     for server in tied_pair:
@@ -177,26 +178,62 @@ def test_a_stale_run_resumes_with_the_batch_that_was_in_flight(zoo, tmp_path, un
     assert {line["weights_version"] for line in read_jsonl(tmp_path / "run/evaluations/step_000004.jsonl")} == {4}
 
 
-def test_the_next_batch_is_generated_while_a_step_trains(zoo, tmp_path, untied, monkeypatch):
-    asked, training, complete, count = threading.Event(), threading.Event(), Server.complete, itertools.count()
+def test_a_completion_in_flight_goes_on_under_the_next_weights(zoo, tmp_path, untied, monkeypatch):
+    """The server is asked for the second step's completions only when the sync is about to interrupt them."""
+    syncing, complete, interrupt = threading.Event(), Server.complete, Server.interrupt
 
-    def waiting_for_training(server, request, sampling):
-        if sampling.stop_ids and next(count) == 9:  # The second batch's first.
-            asked.set()
-            assert training.wait(60)
+    def waiting_for_the_sync(server, request, sampling):
+        assert request.group < 3 or syncing.wait(60)
         return complete(server, request, sampling)
 
-    monkeypatch.setattr(Server, "complete", waiting_for_training)
-    with running(vllm_config(config.GRPO, zoo, tmp_path, attached(untied, max_staleness=1))) as stage:
-        learn = stage.actor.update
+    def after_some_tokens(server):
+        before = counted(server, "generation_tokens_total")
+        while not syncing.is_set() or (is_first and counted(server, "generation_tokens_total") < before + 18):
+            syncing.set()
+            time.sleep(0.002)
+        is_first.clear()
+        interrupt(server)
 
-        def learn_once_asked(*arguments, **inputs):
-            assert asked.wait(60)
-            training.set()
-            return learn(*arguments, **inputs)
+    is_first = [True]
+    monkeypatch.setattr(Server, "complete", waiting_for_the_sync)
+    monkeypatch.setattr(Server, "interrupt", after_some_tokens)
+    rollout = {"stop_token_ids": [], "max_new_tokens": 70}
+    with running(vllm_config(config.GRPO, zoo, tmp_path, attached(untied, max_staleness=1), rollout=rollout)) as stage:
+        stage.step(1)
+        lines = stage.step(2).samples
+    initial = load_torch(model(zoo))
+    for line in lines:
+        expected = policy_of(initial, line["prompt_ids"], line["completion_ids"], 0.7)[0].detach().numpy()
+        is_old = np.array(line.get("versions", [line["weights_version"]] * 70)) == 0
+        gaps = np.abs(expected - line["logprobs"])
+        assert gaps[is_old].max(initial=0) < 1e-3 and (is_old.all() or gaps[~is_old].mean() > 0.02)
+    assert any("versions" in line for line in lines)
 
-        stage.actor.update = learn_once_asked
-        assert [stage.step(step).metrics["sampler/staleness"] for step in (1, 2)] == [0, 1]
+
+def test_episodes_take_their_turns_while_a_step_trains(zoo, tmp_path, untied):
+    first_step_taken, ended = threading.Event(), threading.Semaphore(0)
+
+    class Game(Echo):
+        def reset(self, prompt):
+            self.is_ahead = prompt not in first
+
+        def step(self, message):
+            assert not self.is_ahead or first_step_taken.wait(60)
+            step = super().step(message)
+            if step.done and self.is_ahead:
+                ended.release()
+            return step
+
+    rollout = {"environment": Game, "max_episode_tokens": 100, "max_prompt_tokens": 28, "stop_token_ids": None}
+    rows = [{"prompt": text} for text in phrases(30, longest=2)]
+    engine = attached(untied, max_staleness=2)
+    with running(vllm_config(config.GRPO, zoo, tmp_path, engine, rollout=rollout, data=rows, rewards=[])) as stage:
+        first = [prompt.content for prompt in stage.collector.stream.take(0, 3)]
+        stage.collector.collect(1, stage.counters)
+        first_step_taken.set()
+        assert all(ended.acquire(timeout=60) for _ in range(18))  # With no call of the main thread.
+        metrics = [stage.step(step).metrics for step in (2, 3)]
+    assert [(line["sampler/staleness"], line["episode/turns"]) for line in metrics] == [(1, 3), (2, 3)]
 
 
 def test_scoring_starts_while_replies_are_still_to_come(zoo, tmp_path, untied, monkeypatch):

@@ -80,14 +80,14 @@ def test_a_sync_without_effect_is_caught_at_the_start_and_a_working_one_is_undon
 
 
 def test_each_sample_has_its_own_seed(stage, tied_pair):
-    stage.actor.trains_at = lambda step: False
+    def replies(position):
+        episodes = stage.collector.collect(1, {"prompts": position})[0].episodes
+        return [tuple(episode.completion_ids) for episode in episodes]
 
-    def replies(step):
-        stage.counters["prompts"] = 0
-        return [tuple(line["completion_ids"]) for line in stage.step(step).samples]
-
-    first = replies(1)
-    assert replies(2) != first == replies(1)
+    prompts = stage.collector.stream.take(0, 3)
+    stage.collector.stream.take = lambda position, count: prompts
+    first = replies(0)
+    assert replies(3) != first == replies(0)
     assert all(len(set(first[group : group + 3])) > 1 for group in (0, 3, 6))
     batch = {"prompt": [[1, 70]] * 3, "seed": 1, "max_tokens": 6, "return_token_ids": True}
     choices = tied_pair[0].call("POST", "/v1/completions", batch)["choices"]
@@ -153,7 +153,7 @@ def test_a_reply_is_cut_to_the_room_that_is_left(zoo, tmp_path, careless, export
     with pytest.raises(jaxrlhf.UserError, match=r"--max-model-len 1\d\d or more"):
         jaxrlhf.run(careless_config(zoo, tmp_path, careless, export, rollout={"max_new_tokens": 80}))
     with pytest.raises(jaxrlhf.RunError, match="cut a completion off after 8 of 20 tokens"):
-        careless.complete(Request([70] * 40, 0, 1.0), Sampling(20))
+        careless.complete(Request([70] * 40, 0, 1.0, 20), Sampling())
 
 
 def test_other_missing_flags_are_named(zoo, tmp_path, careless, export):

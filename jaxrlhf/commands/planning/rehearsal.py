@@ -5,7 +5,7 @@ import contextlib
 import functools
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -46,8 +46,8 @@ def rehearse(trainer: Trainer, settings: config.Stage) -> dict[str, Use]:
         answers |= dict.fromkeys((sampler.run.lay_out, sampler.run.empty), lambda *_: None)
         answers[sampler.run.prefill] = functools.partial(simulated.prefill, uses[sampler.run.prefill.name])
         answers |= {each: functools.partial(simulated.decode, uses[each.name]) for each in sampler.run.decode.values()}
-    elif isinstance(trainer, OnlineTrainer) and isinstance(settings, config.Online):
-        trainer.collector.engine = _SimulatedServers(settings.rollout.max_new_tokens)
+    elif isinstance(trainer, OnlineTrainer):
+        trainer.collector.engine = _SimulatedServers()
     if isinstance(trainer, OnlineTrainer):
         trainer.actor.skips_flat_groups = False  # The stand-ins give every sample the same reward.
     compute = trainer.models[0].network.compute
@@ -147,25 +147,24 @@ class _SimulatedDecoding:
 class _SimulatedServers:
     """An `Engine` in place of vLLM, whose own work is not counted."""
 
-    works_between_polls = False
+    works_in_background = True
+    busy_seconds = 0.0
 
-    def __init__(self, max_new_tokens: int) -> None:
-        self._limit = max_new_tokens
+    def __init__(self) -> None:
         self.programs: list[Program] = []
-        self._batches: list[Sequence[Request]] = []
-
-    def take_metrics(self) -> dict[str, float]:
-        return {}
-
-    def release(self) -> None:
-        pass
 
     def running(self) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
 
-    def submit(self, requests: Sequence[Request], version: int) -> None:
-        self._batches.append(requests)
+    async def sample(self, request: Request) -> Result:
+        ids = _completion(request.seed, request.limit).tolist()
+        return Result(ids, [0.0] * len(ids), "stop")
 
-    def poll(self, version: int) -> dict[Request, Result]:
-        completions = {request: _completion(request.seed, self._limit).tolist() for request in self._batches.pop(0)}
-        return {request: Result(ids, [0.0] * len(ids), "stop", version) for request, ids in completions.items()}
+    def resume(self, version: int) -> None: ...
+
+    def advance(self, gather: bool) -> None: ...
+
+    def pause(self) -> None: ...
+
+    def take_metrics(self) -> dict[str, float]:
+        return {}

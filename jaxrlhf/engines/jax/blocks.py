@@ -51,7 +51,7 @@ class BlockManager:
             job.state = self._states.take()
         # Later requests may go on from the end of the shared tokens, from where prompts part, or from an earlier turn.
         reused = {job.shared, spans[with_keys - 1].end if with_keys else 0}
-        if job.request.episode is not None:
+        if job.request.has_turns:
             reused.add(max((span.end for span in spans if span.content), default=0))
         return [chunk for span in spans[cached:] for chunk in self._chunks(job, context, span, span.end in reused)]
 

@@ -21,7 +21,6 @@ class Span(NamedTuple):
 @dataclass(eq=False)
 class Job:
     request: Request
-    limit: int  # Of `ids`.
     shared: int  # The tokens in its shared pages.
     ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
@@ -38,6 +37,7 @@ class Job:
     source_state: int = NO_PAGE  # The one of all those from which it goes on.
 
     def __post_init__(self) -> None:
+        self._limit = self.request.limit - len(self.request.sampled)  # Of `ids`.
         self._first_position = len(self.request.prompt) + len(self.request.sampled) - 1
 
     @property
@@ -47,7 +47,7 @@ class Job:
 
     @property
     def room(self) -> int:
-        return 0 if self.has_stopped else max(self.limit - len(self.ids), 0)
+        return 0 if self.has_stopped else self._limit - len(self.ids)
 
     def context(self) -> np.ndarray:
         """The tokens before `position`."""

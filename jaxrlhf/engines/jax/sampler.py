@@ -14,6 +14,7 @@ import numpy as np
 
 from jaxrlhf import config
 from jaxrlhf.batching.lengths import Lengths
+from jaxrlhf.data.episode import StopReason
 from jaxrlhf.engines.engine import Request, Result
 from jaxrlhf.engines.jax.cache import Cache
 from jaxrlhf.engines.jax.inputs import decode_inputs, prefill_inputs, stacked
@@ -21,7 +22,6 @@ from jaxrlhf.engines.jax.jobs import Job
 from jaxrlhf.engines.jax.scheduler import Scheduler
 from jaxrlhf.engines.jax.sizing import Sizes, size_sampler
 from jaxrlhf.engines.jax.usage import Usage
-from jaxrlhf.engines.stop_strings import StopStrings
 from jaxrlhf.hf.pretrained import Pretrained
 from jaxrlhf.kernels.graphs import graphs_work
 from jaxrlhf.log import logger
@@ -66,12 +66,12 @@ class SamplerPrograms(NamedTuple):
 
 
 class Sampler:
-    """An `Engine` on the training devices. `samples` is how many requests typically come at once.
+    """`samples` is how many requests typically come at once.
 
-    Make it after every model and optimiser, as it takes the memory that they leave.
+    With `extra_prompts` and single turns, results come in the order of their lengths, as if all requests gained one
+    token at a time, and an interruption drops what is past the last result. So slots and pages do not decide which
+    episodes a step gets.
     """
-
-    works_between_polls = False
 
     @allocating_for("generation")
     def __init__(
@@ -85,18 +85,19 @@ class Sampler:
         prompts: Lengths,
     ) -> None:
         self._model, self._context = model, context
-        self._stop_strings = StopStrings(rollout.stop, model.folder.tokenizer)
+        self._in_lockstep = bool(rollout.extra_prompts) and not rollout.has_turns
+        self.version = 0  # Of the model's weights.
         self.sizes = size_sampler(model.network, rollout, stop_ids, context, samples, prompts)
         self.decoding, self.run = self.sizes.decoding, SamplerPrograms.of(self.sizes)
         self.programs, self.usage = self.run.all, Usage()
         self._queue: collections.deque[Job] = collections.deque()
         self._ended: list[Job] = []
-        # Held from the first poll until the release.
+        # Held from the first poll until the next interruption.
         self._shards: list[Scheduler] = []
-        self._homes: dict[int | None, Scheduler] = {}  # By episode: the shard that has its earlier turns.
+        self._homes: dict[int, Scheduler] = {}  # By episode: the shard that has its earlier turns.
         self._weights: dict[str, Any] = {}
         self._cache: Cache | None = None
-        self._version = 0
+        self._clock = 0  # In lockstep: the length of the last result.
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -107,54 +108,54 @@ class Sampler:
                 program.is_one_graph = False
         yield
 
-    def submit(self, requests: Sequence[Request], version: int) -> None:
+    def submit(self, requests: Sequence[Request]) -> None:
+        """Requests with the same prompt should be adjacent."""
         for request in requests:
-            job = Job(request, self._limit(request), request.shared if self.decoding.cache.readers > 1 else 0)
+            job = Job(request, request.shared if self.decoding.cache.readers > 1 else 0)
             home = self._homes.get(request.episode)
             (home.waiting if home else self._queue).append(job)
 
-    def release(self) -> None:
-        if not self._has_work():
-            self._shards, self._homes, self._weights, self._cache = [], {}, {}, None
-
-    def cut(self, tokens: int) -> None:
-        """Ends each request once it has gained so many tokens. Its result may have more already."""
-        queues = [self._queue, *(shard.waiting for shard in self._shards)]
-        for job in itertools.chain(*queues, *(shard.admitted for shard in self._shards)):
-            job.limit = min(job.limit, tokens)
-        for shard in self._shards:
-            self._ended += shard.take_ended()
-        for queue in queues:
-            for job in [job for job in queue if not job.room]:
-                queue.remove(job)
-                self._ended.append(job)
-
     @allocating_for("generation")
-    def poll(self, version: int) -> dict[Request, Result]:
-        if not self._shards:
-            self._shards = [Scheduler(self.sizes, self._stop_strings) for _ in range(self.decoding.shards)]
+    def poll(self) -> dict[Request, Result]:
+        """Decodes until some requests have ended, or for one call if tools may answer meanwhile."""
+        if self._queue and not self._shards:
+            self._shards = [Scheduler(self.sizes, self._model.folder.tokenizer) for _ in range(self.decoding.shards)]
             self._weights, self._cache = self.run.lay_out(self._model.weights), self.run.empty()
-            self._version = version
-        assert version == self._version, "The cache holds keys of other weights."
-        while self._has_work() and not self._ended:
+        ended = self._take_ended()
+        while not ended and (first := next(self._unfinished(), None)):
             self._admit()
             self._decode()
-            if self.decoding.rollout.has_turns:  # Other episodes' tools may have answered.
+            ended = self._take_ended()
+            if first.request.has_turns:
                 break
-        ended, self._ended = self._ended, []
-        spans = np.array([(job.position - len(job.ids), job.position) for job in ended]).reshape(-1, 2)
-        self._context.meter.flops += self.decoding.network.forward_flops(spans, sum(len(job.ids) for job in ended))
-        return {job.request: self._result(job, version) for job in ended}
+        return self._results(ended)
+
+    def interrupt(self) -> dict[Request, Result]:
+        """Gives what all requests have so far, and frees the cache and the weights' copy."""
+        results = self._results([*self._ended, *self._unfinished()])
+        self._queue.clear()
+        self._ended, self._shards, self._homes, self._clock = [], [], {}, 0
+        self._weights, self._cache = {}, None
+        return results
 
     def take_metrics(self) -> dict[str, float]:
         usage, self.usage = self.usage, Usage()
         return usage.metrics(self.decoding.rollout.has_turns)
 
-    def _limit(self, request: Request) -> int:
-        return (request.limit or self.decoding.rollout.max_new_tokens) - len(request.sampled)
+    def _unfinished(self) -> Iterator[Job]:
+        return itertools.chain(self._queue, *(jobs for s in self._shards for jobs in (s.waiting, s.admitted)))
 
-    def _has_work(self) -> bool:
-        return bool(self._queue) or any(shard.load for shard in self._shards)
+    def _take_ended(self) -> list[Job]:
+        ended, later = self._ended, []
+        if self._in_lockstep and ended:
+            shortest = min(len(job.ids) for job in ended)
+            if any(len(job.ids) < shortest for job in self._unfinished()):  # It may yet end sooner.
+                return []
+            self._clock = shortest
+            later = [job for job in ended if len(job.ids) > shortest]
+            ended = [job for job in ended if len(job.ids) == shortest]
+        self._ended = later
+        return ended
 
     def _admit(self) -> None:
         """Gives each group to the emptiest shard that has room, and computes the keys and values so far."""
@@ -168,7 +169,7 @@ class Sampler:
                     break
                 shard = min(takers, key=lambda shard: shard.load)
                 shard.waiting += (self._queue.popleft() for _ in group)
-                self._homes |= {job.request.episode: shard for job in group if job.request.episode is not None}
+                self._homes |= {job.request.episode: shard for job in group if job.request.has_turns}
                 shard.admit()
             if not self._prefill():  # Otherwise a sliding pool may have got pages back.
                 return
@@ -211,9 +212,14 @@ class Sampler:
             self.usage.evictions += shard.evictions
             shard.evictions = 0
 
-    def _result(self, job: Job, version: int) -> Result:
+    def _results(self, jobs: list[Job]) -> dict[Request, Result]:
+        spans = np.array([(job.position - len(job.ids), job.position) for job in jobs]).reshape(-1, 2)
+        self._context.meter.flops += self.decoding.network.forward_flops(spans, sum(len(job.ids) for job in jobs))
+        return {job.request: self._result(job) for job in jobs}
+
+    def _result(self, job: Job) -> Result:
         routing = np.concatenate(job.routing) if job.routing else None
-        if job.has_stopped:
-            return Result(job.ids, job.logprobs, "stop", version, routing)
-        is_at_limit = len(job.ids) == self._limit(job.request)
-        return Result(job.ids, job.logprobs, "length" if is_at_limit else None, version, routing)
+        if self._in_lockstep and len(job.ids) > self._clock:
+            return Result(job.ids[: self._clock], job.logprobs[: self._clock], None, self.version, routing)
+        reason: StopReason | None = "stop" if job.has_stopped else None if job.room else "length"
+        return Result(job.ids, job.logprobs, reason, self.version, routing)

@@ -1,9 +1,11 @@
 """Decides, for one shard, which jobs hold pages and which of those decode. No clock has a say in it."""
 
 import collections
+import functools
 
 import numpy as np
 
+from jaxrlhf.data.tokenizer import Tokenizer
 from jaxrlhf.engines.jax.blocks import BlockManager, Chunk
 from jaxrlhf.engines.jax.decoding import Sampled
 from jaxrlhf.engines.jax.jobs import Job
@@ -14,8 +16,9 @@ from jaxrlhf.engines.stop_strings import StopStrings, StopWatch
 class Scheduler:
     """More jobs may hold pages than there are slots, so that one prefill serves many refills."""
 
-    def __init__(self, sizes: Sizes, stop_strings: StopStrings) -> None:
-        self._sizes, self._stop_strings = sizes, stop_strings
+    def __init__(self, sizes: Sizes, tokenizer: Tokenizer) -> None:
+        self._sizes = sizes
+        self._stop_strings = functools.cache(functools.partial(StopStrings, tokenizer=tokenizer))
         self._cache, self._rollout = sizes.decoding.cache, sizes.decoding.rollout
         self._stop_ids = set(sizes.decoding.stop_ids)
         self._blocks = BlockManager(sizes.decoding, sizes.chunk)
@@ -67,7 +70,7 @@ class Scheduler:
         """Takes in what the slots sampled, and gives the jobs that have ended."""
         found = zip(self.running, *(array.tolist() for array in sampled[:3]), strict=False)
         for slot, (job, length, ids, logprobs) in enumerate(found):
-            stop = self._stop_string_end(job, ids[:length])
+            stop = self._stop_within(job, ids[:length])
             length = stop or length
             job.ids += ids[:length]
             job.logprobs += logprobs[:length]
@@ -76,9 +79,6 @@ class Scheduler:
             job.has_stopped = bool(stop) or (length > 0 and job.ids[-1] in self._stop_ids)
             job.source_state = job.state
             self._blocks.trim(job)
-        return self.take_ended()
-
-    def take_ended(self) -> list[Job]:
         ended = [job for job in self.admitted if not job.room]
         for job in ended:
             self._release(job)
@@ -113,17 +113,21 @@ class Scheduler:
         self._release(job)
         self.waiting.appendleft(job)
         self.evictions += 1
-        if self._rollout.has_turns:  # Tools' timing decides who is evicted, and prefill would round its tokens anew.
+        if job.request.has_turns:  # Tools' timing decides who is evicted, and prefill would round its tokens anew.
             job.ids, job.logprobs, job.routing = [], [], []
 
     def _growth(self, jobs: list[Job]) -> np.ndarray:
         each = [self._blocks.growth(job, self._sizes.lookahead) for job in jobs]
         return np.reshape(each, (len(jobs), len(self._blocks.pools))).sum(0)
 
-    def _stop_string_end(self, job: Job, new: list[int]) -> int | None:
-        """The devices know no text, so they have sampled on past it."""
-        if not (self._stop_strings.strings and new):
-            return None
-        if job not in self._watches:
-            self._watches[job] = StopWatch(self._stop_strings, job.request.prompt, [*job.request.sampled, *job.ids])
-        return self._watches[job].add(new)
+    def _stop_within(self, job: Job, new: list[int]) -> int | None:
+        """How many tokens it takes to reach a stop of the request's own, past which the devices have sampled on."""
+        request, ends = job.request, []
+        if request.stop_ids:
+            ends += [count for count, token in enumerate(new, 1) if token in request.stop_ids]
+        if request.stop and new:
+            if job not in self._watches:
+                strings = self._stop_strings(tuple(request.stop))
+                self._watches[job] = StopWatch(strings, request.prompt, [*request.sampled, *job.ids])
+            ends += filter(None, [self._watches[job].add(new)])
+        return min(ends, default=None)

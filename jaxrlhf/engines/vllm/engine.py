@@ -1,13 +1,15 @@
 """Generation on vLLM: keeps the servers on the actor's weights, proves that they are, and outlasts their failures."""
 
+import asyncio
+import collections
 import contextlib
 import dataclasses
 import functools
-import itertools
 import math
+import resource
 import time
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,7 +18,7 @@ from jaxrlhf import config
 from jaxrlhf.engines.engine import Request, Result
 from jaxrlhf.engines.stop_strings import StopStrings
 from jaxrlhf.engines.vllm.fleet import Fleet
-from jaxrlhf.engines.vllm.generation import Generation
+from jaxrlhf.engines.vllm.gate import Gate
 from jaxrlhf.engines.vllm.probes import Probes
 from jaxrlhf.engines.vllm.requirements import Requirements
 from jaxrlhf.engines.vllm.server import Sampling, Server, ServerDown
@@ -30,32 +32,15 @@ from jaxrlhf.runtime.context import Context
 from jaxrlhf.threads import in_background
 
 _FLOAT32_GAP, _ROUNDED_GAP = 0.002, 0.15
-_SECONDS_BETWEEN_POLLS = 0.005
-_WAVES = 4  # Each wave is scored by itself, and may leave a microbatch part empty.
-
-
-@dataclasses.dataclass
-class _Batch:
-    missing: dict[int, list[Request]]  # Groups with one prompt each, by number.
-    wave: int  # Groups to wait for at a time. 0: it takes what there is.
-    generation: Generation | None = None
-    version: int = 0
-    revivals: int = 0  # How many there had been when `generation` began.
-
-    def is_sound(self) -> bool:
-        return self.generation is not None and not self.generation.errors
-
-    def take(self) -> list[tuple[int, list[tuple[Any, ...]]]]:
-        """Complete groups, as JSON for the other hosts. An error is raised only once nothing else is left to take."""
-        assert self.generation
-        is_over = self.wave or self.generation.is_over
-        if not (complete := self.generation.take(min(self.wave, len(self.missing)))) and is_over:
-            raise next(iter(self.generation.errors.values()))
-        return [(group, list(map(_plain, results))) for group, results in sorted(complete.items())]
+_SECONDS_BETWEEN_LOOKS = 0.005
+_REQUESTS_AT_ONCE = 256  # For each server: about as many as vLLM decodes together.
+_OPEN_FILES = 8192
 
 
 class VLLMEngine:
-    """An `Engine` on servers."""
+    """An `Engine` on servers. Each request has a thread, and only the main thread changes or mends the servers."""
+
+    works_in_background = True
 
     def __init__(
         self,
@@ -65,29 +50,35 @@ class VLLMEngine:
         context: Context,
         *,
         longest_prompt: int,
-        probe_prompts: Sequence[list[int]],
+        probes: Sequence[list[int]],
     ) -> None:
         assert isinstance(rollout.engine, config.VLLM)
         self._actor, self._options, self._meter = actor, rollout.engine, context.meter
-        strings = StopStrings(rollout.stop, actor.folder.tokenizer) if rollout.stop else None
-        self._sampling = Sampling(rollout.max_new_tokens, stop_ids, rollout.top_k, rollout.top_p, strings)
-        self._rollout, self.works_between_polls = rollout, not rollout.has_turns  # Turns wait for the next poll.
+        self._sampling = Sampling(stop_ids, rollout.top_k, rollout.top_p)
+        self._stop_strings = functools.cache(functools.partial(StopStrings, tokenizer=actor.folder.tokenizer))
         self.transfer = Transfer(actor, lambda work: self.fleet.on_each(work))
         network = actor.network
         rank = network.adapters.rank if network.adapters and self.transfer.sends_adapter else None
         tokens = longest_prompt + rollout.episode_tokens
         requirements = Requirements(actor.folder, str(network.compute.dtype), tokens, rank, bool(rollout.stop))
         self.fleet = Fleet(self._options, actor, requirements)
-        self.probes = Probes(network, probe_prompts, rollout.max_new_tokens, context)
+        self.probes = Probes(network, probes, rollout.max_new_tokens, context)
         self.programs = self.probes.programs
         self._run = uuid.uuid4().hex[:8]  # Tells our stamps from those of another run.
         self._version = 0  # The actor's, when it was last heard of.
         self._served: int | None = None  # None: the servers may hold anything.
         self._proven = False
-        self._batches: list[_Batch] = []
-        self._generations: list[Generation] = []
         self._most_gap = self._probe_gap = math.nan
-        self._revivals = self._revivals_reported = 0
+        self._gate = Gate()
+        self._slots: dict[Server, asyncio.Semaphore] = collections.defaultdict(self._new_slots)
+        self._failure: ServerDown | None = None  # The first that a request has met since the last sync.
+        self._has_answered = False  # Since the last failure.
+        self._retries_in_a_row = 0
+        self._retries = 0
+
+    @property
+    def busy_seconds(self) -> float:
+        return self._gate.busy_seconds
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -96,91 +87,98 @@ class VLLMEngine:
             try:
                 yield
             finally:
-                for generation in self._generations:
-                    generation.cancel()
+                self._gate.close(for_good=True)
+                for server in () if self._gate.is_clear() else self.fleet.servers:
+                    with contextlib.suppress(RunError):
+                        server.interrupt()
+
+    async def sample(self, request: Request) -> Result:
+        """A group's requests go to one server, whose prefix cache has their tokens."""
+        server = self.fleet.servers[request.group % len(self.fleet.servers)]
+        async with self._slots[server]:
+            return await asyncio.wrap_future(in_background(functools.partial(self._complete, server, request)))
+
+    def resume(self, version: int) -> None:
+        self._version = version
+        self._keep_serving()
+
+    def advance(self, gather: bool) -> None:
+        time.sleep(_SECONDS_BETWEEN_LOOKS)
+        self._keep_serving()
+
+    def pause(self) -> None:
+        """The servers go on while the trainer trains."""
 
     def take_metrics(self) -> dict[str, float]:
-        retries, self._revivals_reported = self._revivals - self._revivals_reported, self._revivals
+        retries, self._retries = self._retries, 0
         return {"sampler/probe_gap": self._probe_gap, "sampler/retries": retries}
 
-    def submit(self, requests: Sequence[Request], version: int) -> None:
-        """Sets the servers generating with the actor as it is now."""
-        self._version = version
-        self._persistently(self._sync)
-        if self._rollout.has_turns:  # Each goes alone. Its number leads to the server that has its group's tokens.
-            size, servers = self._rollout.samples_per_prompt, len(self._options.urls) or self._options.data_parallel
-            batch = _Batch({(e := r.episode or 0) * servers + e // size % servers: [r] for r in requests}, wave=0)
-        else:
-            groups = dict(enumerate(list(group) for _, group in itertools.groupby(requests, lambda r: r.prompt)))
-            batch = _Batch(groups, wave=math.ceil(len(groups) / _WAVES))
-        self._batches.append(batch)
-        self._generate(batch)
+    def _new_slots(self) -> asyncio.Semaphore:
+        return asyncio.Semaphore(min(_REQUESTS_AT_ONCE, _spare_sockets() // len(self.fleet.servers)))
 
-    def release(self) -> None:
-        """The servers' prefix caches look after themselves."""
+    def _complete(self, server: Server, request: Request) -> Result:
+        sampling = dataclasses.replace(
+            self._sampling,
+            stop_ids=list(dict.fromkeys([*self._sampling.stop_ids, *request.stop_ids])),
+            stop_strings=self._stop_strings(tuple(request.stop)) if request.stop else None,
+        )
+        while True:
+            with self._gate.passing() as version:
+                try:
+                    result = server.complete(request, sampling)
+                    server.require_stamp()
+                except ServerDown as error:
+                    self._gate.close()  # Until the main thread has mended it.
+                    self._failure = self._failure or error
+                else:
+                    self._has_answered |= bool(result.stop_reason)
+                    return dataclasses.replace(result, version=version)
 
-    def poll(self, version: int) -> dict[Request, Result]:
-        """Serves the latest submission first: an earlier one is a batch ahead, for which nothing waits yet."""
-        self._version, results = version, dict[Request, Result]()
-        for batch in self._batches if self._rollout.has_turns else self._batches[-1:]:
-            results |= self._persistently(functools.partial(self._next_wave, batch))
-        self._batches = [batch for batch in self._batches if batch.missing]
-        if not results:
-            time.sleep(_SECONDS_BETWEEN_POLLS)
-        return results
-
-    def _next_wave(self, batch: _Batch) -> dict[Request, Result]:
-        if batch.revivals < self._revivals and not hosts.on_leader(batch.is_sound):
-            batch.generation = None  # It met a failure that has been mended since.
-        try:
-            if batch.generation is None:  # The weights that began the batch may be gone by now.
-                self._sync()
-                self._generate(batch)
-            taken = self.fleet.on_leader(batch.take)
-        except ServerDown:
-            batch.generation = None
-            raise
-        return {
-            request: Result(ids, logprobs, stop_reason, batch.version)
-            for group, results in taken
-            for request, (ids, logprobs, stop_reason) in zip(batch.missing.pop(group), results, strict=True)
-        }
-
-    def _generate(self, batch: _Batch) -> None:
-        servers = self.fleet.servers if hosts.is_leader() else []
-        batch.generation, batch.version = Generation(servers, dict(batch.missing), self._sampling), self._version
-        batch.revivals = self._revivals
-        self._generations.append(batch.generation)
-
-    def _persistently(self, work: Callable[[], Any]) -> Any:
-        """Brings failed servers back and tries again, a bounded number of times."""
-        for attempt in range(self._options.retries + 1):
+    def _keep_serving(self) -> None:
+        """Has the servers on the actor's weights. It brings failed ones back, a bounded number of times."""
+        has_failed = False
+        while True:
             try:
-                if attempt:
+                if has_failed:
                     self.fleet.revive()
-                return work()
+                else:
+                    self.fleet.on_leader(self._raise_failure)
+                if self._served != self._version:
+                    self._sync()
+                return
             except ServerDown as error:
-                self._served, failure = None, error
-                if attempt < self._options.retries:
-                    self._revivals += 1
-                    logger.warning(f"{error} Trying again ({attempt + 1} of {self._options.retries}).")
-        raise RunError(f"{failure} The last checkpoint is intact. {self.fleet.last_words()}")
+                has_failed = True
+                self._note_failure(error)
+
+    def _raise_failure(self) -> None:
+        if self._failure:
+            raise self._failure
+
+    def _note_failure(self, error: ServerDown) -> None:
+        self._served = None
+        if hosts.on_leader(lambda: self._has_answered):
+            self._retries_in_a_row = 0
+        self._has_answered = False
+        if self._retries_in_a_row == self._options.retries:
+            raise RunError(f"{error} The last checkpoint is intact. {self.fleet.last_words()}") from None
+        self._retries_in_a_row += 1
+        self._retries += 1
+        logger.warning(f"{error} Trying again ({self._retries_in_a_row} of {self._options.retries}).")
 
     def _sync(self) -> None:
-        if self._served == self._version:
-            return
-        with self._meter.phase("generate"):  # No completion may span two versions.
-            while self._generations:
-                self._generations[-1].wait()
-                self._generations.pop()
         with self._meter.phase("sync"):
-            with_base, self._served = self._served is None, None
+            self._gate.close()
+            while not hosts.on_leader(lambda: self._gate.is_clear(_SECONDS_BETWEEN_LOOKS)):
+                self.fleet.on_each(Server.interrupt)  # Again if need be: a request may still have been on its way.
+            with_base = hosts.on_leader(lambda: self._served is None or self._failure is not None)
+            self._served = self._failure = None
             if not self._proven:
                 self._prove_transfer()
                 self._proven, with_base = True, False
             self._send(self._actor.weights, f"step {self._version}", with_base)
             self._require_agreement()
             self._served = self._version
+            self._gate.open(self._version)
 
     def _send(self, weights: Weights, name: str, with_base: bool) -> None:
         self.transfer.send(weights, f"{self._run}: {name}", with_base=with_base)
@@ -218,7 +216,7 @@ class VLLMEngine:
 
         def ask(server: Server) -> list[tuple[Any, ...]]:
             calls = [
-                in_background(functools.partial(server.complete, request, self.probes.sampling))
+                in_background(functools.partial(server.complete, request, Sampling()))
                 for request in self.probes.requests
             ]
             return [_plain(call.result()) for call in calls]
@@ -228,3 +226,14 @@ class VLLMEngine:
 
 def _plain(result: Result) -> tuple[Any, ...]:
     return result.ids, result.logprobs, result.stop_reason
+
+
+def _spare_sockets() -> int:
+    """Half of the files that this process may open. The usual limit of 1,024 is raised where that is allowed."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= soft < _OPEN_FILES:
+        wanted = _OPEN_FILES if hard < 0 else min(_OPEN_FILES, hard)
+        with contextlib.suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+            soft = wanted
+    return (_OPEN_FILES if soft < 0 else soft) // 2

@@ -12,7 +12,6 @@ from jaxrlhf.batching.microbatches import Microbatch
 from jaxrlhf.batching.packing import consecutive, pack
 from jaxrlhf.batching.sequences import TokenSequence
 from jaxrlhf.engines.engine import Request, Result
-from jaxrlhf.engines.vllm.server import Sampling
 from jaxrlhf.models.network import Network, Weights
 from jaxrlhf.models.passes import ForwardPass, PerTarget
 from jaxrlhf.models.transformer import Transformer
@@ -31,9 +30,9 @@ class Probes:
 
     def __init__(self, network: Network, prompts: Sequence[list[int]], max_new_tokens: int, context: Context) -> None:
         self._network, self._prompts = network, prompts
-        self.sampling = Sampling(min(_TOKENS, max_new_tokens))
-        self.requests = [Request(prompt, 2 * index, _TEMPERATURE) for index, prompt in enumerate(self._prompts)]
-        lengths = [len(prompt) + self.sampling.max_tokens for prompt in self._prompts]
+        tokens = min(_TOKENS, max_new_tokens)
+        self.requests = [Request(prompt, 2 * index, _TEMPERATURE, tokens) for index, prompt in enumerate(self._prompts)]
+        lengths = [len(prompt) + tokens for prompt in self._prompts]
         shape = context.batch_shape(max(lengths), Lengths.of_array(np.array([sum(lengths)])))
         self._read = ForwardPass("probes", network, shape, _read_logprobs, context.meter)
         inputs = (network.trainable, abstract_array(network.mesh, (), jnp.float32))
@@ -48,7 +47,8 @@ class Probes:
         return self._read(weights, pack(sequences, consecutive(len(sequences)), self._read.shape))["logprobs"]
 
     def gap(self, weights: Weights, results: Sequence[Result]) -> float:
-        gap = np.abs(self.logprobs(weights, results) - [result.logprobs for result in results]).mean()
+        theirs = np.concatenate([result.logprobs for result in results])
+        gap = np.abs(self.logprobs(weights, results).ravel() - theirs).mean()
         return float(np.nan_to_num(gap, nan=np.inf))
 
     def visibly_changed(self, weights: Weights, results: Sequence[Result], gap: float) -> Weights:

@@ -35,7 +35,6 @@ class Refused(RunError):
 
 @dataclass(frozen=True)
 class Sampling:
-    max_tokens: int
     stop_ids: Sequence[int] = ()
     top_k: int | None = None
     top_p: float | None = None
@@ -50,6 +49,8 @@ class Server:
         self.adapter: str | None = None  # The name of the one that completions come from.
         self.stamp = ""  # What the server was told to call its weights.
         self._tls, self._own = ssl.create_default_context(), threading.local()
+        self._checking = threading.Lock()
+        self._checked_at = 0.0
 
     def call(self, method: str, route: str, body: Any = None, *, timeout: float | None = None) -> Any:
         if not hasattr(self._own, "client"):  # A shared pool slows down with hundreds of connections.
@@ -72,28 +73,30 @@ class Server:
 
     def complete(self, request: Request, sampling: Sampling) -> Result:
         """vLLM stops on a string within reasoning too. Such a turn goes on in another request."""
-        limit = request.limit or sampling.max_tokens
-        watch = StopWatch(sampling.stop_strings, request.prompt) if sampling.stop_strings else None
+        limit = request.limit - len(request.sampled)
+        watch = StopWatch(sampling.stop_strings, request.prompt, request.sampled) if sampling.stop_strings else None
         ids: list[int] = []
         logprobs: list[float] = []
-        seed = request.seed
         while len(ids) < limit:
-            part = replace(request, prompt=[*request.prompt, *ids], seed=seed, limit=limit - len(ids))
+            so_far, seed = [*request.sampled, *ids], request.seed
+            if so_far:  # The same seed would repeat the random numbers of the turn's beginning.
+                seed = int(np.random.SeedSequence([seed, len(so_far), 1]).generate_state(1, np.uint64)[0])
+            part = replace(request, prompt=[*request.prompt, *so_far], seed=seed, limit=limit - len(ids))
             choice = self._choice(part, sampling, watch.next_strings if watch else [])
             end = watch.add(choice["token_ids"]) if watch else None
             ids += choice["token_ids"][:end]
             logprobs += choice["logprobs"]["token_logprobs"][:end]
             if end or any(id_ in sampling.stop_ids for id_ in ids[-1:]):
                 return Result(ids, logprobs, "stop")
+            if choice["finish_reason"] == "abort" and len(ids) < limit:
+                return Result(ids, logprobs, None)
             is_paused = isinstance(choice.get("stop_reason"), str) and choice["token_ids"]
             if len(ids) < limit and not is_paused:
-                needed = len(request.prompt) + limit
+                needed = len(request.prompt) + request.limit
                 raise RunError(
                     f"{self} cut a completion off after {len(ids)} of {limit} tokens. Start it with "
                     f"--generation-config vllm, and --max-model-len of at least {needed}."
                 )
-            # The same seed would repeat the random numbers of the turn's beginning.
-            seed = int(np.random.SeedSequence([request.seed, len(ids), 1]).generate_state(1, np.uint64)[0])
         return Result(ids, logprobs, "length")
 
     def _choice(self, request: Request, sampling: Sampling, strings: list[str]) -> dict[str, Any]:
@@ -128,19 +131,31 @@ class Server:
         except Refused:
             self.require_stamp()  # A server that has restarted does not know the adapter.
             raise
-        if choice["finish_reason"] not in ("stop", "length"):
+        if choice["finish_reason"] not in ("stop", "length", "abort"):
             raise ServerDown(f"{self} gave up on a completion ({choice['finish_reason']}).", self)
         return choice
+
+    def interrupt(self) -> None:
+        """Each request in flight is answered with the tokens that it has."""
+        self.call("POST", "/abort_requests", {}, timeout=min(self.timeout, _SECONDS_TO_COME_BACK))
 
     def set_stamp(self, stamp: str) -> None:
         self.call("POST", "/update_weight_version", {"new_version": stamp})
         self.stamp = stamp
 
     def require_stamp(self) -> None:
-        if (found := self.call("GET", "/weight_info")["weight_version"]) != self.stamp:
-            raise ServerDown(
-                f"{self} has the weights {found!r}, not {self.stamp!r}. It has restarted, or another run uses it.", self
-            )
+        """One check serves all threads that were waiting when it began."""
+        asked_at = time.perf_counter()
+        with self._checking:
+            if self._checked_at > asked_at:
+                return
+            began_at = time.perf_counter()
+            if (found := self.call("GET", "/weight_info")["weight_version"]) != self.stamp:
+                raise ServerDown(
+                    f"{self} has the weights {found!r}, not {self.stamp!r}. It has restarted, or another run uses it.",
+                    self,
+                )
+            self._checked_at = began_at
 
     def is_healthy(self) -> bool:
         try:

@@ -1,0 +1,54 @@
+"""The JAX sampler as an `Engine`: requests come from the event loop, and the main thread decodes them."""
+
+import asyncio
+import collections
+import time
+from typing import Any
+
+import jax
+
+from jaxrlhf.engines.engine import Request, Result
+from jaxrlhf.engines.jax.sampler import Sampler
+from jaxrlhf.runtime import hosts, runner
+
+
+class JaxEngine(Sampler):
+    works_in_background = False
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self.busy_seconds = 0.0
+        self._inbox: collections.deque[Request] = collections.deque()
+        self._futures: dict[Request, asyncio.Future[Result]] = {}
+
+    async def sample(self, request: Request) -> Result:
+        future = self._futures[request] = asyncio.get_running_loop().create_future()
+        self._inbox.append(request)
+        return await future
+
+    def resume(self, version: int) -> None:
+        self.version = version
+
+    def advance(self, gather: bool) -> None:
+        requests = self._take_inbox()
+        if gather:  # Every host runs the same sampler.
+            shares = hosts.gather([vars(request) for request in requests])
+            del shares[jax.process_index()]
+            requests += [Request(**fields) for share in shares for fields in share]
+        self.submit(sorted(requests, key=lambda request: request.episode))
+        start = time.perf_counter()
+        runner.call_soon(self._deliver, self.poll())
+        self.busy_seconds += time.perf_counter() - start
+
+    def pause(self) -> None:
+        unbegun = {request: Result([], [], None) for request in self._take_inbox()}
+        runner.call_soon(self._deliver, self.interrupt() | unbegun)
+
+    def _take_inbox(self) -> list[Request]:
+        return [self._inbox.popleft() for _ in range(len(self._inbox))]
+
+    def _deliver(self, results: dict[Request, Result]) -> None:
+        for request, result in results.items():
+            future = self._futures.pop(request, None)  # None: it is another host's.
+            if future and not future.cancelled():
+                future.set_result(result)

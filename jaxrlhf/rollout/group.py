@@ -1,0 +1,76 @@
+"""The episodes of one prompt."""
+
+import asyncio
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxrlhf.batching.prefixes import common_length
+from jaxrlhf.data.episode import Episode
+from jaxrlhf.data.examples import Prompt
+from jaxrlhf.rollout.environments import Session
+
+_OPENED = ("ids", "content", "reward_turns", "actor_turns")  # What `reset` may change of a prompt.
+
+
+class Group:
+    def __init__(self, number: int, prompt: Prompt, seeds: list[int], temperature: float) -> None:
+        """It has an episode for each seed."""
+        self.number = number
+        self.seeds = seeds
+        self.temperature = temperature
+        self.episodes = [Episode(prompt) for _ in seeds]
+        # On the host that plays it:
+        self.playing = len(seeds)
+        self.sessions: list[Session] = []
+
+    @functools.cached_property
+    def opened(self) -> asyncio.Barrier:
+        """Its episodes meet here after their `reset`s, so that what they share does not depend on a clock."""
+        return asyncio.Barrier(len(self.episodes))
+
+    @functools.cached_property
+    def shared(self) -> int:
+        return shared_length([episode.prompt_ids for episode in self.episodes if episode.stop_reason != "error"])
+
+    def as_data(self) -> list[dict[str, Any]]:
+        """For the hosts that did not play it."""
+        return [
+            vars(episode)
+            | {
+                "problem": {name: getattr(episode.problem, name) for name in _OPENED},
+                "routing": [(start, experts.tolist()) for start, experts in episode.routing.items()],
+                "environment": None,
+            }
+            for episode in self.episodes
+        ]
+
+    def take_data(self, data: list[dict[str, Any]]) -> None:
+        for episode, fields in zip(self.episodes, data, strict=True):
+            episode.problem = dataclasses.replace(episode.problem, **fields.pop("problem"))
+            episode.routing = {start: np.array(experts, np.int16) for start, experts in fields.pop("routing")}
+            episode.counts.update(fields.pop("counts"))
+            vars(episode).update(fields)
+
+
+def groups_of(
+    prompts: Sequence[Prompt], samples: int, temperature: float, seeds: Sequence[int], first: int = 0
+) -> list[Group]:
+    """Each episode's 64-bit seed follows from `seeds`, such as the run's and the step, and from its index alone."""
+    own = np.random.SeedSequence(seeds).generate_state(len(prompts) * samples, np.uint64).reshape(-1, samples).tolist()
+    return [Group(first + index, prompt, own[index], temperature) for index, prompt in enumerate(prompts)]
+
+
+def episodes_of(groups: Sequence[Group]) -> list[Episode]:
+    return [episode for group in sorted(groups, key=lambda group: group.number) for episode in group.episodes]
+
+
+def shared_length(prompts: Sequence[list[int]]) -> int:
+    """`Request.shared` for a group. A prompt's last token goes through the model with each sample."""
+    if len(prompts) < 2:
+        return 0
+    first, last = min(prompts), max(prompts)  # Those between them share what these two do.
+    return min(common_length(np.array(first), np.array(last)), min(map(len, prompts)) - 1)

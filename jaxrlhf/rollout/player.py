@@ -1,0 +1,218 @@
+"""An episode as a coroutine: it samples a turn, has its tools or environment answer, and goes on."""
+
+import asyncio
+import json
+import sys
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxrlhf import config
+from jaxrlhf.data.episode import Episode, StopReason
+from jaxrlhf.data.examples import Message
+from jaxrlhf.data.template import Template
+from jaxrlhf.data.tokenizing import with_opening
+from jaxrlhf.data.turns import Turn, Turns
+from jaxrlhf.engines.engine import Request, Result
+from jaxrlhf.errors import UserError
+from jaxrlhf.hf.folder import ModelFolder
+from jaxrlhf.rewards.combined import ENVIRONMENT
+from jaxrlhf.rollout.calling import EnvironmentFailed
+from jaxrlhf.rollout.environments import Answer, Environments
+from jaxrlhf.rollout.group import Group
+
+FAILURE = "environment/failure"  # Among an episode's `extra`.
+_MOST_CHARACTERS_PER_TOKEN = 256
+
+Sample = Callable[[Request], Awaitable[Result]]
+
+
+class Player:
+    def __init__(
+        self,
+        rollout: config.Rollout,
+        folder: ModelFolder,
+        stop_ids: Sequence[int],
+        longest_prompt: int,
+        environments: Environments | None = None,
+        max_tokens: int = sys.maxsize,
+    ) -> None:
+        """`max_tokens` bounds a whole sequence, with its prompt."""
+        self.rollout = rollout
+        self.environments = environments
+        self._folder = folder
+        self._longest_prompt = longest_prompt
+        self._max_tokens = max_tokens
+        self._turns: dict[str, Turns] = {}
+        call_ends: set[int | None] = set()
+        if environments and rollout.stop_token_ids is None:
+            call_ends = {self._turns_for({"tools": t} if t else {}).call_end_id for t in environments.schemas.values()}
+        self._call_ends = [token for token in call_ends if token is not None and token not in stop_ids]
+        self.stop_ids = [*stop_ids, *self._call_ends]
+
+    async def play(self, group: Group, index: int, sample: Sample) -> None:
+        episode = group.episodes[index]
+        if not self.environments:
+            # One from a checkpoint may have ended, or have some of its tokens.
+            reason = episode.stop_reason or await self._sample_turn(group, index, sample)
+            episode.end(reason, self._folder.tokenizer, self.stop_ids)
+            return
+        try:
+            await self._open(group, index)
+        except EnvironmentFailed as failure:
+            _fail(episode, failure)
+        await group.opened.wait()
+        if episode.stop_reason:
+            return
+        try:
+            reason = await self._converse(group, index, sample)
+            if self.rollout.environment_factory:
+                _note(episode, await group.sessions[index].finish())
+            episode.stop_reason = reason
+        except EnvironmentFailed as failure:
+            _fail(episode, failure)
+
+    async def _open(self, group: Group, index: int) -> None:
+        episode, session = group.episodes[index], group.sessions[index]
+        if index:  # One of each group comes first, so that a bad row's failures in a row do not pass for an outage.
+            await asyncio.sleep(0)
+        answer = await session.reset(episode.problem, group.seeds[0] >> 33)  # A group is compared on the same problem.
+        episode.environment = session.environment
+        episode.continues_prompt = False
+        _note(episode, answer)
+        if answer.observation:
+            try:
+                self._add_opening(episode, answer.observation)
+            except UserError as error:
+                raise EnvironmentFailed(f"What `reset` gave cannot open an episode: {error}") from error
+        if self.rollout.environment:
+            episode.rewards[ENVIRONMENT] = 0.0
+
+    async def _converse(self, group: Group, index: int, sample: Sample) -> StopReason:
+        episode, rollout = group.episodes[index], self.rollout
+        while True:
+            is_cut = await self._sample_turn(group, index, sample) != "stop"
+            turn = self._read_turn(episode, is_cut)
+            is_last = len(episode.turn_lengths) == rollout.max_turns
+            cut_by: StopReason | None = None
+            if is_cut:
+                cut_by = "length" if episode.turn_lengths[-1] == rollout.max_new_tokens else "max_episode_tokens"
+
+            if cut_by and (not rollout.environment or rollout.judge_cut_turns is False):
+                return cut_by
+            if turn.calls_tools and is_last:
+                return "max_turns"
+            if not (turn.calls_tools or rollout.environment):
+                return "stop"
+
+            episode.counts["tools/calls"] += len(turn.calls)
+            answer = await group.sessions[index].answer(turn)
+            _note(episode, answer)
+            episode.turn_rewards[-1] = answer.reward or 0.0
+            if answer.done or is_last:
+                return cut_by or ("stop" if answer.done else "max_turns")
+
+            try:
+                messages, ids = self._as_ids(episode, answer.observation)
+            except UserError as error:
+                raise EnvironmentFailed(f"An observation cannot be shown to the model: {error}") from error
+            if len(episode.completion_ids) + len(ids) >= self._room(episode):
+                return cut_by or "max_episode_tokens"
+            episode.turns += messages
+            episode.add_unsampled(ids)
+
+    async def _sample_turn(self, group: Group, index: int, sample: Sample) -> StopReason:
+        """A turn that is interrupted goes on under the next weights."""
+        episode, seed = group.episodes[index], group.seeds[index]
+        start = len(episode.completion_ids) if episode.turn_lengths else 0
+        if episode.turn_lengths:
+            seed = int(np.random.SeedSequence([seed, len(episode.turn_lengths)]).generate_state(1, np.uint64)[0])
+        while True:
+            request = Request(
+                prompt=episode.prompt_ids + episode.completion_ids[:start],
+                seed=seed,
+                temperature=group.temperature,
+                limit=min(self.rollout.max_new_tokens, self._room(episode) - start),
+                sampled=episode.completion_ids[start:],
+                stop=self.rollout.stop,
+                stop_ids=self._call_ends,
+                group=group.number,
+                episode=group.number * len(group.episodes) + index,
+                shared=group.shared,
+                has_turns=bool(self.environments),
+            )
+            result = await sample(request)
+            episode.add_sampled(result.ids, result.logprobs, result.version, result.routing)
+            if result.stop_reason:
+                return result.stop_reason
+
+    def _room(self, episode: Episode) -> int:
+        return min(self.rollout.episode_tokens, self._max_tokens - len(episode.prompt_ids))
+
+    def _read_turn(self, episode: Episode, is_cut: bool) -> Turn:
+        episode.end_turn()
+        start = len(episode.completion_ids) - episode.turn_lengths[-1]
+        before = episode.prompt_ids + episode.completion_ids[:start]
+        ids = episode.completion_ids[start:]
+        text_ids = ids[:-1] if ids[-1] in self.stop_ids else ids
+        turn = self._turns_for(episode.problem.template_options).read(before, text_ids, is_cut=is_cut)
+        episode.completion = turn.text
+        episode.turns.append(turn.message)
+        episode.counts["episode/cut_turns"] += is_cut
+        return turn
+
+    def _add_opening(self, episode: Episode, opening: str | list[Message]) -> None:
+        tokenizer = self._folder.tokenizer
+        opening = self._clean(opening) if isinstance(opening, str) else self._cleaned(opening)
+        prompt = with_opening(episode.problem, tokenizer, opening, "\n\n" if self.rollout.environment else "")
+        if len(prompt.ids) > self._longest_prompt:
+            raise UserError(
+                f"The prompt has {len(prompt.ids)} tokens, over {self._longest_prompt} (Rollout.max_prompt_tokens)."
+            )
+        tokenizer.check_ids(prompt.ids, self._folder.vocab_size)
+        episode.problem = prompt
+
+    def _as_ids(self, episode: Episode, messages: list[Message]) -> tuple[list[Message], list[int]]:
+        turns, shown = self._turns_for(episode.problem.template_options), []
+        for message in self._cleaned(messages):
+            content, is_cut = turns.bounded(message["content"], self.rollout.max_result_tokens)
+            episode.counts["tools/truncated"] += is_cut
+            shown.append(message | {"content": content})
+        ids = turns.following(shown, episode.completion_ids, has_stopped=episode.completion_ids[-1] in self.stop_ids)
+        self._folder.tokenizer.check_ids(ids, self._folder.vocab_size)
+        return shown, ids
+
+    def _cleaned(self, messages: list[Message]) -> list[Message]:
+        return [message | {"content": self._clean(message["content"])} for message in messages]
+
+    def _clean(self, text: str) -> str:
+        """Short enough to tokenise, and without the lone surrogates that no tokenizer takes."""
+        most = _MOST_CHARACTERS_PER_TOKEN * max(self.rollout.max_result_tokens, self._longest_prompt)
+        return text[:most].encode(errors="replace").decode()
+
+    def _turns_for(self, options: dict[str, Any]) -> Turns:
+        key = json.dumps(options, sort_keys=True, default=str)
+        if key not in self._turns:
+            self._turns[key] = Turns(
+                Template(self._folder.tokenizer, options),
+                self.rollout.response_template,
+                has_observations=bool(self.rollout.environment),
+                runs_calls=bool(self.rollout.tools or self.rollout.environment_factory),
+            )
+        return self._turns[key]
+
+
+def _note(episode: Episode, answer: Answer) -> None:
+    episode.counts["tools/errors"] += answer.errors
+    if answer.failure:
+        raise EnvironmentFailed(answer.failure)
+    if answer.reward is not None:
+        episode.rewards[ENVIRONMENT] = episode.rewards.get(ENVIRONMENT, 0.0) + answer.reward
+
+
+def _fail(episode: Episode, failure: EnvironmentFailed) -> None:
+    episode.stop_reason = "error"
+    episode.extra[FAILURE] = str(failure)
+    episode.rewards.clear()
+    episode.turn_rewards = [0.0] * len(episode.turn_rewards)

@@ -1,0 +1,197 @@
+"""Plays groups of episodes on the event loop, and hands out those that have ended. The one loop that drives engines.
+
+With tools or on servers, a group is played by one host, which tells the others when it has ended. Single turns on the
+JAX sampler need no clock, so all hosts play them alike and exchange nothing.
+"""
+
+import asyncio
+import contextlib
+import math
+import time
+from collections.abc import Collection, Iterator, Sequence
+
+import jax
+
+from jaxrlhf.data.episode import Episode
+from jaxrlhf.data.examples import Prompt
+from jaxrlhf.engines.engine import Engine, Request, Result
+from jaxrlhf.errors import Interrupted
+from jaxrlhf.rollout.group import Group, episodes_of, groups_of
+from jaxrlhf.rollout.player import Player
+from jaxrlhf.runtime import hosts, runner, signals
+
+_PATIENCE = 0.05  # Of a decoding call. Quick tools are waited for so long, or their episodes would miss the next one.
+_LEAST_WAIT = 0.005  # In seconds.
+_WAVES = 4  # Each wave is scored by itself, and may leave a microbatch part empty.
+
+
+class GroupQueue:
+    """All hosts make the same calls, from the main thread."""
+
+    def __init__(self, engine: Engine, player: Player) -> None:
+        self._engine = engine
+        self._player = player
+        self.follows_a_clock = engine.works_in_background or bool(player.environments)
+        self._is_spread = self.follows_a_clock and hosts.count() > 1
+        self.groups: dict[int, Group] = {}  # By number: those that have not been taken.
+        self._ended: list[Group] = []  # The same on all hosts.
+        # Only the event loop touches these.
+        self._tasks: dict[Group, list[asyncio.Task]] = {}
+        self._just_ended: list[Group] = []
+        self._error: Exception | None = None
+        self._busy = 0  # Episodes that wait for something other than the engine.
+        self._none_busy = asyncio.Event()
+        self._may_sample = asyncio.Event()
+
+    def take(self, count: int, new: list[Group], version: int, due: Collection[int] = ()) -> Iterator[list[Group]]:
+        """Starts the `new` groups, and gives `count` that have ended: those numbered in `due`, and the first others.
+
+        If the engine works in the background, they come in several waves, so that scoring can begin.
+        """
+        self._engine.resume(version)
+        self._start(new)
+        self._ended.sort(key=lambda group: group.number)
+        wave = math.ceil(count / _WAVES) if self._engine.works_in_background else count
+        others = count - len(due)
+        chosen: list[Group] = []
+        patience = 0.0
+        try:
+            while True:
+                self._look(patience)
+                for group in list(self._ended):
+                    if group.number in due or others:
+                        others -= group.number not in due
+                        chosen.append(self._remove(group))
+                if len(chosen) == count:
+                    break
+                if len(chosen) >= wave:
+                    yield chosen
+                    count -= len(chosen)
+                    chosen = []
+                start = time.monotonic()
+                self._engine.advance(gather=self._is_spread)
+                patience = max(_PATIENCE * (time.monotonic() - start), _LEAST_WAIT)
+        finally:
+            if not self._engine.works_in_background:  # So that another queue can have the engine to itself.
+                runner.call_soon(self._may_sample.clear)
+            self._engine.pause()
+        self._look(0)  # The interrupted episodes take in their tokens.
+        yield chosen
+
+    def close(self) -> None:
+        """Gives up the groups that have not been taken."""
+        runner.call_soon(self._cancel_tasks)
+        for group in self.groups.values():
+            _release(group)
+
+    def _start(self, groups: list[Group]) -> None:
+        self.groups |= {group.number: group for group in groups}
+        own = [group for group in groups if self._is_own(group)]
+        if environments := self._player.environments:
+            environments.recycle()
+            for group in own:
+                group.sessions = [environments.session(episode.problem, in_play=True) for episode in group.episodes]
+        runner.call_soon(self._create_tasks, own)
+
+    def _is_own(self, group: Group) -> bool:
+        host = 0 if self._engine.works_in_background else group.number % hosts.count()
+        return not self._is_spread or host == jax.process_index()
+
+    def _remove(self, group: Group) -> Group:
+        self._ended.remove(group)
+        _release(group)
+        return self.groups.pop(group.number)
+
+    def _look(self, patience: float) -> None:
+        """Learns which groups have ended, on any host."""
+        if not self._is_spread:
+            ended = self._wait_for_episodes(patience)
+        else:
+            shares = hosts.gather_results(lambda: [(g.number, g.as_data()) for g in self._wait_for_episodes(patience)])
+            ended = []
+            for host, share in enumerate(shares):
+                for number, data in share:
+                    ended.append(group := self.groups[number])
+                    if host != jax.process_index():
+                        group.take_data(data)
+                    for episode in group.episodes if self._player.rollout.has_environment else ():
+                        episode.host = host
+        self._ended += sorted(ended, key=lambda group: group.number)
+
+    def _wait_for_episodes(self, patience: float) -> list[Group]:
+        settled = runner.start(self._settle(patience))
+        while True:
+            done, _ = runner.wait([settled])
+            if self._player.environments and signals.stop_requested():  # Ctrl-C may have ended a tool's subprocess.
+                raise Interrupted("The step's episodes were not waited for.")
+            if done:
+                return settled.result()
+
+    # The rest runs on the event loop. It runs callbacks in order, so an episode that an engine has just answered has
+    # made its next request, or has called a tool, by the time that `_settle` starts.
+
+    async def _settle(self, patience: float) -> list[Group]:
+        if self._busy:
+            self._none_busy.clear()
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._none_busy.wait(), patience)
+        if self._error:
+            raise self._error
+        ended, self._just_ended = self._just_ended, []
+        return ended
+
+    def _create_tasks(self, groups: list[Group]) -> None:
+        self._may_sample.set()
+        for group in groups:
+            self._busy += len(group.episodes)
+            self._tasks[group] = [asyncio.create_task(self._play(group, index)) for index in range(len(group.episodes))]
+
+    def _cancel_tasks(self) -> None:
+        for tasks in self._tasks.values():
+            for task in tasks:
+                task.cancel()
+
+    async def _play(self, group: Group, index: int) -> None:
+        try:
+            await self._player.play(group, index, self._sample)
+        except Exception as error:
+            self._error = self._error or error
+        finally:
+            self._one_less_busy()
+        group.playing -= 1
+        if not group.playing:
+            del self._tasks[group]
+            self._just_ended.append(group)
+
+    async def _sample(self, request: Request) -> Result:
+        self._one_less_busy()
+        try:
+            await self._may_sample.wait()
+            return await self._engine.sample(request)
+        finally:
+            self._busy += 1
+
+    def _one_less_busy(self) -> None:
+        self._busy -= 1
+        if not self._busy:
+            self._none_busy.set()
+
+
+def play_all(
+    engine: Engine,
+    player: Player,
+    prompts: Sequence[Prompt],
+    samples: int,
+    temperature: float,
+    seeds: Sequence[int],
+    version: int = 0,
+) -> list[Episode]:
+    """Each prompt's episodes, played to their ends."""
+    with contextlib.closing(GroupQueue(engine, player)) as queue:
+        waves = queue.take(len(prompts), groups_of(prompts, samples, temperature, seeds), version)
+        return episodes_of([group for wave in waves for group in wave])
+
+
+def _release(group: Group) -> None:
+    for session in group.sessions:
+        session.in_play = False
