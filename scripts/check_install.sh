@@ -31,7 +31,7 @@ install_and_train() {
   cd "$folder"
   "$python" -c 'import importlib.util, sys; sys.exit(importlib.util.find_spec("torch") and "PyTorch came with it.")'
   venv/bin/jaxrlhf train --config ppo --help >help.txt
-  grep -q "The peak learning rate" help.txt
+  quietly grep "The peak rate" help.txt # A docstring, which is read from the installed source.
   say "Training with JAX $("$python" -c 'import jax; print(jax.__version__)')"
   "$python" -m jaxrlhf.train --config ppo --config.steps=2 --config.rollout.prompts_per_step=4 \
     --config.rollout.max_new_tokens=4 --config.critic.num_layers=1
