@@ -23,6 +23,7 @@ FOR_TRAIN = Advice(
     passes="Lower microbatch_tokens, set remat=True on the trained model, or allow fewer tokens in a sequence.",
     state="Train with `lora`, `quantize` the frozen weights, or split them over more devices with mesh.fsdp.",
 )
+FOR_POLICY = FOR_TRAIN._replace(generation=FOR_TRAIN.generation.replace("rollout.", ""))
 _SMALLER_WEIGHTS = "Use --quantize or --dtype bfloat16."
 FOR_GENERATE = Advice("Lower --max-new-tokens or --samples.", "Lower --max-new-tokens.", _SMALLER_WEIGHTS)
 FOR_SCORE = Advice("", "Lower --max-tokens.", _SMALLER_WEIGHTS)

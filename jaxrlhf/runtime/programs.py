@@ -57,6 +57,10 @@ class Program:
         return self._jitted.trace(*self.inputs)
 
     @property
+    def is_compiled(self) -> bool:
+        return self._compiled is not None
+
+    @property
     def compiled(self) -> jax.stages.Compiled:
         with self._compiling:
             self._compiled = self._compiled or self.trace().lower().compile(self._options())
@@ -121,6 +125,14 @@ def compiling_ahead(programs: Sequence[Program]) -> Iterator[None]:
         yield
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
+
+
+def compile_now(programs: Sequence[Program]) -> None:
+    """Returns once all are compiled, so that no later call has to."""
+    waiting = [program for program in programs if not program.is_compiled]
+    with compiling_ahead(waiting):
+        for program in waiting:
+            program.compiled  # noqa: B018
 
 
 def use_compilation_cache() -> None:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import jax
 
 from jaxrlhf import config
+from jaxrlhf.config.policy import Policy
 from jaxrlhf.errors import UserError
 from jaxrlhf.runtime.attached import visible_gpus
 
@@ -40,9 +41,9 @@ def divide(engine: config.VLLM, visible: list[str]) -> Division:
     return Division(servers, share, jax_share=round(_USABLE_SHARE - share, 4))
 
 
-def managed_engine(settings: config.Stage) -> config.VLLM | None:
+def managed_engine(settings: config.Stage | Policy) -> config.VLLM | None:
     """The engine's options, if the run starts vLLM servers itself."""
-    engine = settings.rollout.engine if isinstance(settings, config.Online) else None
+    engine = settings.rollout.engine if isinstance(settings, config.Online | Policy) else None
     return engine if isinstance(engine, config.VLLM) and not engine.urls else None
 
 
@@ -56,7 +57,7 @@ def jax_share(division: Division | None) -> float:
     return (division and division.jax_share) or _JAX_DEFAULT_SHARE
 
 
-def leave_room_for_vllm(settings: config.Stage) -> None:
+def leave_room_for_vllm(settings: config.Stage | Policy) -> None:
     """Call it before JAX first looks for devices: it then takes most of every GPU that it sees."""
     if not (engine := managed_engine(settings)):
         return
