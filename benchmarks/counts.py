@@ -65,7 +65,7 @@ def rehearsed(name: str, extra_prompts: int = 0) -> dict[str, float]:
 
         def noting(*given: Any) -> Any:
             batches = collect(*given)
-            steps.append((batches[0].packed, trainer.collector.engine.usage))
+            steps.append((batches[0].packed(), trainer.collector.engine.usage))
             return batches
 
         trainer.collector.collect = noting

@@ -158,7 +158,7 @@ def our_logits(model, sequences):
     rows = []
     for ids in sequences:  # Alone in a microbatch, a sequence's tokens are its targets' slots too.
         query = TokenSequence(np.array(ids), np.arange(len(ids)), np.array(ids))
-        rows.append(forward(model, context, [query], read)["logits"][0])
+        rows.append(forward(model, context, [query], read)["logits"])
     return rows
 
 
@@ -283,8 +283,14 @@ def full_disk(room=1000):
 def run_ours(settings):
     """The gradients, each step's outcome with what the plain version needs to follow it, and the advantages."""
     stage, gradients = start(settings)
-    steps, advantages, update = [], [], stage.actor.update
-    stage.actor.update = lambda *arguments: advantages.append(arguments[3]) or update(*arguments)
+    steps, advantages, update = [], [], stage.update_actor
+
+    def noting(step, experience, found, minibatches):
+        rows, width = experience.batch.split(found), stage.sampling.sampled_tokens
+        advantages.append(np.array([np.pad(row, (0, width - len(row))) for row in rows]))
+        return update(step, experience, found, minibatches)
+
+    stage.update_actor = noting
     with stage.running():
         for step in range(1, settings.steps + 1):
             outcome, minibatches = stage.step(step), minibatches_of(settings, step)

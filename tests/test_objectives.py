@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from jaxrlhf import LossInputs, config
-from jaxrlhf.core.policy_loss import PolicyLoss
+from jaxrlhf import LossInputs
+from jaxrlhf.core.policy_loss import Objective, PolicyLoss
 from jaxrlhf.objectives import advantages, kl, losses, policy_losses, shaping
 
 NAN = np.nan
@@ -30,8 +30,8 @@ def test_gae_steps_over_masked_tokens_and_stops_at_each_episodes_end():
 
 
 def test_whitening():
-    assert_allclose(advantages.whiten(jnp.array([1, NAN, 5]), jnp.array([True, False, True])), [-1, 0, 1], rtol=1e-6)
-    assert advantages.whiten(jnp.array([NAN]), jnp.array([False])).tolist() == [0]
+    assert_allclose(advantages.whiten(np.array([1, NAN, 5]), np.array([True, False, True])), [-1, 0, 1], rtol=1e-6)
+    assert advantages.whiten(np.array([NAN]), np.array([False])).tolist() == [0]
 
 
 @pytest.mark.parametrize(("kind", "scale"), [("dr_grpo", 1), ("rloo", 3 / 2), ("grpo", 1 / (math.sqrt(1 / 3) + 1e-4))])
@@ -43,8 +43,8 @@ def test_group_advantages_leave_out_a_sample_without_a_score(kind, scale):
 
 
 def test_reinforce_plus_plus_whitens_returns():
-    found = advantages.reinforce_plus_plus(jnp.array([[1, 2.0], [1, NAN]]), jnp.array([[1, 1], [1, 0]], bool))
-    assert_allclose(found, np.array([[1, 0], [-1, 0]]) * math.sqrt(3 / 2), atol=1e-6)
+    found = advantages.reinforce_plus_plus([np.array([1, 2.0]), np.array([NAN]), np.ones(1)], np.arange(4) != 2)
+    assert_allclose(found, np.array([1, 0, 0, -1]) * math.sqrt(3 / 2), atol=1e-6)
 
 
 def test_kl_estimators():
@@ -81,8 +81,7 @@ def test_policy_loss_with_all_three_clips(ratio, advantage, loss, slope):
     found, gradient = jax.value_and_grad(fn)(jnp.log(ratio))
     assert_allclose([found, gradient], [loss, slope], rtol=1e-6)
     inputs = LossInputs(jnp.log(ratio), 0.0, 0.0, None, jnp.float32(advantage), 0.0)
-    options = {"clip_low": 0.1, "clip_high": 0.3, "dual_clip": 3.0}
-    policy_loss = PolicyLoss(config.PPO("run", actor="model", data="rows", rewards=len, **options))
+    policy_loss = PolicyLoss(Objective(clip_low=0.1, clip_high=0.3, dual_clip=3.0))
     assert policy_loss(inputs, True)["clip_fraction"] == (slope == 0)
 
 
@@ -114,8 +113,7 @@ def test_value_loss():
     ("average", "short", "long"), [("token", 1 / 10, 1 / 10), ("sequence", 1 / 2, 1 / 18), ("constant", 1 / 24, 1 / 24)]
 )
 def test_averaging_weights(average, short, long):
-    mask = np.arange(12) < np.array([[1], [9], [0]])
-    assert_allclose(losses.averaging_weights(mask, average), mask * np.array([[short], [long], [0]]), rtol=1e-6)
+    assert_allclose(losses.averaging_weights(np.array([1, 9, 0]), average, 12), [short, long, 0], rtol=1e-6)
 
 
 def test_pair_losses():

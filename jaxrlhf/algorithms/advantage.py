@@ -1,69 +1,91 @@
-"""Advantages without a critic: calls the function that a config names, and checks a user's own."""
+"""A user's own `advantage` function: its keywords, and the checks of what it gives."""
 
-import copy
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from jaxrlhf import config
+from jaxrlhf.algorithms.shaping import Shaped
 from jaxrlhf.errors import RunError, UserError
-from jaxrlhf.objectives import advantages
 from jaxrlhf.rollout.batch import EpisodeBatch
 from jaxrlhf.runtime import hosts
 from jaxrlhf.user_code import accepted_keywords, exception_in_words, function_name
 
-_BUILT_IN: dict[str, Callable[..., Any]] = {
-    "grpo": advantages.grpo,
-    "dr_grpo": advantages.dr_grpo,
-    "rloo": advantages.rloo,
-    "gdpo": advantages.gdpo,
-    "reinforce++": advantages.reinforce_plus_plus,
-}
-_KEYWORDS = ("rewards", "rewards_by_name", "weights", "lengths", "step", "token_rewards", "mask")
+_KEYWORDS = (
+    *("rewards", "rewards_by_name", "weights", "lengths", "step", "token_rewards", "mask"),
+    *("turn_rewards", "turns", "sources"),
+)
 
 
-class GroupAdvantage:
-    def __init__(self, settings: config.GRPO, weights: dict[str, float]) -> None:
-        chosen, self._weights = settings.advantage, weights
-        self._fn, self._is_users = (chosen, True) if callable(chosen) else (_BUILT_IN[chosen], False)
-        self._title = f"The advantage function {function_name(self._fn)}"
-        self._keywords = accepted_keywords(self._fn, _KEYWORDS, self._title)
+class OwnAdvantage:
+    """`weights` are those of the rewards."""
 
-    def __call__(self, step: int, batch: EpisodeBatch, rewards: np.ndarray, scored: np.ndarray) -> np.ndarray:
-        """From a grid of rewards to one of advantages, which are 0 outside the tokens that are `scored`."""
-        mask = batch.by_group(scored)
-        given = {
-            "rewards": batch.by_group(np.where(scored.any(1), rewards.sum(1), np.nan)),
-            "rewards_by_name": {name: batch.by_group(values) for name, values in batch.scores_by_name.items()},
-            "weights": self._weights,
-            "lengths": batch.by_group(batch.lengths),
-            "step": step,
-            "token_rewards": batch.by_group(rewards),
-            "mask": mask,
-        }
-        keywords = {name: given[name] for name in self._keywords}
-        # On one host, so that a function with randomness or state cannot part them.
-        found = (
-            hosts.on_leader(lambda: self._checked(keywords, mask).tolist()) if self._is_users else self._fn(**keywords)
-        )
-        return np.where(mask, np.atleast_3d(np.asarray(found, np.float32)), 0).reshape(scored.shape)
+    def __init__(self, fn: Callable[..., Any], rollout: config.Rollout, weights: dict[str, float]) -> None:
+        self._fn = fn
+        self._weights = weights
+        self._most_tokens = rollout.sampled_tokens
+        self._most_turns = rollout.max_turns if rollout.has_turns else 1
+        self._title = f"The advantage function {function_name(fn)}"
+        self._keywords = accepted_keywords(fn, _KEYWORDS, self._title)
 
-    def _checked(self, keywords: dict[str, Any], mask: np.ndarray) -> np.ndarray:
+    def __call__(self, step: int, batch: EpisodeBatch, shaped: Shaped, rewards: np.ndarray) -> np.ndarray:
+        """Each token's advantage. It runs on one host, so that a function with randomness or state cannot part them."""
+        found = hosts.on_leader(lambda: self._checked(step, batch, shaped, rewards).tolist())
+        advantages = np.asarray(found, np.float32)
+        return batch.per_token(advantages.ravel()) if advantages.ndim == 2 else advantages
+
+    def _checked(self, step: int, batch: EpisodeBatch, shaped: Shaped, rewards: np.ndarray) -> np.ndarray:
+        """[groups, samples] or [tokens], with 0 where there is no score."""
+        keywords = self._arguments(step, batch, shaped, rewards)
         try:
-            found = np.asarray(self._fn(**copy.deepcopy(keywords)), float)
+            found = np.asarray(self._fn(**keywords), float)
         except Exception as error:
             raise RunError(f"{self._title} raised {exception_in_words(error)}.") from error
-        if found.shape not in (mask.shape[:2], mask.shape):
-            raise UserError(
-                f"{self._title} must give [groups, samples], {mask.shape[:2]}, not the shape {found.shape}."
-            )
-        is_bad = mask & ~(np.abs(np.atleast_3d(found)) <= np.finfo(np.float32).max)
-        if is_bad.any():
-            group = np.argwhere(is_bad)[0, 0]
-            rewards = f" to the rewards {keywords['rewards'][group].tolist()}" if "rewards" in keywords else ""
+        if found.shape == rewards.shape:
+            found = np.where(batch.by_group(shaped.scored), found, 0)
+            largest = np.abs(found)
+        elif found.shape == (*rewards.shape, self._most_tokens):
+            lengths = np.where(shaped.scored, batch.lengths, 0)
+            rows = [row[:length] for row, length in zip(found.reshape(len(lengths), -1), lengths, strict=True)]
+            largest = batch.by_group(np.array([np.abs(row).max(initial=0) for row in rows]))
+            found = batch.at(batch.per_token(shaped.scored), np.concatenate(rows))
+        else:
+            raise UserError(f"{self._title} must give [groups, samples], {rewards.shape}, not the shape {found.shape}.")
+        is_sound = (largest <= np.finfo(np.float32).max).all(1)
+        if not is_sound.all():
+            group = is_sound.argmin()
             raise RunError(
-                f"{self._title} gave a value that is not finite in group {group}{rewards}. Equal rewards have no "
-                "deviation to divide by, and a sample without a score is NaN."
+                f"{self._title} gave a value that is not finite in group {group} to the rewards "
+                f"{rewards[group].tolist()}. Equal rewards have no deviation to divide by, and a sample without a "
+                "score is NaN."
             )
         return found
+
+    def _arguments(self, step: int, batch: EpisodeBatch, shaped: Shaped, rewards: np.ndarray) -> dict[str, Any]:
+        """Copies, and only those that it takes: one that is padded to the limit of tokens may be large."""
+
+        def padded(rows: Sequence[Any], width: int, fill: Any) -> np.ndarray:
+            grid = np.full((len(rows), width), fill)
+            for own, row in zip(grid, rows, strict=True):
+                own[: len(row)] = row
+            return batch.by_group(grid)
+
+        episodes, tokens = batch.episodes, self._most_tokens
+        makers: dict[str, Callable[[], Any]] = {
+            "rewards": rewards.copy,
+            "rewards_by_name": lambda: {name: batch.by_group(x.copy()) for name, x in batch.scores_by_name.items()},
+            "weights": self._weights.copy,
+            "lengths": batch.by_group(batch.lengths).copy,
+            "step": lambda: step,
+            "token_rewards": lambda: padded(batch.split(shaped.rewards), tokens, 0.0),
+            "mask": lambda: padded(batch.split(batch.per_token(shaped.scored)), tokens, False),
+            "turn_rewards": lambda: padded([episode.turn_rewards for episode in episodes], self._most_turns, 0.0),
+            "turns": lambda: padded([_turn_of_each_token(episode.turn_lengths) for episode in episodes], tokens, -1),
+            "sources": lambda: np.array([episode.source for episode in episodes[:: batch.group_size]]),
+        }
+        return {name: makers[name]() for name in self._keywords}
+
+
+def _turn_of_each_token(turn_lengths: list[int]) -> np.ndarray:
+    return np.repeat(np.arange(len(turn_lengths)), turn_lengths)

@@ -32,12 +32,12 @@ def evaluate_episodes(
     step: int,
     measure: Callable[[EpisodeBatch], dict[str, np.ndarray]],
 ) -> Outcome:
-    """`measure` gives grids, which are summed over each episode."""
+    """`measure` gives per-token arrays, which are summed over each episode."""
     prompts, size = itertools.chain.from_iterable(datasets), max(_EPISODES_AT_A_TIME // settings.eval_samples, 1)
     parts, lines, failures = list[ByPrompt](), [], list[str]()
     while some := list(itertools.islice(prompts, size)):
         batch = collector.held_out(some, len(parts), step)
-        sums = {name: grid.sum(1) for name, grid in measure(batch).items()} if batch.lengths.any() else {}
+        sums = {name: batch.sums(values) for name, values in measure(batch).items()} if batch.size else {}
         parts.append(_by_prompt(settings, batch, sums))
         lines += [episode.as_line() for episode in batch.episodes]
         failures += [episode.extra[FAILURE] for episode in itertools.compress(batch.episodes, batch.failed)]

@@ -1,4 +1,4 @@
-"""KTO: learns from completions that are each marked as good or bad."""
+"""KTO (Ethayarajh et al., 2024): learns from completions that are each marked as good or bad."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,11 +10,13 @@ import numpy as np
 from jaxrlhf import config
 from jaxrlhf.algorithms.offline import OfflineTrainer, Prepared
 from jaxrlhf.algorithms.trainer import DataChoices
+from jaxrlhf.batching.batch import Batch
 from jaxrlhf.batching.microbatches import Microbatch
-from jaxrlhf.core.language import pack_demonstrations, read_logprobs
+from jaxrlhf.batching.sequences import TokenSequence
+from jaxrlhf.core.frozen import Frozen
 from jaxrlhf.data.examples import Labelled, Tokens
 from jaxrlhf.log import logger
-from jaxrlhf.models.passes import ForwardPass, Grids, PerTarget
+from jaxrlhf.models.passes import Outputs, PerTarget
 from jaxrlhf.models.transformer import Transformer
 from jaxrlhf.objectives.losses import kto_loss, sum_by_sequence
 from jaxrlhf.runtime.context import Context
@@ -31,8 +33,8 @@ class KTOTrainer(OfflineTrainer):
         self._settings = settings
         super().__init__(settings, context, began_with)
         self._add_reference(settings.reference, context)
-        self._read = ForwardPass("logprobs", self.model.network, self._shape, read_logprobs, self._meter)
-        self.programs += self._read.programs
+        self._without_gradient = Frozen(self.model, self._shape, name="logprobs")
+        self.programs += self._without_gradient.programs
         self._limit = min(settings.max_tokens, *(model.folder.architecture.max_positions for model in self.models))
         self._good_weight, self._bad_weight = self._label_weights()
 
@@ -44,13 +46,15 @@ class KTOTrainer(OfflineTrainer):
         return min(2 * self._lengths.longest, self._settings.max_tokens)  # One row's prompt, with another's completion.
 
     def _prepare(self, examples: Sequence[Labelled]) -> Prepared:
-        packed = pack_demonstrations(examples, self._shape)
-        desirable, weight = np.array([example.desirable for example in examples]), np.zeros(packed.grid_shape)
-        weight[:, 0] = np.where(desirable, self._good_weight, self._bad_weight)
-        inputs = {"weight": weight, "desirable": desirable, "reference_logprobs": self._reference_logprobs(packed)}
-        return Prepared(
-            packed, inputs | {"reference_point": self._reference_point(examples)}, np.ones(len(examples), int)
-        )
+        batch = Batch(list(map(TokenSequence.predicting, examples)), 1, self._shape)
+        desirable = np.array([example.desirable for example in examples])
+        inputs = {
+            "weight": batch.at(batch.starts, np.where(desirable, self._good_weight, self._bad_weight)),
+            "desirable": batch.per_token(desirable),
+            "reference_logprobs": self._reference_logprobs(batch),
+            "reference_point": self._reference_point(examples),
+        }
+        return Prepared(batch, inputs, np.ones(len(examples), int))
 
     def _reference_point(self, examples: Sequence[Labelled]) -> float:
         """The paper's stand-in for KL: the mean log-ratio of completions after other rows' prompts, and at least 0."""
@@ -58,10 +62,10 @@ class KTOTrainer(OfflineTrainer):
             return 0.0
         # Not the neighbour's, which in a held-out file often has the same prompt.
         mismatched = [_joined(example, examples[index - half], self._limit) for index, example in enumerate(examples)]
-        packed = pack_demonstrations(mismatched, self._shape)
+        batch = Batch(list(map(TokenSequence.predicting, mismatched)), 1, self._shape)
         with self._meter.phase("logprobs"):
-            log_ratios = self._read(self.model.weights, packed)["logprobs"] - self._reference_logprobs(packed)
-        return max(float(log_ratios.sum(1).mean()), 0.0)
+            log_ratios = self._without_gradient.logprobs(batch) - self._reference.logprobs(batch)
+        return max(float(batch.sums(log_ratios).mean()), 0.0)
 
     def _loss(self, model: Transformer, batch: Microbatch, **inputs: jax.Array) -> PerTarget:
         log_ratios = model.logprobs(batch).logprobs - inputs["reference_logprobs"]
@@ -70,8 +74,9 @@ class KTOTrainer(OfflineTrainer):
         loss = kto_loss(log_ratio, inputs["desirable"] > 0, point, self._settings.beta)
         return {"loss": inputs["weight"] * loss, "log_ratio": log_ratio, "reference_point": point}
 
-    def _per_example(self, found: Grids, examples: Sequence[Labelled]) -> dict[str, np.ndarray]:
-        log_ratio, point = found["log_ratio"][:, 0].astype(float), found["reference_point"][:, 0].astype(float)
+    def _per_example(self, found: Outputs, batch: Batch, examples: Sequence[Labelled]) -> dict[str, np.ndarray]:
+        log_ratio = found["log_ratio"][batch.starts].astype(float)
+        point = found["reference_point"][batch.starts].astype(float)
         desirable, reward = np.array([example.desirable for example in examples]), self._settings.beta * log_ratio
         return {
             "accuracy": (np.sign(log_ratio - point) * np.where(desirable, 1, -1) + 1) / 2,

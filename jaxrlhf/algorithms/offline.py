@@ -1,4 +1,4 @@
-"""The step of the offline stages, and SFT's loss."""
+"""The step and the evaluation that the offline stages share."""
 
 import abc
 import itertools
@@ -10,28 +10,19 @@ import jax
 import numpy as np
 
 from jaxrlhf import config
-from jaxrlhf.algorithms.trainer import (
-    DataChoices,
-    Metrics,
-    Outcome,
-    Trainer,
-    mean,
-    mean_with_error,
-    open_reference,
-    with_each_source,
-)
+from jaxrlhf.algorithms.trainer import DataChoices, Metrics, Outcome, Trainer, mean, mean_with_error, with_each_source
+from jaxrlhf.batching.batch import Batch
 from jaxrlhf.batching.lengths import Lengths
-from jaxrlhf.batching.microbatches import Microbatch, Packed
-from jaxrlhf.core.language import language_loss, pack_demonstrations, read_logprobs
-from jaxrlhf.core.train_state import TrainState
+from jaxrlhf.batching.microbatches import Microbatch
+from jaxrlhf.core.frozen import Frozen, open_reference
+from jaxrlhf.core.trained import Trained
 from jaxrlhf.data.dataset import sequences_of
-from jaxrlhf.data.examples import Tokens
 from jaxrlhf.data.order import Epochs
 from jaxrlhf.data.stage_data import load_stage_data
 from jaxrlhf.hf.folder import open_model
 from jaxrlhf.hf.pretrained import Pretrained
 from jaxrlhf.models.heads import HeadKind
-from jaxrlhf.models.passes import ForwardPass, GradientPass, Grids, PerTarget
+from jaxrlhf.models.passes import ForwardPass, GradientPass, Outputs, PerTarget, load_imbalance
 from jaxrlhf.models.transformer import Transformer
 from jaxrlhf.runtime.context import Context
 
@@ -40,13 +31,13 @@ _EXAMPLES_TO_INSPECT = 1024  # Of each source, for the token that ends its turns
 
 
 class Prepared(NamedTuple):
-    packed: Packed
+    batch: Batch
     inputs: dict[str, Any]  # The loss's, with a "weight" for each term that is yet to be divided by their number.
     terms: np.ndarray  # [examples]: how many terms of the mean loss each has.
 
 
 class OfflineTrainer(Trainer):
-    """One update for each batch of examples. A subclass says how they are packed, and what their loss is."""
+    """One update for each batch of examples. A subclass makes each example a group of sequences, and has their loss."""
 
     _head: HeadKind = "language"
     _inputs: tuple[str, ...] = ("weight",)
@@ -64,35 +55,40 @@ class OfflineTrainer(Trainer):
         self.model = Pretrained(
             "model", folder, settings.model, context, head=self._head, trained=True, longest=longest
         )
-        self._train_state = TrainState(self.model, self.steps, settings.usual_rate)
         shape = context.batch_shape(self._most_together(), self._lengths, settings.batch_size)
-        self._shape = self.model.network.suited(shape)
+        self._trained = Trained(self.model, shape, usual_rate=settings.usual_rate, total_steps=self.steps)
+        self._shape = self._trained.shape
         arguments = (self.model.network, self._shape, self._loss, context.meter, self._inputs)
         self._train = GradientPass("gradient", *arguments, balance_coef=settings.model.balance_coef)
         self._measure = ForwardPass("evaluation", *arguments)
-        self.train_states, self.frozen_models, self.counters = {"actor": self._train_state}, [], {}
-        self.programs = [*self._train_state.programs, *self._train.programs]
-        self.programs += self._measure.programs if self.data.held_out else []
+        self.train_states = {"actor": self._trained.train_state}
+        self.frozen_models = []
+        self.counters = {}
+        self.programs = [*self._trained.programs, *self._train.programs]
+        if self.data.held_out:
+            self.programs += self._measure.programs
 
     def step(self, step: int) -> Outcome:
-        packed, inputs, terms = self._prepare(examples := self._epochs.batch(step - 1))
+        examples = self._epochs.batch(step - 1)
+        batch, inputs, terms = self._prepare(examples)
         inputs["weight"] = inputs["weight"] / int(terms.sum())
-        self._meter.tokens += int(packed.spans[:, 1].sum())
+        self._meter.tokens += int(batch.packed().spans[:, 1].sum())
         with self._meter.phase("update"):
-            gradients = self._train_state.zero_gradients()
-            found = self._train(self.model.weights, gradients, packed, **inputs)
-            metrics = {"loss": float(found["loss"].sum()), **self._train_state.update(gradients, step)}
-        metrics |= {name: mean(values) for name, values in self._per_example(found, examples).items()}
-        return Outcome(metrics | self._train.take_metrics() | {"epoch": step / self._epochs.steps_per_epoch})
+            found = self._trained.add_gradient(self._train, batch.packed(), **inputs)
+            metrics = {"loss": float(found["loss"].sum()), **self._trained.optim_step(step)}
+        metrics |= {name: mean(values) for name, values in self._per_example(found, batch, examples).items()}
+        if imbalance := load_imbalance(found):
+            metrics["moe/load_imbalance"] = imbalance
+        return Outcome(metrics | {"epoch": step / self._epochs.steps_per_epoch})
 
     def evaluate(self, step: int) -> Outcome:
         parts = []
-        examples = itertools.chain.from_iterable(self.data.held_out)
-        while batch := list(itertools.islice(examples, _EVALUATION_EXAMPLES)):
-            packed, inputs, terms = self._prepare(batch)
-            found = self._measure(self.model.weights, packed, **inputs)
-            losses = found["loss"].reshape(len(batch), -1).sum(1, dtype=float)
-            parts.append({"loss": losses, "terms": terms, **self._per_example(found, batch)})
+        held_out = itertools.chain.from_iterable(self.data.held_out)
+        while examples := list(itertools.islice(held_out, _EVALUATION_EXAMPLES)):
+            batch, inputs, terms = self._prepare(examples)
+            found = self._measure(self.model.weights, batch.packed(), **inputs)
+            losses = batch.by_group(batch.sums(found["loss"])).sum(1)
+            parts.append({"loss": losses, "terms": terms, **self._per_example(found, batch, examples)})
         by_example = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
         losses, terms = by_example.pop("loss"), by_example.pop("terms")
 
@@ -113,17 +109,15 @@ class OfflineTrainer(Trainer):
                 self.model.refuse_untrained_stop(token)
 
     def _add_reference(self, given: config.Model | None, context: Context) -> None:
-        self._reference = open_reference(given, self.model, context, self._lengths.longest)
-        self._shape = self._reference.network.suited(self._shape)
-        self._read_reference = ForwardPass(
-            "reference", self._reference.network, self._shape, read_logprobs, self._meter
-        )
-        self.frozen_models.append(self._reference)
-        self.programs += self._read_reference.programs
+        model = open_reference(given, self.model, context, self._lengths.longest)
+        self._shape = model.network.suited(self._shape)
+        self._reference = Frozen(model, self._shape)
+        self.frozen_models.append(model)
+        self.programs += self._reference.programs
 
-    def _reference_logprobs(self, packed: Packed) -> np.ndarray:
+    def _reference_logprobs(self, batch: Batch) -> np.ndarray:
         with self._meter.phase("logprobs"):
-            return self._read_reference(self._reference.weights, packed)["logprobs"]
+            return self._reference.logprobs(batch)
 
     def _most_together(self) -> int:
         """The most tokens that must share a shard."""
@@ -135,17 +129,5 @@ class OfflineTrainer(Trainer):
     @abc.abstractmethod
     def _loss(self, model: Transformer, batch: Microbatch, **inputs: jax.Array) -> PerTarget: ...
 
-    def _per_example(self, found: Grids, examples: Sequence[Any]) -> dict[str, np.ndarray]:
+    def _per_example(self, found: Outputs, batch: Batch, examples: Sequence[Any]) -> dict[str, np.ndarray]:
         return {}
-
-
-class SFTTrainer(OfflineTrainer):
-    def step(self, step: int) -> Outcome:
-        return Outcome(super().step(step).metrics | {"uniform_loss": math.log(self.model.folder.vocab_size)})
-
-    def _prepare(self, examples: Sequence[Tokens]) -> Prepared:
-        packed = pack_demonstrations(examples, self._shape)
-        return Prepared(packed, {"weight": 1.0}, np.array([tokens.loss_mask.sum() for tokens in examples]))
-
-    def _loss(self, model: Transformer, batch: Microbatch, **inputs: jax.Array) -> PerTarget:
-        return language_loss(model, batch, **inputs)

@@ -1,41 +1,60 @@
-"""The step of PPO, of the GRPO family and of distillation."""
+"""What the online stages share: their set-up, collecting a step's episodes, and the actor's updates."""
 
 import contextlib
 import dataclasses
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxrlhf import config
 from jaxrlhf.algorithms import online_metrics
-from jaxrlhf.algorithms.advantage import GroupAdvantage
 from jaxrlhf.algorithms.guards import Guards
 from jaxrlhf.algorithms.held_out import evaluate_episodes, require_pass_reward
-from jaxrlhf.algorithms.shaping import RewardShaping
-from jaxrlhf.algorithms.trainer import DataChoices, Metrics, Outcome, Trainer, open_frozen, open_reference
+from jaxrlhf.algorithms.minibatches import Minibatch
+from jaxrlhf.algorithms.pretraining import Pretraining
+from jaxrlhf.algorithms.shaping import RewardShaping, Shaped
+from jaxrlhf.algorithms.trainer import DataChoices, Metrics, Outcome, Trainer, averaged
 from jaxrlhf.batching.lengths import Lengths
 from jaxrlhf.batching.shapes import BatchShape
 from jaxrlhf.core.actor import Actor
-from jaxrlhf.core.critic import Critic
-from jaxrlhf.core.minibatches import minibatches_of
-from jaxrlhf.core.moving_reference import MovingReference
+from jaxrlhf.core.frozen import Frozen, open_reference
+from jaxrlhf.core.policy_loss import Objective
 from jaxrlhf.data.stage_data import StageData, is_legacy_run, load_stage_data
 from jaxrlhf.errors import UserError
 from jaxrlhf.hf.folder import ModelFolder, open_model
 from jaxrlhf.hf.pretrained import Pretrained
 from jaxrlhf.log import logger
-from jaxrlhf.models.passes import ForwardPass
-from jaxrlhf.objectives.advantages import whitened_gae
 from jaxrlhf.rollout.batch import EpisodeBatch
 from jaxrlhf.rollout.collector import Collector
 from jaxrlhf.rollout.environments import Environments
 from jaxrlhf.runtime.context import Context
 
 
+class Experience(NamedTuple):
+    """A step's episodes, and what is known of them before any update."""
+
+    batch: EpisodeBatch
+    old_logprobs: np.ndarray | None  # The actor's, unless its single update will find them.
+    reference_logprobs: np.ndarray | None
+    shaped: Shaped
+    metrics: Metrics
+
+
+class ActorUpdate(NamedTuple):
+    metrics: Metrics
+    old_logprobs: np.ndarray | None  # NaN for an episode that no pass has read.
+
+
 class OnlineTrainer(Trainer):
-    def __init__(self, settings: config.Online, context: Context, began_with: DataChoices) -> None:
-        self._meter, folder = context.meter, open_model(settings.actor)
+    """A subclass has the step. The actor does not learn in the first `warmup_steps`."""
+
+    def __init__(
+        self, settings: config.Online, context: Context, began_with: DataChoices, warmup_steps: int = 0
+    ) -> None:
+        self._meter = context.meter
+        self.warmup_steps = warmup_steps
+        folder = open_model(settings.actor)
         is_legacy = is_legacy_run(began_with)
         environments = Environments(settings.rollout, is_legacy=is_legacy) if settings.rollout.has_turns else None
         _require_signal(settings, environments)
@@ -47,70 +66,92 @@ class OnlineTrainer(Trainer):
         corrects = settings.corrects_for_sampler(settings.actor.dtype or context.platform.dtype)
         settings = dataclasses.replace(settings, steps=self.steps, rollout=rollout, importance_correction=corrects)
         self._settings = settings
-        needed = prompts.longest + rollout.episode_tokens
-        self.shape = shape = batch_shape(settings, prompts, context)
-
-        model = Pretrained("actor", folder, settings.actor, context, trained=True, longest=needed)
-        self.critic = self.teacher = None
-        self.reference: Pretrained | MovingReference | None = None
-        if isinstance(settings, config.Distill):
-            self.teacher = open_frozen("teacher", settings.teacher, model, context, needed)
-        self.actor = Actor(settings, model, self.teacher, shape, self.data.pretrain, context)
-        self.train_states = {"actor": self.actor.train_state}
-        self.programs = list(self.actor.programs)
-        if isinstance(settings, config.PPO):
-            self.critic = Critic(settings, model, shape, needed, context)
-            self.train_states["critic"] = self.critic.train_state
-            self.programs += self.critic.programs
-        if settings.kl.coef or self.actor.reads_reference:
-            self.reference = self.actor.train_state.reference or open_reference(
-                settings.reference, model, context, needed
-            )
-            network, read = self.reference.network, self.actor.read_logprobs
-            self._read_reference = ForwardPass("reference", network, shape, read, self._meter)
-            self.programs += self._read_reference.programs
-        if self._needs_old_logprobs(1) or (self.reference and self.data.held_out):
-            self.programs += self.actor.read.programs
-        self.programs += self.actor.compare.programs if self.teacher and self.data.held_out else []
-        for each in filter(None, (model, self.critic.model if self.critic else None, self.reference, self.teacher)):
-            self.shape = shape = each.network.suited(shape)  # They take the same batches.
-        stop_ids = _stop_ids(rollout, folder, self.teacher)
-        # Last, as it takes the memory that is left.
-        self.collector = Collector(settings, model, stop_ids, self.data, prompts, shape, environments, context)
-        self.programs[:0] = [*self.collector.engine.programs, *self.collector.rewards.programs]
-        require_pass_reward(settings, list(self.collector.rewards.weights))
-        if isinstance(settings, config.GRPO):
-            self.group_advantage = GroupAdvantage(settings, self.collector.rewards.weights)
-        frozen = [each for each in (self.reference, self.teacher) if isinstance(each, Pretrained)]
-        self.frozen_models = [*self.collector.rewards.models, *frozen]
-        self.stop_ids, self.counters = self.collector.stop_ids, {"prompts": 0, "pretrain_rows": 0}
         self.sampling = rollout
-        self.shaping = RewardShaping(settings, self.counters)
-        self._guards = Guards(settings, self.data, self.collector.rewards.weights, self.counters)
+        self.shape = batch_shape(settings, prompts, context)
+        self._describe_models(folder, prompts.longest + rollout.episode_tokens, context)
 
-    def step(self, step: int) -> Outcome:
+        stop_ids = rollout.stop_token_ids
+        if stop_ids is None:
+            stop_ids = list(dict.fromkeys(self._usual_stop_ids()))
+        # Last, as it takes the memory that is left.
+        self.collector = Collector(
+            settings, self.actor.model, stop_ids, self.data, prompts, self.shape, environments, context
+        )
+        rewards = self.collector.rewards
+        require_pass_reward(settings, list(rewards.weights))
+        self.programs[:0] = [*self.collector.engine.programs, *rewards.programs]
+        self.frozen_models[:0] = rewards.models
+        self.stop_ids = self.collector.stop_ids
+        self.counters = {"prompts": 0, "pretrain_rows": 0}
+        self.shaping = RewardShaping(settings, self.counters)
+        self._guards = Guards(settings, self.data, rewards.weights, self.counters)
+
+    def collect(self, step: int) -> Experience:
+        """Samples, scores and shapes. The metrics are of all that was drawn, so that resampling does not bias them."""
         settings = self._settings
         batch, drawn = self.collector.collect(step, self.counters)  # Functions and services go on scoring.
         self._guards.require_working_environments(step, drawn)
-        self._read_frozen_logprobs(step, batch)
-        metrics = self._wait_for_scores(step, batch, drawn)
+        with self._meter.phase("logprobs"):
+            reference_logprobs = self.reference.logprobs(batch) if self.reference else None
+            old_logprobs = self.actor.logprobs(batch) if self._needs_old_logprobs(step) else None
+        with self._meter.phase("reward"):
+            drawn.wait_for_rewards()
+        counts = self.collector.rewards.take_metrics()
+        self._guards.require_progress(step, batch, has_failed=counts["skipped_scores"] > 0)
+        if settings.learns_from_rewards and not (self.objective.teacher or self.data.is_legacy):
+            self._guards.require_scored_sources(step, drawn)
+        metrics = online_metrics.of_episodes(settings, drawn) | (counts if settings.rewards else {})
+        shaped = self.shaping(batch, old_logprobs, reference_logprobs)
+        return Experience(batch, old_logprobs, reference_logprobs, shaped, metrics | shaped.metrics)
 
-        shaped = self.shaping(batch)
-        rewards, scored = shaped.rewards, shaped.scored
-        minibatches = minibatches_of(settings, step, batch, scored)
-        if self.critic and isinstance(settings, config.PPO):
-            values, learned = self.critic.values_and_update(step, batch, minibatches, rewards)
-            found = whitened_gae(rewards, values, scored, batch.is_last, settings.gamma, settings.gae_lambda)
-            advantages, estimates = map(np.asarray, found)
-            metrics |= learned | (online_metrics.of_values(values, estimates, scored) if learned else {})
-        else:
-            advantages = self.group_advantage(step, batch, rewards, scored)
-        metrics |= self.actor.update(step, batch, minibatches, advantages, self.shaping.kl_coef, self.counters)
+    def update_actor(
+        self, step: int, experience: Experience, advantages: np.ndarray, minibatches: list[Minibatch]
+    ) -> ActorUpdate:
+        """One update for each minibatch, until the actor is further than `max_update_kl` from where it began."""
+        if step <= self.warmup_steps:
+            return ActorUpdate({}, experience.old_logprobs)
+        if not minibatches:
+            return ActorUpdate({"actor/updates": 0}, experience.old_logprobs)
+        settings, batch, state = self._settings, experience.batch, self.actor.train_state
+        failed_before = state.skipped_updates
+        updates: list[Metrics] = []
+        skipped_tokens = 0
+        with self._meter.phase("actor"):
+            for chosen, weights in minibatches:
+                backward = self.actor.forward_backward(
+                    batch,
+                    advantages,
+                    batch.per_token(weights),
+                    self.objective,
+                    old_logprobs=None if settings.updates_once else experience.old_logprobs,
+                    reference_logprobs=experience.reference_logprobs,
+                    kl_coef=self.shaping.kl_coef,
+                    chosen=chosen,
+                )
+                if updates and backward.metrics["update_kl"] > (settings.max_update_kl or math.inf):
+                    self.actor.clear_gradient()
+                    break
+                skipped_tokens += backward.skipped_tokens
+                pretraining = self._add_pretraining_gradient()
+                applied = self.actor.optim_step(step - self.warmup_steps)
+                updates.append(online_metrics.of_actor(backward.metrics | applied) | pretraining)
+            if state.reference and len(updates) > state.skipped_updates - failed_before:
+                state.reference.follow()
+        metrics = averaged(updates) | {"actor/updates": len(updates), "perf/skipped_tokens": skipped_tokens}
+        return ActorUpdate(metrics, backward.logprobs if experience.old_logprobs is None else experience.old_logprobs)
 
-        metrics |= shaped.metrics | online_metrics.of_logprobs(settings, step, batch, self.shaping.kl_coef)
-        if not any(train_state.skipped_updates for train_state in self.train_states.values()):
+    def conclude(
+        self, step: int, experience: Experience, advantages: np.ndarray, update: ActorUpdate, own: Metrics | None = None
+    ) -> Outcome:
+        """Moves the running figures on, and gives the step's metrics with the stage's `own`, and its lines."""
+        batch, shaped = experience.batch, experience.shaped
+        metrics = experience.metrics | (own or {}) | update.metrics
+        logprobs = update.old_logprobs, experience.reference_logprobs
+        metrics |= online_metrics.of_logprobs(self._settings, step, batch, *logprobs, self.shaping.kl_coef)
+        if not any(state.skipped_updates for state in self.train_states.values()):
             self.shaping.adapt(shaped, metrics)
-        return Outcome(metrics | self.collector.take_metrics(), online_metrics.lines_of(batch, advantages, scored))
+        lines = online_metrics.lines_of(batch, advantages, shaped.scored)
+        return Outcome(metrics | self.collector.take_metrics(), lines)
 
     def chosen_settings(self) -> dict[str, Any]:
         settings, rollout = self._settings, self._settings.rollout
@@ -125,10 +166,7 @@ class OnlineTrainer(Trainer):
         return super().chosen_settings() | chosen
 
     def require_able_to_stop(self) -> None:
-        """Any one stop token will do for a reward, but a teacher insists on its own."""
-        model, needed = self.actor.model, list(self.stop_ids)
-        if self.teacher:
-            needed = [token for token in self.teacher.folder.tokenizer.turn_end_ids() if token in needed] or needed
+        model, needed = self.actor.model, self._stop_ids_to_learn()
         if needed and not self._settings.rollout.stop and all(map(model.cannot_learn, needed)):
             model.refuse_untrained_stop(needed[0])
 
@@ -136,38 +174,81 @@ class OnlineTrainer(Trainer):
         return self.collector.running()
 
     def evaluate(self, step: int) -> Outcome:
-        def measure(batch: EpisodeBatch) -> dict[str, np.ndarray]:
-            found = {"kl": (self.actor.logprobs(batch) - self._reference_logprobs(batch))} if self.reference else {}
-            return found | ({"teacher/kl": self.actor.teacher_kl(batch)} if self.teacher else {})
-
-        outcome = evaluate_episodes(self._settings, self.data.held_out, self.collector, step, measure)
+        outcome = evaluate_episodes(self._settings, self.data.held_out, self.collector, step, self._measure)
         return Outcome(outcome.metrics | self.data.overlap_metrics, outcome.samples)
 
-    def _read_frozen_logprobs(self, step: int, batch: EpisodeBatch) -> None:
-        with self._meter.phase("logprobs"):
-            batch.reference_logprobs = self._reference_logprobs(batch) if self.reference else None
-            batch.old_logprobs = self.actor.logprobs(batch) if self._needs_old_logprobs(step) else None
+    def _describe_models(self, folder: ModelFolder, longest: int, context: Context) -> None:
+        settings, rollout = self._settings, self._settings.rollout
+        model = Pretrained("actor", folder, settings.actor, context, trained=True, longest=longest)
+        self.actor = Actor(
+            model,
+            self.shape,
+            usual_rate=settings.usual_rate,
+            total_steps=self.steps - self.warmup_steps,
+            reference_ema=settings.kl.reference_ema,
+            temperature=rollout.temperature,
+            truncation=(rollout.top_k, rollout.top_p) if settings.trains_truncated else None,
+            replay_routing=rollout.replay_routing,
+        )
+        if settings.max_update_kl:  # It is a mean over all tokens.
+            self.actor.skips_flat_groups = False
+        self.objective = _objective(settings)
+        self.train_states = {"actor": self.actor.train_state}
+        self.frozen_models = []
+        self.programs = []
+        self._add_models(longest)
+
+        self.reference = None
+        if self.actor.needs_reference(self.objective) or settings.kl.coef:
+            reference = self.actor.train_state.reference or open_reference(settings.reference, model, context, longest)
+            self.reference = Frozen(reference, self.shape, **self.actor.distribution)
+            self.programs += self.reference.programs
+            if isinstance(reference, Pretrained):
+                self.frozen_models.insert(0, reference)
+        if self._needs_old_logprobs(1) or (self.reference and self.data.held_out):
+            self.actor.declare_logprobs()
+        self._pretraining = Pretraining(settings, self.actor, self.data.pretrain) if settings.pretrain else None
+        if self._pretraining:
+            self.programs += self._pretraining.train.programs
+        self.programs[:0] = self.actor.programs
+        for each in self.models:  # They take the same batches.
+            self.shape = each.network.suited(self.shape)
+
+    def _add_models(self, longest: int) -> None:
+        """Those of the stage, beside the actor and the reference, for sequences of up to `longest` tokens."""
+
+    def _usual_stop_ids(self) -> list[int]:
+        return self.actor.model.folder.stop_ids()
+
+    def _stop_ids_to_learn(self) -> list[int]:
+        """Any one of them will do."""
+        return list(self.stop_ids)
+
+    def _measure(self, batch: EpisodeBatch) -> dict[str, np.ndarray]:
+        """Per-token figures of held-out episodes."""
+        return {"kl": self.actor.logprobs(batch) - self.reference.logprobs(batch)} if self.reference else {}
 
     def _needs_old_logprobs(self, step: int) -> bool:
         """A single update finds them itself. KL in the reward needs them sooner, unless the sampler's will do."""
         settings = self._settings
-        is_single_update = settings.updates_once and self.actor.trains_at(step)
+        is_single_update = settings.updates_once and step > self.warmup_steps
         return not is_single_update or (settings.kl_in_reward and not settings.sampler_matches_trainer)
 
-    def _reference_logprobs(self, batch: EpisodeBatch) -> np.ndarray:
-        assert self.reference
-        return self._read_reference(self.reference.weights, batch.packed)["logprobs"]
+    def _add_pretraining_gradient(self) -> Metrics:
+        if not self._pretraining:
+            return {}
+        loss = self._pretraining.add_gradient(self.counters["pretrain_rows"])
+        self.counters["pretrain_rows"] += self._pretraining.options.batch_size
+        return {"pretrain/loss": loss}
 
-    def _wait_for_scores(self, step: int, batch: EpisodeBatch, drawn: EpisodeBatch) -> Metrics:
-        """Gives the metrics of all that was drawn, so that resampling does not bias them."""
-        with self._meter.phase("reward"):
-            drawn.wait_for_rewards()
-        counts = self.collector.rewards.take_metrics()
-        self._guards.require_progress(step, batch, has_failed=counts["skipped_scores"] > 0)
-        if self._settings.learns_from_rewards and not (self.teacher or self.data.is_legacy):
-            self._guards.require_scored_sources(step, drawn)
-        metrics = online_metrics.of_episodes(self._settings, drawn) | (counts if self._settings.rewards else {})
-        return metrics
+
+def _objective(settings: config.Online) -> Objective:
+    shared = [field.name for field in dataclasses.fields(Objective) if hasattr(config.Online, field.name)]
+    return Objective(
+        **{name: getattr(settings, name) for name in shared},
+        kl_in_loss=settings.kl_estimator if settings.kl.coef and settings.kl_placement == "loss" else None,
+        kl_unbiased=settings.kl.unbiased,
+    )
 
 
 def _require_signal(settings: config.Online, environments: Environments | None) -> None:
@@ -180,14 +261,6 @@ def _require_signal(settings: config.Online, environments: Environments | None) 
             else "The environment has no `get_reward`, and `rewards` is empty"
         )
         raise UserError(f"{cause}, so there is nothing to learn from.")
-
-
-def _stop_ids(rollout: config.Rollout, folder: ModelFolder, teacher: Pretrained | None) -> list[int]:
-    """A student learns to end its turns as its teacher does."""
-    if rollout.stop_token_ids is not None:
-        return list(rollout.stop_token_ids)
-    taught = [token for token in teacher.folder.stop_ids() if token < folder.vocab_size] if teacher else []
-    return list(dict.fromkeys([*folder.stop_ids(), *taught]))
 
 
 def _fitted(

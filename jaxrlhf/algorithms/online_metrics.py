@@ -10,6 +10,12 @@ from jaxrlhf.algorithms.trainer import Metrics, mean
 from jaxrlhf.rollout.batch import EpisodeBatch
 
 _COUNTS = ("tools/calls", "tools/errors", "tools/truncated", "episode/cut_turns")
+_ELSEWHERE = {
+    "masked": "sampler/masked",
+    "teacher_kl": "teacher/kl",
+    "routing_mismatch": "moe/routing_mismatch",
+    "load_imbalance": "moe/load_imbalance",
+}
 _LIMITS = {"length": "max_new_tokens", "max_turns": "max_turns", "max_episode_tokens": "max_episode_tokens"}
 
 
@@ -35,17 +41,23 @@ def of_episodes(settings: config.Online, drawn: EpisodeBatch) -> Metrics:
     return metrics
 
 
-def of_values(values: np.ndarray, estimates: np.ndarray, scored: np.ndarray) -> Metrics:
-    """`estimates` are GAE's, which is what the returns have beyond the values."""
-    spread = (values + estimates)[scored].var()
-    return {"critic/explained_variance": float(1 - estimates[scored].var() / spread) if spread else np.nan}
+def of_actor(metrics: Metrics) -> Metrics:
+    """The core's metrics of an update, under their logged names."""
+    return {_ELSEWHERE.get(name, f"actor/{name}"): value for name, value in metrics.items()}
 
 
-def of_logprobs(settings: config.Online, step: int, batch: EpisodeBatch, kl_coef: float) -> Metrics:
+def of_logprobs(
+    settings: config.Online,
+    step: int,
+    batch: EpisodeBatch,
+    old_logprobs: np.ndarray | None,
+    reference_logprobs: np.ndarray | None,
+    kl_coef: float,
+) -> Metrics:
     """Compares the actor, as it was before the step, with the sampler and the reference."""
-    old = batch.sampler_logprobs if batch.old_logprobs is None else batch.old_logprobs  # If nothing had a score.
-    is_read = batch.mask if batch.is_read is None else batch.mask & batch.is_read[:, None]
-    log_ratios = old[is_read] - batch.sampler_logprobs[is_read]
+    old = batch.sampler_logprobs if old_logprobs is None else old_logprobs  # If nothing had a score.
+    is_read = ~np.isnan(old)
+    log_ratios = (old - batch.sampler_logprobs)[is_read] if is_read.any() else old
     gaps = np.abs(log_ratios)
     metrics = {
         "sampler/logprob_gap": float(gaps.mean()),
@@ -56,12 +68,15 @@ def of_logprobs(settings: config.Online, step: int, batch: EpisodeBatch, kl_coef
         metrics["sampler/capped"] = mean(log_ratios > math.log(settings.importance_cap))
     if settings.rollout.groups_ahead:
         metrics["sampler/staleness"] = mean([step - 1 - episode.versions[0] for episode in batch.episodes])
-    if batch.reference_logprobs is not None:
-        metrics |= {"kl/mean": float((old - batch.reference_logprobs).sum(1).mean()), "kl/coef": kl_coef}
+    if reference_logprobs is not None:
+        kl = np.where(is_read, old, batch.sampler_logprobs) - reference_logprobs
+        metrics |= {"kl/mean": float(batch.sums(kl).mean()), "kl/coef": kl_coef}
     return metrics
 
 
 def lines_of(batch: EpisodeBatch, advantages: np.ndarray, scored: np.ndarray) -> list[dict[str, Any]]:
     """Each episode with the mean of its tokens' advantages."""
-    means = np.where(scored.any(1), advantages.sum(1, dtype=float) / np.maximum(batch.lengths, 1), np.nan)
-    return [episode.as_line(advantage) for episode, advantage in zip(batch.episodes, means.tolist(), strict=True)]
+    means = np.where(scored, batch.sums(advantages) / np.maximum(batch.lengths, 1), np.nan)
+    for episode, advantage in zip(batch.episodes, means.tolist(), strict=True):
+        episode.advantage = advantage
+    return [episode.as_line() for episode in batch.episodes]

@@ -13,8 +13,8 @@ from jaxrlhf.rollout.batch import EpisodeBatch
 
 
 class Shaped(NamedTuple):
-    rewards: np.ndarray  # [episodes, tokens]
-    scored: np.ndarray  # [episodes, tokens]: an episode without a score is left out of every mean, baseline and loss.
+    rewards: np.ndarray  # [tokens]
+    scored: np.ndarray  # [episodes]: one without a score is left out of every mean, baseline and loss.
     moments: Moments
     metrics: Metrics
 
@@ -30,11 +30,11 @@ class RewardShaping:
     def kl_coef(self) -> float:
         return self._settings.kl.coef * self._counters["kl_factor"]
 
-    def __call__(self, batch: EpisodeBatch) -> Shaped:
+    def __call__(self, batch: EpisodeBatch, logprobs: np.ndarray | None, reference: np.ndarray | None) -> Shaped:
         """The score, shaped, goes to the last token. KL in the reward is taken from each."""
         settings, metrics = self._settings, {}
         scores = batch.scores if settings.learns_from_rewards else np.zeros(len(batch.episodes))
-        scored = batch.mask & ~np.isnan(scores)[:, None]
+        scored = (batch.lengths > 0) & ~np.isnan(scores)
         moments = Moments(*self._counters["reward_moments"])
         outliers = moments.outliers(scores)
         moments = moments.including(scores[~outliers])
@@ -43,20 +43,38 @@ class RewardShaping:
             metrics = {"normalization/std": math.sqrt(moments.variance), "normalization/outliers": int(outliers.sum())}
         if settings.reward_clip is not None:
             scores = np.clip(scores, -settings.reward_clip, settings.reward_clip)
-        overlong = overlong_share(batch.lengths, batch.width, settings.overlong_tokens)
+        overlong = overlong_share(batch.lengths, settings.rollout.sampled_tokens, settings.overlong_tokens)
         scores = scores - settings.unfinished_penalty * ~batch.finished - settings.overlong_penalty * overlong
-        rewards = np.zeros(scored.shape)
-        rewards[np.arange(len(scores)), batch.lengths - 1] = np.where(scored[:, 0], scores, 0)
+        rewards = batch.at(batch.ends[scored] - 1, scores[scored])
         if settings.kl_in_reward:
-            logprobs = batch.sampler_logprobs if batch.old_logprobs is None else batch.old_logprobs
-            kl = kl_estimate(logprobs, batch.reference_logprobs, settings.kl_estimator)
-            rewards -= self.kl_coef * scored * kl
+            kl = kl_estimate(batch.sampler_logprobs if logprobs is None else logprobs, reference, settings.kl_estimator)
+            rewards -= self.kl_coef * batch.per_token(scored) * kl
         return Shaped(rewards, scored, moments, metrics)
+
+    def credited_to_turns(self, batch: EpisodeBatch, shaped: Shaped) -> np.ndarray:
+        """The rewards, with what each earlier turn earned moved from the last token to that turn's own.
+
+        The turns' running total is scaled and clipped as a score is. So what is moved depends only on the past, the
+        returns keep their bounds, and each episode keeps its sum.
+        """
+        settings = self._settings
+        bound = settings.reward_clip or math.inf
+        scale = 1.0
+        if settings.normalize_rewards:
+            scale = shaped.moments.deviation
+            bound = min(bound, OUTLIER_DEVIATIONS)  # Equal scores have no deviation, though their turns may differ.
+        rewards = shaped.rewards.copy()
+        for episode, own, is_scored in zip(batch.episodes, batch.split(rewards), shaped.scored, strict=True):
+            if is_scored and any(episode.turn_rewards[:-1]):
+                totals = np.clip(np.cumsum(episode.turn_rewards[:-1]) / scale, -bound, bound)
+                own[np.cumsum(episode.turn_lengths[:-1]) - 1] += np.diff(totals, prepend=0)
+                own[-1] -= totals[-1]
+        return rewards
 
     def adapt(self, shaped: Shaped, metrics: Metrics) -> None:
         """After a step whose updates were all made."""
         kl, counters = self._settings.kl, self._counters
         counters["reward_moments"] = list(shaped.moments)
         if kl.target is not None:
-            share = len(shaped.rewards) / kl.horizon
+            share = len(shaped.scored) / kl.horizon
             counters["kl_factor"] = adapted_coefficient(counters["kl_factor"], metrics["kl/mean"], kl.target, share)

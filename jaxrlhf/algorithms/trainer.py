@@ -11,9 +11,7 @@ import numpy as np
 from jaxrlhf import config
 from jaxrlhf.core.train_state import TrainState
 from jaxrlhf.data.stage_data import StageData
-from jaxrlhf.hf.folder import open_model
 from jaxrlhf.hf.pretrained import Pretrained
-from jaxrlhf.runtime.context import Context
 from jaxrlhf.runtime.programs import Program
 
 Metrics = dict[str, float]
@@ -55,10 +53,8 @@ class Trainer(abc.ABC):
 
     def chosen_settings(self) -> dict[str, Any]:
         """By path, the values in effect for settings that a config may leave open."""
-        models = {
-            train_state.model.role: train_state.optimizer.learning_rate for train_state in self.train_states.values()
-        }
-        return {"steps": self.steps} | {f"{role}.optimizer.learning_rate": rate for role, rate in models.items()}
+        rates = {state.model.role: state.optimizer.learning_rate for state in self.train_states.values()}
+        return {"steps": self.steps} | {f"{role}.optimizer.learning_rate": rate for role, rate in rates.items()}
 
     @abc.abstractmethod
     def require_able_to_stop(self) -> None:
@@ -75,21 +71,6 @@ class Trainer(abc.ABC):
     @abc.abstractmethod
     def evaluate(self, step: int) -> Outcome:
         """Measures the model after so many steps on the held-out data. The metrics' names lack their `eval/`."""
-
-
-def open_reference(given: config.Model | None, policy: Pretrained, context: Context, longest: int) -> Pretrained:
-    """By default the policy as it starts. Under LoRA that is the policy's own frozen base, not a copy."""
-    if given is None:
-        return Pretrained("reference", policy.folder, policy.options, context)
-    return open_frozen("reference", given, policy, context, longest)
-
-
-def open_frozen(role: str, options: config.Model, policy: Pretrained, context: Context, longest: int) -> Pretrained:
-    """A model that reads the policy's own ids."""
-    folder = open_model(options)
-    folder.require_vocabulary_of(policy.folder, role)
-    folder.require_positions(longest, "The longest sequence")
-    return Pretrained(role, folder, options, context)
 
 
 def mean(values: Any) -> float:

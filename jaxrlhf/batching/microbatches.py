@@ -5,7 +5,6 @@ sequences have in common, such as a system prompt or a group's prompt, stands on
 directly, and they are the tokens that see it, so one number for each token is the whole attention mask.
 """
 
-import functools
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -40,34 +39,25 @@ class Microbatch(NamedTuple):
 
 @dataclass(frozen=True)
 class PlacedMicrobatch:
-    """A batch, and where each of its targets belongs in a [sequences, targets] grid."""
+    """A batch, and where its targets belong in a flat array along the targets of all sequences."""
 
     batch: Microbatch
-    grid_rows: np.ndarray  # [shards, size]
-    grid_columns: np.ndarray  # [shards, size]
-
-    @functools.cached_property
-    def _runs(self) -> list[tuple[tuple[int, slice], tuple[int, slice]]]:
-        """Each sequence's targets in the batch and in a grid. Slices copy many times faster than indices do."""
-        used = self.batch.target_mask
-        shards, starts = np.nonzero(used & (self.grid_columns == 0))
-        counts = np.diff(used.cumsum().reshape(used.shape)[shards, starts], append=used.sum() + 1)
-        runs = zip(*(x.tolist() for x in (shards, starts, self.grid_rows[shards, starts], counts)), strict=True)
-        return [((shard, slice(start, start + count)), (row, slice(count))) for shard, start, row, count in runs]
+    # Each sequence's place in the batch and in a flat array. Slices copy many times faster than indices do.
+    places: list[tuple[tuple[int, slice], slice]]
 
     def take(self, values: np.ndarray | float) -> np.ndarray:
-        """Lays a grid, a value for each sequence, or one value for all along the targets, with 0 in unused slots."""
+        """Lays a flat array, or one value for all, along the targets, with 0 in unused slots."""
         values = np.asarray(values)
-        if values.ndim < 2:
-            return np.where(self.batch.target_mask, values[self.grid_rows] if values.ndim else values, 0)
-        taken = np.zeros((*self.grid_rows.shape, *values.shape[2:]), values.dtype)
-        for in_batch, in_grid in self._runs:
-            taken[in_batch] = values[in_grid]
+        if not values.ndim:
+            return np.where(self.batch.target_mask, values, 0)
+        taken = np.zeros((*self.batch.target_mask.shape, *values.shape[1:]), values.dtype)
+        for in_batch, in_flat in self.places:
+            taken[in_batch] = values[in_flat]
         return taken
 
-    def put(self, values: np.ndarray, grid: np.ndarray) -> None:
-        for in_batch, in_grid in self._runs:
-            grid[in_grid] = values[in_batch]
+    def put(self, values: np.ndarray, flat: np.ndarray) -> None:
+        for in_batch, in_flat in self.places:
+            flat[in_flat] = values[in_batch]
 
 
 @dataclass(frozen=True)
@@ -75,7 +65,7 @@ class Packed:
     """Sequences as microbatches."""
 
     microbatches: list[PlacedMicrobatch]
-    grid_shape: tuple[int, int]  # The number of sequences, and the most targets that one has.
+    flat_size: int  # The targets of all sequences, with those that were left out.
     spans: np.ndarray  # [sequences, 2]: from where to where each has tokens of its own.
     shape: "BatchShape"
 
@@ -86,7 +76,7 @@ class Packed:
 
     @property
     def target_count(self) -> int:
-        return sum(int(placed.batch.target_mask.sum()) for placed in self.microbatches)
+        return sum(int(np.count_nonzero(placed.batch.target_mask)) for placed in self.microbatches)
 
     @property
     def slot_count(self) -> int:

@@ -1,5 +1,6 @@
 """Packs sequences into microbatches."""
 
+import itertools
 from collections.abc import Sequence
 
 import numpy as np
@@ -12,30 +13,25 @@ from jaxrlhf.batching.shapes import BatchShape
 
 
 def pack(
-    sequences: Sequence[TokenSequence],
-    groups: Sequence[Sequence[int]],
-    shape: BatchShape,
-    *,
-    together: bool = False,
-    width: int = 0,
+    sequences: Sequence[TokenSequence], groups: Sequence[Sequence[int]], shape: BatchShape, *, together: bool = False
 ) -> Packed:
     """Packs the sequences that `groups` names by index. Those in one shard share every prefix that they have in common.
 
-    With `together`, a group stays in one shard, and its targets in order. Grids are at least `width` targets wide.
+    With `together`, a group stays in one shard, and its targets in order.
     """
+    bounds = _target_bounds(sequences)
     microbatches, spans = [], []
     for size, shards in assign(sequences, groups, shape, together):
-        placed = PlacedMicrobatch(shape.empty(size), *np.zeros((2, shape.shards, size), np.int32))
+        placed = PlacedMicrobatch(shape.empty(size), [])
         for number, shard in enumerate(shards):
-            rows = [index for parcel in shard.parcels for index in parcel.indices]
-            members, line = [sequences[row] for row in rows], Microbatch(*(array[number] for array in placed.batch))
+            indices = [index for parcel in shard.parcels for index in parcel.indices]
+            members = [sequences[index] for index in indices]
+            line = Microbatch(*(array[number] for array in placed.batch))
             spans += _write_line(line, members, shape.shares_prefixes)
-            counts = [len(sequence.read_at) for sequence in members]
-            placed.grid_rows[number, : sum(counts)] = np.repeat(rows, counts)
-            placed.grid_columns[number, : sum(counts)] = np.concatenate([np.arange(count) for count in counts])
+            for index, own in zip(indices, itertools.pairwise(_target_bounds(members)), strict=True):
+                placed.places.append(((number, slice(*own)), slice(bounds[index], bounds[index + 1])))
         microbatches.append(placed)
-    grid_shape = len(sequences), max([width, *(len(sequence.read_at) for sequence in sequences)])
-    return Packed(microbatches, grid_shape, np.array(spans, int).reshape(-1, 2), shape)
+    return Packed(microbatches, bounds[-1], np.array(spans, int).reshape(-1, 2), shape)
 
 
 def consecutive(count: int, size: int = 1) -> list[range]:
@@ -43,11 +39,15 @@ def consecutive(count: int, size: int = 1) -> list[range]:
     return [range(start, min(start + size, count)) for start in range(0, count, size)]
 
 
+def _target_bounds(sequences: Sequence[TokenSequence]) -> list[int]:
+    return list(itertools.accumulate((len(sequence.read_at) for sequence in sequences), initial=0))
+
+
 def _write_line(line: Microbatch, sequences: list[TokenSequence], shares: bool) -> list[tuple[int, int]]:
     """Writes one shard's tokens and targets, and gives the span of the tokens that each sequence added."""
     count, counting = len(sequences), np.arange(len(line.token_ids))
     order, shared = depth_first([sequence.ids for sequence in sequences]) if shares else (range(count), [0] * count)
-    first_targets = np.cumsum([0, *(len(sequence.read_at) for sequence in sequences)]).tolist()
+    first_targets = _target_bounds(sequences)
     path, end = np.zeros_like(counting), 0  # Where each token of the current sequence is in the line.
     for number, kept, kept_by_next in zip(order, shared, [*shared[1:], 0], strict=True):
         sequence, length = sequences[number], len(sequences[number].ids)

@@ -207,6 +207,8 @@ class PPO(Online):
     """GAE's trade of bias (0) against variance (1)."""
     value_clip: Positive | None = 0.2
     """How far a value may move from its old one within a step. None: no clipping."""
+    credit_turns: bool | None = None
+    """An environment's reward for a turn stands at that turn's end. False: at the episode's. None: at the turn's."""
 
 
 @dataclass(frozen=True, kw_only=True)

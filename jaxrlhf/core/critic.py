@@ -1,93 +1,96 @@
-"""The critic's side of a PPO step."""
+"""A value model, and the advantages that it estimates."""
 
-import dataclasses
-from collections.abc import Callable, Sequence
-from typing import Any
+from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from jaxrlhf import config
-from jaxrlhf.algorithms.trainer import Metrics, averaged
+from jaxrlhf.batching.batch import Batch
 from jaxrlhf.batching.microbatches import Microbatch
 from jaxrlhf.batching.shapes import BatchShape
-from jaxrlhf.core.minibatches import Minibatch
-from jaxrlhf.core.train_state import TrainState
-from jaxrlhf.hf.folder import open_model
+from jaxrlhf.core.trained import Trained
 from jaxrlhf.hf.pretrained import Pretrained
 from jaxrlhf.models.passes import ForwardPass, GradientPass, PerTarget
 from jaxrlhf.models.transformer import Transformer
 from jaxrlhf.objectives.advantages import gae
 from jaxrlhf.objectives.losses import clipped_value_loss
-from jaxrlhf.rollout.batch import EpisodeBatch
-from jaxrlhf.runtime.context import Context
 
 
-class Critic:
-    """A token's value is read just before it, where the actor chose it, so both models take the same batches."""
+class Estimates(NamedTuple):
+    values: np.ndarray  # [tokens]
+    advantages: np.ndarray  # [tokens], by GAE: what the lambda-returns have beyond the values.
+
+
+class Critic(Trained):
+    """A token's value is read just before it, where the actor chose it, so both models take the same batches.
+
+    GAE runs inside the passes, whose shapes are fixed. `read` is the pass of `estimate`, which not every run needs.
+    """
 
     def __init__(
-        self, settings: config.PPO, actor: Pretrained, shape: BatchShape, longest: int, context: Context
+        self,
+        model: Pretrained,
+        shape: BatchShape,
+        *,
+        usual_rate: float,
+        total_steps: int | None = None,
+        gamma: float,
+        gae_lambda: float,
+        value_clip: float | None,
     ) -> None:
-        self._settings, options = settings, settings.critic
-        if options.path is None:
-            shared = ("path", "base", "revision", "tokenizer", "trust_remote_code", "resize_embeddings")
-            options = dataclasses.replace(options, **{name: getattr(actor.options, name) for name in shared})
-            folder = actor.folder.first_layers(options.num_layers)
-        else:
-            folder = open_model(options)
-            folder.require_vocabulary_of(actor.folder, "critic")
-        folder.require_positions(longest, "The longest prompt plus rollout.max_new_tokens")
-        self.model = Pretrained("critic", folder, options, context, head=options.head, trained=True, longest=longest)
-        self.train_state = TrainState(self.model, settings.total_steps, settings.usual_critic_rate)
-        network, self._meter = self.model.network, context.meter
-        self._read: ForwardPass | None = None
-        loss: Callable[..., PerTarget]
-        if settings.updates_once:  # Its one pass comes before any change, so that finds the old values too.
-            loss, inputs = self._loss_from_rewards, ("weight", "rewards", "is_last")
-        else:
-            self._read = ForwardPass("critic values", network, shape, _read_values, self._meter)
-            loss, inputs = self._loss_from_returns, ("weight", "old_values", "returns")
+        super().__init__(model, shape, usual_rate=usual_rate, total_steps=total_steps)
+        self._discounts = gamma, gae_lambda
+        self._value_clip = value_clip
+        network, meter = model.network, model.context.meter
+        self.read = ForwardPass("critic values", network, shape, self._estimates, meter, ("rewards", "is_last"))
+        inputs = ("weight", "old_values", "rewards", "is_last")
+        balance_coef = model.options.balance_coef
         self._train = GradientPass(
-            "critic gradient", network, shape, loss, self._meter, inputs, balance_coef=options.balance_coef
+            "critic gradient", network, shape, self._loss, meter, inputs, balance_coef=balance_coef
         )
-        self.programs = [*self.train_state.programs, *self._train.programs]
-        self.programs += self._read.programs if self._read else []
+        self.programs += self._train.programs
 
-    def values_and_update(
-        self, step: int, batch: EpisodeBatch, minibatches: Sequence[Minibatch], rewards: np.ndarray
-    ) -> tuple[np.ndarray, Metrics]:
-        """Trains the values towards their lambda-returns. Gives the values from before that, and the metrics."""
-        with self._meter.phase("critic"):
-            inputs, values = {"rewards": rewards, "is_last": batch.is_last}, np.zeros(rewards.shape, np.float32)
-            if self._read and minibatches:
-                values = self._read(self.model.weights, batch.packed)["values"]
-                inputs = {"old_values": values, "returns": np.asarray(self._returns(values, batch.mask, **inputs))}
-            updates = []
-            for chosen, weight in minibatches:
-                gradients = self.train_state.zero_gradients()
-                found = self._train(self.model.weights, gradients, batch.pack_only(chosen), weight=weight, **inputs)
-                values = values if self._read else found["values"]
-                updates.append({"loss": found["loss"].sum(), **self.train_state.update(gradients, step)})
-        return values, {f"critic/{name}": value for name, value in averaged(updates).items()}
+    def estimate(self, batch: Batch, rewards: np.ndarray) -> Estimates:
+        return Estimates(**self.read(self.model.weights, batch.packed(), rewards=rewards, is_last=_is_last(batch)))
 
-    def _returns(self, values: Any, mask: Any, rewards: Any, is_last: Any) -> jax.Array:
-        return values + gae(rewards, values, mask, is_last, self._settings.gamma, self._settings.gae_lambda)
+    def forward_backward(
+        self,
+        batch: Batch,
+        rewards: np.ndarray,
+        weights: np.ndarray,
+        *,
+        old_values: np.ndarray | None = None,
+        chosen: np.ndarray | None = None,
+    ) -> tuple[float, Estimates]:
+        """Adds the gradient of the values' error from the old values' lambda-returns. Gives that loss.
 
-    def _loss_from_rewards(
-        self, model: Transformer, batch: Microbatch, weight: jax.Array, rewards: jax.Array, is_last: jax.Array
+        Without `old_values`, the critic has not moved, and this pass finds them. The estimates are the old values'.
+        """
+        inputs = {"weight": weights, "rewards": rewards, "is_last": _is_last(batch)}
+        old = np.nan if old_values is None else old_values
+        found = self.add_gradient(self._train, batch.packed(chosen), old_values=old, **inputs)
+        return float(found["loss"].sum()), Estimates(found["values"], found["advantages"])
+
+    def _estimates(self, model: Transformer, batch: Microbatch, rewards: jax.Array, is_last: jax.Array) -> PerTarget:
+        values = model.scores(batch)[..., 0]
+        return {"values": values, "advantages": gae(rewards, values, batch.target_mask, is_last > 0, *self._discounts)}
+
+    def _loss(
+        self,
+        model: Transformer,
+        batch: Microbatch,
+        weight: jax.Array,
+        old_values: jax.Array,
+        rewards: jax.Array,
+        is_last: jax.Array,
     ) -> PerTarget:
-        old_values = jax.lax.stop_gradient(values := _read_values(model, batch)["values"])
-        returns = self._returns(old_values, batch.target_mask, rewards, is_last > 0)
-        loss = clipped_value_loss(values, old_values, returns, self._settings.value_clip)
-        return {"loss": weight * loss, "values": values}
-
-    def _loss_from_returns(
-        self, model: Transformer, batch: Microbatch, weight: jax.Array, old_values: jax.Array, returns: jax.Array
-    ) -> PerTarget:
-        values = _read_values(model, batch)["values"]
-        return {"loss": weight * clipped_value_loss(values, old_values, returns, self._settings.value_clip)}
+        values = model.scores(batch)[..., 0]
+        old_values = jnp.where(jnp.isnan(old_values), jax.lax.stop_gradient(values), old_values)
+        advantages = gae(rewards, old_values, batch.target_mask, is_last > 0, *self._discounts)
+        loss = clipped_value_loss(values, old_values, old_values + advantages, self._value_clip)
+        return {"loss": weight * loss, "values": old_values, "advantages": advantages}
 
 
-def _read_values(model: Transformer, batch: Microbatch) -> PerTarget:
-    return {"values": model.scores(batch)[..., 0]}
+def _is_last(batch: Batch) -> np.ndarray:
+    return batch.at(batch.ends[batch.lengths > 0] - 1, 1.0)

@@ -19,6 +19,7 @@ class MovingReference:
         self._actor = actor
         self._decay = decay
         self.network = actor.network
+        self.context = actor.context
         self.average: Weights = {}
         shapes = self.network.trainable
         self._shardings = shardings_of(shapes)

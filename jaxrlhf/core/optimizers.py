@@ -7,6 +7,7 @@ import jax
 import optax
 
 from jaxrlhf import config
+from jaxrlhf.errors import UserError
 from jaxrlhf.models.network import Weight, Weights
 
 _MUON_MOMENTUM = 0.95
@@ -14,9 +15,11 @@ _MUON_MOMENTUM = 0.95
 _ADAM_RMS = 0.2
 
 
-def make_schedule(optimizer: config.Optimizer, total_steps: int) -> optax.Schedule:
+def make_schedule(optimizer: config.Optimizer, total_steps: int | None) -> optax.Schedule:
     """The share of the peak rate at a step, counted from 1. It would reach 0 one step after the last."""
-    decay_steps = optimizer.decay_steps or max(total_steps - optimizer.warmup_steps, 1)
+    if optimizer.schedule != "constant" and not optimizer.decay_steps and total_steps is None:
+        raise UserError(f"The {optimizer.schedule} schedule needs optimizer.decay_steps, as the run has no set length.")
+    decay_steps = optimizer.decay_steps or max((total_steps or 0) - optimizer.warmup_steps, 1)
     warmup = optax.linear_schedule(0.0, 1.0, max(optimizer.warmup_steps, 1))
     decays = {
         "constant": optax.constant_schedule(1.0),

@@ -1,5 +1,6 @@
-"""The policy loss that a config names, and the checks that a user's own must pass."""
+"""What an actor minimises: a policy loss with the terms around it, and the checks that a user's own must pass."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -8,9 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrlhf import config
 from jaxrlhf.errors import RunError, UserError
-from jaxrlhf.models.passes import Grids, PerTarget
+from jaxrlhf.hf.pretrained import Pretrained
+from jaxrlhf.models.passes import Outputs, PerTarget
 from jaxrlhf.objectives import policy_losses
 from jaxrlhf.objectives.loss_inputs import LossInputs
 from jaxrlhf.user_code import exception_in_words, function_name
@@ -18,12 +19,40 @@ from jaxrlhf.user_code import exception_in_words, function_name
 _PROBE_SHAPE = (2, 6)
 
 
+@dataclasses.dataclass(frozen=True)
+class Objective:
+    """The fields without a comment are those of `config.Online`."""
+
+    policy_loss: str | Callable[..., Any] = dataclasses.field(default="ppo", hash=False)  # Or "cross_entropy".
+    clip_low: float = 0.2
+    clip_high: float = 0.2
+    dual_clip: float | None = None
+    sapo_tau_positive: float = 1.0
+    sapo_tau_negative: float = 1.05
+    ratio: str = "token"
+    importance_correction: bool = False
+    importance_cap: float = 2.0
+    importance_floor: float = 0.5
+    importance_mask: str | None = None
+    entropy_coef: float = 0.0
+    kl_in_loss: str | None = None  # The estimator, if KL from the reference is a term of the loss.
+    kl_unbiased: bool = False  # As in `config.KL`.
+    teacher: Pretrained | None = None  # Each token's KL from it is a term of the loss,
+    teacher_weight: float = 1.0  # with this weight.
+
+    @property
+    def needs_every_token(self) -> bool:
+        """Whether a token without an advantage may still have a gradient."""
+        return bool(self.entropy_coef or self.kl_in_loss or self.teacher or callable(self.policy_loss))
+
+
 class PolicyLoss:
-    def __init__(self, settings: config.Online) -> None:
-        chosen, self.reads_reference = settings.policy_loss, False
+    def __init__(self, objective: Objective) -> None:
+        chosen = objective.policy_loss
+        self.reads_reference = False
         # A partial can be hashed, as JAX needs, whatever object the function is.
         self._fn: Callable[[LossInputs], jax.Array] = functools.partial(
-            chosen if callable(chosen) else _built_in(settings)
+            chosen if callable(chosen) else _built_in(objective)
         )
         self._title = f"The policy_loss {function_name(chosen)}" if callable(chosen) else None
         if self._title:
@@ -38,7 +67,7 @@ class PolicyLoss:
         clipped = (slopes.logprobs == 0) & (inputs.advantages != 0)
         return {"loss": loss, "clip_fraction": clipped, "not_finite": counts & ~is_sound}
 
-    def require_finite(self, found: Grids, advantages: np.ndarray) -> None:
+    def require_finite(self, found: Outputs, advantages: np.ndarray) -> None:
         """Blames the function only where all that it was given was finite."""
         if self._title and (bad := found["not_finite"] > 0).any():
             logprob, advantage = found["logprobs"][bad][0], advantages[bad][0]
@@ -87,9 +116,10 @@ class PolicyLoss:
             return False
 
 
-def _built_in(settings: config.Online) -> Callable[[LossInputs], jax.Array]:
-    if settings.policy_loss == "cispo":
-        return lambda inputs: policy_losses.cispo(inputs, cap=1 + settings.clip_high)
-    if settings.policy_loss == "sapo":
-        return lambda inputs: policy_losses.sapo(inputs, settings.sapo_tau_positive, settings.sapo_tau_negative)
-    return lambda inputs: policy_losses.ppo(inputs, settings.clip_low, settings.clip_high, settings.dual_clip)
+def _built_in(o: Objective) -> Callable[[LossInputs], jax.Array]:
+    return {
+        "ppo": lambda inputs: policy_losses.ppo(inputs, o.clip_low, o.clip_high, o.dual_clip),
+        "cispo": lambda inputs: policy_losses.cispo(inputs, cap=1 + o.clip_high),
+        "sapo": lambda inputs: policy_losses.sapo(inputs, o.sapo_tau_positive, o.sapo_tau_negative),
+        "cross_entropy": policy_losses.cross_entropy,
+    }[str(o.policy_loss)]

@@ -26,7 +26,7 @@ _LORA_RATE_FACTOR = 10
 
 class TrainState:
     def __init__(
-        self, model: Pretrained, total_steps: int, usual_rate: float, reference_ema: float | None = None
+        self, model: Pretrained, total_steps: int | None, usual_rate: float, reference_ema: float | None = None
     ) -> None:
         self.model = model
         self._peak_rate = _peak_rate(model, usual_rate)

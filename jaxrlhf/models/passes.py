@@ -17,12 +17,12 @@ from jaxrlhf.runtime.mesh import abstract_array, sharding
 from jaxrlhf.runtime.out_of_memory import allocating_for
 from jaxrlhf.runtime.programs import Program, shardings_of
 
-# Arrays with a value for each target: [shards, targets] on devices, and [sequences, targets] grids on the host.
+# Arrays with a value for each target: [shards, targets] on devices, and flat on the host, sequence after sequence.
 PerTarget = dict[str, jax.Array]
-Grids = dict[str, np.ndarray]
+Outputs = dict[str, np.ndarray]
 
 REPLAYED = "replayed_experts"  # An input that the pass itself takes: see `RoutingRecord`.
-_LOADS = "expert_loads"  # The one output that is not for each target.
+_LOADS = "expert_loads"  # [layers, experts], and so not for each target.
 
 
 class _Pass(abc.ABC):
@@ -50,7 +50,6 @@ class _Pass(abc.ABC):
         self._frozen_shapes = {role: other.shapes for role, other in self._frozen.items()}
         self._replicated = sharding(network.mesh, (), ())
         self._by_tokens: dict[int, Program] = {}
-        self._loads: Any = 0
         for tokens in sorted(shape.sizes, key=lambda size: (size > shape.tokens, abs(size - shape.tokens))):
             batch = network.abstract_microbatch(shape, tokens)
             described = {each: self._abstract_input(each, (shape.shards, tokens)) for each in inputs}
@@ -82,8 +81,8 @@ class _Pass(abc.ABC):
         return abstract_array(mesh, shape, jnp.float32, ("batch",))
 
     @allocating_for("passes")
-    def _run(self, packed: Packed, inputs: dict[str, Any], call: Callable[..., PerTarget]) -> Grids:
-        grids: Grids = {}
+    def _run(self, packed: Packed, inputs: dict[str, Any], call: Callable[..., PerTarget]) -> Outputs:
+        flat: Outputs = {}
         assert all(network.suited(packed.shape) == packed.shape for network in (self.network, *self._frozen.values()))
         self._meter.filled += packed.token_count
         self._meter.slots += packed.slot_count
@@ -93,11 +92,12 @@ class _Pass(abc.ABC):
 
         def collect(microbatch: PlacedMicrobatch, outputs: PerTarget) -> None:
             found = jax.device_get(outputs)
-            self._loads += found.pop(_LOADS, 0)
+            if _LOADS in found:
+                flat[_LOADS] = flat.get(_LOADS, 0) + found.pop(_LOADS)
             for name, values in found.items():
-                if name not in grids:
-                    grids[name] = np.zeros((*packed.grid_shape, *values.shape[2:]), np.float32)
-                microbatch.put(values, grids[name])
+                if name not in flat:
+                    flat[name] = np.zeros((packed.flat_size, *values.shape[2:]), np.float32)
+                microbatch.put(values, flat[name])
 
         # One microbatch is queued behind the running one: the devices never wait, and memory stays bounded.
         running = []
@@ -108,7 +108,7 @@ class _Pass(abc.ABC):
                 collect(*running.pop(0))
         for last in running:
             collect(*last)
-        return grids
+        return flat
 
 
 class ForwardPass(_Pass):
@@ -116,8 +116,8 @@ class ForwardPass(_Pass):
         inputs = (self.network.shapes, self._frozen_shapes, *described)
         return Program(name, self._apply, inputs, self._replicated, transient=described)
 
-    def __call__(self, weights: Weights, packed: Packed, **inputs: Any) -> Grids:
-        """Each input is a grid, a value for each sequence, or one value for all."""
+    def __call__(self, weights: Weights, packed: Packed, **inputs: Any) -> Outputs:
+        """Each input is a flat array, or one value for all. Outputs are 0 for a sequence that was not packed."""
         self._meter.flops += self.network.forward_flops(packed.spans, packed.target_count)
         return self._run(packed, inputs, lambda program, *rest: program(weights, *rest))
 
@@ -148,7 +148,7 @@ class GradientPass(_Pass):
         outputs = (shardings_of(network.trainable), self._replicated)
         return Program(name, accumulate, inputs, outputs, (0,), (network.trainable, described))
 
-    def __call__(self, weights: Weights, gradients: Weights, packed: Packed, **inputs: Any) -> Grids:
+    def __call__(self, weights: Weights, gradients: Weights, packed: Packed, **inputs: Any) -> Outputs:
         """Updates the dictionary `gradients` in place: its arrays are donated."""
         passes = 2 if self.network.adapters else 3  # Frozen weights need no gradient of their own.
         self._meter.flops += passes * self.network.forward_flops(packed.spans, packed.target_count)
@@ -160,7 +160,8 @@ class GradientPass(_Pass):
 
         return self._run(packed, inputs, call)
 
-    def take_metrics(self) -> dict[str, float]:
-        """Since the last call: the busiest expert's load over the mean load, averaged over the layers."""
-        loads, self._loads = np.asarray(self._loads), 0
-        return {"moe/load_imbalance": float((loads.max(1) / loads.mean(1)).mean())} if loads.ndim else {}
+
+def load_imbalance(found: Outputs) -> float | None:
+    """Of a gradient pass: the busiest expert's load over the mean load, averaged over the layers."""
+    loads = found.get(_LOADS)
+    return None if loads is None else float((loads.max(1) / loads.mean(1)).mean())

@@ -4,15 +4,12 @@ After PPO's come the choices of `GRPO.advantage`. A user's own has the same form
 [groups, samples] with NaN where there is no score, or other keywords.
 """
 
-import functools
-
 import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 
-@functools.partial(jax.jit, static_argnames=("gamma", "lam"))
 def gae(
     rewards: jax.Array, values: jax.Array, mask: jax.Array, is_last: jax.Array, gamma: float, lam: float
 ) -> jax.Array:
@@ -45,22 +42,13 @@ def _solve_backwards(terms: jax.Array, factors: jax.Array) -> jax.Array:
     return jax.lax.fori_loop(0, terms.shape[1].bit_length(), look_further, start)[0]
 
 
-@jax.jit
-def whiten(values: jax.Array, mask: jax.Array) -> jax.Array:
-    """Shifts and scales to mean 0 and variance 1, over all unmasked entries."""
-    chex.assert_equal_shape([values, mask])
-    count = jnp.maximum(mask.sum(), 1)
-    centered = jnp.where(mask, values - jnp.where(mask, values, 0).sum() / count, 0)
-    return centered * jax.lax.rsqrt(jnp.square(centered).sum() / count + 1e-8)
-
-
-@functools.partial(jax.jit, static_argnames=("gamma", "lam"))
-def whitened_gae(
-    rewards: jax.Array, values: jax.Array, mask: jax.Array, is_last: jax.Array, gamma: float, lam: float
-) -> tuple[jax.Array, jax.Array]:
-    """PPO's advantages, and the estimates that they were whitened from."""
-    estimates = gae(rewards, values, mask, is_last, gamma, lam)
-    return whiten(estimates, mask), estimates
+def whiten(values: np.ndarray, mask: np.ndarray) -> np.ndarray:
+    """Shifts and scales to mean 0 and variance 1, over all unmasked entries. In NumPy, as their number varies."""
+    whitened = np.zeros(values.shape, np.float32)
+    if mask.any():
+        known = values[mask].astype(float)
+        whitened[mask] = (known - known.mean()) / np.sqrt(known.var() + 1e-8)
+    return whitened
 
 
 @jax.jit
@@ -99,10 +87,9 @@ def gdpo(rewards: np.ndarray, rewards_by_name: dict[str, np.ndarray], weights: d
     return np.asarray(grpo(total.reshape(1, -1))).reshape(rewards.shape)
 
 
-@jax.jit
-def reinforce_plus_plus(token_rewards: jax.Array, mask: jax.Array) -> jax.Array:
-    """Each token's sum of later rewards, whitened over all [groups, samples, tokens] (Hu, 2025)."""
-    return whiten(jax.lax.cumsum(jnp.where(mask, token_rewards, 0), axis=mask.ndim - 1, reverse=True), mask)
+def reinforce_plus_plus(token_rewards: list[np.ndarray], mask: np.ndarray) -> np.ndarray:
+    """From each sample's array: each token's sum of later rewards, whitened over all tokens (Hu, 2025)."""
+    return whiten(np.concatenate([np.cumsum(rewards[::-1])[::-1] for rewards in token_rewards]), mask)
 
 
 def _scored(rewards: jax.Array) -> jax.Array:

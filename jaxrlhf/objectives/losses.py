@@ -12,12 +12,11 @@ import numpy as np
 _MOST_LOGPROB = -1e-6  # At a probability of 1, the odds would be infinite.
 
 
-def averaging_weights(mask: np.ndarray, average: str) -> np.ndarray:
-    """Each token's share of the loss, for a [samples, max tokens] mask. Samples with no token do not count."""
-    lengths = mask.sum(1, keepdims=True)
+def averaging_weights(lengths: np.ndarray, average: str, max_tokens: int) -> np.ndarray:
+    """For each sample, the share of the loss that each of its tokens has. Samples of length 0 do not count."""
     samples = np.count_nonzero(lengths)
-    count = {"token": lengths.sum(), "sequence": lengths * samples, "constant": samples * mask.shape[1]}[average]
-    return mask * np.asarray(1 / np.maximum(count, 1), np.float32)
+    count = {"token": lengths.sum(), "sequence": lengths * samples, "constant": samples * max_tokens}[average]
+    return (lengths > 0) * np.asarray(1 / np.maximum(count, 1), np.float32)
 
 
 def importance_weights(

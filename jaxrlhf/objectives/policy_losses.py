@@ -29,5 +29,10 @@ def sapo(inputs: LossInputs, tau_positive: float = 1.0, tau_negative: float = 1.
     return -4 / tau * jax.nn.sigmoid(tau * (_ratio(inputs) - 1)) * inputs.advantages
 
 
+def cross_entropy(inputs: LossInputs) -> jax.Array:
+    """-A log p."""
+    return -inputs.advantages * inputs.logprobs
+
+
 def _ratio(inputs: LossInputs) -> jax.Array:
     return safe_ratio(inputs.logprobs - inputs.old_logprobs)

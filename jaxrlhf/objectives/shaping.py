@@ -31,8 +31,12 @@ class Moments(NamedTuple):
         usual = np.hypot(self.mean, np.sqrt(self.variance)) if self.samples or not len(sizes) else np.median(sizes)
         return np.abs(rewards) > _OUTLIER_FACTOR * max(usual, 1)
 
+    @property
+    def deviation(self) -> float:
+        return float(np.sqrt(self.variance + 1e-8))
+
     def standardize(self, rewards: np.ndarray) -> np.ndarray:
-        return (rewards - self.mean) / np.sqrt(self.variance + 1e-8)
+        return (rewards - self.mean) / self.deviation
 
 
 def overlong_share(lengths: np.ndarray, max_tokens: int, buffer: int) -> np.ndarray:

@@ -154,7 +154,7 @@ class ClassifierScorer:
         if sequences:
             forward = self._pass_for(max(len(sequence.ids) for sequence in sequences.values()))
             packed = pack(list(sequences.values()), consecutive(len(sequences), self._group_size), forward.shape)
-            scores[list(sequences)] = forward(self.model.weights, packed)["score"][:, 0]
+            scores[list(sequences)] = forward(self.model.weights, packed)["score"]
         return scores
 
     def _pass_for(self, tokens: int) -> ForwardPass:

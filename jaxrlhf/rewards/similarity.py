@@ -69,7 +69,7 @@ class SimilarityScorer:
         for encode in dict.fromkeys(passes):
             chosen = [index for index, own in enumerate(passes) if own is encode]
             packed = pack(sequences, [[index] for index in chosen], encode.shape)
-            vectors[chosen] = encode(self.model.weights, packed)["mean"][chosen, 0]
+            vectors[chosen] = encode(self.model.weights, packed)["mean"][chosen]
         return vectors
 
     def _pass_for(self, tokens: int) -> ForwardPass:

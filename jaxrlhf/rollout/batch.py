@@ -3,38 +3,30 @@
 import functools
 import itertools
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from jaxrlhf.batching.microbatches import Packed
-from jaxrlhf.batching.packing import consecutive, pack
+from jaxrlhf.batching.batch import Batch
 from jaxrlhf.batching.sequences import TokenSequence
 from jaxrlhf.batching.shapes import BatchShape
 from jaxrlhf.data.episode import Episode
 
 
-@dataclass
-class EpisodeBatch:
-    """Episodes that have ended, each group with one prompt in a row.
+class EpisodeBatch(Batch):
+    """Episodes that have ended, each group with one prompt in a row. Their targets are the sampled tokens."""
 
-    An array is [episodes], or a grid [episodes, width] whose column t is an episode's t-th sampled token.
-    """
-
-    episodes: list[Episode]
-    group_size: int
-    width: int
-    shape: BatchShape
-    wait_for_rewards: Callable[[], Any] = lambda: None
-    old_logprobs: np.ndarray | None = None  # The actor's before this step's updates, if a pass has read them.
-    is_read: np.ndarray | None = None  # If that pass left some episodes out. Theirs are then the sampler's.
-    reference_logprobs: np.ndarray | None = None
-    _packs: dict[bytes, Packed] = field(default_factory=dict)
-
-    @functools.cached_property
-    def lengths(self) -> np.ndarray:
-        return np.array([episode.completion_mask.count(True) for episode in self.episodes])
+    def __init__(
+        self,
+        episodes: list[Episode],
+        group_size: int,
+        shape: BatchShape,
+        wait_for_rewards: Callable[[], Any] = lambda: None,
+    ) -> None:
+        sequences = [TokenSequence.completing(e.prompt_ids, e.completion_ids, e.completion_mask) for e in episodes]
+        super().__init__(sequences, group_size, shape)
+        self.episodes = episodes
+        self.wait_for_rewards = wait_for_rewards
 
     @functools.cached_property
     def finished(self) -> np.ndarray:
@@ -42,25 +34,13 @@ class EpisodeBatch:
 
     @functools.cached_property
     def failed(self) -> np.ndarray:
-        """Whether the environment failed. Such an episode has no score."""
+        """Whether the environment failed. Such an episode has no score, and may have no token."""
         return np.array([episode.stop_reason == "error" for episode in self.episodes])
 
     @functools.cached_property
-    def mask(self) -> np.ndarray:
-        return np.arange(self.width) < self.lengths[:, None]
-
-    @functools.cached_property
-    def is_last(self) -> np.ndarray:
-        return np.arange(self.width) == self.lengths[:, None] - 1
-
-    @functools.cached_property
     def sampler_logprobs(self) -> np.ndarray:
-        grid = np.zeros(self.mask.shape, np.float32)
-        for row, episode, length in zip(grid, self.episodes, self.lengths, strict=True):
-            row[:length] = np.fromiter(
-                itertools.compress(episode.logprobs, episode.completion_mask), np.float32, length
-            )
-        return grid
+        sampled = (itertools.compress(episode.logprobs, episode.completion_mask) for episode in self.episodes)
+        return np.fromiter(itertools.chain.from_iterable(sampled), np.float32, self.size)
 
     @functools.cached_property
     def scores(self) -> np.ndarray:
@@ -74,29 +54,13 @@ class EpisodeBatch:
         names = dict.fromkeys(name for episode in self.episodes for name in episode.rewards)
         return {name: np.array([episode.rewards.get(name, np.nan) for episode in self.episodes]) for name in names}
 
-    @functools.cached_property
-    def packed(self) -> Packed:
-        return self._pack(self.lengths > 0)  # An environment may have failed before the first turn.
-
     def routing(self, shape: tuple[int, int]) -> np.ndarray:
-        """A grid of the experts through which each token was sampled, and -1 where that is not known."""
-        grid = np.full((*self.mask.shape, *shape), -1, np.int16)
-        for row, episode in zip(grid, self.episodes, strict=True):
+        """The experts through which each token was sampled, and -1 where that is not known."""
+        routing = np.full((self.size, *shape), -1, np.int16)
+        for own, episode in zip(self.split(routing), self.episodes, strict=True):
             for start, experts in episode.routing.items():
-                row[start : start + len(experts)] = experts
-        return grid
-
-    def pack_only(self, chosen: np.ndarray) -> Packed:
-        """Grids keep a row for every episode. The critic and the actor ask for the same, so each is packed once."""
-        if chosen.all():
-            return self.packed
-        if chosen.tobytes() not in self._packs:
-            self._packs[chosen.tobytes()] = self._pack(chosen & (self.lengths > 0))
-        return self._packs[chosen.tobytes()]
-
-    def by_group(self, values: np.ndarray) -> np.ndarray:
-        """From [episodes, ...] to [groups, samples, ...]."""
-        return values.reshape(-1, self.group_size, *values.shape[1:])
+                own[start : start + len(experts)] = experts
+        return routing
 
     def has_signal(self) -> np.ndarray:
         """For each group, whether its scores differ."""
@@ -107,16 +71,4 @@ class EpisodeBatch:
         """So many groups: the first whose scores differ, and others only if those are too few."""
         groups = np.argsort(~self.has_signal(), kind="stable")[:count]
         chosen = self.by_group(np.arange(len(self.episodes)))[groups].ravel()
-        return EpisodeBatch([self.episodes[index] for index in chosen], self.group_size, self.width, self.shape)
-
-    def _pack(self, chosen: np.ndarray) -> Packed:
-        whole = consecutive(len(self.episodes), self.group_size)
-        groups = [kept for group in whole if (kept := [index for index in group if chosen[index]])]
-        return pack(self._sequences, groups, self.shape, width=self.width)
-
-    @functools.cached_property
-    def _sequences(self) -> list[TokenSequence]:
-        return [
-            TokenSequence.completing(episode.prompt_ids, episode.completion_ids, episode.completion_mask)
-            for episode in self.episodes
-        ]
+        return EpisodeBatch([self.episodes[index] for index in chosen], self.group_size, self.shape)

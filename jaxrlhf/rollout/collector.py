@@ -149,7 +149,7 @@ class Collector:
         return episodes, wait
 
     def _batch(self, episodes: list[Episode], group_size: int, wait: Callable[[], None]) -> EpisodeBatch:
-        return EpisodeBatch(episodes, group_size, self._settings.rollout.sampled_tokens, self._shape, wait)
+        return EpisodeBatch(episodes, group_size, self._shape, wait)
 
     def _state(self, step: int, done: int) -> TrainerState:
         epoch = done * self._settings.rollout.prompts_per_step / self._rows

@@ -18,7 +18,7 @@ _ONLINE = {
 _MODEL = {"balance_coef": 0.0, "freeze_router": False}
 # What a run did before each setting existed. Those that were None, or that a resume may change, need no entry.
 _BEFORE_THE_SETTING: dict[str, Plain] = {
-    "PPO": _ONLINE,
+    "PPO": _ONLINE | {"credit_turns": False},
     "GRPO": _ONLINE,
     "DPO": {"simpo_margin": 0.5},
     "Optimizer": {"algorithm": "adamw"},
@@ -38,8 +38,9 @@ _BEFORE_THE_SETTING: dict[str, Plain] = {
         "judge_cut_turns": False,
     },
 }
-# The defaults of 0.1.0 and 0.2.0 for settings that are now left open, as None.
+# What earlier releases did by default, for settings that are now left open, as None.
 _FORMER_DEFAULTS: dict[str, Plain] = {
+    "PPO": {"credit_turns": False},
     "Optimizer": {"learning_rate": 1e-5},
     "DPO": {"beta": 0.1},
     "KTO": {"desirable_weight": 1.0, "undesirable_weight": 1.0},
@@ -52,15 +53,15 @@ _FORMER_DEFAULTS: dict[str, Plain] = {
 def completed(record: dict[str, Any]) -> dict[str, Any]:
     """The record as this version would have written it for the same run."""
     settings = copy.deepcopy(record["config"])
-    for _, part in parts_of(settings):
-        part |= _BEFORE_THE_SETTING.get(part["type"], {}) | part
-    if "given" in record:
-        return record | {"config": settings}
-    given: Plain = {}
+    has_given = "given" in record
+    given: Plain = dict(record.get("given", {}))
     for prefix, part in parts_of(settings):
-        defaults = _FORMER_DEFAULTS.get(part["type"], {})
-        given |= {prefix + name: None for name, default in defaults.items() if part[name] == default}
-    if "rollout" in settings:
+        added = {name: value for name, value in _BEFORE_THE_SETTING.get(part["type"], {}).items() if name not in part}
+        part |= added
+        for name, default in _FORMER_DEFAULTS.get(part["type"], {}).items():
+            if name in added or (not has_given and part[name] == default):
+                given[prefix + name] = None
+    if "rollout" in settings and not has_given:
         given |= _settle_online(settings, record.get("stop_ids"))
     return record | {"config": settings, "given": given}
 

@@ -8,10 +8,13 @@ import time
 from typing import Any
 
 from jaxrlhf import config
+from jaxrlhf.algorithms.distill import DistillTrainer
+from jaxrlhf.algorithms.dpo import DPOTrainer
+from jaxrlhf.algorithms.grpo import GRPOTrainer
 from jaxrlhf.algorithms.kto import KTOTrainer
-from jaxrlhf.algorithms.offline import SFTTrainer
-from jaxrlhf.algorithms.online import OnlineTrainer
-from jaxrlhf.algorithms.pairs import DPOTrainer, RewardTrainer
+from jaxrlhf.algorithms.ppo import PPOTrainer
+from jaxrlhf.algorithms.reward import RewardTrainer
+from jaxrlhf.algorithms.sft import SFTTrainer
 from jaxrlhf.algorithms.trainer import DataChoices, Metrics, Trainer
 from jaxrlhf.config.stages import not_runnable
 from jaxrlhf.errors import Interrupted
@@ -37,8 +40,12 @@ def make_trainer_on_all_hosts(settings: config.Stage, context: Context, began_wi
 
 def make_trainer(settings: config.Stage, context: Context, began_with: DataChoices = None) -> Trainer:
     match settings:
-        case config.PPO() | config.GRPO():
-            return OnlineTrainer(settings, context, began_with)
+        case config.PPO():
+            return PPOTrainer(settings, context, began_with)
+        case config.Distill():
+            return DistillTrainer(settings, context, began_with)
+        case config.GRPO():
+            return GRPOTrainer(settings, context, began_with)
         case config.SFT():
             return SFTTrainer(settings, context, began_with)
         case config.RewardTraining():

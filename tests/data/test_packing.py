@@ -4,6 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jaxrlhf.batching import binning
+from jaxrlhf.batching.batch import Batch
 from jaxrlhf.batching.lengths import Lengths
 from jaxrlhf.batching.packing import consecutive, pack
 from jaxrlhf.batching.sequences import TokenSequence
@@ -30,14 +31,15 @@ def test_every_target_appears_once_and_sees_exactly_its_own_context(groups, shar
     shape = BatchShape(shards, size, (size // 2 + 1, 32 if together else 16), shares)
     packed = pack([as_query(*row) for row in rows], members, shape, together=together)
 
+    places = np.array([(row, column) for row, (_, reply) in enumerate(rows) for column in range(len(reply))])
     seen, homes = [], {}
     for number, microbatch in enumerate(packed.microbatches):
         batch = microbatch.batch
         assert batch.size in shape.sizes and {array.shape for array in batch} == {(shards, batch.size)}
-        contexts = {}
+        contexts, taken = {}, microbatch.take(places)
         assert (np.diff(batch.target_mask.astype(int)) <= 0).all()
         for shard, target in zip(*np.nonzero(batch.target_mask), strict=True):
-            row, column = microbatch.grid_rows[shard, target], microbatch.grid_columns[shard, target]
+            row, column = taken[shard, target]
             token = batch.target_indices[shard, target]
             context = np.flatnonzero(batch.subtree_ends[shard, : token + 1] > token)
             prompt, reply = rows[row]
@@ -49,7 +51,7 @@ def test_every_target_appears_once_and_sees_exactly_its_own_context(groups, shar
                 assert contexts.setdefault((shard, *prompt, *reply[:column]), token) == token
             seen.append((row, column))
             homes[row] = (number, shard, batch.target_sequences[shard, target])
-    assert sorted(seen) == [(row, column) for row, (_, reply) in enumerate(rows) for column in range(len(reply))]
+    assert sorted(seen) == list(map(tuple, places))
     for group in members if together else ():
         assert [homes[row] for row in group] == [
             (*homes[group[0]][:2], homes[group[0]][2] + i) for i in range(len(group))
@@ -69,12 +71,13 @@ def test_a_group_is_split_only_where_that_saves_a_microbatch():
 
 
 def test_values_go_to_the_targets_and_back():
-    packed = pack([as_query([1, 2], [3] * size) for size in (3, 1, 2)], consecutive(3), BatchShape(1, 4))
-    grid, back = np.array([[1, 2, 3], [4, np.nan, np.nan], [5, 6, np.nan]]), np.zeros((3, 3))
-    for microbatch in packed.microbatches:
-        assert np.isfinite(microbatch.take(grid)).all()
-        microbatch.put(microbatch.take(grid) + microbatch.take(np.array([10, 20, 30])) + microbatch.take(100), back)
-    assert back.tolist() == [[111, 112, 113], [124, 0, 0], [135, 136, 0]]
+    batch = Batch([TokenSequence.completing([1, 2], [3] * size) for size in (3, 0, 1, 2, 0)], 1, BatchShape(1, 4))
+    values, back = np.array([1, 2, 3, np.nan, 5, 6]), np.zeros(6)
+    for microbatch in batch.packed(np.arange(5) != 2).microbatches:
+        assert np.isfinite(microbatch.take(values)).all()
+        microbatch.put(microbatch.take(values + batch.per_token(10 * np.arange(5))) + microbatch.take(100), back)
+    assert [own.tolist() for own in batch.split(back)] == [[101, 102, 103], [], [0], [135, 136], []]
+    assert batch.sums(back).tolist() == [306, 0, 0, 271, 0]
 
 
 def test_a_sequence_that_cannot_fit_is_never_cut():

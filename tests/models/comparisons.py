@@ -41,12 +41,13 @@ def branching_pairs():
 
 
 def gradients_of(model, context, pairs, tokens=240, **options):
-    """Of the completions' summed loss. Also gives each token's loss, and the pass."""
+    """Of the completions' summed loss. Also gives each completion's losses, and all that the pass gave."""
     shape = BatchShape(batch_shards(context.mesh), tokens)
     run = GradientPass("test", model.network, shape, language_loss, context.meter, ("weight",), **options)
     packed = pack([TokenSequence.completing(*pair) for pair in pairs], consecutive(len(pairs), 5), run.shape)
     gradients = {name: jnp.zeros_like(model.weights[name]) for name in model.network.trainable}
-    return gradients, run(model.weights, gradients, packed, weight=1.0)["loss"], run
+    found = run(model.weights, gradients, packed, weight=1.0)
+    return gradients, np.split(found["loss"], np.cumsum([len(completion) for _, completion in pairs])[:-1]), found
 
 
 def check_gradients(model, gradients, theirs, folder):
@@ -70,5 +71,5 @@ def check_against_transformers(folder, tmp_path, **options):
     gradients, losses, _ = gradients_of(model, context, pairs)
     for own, pair in zip(losses, pairs, strict=True):
         (expected := -policy_of(theirs, *pair)[0]).sum().backward()
-        np.testing.assert_allclose(own[: len(expected)], expected.detach(), atol=1e-4)
+        np.testing.assert_allclose(own, expected.detach(), atol=1e-4)
     check_gradients(model, gradients, theirs, tmp_path / "gradients")

@@ -21,7 +21,7 @@ from jaxrlhf.hf.folder import open_model
 from jaxrlhf.models.compute import Compute
 from jaxrlhf.models.heads import Head
 from jaxrlhf.models.network import Adapters, Network
-from jaxrlhf.models.passes import REPLAYED, ForwardPass, GradientPass
+from jaxrlhf.models.passes import REPLAYED, ForwardPass, GradientPass, load_imbalance
 from jaxrlhf.runtime.context import Context
 from jaxrlhf.runtime.platform import CPU, PLAIN_GPU
 from tests.harness import load, offline_config, online_config, start
@@ -77,10 +77,10 @@ def test_the_balance_loss_is_transformers_own_for_each_sequence_and_layer(zoo, t
         (len(completion) * 5 * sum(load_balancing_loss_func((x,), 8, 3) / 3 for x in logits) / 2).backward()
         chosen = torch.stack(logits, 1).topk(3).indices
         loads |= {tuple(ids[: n + 1]): torch.nn.functional.one_hot(chosen[n], 8).sum(1) for n in range(len(ids))}
-    gradients, _, run = gradients_of(model, context, pairs, balance_coef=5.0)
+    gradients, _, found = gradients_of(model, context, pairs, balance_coef=5.0)
     check_gradients(model, gradients, theirs, tmp_path)
     loads = sum(loads.values()).double()  # Of the distinct tokens, and of no padding.
-    assert run.take_metrics() == pytest.approx({"moe/load_imbalance": (loads.amax(1) / loads.mean(1)).mean().item()})
+    assert load_imbalance(found) == pytest.approx((loads.amax(1) / loads.mean(1)).mean().item())
 
 
 def test_a_replayed_choice_is_weighed_by_the_router_and_counted_where_it_differs(zoo):
@@ -96,15 +96,15 @@ def test_a_replayed_choice_is_weighed_by_the_router_and_counted_where_it_differs
     for layer in theirs.model.layers:
         layer.mlp.gate.register_forward_hook(force)
     logits = theirs(torch.tensor([prompt + completion[:-1]])).logits[0, -6:].detach()
-    replayed = np.array([[[forced] * 2] * 5 + [[[-1] * 3] * 2]])
+    replayed = np.array([[forced] * 2] * 5 + [[[-1] * 3] * 2])
     shape = BatchShape(1, 24)
     packed = pack([TokenSequence.completing(prompt, completion)], consecutive(1), shape)
     read = ForwardPass("test", model.network, shape, read_logprobs, context.meter, (REPLAYED,))
-    found = read(model.weights, packed, **{REPLAYED: replayed})["logprobs"][0]
+    found = read(model.weights, packed, **{REPLAYED: replayed})["logprobs"]
     np.testing.assert_allclose(found, logits.log_softmax(-1)[range(6), completion], atol=1e-4)
     train = GradientPass("test", model.network, shape, language_loss, context.meter, ("weight", REPLAYED))
     gradients = {name: jnp.zeros_like(weight) for name, weight in model.weights.items()}
-    found = train(model.weights, gradients, packed, weight=1.0, **{REPLAYED: replayed})["routing_mismatch"][0]
+    found = train(model.weights, gradients, packed, weight=1.0, **{REPLAYED: replayed})["routing_mismatch"]
     assert found.tolist() == [*np.mean(differs, 0), 0] and found.any()
 
 

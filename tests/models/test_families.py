@@ -35,7 +35,7 @@ def test_scores(zoo, name):
     folder = zoo(name, "score", num_labels=3) if name in ENCODERS else zoo(name, "score")
     model, context = load(folder, "linear")
     queries = [TokenSequence.reading(ids, 0 if name in ENCODERS else len(ids) - 1) for ids in SEQUENCES]
-    ours = forward(model, context, queries, lambda model, batch: {"scores": model.scores(batch)})["scores"][:, 0]
+    ours = forward(model, context, queries, lambda model, batch: {"scores": model.scores(batch)})["scores"]
     theirs = load_torch(folder, "score")
     np.testing.assert_allclose(ours, [torch_logits(theirs, ids) for ids in SEQUENCES], atol=1e-4)
 

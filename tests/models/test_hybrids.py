@@ -35,7 +35,7 @@ def test_lines_with_as_many_forks_as_they_may_have_give_pytorchs_gradient(zoo, t
     gradients, losses, _ = gradients_of(model, context, pairs, 176)
     for own, pair in zip(losses, pairs, strict=True):
         (expected := -policy_of(theirs, *pair)[0]).sum().backward()
-        np.testing.assert_allclose(own[: len(expected)], expected.detach(), atol=1e-4)
+        np.testing.assert_allclose(own, expected.detach(), atol=1e-4)
     check_gradients(model, gradients, theirs, tmp_path)
 
 

@@ -46,7 +46,7 @@ def estimate_of(stage, name):
 
 
 def test_the_counts_of_a_pass_are_the_worked_ones(stage):
-    found, shape = estimate_of(stage, "reference"), stage.actor.read.shape
+    found, shape = estimate_of(stage, "reference"), stage.shape
     assert found.work[CALL].flops == LAYERS * 2 * shape.tokens * PARAMETERS_IN_A_LAYER
     assert found.work[PER_KEY].flops == LAYERS * 2 * 2 * shape.tokens * HIDDEN  # Two products with each key.
     assert found.work[CHUNK_LOOP].flops == 2 * shape.tokens * HIDDEN * 4096

@@ -50,7 +50,7 @@ def test_a_ppo_step_in_bfloat16(settings, platform):
     stage = make_trainer(settings, context.Context.on_devices(settings.mesh, settings.microbatch_tokens))
     compute = stage.actor.model.network.compute
     assert (str(compute.dtype), compute.attention) == ("bfloat16", {"gpu": "plain", "tpu": "splash"}[platform])
-    assert stage.actor.read.shape.sizes == [128]
+    assert stage.shape.sizes == [128]
 
     gradients, steps, _ = run_ours(settings)
     assert sum(len(line["completion_ids"]) for line in steps[0][0].samples) > 2 * 128  # Over several microbatches.

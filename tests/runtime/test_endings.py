@@ -84,10 +84,9 @@ def test_failures_in_scoring_in_evaluation_and_in_writing_lose_no_step(zoo, tmp_
 
 
 def test_a_state_that_a_step_has_half_changed_is_not_saved(zoo, tmp_path, monkeypatch, log_lines):
-    settings, learn = online_config(config.PPO, zoo, tmp_path, steps=4, checkpoint=config.Checkpoint(2)), Actor.update
-    monkeypatch.setattr(
-        Actor, "update", lambda actor, step, *a, **k: learn(actor, step, *a, **k) if step < 4 else 1 / 0
-    )
+    settings = online_config(config.PPO, zoo, tmp_path, steps=4, checkpoint=config.Checkpoint(2))
+    learn = Actor.optim_step
+    monkeypatch.setattr(Actor, "optim_step", lambda actor, step: learn(actor, step) if step < 4 else 1 / 0)
     with pytest.raises(ZeroDivisionError):
         jaxrlhf.run(settings)
     assert saved(settings) == [2] and any("part of the state, so nothing after step 2" in line for line in log_lines)

@@ -31,6 +31,13 @@ def sampled(values, line):
     return values[torch.tensor(line["completion_mask"]) > 0]
 
 
+def earlier_turns(line):
+    """Where each turn but the last ends among the sampled tokens, and its reward."""
+    mask = line["completion_mask"]
+    ends = [sum(mask[:place]) - 1 for place in range(1, len(mask)) if mask[place - 1] and not mask[place]]
+    return zip(ends, line["turn_rewards"][:-1], strict=True)
+
+
 class Trained:
     def __init__(self, model, options):
         self.model, self.options, self.gradients, self.losses = model, options, [], []
@@ -156,6 +163,9 @@ class PlainOnline:
             rewards = {i: -self.kl_coef * self.in_reward * self.estimate(old[i], reference[i]) for i in lines}
             for i, line in lines.items():
                 rewards[i][-1] += self.final_reward(line)
+                for end, reward in earlier_turns(line) if self.is_ppo and s.credit_turns is not False else ():
+                    rewards[i][end] += reward
+                    rewards[i][-1] -= reward
             if self.is_ppo:
                 values = {i: self.values(line) for i, line in lines.items()}
                 raw = {i: self.gae(rewards[i], values[i]) for i in lines}

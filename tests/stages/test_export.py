@@ -170,7 +170,9 @@ def test_ppo_from_a_peft_adapter_shares_one_base_and_has_pytorchs_gradient(zoo, 
     stage, _ = start(settings)
     np.testing.assert_allclose(our_logits(stage.actor.model, [IDS])[0], torch_logits(theirs, IDS), atol=1e-4)
     for name in ("embedding.weight", "layers.mlp.down.weight"):
-        assert stage.actor.model.weights[name] is stage.reference.weights[name] is stage.critic.model.weights[name]
+        assert (
+            stage.actor.model.weights[name] is stage.reference.model.weights[name] is stage.critic.model.weights[name]
+        )
 
     stage, gradients = start(settings := online_config(config.GRPO, zoo, tmp_path, actor=actor))
     plain = PlainOnline(dataclasses.replace(settings, actor=config.Model(zoo(), optimizer=OPTIMIZER)))

@@ -32,8 +32,8 @@ def test_changes_too_small_for_bfloat16_add_up_and_are_planned_for(zoo, tmp_path
     initial = jax.tree.map(np.array, train_state.arrays["weights"])
     train_state.model.weights |= {name: weight + 1e-3 for name, weight in initial.items()}
     for _ in range(100):
-        stage.reference.follow()
-    for name, weight in stage.reference.weights.items():
+        stage.reference.model.follow()
+    for name, weight in stage.reference.model.weights.items():
         if name in initial:
             np.testing.assert_allclose(weight - initial[name], 1e-3 * (1 - 0.99**100), rtol=0.01)
         else:

@@ -156,8 +156,8 @@ def test_a_reward_model_on_transcripts_scores_the_same_in_padded_batches_and_sta
     )
     stage, _ = start(settings)
     stage.step(1), stage.step(2)
-    packed, inputs, _ = stage._prepare(list(stage.data.train[0]))
-    trained = stage._measure(stage.model.weights, packed, **inputs)["chosen"][::2, 0]
+    pairs, inputs, _ = stage._prepare(list(stage.data.train[0]))
+    trained = stage._measure(stage.model.weights, pairs.packed(), **inputs)["chosen"][::2]
 
     export = jaxrlhf.run(settings)
     theirs, tokenizer = load_torch(export, "score"), transformers.AutoTokenizer.from_pretrained(export)

@@ -71,14 +71,14 @@ def test_generation_settings_and_dropout_are_ignored_so_that_an_unmoved_actor_ha
         config.GRPO, zoo, tmp_path, actor=actor, update_epochs=2, minibatches=4, rollout={"temperature": 0.5}
     )
     stage, _ = start(settings)
-    ratios, train = [], stage.actor._train
+    ratios, train = [], stage.actor.forward_backward
 
-    def noting(weights, gradients, packed, **inputs):
-        found = train(weights, gradients, packed, **inputs)
-        ratios.extend(np.exp(found["logprobs"] - inputs["old_logprobs"])[inputs["weight"] > 0])
+    def noting(batch, advantages, weights, objective, **inputs):
+        found = train(batch, advantages, weights, objective, **inputs)
+        ratios.extend(np.exp(found.logprobs - inputs["old_logprobs"])[weights > 0])
         return found
 
-    stage.actor._train, noting.take_metrics = noting, train.take_metrics
+    stage.actor.forward_backward = noting
     outcome = stage.step(1)
     np.testing.assert_allclose(ratios, 1, atol=1e-5)
     assert outcome.metrics["actor/clip_fraction"] == 0 and outcome.metrics["actor/updates"] == 8
@@ -108,7 +108,7 @@ def test_a_token_past_the_embedding_is_refused_or_gets_a_row_in_every_model_and_
     actor = config.Model(folder, resize_embeddings=True)
     settings = online_config(config.PPO, zoo, tmp_path, actor=actor, critic=config.Critic(), data=data, steps=1)
     stage = describe(settings)
-    for model in (stage.actor.model, stage.critic.model, stage.reference):
+    for model in (stage.actor.model, stage.critic.model, stage.reference.model):
         assert model.network.shapes["embedding.weight"].shape[0] == VOCAB + 1
     exported = load_torch(jaxrlhf.run(settings))
     assert torch_logits(exported, [VOCAB]).shape == (1, VOCAB + 1)
@@ -135,12 +135,12 @@ def test_rewards_stay_fractional_and_are_summed_by_weight_while_the_models_run(z
 
     rewards = [config.RewardFunction(first), config.RewardFunction(second, weight=-0.25)]
     stage, _ = start(online_config(config.PPO, zoo, tmp_path, rewards=rewards, rollout={"prompts_per_step": 3}))
-    read, learn, seen = stage._read_reference, stage.critic.values_and_update, []
-    stage._read_reference = lambda *arguments: (read(*arguments), reference_has_run.set())[0]
-    stage.critic.values_and_update = lambda *arguments: seen.append(arguments[3]) or learn(*arguments)
+    read, learn, seen = stage.reference.logprobs, stage.critic.forward_backward, []
+    stage.reference.logprobs = lambda batch: (read(batch), reference_has_run.set())[0]
+    stage.critic.forward_backward = lambda batch, *a, **k: seen.append(batch.sums(a[0])) or learn(batch, *a, **k)
     outcome = stage.step(1)
     assert [line["reward"] for line in outcome.samples] == pytest.approx([0.45, 1.9, -0.65])
-    np.testing.assert_allclose(seen[0].sum(1), [0.45, 1.9, -0.65], atol=1e-5)
+    np.testing.assert_allclose(seen[0], [0.45, 1.9, -0.65], atol=1e-5)
     assert [outcome.metrics[f"reward/{name}"] for name in ("first", "second", "mean")] == pytest.approx(
         [2.2 / 3, 1, 1.7 / 3]
     )
@@ -221,13 +221,13 @@ def test_a_critic_of_the_first_layers_never_reads_the_rest(zoo, tmp_path, monkey
     monkeypatch.setattr(tensors.ocp, "load", lambda file, wanted: read.extend(wanted) or read_file(file, wanted))
     stage.critic.train_state.load(0, None)
     assert any(".layers.0." in name for name in read) and not any(".layers.1." in name for name in read)
-    stage.actor.model.load(), stage.reference.load()
+    stage.actor.model.load(), stage.reference.model.load()
     batch, _ = stage.collector.collect(1, stage.counters)
-    found = stage.critic._read(stage.critic.model.weights, batch.packed)
+    found = stage.critic.estimate(batch, np.zeros(batch.size))
     theirs, episode = load_torch(critic.path, "score"), batch.episodes[0]
     theirs.model.layers = theirs.model.layers[:1]
     expected = scores_of(theirs, episode.prompt_ids + episode.completion_ids)[len(episode.prompt_ids) - 1 : -1]
-    np.testing.assert_allclose(found["values"][0, : len(expected)], expected.detach(), atol=1e-4)
+    np.testing.assert_allclose(batch.split(found.values)[0], expected.detach(), atol=1e-4)
 
 
 def test_the_gated_head_matches_pytorch_and_all_of_it_learns(zoo, tmp_path):

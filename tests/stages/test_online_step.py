@@ -160,7 +160,7 @@ def test_meshes_split_the_state_and_do_not_change_the_gradient(zoo, tmp_path, me
         for train_state in stage.train_states.values()
         for part in ("weights", "mean", "variance")
     ]
-    for tree in [*trees, stage.reference.weights]:
+    for tree in [*trees, stage.reference.model.weights]:
         matrices = [array for name, array in tree.items() if "norm" not in name and "head." not in name]
         assert len(matrices) >= 8
         assert all(shard.data.size * parts == array.size for array in matrices for shard in array.addressable_shards)

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from jaxrlhf import LossInputs, RunError, UserError, config
-from jaxrlhf.core.policy_loss import PolicyLoss
+from jaxrlhf.core.policy_loss import Objective, PolicyLoss
 from jaxrlhf.objectives import advantages, policy_losses
 from jaxrlhf.runtime.context import Context
 from jaxrlhf.training.loop import make_trainer
@@ -82,7 +82,7 @@ def test_what_the_functions_are_given_and_what_is_made_of_their_results(zoo, tmp
         (lambda rewards, **_: rewards["a"], RunError, r"advantage raised IndexError.*test_own_objective.py, line"),
         (lambda rewards, **_: 0 * rewards, RunError, "policy_loss loss gave a loss or a gradient that is not finite"),
     ):
-        stage.group_advantage._fn, before = faulty, stage.actor.train_state.updates_begun
+        stage.own_advantage._fn, before = faulty, stage.actor.train_state.updates_begun
         with pytest.raises(error, match=message):
             stage.step(8)
         assert stage.actor.train_state.updates_begun == before
@@ -120,12 +120,10 @@ def test_a_mistake_is_refused_before_any_weights_load(zoo, tmp_path, options, me
         make_trainer(online_config(config.GRPO, zoo, tmp_path, **options), Context.on_devices())
 
 
-def test_a_finite_loss_whose_gradient_is_not_is_noticed(zoo, tmp_path):
-    settings = online_config(
-        config.GRPO, zoo, tmp_path, policy_loss=lambda x: jnp.sqrt(abs(x.logprobs - x.old_logprobs))
-    )
+def test_a_finite_loss_whose_gradient_is_not_is_noticed():
+    objective = Objective(lambda x: jnp.sqrt(abs(x.logprobs - x.old_logprobs)))
     logprobs, ones = jnp.array([-1.0, -2.0, jnp.nan]), jnp.ones(3)
-    found = PolicyLoss(settings)(LossInputs(logprobs, -ones, ones, None, ones, ones), ones > 0)
+    found = PolicyLoss(objective)(LossInputs(logprobs, -ones, ones, None, ones, ones), ones > 0)
     assert found["loss"][0] == 0 and found["not_finite"].tolist() == [True, False, False]
 
 

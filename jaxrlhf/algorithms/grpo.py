@@ -1,0 +1,45 @@
+"""GRPO (Shao et al., 2024) and its relatives: without a critic, each completion is judged against the others."""
+
+import numpy as np
+
+from jaxrlhf import config
+from jaxrlhf.algorithms.advantage import OwnAdvantage
+from jaxrlhf.algorithms.minibatches import minibatches_of
+from jaxrlhf.algorithms.online import Experience, OnlineTrainer
+from jaxrlhf.algorithms.trainer import DataChoices, Outcome
+from jaxrlhf.objectives.advantages import dr_grpo, gdpo, grpo, reinforce_plus_plus, rloo
+from jaxrlhf.runtime.context import Context
+
+_FROM_GROUPS = {"grpo": grpo, "dr_grpo": dr_grpo, "rloo": rloo}
+
+
+class GRPOTrainer(OnlineTrainer):
+    _settings: config.GRPO
+
+    def __init__(self, settings: config.GRPO, context: Context, began_with: DataChoices) -> None:
+        super().__init__(settings, context, began_with)
+        if callable(settings.advantage):
+            weights = self.collector.rewards.weights
+            self.own_advantage = OwnAdvantage(settings.advantage, self._settings.rollout, weights)
+
+    def step(self, step: int) -> Outcome:
+        experience = self.collect(step)
+        advantages = self.advantages(step, experience)
+        minibatches = minibatches_of(self._settings, step, experience.batch, experience.shaped.scored)
+        update = self.update_actor(step, experience, advantages, minibatches)
+        return self.conclude(step, experience, advantages, update)
+
+    def advantages(self, step: int, experience: Experience) -> np.ndarray:
+        """For each token, and 0 in an episode without a score."""
+        batch, shaped, kind = experience.batch, experience.shaped, self._settings.advantage
+        if kind == "reinforce++":
+            return reinforce_plus_plus(batch.split(shaped.rewards), batch.per_token(shaped.scored))
+        rewards = batch.by_group(np.where(shaped.scored, batch.sums(shaped.rewards), np.nan))
+        if callable(kind):
+            return self.own_advantage(step, batch, shaped, rewards)
+        if kind == "gdpo":
+            by_name = {name: batch.by_group(scores) for name, scores in batch.scores_by_name.items()}
+            advantages = gdpo(rewards, by_name, self.collector.rewards.weights)
+        else:
+            advantages = np.asarray(_FROM_GROUPS[kind](rewards))
+        return batch.per_token(np.where(shaped.scored, advantages.ravel(), 0))

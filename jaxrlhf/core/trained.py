@@ -1,0 +1,53 @@
+"""A model in training, with the gradient that it gathers between two updates."""
+
+from typing import Any
+
+from jaxrlhf.batching.microbatches import Packed
+from jaxrlhf.batching.shapes import BatchShape
+from jaxrlhf.core.train_state import TrainState
+from jaxrlhf.hf.pretrained import Pretrained
+from jaxrlhf.models.network import Weights
+from jaxrlhf.models.passes import GradientPass, Outputs
+
+
+class Trained:
+    """Loads nothing: `train_state.load` does. `total_steps` is needed only by a schedule that decays over them."""
+
+    def __init__(
+        self,
+        model: Pretrained,
+        shape: BatchShape,
+        *,
+        usual_rate: float,
+        total_steps: int | None = None,
+        reference_ema: float | None = None,
+    ) -> None:
+        self.model = model
+        self.shape = model.network.suited(shape)
+        self.train_state = TrainState(model, total_steps, usual_rate, reference_ema)
+        self.programs = list(self.train_state.programs)  # All that have been declared.
+        self._gradients: Weights = {}
+
+    @property
+    def has_gradient(self) -> bool:
+        return bool(self._gradients)
+
+    def add_gradient(self, loss: GradientPass, packed: Packed, **inputs: Any) -> Outputs:
+        """Of any pass of this model. If it fails, the whole gradient is cleared, as a part of it would be wrong."""
+        try:
+            self._gradients = self._gradients or self.train_state.zero_gradients()
+            return loss(self.model.weights, self._gradients, packed, **inputs)
+        except BaseException:
+            self.clear_gradient()
+            raise
+
+    def clear_gradient(self) -> None:
+        self._gradients = {}
+
+    def optim_step(self, step: int) -> dict[str, float]:
+        """Applies and clears the gradient, at the learning rate of a step that is counted from 1."""
+        assert self.has_gradient
+        try:
+            return self.train_state.update(self._gradients, step)
+        finally:
+            self.clear_gradient()
