@@ -1,29 +1,37 @@
-"""Whether `extra_prompts` learns as well as waiting does: the GRPO quick start with three seeds, both ways.
+"""Whether `extra_prompts` learns as well as waiting does: a quick start with three seeds, both ways.
 
-python benchmarks/extra_prompts.py OUT [OVERRIDE ...]
+python benchmarks/extra_prompts.py grpo|agent [OVERRIDE ...]
 """
 
 import dataclasses
-import shutil
 import statistics
 import sys
 
-import jaxrlhf
+from jaxrlhf import config
 from jaxrlhf.config.loading import load_config
+from jaxrlhf.training.loop import make_trainer
+from jaxrlhf.training.resuming import load_models
+from jaxrlhf.training.running import on_devices
 
 
-def main(out: str, *overrides: str) -> None:
-    shipped = load_config("grpo", overrides)
+def learned(settings: config.Online) -> str:
+    with on_devices(settings) as context:
+        trainer = make_trainer(settings, context)
+        load_models(trainer, settings.seed, {})
+        with trainer.running():
+            steps = [trainer.step(step).metrics for step in range(1, trainer.steps + 1)]
+            reward = trainer.evaluate(trainer.steps).metrics["reward"]
+    age = statistics.mean(metrics.get("sampler/staleness", 0) for metrics in steps)
+    return f"held-out reward {reward:.3f}, mean age {age:.2f}"
+
+
+def main(name: str, *overrides: str) -> None:
+    shipped = load_config(name, overrides)
     for seed in range(3):
-        for extra in (0, shipped.rollout.prompts_per_step):
-            rollout, folder = dataclasses.replace(shipped.rollout, extra_prompts=extra), f"{out}/{seed}-{extra}"
-            jaxrlhf.run(dataclasses.replace(shipped, run_dir=folder, seed=seed, rollout=rollout))
-            shutil.rmtree(f"{folder}/checkpoints")
-            lines = jaxrlhf.read_metrics(folder)
-            age = statistics.mean(line.get("sampler/staleness", 0) for line in lines)
-            first, last = lines[0], lines[-1]
-            success = f"{first['initial/reward']:.3f} to {last['eval/reward']:.3f} at KL {last['eval/kl']:.2f}"
-            print(f"Seed {seed}, {extra} extra prompts: held-out reward {success}, mean age {age:.2f}", flush=True)
+        for extra in (shipped.rollout.prompts_per_step, 0):
+            rollout = dataclasses.replace(shipped.rollout, extra_prompts=extra)
+            result = learned(dataclasses.replace(shipped, seed=seed, rollout=rollout))
+            print(f"Seed {seed}, {extra} extra prompts: {result}", flush=True)
 
 
 if __name__ == "__main__":
