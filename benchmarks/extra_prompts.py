@@ -20,9 +20,10 @@ def learned(settings: config.Online) -> str:
         load_models(trainer, settings.seed, {})
         with trainer.running():
             steps = [trainer.step(step).metrics for step in range(1, trainer.steps + 1)]
-            reward = trainer.evaluate(trainer.steps).metrics["reward"]
+            held_out = trainer.evaluate(trainer.steps).metrics
     age = statistics.mean(metrics.get("sampler/staleness", 0) for metrics in steps)
-    return f"held-out reward {reward:.3f}, mean age {age:.2f}"
+    kl = f" at KL {held_out['kl']:.2f}" if "kl" in held_out else ""
+    return f"held-out reward {held_out['reward']:.3f}{kl}, mean age {age:.2f}"
 
 
 def main(name: str, *overrides: str) -> None:
