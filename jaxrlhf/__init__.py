@@ -1,20 +1,45 @@
 """RLHF for Hugging Face language models in JAX. docs/python.md lists the public API."""
 
+import importlib
 import logging
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from jaxrlhf import config, verifiers
 from jaxrlhf.errors import Interrupted, RunError, UserError
 from jaxrlhf.objectives.loss_inputs import LossInputs
 from jaxrlhf.rollout.step import Step
 
-__all__ = ["Interrupted", "LossInputs", "RunError", "Step", "UserError", "config", "read_metrics", "run", "verifiers"]
+if TYPE_CHECKING:
+    from jaxrlhf.data.episode import Episode
+    from jaxrlhf.training.own_loop.policy import Policy
+
+__all__ = [
+    "Episode",
+    "Interrupted",
+    "LossInputs",
+    "Policy",
+    "RunError",
+    "Step",
+    "UserError",
+    "config",
+    "read_metrics",
+    "run",
+    "verifiers",
+]
+# Imported at their first use, so that importing the package does not start JAX.
+_DEFERRED = {"Episode": "jaxrlhf.data.episode", "Policy": "jaxrlhf.training.own_loop.policy"}
 
 # Transformers says at its import that "models won't be available" without PyTorch. Ours are.
 logging.getLogger("transformers").addFilter(lambda record: not str(record.msg).startswith("PyTorch was not found"))
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _DEFERRED:
+        raise AttributeError(f"module 'jaxrlhf' has no attribute {name!r}")
+    return getattr(importlib.import_module(_DEFERRED[name]), name)
 
 
 def run(

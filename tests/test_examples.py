@@ -18,10 +18,11 @@ from tests.tiny import load_torch, write_jsonl
 
 pytestmark = pytest.mark.usefixtures("few_devices")
 EXAMPLES = Path(__file__).parent.parent / "examples"
+RECIPES = ["grpo_by_hand", "online_dpo", "per_turn_rewards", "rejection_sampling", "self_play"]  # See own_loop/.
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", sorted({path.stem for path in EXAMPLES.glob("*.py")} - {"trl_grpo"}))
+@pytest.mark.parametrize("name", sorted({path.stem for path in EXAMPLES.glob("*.py")} - {"trl_grpo", *RECIPES}))
 def test_an_example_trains(zoo, tmp_path, name):
     rows = write_jsonl(
         tmp_path / "rows.jsonl", [{"question": f"{n} + 1?", "answer": f"#### {n + 1}"} for n in range(8)]

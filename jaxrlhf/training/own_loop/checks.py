@@ -1,0 +1,87 @@
+"""Checks the episodes, advantages and metrics that a user's loop hands over, before anything changes."""
+
+import numbers
+import zlib
+from collections.abc import Iterable, Mapping, Sequence, Sized
+from typing import Any
+
+import numpy as np
+
+from jaxrlhf.data.episode import Episode
+from jaxrlhf.errors import UserError
+from jaxrlhf.hf.folder import ModelFolder
+from jaxrlhf.runtime import hosts
+
+
+def checked_episodes(given: Any, folder: ModelFolder, max_tokens: int) -> list[Episode]:
+    if not isinstance(given, Iterable):
+        raise UserError(f"`episodes` must be a list, even of one episode, not a {type(given).__name__}.")
+    episodes = list(given)
+    for index, episode in enumerate(episodes):
+        if not isinstance(episode, Episode):
+            raise UserError(f"episodes[{index}] is a {type(episode).__name__}. Get episodes from `sample` or `encode`.")
+        ids = episode.prompt_ids + episode.completion_ids
+        if len(ids) > max_tokens:
+            raise UserError(f"episodes[{index}] has {len(ids)} tokens, over max_tokens={max_tokens}.")
+        if not len(episode.completion_ids) == len(episode.completion_mask) == len(episode.logprobs):
+            raise UserError(f"episodes[{index}] needs a `completion_mask` and `logprobs` as long as `completion_ids`.")
+        if max(ids) >= folder.vocab_size:
+            raise UserError(f"episodes[{index}] has the token {max(ids)}, which {folder.name} does not have.")
+    return episodes
+
+
+def token_advantages(advantages: Any, episodes: Sequence[Episode]) -> np.ndarray:
+    """[sampled tokens], from one number for all episodes, or a number or an array for each."""
+    if not isinstance(advantages, Sized) or getattr(advantages, "ndim", None) == 0:
+        advantages = [advantages] * len(episodes)
+    if len(advantages) != len(episodes):
+        raise UserError(f"`advantages` has {len(advantages)} entries for {len(episodes)} episodes. Give one for each.")
+    if hasattr(advantages, "__array__"):  # A JAX array would compile a program for its items.
+        advantages = np.asarray(advantages)
+    found = []
+    for index, (advantage, episode) in enumerate(zip(advantages, episodes, strict=True)):
+        mask = np.array(episode.completion_mask, bool)
+        values = _as_floats(advantage)
+        if values is None or not np.isfinite(values).all():
+            raise UserError(f"advantages[{index}] must be finite, but is {advantage!r:.100}.")
+        if values.ndim and values.shape != mask.shape:
+            raise UserError(
+                f"advantages[{index}] has the shape {values.shape}. Give a number, or one for each of that episode's "
+                f"{len(mask)} `completion_ids`."
+            )
+        found.append(np.broadcast_to(values, mask.shape)[mask])
+    return np.concatenate(found)
+
+
+def checked_metrics(metrics: Any, step: int) -> dict[str, float]:
+    if not isinstance(metrics, Mapping):
+        raise UserError(f"`metrics` must be a dict of numbers, not {metrics!r:.100}.")
+    line = {}
+    for name, value in metrics.items():
+        number = value.item() if getattr(value, "ndim", None) == 0 else value
+        if not (isinstance(name, str) and isinstance(number, numbers.Real)):
+            raise UserError(f"A metric is a name and one number, not {name!r:.100}: {value!r:.100}.")
+        line[name] = int(number) if isinstance(number, numbers.Integral) else float(number)
+    if line.pop("step", step) != step:
+        raise UserError(f"A line's `step` is the policy's own, which is {step}. Give that metric another name.")
+    return line
+
+
+def require_same_on_hosts(call: str, *arguments: Any) -> None:
+    """Each host holds a part of every batch, so hosts that differ would train on a mixture, or wait for ever."""
+    if hosts.count() > 1:
+        digests = hosts.gather(zlib.crc32(repr((call, arguments)).encode()))
+        if differing := [host for host, digest in enumerate(digests) if digest != digests[0]]:
+            raise UserError(
+                f"Host {differing[0]} and host 0 differ in a call of `{call}`. All hosts must make the same calls with "
+                "the same arguments, so seed your random numbers alike."
+            )
+
+
+def _as_floats(value: Any) -> np.ndarray | None:
+    try:
+        array = np.asarray(value)
+        with np.errstate(over="ignore"):
+            return None if array.dtype.kind in "OSUc" else array.astype(np.float32)
+    except (TypeError, ValueError):
+        return None

@@ -1,0 +1,249 @@
+"""The verbs of a user's own training loop. docs/loops.md is their manual."""
+
+import atexit
+import contextlib
+import gc
+import itertools
+import math
+import os
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+
+from jaxrlhf import config
+from jaxrlhf.config.checks import checked
+from jaxrlhf.config.policy import Policy as Settings
+from jaxrlhf.core.policy_loss import Objective
+from jaxrlhf.data.episode import Episode
+from jaxrlhf.data.examples import Prompt
+from jaxrlhf.errors import UserError
+from jaxrlhf.log import logger
+from jaxrlhf.rollout.batch import EpisodeBatch
+from jaxrlhf.runtime import hosts
+from jaxrlhf.runtime.out_of_memory import FOR_POLICY, explaining_out_of_memory
+from jaxrlhf.runtime.programs import compile_now
+from jaxrlhf.runtime.storage_failures import explaining_storage_failures
+from jaxrlhf.storage.run_folder import RunFolder
+from jaxrlhf.training.own_loop import checks
+from jaxrlhf.training.own_loop.run import Run
+from jaxrlhf.training.starting import start_devices
+from jaxrlhf.training.state import require_finite_steps
+
+Loss = Literal["ppo", "cispo", "sapo", "cross_entropy"] | Callable[..., Any]
+Average = Literal["token", "sum"]
+
+_open: "weakref.WeakValueDictionary[str, Policy]" = weakref.WeakValueDictionary()  # By their folders.
+
+
+class Policy:
+    """A trained model with its optimiser, its sampler and its run folder. It goes on from the folder's last save.
+
+    `max_tokens` bounds a whole sequence. The temperature holds for sampling and for every log-probability.
+    `keep` is the number of checkpoints that stay.
+    """
+
+    def __init__(
+        self,
+        model: config.Model | str | os.PathLike[str],
+        run_dir: str | os.PathLike[str],
+        *,
+        max_tokens: int | None = None,
+        temperature: float = 1.0,
+        seed: int = 0,
+        mesh: config.Mesh | None = None,
+        engine: config.JaxSampler | config.VLLM | None = None,
+        microbatch_tokens: int | None = None,
+        keep: int = 2,
+        allow_changes: bool = False,
+    ) -> None:
+        settings = Settings(
+            run_dir,  # type: ignore[arg-type]
+            model=model,  # type: ignore[arg-type]
+            max_tokens=max_tokens,
+            temperature=temperature,
+            seed=seed,
+            mesh=mesh or config.Mesh(),
+            engine=engine or config.JaxSampler(),
+            microbatch_tokens=microbatch_tokens,
+            keep=keep,
+        )
+        with explaining_storage_failures(), explaining_out_of_memory(FOR_POLICY):
+            context = start_devices(settings)
+            folder = hosts.on_each(lambda: RunFolder(settings.run_dir))
+            hosts.on_leader(folder.require_ours_or_unused)
+            run = Run(settings, folder, context, allow_changes)
+            run.permitted_changes()  # A refusal must leave an earlier Policy as it is.
+            if earlier := _open.get(str(folder.path)):  # As when a notebook's cell is run again.
+                earlier.close()
+            run.open()
+        self._run: Run | None = run
+        self._end = weakref.finalize(self, run.close)
+        atexit.register(self._end)  # Ahead of the libraries' own, which `finalize` alone may follow.
+        _open[str(folder.path)] = self
+
+    @property
+    def step(self) -> int:
+        """The number of `optim_step`s so far, over all starts."""
+        return self._open_run().step
+
+    def sample(
+        self,
+        prompts: Iterable[Any],
+        samples: int = 1,
+        max_new_tokens: int | None = None,
+        stop: str | Sequence[str] = (),
+        **turns: Any,
+    ) -> list[Episode]:
+        """Episodes, a prompt's samples together. A prompt is a string, a list of messages or a row.
+
+        `max_new_tokens` is by default all that `max_tokens` leaves. `turns` are `config.Rollout`'s fields for tools
+        and environments.
+        """
+        with self._working() as run:
+            rollout = hosts.on_each(lambda: run.sampler.rollout(samples, max_new_tokens, stop, turns))
+            problems = hosts.on_each(lambda: run.rows.prompts(prompts, run.sampler.open_environments(rollout)))
+            checks.require_same_on_hosts("sample", [each.ids for each in problems], samples, max_new_tokens, stop)
+            _require_room(problems, max_new_tokens, run.max_tokens)
+            if not problems:
+                return []
+            seeds = [run.settings.seed, run.step, run.counters["samples_in_step"]]
+            episodes = run.sampler.play(rollout, problems, seeds, run.step)
+            run.counters["samples_in_step"] += 1
+            return episodes
+
+    def encode(self, messages: Sequence[Mapping[str, Any]] | Mapping[str, Any]) -> Episode:
+        """The episode of a conversation, or of a row with a response. Its mask is on the assistant's turns."""
+        return self._open_run().rows.episode(messages)
+
+    def logprobs(self, episodes: Iterable[Episode], initial: bool = False) -> list[np.ndarray]:
+        """An array for each episode, along its `completion_ids`, with 0 where its mask is off.
+
+        With `initial`, they are those of the model as it started.
+        """
+        with self._working() as run:
+            batch = _batch_of(run, episodes, "logprobs", initial)
+            found = [np.zeros(len(episode.completion_ids), np.float32) for episode in batch.episodes]
+            if batch.lengths.any():
+                with run.context.meter.phase("logprobs"):
+                    logprobs = _read_logprobs(run, batch, initial)
+                for array, episode, own in zip(found, batch.episodes, batch.split(logprobs), strict=True):
+                    array[np.array(episode.completion_mask, bool)] = own
+            return found
+
+    def forward_backward(
+        self, episodes: Iterable[Episode], advantages: Any = 1, loss: Loss = "ppo", average: Average = "token"
+    ) -> dict[str, float]:
+        """Adds to the gradient. `advantages` has a number for each episode, or an array along its `completion_ids`.
+
+        `loss` is a `policy_loss`, or "cross_entropy": minus advantage times log-probability. `average` is "token",
+        over this call's sampled tokens, or "sum".
+        """
+        with self._working() as run:
+            objective = Objective(checked(loss, Loss, "`loss`"))
+            average = checked(average, Average, "`average`")
+            batch = _batch_of(run, episodes, "forward_backward", average)
+            if not batch.lengths.any():
+                raise UserError("`episodes` has no token to train on.")
+            if loss != "cross_entropy" and not all(e.versions or not any(e.completion_mask) for e in batch.episodes):
+                raise UserError(
+                    "An episode from `encode` was not sampled, so it has no probability ratio. "
+                    'Train on it with loss="cross_entropy".'
+                )
+            per_token = hosts.on_each(lambda: checks.token_advantages(advantages, batch.episodes))
+            checks.require_same_on_hosts("forward_backward", per_token.tobytes())
+            weights = np.full(len(per_token), 1 / len(per_token) if average == "token" else 1, np.float32)
+
+            with run.context.meter.phase("actor"):
+                run.actor.declare(objective)
+                compile_now(run.actor.programs)
+                logprobs = {"old_logprobs": batch.sampler_logprobs}
+                if run.actor.needs_reference(objective):
+                    logprobs["reference_logprobs"] = _read_logprobs(run, batch, initial=True)
+                return run.actor.forward_backward(batch, per_token, weights, objective, **logprobs).metrics
+
+    def optim_step(self) -> dict[str, float]:
+        """Applies and clears the gradient, and adds one to `step`. A gradient that is not finite is not applied."""
+        with self._working() as run:
+            checks.require_same_on_hosts("optim_step")
+            if not run.actor.has_gradient:
+                raise UserError("There is no gradient to apply. Call `forward_backward` before each `optim_step`.")
+            run.actor.train_state.skipped_updates = 0
+            with run.context.meter.phase("actor"):
+                metrics = run.actor.optim_step(run.step + 1)
+            skipped = run.actor.train_state.skipped_updates
+            run.step += 1
+            run.counters["samples_in_step"] = 0
+            run.counters["bad_steps_in_a_row"] = run.counters["bad_steps_in_a_row"] + 1 if skipped else 0
+            require_finite_steps(run.counters["bad_steps_in_a_row"])
+            if skipped:
+                logger.warning(f"The gradient of step {run.step} was not finite, so its update was skipped.")
+            return metrics | {"skipped_updates": skipped} | run.take_speed()
+
+    def log(self, metrics: Mapping[str, Any]) -> None:
+        """Adds a line with these numbers and `step` to metrics.jsonl, TensorBoard and the report."""
+        with self._working() as run:
+            run.log(checks.checked_metrics(metrics, run.step))
+
+    def save(self) -> None:
+        """Returns once the checkpoint is written."""
+        with self._working() as run:
+            _require_no_gradient(run, "save")
+            run.save()
+
+    def export(self) -> Path:
+        """Saves, writes the model to `export/` in the run folder, and gives that path."""
+        with self._working() as run:
+            _require_no_gradient(run, "export")
+            run.export()
+            return run.folder.export if run.folder.is_remote else Path(run.folder.export)
+
+    def close(self) -> None:
+        """Frees the folder, the devices' memory and any servers, as the program's end does. It saves nothing."""
+        self._run = None
+        self._end()
+        gc.collect()  # Programs and their owners refer to each other, and hold the weights.
+
+    def _open_run(self) -> Run:
+        if self._run is None:
+            raise UserError("This Policy is closed, by `close` or by a later Policy on its folder. Use a new one.")
+        return self._run
+
+    @contextlib.contextmanager
+    def _working(self) -> Iterator[Run]:
+        with explaining_storage_failures(), explaining_out_of_memory(FOR_POLICY):
+            yield self._open_run()
+
+
+def _require_room(prompts: list[Prompt], max_new_tokens: int | None, max_tokens: int) -> None:
+    for index, prompt in enumerate(prompts):
+        if len(prompt.ids) + (max_new_tokens or 1) > max_tokens:
+            rest = f"max_new_tokens={max_new_tokens}" if max_new_tokens else "a completion"
+            raise UserError(f"prompts[{index}] has {len(prompt.ids)} tokens. With {rest}, that is over {max_tokens=}.")
+
+
+def _require_no_gradient(run: Run, call: str) -> None:
+    checks.require_same_on_hosts(call)
+    if run.actor.has_gradient:
+        raise UserError(
+            f"A checkpoint cannot hold the gradient that has been added up. Call `optim_step`, then `{call}`."
+        )
+
+
+def _batch_of(run: Run, given: Any, call: str, option: Any) -> EpisodeBatch:
+    episodes = hosts.on_each(lambda: checks.checked_episodes(given, run.actor.model.folder, run.max_tokens))
+    checks.require_same_on_hosts(call, option, [(e.prompt_ids, e.completion_ids, e.completion_mask) for e in episodes])
+    groups = [len(list(group)) for _, group in itertools.groupby(episodes, lambda episode: episode.prompt_ids)]
+    return EpisodeBatch(episodes, math.gcd(*groups) or 1, run.actor.shape)
+
+
+def _read_logprobs(run: Run, batch: EpisodeBatch, initial: bool) -> np.ndarray:
+    if not initial:
+        compile_now(run.actor.declare_logprobs().programs)
+        return run.actor.logprobs(batch)
+    if not run.reference.weights:
+        run.reference.load(run.settings.seed)
+    compile_now(run.initial.programs)
+    return run.initial.logprobs(batch)
