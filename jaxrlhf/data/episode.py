@@ -8,12 +8,10 @@ from typing import Any, Literal
 
 from jaxrlhf.data.examples import Message, Prompt
 from jaxrlhf.data.messages import turn, with_calls_as_text
-from jaxrlhf.data.reasoning import style_of, turn_text
+from jaxrlhf.data.reasoning import CONTEXT_TOKENS, style_of, turn_text
 from jaxrlhf.data.tokenizer import Tokenizer
 
 StopReason = Literal["stop", "length", "max_turns", "max_episode_tokens", "error"]
-
-_CONTEXT_TOKENS = 8
 
 
 @dataclass
@@ -125,20 +123,20 @@ class Episode:
     def end(self, stop_reason: StopReason | None, tokenizer: Tokenizer, stop_ids: Collection[int]) -> None:
         """After its only turn."""
         self.end_turn()
-        self.stop_reason, turns = stop_reason, self.problem.reward_turns
+        self.stop_reason = stop_reason
+        turns = self.problem.reward_turns
         self.continues_prompt = turns is None or not tokenizer.has_template or turns[-1]["role"] == "assistant"
-        text_ids = (
-            self.completion_ids[:-1] if self.completion_ids[-1] in stop_ids else self.completion_ids
-        )  # A stop token need not be a special one.
+        ids = self.completion_ids
+        text_ids = ids[:-1] if ids[-1] in stop_ids else ids  # A stop token need not be a special one.
         if not self.continues_prompt or style_of(tokenizer).from_channels:
             self.completion = turn_text(tokenizer, self.prompt_ids, text_ids)
             return
         # SentencePiece drops the space before a text's first word, so decode the completion in its place.
-        tail = self.prompt_ids[-_CONTEXT_TOKENS:]
+        tail = self.prompt_ids[-CONTEXT_TOKENS:]
         before, both = tokenizer.decode(tail), tokenizer.decode(tail + text_ids)
         self.completion = both.removeprefix(before) if both.startswith(before) else tokenizer.decode(text_ids)
 
-    def as_line(self, advantage: float | None = None) -> dict[str, Any]:
+    def as_line(self) -> dict[str, Any]:
         """As the run folder keeps it."""
         return {
             "prompt": self.prompt,
@@ -146,7 +144,7 @@ class Episode:
             "reward": self.reward,
             "rewards": self.rewards,
             **({"extra": self.extra} if self.extra else {}),
-            "advantage": self.advantage if advantage is None else advantage,
+            "advantage": self.advantage,
             "finished": self.finished,
             "stop_reason": self.stop_reason,
             "source": self.source,

@@ -65,7 +65,7 @@ def test_when_answers_come_changes_no_bit(zoo, tmp_path, monkeypatch, model):
             for nap in (0, 0.03, 0.1):
                 monkeypatch.setenv("NAP", str(nap))
                 runs.append(stage.collector.collect(1, dict(stage.counters))[0].episodes)
-        assert all([e.as_line(0) for e in run] == [e.as_line(0) for e in runs[0]] for run in runs)
+        assert all([e.as_line() for e in run] == [e.as_line() for e in runs[0]] for run in runs)
         found.append(runs[0])
         prefilled.append(stage.collector.engine.take_metrics()["perf/prefilled_tokens"])
     assert prefilled[0] < prefilled[1]

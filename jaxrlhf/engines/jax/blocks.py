@@ -27,10 +27,10 @@ class BlockManager:
         self.pools = [PagePool(pool.pages) for pool in decoding.pools]
         self._states = PagePool(decoding.cache.states) if decoding.network.architecture.is_recurrent else None
 
-    def allocate(self, job: Job, spare: np.ndarray) -> list[Chunk] | None:
+    def allocate(self, job: Job, spare: list[int]) -> list[Chunk] | None:
         """Gives it pages for its tokens so far, and the chunks that fill them. None: too few pages would be `spare`."""
         context = job.context()
-        spans = spans_of(context, job.shared, self._cache.page)
+        spans = spans_of(context.tobytes(), job.shared, self._cache.page)
         with_keys, cached = self._cached_pages(job, spans)
         first_pages = self._first_needed(job, spans[cached - 1].end if cached else 0)
         wanted = [[span.content for span in spans[first:]] for first in first_pages]
@@ -103,6 +103,8 @@ class BlockManager:
 
     def _first_needed(self, job: Job, position: int) -> list[int]:
         """In each pool, the first page that the token at this position sees."""
+        if not any(self._windows):
+            return [0] * len(self.pools)
         oldest = (max(position + 1 - window, 0) if window else 0 for window in self._windows)
         return [self._cache.place_of(token, job.shared) // self._cache.page for token in oldest]
 

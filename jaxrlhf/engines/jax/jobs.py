@@ -1,5 +1,6 @@
 """A request in the sampler, and the pages that its tokens fall into."""
 
+import functools
 import hashlib
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -54,8 +55,10 @@ class Job:
         return np.array([*self.request.prompt, *self.request.sampled, *self.ids][:-1], np.int32)
 
 
-def spans_of(context: np.ndarray, shared: int, page: int) -> list[Span]:
+@functools.lru_cache(1)  # A group's samples come in a row.
+def spans_of(int32s: bytes, shared: int, page: int) -> list[Span]:
     """Only what prefill wrote has a hash. Decoding rounds otherwise, and no result may depend on what is cached."""
+    context = np.frombuffer(int32s, np.int32)
     spans, digest = [], hashlib.blake2b(digest_size=16)
     for first, last, is_shared in ((0, shared, True), (shared, len(context), False)):
         for start in range(first, last, page):

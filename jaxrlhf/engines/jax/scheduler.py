@@ -3,8 +3,6 @@
 import collections
 import functools
 
-import numpy as np
-
 from jaxrlhf.data.tokenizer import Tokenizer
 from jaxrlhf.engines.jax.blocks import BlockManager, Chunk
 from jaxrlhf.engines.jax.decoding import Sampled
@@ -28,7 +26,7 @@ class Scheduler:
         self.evictions = 0
         self._chunks: list[Chunk] = []
         self._watches: dict[Job, StopWatch] = {}
-        self._promised: np.ndarray | None = None  # The pages of each pool that the admitted jobs will soon take.
+        self._promised: list[int] | None = None  # The pages of each pool that the admitted jobs will soon take.
 
     @property
     def load(self) -> int:
@@ -38,14 +36,15 @@ class Scheduler:
         """Takes waiting jobs in order, as long as they can be expected to have room for a while."""
         while self.waiting and len(self.admitted) < self._sizes.capacity:
             if self._promised is None:
-                self._promised = self._growth(self.admitted)
+                self._promised = self._growth(self.admitted, [0] * len(self._blocks.pools))
             job = self.waiting[0]
-            chunks = self._blocks.allocate(job, self._promised + self._growth([job]) * bool(self.admitted))
+            promised = self._growth([job], self._promised)
+            chunks = self._blocks.allocate(job, promised if self.admitted else self._promised)
             if chunks is None:
                 return
             self._chunks += chunks
             self.admitted.append(self.waiting.popleft())
-            self._promised += self._growth([job])
+            self._promised = promised
 
     def take_chunks(self) -> list[Chunk]:
         """They must be prefilled, in this order, before anything else is asked of the scheduler."""
@@ -68,12 +67,12 @@ class Scheduler:
 
     def advance(self, sampled: Sampled) -> list[Job]:
         """Takes in what the slots sampled, and gives the jobs that have ended."""
-        found = zip(self.running, *(array.tolist() for array in sampled[:3]), strict=False)
-        for slot, (job, length, ids, logprobs) in enumerate(found):
-            stop = self._stop_within(job, ids[:length])
+        for slot, (job, length) in enumerate(zip(self.running, sampled.lengths.tolist(), strict=False)):
+            ids = sampled.ids[slot, :length].tolist()
+            stop = self._stop_within(job, ids)
             length = stop or length
             job.ids += ids[:length]
-            job.logprobs += logprobs[:length]
+            job.logprobs += sampled.logprobs[slot, :length].tolist()
             if sampled.routing is not None:
                 job.routing.append(sampled.routing[slot, :length])
             job.has_stopped = bool(stop) or (length > 0 and job.ids[-1] in self._stop_ids)
@@ -116,9 +115,9 @@ class Scheduler:
         if job.request.has_turns:  # Tools' timing decides who is evicted, and prefill would round its tokens anew.
             job.ids, job.logprobs, job.routing = [], [], []
 
-    def _growth(self, jobs: list[Job]) -> np.ndarray:
-        each = [self._blocks.growth(job, self._sizes.lookahead) for job in jobs]
-        return np.reshape(each, (len(jobs), len(self._blocks.pools))).sum(0)
+    def _growth(self, jobs: list[Job], beyond: list[int]) -> list[int]:
+        each = (self._blocks.growth(job, self._sizes.lookahead) for job in jobs)
+        return list(map(sum, zip(beyond, *each, strict=True)))
 
     def _stop_within(self, job: Job, new: list[int]) -> int | None:
         """How many tokens it takes to reach a stop of the request's own, past which the devices have sampled on."""
