@@ -30,6 +30,10 @@ def pytest_configure(config):
     os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
 
 
+def pytest_collection_finish():
+    gc.freeze()  # Or each full collection would scan all that PyTorch and Transformers have imported.
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item):
     """A Hub or its mirror may withhold a model. That says nothing of our code, so the test is reported as skipped."""
@@ -50,10 +54,12 @@ def private_cache(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def optimized_for_real_models(request):
-    import jax
+def blank_charts(request, monkeypatch):
+    """Each run writes a report. Drawing its charts takes as long as a tiny run's steps, so only marked tests do."""
+    if not request.node.get_closest_marker("charts"):
+        from jaxrlhf.tracking.report import page
 
-    jax.config.update("jax_disable_most_optimizations", not request.node.get_closest_marker("hub"))
+        monkeypatch.setitem(page._environment.filters, "svg", lambda chart: "")
 
 
 @pytest.fixture

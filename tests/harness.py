@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import math
 import os
 import pickle
 import random
@@ -273,11 +274,14 @@ def stored_arrays(checkpoint, part=""):
 def full_disk(room=1000):
     """No file of this process can grow beyond so many bytes."""
     usual = resource.getrlimit(resource.RLIMIT_FSIZE)
+    # JAX never replaces a half-written program in its cache, so every later test would compile that one anew.
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", math.inf)
     resource.setrlimit(resource.RLIMIT_FSIZE, (room, usual[1]))
     try:
         yield
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, usual)
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
 def run_ours(settings):

@@ -1,9 +1,11 @@
 """How much of a realistic step's work is in vain, counted from the host's real scheduling and packing."""
 
 import pytest
+import transformers
 
 from benchmarks import counts
 from jaxrlhf import read_metrics
+from jaxrlhf.config.loading import load_config
 from jaxrlhf.runtime.platform import CPU, TPU
 from tests.harness import command
 
@@ -28,9 +30,21 @@ def test_short_completions_fill_their_microbatches(platform, shards):
     assert counts.fill_with_short_completions(platform, shards) >= 0.85
 
 
+def narrow(name, auto, folder, **sizes):
+    """The real model's tokenizer and architecture, which decide the programs, with next to no arithmetic."""
+    auto.from_config(transformers.AutoConfig.from_pretrained(name, **sizes)).save_pretrained(folder)
+    transformers.AutoTokenizer.from_pretrained(name).save_pretrained(folder)
+    return str(folder)
+
+
 @pytest.mark.slow
 @pytest.mark.hub
 def test_the_quick_start_compiles_few_programs(tmp_path):
-    done = command("train", "--config", "ppo", "--config.steps=1", f"--config.run_dir={tmp_path / 'run'}")
+    settings = load_config("ppo")
+    actor = narrow(settings.actor.path, transformers.AutoModelForCausalLM, tmp_path / "actor", n_embd=12, n_layer=2)
+    classifier = transformers.AutoModelForSequenceClassification
+    judge = narrow(settings.rewards[0].path, classifier, tmp_path / "judge", dim=12, hidden_dim=12, n_layers=2)
+    changes = ["steps=1", f"run_dir={tmp_path / 'run'}", f"actor.path={actor}", f"rewards[0].path={judge}"]
+    done = command("train", "--config", "ppo", *(f"--config.{change}" for change in changes))
     assert done.returncode == 0, done.stderr
     assert 10 < read_metrics(tmp_path / "run")[0]["perf/compilations"] <= 20

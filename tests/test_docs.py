@@ -87,16 +87,27 @@ def test_shell_commands_parse_and_their_configs_load(words, monkeypatch, capsys)
 
 
 def runs_anywhere(words):
-    """Those that need other hosts, a bucket, a service, an earlier run or the TPU compiler are only parsed."""
+    """Those that need other hosts, a bucket, a service, an earlier run or the TPU compiler are only parsed.
+
+    So are those that only train an example, which test_examples.py does.
+    """
+    if re.fullmatch(r"train --config examples/\w+\.py( --config.steps=\d+)?", " ".join(words)):
+        return False
     elsewhere = re.search(r"--coordinator|--help|://|vllm|engine|wandb|mesh|run_dir=[/~]", " ".join(words), re.I)
     elsewhere = elsewhere or {"--fork", "--model"} & set(words)
     return words[0] in ("train", "evaluate", "preview", "export", "report") and not elsewhere
 
 
+@pytest.fixture(scope="module")
+def finished_run(zoo, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("finished")
+    return jaxrlhf.run(online_config(config.PPO, zoo, folder, steps=1)).parent
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("words", [command for command in COMMANDS if runs_anywhere(*command.values)])
 @pytest.mark.usefixtures("readers_folder", "few_devices")
-def test_shell_commands_run_on_tiny_models(words, zoo, tmp_path, monkeypatch, capsys):
+def test_shell_commands_run_on_tiny_models(words, zoo, tmp_path, monkeypatch, capsys, request):
     def load_tiny(name, overrides):
         settings = shrunk(load_config(name, overrides), zoo, rows)
         if isinstance(settings, config.Online) and not isinstance(settings.rollout.engine, config.JaxSampler):
@@ -106,7 +117,7 @@ def test_shell_commands_run_on_tiny_models(words, zoo, tmp_path, monkeypatch, ca
     rows = write_jsonl(tmp_path / "rows.jsonl", [row | {"answer": "#### 4"} for row in pair_rows(20)])
     monkeypatch.setattr(cli, "load_config", load_tiny)
     for run in values_of("--run", words):
-        jaxrlhf.run(online_config(config.PPO, zoo, tmp_path, run_dir=run, steps=1))
+        shutil.copytree(request.getfixturevalue("finished_run"), run)
     assert run_here(*words) == 0
     assert capsys.readouterr().out and all(map(Path.exists, map(Path, values_of("--out", words))))
 

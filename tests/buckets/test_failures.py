@@ -6,12 +6,15 @@ from jaxrlhf import config
 from jaxrlhf.runtime.storage_failures import explaining_storage_failures
 from tests.buckets.server import Refusal
 from tests.harness import command, offline_config, write_config
+from tests.marks import exhaustive
 from tests.test_commands import run_here
 
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("few_devices")
-@pytest.mark.parametrize("refused", ["metrics.jsonl", "checkpoints/2/arrays/", "checkpoints/2/counters", "export/"])
+@pytest.mark.parametrize(
+    "refused", ["metrics.jsonl", "checkpoints/2/arrays/", *exhaustive("checkpoints/2/counters"), "export/"]
+)
 def test_a_bucket_that_refuses_a_write_gives_one_message_and_the_run_resumes(store, zoo, tmp_path, refused):
     def refuse(method, name):
         is_under_way = "run/checkpoints/1/commit_success.txt" in store.objects

@@ -36,6 +36,7 @@ def largest_gap(*folders):
 
 
 @pytest.mark.slow
+@pytest.mark.charts
 @pytest.mark.usefixtures("few_devices")
 @pytest.mark.exhaustive
 def test_a_step_and_a_resumed_step_on_another_mesh_give_pytorchs_losses_and_weights(case, tmp_path, log_lines):

@@ -32,7 +32,9 @@ def step(platform, zoo, folder, path, *, mesh=None, rollout=None, model=None, **
     settings = online_config(config.GRPO, zoo, folder, steps=1, rollout=rollout, **options)
     (file := folder / "step.pickle").write_bytes(pickle.dumps(settings))
     devices = settings.mesh.fsdp * settings.mesh.expert * settings.mesh.tensor
-    environment = os.environ | {"JAX_NUM_CPU_DEVICES": str(devices), "XLA_FLAGS": ""}
+    environment = os.environ | {"JAX_NUM_CPU_DEVICES": str(devices)}
+    if platform == "hopper":  # Its JAX does not know the flags of ours.
+        environment["XLA_FLAGS"] = ""
     python = HOPPER_PYTHON if platform == "hopper" else sys.executable
     command = [python, "-m", "tests.kernels.interpreted", file]
     subprocess.run(command, env=environment, cwd=Path(__file__).parents[2], check=True, timeout=600)

@@ -108,7 +108,7 @@ def test_a_replayed_choice_is_weighed_by_the_router_and_counted_where_it_differs
     assert found.tolist() == [*np.mean(differs, 0), 0] and found.any()
 
 
-@pytest.mark.parametrize("extra_prompts", [0, pytest.param(2, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("extra_prompts", [pytest.param(0, marks=EXHAUSTIVE), pytest.param(2, marks=pytest.mark.slow)])
 def test_a_step_replays_what_the_sampler_chose(zoo, tmp_path, extra_prompts):
     rollout = {
         "replay_routing": True,
@@ -132,7 +132,7 @@ def test_a_step_replays_what_the_sampler_chose(zoo, tmp_path, extra_prompts):
         assert np.sort(replayed[: len(episode.completion_ids)]).tolist() == expected.tolist()
 
 
-@pytest.mark.parametrize("frozen", [True, False])
+@pytest.mark.parametrize("frozen", [True, pytest.param(False, marks=pytest.mark.slow)])
 def test_a_frozen_router_and_the_choice_bias_stay_even_under_weight_decay(zoo, tmp_path, frozen):
     model = config.Model(zoo("glm4_moe"), optimizer=config.Optimizer(1e-2, weight_decay=1), freeze_router=frozen)
     after = load_torch(jaxrlhf.run(offline_config(config.SFT, zoo, tmp_path, model=model, steps=1))).state_dict()

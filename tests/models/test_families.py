@@ -44,7 +44,7 @@ def test_scores(zoo, name):
 @pytest.mark.parametrize(
     "name",
     [
-        pytest.param("HuggingFaceTB/SmolLM2-135M-Instruct", marks=pytest.mark.slow),
+        pytest.param("HuggingFaceTB/SmolLM2-135M-Instruct", marks=EXHAUSTIVE),
         "distilbert/distilgpt2",
         pytest.param("ibm-granite/granite-4.0-350m", marks=EXHAUSTIVE),
         pytest.param(REAL_EXPERTS, marks=EXHAUSTIVE),  # It takes over 10 GB.

@@ -36,6 +36,8 @@ AT_REAL_WIDTHS = ["ppo_llama2_7b", "qwen3_moe", "qwen3_5"]
 PAGED_KERNEL = 'kernel_name = "paged_attention"'
 MESHES = {"one": config.Mesh(fsdp=1), "eight": config.Mesh(fsdp=8), "tensor": config.Mesh(2, fsdp=2, tensor=2)}
 STAGES = ["PPO", "GRPO", "PPO on vLLM", "SFT", "RewardTraining", "DPO"]
+# Other stages take these stages' kernels and most of their programs to both.
+ONLY_TARGET_IN_CI = {"PPO on vLLM": "cuda", "SFT": "tpu", "RewardTraining": "cuda", "Distill": "tpu", "KTO": "cuda"}
 WITHOUT_A_FUSED_KERNEL = ("sampler ", "prefill", "decode", " gradients", " update", "perturbation")
 
 
@@ -74,7 +76,8 @@ def lowered(program, target):
 
 def case(stage, lora, mesh, target):
     is_quick = (stage, mesh) in (("PPO", "eight"), ("DPO", "tensor"))
-    marks = pytest.mark.slow if mesh == "tensor" else EXHAUSTIVE
+    is_in_ci = mesh == "tensor" and ONLY_TARGET_IN_CI.get(stage, target) == target
+    marks = pytest.mark.slow if is_in_ci else EXHAUSTIVE
     return pytest.param(stage, lora, mesh, target, marks=[] if is_quick else marks)
 
 

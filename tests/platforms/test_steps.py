@@ -11,6 +11,7 @@ from jaxrlhf.runtime import context
 from jaxrlhf.runtime.platform import PLAIN_GPU, TPU
 from jaxrlhf.training.loop import make_trainer
 from tests.harness import OPTIMIZER, online_config
+from tests.marks import exhaustive
 from tests.stages.following import run_ours, run_plain, worst_distance
 
 pytestmark = pytest.mark.usefixtures("few_devices")
@@ -59,7 +60,8 @@ def test_a_ppo_step_in_bfloat16(settings, platform):
     assert relative_error(gradients, run_plain(replace(settings, gae_lambda=0.9), steps)) > BFLOAT16_TOLERANCE
 
 
-@pytest.mark.parametrize("platform", ["gpu", pytest.param("tpu", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("platform", [*exhaustive("gpu"), "tpu"])
+@pytest.mark.slow
 def test_in_float32_the_same_shapes_meet_the_tight_tolerance(settings):
     roles = {role: replace(getattr(settings, role), dtype="float32") for role in ("actor", "critic", "reference")}
     gradients, steps, _ = run_ours(settings := replace(settings, **roles))

@@ -231,7 +231,7 @@ def test_a_real_cross_encoder_reads_prompt_and_completion_as_two_segments(tmp_pa
     assert expected[0] > 5
     long = answers[0] * 9
     cut = tokenizer(question, long, truncation="longest_first", max_length=32, return_tensors="pt")
-    found = loaded(name, max_tokens=32).score([episode_of(samples[0].prompt, long)])
+    found = loaded(name, max_tokens=32).score([episode_of(samples[0].problem, long)])
     assert found == pytest.approx(model(**cut).logits.item(), abs=1e-3)
 
     data = write_jsonl(tmp_path / "in.jsonl", [{"prompt": question, "completion": answer} for answer in answers])

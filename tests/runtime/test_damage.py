@@ -108,7 +108,6 @@ def test_prepared_data_that_is_zeroed_is_made_again(zoo, tmp_path, monkeypatch, 
     assert capsys.readouterr().out == clean and any("is damaged, so it is made again" in line for line in log_lines)
 
 
-@pytest.mark.filterwarnings("ignore:Error writing persistent")
 def test_edited_logs_a_full_disk_and_a_bad_cache_give_no_traceback(zoo, tmp_path, monkeypatch, capsys):
     def fails_with(status, words, *arguments):
         capsys.readouterr()

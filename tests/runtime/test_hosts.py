@@ -84,7 +84,7 @@ def test_a_signal_to_one_host_stops_both_at_one_step_and_one_host_can_go_on(zoo,
     assert_alike(tmp_path / "run", tmp_path / "alone")
 
 
-@pytest.mark.parametrize(("trouble", "words"), [("raise", "no score today"), ("hang", "within 2 s")])
+@pytest.mark.parametrize(("trouble", "words"), [*exhaustive(("raise", "no score today")), ("hang", "within 2 s")])
 def test_trouble_on_one_host_ends_both_with_the_last_step_saved(zoo, tmp_path, trouble, words):
     rewards = [config.RewardFunction(troubled, timeout=2, retries=0)]
     settings = online_config(config.GRPO, zoo, tmp_path, steps=5, rewards=rewards)

@@ -45,8 +45,8 @@ def test_a_resume_after_every_step_gives_the_unbroken_run(zoo, tmp_path):
 def test_twenty_ragged_ppo_steps_compile_once_and_survive_a_signal_and_a_failing_reward(zoo, tmp_path):
     trouble = {}
 
-    def reward(completion_ids):
-        if len(completion_ids) != 3 and (action := trouble.get(len(list((tmp_path / "run").glob("rollouts/*"))) + 1)):
+    def reward(completion_ids, step):
+        if len(completion_ids) != 3 and (action := trouble.get(step)):
             action()
         return odd_share(completion_ids)
 

@@ -20,6 +20,7 @@ from jaxrlhf.tracking.report import curves, drawing, render_report, summary
 from jaxrlhf.tracking.report.history import read_history
 from jaxrlhf.tracking.warnings import Watch
 
+pytestmark = pytest.mark.charts
 HOSTILE = '"></title></svg><img src=x.png onerror=alert(1)><script>alert(1)</script>{{ 7*7 }} $\\frac{$'
 HOSTILE_NAME = "<img src=x.png>$\\frac{$"
 
