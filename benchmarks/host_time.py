@@ -18,6 +18,7 @@ os.environ.update(JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="8", TPU_SKIP_MDS_QUE
 from jaxrlhf import config
 from jaxrlhf.commands.planning.rehearsal import rehearse
 from jaxrlhf.commands.planning.stand_ins import quietly, with_stand_ins
+from jaxrlhf.runtime.allocator import collect_garbage_less_often
 from jaxrlhf.runtime.context import Context
 from jaxrlhf.runtime.platform import PLAIN_GPU
 from jaxrlhf.storage.run_folder import RunFolder
@@ -37,6 +38,7 @@ def timed(stand_in: Any, seconds: list[float]) -> Any:
 
 
 def main(prompts: str = "1024") -> None:
+    collect_garbage_less_often()  # As a run does.
     in_stand_ins: list[float] = []
     with tempfile.TemporaryDirectory() as scratch:
         Path(scratch, "config.json").write_text(json.dumps(SIZES | {"model_type": "llama", "vocab_size": 4096}))

@@ -28,7 +28,7 @@ class TokenSequence:
     def completing(cls, prompt: list[int], ids: list[int], sampled: Sequence[bool] | None = None) -> "TokenSequence":
         """Reads just before each of the `ids` after the prompt, or before those that were sampled."""
         whole = np.fromiter(prompt + ids, np.int32, len(prompt) + len(ids))
-        is_whole = sampled is None or False not in sampled
+        is_whole = sampled is None or all(sampled)
         targets = len(prompt) + (np.arange(len(ids)) if is_whole else np.flatnonzero(sampled or ()))
         return cls(whole[: targets.max(initial=0)], targets - 1, whole[targets])
 

@@ -1,6 +1,7 @@
-"""Tunes the C library's allocator for training on a CPU."""
+"""Tunes the C library's allocator for training on a CPU, and Python's garbage collector."""
 
 import ctypes
+import gc
 import os
 import platform
 
@@ -22,6 +23,12 @@ def keep_freed_memory() -> None:
     if on_cpu and not is_tuned and platform.libc_ver()[0] == "glibc":
         for option, value in ((_ARENA_MAX, 1), (_MMAP_MAX, 0), (_TRIM_THRESHOLD, 2**31 - 1)):
             ctypes.CDLL(None).mallopt(option, value)
+
+
+def collect_garbage_less_often() -> None:
+    """A full collection visits every token of a step's episodes. By default a large step has several."""
+    if threshold := gc.get_threshold()[0]:  # 0 turns it off.
+        gc.set_threshold(max(threshold, 20_000))
 
 
 def release_freed_memory() -> None:

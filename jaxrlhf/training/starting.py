@@ -9,7 +9,7 @@ from jaxrlhf.engines.vllm.gpus import leave_room_for_vllm
 from jaxrlhf.errors import UserError
 from jaxrlhf.log import log_to_console, logger
 from jaxrlhf.runtime import hosts
-from jaxrlhf.runtime.allocator import keep_freed_memory
+from jaxrlhf.runtime.allocator import collect_garbage_less_often, keep_freed_memory
 from jaxrlhf.runtime.attached import warn_of_mixed_cuda
 from jaxrlhf.runtime.context import Context
 from jaxrlhf.runtime.mesh import devices_in_words
@@ -28,6 +28,7 @@ def start_devices(settings: Settings) -> Context:
     log_to_console()
     mute_orbax_tracebacks()
     keep_freed_memory()
+    collect_garbage_less_often()
     leave_room_for_vllm(settings)
     context = Context.on_devices(settings.mesh, settings.microbatch_tokens)
     if not hosts.is_leader():
