@@ -69,9 +69,11 @@ def checked(value: Any, hint: Any, title: str) -> Any:
         raise UserError(f"{title} must be {_in_words(hint)}, not {value!r:.300}.") from None
 
 
-@functools.cache  # Each config that is made asks, and resolving the hints is slow.
+_type_hints = functools.cache(typing.get_type_hints)  # Each config that is made asks, and resolving them is slow.
+
+
 def field_types(cls: type) -> dict[str, Any]:
-    hints = typing.get_type_hints(cls, include_extras=True)
+    hints = _type_hints(cls, include_extras=True)
     return {field.name: hints[field.name] for field in dataclasses.fields(cls)}
 
 

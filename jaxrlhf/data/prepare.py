@@ -8,7 +8,7 @@ import json
 import shutil
 import tempfile
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Literal
 
@@ -21,7 +21,8 @@ from jaxrlhf.data.dataset import Dataset, DatasetWriter, Example, sequences_of
 from jaxrlhf.data.examples import Message, ToolsByEnvironment
 from jaxrlhf.data.feedback import require_two_labels
 from jaxrlhf.data.layouts import Row
-from jaxrlhf.data.skipping import BadRow, Skipped, Tally, TooLong
+from jaxrlhf.data.mapped_rows import MappedRows
+from jaxrlhf.data.skipping import GIVE_UP_AFTER, BadRow, Skipped, Tally, TooLong
 from jaxrlhf.data.sources import Reader
 from jaxrlhf.data.tokenizer import TemplateRefusal, Tokenizer
 from jaxrlhf.data.tool_calls import require_sound_calls
@@ -35,7 +36,6 @@ _PARTS = {
     **dict.fromkeys(("reward_pairs", "dpo_pairs", "labelled"), ("prompt", "reply", "rejected")),
 }
 
-_GIVE_UP_AFTER = 1000  # If so many rows at the start are all malformed, the rest are not worth the wait.
 _REPORT_EVERY = 100_000
 _MAX_CHARACTERS_PER_TOKEN = 256  # Far above any real text's mean, so a longer row is dropped without tokenising it.
 
@@ -57,18 +57,28 @@ class Recipe:
 
 def prepare(recipe: Recipe) -> tuple[Dataset, Tally]:
     """The source's rows as examples of one kind, from the cache if they are there, and what was kept and dropped."""
-    reader = Reader(recipe.source)
+    found = Reader(recipe.source)
     try:
-        try:
-            return _load_or_build(reader, recipe)
-        except _NeedsTemplate:  # Start again, so that string rows before the first conversation get the template too.
+        with _mapped(found, recipe.source) as reader:
+            with contextlib.suppress(_NeedsTemplate):
+                return _load_or_build(reader, recipe)
+            # Start again, so that string rows before the first conversation get the template too.
             tokenizing.ensure_template(recipe.tokenizer)
             return _load_or_build(reader, recipe)
     except OSError as error:
         raise RunError(f"Cannot cache prepared data: {error}. Set JAXRLHF_CACHE to a folder with room.") from error
 
 
-def _load_or_build(reader: Reader, recipe: Recipe) -> tuple[Dataset, Tally]:
+@contextlib.contextmanager
+def _mapped(reader: Reader, source: Source) -> Iterator[Reader | MappedRows]:
+    if source.map_fn and isinstance(source.path, str):  # Rows in memory are not cached.
+        with tempfile.TemporaryFile(dir=cache_folder("data")) as file:
+            yield MappedRows(reader, file, may_give_up=source.max_bad_fraction < 1)
+    else:
+        yield reader
+
+
+def _load_or_build(reader: Reader | MappedRows, recipe: Recipe) -> tuple[Dataset, Tally]:
     options = (recipe.kind, recipe.max_tokens, recipe.vocab_size, recipe.margin_column, recipe.tools)
     content = reader.fingerprint()
     key = content and cache_key(recipe.source, content, recipe.tokenizer, options)
@@ -102,7 +112,7 @@ def _load(folder: Path, source: Source) -> tuple[Dataset, Tally]:
     return Dataset(folder), tally
 
 
-def _build(folder: Path, reader: Reader, recipe: Recipe) -> None:
+def _build(folder: Path, reader: Reader | MappedRows, recipe: Recipe) -> None:
     source, tally = recipe.source, Tally()
     with contextlib.closing(DatasetWriter(folder)) as writer:
         for count, (location, row) in enumerate(reader.rows(), start=1):
@@ -123,7 +133,7 @@ def _build(folder: Path, reader: Reader, recipe: Recipe) -> None:
                 tally.skip(location, BadRow("the chat template refuses it", f"{error.__cause__!s:.200}"))
             except UserError as error:
                 raise UserError(f"{location}: {error}") from error
-            if count == _GIVE_UP_AFTER == sum(tally.bad.values()) and source.max_bad_fraction < 1:
+            if count == GIVE_UP_AFTER == sum(tally.bad.values()) and source.max_bad_fraction < 1:
                 tally.check(f"The start of {source.title}", source.max_bad_fraction)
             if count % _REPORT_EVERY == 0:
                 logger.info(f"{source.title}: {count:,} rows read so far.")

@@ -7,6 +7,7 @@ from typing import Any
 from jaxrlhf.errors import UserError
 from jaxrlhf.log import logger
 
+GIVE_UP_AFTER = 1000  # If so many rows at the start are all malformed, the rest are not worth the wait.
 _EXAMPLES_SHOWN = 3
 _NOTABLE_SHARE = 0.1  # Of rows that are too long.
 

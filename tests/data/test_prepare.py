@@ -1,7 +1,7 @@
 import dataclasses
-import functools
 import os
 import re
+import threading
 
 import pytest
 
@@ -122,11 +122,6 @@ def key(tokenizer=None, options=(), **settings):
     return cache_key(config.Source("a", **settings), "content", tokenizer or tiny_tokenizer(), options)
 
 
-def defined(program):
-    exec(program, namespace := {})
-    return namespace["f"]
-
-
 def test_all_that_shapes_the_examples_is_in_the_key():
     keys = [key(), key(tiny_tokenizer("bos")), key(tiny_tokenizer(template="tagged")), key(options=(1,))]
     keys += [key(system_prompt="a"), key(reward_prompt="a"), key(chat=False), key(split="test")]
@@ -134,42 +129,39 @@ def test_all_that_shapes_the_examples_is_in_the_key():
     assert key(weight=2, max_bad_fraction=0.5) == key()
 
 
-@pytest.mark.parametrize(
-    "program",
-    [
-        "f = lambda row: row[X]",
-        "KEY = X\nf = lambda row: [row[KEY] for _ in row]",
-        "f = (lambda key: lambda row: row[key])(X)",
-        "def f(row, *, key=X): return row[key]",
-        "import re\nP = {re.compile(X)}\ndef g(row): return g(P)\nf = lambda row: g(row)",
-        "import functools\nf = functools.partial(lambda row, key: row[key], key=X)",
-    ],
-)
-def test_map_fn_is_keyed_on_its_code_closure_and_globals(program):
-    first, again, other = (key(map_fn=defined(program.replace("X", value))) for value in ("'a'", "'a'", "'b'"))
-    assert None is not first == again != other
+def test_with_a_map_fn_the_cache_goes_by_the_rows_that_it_gives(tmp_path, cache, monkeypatch):
+    def with_note(row):
+        return {"prompt": (tmp_path / "note").read_text(), "price": row["price"]}
 
-
-@pytest.mark.parametrize(
-    "program",
-    [
-        "f = lambda row: open('notes').read()",
-        "import os\nf = lambda row: os.environ['A']",
-        "def f(row):\n import my_helpers",
-        "class Settings: key = 'a'\nf = lambda row: row[Settings.key]",
-        "THING = object()\nf = lambda row: THING",
-    ],
-)
-def test_a_map_fn_that_cannot_be_hashed_has_no_key(program):
-    assert key(map_fn=defined(program)) is None
-
-
-def test_without_a_key_nothing_is_cached(tmp_path, cache):
-    def read_note(row, path):
-        return {"prompt": path.read_text()}
-
-    source = write_rows(tmp_path / "a.jsonl", [{"n": 1}], map_fn=functools.partial(read_note, path=tmp_path / "note"))
+    (tmp_path / "a.jsonl").write_text('{"price": 1.50}')
+    source = config.Source(tmp_path / "a.jsonl", map_fn=with_note)
     for note in ("first", "second"):
         (tmp_path / "note").write_text(note)
         assert prepared(source)[0].content == note
-    assert not list(cache.iterdir())
+    as_prompt = dataclasses.replace(source, map_fn=lambda row: {"prompt": row["price"]})
+    assert prepared(as_prompt)[0].content == "1.50"
+
+    monkeypatch.delattr(tokenizing, "to_prompt")
+    (tmp_path / "note").write_text("first")
+    assert prepared(source)[0].content == "first" and len(list(cache.iterdir())) == 3
+
+
+def test_a_map_fn_sees_each_row_once_and_what_it_leaves_out_is_counted(tmp_path, log_lines):
+    def first_time(row):
+        seen.append(row["n"])
+        if seen.count(row["n"]) == 1:
+            return {"messages": chat("a"), "extra": threading.Lock() if row["n"] == 3 else row["n"]}
+
+    seen, rows = [], [{"n": n} for n in (1, 1, 2, 3)]
+    dataset = prepared(write_rows(tmp_path / "a.jsonl", rows, map_fn=first_time, max_bad_fraction=0.5))
+    assert list(dataset.column("extra")) == [1, 2] and seen == [1, 1, 2, 3]
+    assert "dropped 1: map_fn returned None" in log_lines[-2]
+    assert re.search(r"1 x map_fn gave a column that is not data\s+\S+ line 4: cannot pickle", log_lines[-1])
+
+
+def test_a_map_fn_that_fails_on_every_row_is_not_run_to_the_end(tmp_path):
+    seen = []
+    source = write_rows(tmp_path / "a.jsonl", [{"n": 1}] * 1500, map_fn=lambda row: seen.append(row) or row["m"])
+    with pytest.raises(UserError, match=r"(?s)The start of .*none of 1,000 rows.*map_fn raised KeyError"):
+        prepared(source)
+    assert len(seen) == 1000
