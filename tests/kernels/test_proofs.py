@@ -91,6 +91,7 @@ def test_without_cuda_graph_none_is_tried(zoo, tmp_path, monkeypatch):
         assert not any(program.is_one_graph for program in stage.programs)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("works", [True, False])
 def test_decoding_is_one_graph_only_if_a_small_loop_runs_as_one(zoo, tmp_path, monkeypatch, log_lines, works):
     """A CPU takes the option and ignores it. Here it fails by refusing another."""

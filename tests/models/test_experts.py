@@ -62,7 +62,8 @@ def test_meshes_with_and_without_the_expert_axis_give_pytorchs_gradient(
         )
     (model, context), pairs = load(zoo(name), mesh=mesh, trained=True), branching_pairs()
     theirs = with_summed_loss(zoo(name), pairs)
-    check_gradients(model, gradients_of(model, context, pairs, 104)[0], theirs, tmp_path)
+    if variant != "all experts at once":  # Only the sampler takes them so.
+        check_gradients(model, gradients_of(model, context, pairs, 104)[0], theirs, tmp_path)
     check_greedy_decoding(model, context, theirs, SEQUENCES, 3)
     up = next(weight for name, weight in model.weights.items() if name.endswith("experts.up.weight"))
     assert up.addressable_shards[0].data.shape[1] == 8 // mesh.expert
@@ -151,7 +152,10 @@ def test_a_dense_model_refuses_the_settings_of_experts(zoo, tmp_path, settings):
         start(online_config(config.GRPO, zoo, tmp_path, actor=actor, rollout=settings.get("rollout")))
 
 
-@pytest.mark.parametrize(("platform", "lora"), [(CPU, False), (PLAIN_GPU, False), (PLAIN_GPU, True)])
+@pytest.mark.parametrize(
+    ("platform", "lora"),
+    [(PLAIN_GPU, False), *(pytest.param(*x, marks=pytest.mark.slow) for x in ((CPU, False), (PLAIN_GPU, True)))],
+)
 def test_work_follows_the_active_experts_and_no_array_is_tokens_by_experts(zoo, platform, lora):
     """At the sizes of Qwen3-30B-A3B's layers."""
     tiny, tokens, context = open_model(config.Model(zoo("mixtral"))).architecture, 4096, Context.on_devices()

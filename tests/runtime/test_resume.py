@@ -31,6 +31,7 @@ from tests.tiny import read_jsonl, write_jsonl
 pytestmark = pytest.mark.usefixtures("few_devices")
 
 
+@pytest.mark.slow
 def test_a_resume_after_every_step_gives_the_unbroken_run(zoo, tmp_path):
     settings = offline_config(config.SFT, zoo, tmp_path, epochs=3)
     jaxrlhf.run(replace(settings, run_dir=tmp_path / "unbroken"))
