@@ -22,11 +22,11 @@ def test_gae_of_a_final_reward_whether_or_not_the_reply_fills_the_buffer(unused)
     assert advantages.gae(rewards, values, places < 3, places == 2, 1, 0.5).tolist() == [[0.5, 1, 2] + [0] * unused]
 
 
-def test_gae_steps_over_masked_tokens_and_stops_at_each_episodes_end():
-    rewards, values = jnp.array([[1, NAN, 2, 10.0]]), jnp.array([[0.5, NAN, 1, 4]])
-    mask, is_last = jnp.array([[1, 0, 1, 1]], bool), jnp.array([[0, 0, 1, 1]], bool)
+def test_gae_stops_at_each_episodes_end():
+    rewards, values = jnp.array([[1, 2, 10.0, NAN]]), jnp.array([[0.5, 1, 4, NAN]])
+    mask, is_last = jnp.array([[1, 1, 1, 0]], bool), jnp.array([[0, 1, 1, 0]], bool)
     # The first: (1 + 0.9 x 1 - 0.5) + 0.9 x 0.5 x (2 - 1).
-    assert_allclose(advantages.gae(rewards, values, mask, is_last, 0.9, 0.5), [[1.85, 0, 1, 6]], rtol=1e-6)
+    assert_allclose(advantages.gae(rewards, values, mask, is_last, 0.9, 0.5), [[1.85, 1, 6, 0]], rtol=1e-6)
 
 
 def test_whitening():

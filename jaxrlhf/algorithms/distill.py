@@ -23,8 +23,7 @@ class DistillTrainer(GRPOTrainer):
         advantages = self.advantages(step, experience)  # 0 without rewards.
         has_loss = experience.batch.lengths > 0  # The teacher needs no score.
         minibatches = minibatches_of(self._settings, step, experience.batch, has_loss)
-        update = self.update_actor(step, experience, advantages, minibatches)
-        return self.conclude(step, experience, advantages, update)
+        return self.update_actor(step, experience, advantages, minibatches)
 
     def _add_models(self, longest: int) -> None:
         settings, model = self._settings, self.actor.model

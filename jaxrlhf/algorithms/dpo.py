@@ -6,8 +6,7 @@ from typing import Any
 import jax
 
 from jaxrlhf import config
-from jaxrlhf.algorithms.offline import Prepared
-from jaxrlhf.algorithms.pairs import PairTrainer
+from jaxrlhf.algorithms.offline import PairTrainer, Prepared
 from jaxrlhf.algorithms.trainer import DataChoices
 from jaxrlhf.batching.microbatches import Microbatch
 from jaxrlhf.batching.sequences import TokenSequence

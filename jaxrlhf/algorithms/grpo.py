@@ -26,8 +26,7 @@ class GRPOTrainer(OnlineTrainer):
         experience = self.collect(step)
         advantages = self.advantages(step, experience)
         minibatches = minibatches_of(self._settings, step, experience.batch, experience.shaped.scored)
-        update = self.update_actor(step, experience, advantages, minibatches)
-        return self.conclude(step, experience, advantages, update)
+        return self.update_actor(step, experience, advantages, minibatches)
 
     def advantages(self, step: int, experience: Experience) -> np.ndarray:
         """For each token, and 0 in an episode without a score."""

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxrlhf import config
@@ -14,9 +15,11 @@ from jaxrlhf.algorithms.trainer import DataChoices, Metrics, Outcome, Trainer, m
 from jaxrlhf.batching.batch import Batch
 from jaxrlhf.batching.lengths import Lengths
 from jaxrlhf.batching.microbatches import Microbatch
+from jaxrlhf.batching.sequences import TokenSequence
 from jaxrlhf.core.frozen import Frozen, open_reference
 from jaxrlhf.core.trained import Trained
 from jaxrlhf.data.dataset import sequences_of
+from jaxrlhf.data.examples import Pair
 from jaxrlhf.data.order import Epochs
 from jaxrlhf.data.stage_data import load_stage_data
 from jaxrlhf.hf.folder import open_model
@@ -24,6 +27,7 @@ from jaxrlhf.hf.pretrained import Pretrained
 from jaxrlhf.models.heads import HeadKind
 from jaxrlhf.models.passes import ForwardPass, GradientPass, Outputs, PerTarget, load_imbalance
 from jaxrlhf.models.transformer import Transformer
+from jaxrlhf.objectives.losses import sum_by_sequence
 from jaxrlhf.runtime.context import Context
 
 _EVALUATION_EXAMPLES = 1024  # At a time, which bounds host memory.
@@ -131,3 +135,24 @@ class OfflineTrainer(Trainer):
 
     def _per_example(self, found: Outputs, batch: Batch, examples: Sequence[Any]) -> dict[str, np.ndarray]:
         return {}
+
+
+class PairTrainer(OfflineTrainer):
+    """A pair stays in one shard and shares its prompt. Its loss stands at the chosen completion's first target."""
+
+    def _paired(self, sequences: list[TokenSequence]) -> Prepared:
+        batch = Batch(sequences, 2, self._shape, together=True)
+        return Prepared(batch, {"weight": batch.at(batch.starts[::2], 1.0)}, np.ones(len(sequences) // 2, int))
+
+    @staticmethod
+    def _sides(values: jax.Array, batch: Microbatch) -> tuple[jax.Array, jax.Array]:
+        """At each target, the sums of `values` over its pair's chosen completion and over its rejected one."""
+        sums = sum_by_sequence(values, batch.target_sequences, batch.target_mask)
+        chosen = batch.target_sequences // 2 * 2
+        return jnp.take_along_axis(sums, chosen, axis=1), jnp.take_along_axis(sums, chosen + 1, axis=1)
+
+    def _per_example(self, found: Outputs, batch: Batch, examples: Sequence[Pair]) -> dict[str, np.ndarray]:
+        chosen = found["chosen"][batch.starts[::2]].astype(float)
+        rejected = found["rejected"][batch.starts[::2]].astype(float)
+        accuracy = (np.sign(chosen - rejected) + 1) / 2  # A tie counts as half right.
+        return {"accuracy": accuracy, "chosen_reward": chosen, "rejected_reward": rejected}

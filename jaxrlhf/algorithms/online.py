@@ -41,11 +41,6 @@ class Experience(NamedTuple):
     metrics: Metrics
 
 
-class ActorUpdate(NamedTuple):
-    metrics: Metrics
-    old_logprobs: np.ndarray | None  # NaN for an episode that no pass has read.
-
-
 class OnlineTrainer(Trainer):
     """A subclass has the step. The actor does not learn in the first `warmup_steps`."""
 
@@ -106,48 +101,15 @@ class OnlineTrainer(Trainer):
 
     def update_actor(
         self, step: int, experience: Experience, advantages: np.ndarray, minibatches: list[Minibatch]
-    ) -> ActorUpdate:
-        """One update for each minibatch, until the actor is further than `max_update_kl` from where it began."""
-        if step <= self.warmup_steps:
-            return ActorUpdate({}, experience.old_logprobs)
-        if not minibatches:
-            return ActorUpdate({"actor/updates": 0}, experience.old_logprobs)
-        settings, batch, state = self._settings, experience.batch, self.actor.train_state
-        failed_before = state.skipped_updates
-        updates: list[Metrics] = []
-        skipped_tokens = 0
-        with self._meter.phase("actor"):
-            for chosen, weights in minibatches:
-                backward = self.actor.forward_backward(
-                    batch,
-                    advantages,
-                    batch.per_token(weights),
-                    self.objective,
-                    old_logprobs=None if settings.updates_once else experience.old_logprobs,
-                    reference_logprobs=experience.reference_logprobs,
-                    kl_coef=self.shaping.kl_coef,
-                    chosen=chosen,
-                )
-                if updates and backward.metrics["update_kl"] > (settings.max_update_kl or math.inf):
-                    self.actor.clear_gradient()
-                    break
-                skipped_tokens += backward.skipped_tokens
-                pretraining = self._add_pretraining_gradient()
-                applied = self.actor.optim_step(step - self.warmup_steps)
-                updates.append(online_metrics.of_actor(backward.metrics | applied) | pretraining)
-            if state.reference and len(updates) > state.skipped_updates - failed_before:
-                state.reference.follow()
-        metrics = averaged(updates) | {"actor/updates": len(updates), "perf/skipped_tokens": skipped_tokens}
-        return ActorUpdate(metrics, backward.logprobs if experience.old_logprobs is None else experience.old_logprobs)
-
-    def conclude(
-        self, step: int, experience: Experience, advantages: np.ndarray, update: ActorUpdate, own: Metrics | None = None
     ) -> Outcome:
-        """Moves the running figures on, and gives the step's metrics with the stage's `own`, and its lines."""
-        batch, shaped = experience.batch, experience.shaped
-        metrics = experience.metrics | (own or {}) | update.metrics
-        logprobs = update.old_logprobs, experience.reference_logprobs
-        metrics |= online_metrics.of_logprobs(self._settings, step, batch, *logprobs, self.shaping.kl_coef)
+        """Ends the step: updates, moves the running figures on, and gives the metrics and the lines."""
+        batch, old_logprobs, reference_logprobs, shaped, metrics = experience
+        if step > self.warmup_steps:
+            updates, found = self._updates(step, experience, advantages, minibatches)
+            metrics = metrics | updates
+            old_logprobs = found if old_logprobs is None else old_logprobs
+        logprobs = old_logprobs, reference_logprobs
+        metrics = metrics | online_metrics.of_logprobs(self._settings, step, batch, *logprobs, self.shaping.kl_coef)
         if not any(state.skipped_updates for state in self.train_states.values()):
             self.shaping.adapt(shaped, metrics)
         lines = online_metrics.lines_of(batch, advantages, shaped.scored)
@@ -176,6 +138,40 @@ class OnlineTrainer(Trainer):
     def evaluate(self, step: int) -> Outcome:
         outcome = evaluate_episodes(self._settings, self.data.held_out, self.collector, step, self._measure)
         return Outcome(outcome.metrics | self.data.overlap_metrics, outcome.samples)
+
+    def _updates(
+        self, step: int, experience: Experience, advantages: np.ndarray, minibatches: list[Minibatch]
+    ) -> tuple[Metrics, np.ndarray | None]:
+        """One for each minibatch, until `max_update_kl` is passed. Also gives the last pass's log-probabilities."""
+        if not minibatches:
+            return {"actor/updates": 0}, None
+        settings, batch, state = self._settings, experience.batch, self.actor.train_state
+        failed_before = state.skipped_updates
+        updates: list[Metrics] = []
+        skipped_tokens = 0
+        with self._meter.phase("actor"):
+            for chosen, weights in minibatches:
+                backward = self.actor.forward_backward(
+                    batch,
+                    advantages,
+                    batch.per_token(weights),
+                    self.objective,
+                    old_logprobs=None if settings.updates_once else experience.old_logprobs,
+                    reference_logprobs=experience.reference_logprobs,
+                    kl_coef=self.shaping.kl_coef,
+                    chosen=chosen,
+                )
+                if updates and backward.metrics["update_kl"] > (settings.max_update_kl or math.inf):
+                    self.actor.clear_gradient()
+                    break
+                skipped_tokens += backward.skipped_tokens
+                pretraining = self._add_pretraining_gradient()
+                applied = self.actor.optim_step(step - self.warmup_steps)
+                updates.append(online_metrics.of_actor(backward.metrics | applied) | pretraining)
+            if state.reference and len(updates) > state.skipped_updates - failed_before:
+                state.reference.follow()
+        counts = {"actor/updates": len(updates), "perf/skipped_tokens": skipped_tokens}
+        return averaged(updates) | counts, backward.logprobs
 
     def _describe_models(self, folder: ModelFolder, longest: int, context: Context) -> None:
         settings, rollout = self._settings, self._settings.rollout

@@ -38,8 +38,8 @@ class PPOTrainer(OnlineTrainer):
         if minibatches:
             metrics["critic/explained_variance"] = _explained_variance(estimates, is_scored)
 
-        update = self.update_actor(step, experience, advantages, minibatches)
-        return self.conclude(step, experience, advantages, update, metrics)
+        outcome = self.update_actor(step, experience, advantages, minibatches)
+        return Outcome(outcome.metrics | metrics, outcome.samples)
 
     def chosen_settings(self) -> dict[str, Any]:
         return super().chosen_settings() | {"credit_turns": self._settings.credit_turns is not False}
@@ -61,15 +61,10 @@ class PPOTrainer(OnlineTrainer):
 
     def _add_models(self, longest: int) -> None:
         settings = self._settings
-        self.critic = Critic(
-            _open_critic(settings.critic, self.actor.model, longest),
-            self.shape,
-            usual_rate=settings.usual_critic_rate,
-            total_steps=settings.total_steps,
-            gamma=settings.gamma,
-            gae_lambda=settings.gae_lambda,
-            value_clip=settings.value_clip,
-        )
+        model = _open_critic(settings.critic, self.actor.model, longest)
+        rate = settings.usual_critic_rate
+        objective = settings.gamma, settings.gae_lambda, settings.value_clip
+        self.critic = Critic(model, self.shape, *objective, usual_rate=rate, total_steps=self.steps)
         self.train_states["critic"] = self.critic.train_state
         self.programs += self.critic.programs
         if not settings.updates_once:

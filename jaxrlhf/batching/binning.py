@@ -9,12 +9,12 @@ from jaxrlhf.batching.prefixes import depth_first
 from jaxrlhf.batching.sequences import TokenSequence
 from jaxrlhf.batching.shapes import BatchShape, most_sequences
 
-_PARCELS_AT_A_TIME = 1024  # Choosing among all at once would be quadratic.
+_ITEMS_AT_A_TIME = 1024  # Choosing among all at once would be quadratic.
 _CALL_COST = 1 / 8  # Of the usual size: every call moves the weights, however few its tokens.
 _SHARING_STEP = 8  # A few more tokens in common do not outweigh a better fit.
 
 
-class Parcel(NamedTuple):
+class Item(NamedTuple):
     """Sequences that go into one shard."""
 
     indices: Sequence[int]
@@ -24,7 +24,7 @@ class Parcel(NamedTuple):
     spacing: int
 
     @classmethod
-    def of(cls, sequences: Sequence[TokenSequence], indices: Sequence[int], shape: BatchShape) -> "Parcel":
+    def of(cls, sequences: Sequence[TokenSequence], indices: Sequence[int], shape: BatchShape) -> "Item":
         ids, shares = [sequences[index].ids for index in indices], shape.shares_prefixes
         shared = depth_first(ids)[1][1:] if shares and len(ids) > 1 else []
         prefix = ids[0][: min(shared, default=len(ids[0])) if shares else 0]
@@ -37,7 +37,7 @@ class Parcel(NamedTuple):
 
 
 class Shard(NamedTuple):
-    parcels: list[Parcel]
+    items: list[Item]
     slots: int  # At most so many are used.
 
 
@@ -53,19 +53,20 @@ def assign(
 ) -> list[Bin]:
     """Groups stay whole unless they are too large, or splitting them saves more than their repeated prompts cost."""
 
-    def apart(parcel: Parcel) -> list[Parcel]:
-        return [Parcel.of(sequences, [index], shape) for index in parcel.indices]
+    def apart(item: Item) -> list[Item]:
+        return [Item.of(sequences, [index], shape) for index in item.indices]
 
-    whole = [Parcel.of(sequences, group, shape) for group in groups]
-    size = shape.size_for(max([shape.tokens, *(parcel.slots for parcel in whole)]))
-    parcels = [part for parcel in whole for part in ([parcel] if together or parcel.slots <= size else apart(parcel))]
-    if too_large := [parcel.slots for parcel in parcels if parcel.slots > size]:
+    whole = [Item.of(sequences, group, shape) for group in groups]
+    size = shape.size_for(max([shape.tokens, *(item.slots for item in whole)]))
+    items = [part for item in whole for part in ([item] if together or item.slots <= size else apart(item))]
+    if too_large := [item.slots for item in items if item.slots > size]:
         raise ValueError(f"Sequences of {too_large} tokens do not fit {shape}.")
-    bins = _bins(parcels, size, shape)
+    bins = _bins(items, size, shape)
     used = sum(shard.slots for _, shards in bins for shard in shards)
-    if together or all(len(p.indices) == 1 for p in parcels) or used > 0.95 * shape.shards * sum(b.size for b in bins):
+    is_full = used > 0.95 * shape.shards * sum(size for size, _ in bins)
+    if together or is_full or all(len(item.indices) == 1 for item in items):
         return bins
-    split = _bins([part for parcel in parcels for part in apart(parcel)], size, shape)
+    split = _bins([part for item in items for part in apart(item)], size, shape)
     return min(bins, split, key=lambda bins: _cost(bins, shape))
 
 
@@ -73,9 +74,9 @@ def _cost(bins: list[Bin], shape: BatchShape) -> float:
     return sum(size + _CALL_COST * shape.tokens for size, _ in bins)
 
 
-def _bins(parcels: list[Parcel], size: int, shape: BatchShape, tail: int = 2) -> list[Bin]:
+def _bins(items: list[Item], size: int, shape: BatchShape, tail: int = 2) -> list[Bin]:
     """The emptiest shards come last. Up to `tail` microbatches there are spread over a smaller size, if that pays."""
-    shards = sorted(_shards(parcels, size), key=lambda shard: -shard.slots)
+    shards = sorted(_shards(items, size), key=lambda shard: -shard.slots)
     bins = [
         Bin(shape.size_for(shards[start].slots), shards[start : start + shape.shards])
         for start in range(0, len(shards), shape.shards)
@@ -83,38 +84,38 @@ def _bins(parcels: list[Parcel], size: int, shape: BatchShape, tail: int = 2) ->
     smaller = max((other for other in shape.sizes if other < size), default=0)
     choices = [bins]
     for kept in range(max(len(bins) - tail, 0), len(bins)):
-        rest = [parcel for last in bins[kept:] for shard in last.shards for parcel in shard.parcels]
-        if max(parcel.slots for parcel in rest) <= smaller:
+        rest = [item for last in bins[kept:] for shard in last.shards for item in shard.items]
+        if max(item.slots for item in rest) <= smaller:
             choices.append(bins[:kept] + _bins(rest, smaller, shape, 1))
     return min(choices, key=lambda bins: _cost(bins, shape))
 
 
-def _shards(parcels: list[Parcel], size: int) -> list[Shard]:
-    if len(parcels) > _PARCELS_AT_A_TIME:
-        parcels = [parcels[index] for index in depth_first([parcel.prefix for parcel in parcels])[0]]
+def _shards(items: list[Item], size: int) -> list[Shard]:
+    if len(items) > _ITEMS_AT_A_TIME:
+        items = [items[index] for index in depth_first([item.prefix for item in items])[0]]
     shards: list[Shard] = []
-    for start in range(0, len(parcels), _PARCELS_AT_A_TIME):
-        left_over = shards.pop().parcels if shards else []
-        shards += _fill(left_over + parcels[start : start + _PARCELS_AT_A_TIME], size)
+    for start in range(0, len(items), _ITEMS_AT_A_TIME):
+        left_over = shards.pop().items if shards else []
+        shards += _fill(left_over + items[start : start + _ITEMS_AT_A_TIME], size)
     return shards
 
 
-def _fill(parcels: list[Parcel], size: int) -> list[Shard]:
+def _fill(items: list[Item], size: int) -> list[Shard]:
     """Fills one shard after another. Of what fits, it takes what shares the most with the shard, and the largest."""
-    order, neighbours = depth_first([parcel.prefix for parcel in parcels])
-    parcels, with_previous = [parcels[index] for index in order], np.array([*neighbours, 0])
+    order, neighbours = depth_first([item.prefix for item in items])
+    items, with_previous = [items[index] for index in order], np.array([*neighbours, 0])
     tokens, targets, prefixes, counts = np.array(
-        [(p.tokens, p.targets, len(p.prefix), len(p.indices)) for p in parcels]
+        [(item.tokens, item.targets, len(item.prefix), len(item.indices)) for item in items]
     ).T
-    most = most_sequences(size, spacing := parcels[0].spacing)
-    shards, waiting = [], np.ones(len(parcels), bool)
+    most = most_sequences(size, spacing := items[0].spacing)
+    shards, waiting = [], np.ones(len(items), bool)
     while waiting.any():
-        chosen, shared, used, read, count = [], np.zeros(len(parcels), int), 0, 0, 0
+        chosen, shared, used, read, count = [], np.zeros(len(items), int), 0, 0, 0
         while (fits := waiting & (tokens - shared <= size - used) & (targets <= size - read)).any():
             if spacing and not (fits := fits & (counts <= most - count)).any():
                 break
             best = int(np.where(fits, shared // _SHARING_STEP * size + tokens, -1).argmax())
-            chosen.append(parcels[best])
+            chosen.append(items[best])
             waiting[best], used, read = False, used + tokens[best] - shared[best], read + targets[best]
             count += counts[best]
             if prefixes[best]:  # Two have in common the least that any neighbours between them have.
@@ -126,5 +127,5 @@ def _fill(parcels: list[Parcel], size: int) -> list[Shard]:
 
 
 def _room_for(sequences: int, spacing: int) -> int:
-    """The least size of a line that may hold so many."""
+    """The least size of a shard that may hold so many."""
     return sequences * spacing if sequences > most_sequences(0, spacing) else 0

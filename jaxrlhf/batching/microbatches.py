@@ -1,6 +1,6 @@
 """The one batch format that every model pass takes.
 
-Each data-parallel shard has one flat line of tokens: the prefix tree of its sequences, in depth-first order. So what
+Each data-parallel shard has one packed sequence: the prefix tree of its sequences, in depth-first order. So what
 sequences have in common, such as a system prompt or a group's prompt, stands once. A token's descendants follow it
 directly, and they are the tokens that see it, so one number for each token is the whole attention mask.
 """
@@ -71,7 +71,7 @@ class Packed:
 
     @property
     def token_count(self) -> int:
-        """In all lines. What a shard's sequences share counts once."""
+        """In all shards. What a shard's sequences share counts once."""
         return int(np.diff(self.spans).sum())
 
     @property

@@ -24,10 +24,10 @@ def pack(
     for size, shards in assign(sequences, groups, shape, together):
         placed = PlacedMicrobatch(shape.empty(size), [])
         for number, shard in enumerate(shards):
-            indices = [index for parcel in shard.parcels for index in parcel.indices]
+            indices = [index for item in shard.items for index in item.indices]
             members = [sequences[index] for index in indices]
-            line = Microbatch(*(array[number] for array in placed.batch))
-            spans += _write_line(line, members, shape.shares_prefixes)
+            arrays = Microbatch(*(array[number] for array in placed.batch))
+            spans += _write_shard(arrays, members, shape.shares_prefixes)
             for index, own in zip(indices, itertools.pairwise(_target_bounds(members)), strict=True):
                 placed.places.append(((number, slice(*own)), slice(bounds[index], bounds[index + 1])))
         microbatches.append(placed)
@@ -43,25 +43,25 @@ def _target_bounds(sequences: Sequence[TokenSequence]) -> list[int]:
     return list(itertools.accumulate((len(sequence.read_at) for sequence in sequences), initial=0))
 
 
-def _write_line(line: Microbatch, sequences: list[TokenSequence], shares: bool) -> list[tuple[int, int]]:
+def _write_shard(shard: Microbatch, sequences: list[TokenSequence], shares: bool) -> list[tuple[int, int]]:
     """Writes one shard's tokens and targets, and gives the span of the tokens that each sequence added."""
-    count, counting = len(sequences), np.arange(len(line.token_ids))
+    count, counting = len(sequences), np.arange(len(shard.token_ids))
     order, shared = depth_first([sequence.ids for sequence in sequences]) if shares else (range(count), [0] * count)
     first_targets = _target_bounds(sequences)
-    path, end = np.zeros_like(counting), 0  # Where each token of the current sequence is in the line.
+    path, end = np.zeros_like(counting), 0  # Where each token of the current sequence is in the shard.
     for number, kept, kept_by_next in zip(order, shared, [*shared[1:], 0], strict=True):
         sequence, length = sequences[number], len(sequences[number].ids)
         own = slice(end, end := end + length - kept)
         path[kept:length] = counting[own]
-        line.parents[own] = counting[own] - 1
-        line.parents[own][:1] = path[kept - 1] if kept else -1
-        line.token_ids[own] = sequence.ids[kept:]
-        line.positions[own] = (counting if sequence.positions is None else sequence.positions)[kept:length]
+        shard.parents[own] = counting[own] - 1
+        shard.parents[own][:1] = path[kept - 1] if kept else -1
+        shard.token_ids[own] = sequence.ids[kept:]
+        shard.positions[own] = (counting if sequence.positions is None else sequence.positions)[kept:length]
         if sequence.token_types is not None:
-            line.token_types[own] = sequence.token_types[kept:]
-        line.subtree_ends[path[kept_by_next:length]] = end
+            shard.token_types[own] = sequence.token_types[kept:]
+        shard.subtree_ends[path[kept_by_next:length]] = end
         targets = slice(first_targets[number], first_targets[number + 1])
-        line.target_indices[targets], line.target_labels[targets] = path[sequence.read_at], sequence.labels
-        line.target_sequences[targets] = number
-    line.target_mask[: first_targets[-1]] = True
+        shard.target_indices[targets], shard.target_labels[targets] = path[sequence.read_at], sequence.labels
+        shard.target_sequences[targets] = number
+    shard.target_mask[: first_targets[-1]] = True
     return [(kept, len(sequences[number].ids)) for number, kept in zip(order, shared, strict=True)]

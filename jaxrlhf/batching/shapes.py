@@ -10,7 +10,7 @@ from jaxrlhf.batching.microbatches import Microbatch
 
 _MOST_LONGER, _LONGER_RATIO = 3, 2.5
 _FEW_TOKENS, _SHORT_SEQUENCE = 384, 96  # Below these, a further size saves less than it takes to compile.
-# A recurrent layer stores a state wherever sequences part, so a line may have only one sequence for so many slots.
+# A recurrent layer stores a state wherever sequences part, so a shard may have only one sequence for so many slots.
 RECURRENT_SPACING = 16
 
 
@@ -52,7 +52,7 @@ class BatchShape:
 
 
 def most_sequences(size: int, spacing: int) -> int:
-    """In a line of this size. A pair always fits."""
+    """In a shard of this size. A pair always fits."""
     return max(size // spacing, 2) if spacing else size
 
 

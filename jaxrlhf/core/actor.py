@@ -33,21 +33,19 @@ class Backward(NamedTuple):
 
 
 class Actor(Trained):
-    """`temperature` and `truncation` make the distribution of which all its log-probabilities are."""
+    """`temperature` and `truncation` hold for all its log-probabilities. `training` has the keywords of `Trained`."""
 
     def __init__(
         self,
         model: Pretrained,
         shape: BatchShape,
         *,
-        usual_rate: float,
-        total_steps: int | None = None,
-        reference_ema: float | None = None,
         temperature: float = 1.0,
         truncation: Truncation | None = None,
         replay_routing: bool = False,
+        **training: Any,
     ) -> None:
-        super().__init__(model, shape, usual_rate=usual_rate, total_steps=total_steps, reference_ema=reference_ema)
+        super().__init__(model, shape, **training)
         if replay_routing and not model.folder.architecture.expert_layers:
             raise UserError(f"rollout.replay_routing is for a mixture of experts, and {model.folder.name} has none.")
         self.distribution: dict[str, Any] = {"temperature": temperature, "truncation": truncation}

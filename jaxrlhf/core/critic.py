@@ -1,6 +1,6 @@
 """A value model, and the advantages that it estimates."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +16,8 @@ from jaxrlhf.models.transformer import Transformer
 from jaxrlhf.objectives.advantages import gae
 from jaxrlhf.objectives.losses import clipped_value_loss
 
+_INPUTS = ("weight", "old_values", "rewards", "is_last")
+
 
 class Estimates(NamedTuple):
     values: np.ndarray  # [tokens]
@@ -26,33 +28,23 @@ class Critic(Trained):
     """A token's value is read just before it, where the actor chose it, so both models take the same batches.
 
     GAE runs inside the passes, whose shapes are fixed. `read` is the pass of `estimate`, which not every run needs.
+    `training` has the keywords of `Trained`.
     """
 
     def __init__(
-        self,
-        model: Pretrained,
-        shape: BatchShape,
-        *,
-        usual_rate: float,
-        total_steps: int | None = None,
-        gamma: float,
-        gae_lambda: float,
-        value_clip: float | None,
+        self, model: Pretrained, shape: BatchShape, gamma: float, lam: float, value_clip: float | None, **training: Any
     ) -> None:
-        super().__init__(model, shape, usual_rate=usual_rate, total_steps=total_steps)
-        self._discounts = gamma, gae_lambda
+        super().__init__(model, shape, **training)
+        self._discounts = gamma, lam
         self._value_clip = value_clip
-        network, meter = model.network, model.context.meter
-        self.read = ForwardPass("critic values", network, shape, self._estimates, meter, ("rewards", "is_last"))
-        inputs = ("weight", "old_values", "rewards", "is_last")
-        balance_coef = model.options.balance_coef
-        self._train = GradientPass(
-            "critic gradient", network, shape, self._loss, meter, inputs, balance_coef=balance_coef
-        )
+        arguments = (model.network, shape, self._loss, model.context.meter, _INPUTS)
+        self.read = ForwardPass("critic values", *arguments)
+        self._train = GradientPass("critic gradient", *arguments, balance_coef=model.options.balance_coef)
         self.programs += self._train.programs
 
     def estimate(self, batch: Batch, rewards: np.ndarray) -> Estimates:
-        return Estimates(**self.read(self.model.weights, batch.packed(), rewards=rewards, is_last=_is_last(batch)))
+        found = self.read(self.model.weights, batch.packed(), **_inputs(batch, rewards, 0.0, None))
+        return Estimates(found["values"], found["advantages"])
 
     def forward_backward(
         self,
@@ -67,14 +59,8 @@ class Critic(Trained):
 
         Without `old_values`, the critic has not moved, and this pass finds them. The estimates are the old values'.
         """
-        inputs = {"weight": weights, "rewards": rewards, "is_last": _is_last(batch)}
-        old = np.nan if old_values is None else old_values
-        found = self.add_gradient(self._train, batch.packed(chosen), old_values=old, **inputs)
+        found = self.add_gradient(self._train, batch.packed(chosen), **_inputs(batch, rewards, weights, old_values))
         return float(found["loss"].sum()), Estimates(found["values"], found["advantages"])
-
-    def _estimates(self, model: Transformer, batch: Microbatch, rewards: jax.Array, is_last: jax.Array) -> PerTarget:
-        values = model.scores(batch)[..., 0]
-        return {"values": values, "advantages": gae(rewards, values, batch.target_mask, is_last > 0, *self._discounts)}
 
     def _loss(
         self,
@@ -92,5 +78,7 @@ class Critic(Trained):
         return {"loss": weight * loss, "values": old_values, "advantages": advantages}
 
 
-def _is_last(batch: Batch) -> np.ndarray:
-    return batch.at(batch.ends[batch.lengths > 0] - 1, 1.0)
+def _inputs(batch: Batch, rewards: np.ndarray, weights: Any, old_values: np.ndarray | None) -> dict[str, Any]:
+    old = np.nan if old_values is None else old_values
+    is_last = batch.at(batch.ends[batch.lengths > 0] - 1, 1.0)
+    return {"weight": weights, "old_values": old, "rewards": rewards, "is_last": is_last}

@@ -1,7 +1,7 @@
 """From rewards to advantages. Whatever stands where a mask is off, NaN included, has no effect.
 
-After PPO's come the choices of `GRPO.advantage`. A user's own has the same form: it takes `rewards`,
-[groups, samples] with NaN where there is no score, or other keywords.
+After PPO's come the choices of `GRPO.advantage`. A user's own has the form of those that compare a group: it takes
+`rewards`, [groups, samples] with NaN where there is no score, or other keywords.
 """
 
 import chex
@@ -16,15 +16,13 @@ def gae(
     """Generalised advantage estimates (Schulman et al., 2016): A_t = r_t + gamma V_t+1 - V_t + gamma lambda A_t+1.
 
     All arrays are [rows, tokens]. A row may hold several episodes, each ending where `is_last` is set, with no value
-    after it. Masked tokens are stepped over.
+    after it. The mask leaves out the unused slots.
     """
     chex.assert_rank(rewards, 2)
     chex.assert_equal_shape([rewards, values, mask, is_last])
-    latest_values = _solve_backwards(jnp.where(mask, values, 0), jnp.where(mask, 0.0, 1.0))
-    next_values = jnp.where(is_last, 0, jnp.pad(latest_values[:, 1:], ((0, 0), (0, 1))))
+    next_values = jnp.where(is_last, 0, jnp.roll(values, -1, axis=1))
     errors = jnp.where(mask, rewards + gamma * next_values - values, 0)
-    decays = jnp.where(mask, jnp.where(is_last, 0, gamma * lam), 1.0)
-    return jnp.where(mask, _solve_backwards(errors, decays), 0)
+    return _solve_backwards(errors, jnp.where(mask & ~is_last, gamma * lam, 0.0))
 
 
 def _solve_backwards(terms: jax.Array, factors: jax.Array) -> jax.Array:
