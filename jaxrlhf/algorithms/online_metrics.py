@@ -67,7 +67,7 @@ def of_logprobs(
     if settings.importance_correction:
         metrics["sampler/capped"] = mean(log_ratios > math.log(settings.importance_cap))
     if settings.rollout.groups_ahead:
-        metrics["sampler/staleness"] = mean([step - 1 - episode.versions[0] for episode in batch.episodes])
+        metrics["sampler/staleness"] = mean([step - 1 - e.versions[0] for e in batch.episodes if e.versions])
     if reference_logprobs is not None:
         kl = np.where(is_read, old, batch.sampler_logprobs) - reference_logprobs
         metrics |= {"kl/mean": float(batch.sums(kl).mean()), "kl/coef": kl_coef}

@@ -17,9 +17,13 @@ from jaxrlhf.rollout.queue import GroupQueue
 
 _TRAINING = 1  # Keeps these seeds apart from evaluation's.
 
+# A group that was drawn from the stream: its "number", and its "batch" as the first number, the size and the ordinal.
+# Those fix its row and its seeds, whatever size later steps have. It may also have the "episodes" so far.
+Entry = dict[str, Any]
+
 
 class Admission:
-    """`counters` are those of a checkpoint: the number of prompts taken, and the backlog of those begun."""
+    """`counters` are those of a checkpoint after so many `steps`."""
 
     def __init__(
         self,
@@ -28,6 +32,7 @@ class Admission:
         queue: GroupQueue,
         stop_ids: Sequence[int],
         counters: dict[str, Any],
+        steps: int,
     ) -> None:
         self._rollout = rollout = settings.rollout
         self._seed = settings.seed
@@ -35,8 +40,11 @@ class Admission:
         self._queue = queue
         self.close = weakref.finalize(self, queue.close)
         self.taken: int = counters["prompts"]
-        self._stored: list[dict[str, Any]] = json.loads(counters.get("backlog", "[]"))  # Not yet under way again.
-        self._block: dict[int, Group] = {}  # What is left of the last batch from the stream.
+        self._waiting: list[Entry] = json.loads(counters.get("backlog", "[]"))
+        self._started: dict[int, Entry] = {}
+        self._batches: int = counters["batches"] if "batches" in counters else self._count_batches(steps)
+        self._last_batch: list[int] = []
+        self._last_groups: list[Group] = []
         # Where a clock takes part, a resume cannot repeat the run anyway, and an environment's state is not saved.
         self._keeps_tokens = bool(rollout.groups_ahead) and not queue.follows_a_clock
         # What was sampled under other settings cannot go on.
@@ -46,46 +54,64 @@ class Admission:
         """One step's groups, in waves."""
         size = self._rollout.prompts_per_step
         window = size + self._rollout.groups_ahead
-        new: list[Group] = []
-        for under_way in range(len(self._queue.groups), window):
-            new.append(self._group(self._stored.pop(0) if self._stored else {"number": self.taken + under_way}))
+        self._started = {number: self._started[number] for number in self._queue.groups}
+        new = [self._start_next() for _ in range(window - len(self._started))]
         first_not_due = self.taken + window - self._rollout.age_limit * size
-        numbers = sorted([*self._queue.groups, *(group.number for group in new)])
-        due = {number for number in numbers[:size] if number < first_not_due}
+        due = {number for number in sorted(self._started)[:size] if number < first_not_due}
         self.taken += size
         return self._queue.take(size, new, version, due)
 
     def counters(self) -> dict[str, Any]:
-        backlog = [self._entry(group) for group in self._queue.groups.values()] + self._stored
-        return {"prompts": self.taken, "backlog": json.dumps(backlog)}  # As text, which costs nothing to copy.
+        """The backlog is text, which costs nothing to copy."""
+        under_way = [self._entry(group) for group in self._queue.groups.values()]
+        return {"prompts": self.taken, "batches": self._batches, "backlog": json.dumps(under_way + self._waiting)}
 
-    def _group(self, entry: dict[str, Any]) -> Group:
-        rollout, number = self._rollout, entry["number"]
-        if number not in self._block:
-            size = rollout.prompts_per_step
-            first = max(number - (number - self.taken) % size, 0)
-            seeds = (self._seed, _TRAINING, first // size + 1, 0)
+    def _count_batches(self, steps: int) -> int:
+        """For a new run, or for a checkpoint of 0.2.0, whose backlog had only the groups that had begun."""
+        size, begun = self._rollout.prompts_per_step, self.taken + len(self._waiting)
+        self._waiting += [{"number": begun + index} for index in range(-len(self._waiting) % size)]
+        for entry in self._waiting:
+            earlier = entry["number"] // size
+            entry["batch"] = [earlier * size, size, earlier + 1]
+        return max((self.taken + len(self._waiting)) // size, steps)
+
+    def _start_next(self) -> Group:
+        rollout = self._rollout
+        if not self._waiting:
+            self._batches += 1
+            batch = [self.taken + len(self._started), rollout.prompts_per_step, self._batches]
+            self._waiting = [{"number": batch[0] + index, "batch": batch} for index in range(rollout.prompts_per_step)]
+        entry = self._waiting.pop(0)
+        self._started[entry["number"]] = entry
+        first, size, ordinal = entry["batch"]
+        if entry["batch"] != self._last_batch:
+            seeds = (self._seed, _TRAINING, ordinal, 0)
             prompts = self._stream.take(first, size)
-            groups = groups_of(prompts, rollout.samples_per_prompt, rollout.temperature, seeds, first)
-            self._block = {group.number: group for group in groups}
-        group = self._block.pop(number)
+            self._last_groups = groups_of(prompts, rollout.samples_per_prompt, rollout.temperature, seeds, first)
+            self._last_batch = entry["batch"]
+        group = self._last_groups[entry["number"] - first]
         if self._keeps_tokens and entry.get("digest") == self._digest(group):
-            for episode, stored in zip(group.episodes, entry["episodes"], strict=True):
-                episode.add_sampled(stored["ids"], stored["logprobs"], stored["versions"][0] if stored["ids"] else 0)
-                if len(stored["versions"]) == len(stored["ids"]):  # 0.2.0 kept one for each step, so the oldest stands.
-                    episode.versions = stored["versions"]
-                episode.stop_reason = stored["stop_reason"]
+            _restore(group, entry["episodes"])
         return group
 
-    def _entry(self, group: Group) -> dict[str, Any]:
+    def _entry(self, group: Group) -> Entry:
+        entry = {"number": group.number, "batch": self._started[group.number]["batch"]}
         if not self._keeps_tokens:
-            return {"number": group.number}
+            return entry
         episodes = []
         for each in group.episodes:
             each.routing.clear()  # It is not stored, and a resumed run must train as this one does.
             tokens = {"ids": each.completion_ids, "logprobs": each.logprobs, "versions": each.versions}
             episodes.append(tokens | {"stop_reason": each.stop_reason})
-        return {"number": group.number, "digest": self._digest(group), "episodes": episodes}
+        return entry | {"digest": self._digest(group), "episodes": episodes}
 
     def _digest(self, group: Group) -> int:
         return zlib.crc32(json.dumps([self._settings, group.episodes[0].prompt_ids]).encode())
+
+
+def _restore(group: Group, episodes: list[dict[str, Any]]) -> None:
+    for episode, stored in zip(group.episodes, episodes, strict=True):
+        episode.add_sampled(stored["ids"], stored["logprobs"], min(stored["versions"], default=0))
+        if len(stored["versions"]) == len(stored["ids"]):  # 0.2.0 kept one for each step, so there the oldest stands.
+            episode.versions = stored["versions"]
+        episode.stop_reason = stored["stop_reason"]

@@ -87,7 +87,7 @@ class Collector:
         if not self.engine.works_in_background:
             self.engine.take_metrics()  # Those of an evaluation, which a resumed run would not have.
         self._idle_before_step = self._sampler_idle()
-        admission = self._admission_at(counters)
+        admission = self._admission_at(counters, version)
         rounds = 1 + settings.resample_rounds if isinstance(settings, config.GRPO) else 1
         episodes: list[Episode] = []
         for number in range(rounds):
@@ -119,12 +119,12 @@ class Collector:
     def _sampler_idle(self) -> float:
         return time.perf_counter() - self.engine.busy_seconds
 
-    def _admission_at(self, counters: dict[str, Any]) -> Admission:
+    def _admission_at(self, counters: dict[str, Any], steps: int) -> Admission:
         """The groups under way go on, unless the counters are of another position, as after a resume."""
         if not self._admission or self._admission.taken != counters["prompts"]:
             self._give_up_backlog()
             queue = GroupQueue(self.engine, self._player)
-            self._admission = Admission(self._settings, self.stream, queue, self.stop_ids, counters)
+            self._admission = Admission(self._settings, self.stream, queue, self.stop_ids, counters, steps)
         return self._admission
 
     def _give_up_backlog(self) -> None:

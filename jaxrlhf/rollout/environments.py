@@ -25,6 +25,7 @@ from jaxrlhf.redaction import redact
 from jaxrlhf.rewards.keywords import as_plain_data
 from jaxrlhf.rollout.calling import Caller, EnvironmentFailed
 from jaxrlhf.rollout.mcp_tools import Connection
+from jaxrlhf.rollout.reset_lock import ResetLock
 from jaxrlhf.rollout.step import Step
 from jaxrlhf.rollout.tools import CallError, Tool, by_name
 from jaxrlhf.runtime import runner
@@ -58,7 +59,8 @@ class Environments:
         self.rollout = rollout
         self.is_legacy = is_legacy  # In a run that 0.2.0 began, a step's reward of None takes the score away.
         self.slots = asyncio.Semaphore(rollout.tool_concurrency)
-        self.one_reset = asyncio.Lock()
+        self.closing_slots = asyncio.Semaphore(rollout.tool_concurrency)  # A step waits for these, and not for tools.
+        self.reset_lock = ResetLock()
         self.last_success = time.monotonic()  # Of a constructor or a `reset`.
         self._has_warned = False
         self._idle: dict[str | None, list[tuple[Any, HomeThread]]] = collections.defaultdict(list)
@@ -224,10 +226,14 @@ class Session:
         return answer
 
     async def answer(self, sampled: Turn) -> Answer:
-        return await self._guarded("step", self._call_tools(sampled) if sampled.calls_tools else self._step(sampled))
+        async with self._owner.reset_lock.for_answer():
+            return await self._guarded(
+                "step", self._call_tools(sampled) if sampled.calls_tools else self._step(sampled)
+            )
 
     async def finish(self) -> Answer:
-        return await self._guarded("get_reward", self._finish())
+        async with self._owner.reset_lock.for_answer():
+            return await self._guarded("get_reward", self._finish())
 
     def cancel(self, reason: str) -> None:
         """Makes what it is doing fail."""
@@ -245,7 +251,8 @@ class Session:
         environment = outcomes[0].value  # The constructor's, which may have come too late for the episode.
         try:
             if hasattr(environment, "close"):
-                await self._caller(environment.close)
+                caller = Caller(self._owner.rollout.tool_timeout, self._owner.closing_slots, self.home)
+                await caller(environment.close)
         except Exception as error:
             return f"{_title(environment, 'close')} failed: {_cause(error)}."
         return ""
@@ -272,8 +279,8 @@ class Session:
             row["seed"] = seed if row.get("seed") is None else row["seed"]
         row |= {"prompt": prompt.content}
         keywords = {name: copy.deepcopy(row[name]) for name in accepted_keywords(reset, list(row), "It")}
-        # Plain ones take turns, as games seed the global random numbers there.
-        async with contextlib.nullcontext() if inspect.iscoroutinefunction(reset) else self._owner.one_reset:
+        is_plain = not inspect.iscoroutinefunction(reset)
+        async with self._owner.reset_lock.for_reset() if is_plain else contextlib.nullcontext():
             opening = await self._caller(reset, **keywords)
         self._owner.last_success = time.monotonic()
         return Answer(opening if isinstance(opening, str) else self._messages(opening, "reset") or None)

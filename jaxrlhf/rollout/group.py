@@ -36,6 +36,10 @@ class Group:
     def shared(self) -> int:
         return shared_length([episode.prompt_ids for episode in self.episodes if episode.stop_reason != "error"])
 
+    @property
+    def has_failed(self) -> bool:
+        return all(episode.stop_reason == "error" for episode in self.episodes)
+
     def as_data(self) -> list[dict[str, Any]]:
         """For the hosts that did not play it."""
         return [

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import math
 import sys
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
@@ -72,6 +73,8 @@ class Player:
             episode.stop_reason = reason
         except EnvironmentFailed as failure:
             _fail(episode, failure)
+        if math.isnan(episode.rewards.get(ENVIRONMENT, math.nan)):  # A reward that is left out has no parts either.
+            episode.turn_rewards = [0.0] * len(episode.turn_rewards)
 
     async def _open(self, group: Group, index: int) -> None:
         episode, session = group.episodes[index], group.sessions[index]
@@ -215,4 +218,3 @@ def _fail(episode: Episode, failure: EnvironmentFailed) -> None:
     episode.stop_reason = "error"
     episode.extra[FAILURE] = str(failure)
     episode.rewards.clear()
-    episode.turn_rewards = [0.0] * len(episode.turn_rewards)

@@ -58,10 +58,9 @@ class GroupQueue:
         try:
             while True:
                 self._look(patience)
-                for group in list(self._ended):
-                    if group.number in due or others:
-                        others -= group.number not in due
-                        chosen.append(self._remove(group))
+                first_others = self._first_ended(due)[:others]
+                others -= len(first_others)
+                chosen += map(self._remove, [group for group in self._ended if group.number in due] + first_others)
                 if len(chosen) == count:
                     break
                 if len(chosen) >= wave:
@@ -96,6 +95,14 @@ class GroupQueue:
     def _is_own(self, group: Group) -> bool:
         host = 0 if self._engine.works_in_background else group.number % hosts.count()
         return not self._is_spread or host == jax.process_index()
+
+    def _first_ended(self, due: Collection[int]) -> list[Group]:
+        """Failures end soonest, and would crowd out all else. So they wait until they are due, or until none plays."""
+        others = [group for group in self._ended if group.number not in due]
+        sound = [group for group in others if not group.has_failed]
+        if len(self._ended) < len(self.groups):
+            return sound
+        return sound + [group for group in others if group.has_failed]
 
     def _remove(self, group: Group) -> Group:
         self._ended.remove(group)

@@ -75,7 +75,7 @@ def test_an_episode_goes_on_from_its_state_whenever_its_answers_come(zoo, tmp_pa
     assert_logprobs_are_torch_s(stage.actor.model.folder.name, episodes)
     monkeypatch.setenv("NAP", "0.05")
     with stage.running():
-        again = stage.collector.collect(1, dict(stage.counters, prompts=0))[0].episodes
+        again = stage.collector.collect(1, {"prompts": 0})[0].episodes
     assert [episode.as_line() for episode in again] == [episode.as_line() for episode in episodes]
 
 

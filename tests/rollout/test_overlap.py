@@ -2,7 +2,10 @@
 
 import asyncio
 import collections
+import math
+import random
 import threading
+import time
 from dataclasses import replace
 from pathlib import Path
 
@@ -16,7 +19,7 @@ from jaxrlhf.commands.planning import rehearsal
 from jaxrlhf.data.examples import Prompt
 from jaxrlhf.rollout.group import groups_of
 from tests.agents.helpers import Echo, environments_turns
-from tests.agents.setups import agent_config
+from tests.agents.setups import agent_config, scripted, scripted_config
 from tests.harness import OPTIMIZER, on_two_hosts, online_config, phrases, start, torch_logits, untimed
 from tests.stages.plain_torch import policy_of
 from tests.tiny import load_torch, read_jsonl
@@ -162,6 +165,53 @@ def test_a_slow_reset_holds_up_only_its_own_group(zoo, tmp_path):
     with stage.running():
         episodes = stage.collector.collect(1, stage.counters)[0].episodes
     assert [episode.stop_reason == "error" for episode in episodes] == [False] * 9
+
+
+def test_a_game_on_the_global_random_numbers_gives_a_group_one_problem_while_others_play(zoo, tmp_path):
+    class Game:
+        def reset(self, seed):
+            random.seed(seed)
+            time.sleep(0.01)
+            self.problem = random.random()
+
+        def step(self, message):
+            for _ in range(random.SystemRandom().randrange(40)):
+                random.random(), time.sleep(0.005)
+            return Step(None, math.nan, done=True)
+
+    sizes = {"prompts_per_step": 2, "samples_per_prompt": 3, "extra_prompts": 4, "environment": Game}
+    with (stage := scripted(scripted_config(zoo, tmp_path, 3, rollout=sizes), [["Go."]])).running():
+        for step in range(1, 5):
+            episodes = stage.collector.collect(step, stage.counters)[0].episodes
+            assert len({episode.environment.problem for episode in episodes}) == 2
+            assert all(episode.turn_rewards == [0] for episode in episodes)  # NaN would spoil PPO's returns.
+
+
+def test_quick_failures_come_in_the_steps_in_which_they_are_due(zoo, tmp_path):
+    class Flaky(Echo):
+        def reset(self, prompt):
+            assert prompt not in failing
+
+    sizes = {"prompts_per_step": 2, "extra_prompts": 4, "max_age": 3, "environment": Flaky}
+    stage = scripted(scripted_config(zoo, tmp_path, 2, rollout=sizes), [["a", "b", "c"]])
+    failing = [stage.collector.stream.take(2 * batch, 2)[0].content for batch in range(2)]
+    with stage.running():
+        assert [stage.step(step).metrics["episode/failed"] for step in (1, 2, 3)] == [0, 2, 2]
+
+
+def test_another_batch_size_after_a_resume_repeats_no_prompt_and_no_seed(zoo, tmp_path):
+    class Seeded(Echo):
+        def reset(self, seed):
+            self.seed = seed
+
+    counters, seen, rows = {"prompts": 0}, [], [{"prompt": text} for text in phrases(60)]
+    for size, extra, steps in [(2, 3, range(1, 5)), (5, 0, range(5, 9))]:
+        sizes = {"prompts_per_step": size, "extra_prompts": extra, "environment": Seeded}
+        settings = scripted_config(zoo, tmp_path, 1, rollout=sizes, rows=rows)
+        with (stage := scripted(settings, [["a", "b", "c"]])).running():
+            for step in steps:
+                seen += [(e.prompt, e.environment.seed) for e in stage.collector.collect(step, counters)[0].episodes]
+    assert [len(set(column)) for column in zip(*seen, strict=True)] == [28, 28]
 
 
 def agents_with_overlap(zoo, folder, **options):

@@ -61,6 +61,11 @@ class Decoding:
     def pools(self) -> list[PoolShape]:
         return self.cache.pools(self.network.architecture)
 
+    @property
+    def in_lockstep(self) -> bool:
+        """Whether results must come in the order of their lengths."""
+        return bool(self.rollout.extra_prompts) and not self.rollout.has_turns
+
     def logit_scale(self, temperature: float) -> float:
         """Logits come at the rollout's temperature, by the trainer's own arithmetic. This takes them to another."""
         return temperature and self.rollout.temperature / temperature

@@ -33,8 +33,9 @@ class JaxEngine(Sampler):
         requests = self._take_inbox()
         if gather:  # Every host runs the same sampler.
             shares = hosts.gather([vars(request) for request in requests])
-            del shares[jax.process_index()]
-            requests += [Request(**fields) for share in shares for fields in share]
+            by_host = [[Request(**fields) for fields in share] for share in shares]
+            by_host[jax.process_index()] = requests
+            requests = [request for share in by_host for request in share]
         self.submit(sorted(requests, key=lambda request: request.episode))
         start = time.perf_counter()
         runner.call_soon(self._deliver, self.poll())

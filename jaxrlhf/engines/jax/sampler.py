@@ -85,7 +85,6 @@ class Sampler:
         prompts: Lengths,
     ) -> None:
         self._model, self._context = model, context
-        self._in_lockstep = bool(rollout.extra_prompts) and not rollout.has_turns
         self.version = 0  # Of the model's weights.
         self.sizes = size_sampler(model.network, rollout, stop_ids, context, samples, prompts)
         self.decoding, self.run = self.sizes.decoding, SamplerPrograms.of(self.sizes)
@@ -147,7 +146,7 @@ class Sampler:
 
     def _take_ended(self) -> list[Job]:
         ended, later = self._ended, []
-        if self._in_lockstep and ended:
+        if self.decoding.in_lockstep and ended:
             shortest = min(len(job.ids) for job in ended)
             if any(len(job.ids) < shortest for job in self._unfinished()):  # It may yet end sooner.
                 return []
@@ -219,7 +218,7 @@ class Sampler:
 
     def _result(self, job: Job) -> Result:
         routing = np.concatenate(job.routing) if job.routing else None
-        if self._in_lockstep and len(job.ids) > self._clock:
+        if self.decoding.in_lockstep and len(job.ids) > self._clock:
             return Result(job.ids[: self._clock], job.logprobs[: self._clock], None, self.version, routing)
         reason: StopReason | None = "stop" if job.has_stopped else None if job.room else "length"
         return Result(job.ids, job.logprobs, reason, self.version, routing)

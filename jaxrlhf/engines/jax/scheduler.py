@@ -17,7 +17,7 @@ class Scheduler:
     def __init__(self, sizes: Sizes, tokenizer: Tokenizer) -> None:
         self._sizes = sizes
         self._stop_strings = functools.cache(functools.partial(StopStrings, tokenizer=tokenizer))
-        self._cache, self._rollout = sizes.decoding.cache, sizes.decoding.rollout
+        self._cache = sizes.decoding.cache
         self._stop_ids = set(sizes.decoding.stop_ids)
         self._blocks = BlockManager(sizes.decoding, sizes.chunk)
         self.waiting: collections.deque[Job] = collections.deque()
@@ -85,8 +85,10 @@ class Scheduler:
         return ended
 
     def _fill_slots(self) -> list[list[int]]:
-        """The oldest go first, or with `extra_prompts` the least advanced, as a step then ends at a token count."""
-        jobs = sorted(self.admitted, key=lambda job: len(job.ids)) if self._rollout.extra_prompts else self.admitted
+        """The oldest go first, or in lockstep the least advanced, as a step then ends at a token count."""
+        jobs = (
+            sorted(self.admitted, key=lambda job: len(job.ids)) if self._sizes.decoding.in_lockstep else self.admitted
+        )
         self.running, slots = [], self._sizes.slots[0]
         groups: list[list[int]] = []
         open_groups: dict[bytes, list[int]] = {}
