@@ -6,7 +6,6 @@ The two take turns in one process, with the same prompts and sizes. The first tw
 reward differs within every group, so neither skips any.
 """
 
-import statistics
 import sys
 import tempfile
 import time
@@ -19,25 +18,27 @@ from jaxrlhf import config
 PROMPTS = [f"Here is what happened on day {day} of the journey:" for day in range(8)]
 SAMPLES, NEW_TOKENS, MAX_TOKENS = 8, 32, 256
 WARM_UP = 2
+DETAILS = ("time/generate", "time/actor", "perf/batch_fill", "completion/length")
 
 
 def reward(completion_ids: list[list[int]]) -> list[float]:
     return [sum(ids) % 101 / 100 for ids in completion_ids]
 
 
-def step_by_hand(policy: jaxrlhf.Policy) -> tuple[float, float]:
-    """Its seconds, and the mean length of its completions."""
+def step_by_hand(policy: jaxrlhf.Policy) -> dict[str, float]:
     start = time.perf_counter()
     episodes = policy.sample(PROMPTS, samples=SAMPLES, max_new_tokens=NEW_TOKENS)
     rewards = np.reshape(reward([episode.completion_ids for episode in episodes]), (-1, SAMPLES))
     advantages = (rewards - rewards.mean(1, keepdims=True)) / (rewards.std(1, ddof=1, keepdims=True) + 1e-4)
     policy.forward_backward(episodes, advantages.ravel())
-    policy.log(policy.optim_step())
-    return time.perf_counter() - start, statistics.mean(len(episode.completion_ids) for episode in episodes)
+    metrics = policy.optim_step()
+    policy.log(metrics)
+    length = np.mean([len(episode.completion_ids) for episode in episodes])
+    return metrics | {"time/step": time.perf_counter() - start, "completion/length": length}
 
 
-def main(model: str = "EleutherAI/pythia-14m", steps: str = "8") -> None:
-    by_hand: list[tuple[float, float]] = []
+def main(model: str = "EleutherAI/pythia-14m", steps: str = "7") -> None:
+    by_hand: list[dict[str, float]] = []
     with tempfile.TemporaryDirectory() as scratch:
         policy = jaxrlhf.Policy(model, f"{scratch}/by_hand", max_tokens=MAX_TOKENS)
         stage = config.GRPO(
@@ -50,14 +51,14 @@ def main(model: str = "EleutherAI/pythia-14m", steps: str = "8") -> None:
             steps=int(steps),
         )
         jaxrlhf.run(stage, callbacks=[lambda step: by_hand.append(step_by_hand(policy))])
-        of_stage = [(line["time/step"], line["completion/length"]) for line in jaxrlhf.read_metrics(stage.run_dir)]
+        of_stage = jaxrlhf.read_metrics(stage.run_dir)
         policy.close()
     medians = []
-    for name, found in (("The stage", of_stage), ("Policy", by_hand)):
-        seconds, lengths = np.array(found[WARM_UP:]).T
+    for name, lines in (("The stage", of_stage[WARM_UP:]), ("Policy", by_hand[WARM_UP:])):
+        seconds = [line["time/step"] for line in lines]
         medians.append(np.median(seconds))
-        spread = f"{seconds.min():.2f} to {seconds.max():.2f}"
-        print(f"{name}: {medians[-1]:.2f} s a step ({spread}), with completions of {lengths.mean():.1f} tokens")
+        details = ", ".join(f"{metric} {np.median([line[metric] for line in lines]):.2f}" for metric in DETAILS)
+        print(f"{name}: {medians[-1]:.2f} s a step ({min(seconds):.2f} to {max(seconds):.2f}); {details}")
     print(f"Policy takes {medians[1] / medians[0]:.3f} times as long.")
 
 

@@ -42,13 +42,13 @@ def train_step(policy: jaxrlhf.Policy) -> dict[str, float]:
     return policy.optim_step() | {"loss": np.logaddexp(0, -margins).mean(), "reward/mean": scores.mean()}
 
 
-def main(model: str = "EleutherAI/pythia-14m", run_dir: str = "runs/online_dpo", steps: int = 40) -> None:
+def main(model: str = "EleutherAI/pythia-14m", run_dir: str = "runs/online_dpo", steps: int = 15) -> None:
     policy = jaxrlhf.Policy(config.Model(model, optimizer=config.Optimizer(5e-5)), run_dir, max_tokens=128)
     if policy.step == 0:
         policy.log(evaluate(policy))
     while policy.step < steps:
         policy.log(train_step(policy))
-        if policy.step % 20 == 0:
+        if policy.step % 10 == 0:
             policy.save()
     policy.log(evaluate(policy))
     print(f"The model is in {policy.export()}")

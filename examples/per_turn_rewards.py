@@ -57,13 +57,13 @@ def train_step(policy: jaxrlhf.Policy) -> dict[str, float]:
     return metrics | policy.optim_step() | {"reward/mean": np.mean([episode.reward for episode in episodes])}
 
 
-def main(model: str = "EleutherAI/pythia-14m", run_dir: str = "runs/per_turn_rewards", steps: int = 60) -> None:
+def main(model: str = "EleutherAI/pythia-14m", run_dir: str = "runs/per_turn_rewards", steps: int = 30) -> None:
     policy = jaxrlhf.Policy(config.Model(model, optimizer=config.Optimizer(1e-4)), run_dir, max_tokens=128)
     if policy.step == 0:
         policy.log(evaluate(policy))
     while policy.step < steps:
         policy.log(train_step(policy))
-        if policy.step % 20 == 0:
+        if policy.step % 10 == 0:
             policy.save()
     policy.log(evaluate(policy))
     print(f"The model is in {policy.export()}")

@@ -3,12 +3,14 @@
 python examples/self_play.py
 """
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 import jaxrlhf
 from jaxrlhf import config
 
-PILES, GAMES = [1, 2, 4, 5, 7, 8], 16  # From these, the player to move can force a win. The games are for each pile.
+PILES, GAMES = [1, 2, 4, 5], 16  # From these, the player to move can force a win. The games are for each pile.
 
 
 def move(policy: jaxrlhf.Policy, piles: list[int]) -> list[jaxrlhf.Episode]:
@@ -38,6 +40,11 @@ def outcomes(game: list[jaxrlhf.Episode]) -> list[int]:
     return [of_last * (-1) ** later_moves for later_moves in reversed(range(len(game)))]
 
 
+def exploring_loss(inputs: jaxrlhf.LossInputs) -> jax.Array:
+    """With a bonus for entropy, so that both moves keep being tried."""
+    return -inputs.advantages * jnp.exp(inputs.logprobs - inputs.old_logprobs) - 0.1 * inputs.entropy
+
+
 def evaluate(policy: jaxrlhf.Policy) -> dict[str, float]:
     """The share of best moves. They leave a multiple of 3."""
     left = np.array([stones_left(episode) for episode in move(policy, PILES * 50)])
@@ -50,7 +57,7 @@ def train_step(policy: jaxrlhf.Policy) -> dict[str, float]:
     rewards = np.concatenate([outcomes(game) for game in games])
     piles = np.array([episode.columns["pile"] for episode in episodes])
     baselines = np.array([rewards[piles == pile].mean() for pile in piles])
-    metrics = policy.forward_backward(episodes, rewards - baselines)
+    metrics = policy.forward_backward(episodes, rewards - baselines, loss=exploring_loss)
     return metrics | policy.optim_step() | {"game/moves": len(episodes) / len(games)}
 
 
@@ -60,7 +67,7 @@ def main(model: str = "EleutherAI/pythia-14m", run_dir: str = "runs/self_play", 
         policy.log(evaluate(policy))
     while policy.step < steps:
         policy.log(train_step(policy))
-        if policy.step % 20 == 0:
+        if policy.step % 10 == 0:
             policy.save()
     policy.log(evaluate(policy))
     print(f"The model is in {policy.export()}")

@@ -19,6 +19,7 @@ import jaxrlhf
 from jaxrlhf import RunError, UserError, config
 from jaxrlhf.export import export
 from jaxrlhf.report import report
+from jaxrlhf.storage.run_folder import RunFolder
 from tests.agents.helpers import Echo
 from tests.harness import distance, free_address, untimed
 from tests.marks import EXHAUSTIVE
@@ -176,7 +177,7 @@ def test_a_base_model_keeps_its_strings_plain_and_exports_the_template_that_it_g
 
 
 @pytest.mark.slow
-def test_a_failing_loss_or_environment_leaves_the_policy_usable(zoo, tmp_path):
+def test_a_failing_loss_gradient_or_environment_leaves_the_policy_usable(zoo, tmp_path):
     class Broken:
         def step(self, message):
             raise ConnectionError("the game is down")
@@ -190,6 +191,12 @@ def test_a_failing_loss_or_environment_leaves_the_policy_usable(zoo, tmp_path):
         policy.forward_backward(episodes, 7, loss=not_finite)
     policy.forward_backward(episodes, 1, loss=not_finite)
     assert policy.optim_step()["grad_norm"] > 0
+    before = policy.logprobs(episodes)
+    for expectation in (contextlib.nullcontext(), contextlib.nullcontext(), pytest.raises(RunError, match="3 steps")):
+        policy.forward_backward(episodes, -1e38, average="sum")
+        with expectation:
+            assert policy.optim_step()["skipped_updates"] == 1
+    np.testing.assert_array_equal(policy.logprobs(episodes), before)
 
 
 def test_a_start_is_refused_where_a_stages_would_be(zoo, tmp_path):
@@ -205,6 +212,8 @@ def test_a_start_is_refused_where_a_stages_would_be(zoo, tmp_path):
         with pytest.raises(UserError, match=words):
             open_policy(zoo(), tmp_path / "run", **options)
     assert not (tmp_path / "run").exists()
+    with RunFolder(str(tmp_path / "run")).locked(), pytest.raises(UserError, match="Another process"):
+        open_policy(zoo(), tmp_path / "run")
 
 
 @pytest.mark.slow
