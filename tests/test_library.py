@@ -163,4 +163,6 @@ def test_a_script_without_pytorch_is_not_told_that_models_are_unavailable():
         return subprocess.run([sys.executable, "-c", script], env=variables, capture_output=True, check=True).stderr
 
     assert b"PyTorch" in console_of("transformers")
-    assert b"PyTorch" not in console_of("jaxrlhf, transformers")
+    assert b"PyTorch" not in console_of(
+        "jaxrlhf; assert jaxrlhf.Episode and 'jax' not in sys.modules; import transformers"
+    )

@@ -17,6 +17,7 @@ import transformers
 
 import jaxrlhf
 from jaxrlhf import RunError, UserError, config
+from jaxrlhf.engines.jax.engine import JaxEngine
 from jaxrlhf.export import export
 from jaxrlhf.report import report
 from jaxrlhf.storage.run_folder import RunFolder
@@ -65,6 +66,8 @@ def test_the_verbs_agree_with_pytorch_and_misuse_changes_nothing(zoo, tmp_path):
     assert sampled[-1].columns == {"answer": 3} and isinstance(sampled[0], jaxrlhf.Episode)
     assert all(hasattr(sampled[0], field) for field in sampled[0].as_line())
     given = policy.encode(CHAT)
+    [continued] = policy.sample([CHAT[:2]], max_new_tokens=1, continue_final_message=True)
+    assert continued.prompt_ids == given.prompt_ids + given.completion_ids[: given.turn_lengths[0] - 1]
     tokenizer = transformers.AutoTokenizer.from_pretrained(zoo())
     assert tokenizer.decode(np.compress(given.completion_mask, given.completion_ids)) == "cat<|end|>dog runs<|end|>"
     assert tokenizer.decode(given.prompt_ids + given.completion_ids) + "\n" == tokenizer.apply_chat_template(
@@ -92,6 +95,7 @@ def test_the_verbs_agree_with_pytorch_and_misuse_changes_nothing(zoo, tmp_path):
         (lambda: policy.forward_backward([CHAT]), "from `sample` or `encode`"),
         (lambda: policy.forward_backward([given]), "cross_entropy"),
         (lambda: policy.forward_backward(sampled, np.ones((3, 2))), "3 entries for 6 episodes"),
+        (lambda: policy.forward_backward(sampled[:1], {0: 1.0}), "not a dict"),
         (lambda: policy.forward_backward(sampled[:1], [np.ones(9)]), r"shape \(9,\)"),
         (lambda: policy.forward_backward(sampled[:2], [1, np.nan]), r"advantages\[1\] must be finite"),
         (lambda: policy.forward_backward(sampled[:2], [1, None]), "must be finite"),
@@ -177,7 +181,11 @@ def test_a_base_model_keeps_its_strings_plain_and_exports_the_template_that_it_g
 
 
 @pytest.mark.slow
-def test_a_failing_loss_gradient_or_environment_leaves_the_policy_usable(zoo, tmp_path):
+def test_a_failure_or_a_ctrl_c_leaves_the_policy_usable(zoo, tmp_path, monkeypatch):
+    def interrupted(*arguments, advance=JaxEngine.advance, **options):
+        advance(*arguments, **options)
+        raise KeyboardInterrupt
+
     class Broken:
         def step(self, message):
             raise ConnectionError("the game is down")
@@ -185,18 +193,21 @@ def test_a_failing_loss_gradient_or_environment_leaves_the_policy_usable(zoo, tm
     policy = open_policy(zoo(), tmp_path)
     with pytest.raises(RunError, match=r"every episode.*the game is down"):
         policy.sample(PROMPTS, max_new_tokens=2, environment=Broken)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(JaxEngine, "advance", interrupted)
+        policy.sample(PROMPTS, 4, max_new_tokens=40)
     episodes = policy.sample(PROMPTS[:1], 2, max_new_tokens=2, environment=Echo)
     assert all(len(episode.turn_lengths) == 3 and episode.reward == sum(episode.turn_rewards) for episode in episodes)
     with pytest.raises(RunError, match="not finite"):
         policy.forward_backward(episodes, 7, loss=not_finite)
     policy.forward_backward(episodes, 1, loss=not_finite)
     assert policy.optim_step()["grad_norm"] > 0
-    before = policy.logprobs(episodes)
+    before = np.concatenate(policy.logprobs(episodes))
     for expectation in (contextlib.nullcontext(), contextlib.nullcontext(), pytest.raises(RunError, match="3 steps")):
-        policy.forward_backward(episodes, -1e38, average="sum")
+        policy.forward_backward(episodes, -1e30, average="sum")
         with expectation:
             assert policy.optim_step()["skipped_updates"] == 1
-    np.testing.assert_array_equal(policy.logprobs(episodes), before)
+    np.testing.assert_array_equal(np.concatenate(policy.logprobs(episodes)), before)
 
 
 def test_a_start_is_refused_where_a_stages_would_be(zoo, tmp_path):
@@ -212,6 +223,8 @@ def test_a_start_is_refused_where_a_stages_would_be(zoo, tmp_path):
         with pytest.raises(UserError, match=words):
             open_policy(zoo(), tmp_path / "run", **options)
     assert not (tmp_path / "run").exists()
+    open_policy(zoo(), tmp_path / "run")  # Nothing refers to it, so the next one frees its folder.
+    open_policy(zoo(), tmp_path / "other")
     with RunFolder(str(tmp_path / "run")).locked(), pytest.raises(UserError, match="Another process"):
         open_policy(zoo(), tmp_path / "run")
 

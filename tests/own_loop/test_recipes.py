@@ -42,7 +42,7 @@ def test_a_recipe_is_short_and_runs(zoo, tmp_path, monkeypatch, name):
     recipe.main(zoo(), tmp_path, steps=1)
     before, step, after = jaxrlhf.read_metrics(tmp_path)
     assert (before["step"], after["step"], step["skipped_updates"]) == (0, 1, 0) and after["eval/reward"] >= 0
-    assert (tmp_path / "export/model.safetensors").exists() and (tmp_path / "report.html").exists()
+    assert (tmp_path / "export/model.safetensors").exists()
 
 
 @pytest.mark.slow

@@ -2,7 +2,7 @@
 
 import numbers
 import zlib
-from collections.abc import Iterable, Mapping, Sequence, Sized
+from collections.abc import Iterable, Mapping, Sequence, Set
 from typing import Any
 
 import numpy as np
@@ -32,12 +32,13 @@ def checked_episodes(given: Any, folder: ModelFolder, max_tokens: int) -> list[E
 
 def token_advantages(advantages: Any, episodes: Sequence[Episode]) -> np.ndarray:
     """[sampled tokens], from one number for all episodes, or a number or an array for each."""
-    if not isinstance(advantages, Sized) or getattr(advantages, "ndim", None) == 0:
-        advantages = [advantages] * len(episodes)
-    if len(advantages) != len(episodes):
-        raise UserError(f"`advantages` has {len(advantages)} entries for {len(episodes)} episodes. Give one for each.")
     if hasattr(advantages, "__array__"):  # A JAX array would compile a program for its items.
         advantages = np.asarray(advantages)
+    if isinstance(advantages, Mapping | Set):
+        raise UserError(f"`advantages` must be a list or an array, not a {type(advantages).__name__}.")
+    advantages = list(advantages) if np.iterable(advantages) else [advantages] * len(episodes)
+    if len(advantages) != len(episodes):
+        raise UserError(f"`advantages` has {len(advantages)} entries for {len(episodes)} episodes. Give one for each.")
     found = []
     for index, (advantage, episode) in enumerate(zip(advantages, episodes, strict=True)):
         mask = np.array(episode.completion_mask, bool)

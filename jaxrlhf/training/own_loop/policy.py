@@ -35,7 +35,8 @@ from jaxrlhf.training.state import require_finite_steps
 Loss = Literal["ppo", "cispo", "sapo", "cross_entropy"] | Callable[..., Any]
 Average = Literal["token", "sum"]
 
-_open: "weakref.WeakValueDictionary[str, Policy]" = weakref.WeakValueDictionary()  # By their folders.
+# By folder. No finalizer closes a run, as the garbage collector may call one in any thread, and under any lock.
+_open: dict[str, tuple[Run, "weakref.ref[Policy]"]] = {}
 
 
 class Policy:
@@ -76,13 +77,13 @@ class Policy:
             hosts.on_leader(folder.require_ours_or_unused)
             run = Run(settings, folder, context, allow_changes)
             run.permitted_changes()  # A refusal must leave an earlier Policy as it is.
-            if earlier := _open.get(str(folder.path)):  # As when a notebook's cell is run again.
-                earlier.close()
+            _close(str(folder.path))  # As when a notebook's cell is run again.
+            for path in hosts.on_leader(_abandoned):
+                _close(path)
             run.open()
-        self._run: Run | None = run
-        self._end = weakref.finalize(self, run.close)
-        atexit.register(self._end)  # Ahead of the libraries' own, which `finalize` alone may follow.
-        _open[str(folder.path)] = self
+        self._path = str(folder.path)
+        _open[self._path] = run, weakref.ref(self)
+        atexit.register(run.close)
 
     @property
     def step(self) -> int:
@@ -95,6 +96,8 @@ class Policy:
         samples: int = 1,
         max_new_tokens: int | None = None,
         stop: str | Sequence[str] = (),
+        *,
+        continue_final_message: bool = False,
         **turns: Any,
     ) -> list[Episode]:
         """Episodes, a prompt's samples together. A prompt is a string, a list of messages or a row.
@@ -104,7 +107,8 @@ class Policy:
         """
         with self._working() as run:
             rollout = hosts.on_each(lambda: run.sampler.rollout(samples, max_new_tokens, stop, turns))
-            problems = hosts.on_each(lambda: run.rows.prompts(prompts, run.sampler.open_environments(rollout)))
+            tools = hosts.on_each(lambda: run.sampler.open_environments(rollout))
+            problems = hosts.on_each(lambda: run.rows.prompts(prompts, tools, continue_final_message))
             checks.require_same_on_hosts("sample", [each.ids for each in problems], samples, max_new_tokens, stop)
             _require_room(problems, max_new_tokens, run.max_tokens)
             if not problems:
@@ -159,10 +163,12 @@ class Policy:
             with run.context.meter.phase("actor"):
                 run.actor.declare(objective)
                 compile_now(run.actor.programs)
-                logprobs = {"old_logprobs": batch.sampler_logprobs}
-                if run.actor.needs_reference(objective):
-                    logprobs["reference_logprobs"] = _read_logprobs(run, batch, initial=True)
-                return run.actor.forward_backward(batch, per_token, weights, objective, **logprobs).metrics
+                reference = _read_logprobs(run, batch, initial=True) if run.actor.needs_reference(objective) else None
+                old = batch.sampler_logprobs
+                backward = run.actor.forward_backward(
+                    batch, per_token, weights, objective, old_logprobs=old, reference_logprobs=reference
+                )
+            return backward.metrics
 
     def optim_step(self) -> dict[str, float]:
         """Applies and clears the gradient, and adds one to `step`. A gradient that is not finite is not applied."""
@@ -202,19 +208,35 @@ class Policy:
 
     def close(self) -> None:
         """Frees the folder, the devices' memory and any servers, as the program's end does. It saves nothing."""
-        self._run = None
-        self._end()
-        gc.collect()  # Programs and their owners refer to each other, and hold the weights.
+        if self._is_open():
+            _close(self._path)
+
+    def _is_open(self) -> bool:
+        return self._path in _open and _open[self._path][1]() is self
 
     def _open_run(self) -> Run:
-        if self._run is None:
+        if not self._is_open():
             raise UserError("This Policy is closed, by `close` or by a later Policy on its folder. Use a new one.")
-        return self._run
+        return _open[self._path][0]
 
     @contextlib.contextmanager
     def _working(self) -> Iterator[Run]:
         with explaining_storage_failures(), explaining_out_of_memory(FOR_POLICY):
             yield self._open_run()
+
+
+def _abandoned() -> list[str]:
+    """The folders of open policies to which nothing refers any more."""
+    return [path for path, (_, policy) in _open.items() if policy() is None]
+
+
+def _close(path: str) -> None:
+    if path in _open:
+        run, _ = _open.pop(path)
+        atexit.unregister(run.close)
+        run.close()
+        del run
+        gc.collect()  # Programs and their owners refer to each other, and hold the weights.
 
 
 def _require_room(prompts: list[Prompt], max_new_tokens: int | None, max_tokens: int) -> None:

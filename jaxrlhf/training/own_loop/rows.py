@@ -28,11 +28,12 @@ class Rows:
         self._is_chat_model = folder.tokenizer.has_template
         self._notes: set[str] = set()
 
-    def prompts(self, items: Any, tools: ToolsByEnvironment | None) -> list[Prompt]:
+    def prompts(self, items: Any, tools: ToolsByEnvironment | None, continue_final_message: bool) -> list[Prompt]:
         """With `tools`, they begin several turns."""
         if isinstance(items, str | Mapping) or not isinstance(items, Iterable):
             raise UserError(f"`prompts` must be a list, even of one prompt, not {items!r:.100}.")
-        source = config.Source("", chat=self._is_chat_model or tools is not None)
+        is_chat = self._is_chat_model or tools is not None
+        source = config.Source("", chat=is_chat, continue_final_message=continue_final_message)
         prompts = []
         for index, item in enumerate(items):
             if is_message(item):
