@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import re
 import sys
 import threading
 import time
@@ -211,8 +212,11 @@ def test_a_run_stops_and_saves_when_its_environment_keeps_failing(zoo, tmp_path)
             return Step(None, 1, done=True)
 
     rollout = {"environment": Failing, "max_new_tokens": 4, "max_episode_tokens": 8}
-    with pytest.raises(RunError, match=r"keeps failing, now in 3 of the 4 episodes of step 4.*max_prompt_tokens"):
+    causes = "max_prompt_tokens|ZeroDivisionError"  # Which episode is reset first depends on its thread.
+    with pytest.raises(RunError, match=rf"keeps failing, now in 3 of the 4 episodes of step 4.*({causes})"):
         jaxrlhf.run(scripted_config(zoo, tmp_path, 4, rollout=rollout, steps=9, kl=config.KL(0.1)))
+    found = re.findall(causes, (tmp_path / "run/rollouts/step_000003.jsonl").read_text())
+    assert sorted(found) == ["ZeroDivisionError", "max_prompt_tokens", "max_prompt_tokens"]
     assert [line["episode/failed"] for line in jaxrlhf.read_metrics(tmp_path / "run")] == [0, 3, 3]
     assert [folder.name for folder in (tmp_path / "run/checkpoints").iterdir()] == ["3"]
 

@@ -229,6 +229,7 @@ def assert_each_prompt_once_and_in_time(settings):
     assert 0 < max(step - line["weights_version"] for step, lines in enumerate(steps) for line in lines) <= 2
 
 
+@pytest.mark.slow
 def test_with_tools_a_resume_starts_unfinished_episodes_again_and_loses_no_prompt(zoo, tmp_path, monkeypatch):
     monkeypatch.setenv("NAP", "0.05")
     settings = agents_with_overlap(zoo, tmp_path, steps=6, eval_data=[{"prompt": "held out"}], eval_every=2)
