@@ -11,7 +11,7 @@ import numpy as np
 from jaxrlhf.batching.prefixes import common_length
 from jaxrlhf.data.episode import Episode
 from jaxrlhf.data.examples import Prompt
-from jaxrlhf.rollout.environments import Session
+from jaxrlhf.rollout.session import Session
 
 _OPENED = ("ids", "content", "reward_turns", "actor_turns")  # What `reset` may change of a prompt.
 

@@ -20,8 +20,9 @@ from jaxrlhf.errors import UserError
 from jaxrlhf.hf.folder import ModelFolder
 from jaxrlhf.rewards.combined import ENVIRONMENT
 from jaxrlhf.rollout.calling import EnvironmentFailed
-from jaxrlhf.rollout.environments import Answer, Environments
+from jaxrlhf.rollout.environments import Environments
 from jaxrlhf.rollout.group import Group
+from jaxrlhf.rollout.session import Answer
 
 FAILURE = "environment/failure"  # Among an episode's `extra`.
 _MOST_CHARACTERS_PER_TOKEN = 256
