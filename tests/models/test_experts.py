@@ -127,10 +127,10 @@ def test_a_step_replays_what_the_sampler_chose(zoo, tmp_path, extra_prompts):
     batch, theirs, chosen = batches[0][0], load_torch(actor.path), []
     for layer in theirs.model.layers[1:]:
         layer.mlp.gate.register_forward_hook(lambda _, __, outputs: chosen.append(outputs[2]))
-    for episode, replayed in zip(batch.episodes, batch.routing((2, 3)), strict=True):
+    for episode, replayed in zip(batch.episodes, batch.split(batch.routing((2, 3))), strict=True):
         theirs(torch.tensor([episode.prompt_ids + episode.completion_ids[:-1]]))
         expected = torch.stack(chosen[-2:], 1)[-len(episode.completion_ids) :].sort().values
-        assert np.sort(replayed[: len(episode.completion_ids)]).tolist() == expected.tolist()
+        assert np.sort(replayed).tolist() == expected.tolist()
 
 
 @pytest.mark.parametrize("frozen", [True, pytest.param(False, marks=pytest.mark.slow)])
