@@ -62,8 +62,8 @@ def _both_steps(job: Job, kernel: str) -> list[dict[str, Any]]:
     """The second step gets the first one's completions, or rounding would soon have it sample others."""
     poll, by_seed, lines = Sampler.poll, dict[int, Any](), []
 
-    def sample_once(sampler: Sampler, version: int) -> Any:
-        return {request: by_seed.setdefault(request.seed, result) for request, result in poll(sampler, version).items()}
+    def sample_once(sampler: Sampler) -> Any:
+        return {request: by_seed.setdefault(request.seed, result) for request, result in poll(sampler).items()}
 
     with mock.patch.object(Sampler, "poll", sample_once):
         for attention in (kernel, "plain"):
