@@ -10,7 +10,7 @@ from jaxrlhf.data.stage_data import StageData
 from jaxrlhf.errors import RunError
 from jaxrlhf.log import logger
 from jaxrlhf.rollout.batch import EpisodeBatch
-from jaxrlhf.rollout.player import FAILURE
+from jaxrlhf.rollout.player import failures_of
 
 _MOST_FAILED_STEPS, _MOST_UNSCORED_STEPS = 3, 10  # In a row, without any score.
 _FEW_STEPS = 3  # A source that was drawn from in fewer has not shown that it never gets a score.
@@ -31,7 +31,7 @@ class Guards:
     def require_working_environments(self, step: int, drawn: EpisodeBatch) -> None:
         if not self._settings.rollout.has_turns:
             return
-        failures = [episode.extra[FAILURE] for episode in drawn.episodes if episode.stop_reason == "error"]
+        failures = failures_of(drawn.episodes)
         count = f"{len(failures)} of the {len(drawn.episodes)} episodes of step {step}"
         in_a_row = self._counters.get("failing_steps_in_a_row", 0) + 1 if 2 * len(failures) > len(drawn.episodes) else 0
         self._counters["failing_steps_in_a_row"] = in_a_row
@@ -80,7 +80,7 @@ class Guards:
     def _why_unscored(self, source: str, drawn: EpisodeBatch) -> str:
         own = [episode for episode in drawn.episodes if episode.source == source]
         if own and all(episode.stop_reason == "error" for episode in own):
-            return f"Its environment fails. {own[0].extra[FAILURE]}"
+            return f"Its environment fails. {failures_of(own)[0]}"
         rewards = [name for name, weight in self._weights.items() if weight]
         columns = [name for rows in self._data.train if rows.label == source for name in rows.column_names]
         return (

@@ -13,7 +13,7 @@ from jaxrlhf.errors import UserError, suggest
 from jaxrlhf.log import logger
 from jaxrlhf.rollout.batch import EpisodeBatch
 from jaxrlhf.rollout.collector import Collector
-from jaxrlhf.rollout.player import FAILURE
+from jaxrlhf.rollout.player import failures_of
 
 _EPISODES_AT_A_TIME = 1024  # Bounds host memory.
 
@@ -40,7 +40,7 @@ def evaluate_episodes(
         sums = {name: batch.sums(values) for name, values in measure(batch).items()} if batch.size else {}
         parts.append(_by_prompt(settings, batch, sums))
         lines += [episode.as_line() for episode in batch.episodes]
-        failures += [episode.extra[FAILURE] for episode in itertools.compress(batch.episodes, batch.failed)]
+        failures += failures_of(batch.episodes)
     collector.rewards.take_metrics()  # They must not count for the next step.
     names = dict.fromkeys(name for part in parts for name in part)  # A reward's part may be missing from some.
     found = {name: np.concatenate([p.get(name, np.full(len(p["length"]), np.nan)) for p in parts]) for name in names}

@@ -24,7 +24,7 @@ from jaxrlhf.rollout.environments import Environments
 from jaxrlhf.rollout.group import Group
 from jaxrlhf.rollout.session import Answer
 
-FAILURE = "environment/failure"  # Among an episode's `extra`.
+_FAILURE = "environment/failure"  # Among an episode's `extra`.
 _MOST_CHARACTERS_PER_TOKEN = 256
 
 Sample = Callable[[Request], Awaitable[Result]]
@@ -207,6 +207,11 @@ class Player:
         return self._turns[key]
 
 
+def failures_of(episodes: Sequence[Episode]) -> list[str]:
+    """The cause, for each one whose environment has failed."""
+    return [episode.extra[_FAILURE] for episode in episodes if episode.stop_reason == "error"]
+
+
 def _note(episode: Episode, answer: Answer) -> None:
     episode.counts["tools/errors"] += answer.errors
     if answer.failure:
@@ -217,5 +222,5 @@ def _note(episode: Episode, answer: Answer) -> None:
 
 def _fail(episode: Episode, failure: EnvironmentFailed) -> None:
     episode.stop_reason = "error"
-    episode.extra[FAILURE] = str(failure)
+    episode.extra[_FAILURE] = str(failure)
     episode.rewards.clear()

@@ -20,7 +20,7 @@ from jaxrlhf.hf.pretrained import Pretrained
 from jaxrlhf.log import logger
 from jaxrlhf.rewards.combined import ENVIRONMENT
 from jaxrlhf.rollout.environments import Environments
-from jaxrlhf.rollout.player import FAILURE, Player
+from jaxrlhf.rollout.player import Player, failures_of
 from jaxrlhf.rollout.queue import play_all
 from jaxrlhf.runtime import mesh as meshes
 from jaxrlhf.runtime.programs import compile_now
@@ -125,7 +125,7 @@ class Sampling:
 
 
 def _report_failures(episodes: list[Episode]) -> None:
-    failures = [episode.extra[FAILURE] for episode in episodes if episode.stop_reason == "error"]
+    failures = failures_of(episodes)
     if len(failures) == len(episodes):
         raise RunError(f"The environment has failed in every episode. {failures[0]}")
     if failures:
