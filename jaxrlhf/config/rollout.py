@@ -75,8 +75,10 @@ class Rollout(Checked):
     """As in TRL: a class whose public methods are tools, or a dict of those, chosen by the column `environment`."""
     environment: Callable[..., Any] | None = None
     """Makes an object for each episode, whose `step(message)` answers the model's turns with a `jaxrlhf.Step`."""
+    agent: Callable[..., Any] | None = None
+    """A function that plays one episode by calling the model at `base_url` with `api_key`, and gives its reward."""
     max_turns: Count = 8
-    """The model's turns in an episode with tools or an environment."""
+    """The model's turns in an episode with tools, an environment or an agent."""
     judge_cut_turns: bool | None = None
     """A turn that is cut off goes to the environment's `step` too. False: it ends the episode. None: it does go."""
     max_episode_tokens: Count | None = None
@@ -84,9 +86,9 @@ class Rollout(Checked):
     max_result_tokens: Count = 512
     """A tool's result or an observation is cut to so many tokens, and says so."""
     tool_timeout: Positive = 60.0
-    """Seconds for one call of a tool or of an environment's method."""
+    """Seconds for one call of a tool or of an environment's method, or for an agent between its calls of the model."""
     tool_concurrency: Count = 64
-    """Such calls at a time, on each host."""
+    """Calls of tools and environments at a time, on each host."""
     response_template: dict[str, Any] | None = field(default=None, hash=False)
     """How to parse a turn, in Transformers' form. None: the known format that fits, or else the tokenizer's own."""
 
@@ -110,6 +112,8 @@ class Rollout(Checked):
             raise UserError("Without tools or an environment, an episode is one turn. Lower Rollout.max_new_tokens.")
         if self.environment and self.environment_factory:
             raise UserError("Give Rollout.environment or Rollout.environment_factory, not both.")
+        if self.agent and (self.tools or self.has_environment):
+            raise UserError("An agent brings its own tools, so it takes no `tools` or environment beside it.")
         factories = self.environment_factory
         if isinstance(factories, dict) and not (factories and all(map(callable, factories.values()))):
             raise UserError("As a dict, Rollout.environment_factory maps each environment's name to its class.")
@@ -121,7 +125,7 @@ class Rollout(Checked):
     @property
     def has_turns(self) -> bool:
         """Whether anything answers the model, so that an episode can have several turns."""
-        return bool(self.tools) or self.has_environment
+        return bool(self.tools or self.agent) or self.has_environment
 
     @property
     def episode_tokens(self) -> int:
