@@ -2,7 +2,7 @@
 
 from jaxrlhf.config.engines import VLLM, JaxSampler
 from jaxrlhf.config.offline import DPO, KTO, SFT, Offline, RewardTraining
-from jaxrlhf.config.online import GRPO, PPO, Distill, Online
+from jaxrlhf.config.online import GRPO, PPO, Curriculum, Distill, Online
 from jaxrlhf.config.parts import (
     KL,
     Checkpoint,
@@ -30,6 +30,7 @@ __all__ = [
     "VLLM",
     "Checkpoint",
     "Critic",
+    "Curriculum",
     "Distill",
     "JaxSampler",
     "JudgeReward",

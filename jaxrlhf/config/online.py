@@ -1,10 +1,10 @@
 """The stages that learn from their own samples: PPO, GRPO and distillation."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, ClassVar, Literal
 
-from jaxrlhf.config.checks import AboveOne, Count, Natural, NonNegative, Positive, ProperShare, Share
+from jaxrlhf.config.checks import AboveOne, Checked, Count, Natural, NonNegative, Positive, ProperShare, Share
 from jaxrlhf.config.engines import VLLM
 from jaxrlhf.config.parts import KL, Critic, Model, Pretrain
 from jaxrlhf.config.rewards import Reward
@@ -211,6 +211,17 @@ class PPO(Online):
     """An environment's reward for a turn stands at that turn's end. False: at the episode's. None: at the turn's."""
 
 
+@dataclass(frozen=True)
+class Curriculum(Checked):
+    """Leaves solved prompts out for a while. Other prompts of their source take their places."""
+
+    solved_at: float = 1.0
+    """A prompt is solved by a group in which every sample's reward is at least this."""
+    _: KW_ONLY
+    rest: Count = 50
+    """Steps for which it is then left out. When all of a source's prompts rest, the oldest come back."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class GRPO(Online):
     """Policy optimisation without a critic: completions are judged against the other completions of the step."""
@@ -223,9 +234,13 @@ class GRPO(Online):
     """How rewards become advantages. A function takes `rewards`, [groups, samples], and gives the same shape."""
     resample_rounds: Natural = 0
     """Replace groups whose rewards are all equal with new prompts, up to this many times a step (DAPO)."""
+    curriculum: Curriculum | None = None
+    """Rests the prompts that the model has solved."""
 
     def _check(self) -> None:
         super()._check()
+        if self.curriculum and not self.learns_from_rewards:
+            raise UserError("A curriculum tells solved prompts by their reward, so it needs a reward with a weight.")
         compares = self.advantage in ("grpo", "dr_grpo", "rloo", "gdpo") or self.resample_rounds
         if self.rollout.samples_per_prompt < 2 and compares:
             raise UserError(

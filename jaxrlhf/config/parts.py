@@ -133,8 +133,8 @@ class Source(Checked):
     _: KW_ONLY
     label: str | None = None
     """Its name in metrics and saved samples. Sources with one label are pooled. None: from its path."""
-    weight: Positive = 1.0
-    """This source's share of the prompts or pretraining rows, relative to the others."""
+    weight: Positive | Callable[..., float] = 1.0
+    """Its share of the prompts or pretraining rows, relative to the others. A function takes `step`, and may give 0."""
     split: str | None = None
     """The split, as in `load_dataset`. None: "train", or the only one."""
     name: str | None = None
