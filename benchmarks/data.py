@@ -38,7 +38,7 @@ def start(path: str, tokenizer_name: str) -> dict[str, float]:
     tokenizer = Tokenizer.load(tokenizer_name)
     memory_before, wall, cpu = peak_mebibytes(), time.perf_counter(), time.process_time()
     dataset, _ = prepare(Recipe(config.Source(path), tokenizer, "prompts", 512, len(tokenizer.hf)))
-    Stream([dataset], [1.0], seed=0, mixing="batch", names=[path]).take(0, 1024)
+    Stream([config.Source(path)], [dataset], seed=0, mixing="batch").take(0, 1024)
     return {
         "wall_s": round(time.perf_counter() - wall, 2),
         "cpu_s": round(time.process_time() - cpu, 2),

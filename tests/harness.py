@@ -315,6 +315,7 @@ def minibatches_of(settings, step):
 def pretraining_ids(settings, datasets, step, updates):
     if not settings.pretrain:
         return []
-    size, stream = settings.pretrain.batch_size, Stream(datasets, [1], seed=settings.seed, mixing="batch", names=[""])
+    size = settings.pretrain.batch_size
+    stream = Stream(settings.pretrain.data, datasets, seed=settings.seed, mixing="batch")
     positions = range((step - 1) * updates * size, step * updates * size, size)
     return [[row.ids.tolist() for row in stream.take(position, size)] for position in positions]

@@ -23,7 +23,7 @@ def with_batches(job: Job) -> Job:
     tools = Environments(settings.rollout).schemas if job.workload == "agent" else None
     data = load_stage_data(settings, folder.tokenizer, folder.vocab_size, tools).train
     if job.new_tokens:
-        stream = Stream(data, [1], seed=settings.seed, mixing="batch", names=[job.source["path"]])
+        stream = Stream(settings.data, data, seed=settings.seed, mixing="batch")
         batches = [stream.take(step * job.batch_size, job.batch_size) for step in range(job.steps)]
     else:
         epochs = Epochs(data, batch_size=job.batch_size, seed=settings.seed)

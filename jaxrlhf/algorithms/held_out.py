@@ -36,7 +36,7 @@ def evaluate_episodes(
     prompts, size = itertools.chain.from_iterable(datasets), max(_EPISODES_AT_A_TIME // settings.eval_samples, 1)
     parts, lines, failures = list[ByPrompt](), [], list[str]()
     while some := list(itertools.islice(prompts, size)):
-        batch = collector.held_out(some, len(parts), step)
+        batch = collector.held_out(some, len(parts), len(parts) * size, step)
         sums = {name: batch.sums(values) for name, values in measure(batch).items()} if batch.size else {}
         parts.append(_by_prompt(settings, batch, sums))
         lines += [episode.as_line() for episode in batch.episodes]

@@ -20,6 +20,7 @@ from jaxrlhf.batching.shapes import BatchShape
 from jaxrlhf.core.actor import Actor
 from jaxrlhf.core.frozen import Frozen, open_reference
 from jaxrlhf.core.policy_loss import Objective
+from jaxrlhf.data.shares import mean_shares, steps_of
 from jaxrlhf.data.stage_data import StageData, is_legacy_run, load_stage_data
 from jaxrlhf.errors import UserError
 from jaxrlhf.hf.folder import ModelFolder, open_model
@@ -96,6 +97,7 @@ class OnlineTrainer(Trainer):
         if settings.learns_from_rewards and not (self.objective.teacher or self.data.is_legacy):
             self._guards.require_scored_sources(step, drawn)
         metrics = online_metrics.of_episodes(settings, drawn) | (counts if settings.rewards else {})
+        metrics |= self.collector.rest_solved(drawn, self.counters)
         shaped = self.shaping(batch, old_logprobs, reference_logprobs)
         return Experience(batch, old_logprobs, reference_logprobs, shaped, metrics | shaped.metrics)
 
@@ -165,7 +167,7 @@ class OnlineTrainer(Trainer):
                     self.actor.clear_gradient()
                     break
                 skipped_tokens += backward.skipped_tokens
-                pretraining = self._add_pretraining_gradient()
+                pretraining = self._add_pretraining_gradient(step)
                 applied = self.actor.optim_step(step - self.warmup_steps)
                 updates.append(online_metrics.of_actor(backward.metrics | applied) | pretraining)
             if state.reference and len(updates) > state.skipped_updates - failed_before:
@@ -230,12 +232,8 @@ class OnlineTrainer(Trainer):
         is_single_update = settings.updates_once and step > self.warmup_steps
         return not is_single_update or (settings.kl_in_reward and not settings.sampler_matches_trainer)
 
-    def _add_pretraining_gradient(self) -> Metrics:
-        if not self._pretraining:
-            return {}
-        loss = self._pretraining.add_gradient(self.counters["pretrain_rows"])
-        self.counters["pretrain_rows"] += self._pretraining.options.batch_size
-        return {"pretrain/loss": loss}
+    def _add_pretraining_gradient(self, step: int) -> Metrics:
+        return {"pretrain/loss": self._pretraining.add_gradient(step, self.counters)} if self._pretraining else {}
 
 
 def _objective(settings: config.Online) -> Objective:
@@ -281,18 +279,14 @@ def _fitted(
 
 
 def _steps(settings: config.Online, data: StageData) -> int:
-    if settings.epochs is None:
-        return settings.total_steps
-    if settings.steps is not None:
-        logger.warning(f"`epochs` is not used, as `steps` is set to {settings.steps}.")
-        return settings.steps
-    # A source is empty if all its prompts are held out.
-    sources = [(source, rows) for source, rows in zip(settings.data, data.train, strict=True) if len(rows)]
-    prompts = settings.epochs * sum(map(len, data.train))
-    total = sum(source.weight for source, _ in sources)
-    steps = math.ceil(prompts / settings.rollout.prompts_per_step)
-    passes = (f"{prompts * source.weight / total / len(rows):.2g} over {rows.label}" for source, rows in sources)
-    logger.info(f"`epochs` makes it {steps} steps. Passes, by the sources' weights: {', '.join(passes)}.")
+    steps = steps_of(settings, data.train)
+    if settings.epochs and settings.steps:
+        logger.warning(f"`epochs` is not used, as `steps` is set to {steps}.")
+    elif settings.epochs:
+        prompts = settings.epochs * sum(map(len, data.train))
+        shares = zip(mean_shares(settings.data, data.train, steps), data.train, strict=True)
+        passes = (f"{prompts * share / len(rows):.2g} over {rows.label}" for share, rows in shares if len(rows))
+        logger.info(f"`epochs` makes it {steps} steps. Passes, by the sources' weights: {', '.join(passes)}.")
     return steps
 
 

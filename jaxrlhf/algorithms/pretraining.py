@@ -1,5 +1,8 @@
 """A language-model loss beside the actor's."""
 
+import dataclasses
+from typing import Any
+
 from jaxrlhf import config
 from jaxrlhf.batching.batch import Batch
 from jaxrlhf.batching.lengths import Lengths
@@ -9,6 +12,7 @@ from jaxrlhf.core.trained import Trained
 from jaxrlhf.data.dataset import Dataset
 from jaxrlhf.data.order import Stream
 from jaxrlhf.models.passes import GradientPass
+from jaxrlhf.runtime import hosts
 
 
 class Pretraining:
@@ -18,16 +22,23 @@ class Pretraining:
         assert settings.pretrain
         self.options = settings.pretrain
         self._actor = actor
-        self._stream = Stream.of(self.options.data, texts, seed=settings.seed, mixing=settings.mixing)
+        self._stream = Stream(self.options.data, texts, seed=settings.seed, mixing=settings.mixing)
         model, lengths = actor.model, Lengths.of(texts)
         model.folder.require_positions(lengths.longest, "The longest pretraining row (pretrain.max_tokens)")
         shape = model.context.batch_shape(lengths.longest, lengths, self.options.batch_size)
         meter = model.context.meter
         self.train = GradientPass("pretraining gradient", model.network, shape, language_loss, meter, ("weight",))
 
-    def add_gradient(self, position: int) -> float:
-        """Of a batch of rows from a position in their stream. Gives the mean loss per token, before its weight."""
-        examples = self._stream.take(position, self.options.batch_size)
+    def add_gradient(self, step: int, counters: dict[str, Any]) -> float:
+        """Of the rows after the position in `counters`, which it moves on. Gives the loss per token, unweighted."""
+        stream = self._stream
+        size = self.options.batch_size
+        shares = hosts.on_leader(lambda: stream.shares(step))
+        position = stream.restored(counters.get("pretrain_stream"))
+        position = position or stream.position_after(counters["pretrain_rows"], size, shares)
+        examples = [stream[row] for row in stream.draw(position, size, shares)]
+        counters["pretrain_stream"] = dataclasses.asdict(position)
+        counters["pretrain_rows"] += size
         batch = Batch(list(map(TokenSequence.predicting, examples)), 1, self.train.shape)
         found = self._actor.add_gradient(self.train, batch.packed(), weight=self.options.weight / batch.size)
         return float(found["loss"].sum()) / self.options.weight

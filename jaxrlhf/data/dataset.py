@@ -133,9 +133,10 @@ class Dataset:
             sides = Tokens(ids[:first], mask[:first]), Tokens(ids[first:], mask[first:])
             return Pair(*sides, json.loads(details.as_py()))
         content, reward_turns, columns, *options = json.loads(details.as_py())
+        row = hashlib.blake2b(_to_json([content, columns]), digest_size=8).hexdigest()
         columns = {name: columns.get(name) for name in self.column_names}
         actor_turns = json.loads(turns.as_py() or "null")
-        return Prompt(ids.tolist(), content, reward_turns, columns, dict(*options), actor_turns, self.label)
+        return Prompt(ids.tolist(), content, reward_turns, columns, dict(*options), actor_turns, self.label, row)
 
 
 def _to_numpy(values: pa.Array) -> np.ndarray:

@@ -56,6 +56,10 @@ class Episode:
     """That host, if there are several."""
     advantage: float = math.nan
     """The mean of its tokens' advantages, where a stage has trained on it."""
+    group: int | None = None
+    """The number that it shares with the other samples of its prompt."""
+    step: int | None = None
+    """The step that a stage has taken it for, or after which it was evaluated."""
 
     @property
     def prompt(self) -> str | list[Message]:
@@ -72,6 +76,10 @@ class Episode:
     @property
     def source(self) -> str:
         return self.problem.source
+
+    @property
+    def row(self) -> str:
+        return self.problem.row
 
     @property
     def weights_version(self) -> int | None:
@@ -148,6 +156,9 @@ class Episode:
             "finished": self.finished,
             "stop_reason": self.stop_reason,
             "source": self.source,
+            "row": self.row,
+            "group": self.group,
+            "step": self.step,
             "columns": self.columns,
             "messages": self.messages,
             **({"prompt_messages": self.prompt_messages} if self.turns else {}),

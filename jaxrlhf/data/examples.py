@@ -27,6 +27,8 @@ class Prompt:
     """The conversation as the actor sees it, where neither `content` nor `reward_turns` is that."""
     source: str = field(default="", compare=False)
     """The label of its source."""
+    row: str = field(default="", compare=False)
+    """A hash of its row's prompt and columns, which is the same in any run and wherever the row lies in the data."""
 
     @property
     def messages(self) -> list[Message]:

@@ -1,5 +1,7 @@
-"""The order in which examples are trained on. It follows from the seed and the position alone, so resume is exact."""
+"""The order in which examples are trained on. It follows from the seed and a small state, so resume is exact."""
 
+import copy
+import dataclasses
 import itertools
 from collections.abc import Sequence
 from typing import Any, Literal
@@ -7,7 +9,9 @@ from typing import Any, Literal
 import numpy as np
 
 from jaxrlhf.config import Source
+from jaxrlhf.data.curriculum import Resting, Row
 from jaxrlhf.data.dataset import Dataset
+from jaxrlhf.data.shares import shares_at
 from jaxrlhf.log import logger
 
 _SHUFFLE, _MIX, _INTERLEAVE = range(3)  # Each use of the seed has random numbers of its own.
@@ -28,6 +32,21 @@ class _Shuffler:
         return self._order
 
 
+@dataclasses.dataclass
+class Position:
+    """How far a stream has come. Each list has a value for each source."""
+
+    data: list[str]
+    """Fingerprints. The rest means nothing for other data."""
+    passed: list[int]
+    """The rows that it has gone through, over all epochs. Those that rested count too."""
+    given: list[int]
+    shares: list[float]
+    """Those of the latest batch."""
+    offsets: list[float]
+    """What earlier shares add to its due, which is `share * sum(given) + offset`."""
+
+
 class Stream:
     """An endless weighted mix of sources, each shuffled anew whenever it runs out.
 
@@ -36,68 +55,88 @@ class Stream:
     """
 
     def __init__(
-        self,
-        datasets: Sequence[Dataset],
-        weights: Sequence[float],
-        *,
-        seed: int,
-        mixing: Literal["batch", "stream"],
-        names: Sequence[str],
+        self, sources: Sequence[Source], datasets: Sequence[Dataset], *, seed: int, mixing: Literal["batch", "stream"]
     ) -> None:
-        self._datasets, self._seed, self._mixing, self._names = datasets, seed, mixing, names
-        self._shares = np.array(weights, float) / sum(weights)
+        self._sources = sources
+        self._datasets = datasets
+        self._seed = seed
+        self._mixing = mixing
         self._shufflers = [_Shuffler(len(dataset), seed, source) for source, dataset in enumerate(datasets)]
-        # Where the last call ended. It only saves working out the earlier batches again.
-        self._last_call, self._taken = (0, 0), np.zeros(len(datasets), int)
+        self.fingerprints = [dataset.fingerprint for dataset in datasets]
 
-    @classmethod
-    def of(
-        cls, sources: Sequence[Source], datasets: Sequence[Dataset], *, seed: int, mixing: Literal["batch", "stream"]
-    ) -> "Stream":
-        # A source is empty if all its prompts are held out.
-        weights = [source.weight if len(dataset) else 0 for source, dataset in zip(sources, datasets, strict=True)]
-        names = [source.title for source in sources]
-        return cls(datasets, weights, seed=seed, mixing=mixing, names=names)
+    def __getitem__(self, row: Row) -> Any:
+        source, index = row
+        return self._datasets[source][index]
 
-    def take(self, position: int, count: int) -> list[Any]:
-        """The `count` examples after the first `position`, which were taken `count` at a time too."""
-        taken = self._taken if self._last_call == (position, count) else self._replay(position, count)
-        counts = self._count_by_source(taken, count)
-        self._last_call, self._taken = (position + count, count), taken + counts
-        batch = [
-            example
-            for source in np.flatnonzero(counts)
-            for example in self._take_from(int(source), int(taken[source]), int(counts[source]))
-        ]
-        # Interleaved, so that no slice of a batch is all from one source.
-        return [batch[index] for index in np.random.default_rng([self._seed, _INTERLEAVE, position]).permutation(count)]
+    def shares(self, step: int) -> list[float]:
+        return shares_at(self._sources, self._datasets, step)
 
-    def _replay(self, position: int, count: int) -> np.ndarray:
-        """How many of the first `position` examples each source gave."""
-        if len(self._datasets) == 1:
-            return np.array([position])
-        taken = np.zeros(len(self._datasets), int)
-        for size in itertools.chain([position % count], itertools.repeat(count, position // count)):
-            taken += self._count_by_source(taken, size)
-        return taken
+    def draw(self, position: Position, count: int, shares: list[float], resting: Resting | None = None) -> list[Row]:
+        """The next batch. It moves `position` on."""
+        interleaved = np.random.default_rng([self._seed, _INTERLEAVE, sum(position.given)]).permutation(count)
+        rows: list[Row] = []
+        for source, wanted in enumerate(self._apportion(position, count, shares)):
+            left_out = resting.rows(source) if resting else ()
+            if resting and len(left_out) == len(self._datasets[source]):
+                indices = resting.wake_oldest(source, wanted)
+            else:
+                indices = self._next_of(source, position, wanted, np.fromiter(left_out, int))
+            rows += [(source, index) for index in indices]
+        return [rows[index] for index in interleaved]  # So that no slice of a batch is all from one source.
 
-    def _count_by_source(self, taken: np.ndarray, count: int) -> np.ndarray:
-        position = int(taken.sum())
+    def restored(self, stored: dict[str, Any] | None) -> Position | None:
+        """None if there is none for this data: a run may be new, of an earlier release, or given other data."""
+        return Position(**copy.deepcopy(stored)) if stored and stored["data"] == self.fingerprints else None
+
+    def position_after(self, examples: int, batch_size: int, shares: list[float]) -> Position:
+        """Where so many examples lead, if the shares and the batch size are always these and no row rests."""
+        sources = len(self._datasets)
+        position = Position(self.fingerprints, [0] * sources, [0] * sources, shares, [0.0] * sources)
+        batches, remainder = divmod(examples, batch_size)
+        for size in itertools.chain([remainder], itertools.repeat(batch_size, batches)):
+            self._apportion(position, size, shares)
+        position.passed = list(position.given)
+        return position
+
+    def take(self, examples: int, count: int) -> list[Any]:
+        """The batch after so many examples, at the first step's shares."""
+        shares = self.shares(1)
+        return [self[row] for row in self.draw(self.position_after(examples, count, shares), count, shares)]
+
+    def _apportion(self, position: Position, count: int, new_shares: list[float]) -> list[int]:
+        """How many of a batch's examples each source gives. `position` counts them as given."""
+        shares = np.array(new_shares)
+        given = np.array(position.given)
+        total = int(given.sum())
+        offsets = position.offsets + (position.shares - shares) * total
         if self._mixing == "stream":
-            return np.random.default_rng([self._seed, _MIX, position]).multinomial(count, self._shares)
-        exact = self._shares * count
-        counts = np.floor(exact + _ROUNDING).astype(int)
-        # The places that are left go to the sources furthest behind, among those with a fraction to round up.
-        behind = np.where(exact - counts > _ROUNDING, self._shares * (position + count) - taken - counts, -np.inf)
-        counts[np.argsort(-behind, kind="stable")[: count - counts.sum()]] += 1
-        return counts
+            counts = np.random.default_rng([self._seed, _MIX, total]).multinomial(count, shares)
+        else:
+            exact = shares * count
+            counts = np.floor(exact + _ROUNDING).astype(int)
+            # The places that are left go to the sources furthest behind, among those with a fraction to round up.
+            due = shares * (total + count) + offsets
+            behind = np.where(exact - counts > _ROUNDING, due - given - counts, -np.inf)
+            counts[np.argsort(-behind, kind="stable")[: count - counts.sum()]] += 1
+        position.given = (given + counts).tolist()
+        position.shares = new_shares
+        position.offsets = offsets.tolist()
+        return counts.tolist()
 
-    def _take_from(self, source: int, start: int, count: int) -> list[Any]:
-        dataset, shuffler = self._datasets[source], self._shufflers[source]
-        places = [divmod(index, len(dataset)) for index in range(start, start + count)]
-        if new_epochs := [epoch for epoch, place in places if epoch and not place]:
-            logger.info(f"{self._names[source]} starts epoch {new_epochs[-1] + 1}.")
-        return [dataset[int(shuffler.order(epoch)[place])] for epoch, place in places]
+    def _next_of(self, source: int, position: Position, count: int, left_out: np.ndarray) -> list[int]:
+        indices: list[int] = []
+        new_epoch = 0
+        while missing := count - len(indices):
+            epoch, place = divmod(position.passed[source], len(self._datasets[source]))
+            if place == 0:
+                new_epoch = epoch
+            ahead = self._shufflers[source].order(epoch)[place : place + missing + len(left_out)]
+            chosen = np.flatnonzero(~np.isin(ahead, left_out))[:missing]
+            indices += ahead[chosen].tolist()
+            position.passed[source] += int(chosen[-1]) + 1 if len(chosen) == missing else len(ahead)
+        if new_epoch:
+            logger.info(f"{self._sources[source].title} starts epoch {new_epoch + 1}.")
+        return indices
 
 
 class Epochs:

@@ -1,6 +1,7 @@
 """All the data of a stage. Both `train` and `preview` get it here, so they cannot differ."""
 
 import hashlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +16,7 @@ from jaxrlhf.data.feedback import LABEL_COLUMNS
 from jaxrlhf.data.labels import labels_of
 from jaxrlhf.data.overlap import Overlap, among
 from jaxrlhf.data.prepare import Kind, Recipe, prepare
+from jaxrlhf.data.shares import mean_shares, steps_of
 from jaxrlhf.data.skipping import Tally
 from jaxrlhf.data.tokenizer import Tokenizer
 from jaxrlhf.data.tokenizing import ensure_template
@@ -111,12 +113,18 @@ def load_stage_data(
     whole = [(source, dataset) for source, dataset, _ in prepared]
     choices = {"legacy": is_legacy, "excluded": excluded}
     trained_on = overlap.count_trained_on(train + pretrain)
-    prompting = [_prompting(stage, source, tally) for source, _, tally in prepared[:train_end]]
+    tallies = [tally for _, _, tally in prepared[:train_end]]
+    shares: Sequence[float] = [tally.kept for tally in tallies]
+    if isinstance(stage, config.Online):
+        steps = steps_of(stage, train)
+        shares = mean_shares(stage.data, train, steps)
+        if stage.pretrain:
+            mean_shares(stage.pretrain.data, pretrain, steps)  # A faulty weight function is refused before training.
+    prompting = list(map(_prompting, shares, tallies))
     return StageData(train, held_out, pretrain, whole, uses, choices, trained_on, prompting)
 
 
-def _prompting(stage: config.Stage, source: config.Source, tally: Tally) -> dict[str, Any]:
-    share = source.weight if isinstance(stage, config.Online) else tally.kept
+def _prompting(share: float, tally: Tally) -> dict[str, Any]:
     return {"share": 0 if tally.variables is None else share, "variables": tally.variables or {}}
 
 

@@ -4,21 +4,28 @@ Groups are numbered by their place in the stream. A step keeps `groups_ahead` mo
 number is due in a known step, at most `age_limit` after the one that starts it. So none is dropped for being slow.
 """
 
+import dataclasses
 import json
 import weakref
 import zlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
+
 from jaxrlhf import config
-from jaxrlhf.data.order import Stream
-from jaxrlhf.rollout.group import Group, groups_of
+from jaxrlhf.data.curriculum import Resting
+from jaxrlhf.data.order import Position, Stream
+from jaxrlhf.rollout.batch import EpisodeBatch
+from jaxrlhf.rollout.group import Group, seeds_of
 from jaxrlhf.rollout.queue import GroupQueue
+from jaxrlhf.runtime import hosts
 
 _TRAINING = 1  # Keeps these seeds apart from evaluation's.
+_ROUNDING = 1e-9  # Rewards of 0.7, 0.2 and 0.1 must count as 1.
 
-# A group that was drawn from the stream: its "number", and its "batch" as the first number, the size and the ordinal.
-# Those fix its row and its seeds, whatever size later steps have. It may also have the "episodes" so far.
+# A group that was drawn from the stream: its "number", its "row", and its "batch" as the first number, the size and the
+# ordinal. The batch fixes its seeds, whatever size later steps have. It may also have the "episodes" so far.
 Entry = dict[str, Any]
 
 
@@ -41,10 +48,16 @@ class Admission:
         self.close = weakref.finalize(self, queue.close)
         self.taken: int = counters["prompts"]
         self._waiting: list[Entry] = json.loads(counters.get("backlog", "[]"))
-        self._started: dict[int, Entry] = {}
+        self._started: dict[int, Entry] = {}  # Those under way, and those that this step has taken.
         self._batches: int = counters["batches"] if "batches" in counters else self._count_batches(steps)
+        self._position = stream.restored(counters.get("stream")) or self._replay(steps + 1)
+        self._step = steps
         self._last_batch: list[int] = []
-        self._last_groups: list[Group] = []
+        self._last_seeds: list[list[int]] = []
+        self._curriculum = settings.curriculum if isinstance(settings, config.GRPO) else None
+        self._resting = None
+        if self._curriculum:
+            self._resting = Resting(self._curriculum.rest, stream.fingerprints, counters.get("resting", "{}"), steps)
         # Where a clock takes part, a resume cannot repeat the run anyway, and an environment's state is not saved.
         self._keeps_tokens = bool(rollout.groups_ahead) and not queue.follows_a_clock
         # What was sampled under other settings cannot go on.
@@ -54,17 +67,36 @@ class Admission:
         """One step's groups, in waves."""
         size = self._rollout.prompts_per_step
         window = size + self._rollout.groups_ahead
-        self._started = {number: self._started[number] for number in self._queue.groups}
-        new = [self._start_next() for _ in range(window - len(self._started))]
+        if self._step != version + 1:
+            self._step = version + 1
+            self._started = {number: self._started[number] for number in self._queue.groups}
+        new = [self._start_next() for _ in range(window - len(self._queue.groups))]
+        under_way = sorted([*self._queue.groups, *(group.number for group in new)])
         first_not_due = self.taken + window - self._rollout.age_limit * size
-        due = {number for number in sorted(self._started)[:size] if number < first_not_due}
+        due = {number for number in under_way[:size] if number < first_not_due}
         self.taken += size
         return self._queue.take(size, new, version, due)
 
     def counters(self) -> dict[str, Any]:
         """The backlog is text, which costs nothing to copy."""
         under_way = [self._entry(group) for group in self._queue.groups.values()]
-        return {"prompts": self.taken, "batches": self._batches, "backlog": json.dumps(under_way + self._waiting)}
+        return {
+            "prompts": self.taken,
+            "batches": self._batches,
+            "backlog": json.dumps(under_way + self._waiting),
+            "stream": dataclasses.asdict(self._position),
+        }
+
+    def rest_solved(self, drawn: EpisodeBatch, counters: dict[str, Any]) -> dict[str, float]:
+        """With a curriculum, rests the prompts that this step's groups have solved. Gives its metrics."""
+        if not (self._curriculum and self._resting):
+            return {}
+        is_right = (drawn.scores >= self._curriculum.solved_at - _ROUNDING) & ~drawn.failed  # NaN is never right.
+        numbers = drawn.by_group(np.array([episode.group for episode in drawn.episodes]))[:, 0]
+        solved = numbers[drawn.by_group(is_right).all(axis=1)]
+        self._resting.end_step(self._step, [self._started[number]["row"] for number in solved])
+        counters["resting"] = self._resting.as_text()
+        return {"curriculum/resting": self._resting.count}
 
     def _count_batches(self, steps: int) -> int:
         """For a new run, or for a checkpoint of 0.2.0, whose backlog had only the groups that had begun."""
@@ -75,27 +107,45 @@ class Admission:
             entry["batch"] = [earlier * size, size, earlier + 1]
         return max((self.taken + len(self._waiting)) // size, steps)
 
+    def _replay(self, step: int) -> Position:
+        """Without a stored position, that and the backlog's rows follow from the groups' numbers."""
+        stream = self._stream
+        shares = self._shares(step)
+        for first, size in {tuple(entry["batch"][:2]) for entry in self._waiting}:
+            rows = stream.draw(stream.position_after(first, size, shares), size, shares)
+            for entry in self._waiting:
+                if entry["batch"][0] == first:
+                    entry["row"] = rows[entry["number"] - first]
+        return stream.position_after(self.taken + len(self._waiting), self._rollout.prompts_per_step, shares)
+
+    def _shares(self, step: int) -> list[float]:
+        return hosts.on_leader(lambda: self._stream.shares(step))
+
+    def _draw_batch(self) -> list[Entry]:
+        size = self._rollout.prompts_per_step
+        first = sum(self._position.given)
+        rows = self._stream.draw(self._position, size, self._shares(self._step), self._resting)
+        self._batches += 1
+        batch = [first, size, self._batches]
+        return [{"number": first + index, "row": row, "batch": batch} for index, row in enumerate(rows)]
+
     def _start_next(self) -> Group:
         rollout = self._rollout
-        if not self._waiting:
-            self._batches += 1
-            batch = [self.taken + len(self._started), rollout.prompts_per_step, self._batches]
-            self._waiting = [{"number": batch[0] + index, "batch": batch} for index in range(rollout.prompts_per_step)]
+        self._waiting = self._waiting or self._draw_batch()
         entry = self._waiting.pop(0)
-        self._started[entry["number"]] = entry
+        number = entry["number"]
+        self._started[number] = entry
         first, size, ordinal = entry["batch"]
         if entry["batch"] != self._last_batch:
-            seeds = (self._seed, _TRAINING, ordinal, 0)
-            prompts = self._stream.take(first, size)
-            self._last_groups = groups_of(prompts, rollout.samples_per_prompt, rollout.temperature, seeds, first)
+            self._last_seeds = seeds_of(size, rollout.samples_per_prompt, (self._seed, _TRAINING, ordinal, 0))
             self._last_batch = entry["batch"]
-        group = self._last_groups[entry["number"] - first]
+        group = Group(number, self._stream[entry["row"]], self._last_seeds[number - first], rollout.temperature)
         if self._keeps_tokens and entry.get("digest") == self._digest(group):
             _restore(group, entry["episodes"])
         return group
 
     def _entry(self, group: Group) -> Entry:
-        entry = {"number": group.number, "batch": self._started[group.number]["batch"]}
+        entry = {name: self._started[group.number][name] for name in ("number", "row", "batch")}
         if not self._keeps_tokens:
             return entry
         episodes = []

@@ -49,7 +49,7 @@ class Collector:
             environments.require_columns(columns)
         self._player = Player(rollout, folder, stop_ids, lengths.longest, environments)
         self.stop_ids = self._player.stop_ids
-        self.stream = Stream.of(settings.data, data.train, seed=settings.seed, mixing=settings.mixing)
+        self.stream = Stream(settings.data, data.train, seed=settings.seed, mixing=settings.mixing)
         reward_prompts = [source.reward_prompt or "" for source in (*settings.data, *settings.eval_data)]
         self.rewards = CombinedRewards(
             settings.rewards,
@@ -100,11 +100,16 @@ class Collector:
         counters |= admission.counters()
         return drawn.with_most_signal(rollout.prompts_per_step) if number else drawn, drawn
 
-    def held_out(self, prompts: list[Prompt], part: int, version: int) -> EpisodeBatch:
-        """With the same seeds at every evaluation."""
+    def rest_solved(self, drawn: EpisodeBatch, counters: dict[str, Any]) -> dict[str, float]:
+        """After `collect`. It waits for the rewards."""
+        assert self._admission
+        return self._admission.rest_solved(drawn, counters)
+
+    def held_out(self, prompts: list[Prompt], part: int, first: int, version: int) -> EpisodeBatch:
+        """With the same seeds at every evaluation. The groups are numbered from `first`."""
         settings = self._settings
         seeds = (settings.seed, _EVALUATION, part)
-        groups = groups_of(prompts, settings.eval_samples, settings.held_out_temperature, seeds)
+        groups = groups_of(prompts, settings.eval_samples, settings.held_out_temperature, seeds, first)
         with contextlib.closing(GroupQueue(self.engine, self._player)) as queue:
             waves = queue.take(len(groups), groups, version)
             episodes, wait = self._scored(waves, len(groups), self._state(version, version))
@@ -145,6 +150,8 @@ class Collector:
                     with self._meter.phase("reward"):  # The servers go on meanwhile.
                         wait()
         episodes = episodes_of(groups)
+        for episode in episodes:
+            episode.step = state.step
         self._meter.tokens += sum(len(episode.prompt_ids) + len(episode.completion_ids) for episode in episodes)
         return episodes, wait
 

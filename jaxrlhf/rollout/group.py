@@ -22,7 +22,7 @@ class Group:
         self.number = number
         self.seeds = seeds
         self.temperature = temperature
-        self.episodes = [Episode(prompt) for _ in seeds]
+        self.episodes = [Episode(prompt, group=number) for _ in seeds]
         # On the host that plays it:
         self.playing = len(seeds)
         self.sessions: list[Session] = []
@@ -60,11 +60,15 @@ class Group:
             vars(episode).update(fields)
 
 
+def seeds_of(groups: int, samples: int, seeds: Sequence[int]) -> list[list[int]]:
+    """Each episode's 64-bit seed follows from `seeds`, such as the run's and the step, and from its index alone."""
+    return np.random.SeedSequence(seeds).generate_state(groups * samples, np.uint64).reshape(-1, samples).tolist()
+
+
 def groups_of(
     prompts: Sequence[Prompt], samples: int, temperature: float, seeds: Sequence[int], first: int = 0
 ) -> list[Group]:
-    """Each episode's 64-bit seed follows from `seeds`, such as the run's and the step, and from its index alone."""
-    own = np.random.SeedSequence(seeds).generate_state(len(prompts) * samples, np.uint64).reshape(-1, samples).tolist()
+    own = seeds_of(len(prompts), samples, seeds)
     return [Group(first + index, prompt, own[index], temperature) for index, prompt in enumerate(prompts)]
 
 

@@ -54,6 +54,9 @@ def make_record(
         if (model := getattr(settings, role, None)) and callable(model.optimizer.algorithm):
             functions[f"{role}.optimizer.algorithm"] = model.optimizer.algorithm
     if isinstance(settings, config.Online):
+        sources = {"data": settings.data, "pretrain.data": settings.pretrain.data if settings.pretrain else ()}
+        weights = {f"{name}[{i}].weight": each.weight for name in sources for i, each in enumerate(sources[name])}
+        functions |= {place: weight for place, weight in weights.items() if callable(weight)}
         rollout = settings.rollout
         functions |= {f"rollout.tools[{i}]": tool for i, tool in enumerate(rollout.tools) if callable(tool)}
         functions |= {f"rollout.{name}": made for name in _ENVIRONMENTS if (made := getattr(rollout, name))}

@@ -50,7 +50,7 @@ def test_prompts_of_eval_data_are_taken_out_of_training_and_counted(log_lines):
     assert (train, held_out, data.overlap_metrics) == ([1], [2, 3, 4], {})
     assert "2 of 3 examples are taken out of training" in log_lines[-2] and "1 of 1 examples" in log_lines[-1]
     assert isinstance(data.train[0][0], Pair)
-    assert len(Stream.of([rows([1]), rows([3])], data.train, seed=0, mixing="batch").take(0, 4)) == 4
+    assert len(Stream([rows([1]), rows([3])], data.train, seed=0, mixing="batch").take(0, 4)) == 4
 
 
 def test_where_nothing_would_be_left_the_score_is_not_called_held_out(log_lines):

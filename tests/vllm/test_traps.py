@@ -84,8 +84,8 @@ def test_each_sample_has_its_own_seed(stage, tied_pair):
         episodes = stage.collector.collect(1, {"prompts": position})[0].episodes
         return [tuple(episode.completion_ids) for episode in episodes]
 
-    prompts = stage.collector.stream.take(0, 3)
-    stage.collector.stream.take = lambda position, count: prompts
+    stage.collector.stream._next_of = lambda source, position, count, left_out: [0, 1, 2]
+    stage.collector.stream._datasets = [[stage.data.train[0][0]] * 3]
     first = replies(0)
     assert replies(3) != first == replies(0)
     assert all(len(set(first[group : group + 3])) > 1 for group in (0, 3, 6))

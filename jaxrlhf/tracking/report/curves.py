@@ -47,6 +47,7 @@ _DETAILS = (
     Metric("Tool errors", "in an episode", "tools/errors"),
     Metric("Finished completions", "share not cut off", "completion/finished"),
     Metric("Groups without signal", "share", "groups/no_signal"),
+    Metric("Resting prompts", "solved, and left out", "curriculum/resting"),
 )
 
 
