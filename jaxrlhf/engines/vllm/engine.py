@@ -6,7 +6,6 @@ import contextlib
 import dataclasses
 import functools
 import math
-import resource
 import time
 import uuid
 from collections.abc import Iterator, Sequence
@@ -29,12 +28,12 @@ from jaxrlhf.log import logger
 from jaxrlhf.models.network import Weights
 from jaxrlhf.runtime import hosts
 from jaxrlhf.runtime.context import Context
+from jaxrlhf.runtime.open_files import raise_open_file_limit
 from jaxrlhf.threads import in_background
 
 _FLOAT32_GAP, _ROUNDED_GAP = 0.002, 0.15
 _SECONDS_BETWEEN_LOOKS = 0.005
 _REQUESTS_AT_ONCE = 256  # For each server: about as many as vLLM decodes together.
-_OPEN_FILES = 8192
 
 
 class VLLMEngine:
@@ -114,7 +113,8 @@ class VLLMEngine:
         return {"sampler/probe_gap": self._probe_gap, "sampler/retries": retries}
 
     def _new_slots(self) -> asyncio.Semaphore:
-        return asyncio.Semaphore(min(_REQUESTS_AT_ONCE, _spare_sockets() // len(self.fleet.servers)))
+        spare_sockets = raise_open_file_limit() // 2
+        return asyncio.Semaphore(min(_REQUESTS_AT_ONCE, spare_sockets // len(self.fleet.servers)))
 
     def _complete(self, server: Server, request: Request) -> Result:
         sampling = dataclasses.replace(
@@ -226,14 +226,3 @@ class VLLMEngine:
 
 def _plain(result: Result) -> tuple[Any, ...]:
     return result.ids, result.logprobs, result.stop_reason
-
-
-def _spare_sockets() -> int:
-    """Half of the files that this process may open. The usual limit of 1,024 is raised where that is allowed."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if 0 <= soft < _OPEN_FILES:
-        wanted = _OPEN_FILES if hard < 0 else min(_OPEN_FILES, hard)
-        with contextlib.suppress(ValueError, OSError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
-            soft = wanted
-    return (_OPEN_FILES if soft < 0 else soft) // 2
