@@ -5,6 +5,8 @@ sampled. What follows a turn is cut from the rendering of a stand-in conversatio
 """
 
 import functools
+import itertools
+import json
 import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -21,7 +23,7 @@ from jaxrlhf.errors import UserError
 
 _QUESTION = turn("user", "Hello")
 _PROBE = Call("probe", {"word": "two words", "other": "one"})
-_PROBE_TOOL = {"type": "function", "function": {"name": _PROBE.name}}
+PROBE_TOOL = {"type": "function", "function": {"name": _PROBE.name}}
 _OTHER_TEMPLATE = "Use a model that was made for tools, or give the actor a `chat_template` that has them."
 
 
@@ -99,13 +101,17 @@ class Turns:
         kept = len(self._tokenizer.unescape(self._as_text(text)[: spans[tokens][0]]))
         return f"{text[:kept]}\n[The rest is cut off.]", True
 
+    def opening(self, messages: Sequence[Message]) -> list[int]:
+        """The ids before the model's first turn, after a conversation that someone else has written."""
+        return self._tokenizer.encode(self._template.render_whole(list(map(self._shown, messages)), for_reply=True))
+
     def following(self, answers: Sequence[Message], sampled: Sequence[int], *, has_stopped: bool) -> list[int]:
         """The ids from the end of the `sampled` ones to the start of the model's next turn.
 
         `has_stopped` says that the last of those is a stop token, as against the end of a stop string.
         """
         tokenizer, tail = self._tokenizer, self._tail(answers)
-        has_calls = any(answer["role"] == "tool" for answer in answers)
+        has_calls = bool(_first_results(answers))
         end = self._call_end if has_calls else self._end_of_turn(tail)
         start = tail.find(end) if end else -1
         if start >= 0 and (end_id := tokenizer.first_special(end or "")) is not None:
@@ -119,15 +125,13 @@ class Turns:
 
     def _tail(self, answers: Sequence[Message]) -> str:
         """What the template writes after the last words of a turn that has these answers."""
-        results = [answer for answer in answers if answer["role"] == "tool"]
+        results = _first_results(answers)
         calls = [tool_call(result.get("name", UNREADABLE), {}) for result in results]
         stand_in = turn("assistant", PLACEHOLDER)
         if calls:
             calls[-1]["function"]["arguments"] = {"key": PLACEHOLDER}
             stand_in = turn("assistant", "") | {"tool_calls": _numbered(calls, "id")}
-        numbered = iter(_numbered(results, "tool_call_id"))
-        answers = [next(numbered) if answer["role"] == "tool" else answer for answer in answers]
-        shown = [answer | {"content": self._as_text(answer["content"])} for answer in answers]
+        shown = map(self._shown, [*_numbered(results, "tool_call_id"), *answers[len(results) :]])
         return self._template.render([_QUESTION, stand_in, *shown], for_reply=True).partition(PLACEHOLDER)[2]
 
     def as_sampled(self, message: Message) -> list[int]:
@@ -162,7 +166,7 @@ class Turns:
         before_ids, ids = tokenizer.encode(before), tokenizer.encode(text)
         own = getattr(tokenizer.hf, "response_template", None)
         for form in [given] if given else filter(None, [*CALL_FORMATS.values(), own]):
-            message, calls = TurnReader(tokenizer, form, [_PROBE_TOOL]).read(before_ids, ids, with_calls=True)
+            message, calls = TurnReader(tokenizer, form, [PROBE_TOOL]).read(before_ids, ids, with_calls=True)
             if calls == [_PROBE] and not message["content"]:
                 return TurnReader(tokenizer, form, self._tools or [])
         if self._tools or given:
@@ -179,9 +183,19 @@ class Turns:
         end = None if end_id is None else self._tokenizer.hf.convert_ids_to_tokens(end_id)
         return end if end and tail.lstrip().startswith(end) else None
 
+    def _shown(self, message: Message) -> Message:
+        """With every control token in it kept as text. An assistant's own tags, such as `<think>`, stay."""
+        if message["role"] == "assistant":
+            return json.loads(self._tokenizer.escape(json.dumps(message, ensure_ascii=False)))
+        return message | {"content": self._as_text(message["content"])}
+
     def _as_text(self, text: str) -> str:
         """Also such tokens as `</tool_response>`, which the tokenizer does not call special."""
         return break_up(self._markup, self._tokenizer.escape(text))
+
+
+def _first_results(answers: Sequence[Message]) -> list[Message]:
+    return list(itertools.takewhile(lambda answer: answer["role"] == "tool", answers))
 
 
 def _numbered(items: Sequence[dict[str, Any]], key: str) -> list[dict[str, Any]]:
