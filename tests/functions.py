@@ -11,6 +11,14 @@ def odd_share(completion_ids):
     return [1.7 * sum(token % 2 for token in ids) / len(ids) - 0.4 + 0.1 * len(ids) for ids in completion_ids]
 
 
+def half_solved(completion_ids, easy):
+    return [float(is_easy or ids[0] % 2) for ids, is_easy in zip(completion_ids, easy, strict=True)]
+
+
+def from_the_third(step):
+    return 2.0 * (step >= 3)
+
+
 def above_the_worst(rewards):
     return rewards - rewards.min(1, keepdims=True)
 

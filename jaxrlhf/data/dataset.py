@@ -13,7 +13,7 @@ from typing import Any, Self
 import numpy as np
 import pyarrow as pa
 
-from jaxrlhf.data.examples import Labelled, Pair, Prompt, Tokens
+from jaxrlhf.data.examples import Labelled, Pair, Prompt, Tokens, row_id
 from jaxrlhf.data.skipping import BadRow
 
 Example = Prompt | Tokens | Pair
@@ -133,7 +133,7 @@ class Dataset:
             sides = Tokens(ids[:first], mask[:first]), Tokens(ids[first:], mask[first:])
             return Pair(*sides, json.loads(details.as_py()))
         content, reward_turns, columns, *options = json.loads(details.as_py())
-        row = hashlib.blake2b(_to_json([content, columns]), digest_size=8).hexdigest()
+        row = row_id(content, columns)
         columns = {name: columns.get(name) for name in self.column_names}
         actor_turns = json.loads(turns.as_py() or "null")
         return Prompt(ids.tolist(), content, reward_turns, columns, dict(*options), actor_turns, self.label, row)

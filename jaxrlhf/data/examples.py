@@ -1,5 +1,7 @@
 """What a row of data becomes for each kind of stage."""
 
+import hashlib
+import json
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -28,7 +30,7 @@ class Prompt:
     source: str = field(default="", compare=False)
     """The label of its source."""
     row: str = field(default="", compare=False)
-    """A hash of its row's prompt and columns, which is the same in any run and wherever the row lies in the data."""
+    """From `row_id`. It stays if an environment adds to the prompt."""
 
     @property
     def messages(self) -> list[Message]:
@@ -36,6 +38,13 @@ class Prompt:
         if isinstance(self.content, list):
             return self.content
         return self.actor_turns or self.reward_turns or [{"role": "user", "content": self.content}]
+
+
+def row_id(content: str | list[Message], columns: dict[str, Any]) -> str:
+    """The same under any tokenizer, wherever the row lies in the data, and whatever columns other rows have."""
+    filled = {str(name): value for name, value in columns.items() if value is not None}
+    text = json.dumps([content, sorted(filled.items())], default=str, skipkeys=True)
+    return hashlib.blake2b(text.encode(), digest_size=8).hexdigest()
 
 
 @dataclass(frozen=True)

@@ -65,6 +65,8 @@ def test_the_verbs_agree_with_pytorch_and_misuse_changes_nothing(zoo, tmp_path):
     assert [episode.prompt for episode in sampled[::2]] == [*PROMPTS[:2], "dog"]
     assert sampled[-1].columns == {"answer": 3} and isinstance(sampled[0], jaxrlhf.Episode)
     assert all(hasattr(sampled[0], field) for field in sampled[0].as_line())
+    assert [(episode.group, episode.step) for episode in sampled[::2]] == [(0, 1), (1, 1), (2, 1)]
+    assert sampled[0].row == sampled[1].row and len({episode.row for episode in sampled}) == 3
     given = policy.encode(CHAT)
     [continued] = policy.sample([CHAT[:2]], max_new_tokens=1, continue_final_message=True)
     assert continued.prompt_ids == given.prompt_ids + given.completion_ids[: given.turn_lengths[0] - 1]

@@ -1,5 +1,6 @@
 """Turns what a user hands to `sample` and `encode` into ids, by the rules of a stage's data."""
 
+import dataclasses
 import itertools
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 from jaxrlhf import config
 from jaxrlhf.data import tokenizing
 from jaxrlhf.data.episode import Episode
-from jaxrlhf.data.examples import Prompt, ToolsByEnvironment
+from jaxrlhf.data.examples import Prompt, ToolsByEnvironment, row_id
 from jaxrlhf.data.layouts import Row, parse_row
 from jaxrlhf.data.messages import is_message
 from jaxrlhf.data.tool_calls import require_sound_calls
@@ -43,8 +44,9 @@ class Rows:
                 if tools is not None:
                     tokenizing.ensure_template(self._tokenizer)
                     row = tokenizing.with_tools(row, source, self._tokenizer, tools)
-                prompts.append(tokenizing.to_prompt(row, source, self._tokenizer))
-                self._check(row, prompts[-1].ids)
+                prompt = tokenizing.to_prompt(row, source, self._tokenizer)
+                self._check(row, prompt.ids)
+                prompts.append(dataclasses.replace(prompt, row=row_id(prompt.content, prompt.columns)))
             except UserError as error:
                 raise UserError(f"prompts[{index}] cannot be used: {error}") from error
         return prompts

@@ -94,6 +94,7 @@ class Sampling:
         meter.tokens += sum(len(episode.prompt_ids) + len(episode.completion_ids) for episode in episodes)
         for episode in episodes:
             episode.reward = episode.rewards.get(ENVIRONMENT, math.nan)
+            episode.step = version + 1
         _report_failures(episodes)
         return episodes
 
