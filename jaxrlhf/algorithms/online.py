@@ -248,7 +248,7 @@ def _objective(settings: config.Online) -> Objective:
 def _require_signal(settings: config.Online, environments: Environments | None) -> None:
     if any(reward.weight for reward in settings.rewards) or isinstance(settings, config.Distill):
         return
-    if not (environments and environments.give_rewards):
+    if not (environments and environments.reward_name):
         cause = (
             "Every reward has weight 0"
             if settings.rewards

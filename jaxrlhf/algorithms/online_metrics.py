@@ -33,8 +33,11 @@ def of_episodes(settings: config.Online, drawn: EpisodeBatch) -> Metrics:
         metrics["episode/failed"] = int(drawn.failed.sum())
         for reason, limit in _LIMITS.items():
             metrics[f"episode/ended_by_{limit}"] = mean([episode.stop_reason == reason for episode in episodes])
-        metrics["sampler/appended_tokens"] = sum(episode.completion_mask.count(False) for episode in episodes)
+        metrics["sampler/appended_tokens"] = sum(branch["completion_mask"].count(False) for branch in drawn.branches)
         metrics |= {name: mean([episode.counts[name] for episode in episodes]) for name in _COUNTS}
+    if settings.rollout.agent:
+        metrics["episode/branches"] = len(drawn.branches) / len(drawn.episodes)
+        metrics["episode/unread_replies"] = sum(each.counts["episode/unread_replies"] for each in drawn.episodes)
     if isinstance(settings, config.GRPO) and settings.learns_from_rewards and drawn.group_size > 1:
         metrics["groups/no_signal"] = 1 - mean(drawn.has_signal())
         metrics["groups/rounds"] = len(drawn.has_signal()) // settings.rollout.prompts_per_step
@@ -67,7 +70,7 @@ def of_logprobs(
     if settings.importance_correction:
         metrics["sampler/capped"] = mean(log_ratios > math.log(settings.importance_cap))
     if settings.rollout.groups_ahead:
-        metrics["sampler/staleness"] = mean([step - 1 - e.versions[0] for e in batch.episodes if e.versions])
+        metrics["sampler/staleness"] = mean([step - 1 - min(e.versions) for e in batch.episodes if e.versions])
     if reference_logprobs is not None:
         kl = np.where(is_read, old, batch.sampler_logprobs) - reference_logprobs
         metrics |= {"kl/mean": float(batch.sums(kl).mean()), "kl/coef": kl_coef}

@@ -29,6 +29,7 @@ class PPOTrainer(OnlineTrainer):
         rewards = shaped.rewards
         if self._settings.credit_turns is not False:
             rewards = self.shaping.credited_to_turns(batch, shaped)
+        rewards = rewards + _at_other_branches(batch, shaped.scores)
         minibatches = minibatches_of(self._settings, step, batch, shaped.scored)
 
         with self._meter.phase("critic"):
@@ -81,6 +82,13 @@ def _open_critic(options: config.Critic, actor: Pretrained, longest: int) -> Pre
         folder.require_vocabulary_of(actor.folder, "critic")
     folder.require_positions(longest, "The longest prompt plus rollout.max_new_tokens")
     return Pretrained("critic", folder, options, actor.context, head=options.head, trained=True, longest=longest)
+
+
+def _at_other_branches(batch: EpisodeBatch, scores: np.ndarray) -> np.ndarray:
+    """The critic reads each of an agent's branches apart, so each must end in the score, as the last one does."""
+    rewards = batch.is_last * batch.per_token(scores)
+    rewards[batch.ends[batch.lengths > 0] - 1] = 0
+    return rewards
 
 
 def _explained_variance(estimates: Estimates, mask: np.ndarray) -> float:

@@ -15,6 +15,7 @@ from jaxrlhf.rollout.batch import EpisodeBatch
 class Shaped(NamedTuple):
     rewards: np.ndarray  # [tokens]
     scored: np.ndarray  # [episodes]: one without a score is left out of every mean, baseline and loss.
+    scores: np.ndarray  # [episodes]: what the last token has of the rewards, beside its KL.
     moments: Moments
     metrics: Metrics
 
@@ -49,7 +50,7 @@ class RewardShaping:
         if settings.kl_in_reward:
             kl = kl_estimate(batch.sampler_logprobs if logprobs is None else logprobs, reference, settings.kl_estimator)
             rewards -= self.kl_coef * batch.per_token(scored) * kl
-        return Shaped(rewards, scored, moments, metrics)
+        return Shaped(rewards, scored, np.where(scored, scores, 0), moments, metrics)
 
     def credited_to_turns(self, batch: EpisodeBatch, shaped: Shaped) -> np.ndarray:
         """The rewards, with what each earlier turn earned moved from the last token to that turn's own.

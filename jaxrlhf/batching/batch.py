@@ -1,11 +1,12 @@
 """Sequences for a model's passes, and the layout of their per-token arrays."""
 
+import itertools
 from collections.abc import Sequence
 
 import numpy as np
 
 from jaxrlhf.batching.microbatches import Packed
-from jaxrlhf.batching.packing import consecutive, pack
+from jaxrlhf.batching.packing import pack
 from jaxrlhf.batching.sequences import TokenSequence
 from jaxrlhf.batching.shapes import BatchShape
 
@@ -13,29 +14,46 @@ from jaxrlhf.batching.shapes import BatchShape
 class Batch:
     """A per-token array is flat: the first sequence's targets, then the second's, and so on.
 
-    Each `group_size` sequences in a row begin alike. With `together`, they must stay in one shard.
+    Each `group_size` sequences in a row begin alike. With `together`, they must stay in one shard. With `branches`, so
+    many of the `sequences` in a row count as one sequence, except that each is read apart.
     """
 
     def __init__(
-        self, sequences: Sequence[TokenSequence], group_size: int, shape: BatchShape, *, together: bool = False
+        self,
+        sequences: Sequence[TokenSequence],
+        group_size: int,
+        shape: BatchShape,
+        *,
+        together: bool = False,
+        branches: Sequence[int] | None = None,
     ) -> None:
         self._sequences = sequences
         self._together = together
         self._packs: dict[bytes, Packed] = {}
+        self._branches = np.ones(len(sequences), int) if branches is None else np.array(branches, int)
+        self._branch_lengths = np.array([len(sequence.read_at) for sequence in sequences], int)
         self.group_size = group_size
         self.shape = shape
-        self.lengths = np.array([len(sequence.read_at) for sequence in sequences], int)
-        self.ends = np.cumsum(self.lengths)
+        self.ends = np.cumsum(self._branch_lengths)[np.cumsum(self._branches) - 1]
+        self.lengths = np.diff(self.ends, prepend=0)
         self.starts = self.ends - self.lengths
         self.size = int(self.lengths.sum())
 
+    @property
+    def is_last(self) -> np.ndarray:
+        """[tokens]: 1 at the end of each branch."""
+        return self.at(np.cumsum(self._branch_lengths)[self._branch_lengths > 0] - 1, 1.0)
+
     def packed(self, chosen: np.ndarray | None = None) -> Packed:
         """Of all sequences, or of those that a mask chooses. Several models ask for the same, so it is kept."""
-        kept = self.lengths > 0 if chosen is None else chosen & (self.lengths > 0)
+        kept = self._branch_lengths > 0
+        if chosen is not None:
+            kept &= np.repeat(chosen, self._branches)
         key = kept.tobytes()
         if key not in self._packs:
-            groups = ([index for index in group if kept[index]] for group in consecutive(len(kept), self.group_size))
-            self._packs[key] = pack(self._sequences, list(filter(None, groups)), self.shape, together=self._together)
+            group_of = np.repeat(np.arange(len(self._branches)) // self.group_size, self._branches).tolist()
+            groups = [list(own) for _, own in itertools.groupby(np.flatnonzero(kept).tolist(), group_of.__getitem__)]
+            self._packs[key] = pack(self._sequences, groups, self.shape, together=self._together)
         return self._packs[key]
 
     def per_token(self, values: np.ndarray) -> np.ndarray:

@@ -80,5 +80,4 @@ class Critic(Trained):
 
 def _inputs(batch: Batch, rewards: np.ndarray, weights: Any, old_values: np.ndarray | None) -> dict[str, Any]:
     old = np.nan if old_values is None else old_values
-    is_last = batch.at(batch.ends[batch.lengths > 0] - 1, 1.0)
-    return {"weight": weights, "old_values": old, "rewards": rewards, "is_last": is_last}
+    return {"weight": weights, "old_values": old, "rewards": rewards, "is_last": batch.is_last}

@@ -4,7 +4,7 @@ import collections
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NotRequired, TypedDict
 
 from jaxrlhf.data.examples import Message, Prompt
 from jaxrlhf.data.messages import turn, with_calls_as_text
@@ -12,6 +12,16 @@ from jaxrlhf.data.reasoning import CONTEXT_TOKENS, style_of, turn_text
 from jaxrlhf.data.tokenizer import Tokenizer
 
 StopReason = Literal["stop", "length", "max_turns", "max_episode_tokens", "error"]
+
+
+class Branch(TypedDict):
+    """A sequence of an episode. An agent starts another with each request that does not extend an earlier one."""
+
+    prompt_ids: list[int]
+    completion_ids: list[int]
+    completion_mask: list[bool]
+    logprobs: list[float]
+    messages: NotRequired[list[Message]]
 
 
 @dataclass
@@ -26,6 +36,8 @@ class Episode:
     """Which of those the model sampled. Only they count in any loss or mean."""
     logprobs: list[float] = field(default_factory=list)
     """The sampler's, for each of `completion_ids`."""
+    branches: list[Branch] = field(default_factory=list)
+    """An agent's branches after the first, which is the one above. Turns and sampled tokens are counted along all."""
     versions: list[int] = field(default_factory=list)
     """For each sampled token, how many steps the weights that sampled it had been through."""
     turn_lengths: list[int] = field(default_factory=list)
@@ -45,7 +57,9 @@ class Episode:
     extra: dict[str, Any] = field(default_factory=dict)
     """What else the rewards have said of it."""
     turns: list[Message] = field(default_factory=list)
-    """With tools or an environment: the messages after the prompt."""
+    """With tools, an environment or an agent: the messages after the prompt."""
+    last_turns: list[Message] = field(default_factory=list)
+    """With an agent: the same of the branch that has the last reply."""
     counts: collections.Counter[str] = field(default_factory=collections.Counter)
     """Of its tool calls and their outcomes, by the names of their metrics."""
     routing: dict[int, Any] = field(default_factory=dict, compare=False)
@@ -83,8 +97,23 @@ class Episode:
 
     @property
     def weights_version(self) -> int | None:
-        """That of its first token, which is the oldest."""
-        return self.versions[0] if self.versions else None
+        """That of its oldest token."""
+        return min(self.versions, default=None)
+
+    @property
+    def all_branches(self) -> list[Branch]:
+        first = Branch(
+            prompt_ids=self.prompt_ids,
+            completion_ids=self.completion_ids,
+            completion_mask=self.completion_mask,
+            logprobs=self.logprobs,
+        )
+        return [first, *self.branches]
+
+    @property
+    def scored_turns(self) -> list[Message]:
+        """Those that rewards see. They end in `completion`."""
+        return self.last_turns or self.turns
 
     @property
     def prompt_messages(self) -> int:
@@ -98,9 +127,9 @@ class Episode:
     @property
     def messages(self) -> list[Message]:
         """The whole conversation."""
-        *earlier, last = self.problem.messages
         if self.turns or self.stop_reason == "error":
-            return [*earlier, last, *self.turns]
+            return [*self.problem.messages, *self.turns]
+        *earlier, last = self.problem.messages
         if last["role"] == "assistant":
             return [*earlier, last | {"content": last["content"] + self.completion}]
         return [*earlier, last, turn("assistant", self.completion)]
@@ -108,8 +137,8 @@ class Episode:
     @property
     def earlier_turns(self) -> list[Message]:
         """Those between the prompt and the completion, for judges. Calls are text, which any template can show."""
-        roles = ("assistant" if each["role"] == "assistant" else "user" for each in self.turns[:-1])
-        return list(map(turn, roles, map(with_calls_as_text, self.turns)))
+        roles = ("assistant" if each["role"] == "assistant" else "user" for each in self.scored_turns[:-1])
+        return list(map(turn, roles, map(with_calls_as_text, self.scored_turns)))
 
     def add_sampled(self, ids: Sequence[int], logprobs: Sequence[float], version: int, routing: Any = None) -> None:
         if routing is not None:
@@ -164,14 +193,19 @@ class Episode:
             **({"prompt_messages": self.prompt_messages} if self.turns else {}),
             "turn_rewards": self.turn_rewards,
             "weights_version": self.weights_version,
-            **({"versions": self.versions} if self.versions[:1] != self.versions[-1:] else {}),
+            **({"versions": self.versions} if len(set(self.versions)) > 1 else {}),
             "prompt_ids": self.prompt_ids,
             "completion_ids": self.completion_ids,
             "completion_mask": list(bytes(self.completion_mask)),
             "logprobs": self.logprobs,
+            **({"branches": list(map(_as_stored, self.branches))} if self.branches else {}),
         }
 
     def __str__(self) -> str:
         content = self.prompt
         prompt = content if isinstance(content, str) else str(content[-1]["content"])
         return f"the completion {self.completion[:200]!r} to {prompt[-200:]!r}"
+
+
+def _as_stored(branch: Branch) -> dict[str, Any]:
+    return {**branch, "completion_mask": list(bytes(branch["completion_mask"]))}

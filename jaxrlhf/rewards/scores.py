@@ -60,6 +60,13 @@ def checked_scores(result: Any, episodes: Sequence[Episode], name: str, log: Cal
     return scores
 
 
+def write_score(episode: Episode, name: str, score: Score) -> None:
+    found = in_detail(score)
+    named = {name: found["value"]} | {f"{name}/{part}": value for part, value in found["parts"].items()}
+    episode.rewards |= {key: math.nan if value is None else value for key, value in named.items()}
+    episode.extra |= {f"{name}/{key}": value for key, value in found["extra"].items()}
+
+
 def in_detail(score: Score) -> Detailed:
     return score if isinstance(score, dict) else _plain(None if isinstance(score, str) else score)
 

@@ -23,8 +23,12 @@ class EpisodeBatch(Batch):
         shape: BatchShape,
         wait_for_rewards: Callable[[], Any] = lambda: None,
     ) -> None:
-        sequences = [TokenSequence.completing(e.prompt_ids, e.completion_ids, e.completion_mask) for e in episodes]
-        super().__init__(sequences, group_size, shape)
+        self.branches = [branch for episode in episodes for branch in episode.all_branches]
+        sequences = [
+            TokenSequence.completing(branch["prompt_ids"], branch["completion_ids"], branch["completion_mask"])
+            for branch in self.branches
+        ]
+        super().__init__(sequences, group_size, shape, branches=[1 + len(episode.branches) for episode in episodes])
         self.episodes = episodes
         self.wait_for_rewards = wait_for_rewards
 
@@ -34,12 +38,12 @@ class EpisodeBatch(Batch):
 
     @functools.cached_property
     def failed(self) -> np.ndarray:
-        """Whether the environment failed. Such an episode has no score, and may have no token."""
+        """Whether the environment or the agent failed. Such an episode has no score, and may have no token."""
         return np.array([episode.stop_reason == "error" for episode in self.episodes])
 
     @functools.cached_property
     def sampler_logprobs(self) -> np.ndarray:
-        sampled = (itertools.compress(episode.logprobs, episode.completion_mask) for episode in self.episodes)
+        sampled = (itertools.compress(branch["logprobs"], branch["completion_mask"]) for branch in self.branches)
         return np.fromiter(itertools.chain.from_iterable(sampled), np.float32, self.size)
 
     @functools.cached_property

@@ -58,7 +58,7 @@ class Collector:
             prompt_tokens=lengths.longest + max(map(len, reward_prompts)) // 2,
             completion_tokens=rollout.episode_tokens,
             group_size=rollout.samples_per_prompt,
-            from_environment=bool(environments and environments.give_rewards),
+            from_environment=bool(environments and environments.reward_name),
             is_legacy=data.is_legacy,
         )
         samples = rollout.prompts_per_step * rollout.samples_per_prompt

@@ -1,4 +1,4 @@
-"""The tools and environments of a config: their schemas, their limits, and the life of their objects."""
+"""The tools, environments or agent of a config: their schemas, their limits, and the life of their objects."""
 
 import asyncio
 import collections
@@ -14,6 +14,8 @@ from jaxrlhf import config
 from jaxrlhf.data.examples import Prompt, ToolsByEnvironment
 from jaxrlhf.errors import UserError
 from jaxrlhf.log import logger
+from jaxrlhf.rewards.combined import ENVIRONMENT
+from jaxrlhf.rollout.agent import AGENT, Agent
 from jaxrlhf.rollout.mcp_tools import Connection
 from jaxrlhf.rollout.reset_lock import ResetLock
 from jaxrlhf.rollout.session import Kind, Session, cause_of, title_of
@@ -32,6 +34,7 @@ class Environments:
     def __init__(self, rollout: config.Rollout, *, is_legacy: bool = False) -> None:
         self.rollout = rollout
         self.is_legacy = is_legacy  # In a run that 0.2.0 began, a step's reward of None takes the score away.
+        self.agent = Agent(rollout.agent, rollout) if rollout.agent else None
         self.slots = asyncio.Semaphore(rollout.tool_concurrency)
         self.closing_slots = asyncio.Semaphore(rollout.tool_concurrency)  # A step waits for these, and not for tools.
         self.reset_lock = ResetLock()
@@ -63,20 +66,27 @@ class Environments:
     @property
     def open_episodes(self) -> bool:
         """Whether a prompt may grow before the first turn."""
-        return any(hasattr(kind.probe, "reset") for kind in self._kinds.values())
+        return bool(self.agent) or any(hasattr(kind.probe, "reset") for kind in self._kinds.values())
 
     @property
-    def give_rewards(self) -> bool:
-        return bool(self.rollout.environment) or any(hasattr(k.probe, "get_reward") for k in self._kinds.values())
+    def reward_name(self) -> str | None:
+        """Of the reward that an episode brings along, if it does."""
+        if self.agent:
+            return AGENT
+        has_get_reward = any(hasattr(kind.probe, "get_reward") for kind in self._kinds.values())
+        return ENVIRONMENT if self.rollout.environment or has_get_reward else None
 
     def require_columns(self, columns: Collection[str]) -> None:
+        if self.agent:
+            self.agent.require_columns(columns)
         for kind in self._kinds.values():
             if hasattr(kind.probe, "reset"):
                 accepted_keywords(kind.probe.reset, [*columns, "prompt", "seed"], title_of(kind.probe, "reset"))
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        with runner.running(), contextlib.closing(self):
+        serving = self.agent.running() if self.agent else contextlib.nullcontext()
+        with runner.running(), contextlib.closing(self), serving:
             try:
                 yield
             finally:

@@ -13,7 +13,8 @@ from jaxrlhf.data.episode import Episode
 from jaxrlhf.data.examples import Prompt
 from jaxrlhf.rollout.session import Session
 
-_OPENED = ("ids", "content", "reward_turns", "actor_turns")  # What `reset` may change of a prompt.
+# What `reset` or an agent may change of a prompt.
+_OPENED = ("ids", "content", "reward_turns", "actor_turns", "template_options")
 
 
 class Group:
@@ -26,6 +27,16 @@ class Group:
         # On the host that plays it:
         self.playing = len(seeds)
         self.sessions: list[Session] = []
+        self._opening: list[int] = []
+
+    @property
+    def problem_seed(self) -> int:
+        """For environments and agents. It is the same for all its episodes, which are compared on one problem."""
+        return self.seeds[0] >> 33
+
+    def place_of(self, index: int) -> int:
+        """An episode's, among those of all groups."""
+        return self.number * len(self.episodes) + index
 
     @functools.cached_property
     def opened(self) -> asyncio.Barrier:
@@ -35,6 +46,12 @@ class Group:
     @functools.cached_property
     def shared(self) -> int:
         return shared_length([episode.prompt_ids for episode in self.episodes if episode.stop_reason != "error"])
+
+    def shared_by(self, prompt: list[int]) -> int:
+        """The same for an agent's request. Agents may wait for each other, so the first to ask stands for all."""
+        self._opening = self._opening or prompt
+        begins_alike = prompt[: len(self._opening)] == self._opening
+        return len(self._opening) - 1 if begins_alike and len(self.episodes) > 1 else 0
 
     @property
     def has_failed(self) -> bool:

@@ -24,7 +24,15 @@ from jaxrlhf.rollout.endpoint.chat import Chat, ContextFull, Refusal, Reply
 
 _MOST_CHARACTERS_PER_TOKEN = 256  # Far above any real text's mean.
 # Transformers would take these for its own arguments, and a client must not replace the template.
-_RESERVED = ("tools", "chat_template", "tokenize", "add_generation_prompt", "continue_final_message", "for_reply")
+_RESERVED = (
+    "turns",
+    "tools",
+    "chat_template",
+    "tokenize",
+    "add_generation_prompt",
+    "continue_final_message",
+    "for_reply",
+)
 
 
 @dataclass(eq=False)
@@ -63,7 +71,7 @@ class History:
     ) -> None:
         self._folder = folder
         self._stop_ids = stop_ids
-        self._context = context
+        self.context = context
         self._variables = {name: value for name, value in (variables or {}).items() if name != "tools"}
         self._response_template = response_template
         self._exchanges: dict[bytes, list[Exchange]] = {}  # By the digest of their messages, with the reply.
@@ -73,8 +81,8 @@ class History:
         if reserved := [name for name in chat.variables if name in _RESERVED]:
             raise Refusal(f"A request cannot set the template's variable {reserved[0]!r}.")
         fewest_tokens = sum(len(message["content"]) for message in chat.messages) // _MOST_CHARACTERS_PER_TOKEN
-        if fewest_tokens > self._context:  # It would keep all other episodes waiting for the tokenizer.
-            raise ContextFull(fewest_tokens, self._context)
+        if fewest_tokens > self.context:  # It would keep all other episodes waiting for the tokenizer.
+            raise ContextFull(fewest_tokens, self.context)
         options = self._variables | chat.variables | ({"tools": chat.tools} if chat.tools else {})
         messages = list(_with_results_in_order(chat.messages))
         digests = list(itertools.accumulate(map(_meaning, messages), _chained, initial=_digest_of(options)))
@@ -84,8 +92,8 @@ class History:
             self._folder.tokenizer.check_ids(ids, self._folder.vocab_size)
         except UserError as error:
             raise Refusal(f"The messages cannot be shown to the model: {error}") from error
-        if len(ids) >= self._context:
-            raise ContextFull(len(ids), self._context)
+        if len(ids) >= self.context:
+            raise ContextFull(len(ids), self.context)
         if parent:
             parent.is_extended = True
         return Exchange(chat, messages, ids, parent, turns, digests[-1])
@@ -125,7 +133,7 @@ class History:
         self, turns: Turns, messages: list[Message], digests: list[bytes]
     ) -> tuple[Exchange, list[int]] | None:
         """The longest exchange that the messages begin with, and its ids with those of the rest."""
-        for count in reversed(range(1, len(messages))):
+        for count in range(len(messages), 0, -1):
             known = self._exchanges.get(digests[count], ())
             if parent := max(known, key=functools.partial(_likeness, messages[count - 1]), default=None):
                 rest = messages[count:]

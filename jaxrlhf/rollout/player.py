@@ -1,13 +1,12 @@
 """An episode as a coroutine: it samples a turn, has its tools or environment answer, and goes on."""
 
 import asyncio
+import functools
 import json
 import math
 import sys
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
-
-import numpy as np
 
 from jaxrlhf import config
 from jaxrlhf.data.episode import Episode, StopReason
@@ -15,19 +14,21 @@ from jaxrlhf.data.examples import Message
 from jaxrlhf.data.template import Template
 from jaxrlhf.data.tokenizing import with_opening
 from jaxrlhf.data.turns import Turn, Turns
-from jaxrlhf.engines.engine import Request, Result
+from jaxrlhf.engines.engine import Request
 from jaxrlhf.errors import UserError
 from jaxrlhf.hf.folder import ModelFolder
 from jaxrlhf.rewards.combined import ENVIRONMENT
+from jaxrlhf.rollout.agent import Agent, score_stopped
 from jaxrlhf.rollout.calling import EnvironmentFailed
 from jaxrlhf.rollout.environments import Environments
 from jaxrlhf.rollout.group import Group
+from jaxrlhf.rollout.history import History, call_end_ids
+from jaxrlhf.rollout.model_calls import ModelCalls
 from jaxrlhf.rollout.session import Answer
+from jaxrlhf.rollout.turn import Sample, sample_turn, seed_of_turn
 
 _FAILURE = "environment/failure"  # Among an episode's `extra`.
 _MOST_CHARACTERS_PER_TOKEN = 256
-
-Sample = Callable[[Request], Awaitable[Result]]
 
 
 class Player:
@@ -48,7 +49,9 @@ class Player:
         self._max_tokens = max_tokens
         self._turns: dict[str, Turns] = {}
         call_ends: set[int | None] = set()
-        if environments and rollout.stop_token_ids is None:
+        if rollout.agent and rollout.stop_token_ids is None:
+            call_ends.update(call_end_ids(folder.tokenizer, rollout.response_template))
+        elif environments and rollout.stop_token_ids is None:
             call_ends = {self._turns_for({"tools": t} if t else {}).call_end_id for t in environments.schemas.values()}
         self._call_ends = [token for token in call_ends if token is not None and token not in stop_ids]
         self.stop_ids = [*stop_ids, *self._call_ends]
@@ -59,6 +62,9 @@ class Player:
             # One from a checkpoint may have ended, or have some of its tokens.
             reason = episode.stop_reason or await self._sample_turn(group, index, sample)
             episode.end(reason, self._folder.tokenizer, self.stop_ids)
+            return
+        if self.environments.agent:
+            await self._play_agent(self.environments.agent, group, index, sample)
             return
         try:
             await self._open(group, index)
@@ -77,11 +83,25 @@ class Player:
         if math.isnan(episode.rewards.get(ENVIRONMENT, math.nan)):  # A reward that is left out has no parts either.
             episode.turn_rewards = [0.0] * len(episode.turn_rewards)
 
+    async def _play_agent(self, agent: Agent, group: Group, index: int, sample: Sample) -> None:
+        episode, rollout = group.episodes[index], self.rollout
+        context = min(self._longest_prompt + rollout.episode_tokens, self._max_tokens)
+        options = episode.problem.template_options
+        history = History(self._folder, self.stop_ids, context, options, rollout.response_template)
+        calls = ModelCalls(rollout, history, functools.partial(self._request, group, index), sample)
+        episode.continues_prompt = False
+        try:
+            await agent.play(episode, group.problem_seed, calls)
+        except EnvironmentFailed as failure:
+            _fail(episode, failure)
+        if all(each.stop_reason for each in group.episodes):
+            score_stopped(group.episodes)
+
     async def _open(self, group: Group, index: int) -> None:
         episode, session = group.episodes[index], group.sessions[index]
         if index:  # One of each group comes first, so that a bad row's failures in a row do not pass for an outage.
             await asyncio.sleep(0)
-        answer = await session.reset(episode.problem, group.seeds[0] >> 33)  # A group is compared on the same problem.
+        answer = await session.reset(episode.problem, group.problem_seed)
         episode.environment = session.environment
         episode.continues_prompt = False
         _note(episode, answer)
@@ -127,29 +147,29 @@ class Player:
             episode.add_unsampled(ids)
 
     async def _sample_turn(self, group: Group, index: int, sample: Sample) -> StopReason:
-        """A turn that is interrupted goes on under the next weights."""
-        episode, seed = group.episodes[index], group.seeds[index]
+        episode = group.episodes[index]
         start = len(episode.completion_ids) if episode.turn_lengths else 0
-        if episode.turn_lengths:
-            seed = int(np.random.SeedSequence([seed, len(episode.turn_lengths)]).generate_state(1, np.uint64)[0])
-        while True:
-            request = Request(
-                prompt=episode.prompt_ids + episode.completion_ids[:start],
-                seed=seed,
-                temperature=group.temperature,
-                limit=min(self.rollout.max_new_tokens, self._room(episode) - start),
-                sampled=episode.completion_ids[start:],
-                stop=self.rollout.stop,
-                stop_ids=self._call_ends,
-                group=group.number,
-                episode=group.number * len(group.episodes) + index,
-                shared=group.shared,
-                has_turns=bool(self.environments),
-            )
-            result = await sample(request)
-            episode.add_sampled(result.ids, result.logprobs, result.version, result.routing)
-            if result.stop_reason:
-                return result.stop_reason
+        prompt = episode.prompt_ids + episode.completion_ids[:start]
+        limit = min(self.rollout.max_new_tokens, self._room(episode) - start)
+        request = self._request(group, index, len(episode.turn_lengths), prompt, limit, episode.completion_ids[start:])
+        return await sample_turn(episode, request, sample)
+
+    def _request(
+        self, group: Group, index: int, turn: int, prompt: list[int], limit: int, sampled: Sequence[int] = ()
+    ) -> Request:
+        return Request(
+            prompt=prompt,
+            seed=seed_of_turn(group.seeds[index], turn),
+            temperature=group.temperature,
+            limit=limit,
+            sampled=sampled,
+            stop=self.rollout.stop,
+            stop_ids=self._call_ends,
+            group=group.number,
+            episode=group.place_of(index),
+            shared=group.shared_by(prompt) if self.rollout.agent else group.shared,
+            has_turns=bool(self.environments),
+        )
 
     def _room(self, episode: Episode) -> int:
         return min(self.rollout.episode_tokens, self._max_tokens - len(episode.prompt_ids))
@@ -208,7 +228,7 @@ class Player:
 
 
 def failures_of(episodes: Sequence[Episode]) -> list[str]:
-    """The cause, for each one whose environment has failed."""
+    """The cause, for each one whose environment or agent has failed."""
     return [episode.extra[_FAILURE] for episode in episodes if episode.stop_reason == "error"]
 
 

@@ -5,6 +5,7 @@ JAX sampler need no clock, so all hosts play them alike and exchange nothing.
 """
 
 import asyncio
+import collections
 import contextlib
 import math
 import time
@@ -39,7 +40,8 @@ class GroupQueue:
         self._tasks: dict[Group, list[asyncio.Task]] = {}
         self._just_ended: list[Group] = []
         self._error: Exception | None = None
-        self._busy = 0  # Episodes that wait for something other than the engine.
+        self._busy: set[int] = set()  # Episodes that wait for something other than the engine.
+        self._requests: collections.Counter[int] = collections.Counter()  # By episode. An agent may have several.
         self._none_busy = asyncio.Event()
         self._may_sample = asyncio.Event()
 
@@ -88,7 +90,7 @@ class GroupQueue:
         own = [group for group in groups if self._is_own(group)]
         if environments := self._player.environments:
             environments.recycle()
-            for group in own:
+            for group in () if environments.agent else own:
                 group.sessions = [environments.session(episode.problem, in_play=True) for episode in group.episodes]
         runner.call_soon(self._create_tasks, own)
 
@@ -150,7 +152,7 @@ class GroupQueue:
     def _create_tasks(self, groups: list[Group]) -> None:
         self._may_sample.set()
         for group in groups:
-            self._busy += len(group.episodes)
+            self._busy.update(map(group.place_of, range(len(group.episodes))))
             self._tasks[group] = [asyncio.create_task(self._play(group, index)) for index in range(len(group.episodes))]
 
     def _cancel_tasks(self) -> None:
@@ -164,22 +166,26 @@ class GroupQueue:
         except Exception as error:
             self._error = self._error or error
         finally:
-            self._one_less_busy()
+            self._not_busy(group.place_of(index))
         group.playing -= 1
         if not group.playing:
             del self._tasks[group]
             self._just_ended.append(group)
 
     async def _sample(self, request: Request) -> Result:
-        self._one_less_busy()
+        self._requests[request.episode] += 1
+        self._not_busy(request.episode)
         try:
             await self._may_sample.wait()
             return await self._engine.sample(request)
         finally:
-            self._busy += 1
+            self._requests[request.episode] -= 1
+            if not self._requests[request.episode]:
+                del self._requests[request.episode]
+                self._busy.add(request.episode)
 
-    def _one_less_busy(self) -> None:
-        self._busy -= 1
+    def _not_busy(self, episode: int) -> None:
+        self._busy.discard(episode)
         if not self._busy:
             self._none_busy.set()
 

@@ -218,7 +218,7 @@ def _brief(value: Any) -> str:
     return redact(repr(value))[:100]
 
 
-def cause_of(error: Exception) -> str:
+def cause_of(error: BaseException) -> str:
     if isinstance(error, runner.TimedOut):
         return f"{error} (Rollout.tool_timeout)" + (f", at {error.place}" if error.place else "")
     return exception_in_words(error)

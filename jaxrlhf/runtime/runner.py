@@ -1,4 +1,4 @@
-"""Calls users' code: rewards, tools and environments.
+"""Calls users' code: rewards, tools, environments and agents.
 
 A plain function runs in a thread, and all async ones on one event loop. A call has an outcome by its time
 limit whatever the code does, and any exception is only an outcome.
@@ -35,8 +35,9 @@ Thread = Literal["own", "own_or_main", "main"]
 
 
 class TimedOut(Exception):
-    def __init__(self, seconds: float, stack: list[traceback.FrameSummary]) -> None:
+    def __init__(self, seconds: float, stack: list[traceback.FrameSummary], has_blocked: bool) -> None:
         super().__init__(f"no answer within {seconds:g} s")
+        self.has_blocked = has_blocked  # The event loop.
         self._stack = stack
 
     @property
@@ -66,6 +67,7 @@ class Call:
         self._work = work
         self._thread = thread
         self._seconds = -_TICK  # Its first tick began before it did.
+        self._pauses = 0
         self._thread_id: int | None = None
         self._awaitable: Any = None
         self._task: asyncio.Task | None = None
@@ -80,6 +82,19 @@ class Call:
     def cancel(self) -> None:
         self._settle(Outcome(error=asyncio.CancelledError()))
         _runner.loop.call_soon_threadsafe(lambda: self._task and self._task.cancel())
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """While it waits for us, no time counts against it. Only the event loop may call this."""
+        self._pauses += 1
+        try:
+            yield
+        finally:
+            self._pauses -= 1
+
+    def renew(self) -> None:
+        """Gives it its whole limit again."""
+        self._seconds = -_TICK
 
     def _run(self) -> None:
         self._thread_id = threading.get_ident()
@@ -116,15 +131,19 @@ class Call:
 
     def _time_out(self) -> None:
         if not self.outcome.done():
-            self._settle(Outcome(error=TimedOut(self.timeout, self._stack())))
+            self._settle(Outcome(error=TimedOut(self.timeout, self._stack(), self._holds_loop)))
             self.cancel()
+
+    @property
+    def _holds_loop(self) -> bool:
+        step = _runner.loop.step
+        return step is not None and step.call is self
 
     def _stack(self) -> list[traceback.FrameSummary]:
         """Where it runs, or else where it waits."""
         thread_id = self._thread_id
         if self._awaitable is not None:
-            step = _runner.loop.step
-            thread_id = _runner.loop.thread.ident if step and step.call is self else None
+            thread_id = _runner.loop.thread.ident if self._holds_loop else None
         if frame := sys._current_frames().get(thread_id or 0):
             return traceback.extract_stack(frame)
         stack: list[traceback.FrameSummary] = []
@@ -178,7 +197,7 @@ class _Runner:
             step.seconds += seconds
         for call in self.calls.copy():
             is_held_up = call._awaitable is not None and blocker and blocker.call is not call
-            if call._thread_id and not is_held_up:
+            if call._thread_id and not (is_held_up or call._pauses):
                 call._seconds += seconds
             if call._seconds >= call.timeout:
                 call._time_out()

@@ -126,7 +126,8 @@ class _Layout:
         rollout, prompts, completion = self._rollout, self._prompts, self._rollout.episode_tokens
         slots = self.wanted if self._engine.slots else max(min(self.wanted, int(self.affordable)), 1)
         capacity, states = self._capacity(slots), self._states(slots)
-        unshared = prompts.longest * bool(rollout.environment_factory)  # Its `reset` may give each episode its own.
+        opens_its_own = rollout.environment_factory or rollout.agent
+        unshared = prompts.longest if opens_its_own else 0
         wishes = self._pages(capacity, prompts.longest - 1, unshared + completion)
         prefilled = self._cache.longest if rollout.has_turns or rollout.extra_prompts else prompts.longest
         for number, pool in enumerate(

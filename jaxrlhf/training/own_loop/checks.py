@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxrlhf.data.episode import Episode
+from jaxrlhf.data.episode import Branch, Episode
 from jaxrlhf.errors import UserError
 from jaxrlhf.hf.folder import ModelFolder
 from jaxrlhf.runtime import hosts
@@ -20,14 +20,24 @@ def checked_episodes(given: Any, folder: ModelFolder, max_tokens: int) -> list[E
     for index, episode in enumerate(episodes):
         if not isinstance(episode, Episode):
             raise UserError(f"episodes[{index}] is a {type(episode).__name__}. Get episodes from `sample` or `encode`.")
-        ids = episode.prompt_ids + episode.completion_ids
-        if len(ids) > max_tokens:
-            raise UserError(f"episodes[{index}] has {len(ids)} tokens, over max_tokens={max_tokens}.")
-        if not len(episode.completion_ids) == len(episode.completion_mask) == len(episode.logprobs):
-            raise UserError(f"episodes[{index}] needs a `completion_mask` and `logprobs` as long as `completion_ids`.")
-        if max(ids) >= folder.vocab_size:
-            raise UserError(f"episodes[{index}] has the token {max(ids)}, which {folder.name} does not have.")
+        for branch in episode.all_branches:
+            _check_branch(branch, f"episodes[{index}]", folder, max_tokens)
     return episodes
+
+
+def _check_branch(branch: Branch, title: str, folder: ModelFolder, max_tokens: int) -> None:
+    ids = branch["prompt_ids"] + branch["completion_ids"]
+    if len(ids) > max_tokens:
+        raise UserError(f"{title} has {len(ids)} tokens, over max_tokens={max_tokens}.")
+    if not len(branch["completion_ids"]) == len(branch["completion_mask"]) == len(branch["logprobs"]):
+        raise UserError(f"{title} needs a `completion_mask` and `logprobs` as long as `completion_ids`.")
+    if max(ids, default=0) >= folder.vocab_size:
+        raise UserError(f"{title} has the token {max(ids)}, which {folder.name} does not have.")
+
+
+def mask_of(episode: Episode) -> np.ndarray:
+    """Along its `completion_ids`, and then along those of its other branches."""
+    return np.concatenate([np.array(branch["completion_mask"], bool) for branch in episode.all_branches])
 
 
 def token_advantages(advantages: Any, episodes: Sequence[Episode]) -> np.ndarray:
@@ -41,14 +51,14 @@ def token_advantages(advantages: Any, episodes: Sequence[Episode]) -> np.ndarray
         raise UserError(f"`advantages` has {len(advantages)} entries for {len(episodes)} episodes. Give one for each.")
     found = []
     for index, (advantage, episode) in enumerate(zip(advantages, episodes, strict=True)):
-        mask = np.array(episode.completion_mask, bool)
+        mask = mask_of(episode)
         values = _as_floats(advantage)
         if values is None or not np.isfinite(values).all():
             raise UserError(f"advantages[{index}] must be finite, but is {advantage!r:.100}.")
         if values.ndim and values.shape != mask.shape:
             raise UserError(
                 f"advantages[{index}] has the shape {values.shape}. Give a number, or one for each of that episode's "
-                f"{len(mask)} `completion_ids`."
+                f"{len(mask)} `completion_ids`{', with those of its `branches`' if episode.branches else ''}."
             )
         found.append(np.broadcast_to(values, mask.shape)[mask])
     return np.concatenate(found)

@@ -102,8 +102,8 @@ class Policy:
     ) -> list[Episode]:
         """Episodes, a prompt's samples together. A prompt is a string, a list of messages or a row.
 
-        `max_new_tokens` is by default all that `max_tokens` leaves. `turns` are `config.Rollout`'s fields for tools
-        and environments.
+        `max_new_tokens` is by default all that `max_tokens` leaves. `turns` are `config.Rollout`'s fields for tools,
+        environments and agents.
         """
         with self._working() as run:
             rollout = hosts.on_each(lambda: run.sampler.rollout(samples, max_new_tokens, stop, turns))
@@ -123,18 +123,19 @@ class Policy:
         return self._open_run().rows.episode(messages)
 
     def logprobs(self, episodes: Iterable[Episode], initial: bool = False) -> list[np.ndarray]:
-        """An array for each episode, along its `completion_ids`, with 0 where its mask is off.
+        """An array for each episode, along its `completion_ids` and its `branches`', with 0 where the mask is off.
 
         With `initial`, they are those of the model as it started.
         """
         with self._working() as run:
             batch = _batch_of(run, episodes, "logprobs", initial)
-            found = [np.zeros(len(episode.completion_ids), np.float32) for episode in batch.episodes]
+            masks = list(map(checks.mask_of, batch.episodes))
+            found = [np.zeros(len(mask), np.float32) for mask in masks]
             if batch.lengths.any():
                 with run.context.meter.phase("logprobs"):
                     logprobs = _read_logprobs(run, batch, initial)
-                for array, episode, own in zip(found, batch.episodes, batch.split(logprobs), strict=True):
-                    array[np.array(episode.completion_mask, bool)] = own
+                for array, mask, own in zip(found, masks, batch.split(logprobs), strict=True):
+                    array[mask] = own
             return found
 
     def forward_backward(
@@ -256,7 +257,9 @@ def _require_no_gradient(run: Run, call: str) -> None:
 
 def _batch_of(run: Run, given: Any, call: str, option: Any) -> EpisodeBatch:
     episodes = hosts.on_each(lambda: checks.checked_episodes(given, run.actor.model.folder, run.max_tokens))
-    checks.require_same_on_hosts(call, option, [(e.prompt_ids, e.completion_ids, e.completion_mask) for e in episodes])
+    branches = [branch for episode in episodes for branch in episode.all_branches]
+    tokens = [(each["prompt_ids"], each["completion_ids"], each["completion_mask"]) for each in branches]
+    checks.require_same_on_hosts(call, option, tokens)
     groups = [len(list(group)) for _, group in itertools.groupby(episodes, lambda episode: episode.prompt_ids)]
     return EpisodeBatch(episodes, math.gcd(*groups) or 1, run.actor.shape)
 

@@ -1,0 +1,131 @@
+"""Answers the requests of one agent's episode, within the episode's limits."""
+
+import asyncio
+import dataclasses
+from collections.abc import Callable
+
+from jaxrlhf import config
+from jaxrlhf.data.episode import Episode, StopReason
+from jaxrlhf.data.examples import Prompt
+from jaxrlhf.engines.engine import Request
+from jaxrlhf.rollout.endpoint.chat import Chat, ContextFull, Refusal, Reply
+from jaxrlhf.rollout.history import Exchange, History
+from jaxrlhf.rollout.turn import Sample, sample_turn
+
+
+@dataclasses.dataclass(eq=False)
+class ModelCall:
+    exchange: Exchange
+    sampled: Episode  # It has this one turn.
+    task: asyncio.Task[Reply] = dataclasses.field(init=False)
+    clients: int = 0  # That wait for it.
+    is_read: bool = False  # Whether a client has got its reply.
+    cut_by: StopReason | None = None  # A limit of the run's, as against the request's own.
+
+
+class ModelCalls:
+    """`request_for` is given a turn's number in the episode, its prompt, and its limit of tokens."""
+
+    def __init__(
+        self,
+        rollout: config.Rollout,
+        history: History,
+        request_for: Callable[[int, list[int], int], Request],
+        sample: Sample,
+    ) -> None:
+        self._rollout = rollout
+        self._history = history
+        self._request_for = request_for
+        self._sample = sample
+        self._asked: list[ModelCall] = []
+        self._sampling: set[asyncio.Task] = set()
+        self._free_tokens = rollout.episode_tokens  # A turn that is being sampled holds all that it may take.
+        self.begun: list[ModelCall] = []  # In order.
+        self.refused_by: StopReason | None = None  # A limit, unless a later call has begun.
+        self.error: Exception | None = None  # The engine's.
+
+    async def reply(self, chat: Chat) -> tuple[Reply, bool]:
+        """Also gives whether it is new. A turn goes on if its client leaves, as that may try again."""
+        call = self._repeated_by(chat) or self._ask(chat)
+        call.clients += 1
+        try:
+            reply = await asyncio.shield(call.task)
+        finally:
+            call.clients -= 1
+        if call.is_read:
+            return reply, False
+        call.is_read = True
+        self._history.add(call.exchange)
+        return reply, True
+
+    @property
+    def stop_reason(self) -> StopReason:
+        last = next(call for call in reversed(self.begun) if call.is_read)
+        return self.refused_by or last.cut_by or "stop"
+
+    async def close(self) -> None:
+        tasks = [call.task for call in self._asked]
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+    def _repeated_by(self, chat: Chat) -> ModelCall | None:
+        """An agent may also ask the same again on purpose, for another sample."""
+        same = [call for call in self._asked if call.exchange.chat == chat]
+        abandoned = [call for call in same if not (call.is_read or call.clients)]
+        if abandoned:
+            return abandoned[0]
+        return same[-1] if same and chat.is_retry else None
+
+    def _ask(self, chat: Chat) -> ModelCall:
+        try:
+            exchange = self._history.read(chat)
+        except ContextFull:
+            self.refused_by = "max_episode_tokens"
+            raise
+        call = ModelCall(exchange, Episode(Prompt(exchange.prompt_ids, exchange.messages, None, {})))
+        call.task = asyncio.create_task(self._answer(call))
+        self._asked.append(call)
+        return call
+
+    async def _answer(self, call: ModelCall) -> Reply:
+        exchange, rollout = call.exchange, self._rollout
+        asked_for = min(rollout.max_new_tokens, exchange.chat.max_tokens or rollout.max_new_tokens)
+        wanted = min(asked_for, self._history.context - len(exchange.prompt_ids))
+        appended = len(exchange.prompt_ids) - exchange.parent.length if exchange.parent else 0
+        while self._sampling and appended + wanted > self._free_tokens:  # They will give back what they do not use.
+            await asyncio.wait(self._sampling, return_when=asyncio.FIRST_COMPLETED)
+        if refusal := self._refusal(exchange, appended):
+            self._asked.remove(call)
+            raise refusal
+
+        number, limit = len(self.begun), min(wanted, self._free_tokens - appended)
+        request = self._request_for(number, exchange.prompt_ids, limit)
+        request = dataclasses.replace(request, stop=(*request.stop, *exchange.chat.stop))
+        self.begun.append(call)
+        self.refused_by = None
+        self._free_tokens -= appended + limit
+        self._sampling.add(call.task)
+        try:
+            reason = await sample_turn(call.sampled, request, self._sample)
+        except Exception as error:
+            self.error = error
+            raise Refusal("The run has failed.") from error
+        finally:
+            self._sampling.remove(call.task)
+        self._free_tokens += limit - len(call.sampled.completion_ids)
+        if reason != "stop" and limit != exchange.chat.max_tokens:
+            call.cut_by = "length" if limit == rollout.max_new_tokens else "max_episode_tokens"
+        return self._history.answer(exchange, call.sampled.completion_ids, reason, number)
+
+    def _refusal(self, exchange: Exchange, appended: int) -> Refusal | None:
+        rollout, tokens = self._rollout, len(exchange.prompt_ids)
+        if len(self.begun) == rollout.max_turns:
+            self.refused_by = "max_turns"
+            return Refusal(f"The episode has made its {rollout.max_turns} calls (Rollout.max_turns).")
+        if appended < self._free_tokens:
+            return None
+        self.refused_by = "max_episode_tokens"
+        if self._free_tokens:  # A shorter history would do.
+            return ContextFull(tokens, tokens - appended + self._free_tokens)
+        return Refusal(f"The episode has used its {rollout.episode_tokens} tokens (Rollout.max_episode_tokens).")
