@@ -17,8 +17,9 @@ _UNSUPPORTED = {
     "audio": "Only text is trained on, so leave it out.",
     "functions": "Give them as `tools`.",
     "function_call": "Use `tools` and `tool_calls`.",
-    "logprobs": "Leave it out. A run keeps log-probabilities in `rollouts/`.",
+    "logprobs": reading.NO_LOGPROBS,
     "web_search_options": "Give the search as a function that the agent runs.",
+    **dict.fromkeys(("continue_final_message", "prefix"), reading.NO_PREFILL),
     **dict.fromkeys(
         ("structured_outputs", "guided_json", "guided_regex", "guided_choice", "guided_grammar"),
         "Output that is forced into a format cannot be trained on, so ask for the format in the prompt.",

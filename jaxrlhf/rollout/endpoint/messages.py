@@ -31,6 +31,8 @@ def read(body: Json) -> Chat:
         messages.append(turn("system", system))
     for message in reading.objects(body, "messages"):
         messages += _read_message(message)
+    if messages and messages[-1]["role"] == "assistant":
+        raise Refusal(f"The last message is the assistant's, which is a prefill. {reading.NO_PREFILL}")
     tools = [_read_tool(tool) for tool in reading.objects(body, "tools")]
     choice = reading.optional(body, "tool_choice", dict, {})
     one_call_only = bool(tools) and reading.optional(choice, "disable_parallel_tool_use", bool, False)

@@ -11,6 +11,9 @@ from jaxrlhf.rollout.endpoint.chat import Refusal
 
 Json = dict[str, Any]
 
+NO_PREFILL = "A turn that the model did not begin cannot be trained on. End with a user's message or a tool's result."
+NO_LOGPROBS = "Leave it out. A run keeps log-probabilities in `rollouts/`."
+
 _KINDS = {
     str: "a string",
     int: "a whole number",
@@ -129,11 +132,6 @@ def conversation(messages: list[Message]) -> list[Message]:
     """Adjacent system messages become one, as most templates take only one."""
     if not messages:
         raise Refusal("The request has no messages. Send at least one.")
-    if messages[-1]["role"] == "assistant":
-        raise Refusal(
-            "The last message is the assistant's, and a turn that the model did not begin cannot be trained on. "
-            "End with a user's message or a tool's result."
-        )
     merged = messages[:1]
     for message in messages[1:]:
         if message["role"] == merged[-1]["role"] == "system":

@@ -1,6 +1,5 @@
 """OpenAI's `/v1/responses`. It stores nothing, so each request holds the whole conversation."""
 
-import itertools
 import time
 from collections.abc import Iterator
 
@@ -19,7 +18,7 @@ _UNSUPPORTED = {
         "Nothing is stored, so send the whole conversation as `input`, with the `output` of earlier responses.",
     ),
     "background": "Leave it out, and wait for the response.",
-    "top_logprobs": "Leave it out. A run keeps log-probabilities in `rollouts/`.",
+    "top_logprobs": reading.NO_LOGPROBS,
 }
 _LOGPROBS = "message.output_text.logprobs"
 
@@ -28,7 +27,7 @@ def read(body: Json) -> Chat:
     reading.refuse_fields(body, _UNSUPPORTED)
     reading.require_plain_text(reading.optional(body, "text", dict, {}), "format")
     if _LOGPROBS in reading.optional(body, "include", list, []):
-        raise Refusal(f"`{_LOGPROBS}` is not supported. {_UNSUPPORTED['top_logprobs']}")
+        raise Refusal(f"`{_LOGPROBS}` is not supported. {reading.NO_LOGPROBS}")
     tools = [_read_tool(tool) for tool in reading.objects(body, "tools")]
     one_call_only = bool(tools) and not reading.optional(body, "parallel_tool_calls", bool, True)
     return Chat(
@@ -52,10 +51,11 @@ def _read_messages(body: Json) -> list[Message]:
         messages.append(turn("system", instructions))
     if isinstance(body.get("input"), str):
         return [*messages, turn("user", body["input"])]
-    pieces = map(_read_item, reading.objects(body, "input"))
-    for role, group in itertools.groupby(pieces, key=lambda piece: piece["role"]):
-        adjacent = list(group)
-        messages += [_one_turn(adjacent)] if role == "assistant" else adjacent
+    for piece in map(_read_item, reading.objects(body, "input")):
+        if messages and _are_one_turn(messages[-1], piece):
+            messages[-1] = _joined(messages[-1], piece)
+        else:
+            messages.append(piece)
     return messages
 
 
@@ -78,8 +78,13 @@ def _read_item(item: Json) -> Message:
             )
 
 
-def _one_turn(pieces: list[Message]) -> Message:
-    """A turn's reasoning, its text and each of its calls are items of their own."""
+def _are_one_turn(first: Message, second: Message) -> bool:
+    """A turn's reasoning, its text and each of its calls are items of their own. Text without calls ends a turn."""
+    has_ended = first["content"] and "tool_calls" not in first | second
+    return first["role"] == second["role"] == "assistant" and not has_ended
+
+
+def _joined(*pieces: Message) -> Message:
     content = "".join(piece["content"] for piece in pieces)
     reasoning = "".join(piece.get("reasoning_content", "") for piece in pieces)
     calls = [call for piece in pieces for call in piece.get("tool_calls", ())]
@@ -103,7 +108,7 @@ def write(reply: Reply, model: str) -> Json:
         "tools": [],
         "usage": {
             "input_tokens": reply.prompt_tokens,
-            "input_tokens_details": {"cached_tokens": 0},
+            "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},
             "output_tokens": reply.completion_tokens,
             "output_tokens_details": {"reasoning_tokens": 0},
             "total_tokens": reply.prompt_tokens + reply.completion_tokens,

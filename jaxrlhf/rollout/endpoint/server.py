@@ -24,7 +24,7 @@ _LOOPBACK = re.compile(r"(https?://)?(127\.0\.0\.1|localhost|\[::1\])(:\d+)?", r
 _APIS = {"/v1/chat/completions": completions, "/v1/responses": responses, "/v1/messages": messages}
 _MODELS = "/v1/models"
 _BACKLOG = 4096
-_MAX_BODY_BYTES = 256 << 20
+_MAX_BODY_BYTES = 32 << 20
 _SECONDS_TO_CLOSE = 0.05  # For open requests. aiohttp takes 0 as no limit.
 
 
@@ -119,7 +119,7 @@ def _error(api: ModuleType, status: int, message: str) -> web.Response:
 def _model_list(name: str) -> Json:
     """It has the fields of both OpenAI's and Anthropic's."""
     openai = {"id": name, "object": "model", "created": 0, "owned_by": "jaxrlhf"}
-    anthropic = {"type": "model", "display_name": name, "created_at": "1970-01-01T00:00:00Z"}
+    anthropic = {"type": "model", "display_name": name, "created_at": "1970-01-01T00:00:00Z", "lifecycle": "active"}
     return {"object": "list", "data": [openai | anthropic], "has_more": False, "first_id": name, "last_id": name}
 
 
@@ -127,6 +127,7 @@ def _bypass_proxies() -> None:
     """HTTP clients send even a request for loopback to the environment's proxy, unless `no_proxy` names it."""
     proxies = urllib.request.getproxies()
     direct = [host.strip() for host in proxies.get("no", "").split(",") if host.strip()]
-    if proxies.keys() & {"http", "all"} and not {"*", _HOST} & set(direct):
-        for name in ("no_proxy", "NO_PROXY"):
-            os.environ[name] = ",".join([*direct, _HOST])
+    if proxies.keys() & {"http", "all"} and direct != ["*"] and _HOST not in direct:
+        for scheme, url in proxies.items():  # On macOS they may be the system's, which `no_proxy` alone would hide.
+            os.environ[f"{scheme}_proxy"] = url
+        os.environ["no_proxy"] = os.environ["NO_PROXY"] = ",".join([*direct, _HOST])
