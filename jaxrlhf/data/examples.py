@@ -35,9 +35,11 @@ class Prompt:
     @property
     def messages(self) -> list[Message]:
         """The conversation as the actor sees it. Raw text counts as a user turn."""
+        if self.actor_turns:
+            return self.actor_turns
         if isinstance(self.content, list):
             return self.content
-        return self.actor_turns or self.reward_turns or [{"role": "user", "content": self.content}]
+        return self.reward_turns or [{"role": "user", "content": self.content}]
 
 
 def row_id(content: str | list[Message], columns: dict[str, Any]) -> str:

@@ -18,7 +18,6 @@ from jaxrlhf.engines.vllm.probes import PROBE_PROMPTS
 from jaxrlhf.errors import RunError, UserError
 from jaxrlhf.hf.pretrained import Pretrained
 from jaxrlhf.log import logger
-from jaxrlhf.rewards.combined import ENVIRONMENT
 from jaxrlhf.rollout.environments import Environments
 from jaxrlhf.rollout.player import Player, failures_of
 from jaxrlhf.rollout.queue import play_all
@@ -27,7 +26,7 @@ from jaxrlhf.runtime.programs import compile_now
 
 # The fields of a `Rollout` that may differ from call to call.
 _OF_TURNS = (
-    *("tools", "environment", "environment_factory", "max_turns", "judge_cut_turns", "max_episode_tokens"),
+    *("tools", "environment", "environment_factory", "agent", "max_turns", "judge_cut_turns", "max_episode_tokens"),
     *("max_result_tokens", "tool_timeout", "tool_concurrency", "response_template"),
 )
 _LEAST_SLOT_SHARE = 0.25  # Of the platform's slots. A first call may be a small trial.
@@ -93,9 +92,10 @@ class Sampling:
             )
         meter.tokens += sum(len(episode.prompt_ids) + len(episode.completion_ids) for episode in episodes)
         for episode in episodes:
-            episode.reward = episode.rewards.get(ENVIRONMENT, math.nan)
+            if environments and environments.reward_name:
+                episode.reward = episode.rewards.get(environments.reward_name, math.nan)
             episode.step = version + 1
-        _report_failures(episodes)
+        _report_failures(episodes, "agent" if rollout.agent else "environment")
         return episodes
 
     def _start_engine(self, rollout: config.Rollout, prompts: list[Prompt]) -> Engine:
@@ -125,9 +125,9 @@ class Sampling:
         return engine
 
 
-def _report_failures(episodes: list[Episode]) -> None:
+def _report_failures(episodes: list[Episode], what: str) -> None:
     failures = failures_of(episodes)
     if len(failures) == len(episodes):
-        raise RunError(f"The environment has failed in every episode. {failures[0]}")
+        raise RunError(f"The {what} has failed in every episode. {failures[0]}")
     if failures:
-        logger.warning(f"The environment has failed in {len(failures)} of {len(episodes)} episodes. {failures[0]}")
+        logger.warning(f"The {what} has failed in {len(failures)} of {len(episodes)} episodes. {failures[0]}")
