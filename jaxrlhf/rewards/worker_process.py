@@ -9,14 +9,17 @@ import multiprocessing.connection
 import os
 import pickle
 import signal
+import subprocess
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 from jaxrlhf.user_code import exception_in_words
 
 DUMP_SIGNAL = signal.SIGVTALRM  # Makes a worker write its stack, for which it needs no interpreter lock.
+_function: Callable[..., Any]
+_loop: asyncio.AbstractEventLoop  # One for all calls: clients and locks that the function keeps are tied to it.
 
 
 class _SourceImporter(importlib.abc.MetaPathFinder, importlib.abc.SourceLoader):  # type: ignore[misc]
@@ -36,43 +39,39 @@ class _SourceImporter(importlib.abc.MetaPathFinder, importlib.abc.SourceLoader):
         return self._texts[path] if path in self._texts else Path(path).read_bytes()
 
 
-def main(socket: int, lifeline: int, stacks: int) -> None:
-    _end_with_trainer(lifeline, socket)
-    for descriptor in (socket, stacks):
-        os.set_inheritable(descriptor, False)
-    faulthandler.register(DUMP_SIGNAL, stacks, all_threads=False)
-    connection = multiprocessing.connection.Connection(socket)
-    sources, pickled = connection.recv()
+def start(stacks: multiprocessing.connection.Connection) -> None:
+    os.setsid()  # So Ctrl-C reaches neither it nor its children, and one kill ends them all.
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.environ["JAX_PLATFORMS"] = "cpu"  # The accelerators are the trainer's.
+    sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+    multiprocessing.set_start_method(None, force=True)  # The function's own processes start as they do anywhere.
+    faulthandler.register(DUMP_SIGNAL, stacks.fileno(), all_threads=False)
+    # A process of its own waits for the trainer to go, as a stuck function would keep a thread from noticing.
+    trainer = multiprocessing.parent_process()
+    assert trainer
+    subprocess.Popen("trap '' TERM; read _; kill -s KILL 0", shell=True, stdin=trainer.sentinel)
+
+
+def load(sources: dict[str, tuple[str, bytes]], pickled: bytes) -> str | None:
+    """Gives the exception in words, if there is one."""
+    global _function, _loop
     sys.meta_path.insert(0, _SourceImporter(sources))
     try:
-        function = pickle.loads(pickled)
+        _function = pickle.loads(pickled)
     except BaseException as error:
-        connection.send((False, exception_in_words(error)))
-        return
-    connection.send((True, None))
-    loop = asyncio.new_event_loop()  # One for all calls: clients and locks that the function keeps are tied to it.
-    while True:
-        try:
-            keywords, log = connection.recv()
-        except (EOFError, OSError):
-            return
-        try:
-            result = function(**keywords)
-            result = loop.run_until_complete(result) if inspect.isawaitable(result) else result
-            answer: tuple[bool, Any] = True, (_plain(result), log.metrics, log.extra)
-        except BaseException as error:
-            answer = False, exception_in_words(error)
-        connection.send(answer)
+        return exception_in_words(error)
+    _loop = asyncio.new_event_loop()
+    return None
 
 
-def _end_with_trainer(lifeline: int, socket: int) -> None:
-    """A process of its own waits for the trainer to go, as a stuck function would keep a thread from noticing."""
-    if os.fork() == 0:
-        signal.signal(signal.SIGTERM, signal.SIG_IGN)
-        os.close(socket)
-        os.read(lifeline, 1)
-        os.killpg(0, signal.SIGKILL)
-    os.close(lifeline)
+def call(keywords: dict[str, Any], log: Any) -> tuple[str | None, Any]:
+    """Gives the exception in words, or else the result and what was logged."""
+    try:
+        result = _function(**keywords)
+        result = _loop.run_until_complete(result) if inspect.isawaitable(result) else result
+        return None, (_plain(result), log.metrics, log.extra)
+    except BaseException as error:
+        return exception_in_words(error), None
 
 
 def _plain(value: Any) -> Any:

@@ -2,37 +2,37 @@
 
 import contextlib
 import io
-import json
 import marshal
 import multiprocessing
 import os
 import re
-import select
 import signal
-import subprocess
 import sys
 import threading
 import traceback
 import types
+from collections.abc import Callable
+from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
+from importlib.machinery import ModuleSpec
+from multiprocessing.context import SpawnContext, SpawnProcess
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import cloudpickle
+import psutil
 
 from jaxrlhf import config
 from jaxrlhf.errors import Interrupted, UserError
+from jaxrlhf.rewards import worker_process
 from jaxrlhf.rewards.keywords import CallLog
 from jaxrlhf.rewards.scores import CallFailed
-from jaxrlhf.rewards.worker_process import DUMP_SIGNAL
+from jaxrlhf.runtime.signals import stop_requested
 from jaxrlhf.user_code import is_library_file, own_lines
 
 _MOST_WORKERS = 16  # Each has its own copy of what the function imports.
 _SECONDS_TO_START = 600
-# `multiprocessing` would run the user's main script again, or else fork a process that is full of JAX's threads.
-_BOOTSTRAP = (
-    "import json, sys; sys.path[:], *pipes = json.loads(sys.argv.pop()); "
-    "from jaxrlhf.rewards.worker_process import main; main(*pipes)"
-)
+_starting = threading.Lock()
 
 
 class _Pickler(cloudpickle.Pickler):
@@ -53,54 +53,51 @@ class WorkerPool:
             _Pickler(function := io.BytesIO()).dump(options.fn)
         except Exception as error:
             raise self._cannot_isolate(f"{type(error).__name__}: {error}") from error
-        self._greeting = (_users_sources(), function.getvalue())
+        self._function = (_users_sources(), function.getvalue())
         self._idle: list[_Worker] = []
         self._all: set[_Worker] = set()
-        self._lock, self._is_closed = threading.Lock(), False
+        self._is_closed = False
 
     def call(self, keywords: dict[str, Any], log: CallLog) -> Any:
         """Some keywords may write to `log`, so the worker sends its copy of that back."""
         worker = self._take()
         try:
-            has_answered, answer = worker.ask((keywords, log), self._timeout)
+            problem, answer = worker.run(self._timeout, worker_process.call, keywords, log)
         except CallFailed:
             self._end(worker)
             raise
-        with self._lock:
-            self._idle.append(worker)
-        if not has_answered:
-            raise CallFailed(f"raised {answer}")
+        self._idle.append(worker)
+        if problem:
+            raise CallFailed(f"raised {problem}")
         result, log.metrics, log.extra = answer
         return result
 
     def close(self) -> None:
-        with self._lock:
-            self._is_closed, self._idle = True, []
-            workers = list(self._all)
-        for worker in workers:
+        with _starting:
+            self._is_closed = True
+        for worker in list(self._all):
             self._end(worker)
 
     def _take(self) -> "_Worker":
-        with self._lock:
+        with _starting:
             if self._is_closed:
                 raise Interrupted("The run has ended.")
             if self._idle:
                 return self._idle.pop()
             self._all.add(worker := _Worker())
         try:
-            is_ready, problem = worker.ask(self._greeting, _SECONDS_TO_START)
+            problem = worker.run(_SECONDS_TO_START, worker_process.load, *self._function)
         except CallFailed as failure:
-            is_ready, problem = False, f"it {failure}"
-        if not is_ready:
+            problem = f"it {failure}"
+        if problem:
             self._end(worker)
+            if stop_requested():  # Ctrl-C reaches a worker until it has its own session.
+                raise Interrupted("The run is stopping.")
             raise self._cannot_isolate(problem)
         return worker
 
     def _end(self, worker: "_Worker") -> None:
-        with self._lock:
-            if worker not in self._all:
-                return
-            self._all.remove(worker)
+        self._all.discard(worker)
         worker.kill()
 
     def _cannot_isolate(self, problem: str) -> UserError:
@@ -121,52 +118,61 @@ def _users_sources() -> dict[str, tuple[str, bytes]]:
     return sources
 
 
+class _Context(SpawnContext):
+    """Keeps the process that an executor makes with it."""
+
+    def Process(self, **options: Any) -> Any:  # type: ignore[override]
+        self.process: Any = SpawnProcess(**options)
+        return self.process
+
+
 class _Worker:
-    """It leads a session of its own. So Ctrl-C reaches neither it nor its children, and one kill ends them all."""
+    """An executor of one process, since a process that dies takes its whole executor with it."""
 
     def __init__(self) -> None:
-        self._connection, theirs = multiprocessing.Pipe()
-        lifeline, self._lifeline = os.pipe()
-        self._stacks, stacks = os.pipe()
-        pipes = [theirs.fileno(), lifeline, stacks]
-        self._process = subprocess.Popen(
-            [sys.executable, "-u", "-c", _BOOTSTRAP, json.dumps([list(map(str, sys.path)), *pipes])],
-            stdin=subprocess.DEVNULL,
-            pass_fds=pipes,
-            start_new_session=True,
-            env=os.environ | {"JAX_PLATFORMS": "cpu"},  # The accelerators are the trainer's.
-        )
-        theirs.close()
-        os.close(lifeline)
-        os.close(stacks)
+        self._stacks, stacks = multiprocessing.Pipe(duplex=False)
+        context = _Context()
+        with (
+            # A fork would copy a process that is full of JAX's threads. A spawn runs the user's main script again,
+            # unless that has this name. Its resource tracker cleans up after a killed run, and need not warn of it.
+            mock.patch.object(sys.modules["__main__"], "__spec__", ModuleSpec("__main__", None), create=True),
+            mock.patch.object(sys, "warnoptions", [*sys.warnoptions, "ignore:resource_tracker"]),
+            stacks,
+        ):
+            self._executor = ProcessPoolExecutor(1, context, worker_process.start, (stacks,))
+            self._executor.submit(int)  # The first call starts the process.
+        self._process = context.process
 
-    def ask(self, message: Any, seconds: float) -> tuple[bool, Any]:
-        """Whether all went well, and the result or the exception in words. After a `CallFailed` it is of no use."""
+    def run(self, seconds: float, function: Callable[..., Any], *arguments: Any) -> Any:
+        """After a `CallFailed` the worker is of no use."""
         try:
-            self._connection.send(message)
-            if self._connection.poll(min(seconds, 1e6)):
-                return self._connection.recv()
-        except (EOFError, OSError):
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                self._process.wait(1)
-            status = self._process.returncode or 0
+            return self._executor.submit(function, *arguments).result(min(seconds, 1e6))
+        except TimeoutError:
+            raise CallFailed.by_timeout(seconds, self._place()) from None
+        except BrokenProcessPool:
+            self._executor.shutdown()
+            status = self._process.exitcode or 0
             ending = f"signal {-status}, {signal.strsignal(-status)}" if status < 0 else f"status {status}"
             raise CallFailed(f"ended its worker process ({ending})") from None
-        raise CallFailed.by_timeout(seconds, self._place())
 
     def kill(self) -> None:
+        """Also what it has started, in its process group or out of it. A fork would keep the executor waiting."""
+        with contextlib.suppress(psutil.Error):
+            for child in psutil.Process(self._process.pid).children(recursive=True):
+                with contextlib.suppress(psutil.Error):
+                    child.kill()
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(self._process.pid, signal.SIGKILL)
-        self._process.wait()
-        os.close(self._lifeline)
-        os.close(self._stacks)
+        self._process.kill()
+        self._executor.shutdown(wait=False)
 
     def _place(self) -> str:
         """Asks faulthandler in the worker, which answers even while the function keeps the interpreter lock."""
-        self._process.send_signal(DUMP_SIGNAL)
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(self._process.pid, worker_process.DUMP_SIGNAL)
         dump = b""
-        while b"worker_process.py" not in dump and select.select([self._stacks], [], [], 1)[0]:
-            if not (more := os.read(self._stacks, 1 << 16)):
+        while b"worker_process.py" not in dump and self._stacks.poll(1):
+            if not (more := os.read(self._stacks.fileno(), 1 << 16)):
                 break
             dump += more
         frames = re.findall(

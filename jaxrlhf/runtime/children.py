@@ -4,6 +4,7 @@ import resource
 import subprocess
 import sys
 from collections.abc import Callable
+from multiprocessing import resource_tracker
 from typing import Any
 
 import psutil
@@ -24,6 +25,7 @@ def watch_for_children() -> Callable[[], bool]:
 
     def has_had_any() -> bool:
         living = {child.pid for child in psutil.Process().children()} - {helper.pid for helper in _helpers}
+        living.discard(resource_tracker._resource_tracker._pid)  # type: ignore[attr-defined]  # It ignores Ctrl-C.
         return bool(living) or resource.getrusage(resource.RUSAGE_CHILDREN) != ended
 
     return has_had_any

@@ -1,6 +1,7 @@
 """Reward functions in real worker processes."""
 
 import contextlib
+import multiprocessing
 import os
 import re
 import signal
@@ -91,7 +92,23 @@ def test_what_cannot_be_copied_or_returned_is_refused_in_words():
         score(lambda completions: (1 for _ in completions), "a", isolate=True)
 
 
-def test_a_stuck_worker_and_its_child_end_with_a_killed_trainer():
+def test_a_function_may_fork_and_a_child_in_a_session_of_its_own_ends_at_the_time_limit(tmp_path):
+    def sandboxed(completions):
+        def escape():
+            os.setsid()
+            (tmp_path / str(os.getpid())).touch()
+            time.sleep(60)
+
+        child = multiprocessing.Process(target=escape)  # Only a fork can run a closure.
+        child.start()
+        child.join()
+
+    assert score(sandboxed, "a", isolate=True, timeout=1, retries=0, on_error="skip") == [SKIPPED]
+    [child] = tmp_path.iterdir()
+    assert_ends(int(child.name))
+
+
+def test_a_script_needs_no_main_guard_and_a_stuck_worker_and_its_child_end_quietly_when_it_is_killed(tmp_path):
     script = """
 import os, subprocess
 from jaxrlhf import config
@@ -101,8 +118,11 @@ def stuck():
     eval("9**9**9")
 WorkerPool("stuck", config.RewardFunction(stuck)).call({}, None)
 """
-    with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE) as trainer:
+    (tmp_path / "script.py").write_text(script)
+    command = [sys.executable, tmp_path / "script.py"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as trainer:
         worker, child = map(int, trainer.stdout.readline().split())
         trainer.kill()
+        assert trainer.communicate(timeout=30) == (b"", b"")
     assert_ends(worker)
     assert_ends(child)
