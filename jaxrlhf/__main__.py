@@ -6,7 +6,7 @@ import sys
 
 from jaxrlhf import cli
 
-COMMANDS = ("train", "evaluate", "preview", "plan", "export", "generate", "score", "report")
+COMMANDS = ("train", "evaluate", "preview", "plan", "export", "generate", "score", "serve", "report")
 
 
 def main() -> int:

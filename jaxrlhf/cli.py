@@ -83,10 +83,19 @@ def add_cluster_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--join-timeout", type=int, default=300, metavar="S", help="seconds to wait for all (300)")
 
 
+def add_model_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--model", required=True, metavar="PATH", help="a Hub name, a folder, or RUN_DIR[:STEP|:best]")
+    parser.add_argument("--base", metavar="PATH", help="for an adapter: another base model than the one that it names")
+    parser.add_argument("--dtype", choices=["float32", "bfloat16"], help="default: bfloat16 on accelerators")
+    parser.add_argument("--quantize", choices=["int8", "nf4"], help="hold the linear layers in 8 or 4 bits")
+    kernels = ["auto", "plain", "splash", "hopper", "cudnn"]
+    parser.add_argument("--attention", choices=kernels, default="auto", help="the kernel (auto: fused, where one runs)")
+    parser.add_argument("--trust-remote-code", action="store_true", help="allow the tokenizer's own code")
+
+
 def add_file_arguments(parser: argparse.ArgumentParser) -> None:
     """The arguments of commands that run a model over a file."""
-    parser.add_argument("--model", required=True, metavar="PATH", help="a Hub name or a folder")
-    parser.add_argument("--base", metavar="PATH", help="for an adapter: another base model than the one that it names")
+    add_model_arguments(parser)
     parser.add_argument("--data", required=True, metavar="FILE", help="in any format and layout that `train` reads")
     parser.add_argument("--out", required=True, metavar="FILE", help="the JSON Lines file to write")
     parser.add_argument("--split", help="the split of a Hub data set")
@@ -97,11 +106,6 @@ def add_file_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--text-pair", action=argparse.BooleanOptionalAction, help="give an encoder prompt and completion as a pair"
     )
-    parser.add_argument("--dtype", choices=["float32", "bfloat16"], help="default: bfloat16 on accelerators")
-    parser.add_argument("--quantize", choices=["int8", "nf4"], help="hold the linear layers in 8 or 4 bits")
-    kernels = ["auto", "plain", "splash", "hopper", "cudnn"]
-    parser.add_argument("--attention", choices=kernels, default="auto", help="the kernel (auto: fused, where one runs)")
-    parser.add_argument("--trust-remote-code", action="store_true", help="allow the tokenizer's own code")
 
 
 def source_of(arguments: argparse.Namespace) -> config.Source:

@@ -24,7 +24,7 @@ def evaluate(
 def main(argv: Sequence[str]) -> None:
     parser = cli.make_parser("evaluate", __doc__)
     parser.add_argument(
-        "--model", metavar="PATH", help="a model to measure in place of the config's, such as an export"
+        "--model", metavar="PATH", help="a model to measure in place of the config's, such as an export or RUN_DIR:best"
     )
     parser.add_argument("--out", metavar="FILE", help="write an online stage's samples here, as JSON Lines")
     cli.add_cluster_arguments(parser)

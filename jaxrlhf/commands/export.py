@@ -23,8 +23,8 @@ from jaxrlhf.runtime.context import Context
 from jaxrlhf.runtime.mesh import make_mesh
 from jaxrlhf.runtime.platform import platform_of
 from jaxrlhf.storage.checkpoints import Checkpoints
-from jaxrlhf.storage.run_folder import RunFolder, open_folder
-from jaxrlhf.training.exports import STEP_FILE, stored_description
+from jaxrlhf.storage.run_folder import STEP_FILE, RunFolder, open_folder
+from jaxrlhf.training.exports import stored_description
 from jaxrlhf.training.model_card import write_model_card
 
 

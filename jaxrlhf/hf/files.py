@@ -1,4 +1,4 @@
-"""Finds a model's files: in a folder, on the Hub or in a bucket. Weights are fetched only when they are asked for."""
+"""Finds a model's files: in a folder, a run or a bucket, or on the Hub. Weights are downloaded when asked for."""
 
 import errno
 import functools
@@ -19,6 +19,7 @@ from huggingface_hub.utils import tqdm
 from jaxrlhf.cache import cache_folder
 from jaxrlhf.errors import RunError, UserError
 from jaxrlhf.hf.pickles import converted
+from jaxrlhf.hf.run_models import run_model
 from jaxrlhf.storage.run_folder import open_folder
 
 _SMALL_FILES = ("*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken")
@@ -35,23 +36,27 @@ class _NoProgressBar(tqdm):
 
 
 class ModelFiles:
-    """`local` is a folder on this machine with at least the config and the tokenizer."""
+    """`local` is a folder on this machine with at least the config and the tokenizer.
+
+    `address` is a name for the model that holds from any working folder.
+    """
 
     def __init__(self, path: str, revision: str | None = None, *, with_code: bool = False) -> None:
         self.name, self.commit = path, None
         patterns = (*_SMALL_FILES, "*.py") if with_code else _SMALL_FILES
+        of_run = run_model(path, with_code=with_code)
+        self.run = of_run.run if of_run else None
+        path = of_run.folder if of_run else path
         if "://" in path:
             self.local = _copy_small_files(open_folder(path), patterns)
         elif Path(path).expanduser().is_dir():
             self.local = Path(path).expanduser().resolve()
+            path = str(self.local)
         else:
             self.local = self._download(patterns, revision)
             self.commit = self.local.name
-
-    @property
-    def address(self) -> str:
-        """A name for the model that holds from any working folder."""
-        return self.name if self.commit or "://" in self.name else str(self.local)
+        self.address = of_run.address if of_run else path
+        self._folder = epath.Path(self.local if self.commit else path)
 
     def read_json(self, file: str) -> dict[str, Any] | None:
         if not (self.local / file).is_file():
@@ -75,10 +80,6 @@ class ModelFiles:
         if absent := self._fetch(pickles):
             raise UserError(f"{self.name} has neither {missing} nor {absent}.")
         return [converted(self._folder / name) for name in pickles]
-
-    @property
-    def _folder(self) -> epath.Path:
-        return epath.Path(self.local if self.commit else self.address)
 
     def _fetch(self, names: list[str]) -> str | None:
         """Gives the first that the model lacks."""

@@ -26,6 +26,7 @@ FOR_TRAIN = Advice(
 FOR_POLICY = FOR_TRAIN._replace(generation=FOR_TRAIN.generation.replace("rollout.", ""))
 _SMALLER_WEIGHTS = "Use --quantize or --dtype bfloat16."
 FOR_GENERATE = Advice("Lower --max-new-tokens or --samples.", "Lower --max-new-tokens.", _SMALLER_WEIGHTS)
+FOR_SERVE = Advice("Lower --max-tokens or --slots.", "Lower --max-tokens.", _SMALLER_WEIGHTS)
 FOR_SCORE = Advice("", "Lower --max-tokens.", _SMALLER_WEIGHTS)
 
 _ACTIVITIES = {"generation": "generating", "passes": "running a model", "state": "placing weights or optimisers"}

@@ -123,6 +123,10 @@ class Checkpoints:
     def restore_counters(self, step: int) -> Tree:
         return {name: value for name, value in self._read_record(step).items() if name != "arrays"}
 
+    def digest(self, step: int) -> int:
+        """Tells it from the same step of a run that was deleted and trained again."""
+        return _checksum_of(self._read_record(step))
+
     @allocating_for("state")
     def restore_arrays(self, step: int, shapes: Tree) -> Tree:
         """This host's part, unchecked. It waits for no other host, which may have met damage."""

@@ -20,6 +20,7 @@ from jaxrlhf.storage.lock import Lease, disk_lock
 from jaxrlhf.storage.record import FORMAT_VERSION
 
 SECONDS_BETWEEN_UPLOADS = 30
+STEP_FILE = "jaxrlhf.json"  # In an export.
 _SAMPLE_KINDS = ("rollouts", "evaluations")
 # What a run may overwrite or delete, besides its samples.
 _RESERVED = ("checkpoints", "export", "metrics.jsonl", "models/actor", "models/critic", "report.html", "wandb_id")
@@ -57,6 +58,14 @@ def open_folder(path: str | os.PathLike[str]) -> epath.Path:
     client.dircache.use_listings_cache = False
     client.invalidate_cache()
     return epath.Path(path)
+
+
+def split_step(name: str) -> tuple[str, int | str | None]:
+    """The folder and the step in "RUN_DIR", "RUN_DIR:STEP" or "RUN_DIR:best"."""
+    named = re.fullmatch(r"(.+):([0-9]+|best)", name)
+    if not named or os.path.isdir(os.path.expanduser(name)):  # A folder may be named after a time of day.
+        return name, None
+    return named[1], named[2] if named[2] == "best" else int(named[2])
 
 
 def is_in_bucket(path: epath.Path) -> bool:
@@ -108,6 +117,13 @@ class RunFolder:
     def description(self, role: str) -> epath.Path:
         """A trained model's config and tokenizer, as its export will have them."""
         return self.path / "models" / role
+
+    def export_mark(self) -> dict[str, Any]:
+        """The export's `files`, and its `step` if it is whole."""
+        try:
+            return dict(json.loads((self.export / STEP_FILE).read_bytes()))
+        except (FileNotFoundError, ValueError, TypeError):  # A kill or a full disk may have cut it short.
+            return {}
 
     def read_record(self) -> dict[str, Any] | None:
         """The folder's `config.json`, or None if no run has started here."""

@@ -1,7 +1,6 @@
 """A run's own export at its end, and what it stores for later ones."""
 
 import dataclasses
-import json
 import re
 import shutil
 from collections.abc import Callable
@@ -17,11 +16,10 @@ from jaxrlhf.hf.export import write_model
 from jaxrlhf.hf.model_code import without_other_code
 from jaxrlhf.hf.pretrained import Pretrained
 from jaxrlhf.runtime import hosts
-from jaxrlhf.storage.run_folder import RunFolder
+from jaxrlhf.storage.run_folder import STEP_FILE, RunFolder
 from jaxrlhf.training.model_card import template_defaults, write_model_card
 from jaxrlhf.training.state import RunState
 
-STEP_FILE = "jaxrlhf.json"
 _OUR_WEIGHT_FILES = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")
 
 
@@ -59,14 +57,7 @@ def write_record(run: RunFolder, record: dict[str, Any], state: RunState) -> Non
 
 
 def exported_step(run: RunFolder) -> int | None:
-    return _export_mark(run).get("step")
-
-
-def _export_mark(run: RunFolder) -> dict[str, Any]:
-    try:
-        return dict(json.loads((run.export / STEP_FILE).read_bytes()))
-    except (FileNotFoundError, ValueError, TypeError):  # A kill or a full disk may have cut it short.
-        return {}
+    return run.export_mark().get("step")
 
 
 def export_final(run: RunFolder, model: Pretrained, step: int, wait_for_checkpoint: Callable[[], None]) -> None:
@@ -78,7 +69,7 @@ def export_final(run: RunFolder, model: Pretrained, step: int, wait_for_checkpoi
     description = stored_description(run, "actor") if hosts.is_leader() else {}
 
     def withdraw_old() -> None:
-        listed = _inside(run, _export_mark(run).get("files", []))
+        listed = _inside(run, run.export_mark().get("files", []))
         weights = [file.name for file in run.export.iterdir() if _OUR_WEIGHT_FILES.fullmatch(file.name)]
         write_json(run.export / STEP_FILE, {"files": listed})  # What a crash leaves must not look whole.
         for name in ("config.json", *listed, *weights):

@@ -1,6 +1,5 @@
 """Starts a run folder from a checkpoint of another."""
 
-import re
 from typing import Any
 
 from jaxrlhf.algorithms.trainer import Trainer
@@ -10,7 +9,7 @@ from jaxrlhf.redaction import redact
 from jaxrlhf.runtime import hosts
 from jaxrlhf.storage.checkpoints import Checkpoints
 from jaxrlhf.storage.record import changes_between, doubtful_changes, require_same_state
-from jaxrlhf.storage.run_folder import RunFolder
+from jaxrlhf.storage.run_folder import RunFolder, split_step
 from jaxrlhf.training.exports import write_record
 from jaxrlhf.training.resuming import load_models
 
@@ -19,9 +18,9 @@ class Fork:
     """From "RUN_DIR", "RUN_DIR:STEP" or "RUN_DIR:best". That run is only read."""
 
     def __init__(self, origin: str, folder: RunFolder) -> None:
-        named = re.fullmatch(r"(.+):([0-9]+|best)", origin)
-        self.origin, self._folder = RunFolder(named[1] if named else origin), folder
-        self._wanted = named and (named[2] if named[2] == "best" else int(named[2]))
+        run_dir, self._wanted = split_step(origin)
+        self.origin = RunFolder(run_dir)
+        self._folder = folder
         if self.origin.path == folder.path:
             raise UserError(f"A fork needs a folder of its own, not {folder.path}. Set another run_dir.")
 

@@ -26,6 +26,16 @@ class JaxEngine(Sampler):
         self._inbox.append(request)
         return await future
 
+    @property
+    def has_requests(self) -> bool:
+        return bool(self._futures)
+
+    def end_cancelled(self) -> None:
+        """Frees the slots of requests that nobody waits for. On the event loop, between calls, and with one host."""
+        for job in self._unfinished():
+            if self._futures[job.request].cancelled():
+                job.cut_short()
+
     def resume(self, version: int) -> None:
         self.version = version
 

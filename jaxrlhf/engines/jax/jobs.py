@@ -50,6 +50,9 @@ class Job:
     def room(self) -> int:
         return 0 if self.has_stopped else self._limit - len(self.ids)
 
+    def cut_short(self) -> None:
+        self._limit = len(self.ids)
+
     def context(self) -> np.ndarray:
         """The tokens before `position`."""
         return np.array([*self.request.prompt, *self.request.sampled, *self.ids][:-1], np.int32)

@@ -16,7 +16,7 @@ class Scheduler:
 
     def __init__(self, sizes: Sizes, tokenizer: Tokenizer) -> None:
         self._sizes = sizes
-        self._stop_strings = functools.cache(functools.partial(StopStrings, tokenizer=tokenizer))
+        self._stop_strings = functools.lru_cache(256)(functools.partial(StopStrings, tokenizer=tokenizer))
         self._cache = sizes.decoding.cache
         self._stop_ids = set(sizes.decoding.stop_ids)
         self._blocks = BlockManager(sizes.decoding, sizes.chunk)

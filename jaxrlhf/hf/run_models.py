@@ -1,0 +1,69 @@
+"""A run's checkpoint as a Hugging Face folder, so that all that reads models can read it."""
+
+import atexit
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from typing import NamedTuple
+
+from jaxrlhf.cache import cache_folder
+from jaxrlhf.errors import RunError, UserError
+from jaxrlhf.log import logger
+from jaxrlhf.storage.run_folder import RunFolder, split_step
+
+_UNDER_WAY = "JAXRLHF_EXPORTING"  # The checkpoints that wait for this process. A LoRA run's base may be another's.
+
+_exports: dict[tuple[str, int], str] = {}  # This process's, by a checkpoint's address and its checksums.
+
+
+class RunModel(NamedTuple):
+    run: RunFolder
+    folder: str
+    address: str  # It outlasts this process, and stays the same step while the run goes on.
+
+
+def run_model(path: str, *, with_code: bool) -> RunModel | None:
+    """The main model of "RUN_DIR", "RUN_DIR:STEP" or "RUN_DIR:best". None if the path names no run."""
+    run_dir, wanted = split_step(path)
+    run = RunFolder(run_dir)
+    if not run.description("actor").is_dir():
+        return None
+    from jaxrlhf.storage.checkpoints import Checkpoints  # It imports JAX.
+
+    run.require_record()
+    checkpoints = Checkpoints(run.checkpoints)
+    step = checkpoints.choose_step(wanted)
+    if run.export_mark().get("step") == step:
+        return RunModel(run, str(run.export), str(run.export))
+    address = f"{run.path}:{step}"
+    key = address, checkpoints.digest(step)
+    if key not in _exports:
+        _exports[key] = _export(run, step, address, with_code)
+    return RunModel(run, _exports[key], address)
+
+
+def _export(run: RunFolder, step: int, address: str, with_code: bool) -> str:
+    """In a process of its own, which leaves the accelerators alone and waits for no other host."""
+    under_way = json.loads(os.environ.get(_UNDER_WAY, "[]"))
+    if address in under_way:
+        raise UserError(f"{address} is recorded as its own base model.")
+    out = tempfile.mkdtemp(prefix="checkpoint-", dir=cache_folder("models"))
+    atexit.register(shutil.rmtree, out, ignore_errors=True)
+    logger.info(f"Exporting step {step} of {run.path} to {out}, which is deleted when this process ends.")
+    line = [sys.executable, "-P", "-m", "jaxrlhf.export", "--run", str(run.path), "--step", str(step), "--out", out]
+    if with_code:
+        line.append("--trust-remote-code")
+    variables = {
+        "JAX_PLATFORMS": "cpu",
+        "PYTHONPATH": os.pathsep.join(map(str, sys.path)),
+        _UNDER_WAY: json.dumps([*under_way, address]),
+    }
+    result = subprocess.run(line, capture_output=True, text=True, env=os.environ | variables, check=False)
+    if result.returncode:
+        cause = result.stderr.rpartition("Error: ")[2].strip() or f"It ended with status {result.returncode}."
+        kind = UserError if result.returncode == 2 else RunError
+        raise kind(f"Cannot export {address}: {cause} To choose its options or its folder, run `jaxrlhf export` first.")
+    return out

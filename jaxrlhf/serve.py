@@ -1,0 +1,74 @@
+"""Serves a model on loopback, through OpenAI's and Anthropic's HTTP interfaces."""
+
+import contextlib
+import os
+import secrets
+import sys
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
+
+from jaxrlhf import cli, config
+from jaxrlhf.config.checks import Count, Natural, NonNegative, PositiveShare, checked
+from jaxrlhf.log import log_to_console, show
+from jaxrlhf.runtime import signals
+from jaxrlhf.runtime.out_of_memory import FOR_SERVE, explaining_out_of_memory
+
+if TYPE_CHECKING:
+    from jaxrlhf.commands.serving import Server
+
+_KEY_VARIABLE = "JAXRLHF_API_KEY"
+
+
+@contextlib.contextmanager
+def serve(
+    model: config.Model | str | os.PathLike[str],
+    *,
+    port: int = 0,
+    max_tokens: int | None = None,
+    slots: int = 16,
+    temperature: float | None = None,
+    top_k: int | None = None,
+    top_p: float | None = None,
+) -> Iterator["Server"]:
+    """Serves in the background, within a `with` block. What it gives has `base_url` and `api_key`."""
+    log_to_console()
+    model = checked(model, config.Model, "model")
+    port = checked(port, Natural, "--port")
+    max_tokens = checked(max_tokens, Count | None, "--max-tokens")
+    slots = checked(slots, Count, "--slots")
+    sampling = {
+        "temperature": checked(temperature, NonNegative | None, "--temperature"),
+        "top_k": checked(top_k, Natural | None, "--top-k"),
+        "top_p": checked(top_p, PositiveShare | None, "--top-p"),
+    }
+    key = os.environ.get(_KEY_VARIABLE) or secrets.token_hex(24)
+
+    from jaxrlhf.commands.serving import Server
+
+    with explaining_out_of_memory(FOR_SERVE), Server(model, key, max_tokens, slots, sampling).running(port) as server:
+        yield server
+
+
+def main(argv: Sequence[str]) -> None:
+    parser = cli.make_parser("serve", __doc__)
+    parser.epilog = f"The key is random, unless ${_KEY_VARIABLE} sets it. Sampling is by default the model's own."
+    cli.add_model_arguments(parser)
+    parser.add_argument("--port", type=int, default=0, metavar="N", help="default: any free one")
+    parser.add_argument("--max-tokens", type=int, metavar="N", help="of a request with its reply (16384 at most)")
+    parser.add_argument("--slots", type=int, default=16, metavar="N", help="requests that are decoded at once (16)")
+    parser.add_argument("--temperature", type=float, help="for requests that set none; 0 takes the likeliest token")
+    parser.add_argument("--top-k", type=int, metavar="K", help="0 turns it off")
+    parser.add_argument("--top-p", type=float, metavar="P", help="1 turns it off")
+    arguments = parser.parse_args(argv)
+    model = config.Model(arguments.model, base=arguments.base, **cli.model_options(arguments))
+    names = ("port", "max_tokens", "slots", "temperature", "top_k", "top_p")
+
+    with serve(model, **{name: getattr(arguments, name) for name in names}) as server, signals.noting_stop_requests():
+        print(f"OPENAI_BASE_URL={server.base_url}")
+        print(f"OPENAI_API_KEY={f'${_KEY_VARIABLE}' if os.environ.get(_KEY_VARIABLE) else server.api_key}", flush=True)
+        show("Serving. Ctrl-C stops it.")
+        server.wait(until=signals.stop_requested)
+
+
+if __name__ == "__main__":
+    sys.exit(cli.run_command(main))
