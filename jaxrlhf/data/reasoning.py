@@ -45,7 +45,12 @@ def turn_text(tokenizer: Tokenizer, before: Sequence[int], ids: Sequence[int]) -
     """The same without special tokens."""
     if style_of(tokenizer).from_channels:
         return tokenizer.without_special(with_think_tags(tokenizer, before, ids))
-    return opened_reasoning(tokenizer.spell(before[-CONTEXT_TOKENS:])) + tokenizer.decode(ids)
+    return _opened_by(tokenizer, tuple(before[-CONTEXT_TOKENS:])) + tokenizer.decode(ids)
+
+
+@functools.lru_cache(4096)  # A group's samples have one prompt.
+def _opened_by(tokenizer: Tokenizer, before: tuple[int, ...]) -> str:
+    return opened_reasoning(tokenizer.spell(before))
 
 
 def ends_in_reasoning(tokenizer: Tokenizer, prompt: Sequence[int]) -> bool:

@@ -259,14 +259,13 @@ class Tokenizer:
         encoded = self._unescaping.encode(self.escape(first), self.escape(second))
         return encoded.ids, encoded.type_ids
 
-    def decode(self, ids: Sequence[int] | np.ndarray) -> str:
+    def decode(self, ids: Sequence[int]) -> str:
         """Text without special tokens but reasoning tags. Spare rows' ids vanish, and half a character is U+FFFD."""
-        known = np.array(ids, int)  # Transformers would check a list's items one by one.
-        known = known[(known >= 0) & (known < self._id_limit)]
-        known = known[self._is_shown[known]]
-        if self.hf.is_fast:
-            return self.hf.backend_tokenizer.decode(known.tolist(), skip_special_tokens=False)
-        return self.hf.decode(known, clean_up_tokenization_spaces=False)
+        if not self._hidden.keys().isdisjoint(ids):
+            ids = [id_ for id_ in ids if id_ not in self._hidden]
+        if self.hf.is_fast:  # Transformers would check a list's items one by one.
+            return self.hf.backend_tokenizer.decode(ids, skip_special_tokens=False)
+        return self.hf.decode([id_ for id_ in ids if id_ < self._id_limit], clean_up_tokenization_spaces=False)
 
     def spell(self, ids: Sequence[int]) -> str:
         """With special tokens, and as the ids read in the middle of a text, where an opening space stays."""
@@ -305,10 +304,6 @@ class Tokenizer:
     @functools.cached_property
     def _hidden_pattern(self) -> re.Pattern[str]:
         return any_of(self._hidden.values())
-
-    @functools.cached_property
-    def _is_shown(self) -> np.ndarray:
-        return np.isin(np.arange(self._id_limit), list(self._hidden), invert=True)
 
     @functools.cached_property
     def _id_limit(self) -> int:

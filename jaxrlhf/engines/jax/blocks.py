@@ -1,5 +1,6 @@
 """Gives one shard's jobs their pages and recurrent states, and finds what prefill must compute for them."""
 
+import itertools
 from typing import NamedTuple
 
 import numpy as np
@@ -55,35 +56,46 @@ class BlockManager:
             reused.add(max((span.end for span in spans if span.content), default=0))
         return [chunk for span in spans[cached:] for chunk in self._chunks(job, context, span, span.end in reused)]
 
-    def pages_lacking(self, job: Job, tokens: int) -> int:
-        """In each pool, for so many more decoding steps."""
-        return max(self._pages_before(job, job.position + min(tokens, job.room)) - job.page_count, 0)
+    def pages_lacking(self, jobs: list[Job], tokens: int) -> list[int]:
+        """For each job, in each pool, for so many more decoding steps."""
+        page, lacking = self._cache.page, []
+        for job in jobs:
+            own_tokens = job.position - job.shared + (tokens if tokens < job.room else job.room)
+            pages = -(-job.shared // page) - (-own_tokens // page)  # Each is rounded up.
+            lacking.append(pages - job.page_count if pages > job.page_count else 0)
+        return lacking
 
-    def growth(self, job: Job, tokens: int) -> list[int]:
-        """For each pool, how many more pages it will hold in so many steps. It gives some back to a sliding pool."""
-        position = job.position
-        now = max(self._pages_before(job, position), job.page_count)
-        more = max(self._pages_before(job, position + min(tokens, job.room)) - now, 0)
+    def growth(self, jobs: list[Job], tokens: int) -> list[int]:
+        """For each pool, how many more pages they will hold in so many steps. They give some back to a sliding pool."""
+        now, later = self.pages_lacking(jobs, 0), self.pages_lacking(jobs, tokens)
         if not any(self._windows):
-            return [more] * len(self.pools)
-        most = (self._cache.pages_for(self._cache.longest, window) + 1 for window in self._windows)
-        held = (now - first for first in self._first_needed(job, position))
-        return [min(more, max(limit - count, 0)) for limit, count in zip(most, held, strict=True)]
+            return [sum(later) - sum(now)] * len(self.pools)
+        totals = [0] * len(self.pools)
+        most = [self._cache.pages_for(self._cache.longest, window) + 1 for window in self._windows]
+        for job, lacks_now, lacks_later in zip(jobs, now, later, strict=True):
+            for pool, first in enumerate(self._first_needed(job, job.position)):
+                held = job.page_count + lacks_now - first
+                totals[pool] += min(lacks_later - lacks_now, max(most[pool] - held, 0))
+        return totals
 
-    def grow(self, job: Job, pages: int) -> None:
-        for _ in range(pages):
-            job.table[:, job.page_count] = [pool.take() for pool in self.pools]
-            job.page_count += 1
+    def grow(self, jobs: list[Job], pages: list[int]) -> None:
+        for job, count in itertools.compress(zip(jobs, pages, strict=True), pages):
+            for column in range(job.page_count, job.page_count + count):
+                for row, pool in enumerate(self.pools):
+                    job.table[row, column] = pool.take()
+            job.page_count += count
 
-    def trim(self, job: Job) -> None:
-        """Releases what it will not read again. Its chunks must have been handed to the devices."""
+    def trim(self, jobs: list[Job]) -> None:
+        """Releases what they will not read again. Their chunks must have been handed to the devices."""
         if any(self._windows):
-            self._release_pages(job, self._first_needed(job, job.position))
-        if self._states and job.snapshots:
-            for state in job.snapshots:
-                if state != job.source_state:
-                    self._states.release(state)
-            job.snapshots = [state for state in job.snapshots if state == job.source_state]
+            for job in jobs:
+                self._release_pages(job, self._first_needed(job, job.position))
+        if self._states:
+            for job in jobs:
+                for state in job.snapshots:
+                    if state != job.source_state:
+                        self._states.release(state)
+                job.snapshots = [state for state in job.snapshots if state == job.source_state]
 
     def release(self, job: Job) -> None:
         self._release_pages(job, [job.page_count] * len(self.pools))
@@ -98,9 +110,6 @@ class BlockManager:
                 pool.release(page)
         job.first_pages = ends
 
-    def _pages_before(self, job: Job, position: int) -> int:
-        return self._cache.place_of(position - 1, job.shared) // self._cache.page + 1
-
     def _first_needed(self, job: Job, position: int) -> list[int]:
         """In each pool, the first page that the token at this position sees."""
         if not any(self._windows):
@@ -110,15 +119,21 @@ class BlockManager:
 
     def _cached_pages(self, job: Job, spans: list[Span]) -> tuple[int, int]:
         """The most pages after which prefill can go on, by the keys alone and by the recurrent states too."""
-        with_keys = cached = 0
-        runs = [0] * len(self.pools)  # Of pages that are there, up to this one.
-        for count, span in enumerate(spans, 1):
-            runs = [run + 1 if pool.has(span.content) else 0 for run, pool in zip(runs, self.pools, strict=True)]
-            needed = (count - first for first in self._first_needed(job, span.end))
-            if span.content and all(run >= need for run, need in zip(runs, needed, strict=True)):
-                with_keys = count
-                cached = count if not self._states or self._states.has(span.content) else cached
-        return with_keys, cached
+        with_keys = 0
+        for count in range(len(spans), 0, -1):
+            last = spans[count - 1]
+            if last.content and self._has_keys(job, spans, count):
+                with_keys = with_keys or count
+                if not self._states or self._states.has(last.content):
+                    return with_keys, count
+        return with_keys, 0
+
+    def _has_keys(self, job: Job, spans: list[Span], count: int) -> bool:
+        """Whether all is there that the token after so many pages sees."""
+        for pool, first in zip(self.pools, self._first_needed(job, spans[count - 1].end), strict=True):
+            if not all(pool.has(spans[page].content) for page in range(count - 1, first - 1, -1)):
+                return False
+        return True
 
     def _chunks(self, job: Job, context: np.ndarray, span: Span, is_reused: bool) -> list[Chunk]:
         chunks, shared = [], job.shared if span.start >= job.shared else 0

@@ -1,10 +1,12 @@
 """One shard's jobs as the arrays that the devices take."""
 
+import functools
 from typing import Any
 
 import jax
 import numpy as np
 
+from jaxrlhf.batching.sequences import as_array
 from jaxrlhf.engines.jax.blocks import Chunk
 from jaxrlhf.engines.jax.cache import Rows, Tokens
 from jaxrlhf.engines.jax.decoding import Slots
@@ -19,24 +21,29 @@ def prefill_inputs(sizes: Sizes, chunks: list[Chunk]) -> tuple[Rows, Tokens]:
         ids[row, : len(chunk.ids)] = chunk.ids
         positions[row] = chunk.start
         lengths[row] = len(chunk.ids)
-    described = [(chunk.table, chunk.shared, chunk.source_state, chunk.target_state) for chunk in chunks]
     groups = [[row] for row, chunk in enumerate(chunks) if chunk.shared]
     offsets = np.arange(sizes.chunk)
     tokens = Tokens(ids, positions + offsets, offsets < lengths)
-    return _rows(sizes, described, sizes.chunks, groups, (sizes.chunks, 1)), tokens
+    return _rows(
+        sizes, chunks, [chunk.target_state for chunk in chunks], sizes.chunks, groups, (sizes.chunks, 1)
+    ), tokens
 
 
 def decode_inputs(sizes: Sizes, jobs: list[Job], groups: list[list[int]], slots: int) -> tuple[Rows, Slots]:
-    def of_job(job: Job) -> tuple[Any, ...]:
-        request = job.request
-        token = (job.ids or request.sampled or request.prompt)[-1]
-        return job.room, token, job.position, len(request.sampled) + len(job.ids), *divmod(request.seed, 1 << 32)
-
-    counts = _filled([of_job(job) for job in jobs], (slots, 6), 0)
-    scales = _filled([sizes.decoding.logit_scale(job.request.temperature) for job in jobs], (slots,), 0.0)
-    described = [(job.table, job.shared, job.source_state, job.state) for job in jobs]
-    rows = _rows(sizes, described, slots, groups, (sizes.groups(slots), sizes.decoding.cache.readers))
-    return rows, Slots._make([*counts.T[:4], counts[:, 4:], scales])
+    requests = [job.request for job in jobs]
+    high = _column([request.seed >> 32 for request in requests], slots)
+    low = _column([request.seed & 0xFFFFFFFF for request in requests], slots)
+    scale_of = functools.cache(sizes.decoding.logit_scale)
+    described = Slots(
+        room=_column([job.room for job in jobs], slots),
+        token=_column([(job.ids or job.request.sampled or job.request.prompt)[-1] for job in jobs], slots),
+        position=_column([job.position for job in jobs], slots),
+        sampled=_column([len(job.request.sampled) + len(job.ids) for job in jobs], slots),
+        seed=np.stack([high, low], -1),
+        logit_scale=_column([scale_of(request.temperature) for request in requests], slots, 0, np.float64),
+    )
+    shape = (sizes.groups(slots), sizes.decoding.cache.readers)
+    return _rows(sizes, jobs, [job.state for job in jobs], slots, groups, shape), described
 
 
 def stacked(by_shard: list[Any]) -> Any:
@@ -44,19 +51,25 @@ def stacked(by_shard: list[Any]) -> Any:
 
 
 def _rows(
-    sizes: Sizes, described: list[tuple[Any, ...]], count: int, groups: list[list[int]], shape: tuple[int, int]
+    sizes: Sizes,
+    rows: list[Job] | list[Chunk],
+    targets: list[int],
+    count: int,
+    groups: list[list[int]],
+    shape: tuple[int, int],
 ) -> Rows:
-    tables, shared, sources, targets = zip(*described, strict=True) if described else ((),) * 4
-    table = _filled(tables, (count, len(sizes.decoding.pools), sizes.decoding.cache.table_width), np.int32(0))
-    readers = _filled([group + [-1] * (shape[1] - len(group)) for group in groups], shape, -1)
+    tables = np.zeros((count, len(sizes.decoding.pools), sizes.decoding.cache.table_width), np.int32)
+    used = np.frombuffer(b"".join([row.table.data for row in rows]), np.int32)  # Stacking takes far longer.
+    tables.reshape(-1)[: len(used)] = np.maximum(used, 0)
+    readers = np.full(shape, -1)
+    is_used = np.arange(shape[1]) < _column([len(group) for group in groups], shape[0])[:, None]
+    readers[is_used] = as_array([row for group in groups for row in group], np.int64)
     members = np.full(count, -1)
-    members[readers[readers >= 0]] = np.flatnonzero(readers >= 0)
-    states = (_filled(each, (count,), -1) for each in (sources, targets))
-    return Rows(np.maximum(table, 0), _filled(shared, (count,), 0), readers, members, *states)
+    members[readers[is_used]] = np.flatnonzero(is_used)
+    shared = _column([row.shared for row in rows], count)
+    sources = _column([row.source_state for row in rows], count, -1)
+    return Rows(tables, shared, readers, members, sources, _column(targets, count, -1))
 
 
-def _filled(values: Any, shape: tuple[int, ...], rest: Any) -> np.ndarray:
-    array = np.full(shape, rest)
-    if len(values):
-        array[: len(values)] = values
-    return array
+def _column(values: list[Any], count: int, rest: int = 0, dtype: type[np.generic] = np.int64) -> np.ndarray:
+    return as_array(values + [rest] * (count - len(values)), dtype)

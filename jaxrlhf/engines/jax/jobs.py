@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxrlhf.batching.sequences import as_array
 from jaxrlhf.engines.engine import Request
 from jaxrlhf.engines.jax.pages import NO_PAGE
 
@@ -19,14 +20,16 @@ class Span(NamedTuple):
     content: bytes | None  # A hash of all tokens up to its end and of where its pages begin. None: decoding adds to it.
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Job:
     request: Request
     shared: int  # The tokens in its shared pages.
     ids: list[int] = field(default_factory=list)
-    logprobs: list[float] = field(default_factory=list)
-    routing: list[np.ndarray] = field(default_factory=list)  # Of each call.
+    logprobs: list[np.ndarray] = field(default_factory=list)  # Of each call.
+    routing: list[np.ndarray] = field(default_factory=list)
     has_stopped: bool = False
+    position: int = 0  # Of the next token to go through the model. All before it belong in the cache.
+    room: int = 0  # How many more tokens it may sample.
 
     # While it is admitted:
     table: np.ndarray = field(default_factory=lambda: np.zeros((0, 0), np.int32))  # [pools, table width]
@@ -38,24 +41,26 @@ class Job:
     source_state: int = NO_PAGE  # The one of all those from which it goes on.
 
     def __post_init__(self) -> None:
-        self._limit = self.request.limit - len(self.request.sampled)  # Of `ids`.
-        self._first_position = len(self.request.prompt) + len(self.request.sampled) - 1
+        self.start_again()
 
-    @property
-    def position(self) -> int:
-        """Of the next token to go through the model. All before it belong in the cache."""
-        return self._first_position + len(self.ids)
+    def start_again(self) -> None:
+        self.ids, self.logprobs, self.routing = [], [], []
+        self.position = len(self.request.prompt) + len(self.request.sampled) - 1
+        self.room = self.request.limit - len(self.request.sampled)
 
-    @property
-    def room(self) -> int:
-        return 0 if self.has_stopped else self._limit - len(self.ids)
+    def add(self, ids: list[int], logprobs: np.ndarray, has_stopped: bool) -> None:
+        self.ids += ids
+        self.logprobs.append(logprobs)
+        self.has_stopped = has_stopped
+        self.position += len(ids)
+        self.room = 0 if has_stopped else self.room - len(ids)
 
     def cut_short(self) -> None:
-        self._limit = len(self.ids)
+        self.room = 0
 
     def context(self) -> np.ndarray:
         """The tokens before `position`."""
-        return np.array([*self.request.prompt, *self.request.sampled, *self.ids][:-1], np.int32)
+        return as_array([*self.request.prompt, *self.request.sampled, *self.ids], np.int32)[:-1]
 
 
 @functools.lru_cache(1)  # A group's samples come in a row.

@@ -29,19 +29,20 @@ class PagePool:
         """The page with this hash, or else a free one, which the caller must fill."""
         if content in self._by_hash:
             page = self._by_hash[content]
+            self._free.pop(page, None)
         else:
-            page = next(iter(self._free))
-            self._by_hash.pop(self._hashes[page] or b"", None)
+            page = self._free.popitem(last=False)[0]
+            if forgotten := self._hashes[page]:
+                del self._by_hash[forgotten]
             self._hashes[page] = content
             if content:
                 self._by_hash[content] = page
-        self._free.pop(page, None)
         self._holders[page] += 1
         return page
 
     def take_all(self, contents: list[bytes | None]) -> list[int]:
         """Those that are there go first, or one of them might be handed out for another."""
-        found = [self.take(content) if self.has(content) else NO_PAGE for content in contents]
+        found = [self.take(content) if content in self._by_hash else NO_PAGE for content in contents]
         return [self.take(content) if page == NO_PAGE else page for content, page in zip(contents, found, strict=True)]
 
     def release(self, page: int) -> None:

@@ -217,8 +217,9 @@ class Sampler:
         return {job.request: self._result(job) for job in jobs}
 
     def _result(self, job: Job) -> Result:
+        logprobs = np.concatenate(job.logprobs).tolist() if job.ids else []
         routing = np.concatenate(job.routing) if job.routing else None
         if self.decoding.in_lockstep and len(job.ids) > self._clock:
-            return Result(job.ids[: self._clock], job.logprobs[: self._clock], None, self.version, routing)
+            return Result(job.ids[: self._clock], logprobs[: self._clock], None, self.version, routing)
         reason: StopReason | None = "stop" if job.has_stopped else None if job.room else "length"
-        return Result(job.ids, job.logprobs, reason, self.version, routing)
+        return Result(job.ids, logprobs, reason, self.version, routing)

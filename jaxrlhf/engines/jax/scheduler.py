@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import operator
 
 from jaxrlhf.data.tokenizer import Tokenizer
 from jaxrlhf.engines.jax.blocks import BlockManager, Chunk
@@ -49,35 +50,33 @@ class Scheduler:
     def take_chunks(self) -> list[Chunk]:
         """They must be prefilled, in this order, before anything else is asked of the scheduler."""
         chunks, self._chunks, self._promised = self._chunks, [], None
-        for job in self.admitted if chunks else ():
-            self._blocks.trim(job)
+        if chunks:
+            self._blocks.trim(self.admitted)
         return chunks
 
     def schedule(self) -> list[list[int]]:
         """Fills the slots, and finds their pages for one call. Gives the groups of slots that share pages."""
         while True:
             groups = self._fill_slots()
-            lacking = [self._blocks.pages_lacking(job, self._cache.steps) for job in self.running]
+            lacking = self._blocks.pages_lacking(self.running, self._cache.steps)
             if all(sum(lacking) <= pool.free for pool in self._blocks.pools):
                 break
             self._evict(self.admitted[-1])
-        for job, pages in zip(self.running, lacking, strict=True):
-            self._blocks.grow(job, pages)
+        self._blocks.grow(self.running, lacking)
         return groups
 
     def advance(self, sampled: Sampled) -> list[Job]:
         """Takes in what the slots sampled, and gives the jobs that have ended."""
         for slot, (job, length) in enumerate(zip(self.running, sampled.lengths.tolist(), strict=False)):
             ids = sampled.ids[slot, :length].tolist()
-            stop = self._stop_within(job, ids)
-            length = stop or length
-            job.ids += ids[:length]
-            job.logprobs += sampled.logprobs[slot, :length].tolist()
+            has_stopped = length > 0 and ids[-1] in self._stop_ids
+            if (job.request.stop or job.request.stop_ids) and (stop := self._stop_within(job, ids)):
+                ids, has_stopped = ids[:stop], True
+            job.add(ids, sampled.logprobs[slot, : len(ids)], has_stopped)
             if sampled.routing is not None:
-                job.routing.append(sampled.routing[slot, :length])
-            job.has_stopped = bool(stop) or (length > 0 and job.ids[-1] in self._stop_ids)
+                job.routing.append(sampled.routing[slot, : len(ids)])
             job.source_state = job.state
-            self._blocks.trim(job)
+        self._blocks.trim(self.running)
         ended = [job for job in self.admitted if not job.room]
         for job in ended:
             self._release(job)
@@ -89,21 +88,27 @@ class Scheduler:
         jobs = (
             sorted(self.admitted, key=lambda job: len(job.ids)) if self._sizes.decoding.in_lockstep else self.admitted
         )
-        self.running, slots = [], self._sizes.slots[0]
+        running: list[Job] = []
+        slots, readers = self._sizes.slots[0], self._cache.readers
+        most_groups = self._sizes.groups(slots)
         groups: list[list[int]] = []
         open_groups: dict[bytes, list[int]] = {}
         for job in jobs:
-            if len(self.running) == slots:
+            slot = len(running)
+            if slot == slots:
                 break
             if job.shared_content:
-                if len(open_groups.get(job.shared_content, ())) % self._cache.readers == 0:
-                    if len(groups) == self._sizes.groups(slots):
+                group = open_groups.get(job.shared_content)
+                if group is None or len(group) == readers:
+                    if len(groups) == most_groups:
                         continue
-                    groups.append([])
-                    open_groups[job.shared_content] = groups[-1]
-                open_groups[job.shared_content].append(len(self.running))
-            self.running.append(job)
-        return [sorted(group, key=lambda slot: self.running[slot].position) for group in groups]
+                    group = open_groups[job.shared_content] = []
+                    groups.append(group)
+                group.append(slot)
+            running.append(job)
+        self.running = running
+        position_of = [job.position for job in running].__getitem__
+        return [sorted(group, key=position_of) for group in groups]
 
     def _release(self, job: Job) -> None:
         self._blocks.release(job)
@@ -115,11 +120,10 @@ class Scheduler:
         self.waiting.appendleft(job)
         self.evictions += 1
         if job.request.has_turns:  # Tools' timing decides who is evicted, and prefill would round its tokens anew.
-            job.ids, job.logprobs, job.routing = [], [], []
+            job.start_again()
 
     def _growth(self, jobs: list[Job], beyond: list[int]) -> list[int]:
-        each = (self._blocks.growth(job, self._sizes.lookahead) for job in jobs)
-        return list(map(sum, zip(beyond, *each, strict=True)))
+        return list(map(operator.add, beyond, self._blocks.growth(jobs, self._sizes.lookahead)))
 
     def _stop_within(self, job: Job, new: list[int]) -> int | None:
         """How many tokens it takes to reach a stop of the request's own, past which the devices have sampled on."""

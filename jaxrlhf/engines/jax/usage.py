@@ -47,14 +47,16 @@ def reads_by_step(
     decoding: Decoding, rows: Rows, slots: Slots, lengths: np.ndarray
 ) -> Iterator[tuple[PoolShape, Reads, Reads]]:
     """For each shard and pool, what a call read of own and of shared pages. The spans are [steps, tasks, readers]."""
-    steps = np.arange(max(lengths.max(), 1))
+    steps = np.arange(max(lengths.max(), 1), dtype=np.int32)  # Small numbers halve the time.
+    rows = rows._replace(shared=rows.shared.astype(np.int32))
+    positions = slots.position.astype(np.int32)
 
     def by_step(reads: Reads) -> Reads:
         return Reads(None, *(np.moveaxis(x.reshape(len(x), -1, len(steps)), -1, 0) for x in reads[1:]))
 
     for shard in range(len(lengths)):
         own_rows = jax.tree.map(operator.itemgetter(shard), rows)
-        tokens = Tokens(None, slots.position[shard, :, None] + steps, steps < lengths[shard, :, None])
+        tokens = Tokens(None, positions[shard, :, None] + steps, steps < lengths[shard, :, None])
         for number, pool in enumerate(decoding.pools):
             own, shared = reads_of(decoding.cache, number, pool.window, own_rows, tokens)
             yield pool, by_step(own), by_step(shared)
