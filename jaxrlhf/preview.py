@@ -1,6 +1,5 @@
 """Shows the data as the model will get it. Loads no weights."""
 
-import contextlib
 import json
 import sys
 from collections.abc import Sequence
@@ -18,11 +17,13 @@ if TYPE_CHECKING:
 def preview(stage: config.Stage, examples: int = 3) -> str:
     """The command's text, with so many examples of each source."""
     from jaxrlhf.data import display
+    from jaxrlhf.rewards.sharing import shared_rewards
 
     data, tokenizer = _load(stage)
-    lines = list(display.preview_lines(data, tokenizer, examples))
-    if isinstance(stage, config.Online) and stage.rollout.has_turns:
-        lines += display.episode_lines(next(iter(data.whole[0][1])), stage.rollout, tokenizer)
+    tasks = stage.tasks if isinstance(stage, config.Online) else []
+    shared = shared_rewards([task.rewards for task in tasks])
+    rewards = [{each.name: each.weights[n] for each in shared if n in each.weights} for n in range(len(tasks))]
+    lines = display.preview_lines(data, tokenizer, examples, list(zip(tasks, rewards, strict=True)))
     return printable("\n".join(lines))
 
 
@@ -52,13 +53,14 @@ def _load(stage: config.Stage) -> tuple["StageData", "Tokenizer"]:
         raise not_runnable(stage)
     log_to_console()
     model = open_model(stage.actor if isinstance(stage, config.Online) else stage.model)
-    tools = None
-    if isinstance(stage, config.Online) and stage.rollout.has_turns:
-        from jaxrlhf.rollout.environments import Environments
+    tools = []
+    if isinstance(stage, config.Online) and stage.widest_rollout.has_turns:
+        from jaxrlhf.rollout.tasks import open_environments
 
-        with contextlib.closing(Environments(stage.rollout)) as environments:
-            environments.recycle()
-            tools = environments.schemas
+        environments = open_environments(stage.tasks)
+        tools = [each.schemas if each else None for each in environments]
+        for each in filter(None, environments):
+            each.close()
     return load_stage_data(stage, model.tokenizer, model.vocab_size, tools), model.tokenizer
 
 

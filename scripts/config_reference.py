@@ -8,7 +8,7 @@ from jaxrlhf.config.describing import all_fields
 
 PAGE = Path(__file__).parent.parent / "docs" / "configs.md"
 MARKER = "<!-- scripts/config_reference.py writes everything below. -->\n"
-FIRST_MODULES = ("stages", "online", "offline", "parts")
+FIRST_MODULES = ("stages", "online", "offline", "sources", "parts")
 
 
 def classes() -> list[type]:

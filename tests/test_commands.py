@@ -194,7 +194,7 @@ def shrunk(value, zoo, rows, **model):
         return [shrunk(item, zoo, rows, **model) for item in value]
     if not isinstance(value, config.checks.Checked):
         return value
-    if isinstance(value, config.Online) and value.rollout.has_turns:
+    if isinstance(value, config.Online) and value.widest_rollout.has_turns:
         model = {"max_position_embeddings": 1024, "tokenizer": {"template": TEMPLATE}}
     changes = {
         field.name: shrunk(getattr(value, field.name), zoo, rows, **model) for field in dataclasses.fields(value)
@@ -210,8 +210,10 @@ def shrunk(value, zoo, rows, **model):
             changes["path"] = zoo("bert", "none")
         case config.Rollout():
             changes |= {"prompts_per_step": 4, "max_prompt_tokens": 200, "max_new_tokens": 4}
-            changes |= {"max_prompt_tokens": 600, "max_episode_tokens": 24} if value.has_turns else {}
+            changes |= {"max_episode_tokens": 24} if value.has_turns else {}
             changes["engine"] = config.JaxSampler()  # tests/vllm runs the config that has another.
+        case config.Online() if value.widest_rollout.has_turns:
+            changes["rollout"] = dataclasses.replace(changes["rollout"], max_prompt_tokens=600)
         case config.Mesh():
             return config.Mesh()
     return dataclasses.replace(value, **changes)

@@ -20,7 +20,7 @@ _NO_LOSS = -100
 def with_batches(job: Job) -> Job:
     folder = open_model(config.Model(job.model))
     settings = to_config(job, job.steps)
-    tools = Environments(settings.rollout).schemas if job.workload == "agent" else None
+    tools = [Environments(settings.rollout).schemas] if job.workload == "agent" else []
     data = load_stage_data(settings, folder.tokenizer, folder.vocab_size, tools).train
     if job.new_tokens:
         stream = Stream(settings.data, data, seed=settings.seed, mixing="batch")

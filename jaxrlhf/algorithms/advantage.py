@@ -8,6 +8,7 @@ import numpy as np
 from jaxrlhf import config
 from jaxrlhf.algorithms.shaping import Shaped
 from jaxrlhf.errors import RunError, UserError
+from jaxrlhf.rewards.combined import CombinedRewards
 from jaxrlhf.rollout.batch import EpisodeBatch
 from jaxrlhf.runtime import hosts
 from jaxrlhf.user_code import accepted_keywords, exception_in_words, function_name
@@ -18,12 +19,26 @@ _KEYWORDS = (
 )
 
 
-class OwnAdvantage:
-    """`weights` are those of the rewards."""
+def rewards_by_name(batch: EpisodeBatch, combined: CombinedRewards) -> dict[str, np.ndarray]:
+    """[groups, samples] each, also for a reward whose sources the step has not drawn from."""
+    absent = dict.fromkeys(combined.names, np.full(len(batch.episodes), np.nan))
+    return {name: batch.by_group(scores.copy()) for name, scores in (absent | batch.scores_by_name).items()}
 
-    def __init__(self, fn: Callable[..., Any], rollout: config.Rollout, weights: dict[str, float]) -> None:
+
+def weights_by_name(batch: EpisodeBatch, combined: CombinedRewards) -> dict[str, Any]:
+    """Each is a number, or [groups, 1] if the sources that have the reward weigh it differently."""
+    found: dict[str, Any] = {}
+    for name in combined.names:
+        distinct = {own[name] for own in combined.weights if name in own}
+        weights = np.array([combined.weights[episode.task].get(name, 0.0) for episode in batch.episodes])
+        found[name] = distinct.pop() if len(distinct) == 1 else batch.by_group(weights)[:, :1]
+    return found
+
+
+class OwnAdvantage:
+    def __init__(self, fn: Callable[..., Any], rollout: config.Rollout, combined: CombinedRewards) -> None:
         self._fn = fn
-        self._weights = weights
+        self._combined = combined
         self._most_tokens = rollout.sampled_tokens
         self._most_turns = rollout.max_turns if rollout.has_turns else 1
         self._title = f"The advantage function {function_name(fn)}"
@@ -74,8 +89,8 @@ class OwnAdvantage:
         episodes, tokens = batch.episodes, self._most_tokens
         makers: dict[str, Callable[[], Any]] = {
             "rewards": rewards.copy,
-            "rewards_by_name": lambda: {name: batch.by_group(x.copy()) for name, x in batch.scores_by_name.items()},
-            "weights": self._weights.copy,
+            "rewards_by_name": lambda: rewards_by_name(batch, self._combined),
+            "weights": lambda: weights_by_name(batch, self._combined),
             "lengths": batch.by_group(batch.lengths).copy,
             "step": lambda: step,
             "token_rewards": lambda: padded(batch.split(shaped.rewards), tokens, 0.0),

@@ -3,7 +3,7 @@
 import numpy as np
 
 from jaxrlhf import config
-from jaxrlhf.algorithms.advantage import OwnAdvantage
+from jaxrlhf.algorithms.advantage import OwnAdvantage, rewards_by_name, weights_by_name
 from jaxrlhf.algorithms.minibatches import minibatches_of
 from jaxrlhf.algorithms.online import Experience, OnlineTrainer
 from jaxrlhf.algorithms.trainer import DataChoices, Outcome
@@ -19,8 +19,7 @@ class GRPOTrainer(OnlineTrainer):
     def __init__(self, settings: config.GRPO, context: Context, began_with: DataChoices) -> None:
         super().__init__(settings, context, began_with)
         if callable(settings.advantage):
-            weights = self.collector.rewards.weights
-            self.own_advantage = OwnAdvantage(settings.advantage, self._settings.rollout, weights)
+            self.own_advantage = OwnAdvantage(settings.advantage, self._settings.widest_rollout, self.collector.rewards)
 
     def step(self, step: int) -> Outcome:
         experience = self.collect(step)
@@ -37,8 +36,8 @@ class GRPOTrainer(OnlineTrainer):
         if callable(kind):
             return self.own_advantage(step, batch, shaped, rewards)
         if kind == "gdpo":
-            by_name = {name: batch.by_group(scores) for name, scores in batch.scores_by_name.items()}
-            advantages = gdpo(rewards, by_name, self.collector.rewards.weights)
+            combined = self.collector.rewards
+            advantages = gdpo(rewards, rewards_by_name(batch, combined), weights_by_name(batch, combined))
         else:
             advantages = np.asarray(_FROM_GROUPS[kind](rewards))
         return batch.per_token(np.where(shaped.scored, advantages.ravel(), 0))

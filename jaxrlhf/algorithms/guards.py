@@ -17,28 +17,39 @@ _FEW_STEPS = 3  # A source that was drawn from in fewer has not shown that it ne
 
 
 class Guards:
-    """Its counts are among the run's `counters`, so a resume keeps them. `weights` are those of the rewards."""
+    """Its counts are among the run's `counters`, so a resume keeps them. `weights` are each task's rewards'."""
 
     def __init__(
-        self, settings: config.Online, data: StageData, weights: dict[str, float], counters: dict[str, Any]
+        self, settings: config.Online, data: StageData, weights: list[dict[str, float]], counters: dict[str, Any]
     ) -> None:
         self._settings = settings
         self._steps = settings.total_steps
         self._data = data
         self._weights = weights
         self._counters = counters
+        rollouts = [task.rollout for task in settings.trained_tasks]
+        # For each task with turns, the first that is played alike.
+        self._played_as = {task: rollouts.index(each) for task, each in enumerate(rollouts) if each.has_turns}
 
     def require_working_environments(self, step: int, drawn: EpisodeBatch) -> None:
-        if not self._settings.rollout.has_turns:
-            return
-        failures = failures_of(drawn.episodes)
-        count = f"{len(failures)} of the {len(drawn.episodes)} episodes of step {step}"
-        in_a_row = self._counters.get("failing_steps_in_a_row", 0) + 1 if 2 * len(failures) > len(drawn.episodes) else 0
-        self._counters["failing_steps_in_a_row"] = in_a_row
-        if in_a_row >= min(_MOST_FAILED_STEPS, self._steps) or not drawn.lengths.any():
-            raise RunError(f"The environment keeps failing, now in {count}. {failures[0]}")
-        if failures:
-            logger.warning(f"{count} get no score, as their environment failed. {failures[0]}")
+        """Each is judged by its own episodes, in the steps that have any, as other tasks would hide its failures."""
+        by_first = collections.defaultdict(list)
+        for episode in drawn.episodes:
+            if episode.task in self._played_as:
+                by_first[self._played_as[episode.task]].append(episode)
+        for first, episodes in by_first.items():
+            failures = failures_of(episodes)
+            count = f"{len(failures)} of the {len(episodes)} episodes of step {step}"
+            if len(self._data.train) > 1:
+                count += f" from {' and '.join(sorted({repr(episode.source) for episode in episodes}))}"
+            culprit = "agent" if self._settings.tasks[first].rollout.agent else "environment"
+            counter = f"failing_steps_in_a_row {first}" if first else "failing_steps_in_a_row"
+            in_a_row = self._counters.get(counter, 0) + 1 if 2 * len(failures) > len(episodes) else 0
+            self._counters[counter] = in_a_row
+            if in_a_row >= min(_MOST_FAILED_STEPS, self._steps) or not drawn.lengths.any():
+                raise RunError(f"The {culprit} keeps failing, now in {count}. {failures[0]}")
+            if failures:
+                logger.warning(f"{count} get no score, as their {culprit} failed. {failures[0]}")
 
     def require_progress(self, step: int, batch: EpisodeBatch, has_failed: bool) -> None:
         """A few batches may teach nothing. A reward that keeps failing is given less time."""
@@ -80,9 +91,10 @@ class Guards:
     def _why_unscored(self, source: str, drawn: EpisodeBatch) -> str:
         own = [episode for episode in drawn.episodes if episode.source == source]
         if own and all(episode.stop_reason == "error" for episode in own):
-            return f"Its environment fails. {failures_of(own)[0]}"
-        rewards = [name for name, weight in self._weights.items() if weight]
-        columns = [name for rows in self._data.train if rows.label == source for name in rows.column_names]
+            return f"Its environment or agent fails. {failures_of(own)[0]}"
+        datasets = [rows for rows in self._data.train if rows.label == source]
+        rewards = {name: None for rows in datasets for name, weight in self._weights[rows.task].items() if weight}
+        columns = [name for rows in datasets for name in rows.column_names]
         return (
             f"The reward {' and '.join(rewards)} gave None or NaN, or failed. Check that the source has the columns "
             f"that it reads: it has {', '.join(dict.fromkeys(columns)) or 'none'} beside the prompt."

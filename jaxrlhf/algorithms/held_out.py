@@ -14,6 +14,7 @@ from jaxrlhf.log import logger
 from jaxrlhf.rollout.batch import EpisodeBatch
 from jaxrlhf.rollout.collector import Collector
 from jaxrlhf.rollout.player import failures_of
+from jaxrlhf.tracking.warnings import MISSING_COLUMN
 
 _EPISODES_AT_A_TIME = 1024  # Bounds host memory.
 
@@ -47,26 +48,33 @@ def evaluate_episodes(
 
     if failures:
         logger.warning(
-            f"The environment failed in {len(failures)} of the {len(lines)} episodes of the evaluation. They count as "
-            f"not passed, and have no reward. {failures[0]}"
+            f"The environment or agent failed in {len(failures)} of the {len(lines)} episodes of the evaluation. They "
+            f"count as not passed, and have no reward. {failures[0]}"
         )
     if settings.pass_reward and f"reward/{settings.pass_reward}" not in found:
         given = [name.removeprefix("reward/") for name in found if name.startswith("reward/")]
         hint = suggest(settings.pass_reward, given)
         logger.warning(f"There is no pass@k, as no held-out sample has got {settings.pass_reward!r}. {hint}")
 
+    tasks = np.repeat([dataset.task for dataset in datasets], list(map(len, datasets)))
+
     def summarize(chosen: np.ndarray) -> Metrics:
-        values = {name: by_prompt[chosen] for name, by_prompt in found.items()}
+        own = {name for task in set(tasks[chosen]) for name in collector.rewards.weights[task]}
+        others = [f"reward/{name}/" for name in collector.rewards.names if name not in own]
+        values = {name: each[chosen] for name, each in found.items() if not f"{name}/".startswith(tuple(others))}
         if "teacher/kl" in values:
             values["teacher/kl"] = _per_token(values["teacher/kl"], values["length"])
         metrics = {key: value for item in values.items() for key, value in mean_with_error(*item).items()}
         return metrics | {"count": int(chosen.sum())}
 
     labels = [dataset.label for dataset in datasets for _ in range(len(dataset))]
+    metrics = with_each_source(settings.eval_data or settings.data, labels, summarize)
     for label in dict.fromkeys(labels) if "unscored" in found else ():
         if found["unscored"][np.array(labels) == label].min() == 1:
             logger.warning(f"No reward has scored any sample of {label!r}, so the evaluation says nothing of it.")
-    return Outcome(with_each_source(settings.eval_data or settings.data, labels, summarize), lines)
+        elif silent := [name for name in collector.rewards.names if np.isnan(metrics.get(f"{label}/reward/{name}", 0))]:
+            logger.warning(f"The reward {silent[0]} has scored no held-out sample of {label!r}. {MISSING_COLUMN}")
+    return Outcome(metrics, lines)
 
 
 def pass_at_k(samples: int, right: int, k: int) -> float:
@@ -75,15 +83,19 @@ def pass_at_k(samples: int, right: int, k: int) -> float:
 
 
 def _by_prompt(settings: config.Online, batch: EpisodeBatch, sums: dict[str, np.ndarray]) -> ByPrompt:
-    measured = {"reward": batch.scores} if settings.learns_from_rewards else {}
+    tasks = settings.tasks
+    evaluated = tasks[len(settings.data) :] or tasks
+    has_rewards = any(task.is_rewarded for task in evaluated)
+    measured = {"reward": batch.scores} if has_rewards else {}
     measured |= {f"reward/{name}": values for name, values in batch.scores_by_name.items()}
     judged = measured.get(f"reward/{settings.pass_reward}" if settings.pass_reward else "reward")
     measured |= {"length": batch.lengths, **sums}
-    if settings.rollout.has_turns:
+    if any(task.rollout.has_turns for task in evaluated):
         measured["turns"] = np.array([len(episode.turn_lengths) for episode in batch.episodes])
         measured["failed"] = batch.failed
-    if settings.learns_from_rewards:
-        measured["unscored"] = np.isnan(batch.scores) & ~batch.failed
+    if has_rewards:
+        is_rewarded = np.array([task.is_rewarded for task in tasks])[[episode.task for episode in batch.episodes]]
+        measured["unscored"] = np.isnan(batch.scores) & ~batch.failed & is_rewarded
     found = {name: np.array(list(map(mean, batch.by_group(values)))) for name, values in measured.items()}
     samples = settings.eval_samples
     if samples > 1 and (judged is not None or batch.failed.any()):

@@ -19,6 +19,7 @@ def minibatches_of(settings: config.Online, step: int, batch: EpisodeBatch, has_
     if settings.mask_unfinished:
         has_loss = has_loss & batch.finished
     indices = np.arange(len(batch.episodes))
+    most_tokens = settings.widest_rollout.sampled_tokens
     minibatches = []
     for epoch in range(settings.update_epochs):
         order = np.random.default_rng([settings.seed, step, epoch]).permutation(batch.by_group(indices)).ravel()
@@ -26,6 +27,6 @@ def minibatches_of(settings: config.Online, step: int, batch: EpisodeBatch, has_
             chosen = np.isin(indices, part)
             lengths = np.where(chosen & has_loss, batch.lengths, 0)
             if lengths.any():
-                weights = averaging_weights(lengths, settings.loss_average, settings.rollout.sampled_tokens)
+                weights = averaging_weights(lengths, settings.loss_average, most_tokens)
                 minibatches.append(Minibatch(chosen, weights))
     return minibatches

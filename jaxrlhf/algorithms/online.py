@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,7 +30,10 @@ from jaxrlhf.log import logger
 from jaxrlhf.rollout.batch import EpisodeBatch
 from jaxrlhf.rollout.collector import Collector
 from jaxrlhf.rollout.environments import Environments
+from jaxrlhf.rollout.tasks import open_environments
 from jaxrlhf.runtime.context import Context
+
+_NO_REWARD = "The environment has no `get_reward`, and `rewards` is empty"
 
 
 class Experience(NamedTuple):
@@ -52,17 +56,19 @@ class OnlineTrainer(Trainer):
         self.warmup_steps = warmup_steps
         folder = open_model(settings.actor)
         is_legacy = is_legacy_run(began_with)
-        environments = Environments(settings.rollout, is_legacy=is_legacy) if settings.rollout.has_turns else None
+        environments = open_environments(settings.tasks, is_legacy=is_legacy)
         _require_signal(settings, environments)
-        schemas = environments.schemas if environments else None
+        schemas = [each.schemas if each else None for each in environments]
         self.data = load_stage_data(settings, folder.tokenizer, folder.vocab_size, schemas, began_with)
         self.steps = _steps(settings, self.data)
         prompts = Lengths.of([*self.data.train, *self.data.held_out])
-        rollout, prompts = _fitted(settings.rollout, prompts, folder, bool(environments and environments.open_episodes))
+        settings, prompts = _fitted(
+            settings, prompts, folder, any(each and each.open_episodes for each in environments)
+        )
         corrects = settings.corrects_for_sampler(settings.actor.dtype or context.platform.dtype)
-        settings = dataclasses.replace(settings, steps=self.steps, rollout=rollout, importance_correction=corrects)
+        settings = dataclasses.replace(settings, steps=self.steps, importance_correction=corrects)
         self._settings = settings
-        self.sampling = rollout
+        rollout = self.sampling = settings.widest_rollout
         self.shape = batch_shape(settings, prompts, context)
         self._describe_models(folder, prompts.longest + rollout.episode_tokens, context)
 
@@ -74,7 +80,7 @@ class OnlineTrainer(Trainer):
             settings, self.actor.model, stop_ids, self.data, prompts, self.shape, environments, context
         )
         rewards = self.collector.rewards
-        require_pass_reward(settings, list(rewards.weights))
+        require_pass_reward(settings, rewards.names)
         self.programs[:0] = [*self.collector.engine.programs, *rewards.programs]
         self.frozen_models[:0] = rewards.models
         self.stop_ids = self.collector.stop_ids
@@ -96,7 +102,8 @@ class OnlineTrainer(Trainer):
         self._guards.require_progress(step, batch, has_failed=counts["skipped_scores"] > 0)
         if settings.learns_from_rewards and not (self.objective.teacher or self.data.is_legacy):
             self._guards.require_scored_sources(step, drawn)
-        metrics = online_metrics.of_episodes(settings, drawn) | (counts if settings.rewards else {})
+        metrics = online_metrics.of_episodes(settings, drawn, [rows.label for rows in self.data.train])
+        metrics |= counts if any(task.rewards for task in settings.trained_tasks) else {}
         metrics |= self.collector.rest_solved(drawn, self.counters)
         shaped = self.shaping(batch, old_logprobs, reference_logprobs)
         return Experience(batch, old_logprobs, reference_logprobs, shaped, metrics | shaped.metrics)
@@ -119,12 +126,13 @@ class OnlineTrainer(Trainer):
 
     def chosen_settings(self) -> dict[str, Any]:
         settings, rollout = self._settings, self._settings.rollout
+        fitted = settings.widest_rollout if rollout.has_turns else rollout
         chosen = {
             "importance_correction": settings.importance_correction,
             "truncation_correction": settings.trains_truncated,
             "kl.placement": settings.kl_placement,
             "kl.estimator": settings.kl_estimator,
-            "rollout.max_episode_tokens": rollout.max_episode_tokens,
+            "rollout.max_episode_tokens": rollout.max_episode_tokens or fitted.max_episode_tokens,
             "rollout.max_age": rollout.age_limit if rollout.extra_prompts else rollout.max_age,
         }
         return super().chosen_settings() | chosen
@@ -245,37 +253,38 @@ def _objective(settings: config.Online) -> Objective:
     )
 
 
-def _require_signal(settings: config.Online, environments: Environments | None) -> None:
-    if any(reward.weight for reward in settings.rewards) or isinstance(settings, config.Distill):
-        return
-    if not (environments and environments.reward_name):
-        cause = (
-            "Every reward has weight 0"
-            if settings.rewards
-            else "The environment has no `get_reward`, and `rewards` is empty"
-        )
-        raise UserError(f"{cause}, so there is nothing to learn from.")
+def _require_signal(settings: config.Online, environments: Sequence[Environments | None]) -> None:
+    for task, own in zip(settings.trained_tasks, environments, strict=False):
+        is_rewarded = any(reward.weight for reward in task.rewards) or (own and own.reward_name)
+        if is_rewarded or isinstance(settings, config.Distill):
+            continue
+        cause = "Every reward has weight 0" if task.rewards else _NO_REWARD
+        raise UserError(f"{cause}, so there is nothing to learn from {task.source.title}.")
 
 
 def _fitted(
-    rollout: config.Rollout, prompts: Lengths, folder: ModelFolder, prompts_grow: bool
-) -> tuple[config.Rollout, Lengths]:
-    """With the limits that the config leaves open set to what the model's positions allow."""
-    positions, setting = folder.architecture.max_positions, "max_new_tokens"
+    settings: config.Online, prompts: Lengths, folder: ModelFolder, prompts_grow: bool
+) -> tuple[config.Online, Lengths]:
+    """With the limits that the config leaves open set to what the model's positions allow, in each source."""
+    positions = folder.architecture.max_positions
     if prompts_grow:
-        longest = min(rollout.max_prompt_tokens, positions - (rollout.max_episode_tokens or positions // 2))
-        prompts = dataclasses.replace(
-            prompts, longest=(longest := max(longest, prompts.longest)), longest_example=longest
+        rollouts = [task.rollout for task in settings.tasks]
+        after = max(r.max_episode_tokens or (positions // 2 if r.has_turns else r.max_new_tokens) for r in rollouts)
+        longest = max(min(settings.rollout.max_prompt_tokens, positions - after), prompts.longest)
+        prompts = dataclasses.replace(prompts, longest=longest, longest_example=longest)
+    sources = []
+    for source, rollout, _ in settings.tasks:
+        name = "max_episode_tokens" if rollout.has_turns else "max_new_tokens"
+        setting = f"the {name} of {source.title}" if getattr(source, name) else f"rollout.{name}"
+        room = rollout.max_new_tokens
+        if rollout.has_turns:
+            room = rollout.max_episode_tokens or min(rollout.episode_tokens, max(positions - prompts.longest, room))
+        folder.require_positions(
+            prompts.longest + room, f"The longest prompt ({prompts.longest}) plus {setting} ({room})"
         )
-    if rollout.has_turns:
-        room = min(rollout.episode_tokens, max(positions - prompts.longest, rollout.max_new_tokens))
-        rollout = dataclasses.replace(rollout, max_episode_tokens=rollout.max_episode_tokens or room)
-        setting = "max_episode_tokens"
-    prompt, completion = prompts.longest, rollout.episode_tokens
-    folder.require_positions(
-        prompt + completion, f"The longest prompt ({prompt}) plus rollout.{setting} ({completion})"
-    )
-    return rollout, prompts
+        sources.append(dataclasses.replace(source, **{name: room}))  # type: ignore[arg-type]
+    count = len(settings.data)
+    return dataclasses.replace(settings, data=sources[:count], eval_data=sources[count:]), prompts
 
 
 def _steps(settings: config.Online, data: StageData) -> int:
@@ -292,7 +301,7 @@ def _steps(settings: config.Online, data: StageData) -> int:
 
 def batch_shape(settings: config.Online, prompts: Lengths, context: Context) -> BatchShape:
     """Sized for one minibatch of full-length completions."""
-    rollout = settings.rollout
+    rollout = settings.widest_rollout
     completion = rollout.episode_tokens - 1  # Its last token is a target, and never an input.
     groups = prompts.followed_by(rollout.samples_per_prompt * completion)
     count = math.ceil(rollout.prompts_per_step / settings.minibatches)

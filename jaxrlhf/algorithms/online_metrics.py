@@ -1,13 +1,17 @@
 """What an online step logs of its episodes."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from jaxrlhf import config
 from jaxrlhf.algorithms.trainer import Metrics, mean
+from jaxrlhf.config.sources import Task
+from jaxrlhf.data.labels import are_told_apart
 from jaxrlhf.rollout.batch import EpisodeBatch
+from jaxrlhf.tracking.names import of_source
 
 _COUNTS = ("tools/calls", "tools/errors", "tools/truncated", "episode/cut_turns")
 _ELSEWHERE = {
@@ -19,15 +23,33 @@ _ELSEWHERE = {
 _LIMITS = {"length": "max_new_tokens", "max_turns": "max_turns", "max_episode_tokens": "max_episode_tokens"}
 
 
-def of_episodes(settings: config.Online, drawn: EpisodeBatch) -> Metrics:
+def of_episodes(settings: config.Online, drawn: EpisodeBatch, labels: Sequence[str]) -> Metrics:
+    """Of all, and of each source's. `labels` are those of the training sources."""
+    tasks = settings.tasks
+    metrics = _of_tasks(settings, drawn, dict(enumerate(tasks[: len(labels)])))
+    if "groups/no_signal" in metrics:
+        metrics["groups/rounds"] = len(drawn.has_signal()) // settings.rollout.prompts_per_step
+    for label in dict.fromkeys(labels) if are_told_apart(settings.data) else ():
+        episodes = [episode for episode in drawn.episodes if episode.source == label]
+        own: Metrics = {"episodes": len(episodes)}
+        if episodes:
+            own_tasks = {number: tasks[number] for number, each in enumerate(labels) if each == label}
+            own |= _of_tasks(settings, EpisodeBatch(episodes, drawn.group_size, drawn.shape), own_tasks)
+        metrics |= {of_source(label, name): value for name, value in own.items()}
+    return metrics
+
+
+def _of_tasks(settings: config.Online, drawn: EpisodeBatch, tasks: dict[int, Task]) -> Metrics:
+    """`tasks` are by their numbers."""
     scores, metrics = drawn.scores, {}
-    if settings.learns_from_rewards:
+    rewarded = [number for number, task in tasks.items() if task.is_rewarded]
+    if rewarded:
         metrics["reward/mean"] = mean(scores)
         metrics["reward/std"] = math.sqrt(mean(np.square(scores - mean(scores))))
-        metrics["reward/unscored"] = int(np.isnan(scores).sum())
+        metrics["reward/unscored"] = sum(math.isnan(each.reward) for each in drawn.episodes if each.task in rewarded)
     metrics |= {f"reward/{name}": mean(values) for name, values in drawn.scores_by_name.items()}
     metrics |= {"completion/length": mean(drawn.lengths), "completion/finished": mean(drawn.finished)}
-    if settings.rollout.has_turns:
+    if any(task.rollout.has_turns for task in tasks.values()):
         episodes = drawn.episodes
         metrics["episode/turns"] = mean([len(episode.turn_lengths) for episode in episodes])
         metrics["episode/failed"] = int(drawn.failed.sum())
@@ -35,12 +57,11 @@ def of_episodes(settings: config.Online, drawn: EpisodeBatch) -> Metrics:
             metrics[f"episode/ended_by_{limit}"] = mean([episode.stop_reason == reason for episode in episodes])
         metrics["sampler/appended_tokens"] = sum(branch["completion_mask"].count(False) for branch in drawn.branches)
         metrics |= {name: mean([episode.counts[name] for episode in episodes]) for name in _COUNTS}
-    if settings.rollout.agent:
+    if any(task.rollout.agent for task in tasks.values()):
         metrics["episode/branches"] = len(drawn.branches) / len(drawn.episodes)
         metrics["episode/unread_replies"] = sum(each.counts["episode/unread_replies"] for each in drawn.episodes)
-    if isinstance(settings, config.GRPO) and settings.learns_from_rewards and drawn.group_size > 1:
+    if isinstance(settings, config.GRPO) and rewarded and drawn.group_size > 1:
         metrics["groups/no_signal"] = 1 - mean(drawn.has_signal())
-        metrics["groups/rounds"] = len(drawn.has_signal()) // settings.rollout.prompts_per_step
     return metrics
 
 
@@ -73,7 +94,11 @@ def of_logprobs(
         metrics["sampler/staleness"] = mean([step - 1 - min(e.versions) for e in batch.episodes if e.versions])
     if reference_logprobs is not None:
         kl = np.where(is_read, old, batch.sampler_logprobs) - reference_logprobs
-        metrics |= {"kl/mean": float(batch.sums(kl).mean()), "kl/coef": kl_coef}
+        sums = batch.sums(kl)
+        metrics |= {"kl/mean": float(sums.mean()), "kl/coef": kl_coef}
+        labels = np.array([episode.source for episode in batch.episodes])
+        for label in np.unique(labels) if are_told_apart(settings.data) else ():
+            metrics[of_source(label, "kl/mean")] = float(sums[labels == label].mean())
     return metrics
 
 

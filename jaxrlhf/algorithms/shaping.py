@@ -25,6 +25,7 @@ class RewardShaping:
 
     def __init__(self, settings: config.Online, counters: dict[str, Any]) -> None:
         self._settings, self._counters = settings, counters
+        self._limits = np.array([task.rollout.sampled_tokens for task in settings.tasks])
         counters |= {"kl_factor": 1.0, "reward_moments": list(Moments())}
 
     @property
@@ -44,7 +45,8 @@ class RewardShaping:
             metrics = {"normalization/std": math.sqrt(moments.variance), "normalization/outliers": int(outliers.sum())}
         if settings.reward_clip is not None:
             scores = np.clip(scores, -settings.reward_clip, settings.reward_clip)
-        overlong = overlong_share(batch.lengths, settings.rollout.sampled_tokens, settings.overlong_tokens)
+        limits = self._limits[[episode.task for episode in batch.episodes]]
+        overlong = overlong_share(batch.lengths, limits, settings.overlong_tokens)
         scores = scores - settings.unfinished_penalty * ~batch.finished - settings.overlong_penalty * overlong
         rewards = batch.at(batch.ends[scored] - 1, scores[scored])
         if settings.kl_in_reward:

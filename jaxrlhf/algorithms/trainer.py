@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxrlhf import config
 from jaxrlhf.core.train_state import TrainState
+from jaxrlhf.data.labels import are_told_apart
 from jaxrlhf.data.stage_data import StageData
 from jaxrlhf.hf.pretrained import Pretrained
 from jaxrlhf.runtime.programs import Program
@@ -94,8 +95,8 @@ def averaged(updates: list[Metrics]) -> Metrics:
 def with_each_source(
     sources: Sequence[config.Source], labels: Sequence[str], summarize: Callable[[np.ndarray], Metrics]
 ) -> Metrics:
-    """`summarize` takes a mask over held-out rows, which have these labels. One unlabelled source is not repeated."""
+    """`summarize` takes a mask over held-out rows, which have these labels."""
     metrics, distinct = summarize(np.ones(len(labels), bool)), dict.fromkeys(labels)
-    for label in distinct if len(sources) > 1 or sources[0].label else ():
+    for label in distinct if are_told_apart(sources) else ():
         metrics |= {f"{label}/{name}": value for name, value in summarize(np.array(labels) == label).items()}
     return metrics

@@ -10,6 +10,7 @@ import numpy as np
 from jaxrlhf import config
 from jaxrlhf.batching.lengths import Lengths
 from jaxrlhf.config.checks import checked
+from jaxrlhf.config.sources import require_no_task
 from jaxrlhf.data.episode import Episode
 from jaxrlhf.data.layouts import Row
 from jaxrlhf.data.scored import joined
@@ -159,4 +160,5 @@ def any_rows(data: Any) -> config.Source:
     if isinstance(data, list | tuple):
         data = [{"prompt": row} if isinstance(row, str) else row for row in data]
     source = checked(data, config.Source, "data")
+    require_no_task([source], "this command")
     return source if source is data else dataclasses.replace(source, max_bad_fraction=1)

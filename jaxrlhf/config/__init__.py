@@ -3,19 +3,10 @@
 from jaxrlhf.config.engines import VLLM, JaxSampler
 from jaxrlhf.config.offline import DPO, KTO, SFT, Offline, RewardTraining
 from jaxrlhf.config.online import GRPO, PPO, Curriculum, Distill, Online
-from jaxrlhf.config.parts import (
-    KL,
-    Checkpoint,
-    Critic,
-    LoRA,
-    Mesh,
-    Model,
-    Optimizer,
-    Pretrain,
-    Source,
-)
+from jaxrlhf.config.parts import KL, Checkpoint, Critic, LoRA, Mesh, Model, Optimizer
 from jaxrlhf.config.rewards import JudgeReward, RemoteReward, Reward, RewardFunction, RewardModel, SimilarityReward
 from jaxrlhf.config.rollout import MCP, Rollout
+from jaxrlhf.config.sources import Pretrain, Source
 from jaxrlhf.config.stages import Stage
 from jaxrlhf.config.tracking import WandB
 

@@ -5,6 +5,7 @@ from typing import Literal
 
 from jaxrlhf.config.checks import Count, NonNegative, Positive, ProperShare
 from jaxrlhf.config.parts import Model
+from jaxrlhf.config.sources import require_no_task
 from jaxrlhf.config.stages import Stage
 from jaxrlhf.errors import UserError
 
@@ -28,6 +29,7 @@ class Offline(Stage):
 
     def _check(self) -> None:
         super()._check()
+        require_no_task([*self.data, *self.eval_data], type(self).__name__)
         if any(source.weight != 1 for source in self.data):
             raise UserError(f"{type(self).__name__} sees each row once an epoch, so its sources take no weight.")
 

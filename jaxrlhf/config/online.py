@@ -6,9 +6,10 @@ from typing import Any, ClassVar, Literal
 
 from jaxrlhf.config.checks import AboveOne, Checked, Count, Natural, NonNegative, Positive, ProperShare, Share
 from jaxrlhf.config.engines import VLLM
-from jaxrlhf.config.parts import KL, Critic, Model, Pretrain
+from jaxrlhf.config.parts import KL, Critic, Model
 from jaxrlhf.config.rewards import Reward
 from jaxrlhf.config.rollout import Rollout
+from jaxrlhf.config.sources import Pretrain, Task, widest
 from jaxrlhf.config.stages import Stage
 from jaxrlhf.errors import UserError
 
@@ -30,7 +31,7 @@ class Online(Stage):
     reference: Model | None = None
     """The model that KL is measured against. None: the actor as it starts."""
     rewards: Sequence[Reward] = ()
-    """Summed by weight. There may be none where an environment gives them."""
+    """Summed by weight. There may be none where an environment or an agent gives them, or each source has its own."""
     rollout: Rollout = Rollout()
     """How completions are sampled."""
     kl: KL = KL()
@@ -101,6 +102,19 @@ class Online(Stage):
     """What that penalty reaches at max_new_tokens."""
 
     @property
+    def tasks(self) -> list[Task]:
+        """One for each source of `data`, then of `eval_data`. A prompt's `task` is its place here."""
+        return [Task.of(source, self.rollout, self.rewards) for source in (*self.data, *self.eval_data)]
+
+    @property
+    def trained_tasks(self) -> list[Task]:
+        return self.tasks[: len(self.data)]
+
+    @property
+    def widest_rollout(self) -> Rollout:
+        return widest([task.rollout for task in self.tasks])
+
+    @property
     def updates_once(self) -> bool:
         return self.update_epochs == self.minibatches == 1
 
@@ -132,7 +146,7 @@ class Online(Stage):
 
     @property
     def learns_from_rewards(self) -> bool:
-        return any(reward.weight for reward in self.rewards) or self.rollout.has_environment
+        return any(task.is_rewarded for task in self.trained_tasks)
 
     @property
     def kl_placement(self) -> Literal["reward", "loss"]:
@@ -149,10 +163,8 @@ class Online(Stage):
     def _check(self) -> None:
         super()._check()
         stage = type(self).__name__
-        if not (self.rewards or self.rollout.has_environment or isinstance(self, Distill)):
-            raise UserError(f"{stage}.rewards needs at least one reward.")
-        if self.rollout.has_turns and any(source.continue_final_message for source in (*self.data, *self.eval_data)):
-            raise UserError("With tools or an environment, the model begins its own turns: no continue_final_message.")
+        for task in self.tasks:
+            self._check_task(task)
         if self.kl_placement == "loss" and self.kl_estimator == "k1":
             raise UserError(
                 "k1 in the loss has an expected gradient of zero, so it would not hold the actor back. "
@@ -161,10 +173,21 @@ class Online(Stage):
         samples = self.rollout.prompts_per_step * self.rollout.samples_per_prompt
         if self.minibatches > samples:
             raise UserError(f"{stage}.minibatches is {self.minibatches}, but a step has only {samples} samples.")
-        if self.overlong_tokens > self.rollout.sampled_tokens:
-            raise UserError(f"{stage}.overlong_tokens cannot be more than rollout.max_new_tokens.")
         self._check_objective()
         self._check_evaluation()
+
+    def _check_task(self, task: Task) -> None:
+        stage, title = type(self).__name__, task.source.title
+        if not (task.rewards or task.brings_reward or isinstance(self, Distill)):
+            raise UserError(
+                f"{stage}.rewards needs at least one reward, unless each source has its own. {title} has none."
+            )
+        if task.rollout.has_turns and task.source.continue_final_message:
+            raise UserError("With tools or an environment, the model begins its own turns: no continue_final_message.")
+        if self.overlong_tokens > task.rollout.sampled_tokens:
+            raise UserError(
+                f"{stage}.overlong_tokens cannot be more than rollout.max_new_tokens, as it is for {title}."
+            )
 
     def _check_objective(self) -> None:
         if self.kl.unbiased and (self.kl_placement, self.kl_estimator) != ("loss", "k3"):

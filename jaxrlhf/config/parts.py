@@ -1,19 +1,16 @@
-"""The parts that stages are configured from: models, optimisers, data, devices and checkpoints."""
+"""The parts that stages are configured from: models, optimisers, devices and checkpoints."""
 
 import os
-import re
 from collections.abc import Callable, Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
 
-from jaxrlhf.config.checks import Checked, Count, Natural, NonNegative, Positive, ProperShare, Share, require_plain_data
-from jaxrlhf.config.rows import Rows
+from jaxrlhf.config.checks import Checked, Count, Natural, NonNegative, Positive, ProperShare
 from jaxrlhf.errors import UserError
 
 DType = Literal["float32", "bfloat16"]
 Kernel = Literal["auto", "plain", "splash", "hopper", "cudnn"]
 Quantization = Literal["int8", "nf4"]
-RESERVED_LABELS = ("reward", "teacher")  # Metrics under `eval/` begin with these.
 
 
 @dataclass(frozen=True)
@@ -125,68 +122,6 @@ class Critic(_ModelOptions):
 
 
 @dataclass(frozen=True)
-class Source(Checked):
-    """A data set."""
-
-    path: str | Rows
-    """A file, a glob, a folder or a Hub name; or the rows themselves, as a `datasets.Dataset` or a list of dicts."""
-    _: KW_ONLY
-    label: str | None = None
-    """Its name in metrics and saved samples. Sources with one label are pooled. None: from its path."""
-    weight: Positive | Callable[..., float] = 1.0
-    """Its share of the prompts or pretraining rows, relative to the others. A function takes `step`, and may give 0."""
-    split: str | None = None
-    """The split, as in `load_dataset`. None: "train", or the only one."""
-    name: str | None = None
-    """The configuration, as in `load_dataset`."""
-    data_dir: str | None = None
-    """The subfolder, as in `load_dataset`."""
-    map_fn: Callable[[Any], Any] | None = None
-    """Turns a row into one of a known layout, or into None to leave it out."""
-    system_prompt: str | None = None
-    """The system turn of conversations that have none."""
-    reward_prompt: str | None = None
-    """The system turn that reward models see in its place. None: the same as the actor sees."""
-    chat: bool = True
-    """Strings become user and assistant turns if the tokenizer has a template. `text` rows never do."""
-    chat_template_kwargs: dict[str, Any] | None = field(default=None, hash=False)
-    """Variables for the chat template, such as {"enable_thinking": False}. A row's own column of that name wins."""
-    train_on: Literal["all", "last"] = "all"
-    """Which of a conversation's assistant turns have loss."""
-    continue_final_message: bool = False
-    """Sampling goes on from a prompt's final assistant turn. Otherwise that turn is left off, and counted."""
-    encoding: str | None = None
-    """Of text files, such as "gbk". None: UTF-8, UTF-16, UTF-32 or Windows-1252, by the content."""
-    max_bad_fraction: Share = 0.05
-    """Stop if more than this share of the rows is malformed."""
-    max_long_fraction: Share = 0.8
-    """Stop if more than this share of the rows is over the stage's token limit."""
-
-    @classmethod
-    def from_bare(cls, value: Any) -> Checked:
-        if isinstance(value, list) and all(isinstance(item, dict) and {"role", "from"} & item.keys() for item in value):
-            raise TypeError  # One conversation is a row, and not a source.
-        return cls(os.fspath(value) if isinstance(value, str | os.PathLike) else Rows.from_bare(value))
-
-    @property
-    def title(self) -> str:
-        """What messages call it."""
-        return self.path if isinstance(self.path, str) else self.label or repr(self.path)
-
-    def _check(self) -> None:
-        if self.label is not None and (self.label in RESERVED_LABELS or not re.fullmatch(r"\w[^/\n]*", self.label)):
-            raise UserError(
-                f"Source.label cannot be {self.label!r}. It is a part of metric names, so it begins with a letter or a "
-                f"digit, has no slash, and is not {' or '.join(map(repr, RESERVED_LABELS))}."
-            )
-        try:
-            "".encode(self.encoding or "utf-8")
-        except LookupError:
-            raise UserError(f"Source.encoding is {self.encoding!r}, which Python does not know.") from None
-        require_plain_data(self.chat_template_kwargs, "Source.chat_template_kwargs")
-
-
-@dataclass(frozen=True)
 class KL(Checked):
     """The penalty for moving away from the reference model."""
 
@@ -209,25 +144,6 @@ class KL(Checked):
     def _check(self) -> None:
         if self.target is not None and self.coef == 0:
             raise UserError("KL.target adapts the coefficient by multiplying it, so KL.coef must start above 0.")
-
-
-@dataclass(frozen=True)
-class Pretrain(Checked):
-    """A language-model loss that is added to the actor's, so that it keeps what it knew."""
-
-    data: Sequence[Source]
-    """Plain `text`, trained on whole, or conversations, trained on their completions."""
-    _: KW_ONLY
-    weight: Positive = 0.1
-    """Multiplies this loss."""
-    batch_size: Count = 8
-    """Examples in each update."""
-    max_tokens: Count = 512
-    """Longer text is split into pieces, and longer conversations are dropped and counted."""
-
-    def _check(self) -> None:
-        if not self.data:
-            raise UserError("Pretrain.data needs at least one config.Source.")
 
 
 @dataclass(frozen=True)

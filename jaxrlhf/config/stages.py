@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from jaxrlhf.config.checks import Checked, Count, Seed
-from jaxrlhf.config.parts import Checkpoint, Mesh, Source
+from jaxrlhf.config.parts import Checkpoint, Mesh
+from jaxrlhf.config.sources import Source
 from jaxrlhf.config.tracking import WandB
 from jaxrlhf.errors import UserError
 

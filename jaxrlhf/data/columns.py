@@ -1,13 +1,19 @@
 """Accounts for every column of a source: in the tokens, with the rewards, or unused."""
 
+import dataclasses
 import inspect
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from jaxrlhf import config, verifiers
+from jaxrlhf.config.sources import Task
+from jaxrlhf.data.dataset import Dataset
 from jaxrlhf.data.layouts import Row
 from jaxrlhf.data.messages import normal_key
 from jaxrlhf.data.skipping import Tally
+from jaxrlhf.errors import UserError
+from jaxrlhf.log import logger
+from jaxrlhf.user_code import function_name
 
 
 class ColumnUse(NamedTuple):
@@ -68,3 +74,47 @@ def _reads(reward: config.Reward, column: str) -> bool:
         return bool(names & set(reward.fn.candidate_columns))
     parameters = inspect.signature(reward.fn).parameters.values()
     return any(parameter.kind is parameter.VAR_KEYWORD or parameter.name in names for parameter in parameters)
+
+
+def require_reward_columns(tasks: Sequence[Task], datasets: Sequence[Dataset]) -> None:
+    """Finds a source that lacks a column that one of its rewards needs, though the reward's other sources have it."""
+    sources = list(zip(tasks, datasets, strict=False))  # Pretraining rows have no task.
+    for task, dataset in sources:
+        for reward in task.rewards:
+            offered = [name for other, rows in sources if _has(other, reward) for name in rows.column_names]
+            verifier = getattr(reward, "fn", None)
+            for column in _needed(reward, offered):
+                if column not in dataset.column_names:
+                    _report_missing(task.source, dataset, reward, column, may_pass=column in offered)
+                elif isinstance(verifier, verifiers.FinalAnswer):
+                    verifier.require_readable(dataset.column(column), f"{task.source.title}, column {column!r}")
+
+
+def _has(task: Task, reward: config.Reward) -> bool:
+    return any(dataclasses.replace(own, weight=reward.weight) == reward for own in task.rewards)
+
+
+def _needed(reward: config.Reward, offered: Collection[str]) -> list[str]:
+    """The scorers refuse a judge or a function that needs a column that none of its sources has."""
+    if isinstance(reward, config.JudgeReward):
+        return [column for column in reward.columns if column in offered]
+    if not isinstance(reward, config.RewardFunction):
+        return []
+    if isinstance(reward.fn, verifiers.FinalAnswer):
+        return [next((name for name in reward.fn.candidate_columns if name in offered), reward.fn.column)]
+    parameters = inspect.signature(reward.fn).parameters.values()
+    return [each.name for each in parameters if each.default is each.empty and each.name in offered]
+
+
+def _report_missing(
+    source: config.Source, dataset: Dataset, reward: config.Reward, column: str, may_pass: bool
+) -> None:
+    """As in TRL, a reward of the stage may be meant to pass over the rows that lack its column."""
+    name = reward.name or (function_name(reward.fn) if isinstance(reward, config.RewardFunction) else "judge")
+    facts = (
+        f"The reward {name} reads the column {column!r}, which {source.title} does not have. Beside the prompt it "
+        f"has {', '.join(dataset.column_names) or 'none'}. If the column has another name, rename it with `map_fn`."
+    )
+    if source.rewards is not None or not may_pass:
+        raise UserError(facts)
+    logger.warning(f"{facts} If the reward is not meant for this source, give the source its own `rewards`.")

@@ -83,6 +83,7 @@ class Dataset:
     column_names: list[str]  # The keys of each prompt's `columns`.
     fingerprint: str  # A hash of the examples, wherever they came from.
     label = ""  # The source's name in metrics.
+    task = 0  # The source's place among a stage's.
 
     def __init__(self, folder: Path) -> None:
         self._type, self.column_names, self.fingerprint = json.loads((folder / "summary.json").read_text())
@@ -136,7 +137,8 @@ class Dataset:
         row = row_id(content, columns)
         columns = {name: columns.get(name) for name in self.column_names}
         actor_turns = json.loads(turns.as_py() or "null")
-        return Prompt(ids.tolist(), content, reward_turns, columns, dict(*options), actor_turns, self.label, row)
+        origin = self.label, row, self.task
+        return Prompt(ids.tolist(), content, reward_turns, columns, dict(*options), actor_turns, *origin)
 
 
 def _to_numpy(values: pa.Array) -> np.ndarray:

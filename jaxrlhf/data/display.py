@@ -2,12 +2,13 @@
 
 import itertools
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from jaxrlhf import config
+from jaxrlhf.config.sources import Task
 from jaxrlhf.data.dataset import Example
 from jaxrlhf.data.episode import Episode
 from jaxrlhf.data.examples import Labelled, Pair, Prompt, Tokens
@@ -16,6 +17,7 @@ from jaxrlhf.data.stage_data import StageData
 from jaxrlhf.data.template import Template
 from jaxrlhf.data.tokenizer import Tokenizer
 from jaxrlhf.data.turns import Turns, tool_call, tool_result
+from jaxrlhf.user_code import function_name
 
 _OPEN, _CLOSE = "⟦", "⟧"
 _TOKENS_BEFORE_A_RUN = 4
@@ -33,17 +35,26 @@ def as_record(example: Example, *, with_margin: bool) -> dict[str, Any]:
     return record | {"margin": example.margin} if with_margin else record
 
 
-def preview_lines(data: StageData, tokenizer: Tokenizer, count: int) -> Iterator[str]:
-    """Lines that give each source's sizes and its first `count` examples, then the totals."""
+def preview_lines(
+    data: StageData, tokenizer: Tokenizer, count: int, tasks: Sequence[tuple[Task, dict[str, float]]] = ()
+) -> Iterator[str]:
+    """Each source's sizes, task and first `count` examples, then the totals. A task comes with its rewards' weights."""
+    played: list[config.Rollout] = []
     for (source, dataset), columns in zip(data.whole, data.column_uses, strict=True):
+        task, weights = tasks[dataset.task] if dataset.task < len(tasks) else (None, {})
         lengths = dataset.lengths
         sizes = f"shortest {lengths.min():,}, median {np.median(lengths):,.0f}, longest {lengths.max():,}"
         yield f"{source.title}: {len(dataset):,} examples. Tokens: {sizes}."
         yield str(columns)
+        if task:
+            yield from _task_lines(task.rollout, weights, next(iter(dataset)))
         for index in range(min(count, len(dataset))):
             for title, text in _parts(dataset[index], tokenizer):
                 yield f"\nExample {index + 1}, {title}:"
                 yield textwrap.indent(text, "  | ", lambda line: True)
+        if task and task.rollout.has_turns and not task.rollout.agent and task.rollout not in played:
+            played.append(task.rollout)
+            yield from _episode_lines(next(iter(dataset)), task.rollout, tokenizer)
         yield ""
     evaluated = "to evaluate on" if data.trained_on else "held out"
     groups = {"to train on": data.train, evaluated: data.held_out, "for the pretraining loss": data.pretrain}
@@ -51,7 +62,22 @@ def preview_lines(data: StageData, tokenizer: Tokenizer, count: int) -> Iterator
     yield f"Examples: {', '.join(totals)}."
 
 
-def episode_lines(prompt: Prompt, rollout: config.Rollout, tokenizer: Tokenizer) -> Iterator[str]:
+def _task_lines(rollout: config.Rollout, weights: dict[str, float], first: Prompt) -> Iterator[str]:
+    rewards = [name if weight == 1 else f"{name} (weight {weight:g})" for name, weight in weights.items()]
+    yield f"Rewards: {', '.join(rewards) or 'none listed'}."
+    for title, made in (("Environment", rollout.environment or rollout.environment_factory), ("Agent", rollout.agent)):
+        if made:
+            yield f"{title}: {', '.join(made) if isinstance(made, dict) else function_name(made)}."
+    if not rollout.has_turns:
+        yield f"Limit: {rollout.max_new_tokens:,} new tokens."
+        return
+    if tools := first.template_options.get("tools"):
+        yield f"Tools of its first row: {', '.join(tool['function']['name'] for tool in tools)}."
+    in_all = f", and {rollout.max_episode_tokens:,} tokens in all" if rollout.max_episode_tokens else ""
+    yield f"Limits: {rollout.max_turns:,} turns of {rollout.max_new_tokens:,} new tokens{in_all}."
+
+
+def _episode_lines(prompt: Prompt, rollout: config.Rollout, tokenizer: Tokenizer) -> Iterator[str]:
     """An episode with made-up turns and the real seams between them. No tool or environment is called."""
     template, episode = Template(tokenizer, prompt.template_options), Episode(prompt)
     turns, exchanges = Turns(template, rollout.response_template, has_observations=bool(rollout.environment)), []

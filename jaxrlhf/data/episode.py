@@ -92,6 +92,10 @@ class Episode:
         return self.problem.source
 
     @property
+    def task(self) -> int:
+        return self.problem.task
+
+    @property
     def row(self) -> str:
         return self.problem.row
 

@@ -31,6 +31,8 @@ class Prompt:
     """The label of its source."""
     row: str = field(default="", compare=False)
     """From `row_id`. It stays if an environment adds to the prompt."""
+    task: int = field(default=0, compare=False)
+    """The place of its source among a stage's `tasks`."""
 
     @property
     def messages(self) -> list[Message]:

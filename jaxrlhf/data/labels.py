@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import PurePath
 
 from jaxrlhf.config import Source
-from jaxrlhf.config.parts import RESERVED_LABELS
+from jaxrlhf.config.sources import RESERVED_LABELS
 
 
 def labels_of(sources: Sequence[Source]) -> list[str]:
@@ -19,6 +19,11 @@ def labels_of(sources: Sequence[Source]) -> list[str]:
             label = f"{name}_{(number := number + 1)}"
         labels.append(label)
     return labels
+
+
+def are_told_apart(sources: Sequence[Source]) -> bool:
+    """Whether each has metrics of its own. Those of one source without a label would only repeat the totals."""
+    return len(sources) > 1 or bool(sources[0].label)
 
 
 def _default(source: Source, in_full: bool) -> str:

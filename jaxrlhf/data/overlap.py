@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
@@ -11,9 +11,9 @@ from jaxrlhf.log import logger
 
 
 class Overlap:
-    """An environment makes its problem from a row's columns too, so `with_columns` those tell prompts apart."""
+    """An environment makes its problem from columns too, so in the tasks `with_columns` those tell prompts apart."""
 
-    def __init__(self, held_out: Sequence[Dataset], *, with_columns: bool) -> None:
+    def __init__(self, held_out: Sequence[Dataset], *, with_columns: Collection[int]) -> None:
         self._with_columns = with_columns
         self._held_out = self._keys(held_out)
 
@@ -48,9 +48,8 @@ class Overlap:
     def _keys(self, datasets: Sequence[Dataset]) -> np.ndarray:
         keys = [np.zeros(0, np.uint64)]
         for dataset in datasets:
-            keys.append(
-                _keys_with_columns(dataset) if self._with_columns and dataset.column_names else dataset.prompt_keys
-            )
+            has_columns = dataset.task in self._with_columns and dataset.column_names
+            keys.append(_keys_with_columns(dataset) if has_columns else dataset.prompt_keys)
         return np.concatenate(keys)
 
 

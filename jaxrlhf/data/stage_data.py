@@ -1,6 +1,7 @@
 """All the data of a stage. Both `train` and `preview` get it here, so they cannot differ."""
 
 import hashlib
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from jaxrlhf import config
+from jaxrlhf.config.sources import Task
 from jaxrlhf.config.stages import not_runnable
-from jaxrlhf.data.columns import ColumnUse, account
+from jaxrlhf.data.columns import ColumnUse, account, require_reward_columns
 from jaxrlhf.data.dataset import Dataset
 from jaxrlhf.data.examples import ToolsByEnvironment
 from jaxrlhf.data.feedback import LABEL_COLUMNS
@@ -22,7 +24,6 @@ from jaxrlhf.data.tokenizer import Tokenizer
 from jaxrlhf.data.tokenizing import ensure_template
 from jaxrlhf.errors import UserError
 from jaxrlhf.log import logger
-from jaxrlhf.verifiers import FinalAnswer
 
 
 @dataclass(frozen=True)
@@ -68,18 +69,23 @@ def load_stage_data(
     stage: config.Stage,
     tokenizer: Tokenizer,
     vocab_size: int,
-    tools: ToolsByEnvironment | None = None,
+    tools: Sequence[ToolsByEnvironment | None] = (),
     began_with: dict[str, Any] | None = None,
 ) -> StageData:
     """Prepares each of the stage's sources, and gives the tokenizer the plain template if they need it.
 
-    `began_with` is a stored run's `StageData.choices`, and empty for a run from before there were any.
+    `tools` has the schemas for each of an online stage's tasks, or None for one without turns. `began_with` is a stored
+    run's `StageData.choices`, and empty for a run from before there were any.
     """
     is_legacy = is_legacy_run(began_with)
     tokenizer.has_legacy_rules = is_legacy
-    if isinstance(stage, config.Online) and stage.rollout.environment and not stage.rollout.tools and not is_legacy:
-        tools = {}  # Each row keeps its own.
-    if (isinstance(stage, config.RewardTraining) or tools is not None) and not tokenizer.has_template:
+    tasks = stage.tasks if isinstance(stage, config.Online) else []
+    tools = [
+        {} if task.rollout.environment and not task.rollout.tools and not is_legacy else own  # Each row keeps its own.
+        for task, own in zip(tasks, tools or [None] * len(tasks), strict=True)
+    ]
+    has_turns = any(own is not None for own in tools)
+    if (isinstance(stage, config.RewardTraining) or has_turns) and not tokenizer.has_template:
         tokenizer.require_base_model()
         ensure_template(tokenizer)
     had_template = tokenizer.has_template
@@ -90,10 +96,10 @@ def load_stage_data(
         _require_enough_room(stage, prepared)
     datasets = [dataset for _, dataset, _ in prepared]
     train_end, eval_end = len(stage.data), len(stage.data) + len(stage.eval_data)
-    prompt_sources = eval_end if isinstance(stage, config.Online) else 0
-    uses = [_report(stage, source, tally, index < prompt_sources) for index, (source, _, tally) in enumerate(prepared)]
-    if isinstance(stage, config.Online):
-        _require_readable_answers(stage, [(source, dataset) for source, dataset, _ in prepared[:eval_end]])
+    uses = [_report(stage, source, tally, task) for (source, _, tally), task in itertools.zip_longest(prepared, tasks)]
+    for number, dataset in enumerate(datasets):
+        dataset.task = number
+    require_reward_columns(tasks, datasets)
     train, held_out, pretrain = datasets[:train_end], datasets[train_end:eval_end], datasets[eval_end:]
     for sources, group in ((stage.data, train), (stage.eval_data, held_out)):
         for label, dataset in zip(labels_of(sources), group, strict=True):
@@ -105,7 +111,7 @@ def load_stage_data(
         if isinstance(stage, config.Online) and (emptied := [dataset.label for dataset in train if not len(dataset)]):
             raise UserError(f"eval_fraction leaves {emptied[0]} no prompt to train on. Lower it, or give eval_data.")
 
-    overlap = Overlap(held_out, with_columns=isinstance(stage, config.Online) and stage.rollout.has_environment)
+    overlap = Overlap(held_out, with_columns=[number for number, task in enumerate(tasks) if task.brings_reward])
     excluded = overlap.to_exclude([train, pretrain]) if began_with is None else began_with.get("excluded", [])
     titles = [source.title for source, _, _ in prepared]
     train = [overlap.without(excluded, *each) for each in zip(train, titles, strict=False)]
@@ -137,14 +143,14 @@ def _require_enough_room(stage: config.Stage, prepared: list[tuple[config.Source
         tally.check_lengths(source.title, setting, source.max_long_fraction)
 
 
-def _report(stage: config.Stage, source: config.Source, tally: Tally, has_rewards: bool) -> ColumnUse:
+def _report(stage: config.Stage, source: config.Source, tally: Tally, task: Task | None) -> ColumnUse:
     tally.log(source.title)
     for_the_loss = LABEL_COLUMNS if isinstance(stage, config.KTO) else [getattr(stage, "margin_column", None) or ""]
-    if has_rewards and isinstance(stage, config.Online) and stage.rollout.has_environment:
-        for_the_loss = list(tally.columns)  # Its `reset` is offered them all.
-    use = account(tally, getattr(stage, "rewards", ()) if has_rewards else (), for_the_loss)
+    if task and task.brings_reward:
+        for_the_loss = list(tally.columns)  # Its `reset` or its agent is offered them all.
+    use = account(tally, task.rewards if task else (), for_the_loss)
     logger.info(f"{source.title}: {use}")
-    if use.unused_text and not has_rewards:
+    if use.unused_text and not task:
         logger.warning(
             f"{source.title}: the text in {', '.join(use.unused_text)} is not trained on. If it should be, put it into "
             "the prompt or the response with the source's `map_fn`."
@@ -152,24 +158,16 @@ def _report(stage: config.Stage, source: config.Source, tally: Tally, has_reward
     return use
 
 
-def _require_readable_answers(stage: config.Online, sources: list[tuple[config.Source, Dataset]]) -> None:
-    functions = (reward.fn for reward in stage.rewards if isinstance(reward, config.RewardFunction))
-    for verifier in (fn for fn in functions if isinstance(fn, FinalAnswer)):
-        column = verifier.column_among([name for _, dataset in sources for name in dataset.column_names])
-        for source, dataset in sources:
-            verifier.require_readable(dataset.column(column), f"{source.title}, column {column!r}")
-
-
 def _prepare_all(
-    stage: config.Stage, tokenizer: Tokenizer, vocab_size: int, tools: ToolsByEnvironment | None
+    stage: config.Stage, tokenizer: Tokenizer, vocab_size: int, tools: Sequence[ToolsByEnvironment | None]
 ) -> list[tuple[config.Source, Dataset, Tally]]:
     jobs = [(source, *_kind_and_limit(stage)) for source in (*stage.data, *stage.eval_data)]
     if isinstance(stage, config.Online) and stage.pretrain:
         jobs += [(source, "demonstrations", stage.pretrain.max_tokens) for source in stage.pretrain.data]
     margin_column = stage.margin_column if isinstance(stage, config.RewardTraining) else None
     return [
-        (source, *prepare(Recipe(source, tokenizer, kind, max_tokens, vocab_size, margin_column, tools)))
-        for source, kind, max_tokens in jobs
+        (source, *prepare(Recipe(source, tokenizer, kind, max_tokens, vocab_size, margin_column, own_tools)))
+        for (source, kind, max_tokens), own_tools in itertools.zip_longest(jobs, tools)
     ]
 
 

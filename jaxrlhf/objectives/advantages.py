@@ -4,6 +4,8 @@ After PPO's come the choices of `GRPO.advantage`. A user's own has the form of t
 `rewards`, [groups, samples] with NaN where there is no score, or other keywords.
 """
 
+from typing import Any
+
 import chex
 import jax
 import jax.numpy as jnp
@@ -72,13 +74,16 @@ def rloo(rewards: jax.Array) -> jax.Array:
     return dr_grpo(rewards) * _scored(rewards) / _others(rewards)
 
 
-def gdpo(rewards: np.ndarray, rewards_by_name: dict[str, np.ndarray], weights: dict[str, float]) -> np.ndarray:
+def gdpo(rewards: np.ndarray, rewards_by_name: dict[str, np.ndarray], weights: dict[str, Any]) -> np.ndarray:
     """Each reward normalised in its group, then their weighted sum over the batch (Liu et al., 2026).
 
     Penalties, which are what `rewards` has beyond the weighted sum, are added as they are, less their group's mean.
+    A weight is a number, or [groups, 1].
     """
     scored = ~np.isnan(rewards)
-    apart = {name: np.where(scored, rewards_by_name[name], np.nan) for name, weight in weights.items() if weight}
+    apart = {
+        name: np.where(scored, rewards_by_name[name], np.nan) for name, weight in weights.items() if np.any(weight)
+    }
     penalties = rewards - sum(weights[name] * np.nan_to_num(values) for name, values in apart.items())
     total = sum(weights[name] * np.asarray(grpo(values)) for name, values in apart.items())
     total = np.where(scored, total + np.asarray(dr_grpo(penalties)), np.nan)

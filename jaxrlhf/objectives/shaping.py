@@ -39,6 +39,6 @@ class Moments(NamedTuple):
         return (rewards - self.mean) / self.deviation
 
 
-def overlong_share(lengths: np.ndarray, max_tokens: int, buffer: int) -> np.ndarray:
+def overlong_share(lengths: np.ndarray, max_tokens: int | np.ndarray, buffer: int) -> np.ndarray:
     """DAPO's soft penalty (Yu et al., 2025): 0 until `buffer` tokens before the limit, then rising to 1 at it."""
     return np.maximum(lengths - (max_tokens - buffer), 0) / max(buffer, 1)

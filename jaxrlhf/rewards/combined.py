@@ -1,15 +1,13 @@
-"""All the rewards of a run, summed by weight."""
+"""All the rewards of a run. Each scores the episodes of its own tasks, and an episode's are summed by weight."""
 
-import collections
 import concurrent.futures
 import contextlib
 import functools
 import itertools
 import math
 import operator
-import re
 from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
@@ -21,56 +19,53 @@ from jaxrlhf.rewards.functions import FunctionScorer
 from jaxrlhf.rewards.judge import JudgeScorer
 from jaxrlhf.rewards.keywords import AT_THE_START, TrainerState
 from jaxrlhf.rewards.remote import RemoteScorer
-from jaxrlhf.rewards.scores import SKIPPED, Score, in_detail
+from jaxrlhf.rewards.scores import SKIPPED, Score, write_score
+from jaxrlhf.rewards.sharing import SharedReward, shared_rewards
 from jaxrlhf.rewards.similarity import SimilarityScorer
 from jaxrlhf.runtime import hosts, runner, signals
 from jaxrlhf.runtime.children import watch_for_children
 from jaxrlhf.runtime.context import Context
 from jaxrlhf.threads import in_background
-from jaxrlhf.tracking.names import REWARD_STATISTICS
-from jaxrlhf.user_code import function_name
 
 _SECONDS_TO_WAIT_AFTER_SIGNAL = 10  # A preempted machine may have only 30 in which to save.
 ENVIRONMENT = "environment"  # The name of the reward that an episode brings along.
 _COUNTS = ("reward/truncated", "skipped_scores", "perf/reward_retries")
+
+_OnDevices = ClassifierScorer | SimilarityScorer
+_OnHosts = FunctionScorer | RemoteScorer | JudgeScorer
+
+
+class ScoredTask(NamedTuple):
+    """What rewards need to know of one source."""
+
+    rewards: Sequence[config.Reward]
+    columns: Collection[str]
+    prompt_tokens: int
+    completion_tokens: int
+    reward_name: str | None = None  # Of the reward that its episodes bring along.
 
 
 class CombinedRewards:
     """Models score on the devices, with all hosts. Functions and services score in threads, on each host's share."""
 
     def __init__(
-        self,
-        rewards: Sequence[config.Reward],
-        context: Context,
-        *,
-        columns: Collection[str],
-        prompt_tokens: int,
-        completion_tokens: int,
-        group_size: int,
-        from_environment: bool = False,
-        is_legacy: bool = False,
+        self, tasks: Sequence[ScoredTask], context: Context, group_size: int, *, is_legacy: bool = False
     ) -> None:
-        self._names = _names(rewards, [*REWARD_STATISTICS, *[ENVIRONMENT] * from_environment])
-        self.weights = dict(zip(self._names, (reward.weight for reward in rewards), strict=True))
-        self.weights |= {ENVIRONMENT: 1.0} if from_environment else {}
-        self._on_devices: dict[str, ClassifierScorer | SimilarityScorer] = {}
-        self._on_hosts: dict[str, FunctionScorer | RemoteScorer | JudgeScorer] = {}
-        for name, reward in zip(self._names, rewards, strict=True):
-            if isinstance(reward, config.RewardModel):
-                ample = ClassifierScorer.ample_tokens(prompt_tokens + completion_tokens)
-                scorer = ClassifierScorer(name, reward, context, ample, group_size)
-                scorer.require_room(prompt_tokens + completion_tokens)
-                self._on_devices[name] = scorer
-            elif isinstance(reward, config.SimilarityReward):
-                self._on_devices[name] = SimilarityScorer(name, reward, context, 2 * completion_tokens + 32, columns)
-            elif isinstance(reward, config.RewardFunction):
-                self._on_hosts[name] = FunctionScorer(name, reward, columns)
-            elif isinstance(reward, config.RemoteReward):
-                self._on_hosts[name] = RemoteScorer(name, reward)
-            elif isinstance(reward, config.JudgeReward):
-                self._on_hosts[name] = JudgeScorer(name, reward, columns, is_legacy=is_legacy)
+        brought = {number: task.reward_name for number, task in enumerate(tasks) if task.reward_name}
+        self._shared = {each.title: each for each in shared_rewards([task.rewards for task in tasks], brought.values())}
+        self.weights: list[dict[str, float]] = []  # For each task, by name.
+        for number, task in enumerate(tasks):
+            own = {each.name: each.weights[number] for each in self._shared.values() if number in each.weights}
+            self.weights.append(own | ({task.reward_name: 1.0} if task.reward_name else {}))
+        self.names = list(dict.fromkeys(itertools.chain(*self.weights)))
+        self._on_devices: dict[str, _OnDevices] = {}
+        self._on_hosts: dict[str, _OnHosts] = {}
+        for title, reward in self._shared.items():
+            scorer = _make_scorer(reward, tasks, context, group_size, is_legacy)
+            if isinstance(scorer, _OnDevices):
+                self._on_devices[title] = scorer
             else:
-                raise UserError("config.Reward is only a base class. Use RewardModel or RewardFunction, for example.")
+                self._on_hosts[title] = scorer
         self._retries_counted, self._counts = 0, dict.fromkeys(_COUNTS, 0)
         self.models = [scorer.model for scorer in self._on_devices.values()]
         self.programs = [program for scorer in self._on_devices.values() for program in scorer.programs]
@@ -99,43 +94,44 @@ class CombinedRewards:
         sound = [episode for groups in by_host for group in groups for episode in group]
         has_had_children = watch_for_children()
 
-        def score_own(scorer: FunctionScorer | RemoteScorer | JudgeScorer) -> list[Score]:
-            own = by_host[jax.process_index()]
-            runs = ((size, list(itertools.chain(*run))) for size, run in itertools.groupby(own, len))
-            return [score for size, run in runs if size for score in scorer.score(run, size, state)]
+        def score_own(title: str) -> list[Score]:
+            own = [self._scored_by(title, group) for group in by_host[jax.process_index()]]
+            runs = ((size, list(itertools.chain(*run))) for size, run in itertools.groupby(filter(None, own), len))
+            return [score for size, run in runs for score in self._on_hosts[title].score(run, size, state)]
 
-        calls = {name: in_background(functools.partial(score_own, scorer)) for name, scorer in self._on_hosts.items()}
+        calls = {title: in_background(functools.partial(score_own, title)) for title in self._on_hosts}
 
         @functools.cache
         def finish() -> None:
-            found: dict[str, list[Score]] = {}
-            for name, scorer in self._on_devices.items() if sound else ():
-                found[name] = scorer.score(sound).tolist()
-                self._counts["reward/truncated"] += scorer.truncated if isinstance(scorer, ClassifierScorer) else 0
+            found: dict[str, list[Score]] = {title: [] for title in self._shared}
+            for title, scorer in self._on_devices.items():
+                if own := self._scored_by(title, sound):
+                    found[title] = scorer.score(own).tolist()
+                    self._counts["reward/truncated"] += scorer.truncated if isinstance(scorer, ClassifierScorer) else 0
             shares = hosts.gather_results(lambda: self._wait_for(calls, has_had_children))
-            found |= {name: [score for share, _ in shares for score in share[name]] for name in calls}
+            found |= {title: [score for share, _ in shares for score in share[title]] for title in calls}
             self._counts["skipped_scores"] += sum(scores.count(SKIPPED) for scores in found.values())
             self._counts["perf/reward_retries"] += sum(retries for _, retries in shares)
-            for index, episode in enumerate(sound):
-                self._write(episode, {name: found[name][index] for name in self._names})
+            unread = [(self._shared[title], iter(scores)) for title, scores in found.items()]
+            for episode in sound:
+                self._write(episode, {each.name: next(rest) for each, rest in unread if episode.task in each.weights})
 
-        return finish if episodes and self.weights else lambda: None
+        return finish if episodes and self.names else lambda: None
 
     def take_metrics(self) -> dict[str, float]:
         """Counts since the last call."""
         counts, self._counts = self._counts, dict.fromkeys(_COUNTS, 0)
         return dict(counts)
 
+    def _scored_by(self, title: str, episodes: list[Episode]) -> list[Episode]:
+        return [episode for episode in episodes if episode.task in self._shared[title].weights]
+
     def _write(self, episode: Episode, scores: dict[str, Score]) -> None:
         for name, score in scores.items():
-            found = in_detail(score)
-            named = {name: found["value"]} | {f"{name}/{part}": value for part, value in found["parts"].items()}
-            episode.rewards |= {key: math.nan if value is None else value for key, value in named.items()}
-            episode.extra |= {f"{name}/{key}": value for key, value in found["extra"].items()}
+            write_score(episode, name, score)
         # A reward that gives no score adds nothing, but a failure must not pass for a 0.
-        counted = {
-            name: weight * episode.rewards.get(name, math.nan) for name, weight in self.weights.items() if weight
-        }
+        weights = self.weights[episode.task]
+        counted = {name: weight * episode.rewards.get(name, math.nan) for name, weight in weights.items() if weight}
         terms = [term for term in counted.values() if not math.isnan(term)]
         if terms and not any(scores.get(name) == SKIPPED for name in counted):
             episode.reward = functools.reduce(operator.add, terms)  # `sum` rounds otherwise from Python 3.12 on.
@@ -161,22 +157,24 @@ class CombinedRewards:
         return results, retries
 
 
-def _names(rewards: Sequence[config.Reward], reserved: Sequence[str]) -> list[str]:
-    given = collections.Counter(reward.name for reward in rewards if reward.name)
-    if taken := [name for name, count in given.items() if count > 1 or name in reserved]:
-        raise UserError(f"The metric reward/{taken[0]} is taken. Give each reward a name of its own.")
-    names: list[str] = []
-    for reward in rewards:
-        name = base = reward.name or _default_name(reward)
-        number = 1
-        while not reward.name and name in (*names, *given, *reserved):
-            name = f"{base}_{(number := number + 1)}"
-        names.append(name)
-    return names
-
-
-def _default_name(reward: config.Reward) -> str:
-    if isinstance(reward, config.RewardFunction):
-        name = function_name(reward.fn).replace("<lambda>", "function")
-        return re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()
-    return type(reward).__name__.replace("Reward", "").lower()
+def _make_scorer(
+    reward: SharedReward, tasks: Sequence[ScoredTask], context: Context, group_size: int, is_legacy: bool
+) -> _OnDevices | _OnHosts:
+    """For the columns and the lengths of its own tasks."""
+    own = [tasks[number] for number in reward.weights]
+    title, options = reward.title, reward.options
+    columns = [column for task in own for column in task.columns]
+    if isinstance(options, config.RewardModel):
+        tokens = max(task.prompt_tokens + task.completion_tokens for task in own)
+        scorer = ClassifierScorer(title, options, context, ClassifierScorer.ample_tokens(tokens), group_size)
+        scorer.require_room(tokens)
+        return scorer
+    if isinstance(options, config.SimilarityReward):
+        return SimilarityScorer(title, options, context, 2 * max(task.completion_tokens for task in own) + 32, columns)
+    if isinstance(options, config.RewardFunction):
+        return FunctionScorer(title, options, columns)
+    if isinstance(options, config.RemoteReward):
+        return RemoteScorer(title, options)
+    if isinstance(options, config.JudgeReward):
+        return JudgeScorer(title, options, columns, is_legacy=is_legacy)
+    raise UserError("config.Reward is only a base class. Use RewardModel or RewardFunction, for example.")

@@ -14,7 +14,7 @@ if TYPE_CHECKING:  # A worker process imports this module, and should not pay fo
     from jaxrlhf.data.episode import Episode
 
 _FOR_EACH_EPISODE = ("prompts", "completions", "completion_ids")
-_ONCE_A_CALL = ("step", "trainer_state", "log_metric", "log_extra")
+_UNLESS_TAKEN = ("source", "step", "trainer_state", "log_metric", "log_extra")  # By a column or a default.
 
 
 class TrainerState(NamedTuple):
@@ -45,14 +45,15 @@ class Keywords:
     """Those that one function takes."""
 
     def __init__(self, fn: Callable[..., Any], name: str, columns: Collection[str]) -> None:
-        self._once = [word for word in _ONCE_A_CALL if word not in columns and not _has_own(fn, word)]
-        available = list(dict.fromkeys([*_FOR_EACH_EPISODE, *columns, *self._once]))
+        self._ours = [word for word in _UNLESS_TAKEN if word not in columns and not _has_own(fn, word)]
+        available = list(dict.fromkeys([*_FOR_EACH_EPISODE, *columns, *self._ours]))
         self._names = accepted_keywords(fn, available, f"The reward {name}")
 
     def __call__(self, episodes: Sequence["Episode"], state: TrainerState, log: CallLog) -> dict[str, Any]:
-        once = {"step": state.step, "trainer_state": state, "log_metric": log.log_metric, "log_extra": log.log_extra}
+        ours = {"step": state.step, "trainer_state": state, "log_metric": log.log_metric, "log_extra": log.log_extra}
+        ours["source"] = [episode.source for episode in episodes]
         return {
-            name: once[name] if name in self._once else [_value(episode, name) for episode in episodes]
+            name: ours[name] if name in self._ours else [_value(episode, name) for episode in episodes]
             for name in self._names
         }
 
@@ -73,7 +74,7 @@ def _value(episode: "Episode", keyword: str) -> Any:
     """A copy: the episodes of a group have one row, and a function may change what it is given."""
     content, text = episode.prompt, episode.completion
     if keyword == "completions":
-        turns = copy.deepcopy(episode.turns) or [{"role": "assistant", "content": text}]
+        turns = copy.deepcopy(episode.scored_turns) or [{"role": "assistant", "content": text}]
         return text if isinstance(content, str) else turns
     if keyword == "environments" and episode.environment is not None:
         return episode.environment

@@ -61,7 +61,8 @@ class Admission:
         # Where a clock takes part, a resume cannot repeat the run anyway, and an environment's state is not saved.
         self._keeps_tokens = bool(rollout.groups_ahead) and not queue.follows_a_clock
         # What was sampled under other settings cannot go on.
-        self._settings = [rollout.samples_per_prompt, rollout.max_new_tokens, True, *stop_ids, *rollout.stop]
+        limits = [task.rollout.max_new_tokens for task in settings.trained_tasks]
+        self._settings = [[rollout.samples_per_prompt, limit, True, *stop_ids, *rollout.stop] for limit in limits]
 
     def take(self, version: int) -> Iterator[list[Group]]:
         """One step's groups, in waves."""
@@ -156,7 +157,8 @@ class Admission:
         return entry | {"digest": self._digest(group), "episodes": episodes}
 
     def _digest(self, group: Group) -> int:
-        return zlib.crc32(json.dumps([self._settings, group.episodes[0].prompt_ids]).encode())
+        first = group.episodes[0]
+        return zlib.crc32(json.dumps([self._settings[first.task], first.prompt_ids]).encode())
 
 
 def _restore(group: Group, episodes: list[dict[str, Any]]) -> None:

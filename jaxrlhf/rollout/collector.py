@@ -8,6 +8,8 @@ from typing import Any
 from jaxrlhf import config
 from jaxrlhf.batching.lengths import Lengths
 from jaxrlhf.batching.shapes import BatchShape
+from jaxrlhf.config.sources import Task
+from jaxrlhf.data.dataset import Dataset
 from jaxrlhf.data.episode import Episode
 from jaxrlhf.data.examples import Prompt
 from jaxrlhf.data.order import Stream
@@ -15,7 +17,7 @@ from jaxrlhf.data.stage_data import StageData
 from jaxrlhf.engines.making import make_engine
 from jaxrlhf.engines.vllm.probes import PROBE_PROMPTS
 from jaxrlhf.hf.pretrained import Pretrained
-from jaxrlhf.rewards.combined import CombinedRewards
+from jaxrlhf.rewards.combined import CombinedRewards, ScoredTask
 from jaxrlhf.rewards.keywords import TrainerState
 from jaxrlhf.rollout.admission import Admission
 from jaxrlhf.rollout.batch import EpisodeBatch
@@ -23,6 +25,7 @@ from jaxrlhf.rollout.environments import Environments
 from jaxrlhf.rollout.group import Group, episodes_of, groups_of
 from jaxrlhf.rollout.player import Player
 from jaxrlhf.rollout.queue import GroupQueue
+from jaxrlhf.rollout.tasks import once_for_equal
 from jaxrlhf.runtime.context import Context
 
 _EVALUATION = 2  # Keeps these seeds apart from training's.
@@ -37,42 +40,45 @@ class Collector:
         data: StageData,
         lengths: Lengths,
         shape: BatchShape,
-        environments: Environments | None,
+        environments: Sequence[Environments | None],
         context: Context,
     ) -> None:
-        self._settings, self._shape, self._meter, self._environments = settings, shape, context.meter, environments
-        rollout, folder = settings.rollout, actor.folder
+        """`environments` has an item for each of the stage's tasks."""
+        self._settings, self._shape, self._meter = settings, shape, context.meter
+        self._environments = list(dict.fromkeys(filter(None, environments)))
+        rollout, folder = settings.widest_rollout, actor.folder
         self._rows = sum(map(len, data.train))
         folder.tokenizer.check_ids(list(stop_ids), folder.vocab_size)
-        columns = [column for dataset in (*data.train, *data.held_out) for column in dataset.column_names]
-        if environments:
-            environments.require_columns(columns)
-        self._player = Player(rollout, folder, stop_ids, lengths.longest, environments)
-        self.stop_ids = self._player.stop_ids
+        for each in self._environments:
+            own = (rows for _, rows in data.whole[: len(environments)] if environments[rows.task] is each)
+            each.require_columns([column for rows in own for column in rows.column_names])
+
+        def make_player(parts: tuple[config.Rollout, Environments | None]) -> Player:
+            return Player(parts[0], folder, stop_ids, lengths.longest, parts[1])
+
+        rollouts = [task.rollout for task in settings.tasks]
+        self._players = once_for_equal(list(zip(rollouts, environments, strict=True)), make_player)
+        trained = self._players[: len(settings.data)]
+        self.stop_ids = list(dict.fromkeys(token for player in trained for token in player.stop_ids))
         self.stream = Stream(settings.data, data.train, seed=settings.seed, mixing=settings.mixing)
-        reward_prompts = [source.reward_prompt or "" for source in (*settings.data, *settings.eval_data)]
-        self.rewards = CombinedRewards(
-            settings.rewards,
-            context,
-            columns=columns + ["environments"] * rollout.has_environment,
-            prompt_tokens=lengths.longest + max(map(len, reward_prompts)) // 2,
-            completion_tokens=rollout.episode_tokens,
-            group_size=rollout.samples_per_prompt,
-            from_environment=bool(environments and environments.reward_name),
-            is_legacy=data.is_legacy,
-        )
+        parts = zip(settings.tasks, data.whole, environments, strict=False)
+        scored = [_scored_task(task, rows, own, lengths.longest) for task, (_, rows), own in parts]
+        self.rewards = CombinedRewards(scored, context, rollout.samples_per_prompt, is_legacy=data.is_legacy)
         samples = rollout.prompts_per_step * rollout.samples_per_prompt
         probes = [prompt.ids for prompt in self.stream.take(0, PROBE_PROMPTS)] if rollout.uses_vllm else []
+        # A request brings the others, such as a token that ends a call.
+        common_stops = [token for token in self.stop_ids if all(token in player.stop_ids for player in self._players)]
         self.engine = make_engine(
-            actor, rollout, self.stop_ids, context, samples=samples, prompts=lengths, probe_prompts=probes
+            actor, rollout, common_stops, context, samples=samples, prompts=lengths, probe_prompts=probes
         )
         self._admission: Admission | None = None
         self._idle_before_step = 0.0
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        environments = self._environments.running() if self._environments else contextlib.nullcontext()
-        with self.engine.running(), self.rewards.running(), environments:
+        with self.engine.running(), self.rewards.running(), contextlib.ExitStack() as stack:
+            for each in self._environments:
+                stack.enter_context(each.running())
             try:
                 yield
             finally:
@@ -110,7 +116,7 @@ class Collector:
         settings = self._settings
         seeds = (settings.seed, _EVALUATION, part)
         groups = groups_of(prompts, settings.eval_samples, settings.held_out_temperature, seeds, first)
-        with contextlib.closing(GroupQueue(self.engine, self._player)) as queue:
+        with contextlib.closing(GroupQueue(self.engine, self._players)) as queue:
             waves = queue.take(len(groups), groups, version)
             episodes, wait = self._scored(waves, len(groups), self._state(version, version))
         return self._batch(episodes, settings.eval_samples, wait)
@@ -128,7 +134,7 @@ class Collector:
         """The groups under way go on, unless the counters are of another position, as after a resume."""
         if not self._admission or self._admission.taken != counters["prompts"]:
             self._give_up_backlog()
-            queue = GroupQueue(self.engine, self._player)
+            queue = GroupQueue(self.engine, self._players)
             self._admission = Admission(self._settings, self.stream, queue, self.stop_ids, counters, steps)
         return self._admission
 
@@ -152,7 +158,8 @@ class Collector:
         episodes = episodes_of(groups)
         for episode in episodes:
             episode.step = state.step
-        self._meter.tokens += sum(len(episode.prompt_ids) + len(episode.completion_ids) for episode in episodes)
+        branches = (branch for episode in episodes for branch in episode.all_branches)
+        self._meter.tokens += sum(len(branch["prompt_ids"]) + len(branch["completion_ids"]) for branch in branches)
         return episodes, wait
 
     def _batch(self, episodes: list[Episode], group_size: int, wait: Callable[[], None]) -> EpisodeBatch:
@@ -161,3 +168,15 @@ class Collector:
     def _state(self, step: int, done: int) -> TrainerState:
         epoch = done * self._settings.rollout.prompts_per_step / self._rows
         return TrainerState(step, done, self._settings.total_steps, epoch)
+
+
+def _scored_task(task: Task, rows: Dataset, environments: Environments | None, longest_prompt: int) -> ScoredTask:
+    if not (environments and environments.open_episodes):  # Otherwise its prompts may grow as long as any.
+        longest_prompt = int(rows.lengths.max())
+    return ScoredTask(
+        task.rewards,
+        columns=[*rows.column_names, "environments"] if task.rollout.has_environment else rows.column_names,
+        prompt_tokens=longest_prompt + len(task.source.reward_prompt or "") // 2,
+        completion_tokens=task.rollout.episode_tokens,
+        reward_name=environments.reward_name if environments else None,
+    )

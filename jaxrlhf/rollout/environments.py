@@ -28,16 +28,31 @@ _PATIENCE = 2.5  # In time limits. After so long in which no episode has begun, 
 _SECONDS_AT_THE_END = 10  # At most, for calls that have outlasted their limit, so that their objects can be closed.
 
 
-class Environments:
-    """Those of a config. Making it starts the MCP servers, and makes one object of each environment."""
+class Shared:
+    """What the tasks of a run have in common. An MCP server is closed by the `Environments` that first asked for it."""
 
-    def __init__(self, rollout: config.Rollout, *, is_legacy: bool = False) -> None:
+    def __init__(self, concurrency: int) -> None:
+        self.slots = asyncio.Semaphore(concurrency)
+        self.closing_slots = asyncio.Semaphore(concurrency)  # A step waits for these, and not for tools.
+        self.reset_lock = ResetLock()
+        self._connections: list[tuple[config.MCP, Connection]] = []
+
+    def tools_of(self, server: config.MCP, timeout: float, stack: contextlib.ExitStack) -> list[Tool]:
+        connection = next((made for known, made in self._connections if known == server), None)
+        if connection is None:
+            connection = stack.enter_context(contextlib.closing(Connection(server, timeout)))
+            self._connections.append((server, connection))
+        return connection.tools
+
+
+class Environments:
+    """Those of a task. Making it starts the MCP servers, and makes one object of each environment."""
+
+    def __init__(self, rollout: config.Rollout, *, is_legacy: bool = False, shared: Shared | None = None) -> None:
         self.rollout = rollout
         self.is_legacy = is_legacy  # In a run that 0.2.0 began, a step's reward of None takes the score away.
         self.agent = Agent(rollout.agent, rollout) if rollout.agent else None
-        self.slots = asyncio.Semaphore(rollout.tool_concurrency)
-        self.closing_slots = asyncio.Semaphore(rollout.tool_concurrency)  # A step waits for these, and not for tools.
-        self.reset_lock = ResetLock()
+        self.shared = shared or Shared(rollout.tool_concurrency)
         self.last_success = time.monotonic()  # Of a constructor or a `reset`.
         self._has_warned = False
         self._idle: dict[str | None, list[tuple[Any, HomeThread]]] = collections.defaultdict(list)
@@ -47,7 +62,7 @@ class Environments:
         self.close = weakref.finalize(self, self._open.close)
         for tool in rollout.tools:
             if isinstance(tool, config.MCP):
-                tools += self._open.enter_context(contextlib.closing(Connection(tool, rollout.tool_timeout))).tools
+                tools += self.shared.tools_of(tool, rollout.tool_timeout, self._open)
             else:
                 tools.append(Tool.of(tool))
         self.tools = by_name(tools)

@@ -29,10 +29,12 @@ _WAVES = 4  # Each wave is scored by itself, and may leave a microbatch part emp
 class GroupQueue:
     """All hosts make the same calls, from the main thread."""
 
-    def __init__(self, engine: Engine, player: Player) -> None:
+    def __init__(self, engine: Engine, players: Sequence[Player]) -> None:
+        """`players` has one for each task."""
         self._engine = engine
-        self._player = player
-        self.follows_a_clock = engine.works_in_background or bool(player.environments)
+        self._players = players
+        self._environments = list(dict.fromkeys(player.environments for player in players if player.environments))
+        self.follows_a_clock = engine.works_in_background or bool(self._environments)
         self._is_spread = self.follows_a_clock and hosts.count() > 1
         self.groups: dict[int, Group] = {}  # By number: those that have not been taken.
         self._ended: list[Group] = []  # The same on all hosts.
@@ -88,11 +90,16 @@ class GroupQueue:
     def _start(self, groups: list[Group]) -> None:
         self.groups |= {group.number: group for group in groups}
         own = [group for group in groups if self._is_own(group)]
-        if environments := self._player.environments:
-            environments.recycle()
-            for group in () if environments.agent else own:
+        for each in self._environments:
+            each.recycle()
+        for group in own:
+            environments = self._player_of(group).environments
+            if environments and not environments.agent:
                 group.sessions = [environments.session(episode.problem, in_play=True) for episode in group.episodes]
         runner.call_soon(self._create_tasks, own)
+
+    def _player_of(self, group: Group) -> Player:
+        return self._players[group.episodes[0].task]
 
     def _is_own(self, group: Group) -> bool:
         host = 0 if self._engine.works_in_background else group.number % hosts.count()
@@ -123,7 +130,7 @@ class GroupQueue:
                     ended.append(group := self.groups[number])
                     if host != jax.process_index():
                         group.take_data(data)
-                    for episode in group.episodes if self._player.rollout.has_environment else ():
+                    for episode in group.episodes if self._player_of(group).rollout.has_environment else ():
                         episode.host = host
         self._ended += sorted(ended, key=lambda group: group.number)
 
@@ -131,7 +138,7 @@ class GroupQueue:
         settled = runner.start(self._settle(patience))
         while True:
             done, _ = runner.wait([settled])
-            if self._player.environments and signals.stop_requested():  # Ctrl-C may have ended a tool's subprocess.
+            if self._environments and signals.stop_requested():  # Ctrl-C may have ended a tool's subprocess.
                 raise Interrupted("The step's episodes were not waited for.")
             if done:
                 return settled.result()
@@ -162,7 +169,7 @@ class GroupQueue:
 
     async def _play(self, group: Group, index: int) -> None:
         try:
-            await self._player.play(group, index, self._sample)
+            await self._player_of(group).play(group, index, self._sample)
         except Exception as error:
             self._error = self._error or error
         finally:
@@ -200,7 +207,7 @@ def play_all(
     version: int = 0,
 ) -> list[Episode]:
     """Each prompt's episodes, played to their ends."""
-    with contextlib.closing(GroupQueue(engine, player)) as queue:
+    with contextlib.closing(GroupQueue(engine, [player])) as queue:
         waves = queue.take(len(prompts), groups_of(prompts, samples, temperature, seeds), version)
         return episodes_of([group for wave in waves for group in wave])
 

@@ -67,8 +67,8 @@ class Session:
         self._is_ours = bool(owner.rollout.environment)
         self._one_method = asyncio.Lock()
         self._task: asyncio.Task | None = None
-        self._caller = Caller(owner.rollout.tool_timeout, owner.slots, self.home)  # For its environment.
-        self._tool_caller = Caller(owner.rollout.tool_timeout, owner.slots)
+        self._caller = Caller(owner.rollout.tool_timeout, owner.shared.slots, self.home)  # For its environment.
+        self._tool_caller = Caller(owner.rollout.tool_timeout, owner.shared.slots)
 
     @property
     def is_idle(self) -> bool:
@@ -89,13 +89,13 @@ class Session:
         return answer
 
     async def answer(self, sampled: Turn) -> Answer:
-        async with self._owner.reset_lock.for_answer():
+        async with self._owner.shared.reset_lock.for_answer():
             return await self._guarded(
                 "step", self._call_tools(sampled) if sampled.calls_tools else self._step(sampled)
             )
 
     async def finish(self) -> Answer:
-        async with self._owner.reset_lock.for_answer():
+        async with self._owner.shared.reset_lock.for_answer():
             return await self._guarded("get_reward", self._finish())
 
     def cancel(self, reason: str) -> None:
@@ -114,7 +114,7 @@ class Session:
         environment = outcomes[0].value  # The constructor's, which may have come too late for the episode.
         try:
             if hasattr(environment, "close"):
-                caller = Caller(self._owner.rollout.tool_timeout, self._owner.closing_slots, self.home)
+                caller = Caller(self._owner.rollout.tool_timeout, self._owner.shared.closing_slots, self.home)
                 await caller(environment.close)
         except Exception as error:
             return f"{title_of(environment, 'close')} failed: {cause_of(error)}."
@@ -143,7 +143,7 @@ class Session:
         row |= {"prompt": prompt.content}
         keywords = {name: copy.deepcopy(row[name]) for name in accepted_keywords(reset, list(row), "It")}
         is_plain = not inspect.iscoroutinefunction(reset)
-        async with self._owner.reset_lock.for_reset() if is_plain else contextlib.nullcontext():
+        async with self._owner.shared.reset_lock.for_reset() if is_plain else contextlib.nullcontext():
             opening = await self._caller(reset, **keywords)
         self._owner.last_success = time.monotonic()
         return Answer(opening if isinstance(opening, str) else self._messages(opening, "reset") or None)

@@ -8,6 +8,7 @@ from typing import Any
 
 from jaxrlhf import config
 from jaxrlhf.config.checks import Checked
+from jaxrlhf.config.sources import PLAYED_BY
 from jaxrlhf.errors import UserError
 from jaxrlhf.redaction import redact, same_but_for_secrets
 from jaxrlhf.storage.earlier_records import completed
@@ -18,7 +19,6 @@ FORMAT_VERSION = 1
 _DATA_RULES = 2  # Raise it when a correction gives some rows other ids or masks, and list those in CHANGELOG.md.
 _LIBRARIES = ("jaxrlhf", "jax", "flax", "optax", "orbax-checkpoint", "transformers", "numpy")
 
-_ENVIRONMENTS = ("environment", "environment_factory")
 _TRAINED = ("actor", "critic", "model")
 _PLACES = ("run_dir", "*.path", "*.base")  # Data and models are compared by content, wherever they lie.
 # These change only speed, memory, length or what is logged.
@@ -27,12 +27,12 @@ _MAY_CHANGE = (
     *("steps", "epochs", "mesh", "microbatch_tokens", "checkpoint", "keep_rollouts", "rollout.engine"),
     *("engine", "keep"),  # Of a `Policy`.
     *("eval_data", "eval_every", "eval_greedy", "eval_samples", "eval_temperature", "pass_*", "wandb"),
-    *("rollout.tool_timeout", "rollout.tool_concurrency", "rollout.tools*.token_env", "rollout.tools*.env"),
+    *("rollout.tool_timeout", "rollout.tool_concurrency", "*.tools*.token_env", "*.tools*.env"),
     *("data[[]*].label", "pretrain.data*.label"),
     *("*.revision", "*.remat", "*.attention", "*.experts"),
     *("*.trust_remote_code", "*.max_bad_fraction", "*.max_long_fraction", "*.encoding"),
-    *(f"rewards*.{name}" for name in ("name", "timeout", "retries", "on_error", "isolate", "workers")),
-    *(f"rewards*.{name}" for name in ("batch_size", "concurrency", "token_env")),
+    *(f"*rewards*.{name}" for name in ("name", "timeout", "retries", "on_error", "isolate", "workers")),
+    *(f"*rewards*.{name}" for name in ("batch_size", "concurrency", "token_env")),
 )
 # A resume may change these too, but they decide how far the samples are from the trainer's own.
 _SAMPLER = ("engine.type", "rollout.engine.type", "rollout.engine.max_staleness")
@@ -47,9 +47,7 @@ def make_record(
     """`settings` has the values in effect, and `given` is the config as the user wrote it."""
     recorded = plain(settings)
     used, written = by_path(recorded), by_path(plain(given or settings))
-    rewards = enumerate(getattr(settings, "rewards", ()))
-    functions = {f"rewards[{i}]": reward.fn for i, reward in rewards if isinstance(reward, config.RewardFunction)}
-    functions |= {name: fn for name in ("advantage", "policy_loss") if callable(fn := getattr(settings, name, None))}
+    functions = {name: fn for name in ("advantage", "policy_loss") if callable(fn := getattr(settings, name, None))}
     for role in _TRAINED:
         if (model := getattr(settings, role, None)) and callable(model.optimizer.algorithm):
             functions[f"{role}.optimizer.algorithm"] = model.optimizer.algorithm
@@ -57,9 +55,10 @@ def make_record(
         sources = {"data": settings.data, "pretrain.data": settings.pretrain.data if settings.pretrain else ()}
         weights = {f"{name}[{i}].weight": each.weight for name in sources for i, each in enumerate(sources[name])}
         functions |= {place: weight for place, weight in weights.items() if callable(weight)}
-        rollout = settings.rollout
-        functions |= {f"rollout.tools[{i}]": tool for i, tool in enumerate(rollout.tools) if callable(tool)}
-        functions |= {f"rollout.{name}": made for name in _ENVIRONMENTS if (made := getattr(rollout, name))}
+        functions |= _reward_functions("rewards", settings.rewards) | _turn_functions("rollout", settings.rollout)
+        for index, source in enumerate(settings.data):
+            functions |= _reward_functions(f"data[{index}].rewards", source.rewards or ())
+            functions |= _turn_functions(f"data[{index}]", source)
     return {
         "format_version": FORMAT_VERSION,
         "config": recorded,
@@ -70,6 +69,15 @@ def make_record(
         "data_rules": _DATA_RULES,
         "versions": {name: _version(name) for name in _LIBRARIES},
     }
+
+
+def _reward_functions(path: str, rewards: Sequence[config.Reward]) -> dict[str, Any]:
+    return {f"{path}[{i}]": reward.fn for i, reward in enumerate(rewards) if isinstance(reward, config.RewardFunction)}
+
+
+def _turn_functions(path: str, part: config.Rollout | config.Source) -> dict[str, Any]:
+    tools = {f"{path}.tools[{i}]": tool for i, tool in enumerate(part.tools or ()) if callable(tool)}
+    return tools | {f"{path}.{name}": made for name in PLAYED_BY if (made := getattr(part, name))}
 
 
 def changes_between(old: dict[str, Any], new: dict[str, Any], *, between_hosts: bool = False) -> list[str]:
@@ -145,7 +153,7 @@ def _edits(old: dict[str, Any], new: dict[str, Any], kind: str, words: str) -> l
     for place, was in old.get("functions", {}).items():  # Version 0.1.0 recorded none.
         if place in new["functions"] and (parts := edited_parts(was, new["functions"][place], kind)):
             names = ", ".join(filter(None, parts))
-            function = f"{place}.fn" if place.startswith("rewards") else place
+            function = f"{place}.fn" if "rewards[" in place else place
             edits.append(words.format(function=function) + (f" ({names})" if names else ""))
     return edits
 

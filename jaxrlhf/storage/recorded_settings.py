@@ -33,8 +33,8 @@ _KEPT = {
     "rollout.max_age": ("rollout.extra_prompts", "rollout.prompts_per_step", "rollout.engine.max_staleness"),
     "rollout.stop_token_ids": ("type",),
     "rollout.judge_cut_turns": (),
-    "rewards*.text_pair": (),
-    "rewards*.truncate": (),
+    "*rewards*.text_pair": (),
+    "*rewards*.truncate": (),
 }
 
 

@@ -1,5 +1,6 @@
 """Completions from the start and from the end of a run, side by side."""
 
+import itertools
 import json
 from typing import Any
 
@@ -10,15 +11,30 @@ _STEPS_SEARCHED = 3
 
 
 def before_and_after(run: RunFolder, last_step: int, count: int) -> list[tuple[Line, Line]]:
-    """Pairs of samples in file order, not picked by score. Pairs with the same prompt come first."""
+    """Pairs of samples in file order, not picked by score. The sources take turns."""
     early, late = run.read_samples("evaluations", 0), run.read_samples("evaluations", last_step)
     if not (early and late):
         early = run.read_samples("rollouts", 1)
         steps = range(last_step, max(1, last_step - _STEPS_SEARCHED), -1)
         late = [line for step in steps for line in run.read_samples("rollouts", step)]
+    firsts, lasts = lines_by_source(early), lines_by_source(late)
+    by_source = [_pairs(lines, lasts[source]) for source, lines in firsts.items() if source in lasts]
+    in_turns = itertools.chain.from_iterable(itertools.zip_longest(*by_source or [_pairs(early, late)]))
+    return list(filter(None, in_turns))[:count]
+
+
+def _pairs(early: list[Line], late: list[Line]) -> list[tuple[Line, Line]]:
+    """Those with the same prompt come first."""
     first, last = ({json.dumps(line["prompt"]): line for line in lines} for lines in (early, late))
     pairs = [(first.pop(prompt), last.pop(prompt)) for prompt in list(first) if prompt in last]
-    return [*pairs, *zip(first.values(), last.values(), strict=False)][:count]
+    return [*pairs, *zip(first.values(), last.values(), strict=False)]
+
+
+def lines_by_source(lines: list[Line]) -> dict[str, list[Line]]:
+    found: dict[str, list[Line]] = {}
+    for line in lines:
+        found.setdefault(line.get("source", ""), []).append(line)
+    return found
 
 
 def prompt_text(line: Line) -> str:

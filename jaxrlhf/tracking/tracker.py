@@ -14,6 +14,7 @@ from jaxrlhf.errors import Interrupted
 from jaxrlhf.log import logger
 from jaxrlhf.storage.run_folder import RunFolder
 from jaxrlhf.tracking.board import Board
+from jaxrlhf.tracking.names import evaluated_sources
 from jaxrlhf.tracking.progress import open_progress
 from jaxrlhf.tracking.wandb_run import WandBRun
 from jaxrlhf.tracking.warnings import Watch
@@ -75,9 +76,9 @@ class Tracker:
             self._reporter.submit(self._write_report)
 
     def show_evaluation(self, step: int, metrics: dict[str, float]) -> None:
-        def with_error(name: str) -> str:
-            error = metrics.get(f"{name}_stderr")
-            return f"{name} {metrics[name]:.3f}" + ("" if error is None else f" ± {error:.3f}")
+        def with_error(name: str, prefix: str = "") -> str:
+            error = metrics.get(f"{prefix}{name}_stderr")
+            return f"{name} {metrics[prefix + name]:.3f}" + ("" if error is None else f" ± {error:.3f}")
 
         if self._writes:
             passes = [name for name in metrics if re.fullmatch(r"pass@[0-9]+", name)]
@@ -88,6 +89,10 @@ class Tracker:
             when = f"after step {step}" if step else "at the start"
             where = "Evaluated on training prompts" if "trained_on" in metrics else "Held out"
             logger.info(f"{where}, {when}: {', '.join(map(with_error, shown))}")
+            labels = evaluated_sources(metrics)
+            for label in labels if len(labels) > 1 else ():
+                own = [with_error(name, f"{label}/") for name in shown if f"{label}/{name}" in metrics]
+                logger.info(f"  {label}: {', '.join(own)}")
 
     def _show_progress(self, line: dict[str, Any]) -> None:
         step, now = line["step"], time.monotonic()

@@ -5,6 +5,9 @@ import statistics
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+from jaxrlhf.tracking.names import REWARD_STATISTICS, by_source
+
+MISSING_COLUMN = "Check that the source has the columns that it reads, or give the source its own `rewards`."
 WINDOW = 5  # A sign must hold over this many steps, as single steps are noisy.
 _RUNAWAY_KL_PER_TOKEN = 1.0
 _NEGATIVE_KL = -0.1
@@ -21,10 +24,13 @@ class Watch:
     def __init__(self) -> None:
         self._first: list[dict[str, Any]] = []  # Of the steps in which the actor or the model learns.
         self._recent: list[dict[str, Any]] = []  # Two windows.
+        self._by_source: dict[str, list[dict[str, Any]]] = {}  # A window of the steps that drew from each.
         self._given: set[str] = set()
 
     def add(self, line: dict[str, Any]) -> list[str]:
         self._recent = [*self._recent[1 - 2 * WINDOW :], line]
+        for label, own in by_source(line).items():
+            self._by_source[label] = [*self._by_source.get(label, [])[1 - WINDOW :], own]
         if ("actor/entropy" in line or "loss" in line) and len(self._first) < WINDOW:
             self._first.append(line)
         new = {kind: text for kind, text in self.current() if kind not in self._given}
@@ -35,11 +41,15 @@ class Watch:
         if self._recent:
             before, latest = self._recent[:-WINDOW], self._recent[-WINDOW:]
             yield from _of_kl(before, latest, has_run_away="kl_runaway" in self._given)
-            yield from _of_sampling(self._first, latest)
+            yield from _of_entropy(self._first, latest)
+            yield from _of_episodes(latest)
             yield from _of_rewards(latest)
             yield from _of_loss(self._first, before, latest)
             if latest[-1].get("skipped_updates"):
                 yield "not_finite", "A gradient was not finite, so its update was skipped."
+            for label, own in self._by_source.items() if len(self._by_source) > 1 else ():
+                for kind, text in (*_of_episodes(own), *_of_silent_rewards(own)):
+                    yield f"{kind} in {label}", f"In the source {label!r}: {text}"
 
 
 def standing_warnings(lines: Iterable[dict[str, Any]]) -> list[str]:
@@ -69,16 +79,32 @@ def _of_kl(before: Lines, latest: Lines, has_run_away: bool) -> Warnings:
         yield "kl_negative", f"KL stays negative ({kl:.2f} nats per completion), which a true KL cannot. {advice}"
 
 
-def _of_sampling(first: Lines, latest: Lines) -> Warnings:
+def _of_entropy(first: Lines, latest: Lines) -> Warnings:
     entropy, start = _level("actor/entropy", latest), _level("actor/entropy", first)
     if entropy < _COLLAPSED_ENTROPY_SHARE * start:
         advice = "The model has all but stopped exploring. Raise kl.coef or entropy_coef, or lower the learning rate."
         yield "entropy_collapse", f"Entropy has collapsed from {start:.2f} to {entropy:.2f} nats per token. {advice}"
+
+
+def _of_episodes(latest: Lines) -> Warnings:
     shares = _shares_cut_off(latest)
     if sum(shares.values()) > 0.5 and not _only_distils(latest[-1]):
         causes = ", ".join(f"{share:.0%} by rollout.{limit}" for limit, share in shares.items() if share)
         sign = f"Most completions ({sum(shares.values()):.0%}) are cut off: {causes}"
         yield "cut_off", f"{sign}. Unless that is intended, raise the limit or set unfinished_penalty."
+    if (silent := _level("groups/no_signal", latest)) > 0.5:
+        advice = "The task may be too easy or too hard. Raise rollout.samples_per_prompt or set resample_rounds."
+        sign = f"In most groups ({silent:.0%}) all completions get the same reward"
+        yield "no_signal", f"{sign}, so they teach nothing. {advice}"
+
+
+def _of_silent_rewards(latest: Lines) -> Warnings:
+    """The source's other rewards would hide one that gives it no score."""
+    for key in latest[-1] if len(latest) == WINDOW else ():
+        group, _, name = key.partition("/")
+        is_reward = group == "reward" and name not in REWARD_STATISTICS and "/" not in name
+        if is_reward and all(line.get(key) is None for line in latest):
+            yield f"silent {name}", f"The reward {name} has given no score in {WINDOW} steps. {MISSING_COLUMN}"
 
 
 def _shares_cut_off(latest: Lines) -> dict[str, float]:
@@ -91,15 +117,11 @@ def _shares_cut_off(latest: Lines) -> dict[str, float]:
 
 def _only_distils(line: dict[str, Any]) -> bool:
     """A teacher has as much to say of a completion that is cut off."""
-    return "teacher/kl" in line and "reward/mean" not in line
+    return "reward/mean" not in line and ("teacher/kl" in line or "episodes" in line)
 
 
 def _of_rewards(latest: Lines) -> Warnings:
     last = latest[-1]
-    if (silent := _level("groups/no_signal", latest)) > 0.5:
-        advice = "The task may be too easy or too hard. Raise rollout.samples_per_prompt or set resample_rounds."
-        sign = f"In most groups ({silent:.0%}) all completions get the same reward"
-        yield "no_signal", f"{sign}, so they teach nothing. {advice}"
     if (unscored := last.get("reward/unscored")) and last.get("reward/mean") is None:
         outcome = "only the teacher taught" if "teacher/kl" in last else "the step changed nothing"
         yield "unscored", f"None of a step's {unscored} samples got a score, so {outcome}."

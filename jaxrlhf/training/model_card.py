@@ -18,7 +18,7 @@ from jaxrlhf.tracking.report.summary import Estimate, headline
 # A card may be published, so it has no address, rubric or whole local path.
 _SHOWN = re.compile(
     r"(actor|model)\.(optimizer\.learning_rate|lora\.rank|quantize)|data\[\d+\]\.path|teacher\.path"
-    r"|rewards\[\d+\]\.(name|weight|path|fn)"
+    r"|(data\[\d+\]\.)?rewards\[\d+\]\.(name|weight|path|fn)|data\[\d+\]\.(label|max_new_tokens)"
     r"|rollout\.(prompts_per_step|samples_per_prompt|max_new_tokens|temperature|top_k|top_p)"
     r"|kl\.coef|advantage|policy_loss|loss|beta|batch_size|max_tokens|temperature|seed"
 )
@@ -53,7 +53,7 @@ def _card(run: RunFolder, step: int) -> str:
     history = read_history(run)
     if changes := headline(History({name: values[history.steps <= step] for name, values in history.columns.items()})):
         lines += ["", "| Result | Before | After | Measured on |", "|---|---|---|---|"]
-        lines += [f"| {x.title} | {_figure(x.before)} | {_figure(x.after)} | {x.basis} |" for x in changes]
+        lines += [f"| {_cell(x.title)} | {_figure(x.before)} | {_figure(x.after)} | {x.basis} |" for x in changes]
     return "\n".join([*lines, *_usage(record), "", ""])
 
 
@@ -112,6 +112,11 @@ def _public(path: str) -> str:
 def _code(text: str) -> str:
     """Markdown that shows it as text, in a table too."""
     return "`" + re.sub(r"[`|\s]+", " ", text) + "`"
+
+
+def _cell(text: str) -> str:
+    """A title may hold a source's label."""
+    return re.sub(r"([^\w ])", r"\\\1", text)
 
 
 def _figure(estimate: Estimate | None) -> str:

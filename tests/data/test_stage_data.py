@@ -70,7 +70,7 @@ def test_a_stored_run_keeps_its_rows_whatever_it_is_evaluated_on():
 def test_an_environment_s_rows_differ_by_their_columns_and_pretraining_spares_held_out_prompts():
     games = [{"prompt": prompt, "seed": seed} for prompt in ("Play.", "Go.") for seed in (1, 2)]
     settings = {"data": games, "eval_data": games[:1], "rollout": config.Rollout(environment=object)}
-    data = load_stage_data(config.PPO("run", actor=MODEL, **settings), tiny_tokenizer(), 999, {None: []})
+    data = load_stage_data(config.PPO("run", actor=MODEL, **settings), tiny_tokenizer(), 999, [{None: []}] * 2)
     assert [(prompt.content, prompt.columns["seed"]) for prompt in data.train[0]] == [
         ("Play.", 2),
         ("Go.", 1),
@@ -102,7 +102,7 @@ def test_a_row_s_tools_are_shown_beside_an_environment_or_else_reported_as_unuse
     def load(schemas, began_with=None, **rollout):
         data = [{"prompt": "Go.", "tools": [{"name": "own_tool"}]}]
         stage = config.PPO("run", actor=MODEL, data=data, rewards=len, rollout=config.Rollout(**rollout))
-        [[prompt]] = load_stage_data(stage, tokenizer, 9999, {None: schemas}, began_with).train
+        [[prompt]] = load_stage_data(stage, tokenizer, 9999, [{None: schemas}], began_with).train
         return "own_tool" in tokenizer.spell(prompt.ids), "in the tokens: `prompt`, `tools`" in log_lines[-1]
 
     tokenizer = stock_tokenizer("qwen2_5")

@@ -10,7 +10,7 @@ import torch
 
 from jaxrlhf import RunError, UserError, config
 from jaxrlhf.data.examples import Prompt
-from jaxrlhf.rewards.combined import CombinedRewards
+from jaxrlhf.rewards.combined import CombinedRewards, ScoredTask
 from jaxrlhf.rewards.functions import FunctionScorer
 from jaxrlhf.rewards.keywords import TrainerState
 from jaxrlhf.rollout.calling import Caller
@@ -34,6 +34,7 @@ def test_a_function_is_called_as_trl_calls_it():
     assert score(lambda **keywords: seen.update(keywords) or [1, 2]) == [1.0, 2.0]
     assert all(callable(seen.pop(name)) for name in ("log_metric", "log_extra"))
     assert seen == {
+        "source": ["", ""],
         "step": 0,
         "trainer_state": TrainerState(),
         "prompts": ["One?", TURNS],
@@ -113,9 +114,7 @@ def test_async_rewards_and_tools_share_one_event_loop_from_step_to_step():
 
 
 def combined(*rewards):
-    return CombinedRewards(
-        rewards, Context.on_devices(), columns=[], prompt_tokens=4, completion_tokens=4, group_size=1
-    )
+    return CombinedRewards([ScoredTask(rewards, [], 4, 4)], Context.on_devices(), 1)
 
 
 def test_functions_run_at_the_same_time_and_each_gets_a_name():
@@ -139,9 +138,7 @@ def test_a_name_that_is_taken_is_refused():
 
 def rewarded(fn, columns=(), **options):
     reward = config.RewardFunction(fn, name="r", weight=2, **options)
-    rewards = CombinedRewards(
-        [reward], Context.on_devices(), columns=columns, prompt_tokens=4, completion_tokens=4, group_size=2
-    )
+    rewards = CombinedRewards([ScoredTask([reward], columns, 4, 4)], Context.on_devices(), 2)
     with rewards.running():
         rewards.start(episodes := copy.deepcopy(SAMPLES), 2, TrainerState(7, 6, 50, 0.5))()
     return [(e.reward, {k: v for k, v in e.rewards.items() if v == v}, e.extra) for e in episodes]

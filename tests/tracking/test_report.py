@@ -299,3 +299,20 @@ def test_scores_on_prompts_that_are_trained_on_are_not_called_held_out(tmp_path)
     assert "held out" in page("apart")
     shared = page("shared", trained_on=3)
     assert "held out" not in shared and "evaluated on training prompts, step 0 → 1" in shared
+
+
+def test_each_source_has_its_figures_and_its_samples(tmp_path):
+    first = {"initial/sums/reward": 0.25, "initial/sums/count": 4, "source/sums/reward": 0.5, "source/chat/reward": 7}
+    run = make_run(tmp_path, [first, {"eval/sums/reward": 0.75, "source/sums/reward": 0.5, "source/chat/reward": 9}])
+    lines = [sample(f"sum {n}", "4", n / 10) | {"source": "sums"} for n in range(8)]
+    lines += [sample("hello", text, reward) | {"source": "chat"} for text, reward in (("hi", 9), ("go away", 5))]
+    (tmp_path / "rollouts").mkdir()
+    for step in (1, 2):
+        (tmp_path / f"rollouts/step_{step:06d}.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+    page = render_report([run])
+    assert chart_titles(page) == ["Reward on sums", "Reward on chat"]
+    assert "Reward on sums 0.250 → 0.750 held out" in section(page, "summary")
+    assert "Reward on chat 7.00 → 9.00 training" in section(page, "summary")
+    chat, sums = section(page, "favoured").split("sums · The best and the worst")
+    assert "go away" in chat and "sum 7" in sums and "hello" not in sums
+    assert "hello" in section(page, "completions")

@@ -36,6 +36,23 @@ def test_a_lasting_sign_warns_once_and_a_passing_one_never(sign, words):
     assert not warnings_for([{}] * 5 + [sign] * 2 + [{}] * 5)
 
 
+def test_a_source_gets_its_own_warnings_by_the_steps_that_drew_from_it():
+    sound = {
+        "source/a/episodes": 8,
+        "source/a/reward": 1,
+        "source/a/completion/finished": 1,
+        "source/a/reward/right": 1,
+    }
+    rare = {"episodes": 2, "reward": 1, "completion/finished": 0, "groups/no_signal": 1, "reward/right": None}
+    rare |= {"reward/tidy": 1, "reward/tidy/part": None}
+    steps = [sound | {f"source/b/{name}": value for name, value in rare.items()}, sound | {"source/b/episodes": 0}]
+    assert not warnings_for(steps * 4)
+    cut, flat, silent = warnings_for(steps * 9)
+    assert cut.startswith("In the source 'b': Most completions (100%) are cut off")
+    assert flat.startswith("In the source 'b': In most groups (100%)")
+    assert silent.startswith("In the source 'b': The reward right has given no score in 5 steps")
+
+
 def test_the_limit_that_cut_episodes_off_is_named():
     def episodes(out_of_turns):
         ended = {"max_new_tokens": 0, "max_turns": out_of_turns, "max_episode_tokens": 0.1}

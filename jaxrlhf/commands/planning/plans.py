@@ -131,7 +131,7 @@ class _Trial:
 
     def _not_counted(self) -> Iterator[str]:
         yield "fragmentation"
-        if isinstance(self._settings, config.Online) and self._settings.rollout.has_turns:
+        if isinstance(self._settings, config.Online) and self._settings.widest_rollout.has_turns:
             yield "the time of tools, and of every turn after an episode's first"
         if any(model.network.compute.attention == "cudnn" for model in self._stage.models):
             yield "cuDNN's workspace"

@@ -39,7 +39,7 @@ def vllm_memory(settings: config.Stage, machine: Machine, actor: Network) -> VLL
     limit, weights = int(division.vllm_share * machine.chip.memory), int(parameters * width / split)
     cached = [layer for layer in a.layers if not (layer.delta or layer.reuses_keys)]
     per_token = 2 * width * sum(max(layer.num_kv_heads // split, 1) * layer.head_dim for layer in cached)
-    needed = settings.rollout.max_prompt_tokens + settings.rollout.episode_tokens
+    needed = settings.rollout.max_prompt_tokens + settings.widest_rollout.episode_tokens
     return VLLMMemory(split * len(division.servers), limit, weights, max(limit - weights, 0) // per_token, needed)
 
 

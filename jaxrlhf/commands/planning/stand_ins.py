@@ -10,7 +10,7 @@ import logging
 import shutil
 import string
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,7 @@ import tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from jaxrlhf import Step, config
+from jaxrlhf.config.sources import PLAYED_BY
 from jaxrlhf.errors import UserError
 from jaxrlhf.hf.description import changed
 from jaxrlhf.hf.families.family import Family
@@ -62,9 +63,9 @@ def with_stand_ins(settings: config.Stage) -> Iterator[config.Stage]:
         def replaced(value: Any) -> Any:
             if isinstance(value, tuple):
                 return [replaced(item) for item in value]
-            if isinstance(value, config.Rollout) and value.has_turns:
-                changes: dict[str, Any] = {"tools": (), "environment_factory": None, "response_template": None}
-                return dataclasses.replace(value, environment=_OneTurn, **changes)
+            if isinstance(value, config.Rollout):  # Each source says whether it has turns.
+                changes: dict[str, Any] = dict.fromkeys((*PLAYED_BY, "max_episode_tokens", "response_template"))
+                return dataclasses.replace(value, tools=(), **changes)
             # These take no device memory.
             if isinstance(value, config.RewardFunction | config.RemoteReward | config.JudgeReward):
                 return config.RewardFunction(_full_marks, name=value.name, weight=value.weight)
@@ -79,7 +80,7 @@ def with_stand_ins(settings: config.Stage) -> Iterator[config.Stage]:
         fields |= {name: value for name, value in _SWITCHED_OFF.items() if name in fields}
         if callable(fields.get("advantage")):  # It runs on the host, and might refuse made-up rewards.
             fields["advantage"] = "reinforce++"
-        yield type(settings)(**fields | _stand_in_data(settings, scratch, min(positions, default=0)))
+        yield type(settings)(**fields | _stand_in_data(settings, scratch, min(positions, default=0), replaced))
 
 
 class _OneTurn:
@@ -93,7 +94,9 @@ def _full_marks(completions: list[Any]) -> list[float]:
     return [1.0] * len(completions)
 
 
-def _stand_in_data(settings: config.Stage, scratch: Path, positions: int) -> dict[str, Any]:
+def _stand_in_data(
+    settings: config.Stage, scratch: Path, positions: int, replaced: Callable[[Any], Any]
+) -> dict[str, Any]:
     """Rows of mixed lengths, within the config's limits and the models' positions."""
     random = np.random.default_rng(0)
 
@@ -115,9 +118,14 @@ def _stand_in_data(settings: config.Stage, scratch: Path, positions: int) -> dic
 
     changes: dict[str, Any] = {}
     if isinstance(settings, config.Online):
-        rollout, pretrain = settings.rollout, settings.pretrain
-        room = (rollout.has_turns and rollout.max_episode_tokens) or rollout.max_new_tokens
-        data = sources(settings.data, prompt, min(rollout.max_prompt_tokens, positions - room))
+        tasks, pretrain = settings.tasks, settings.pretrain
+        room = max(task.rollout.max_episode_tokens or task.rollout.max_new_tokens for task in tasks)
+        plain = sources(
+            [task.source for task in tasks], prompt, min(settings.rollout.max_prompt_tokens, positions - room)
+        )
+        data = [
+            _with_task(source, task.rollout, replaced(task.rewards)) for source, task in zip(plain, tasks, strict=True)
+        ]
         if pretrain:
             texts = sources(pretrain.data, pair, min(pretrain.max_tokens, positions))
             changes["pretrain"] = dataclasses.replace(pretrain, data=texts)
@@ -126,7 +134,17 @@ def _stand_in_data(settings: config.Stage, scratch: Path, positions: int) -> dic
     else:
         return changes
     # An evaluation is planned whether or not one is asked for, so that none needs to be split off.
-    return changes | {"data": data, "eval_data": data}
+    count = len(settings.data)
+    return changes | {"data": data[:count], "eval_data": data[count:] or data}
+
+
+def _with_task(source: config.Source, rollout: config.Rollout, rewards: list[config.Reward]) -> config.Source:
+    source = dataclasses.replace(source, rewards=rewards, max_new_tokens=rollout.max_new_tokens)
+    if not rollout.has_turns:
+        return source
+    return dataclasses.replace(
+        source, environment=_OneTurn, max_turns=rollout.max_turns, max_episode_tokens=rollout.max_episode_tokens
+    )
 
 
 def _stand_in_model(options: Any, scratch: Path) -> tuple[Any, int]:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxrlhf.tracking.names import REWARD_STATISTICS
+from jaxrlhf.tracking.names import REWARD_STATISTICS, evaluated_sources, of_source
 from jaxrlhf.tracking.report.history import History
 
 MOST_POINTS = 100
@@ -76,7 +76,8 @@ def charts_of(histories: Sequence[History], own_names: Sequence[str] = ()) -> li
         return Chart(metric.title, metric.unit, [_by_step(history, metric) for history in histories])
 
     against_kl = Chart("Reward against KL", "both from the same step", list(map(_against_kl, histories)), False)
-    others = (TEACHER_KL, LENGTH, LOSS, ACCURACY, *_reward_parts(histories), *_held_out_only(histories), *_DETAILS)
+    others = (*of_each_source(histories, REWARD), TEACHER_KL, LENGTH, LOSS, ACCURACY, *_reward_parts(histories))
+    others += (*_passes(histories), *of_each_source(histories, TEACHER_KL, LENGTH, LOSS), *_DETAILS)
     others += _uncharted(own_names, [REWARD, KL, *others])
     charts = [by_step(REWARD), by_step(KL), against_kl, *map(by_step, others)]
     return [chart for chart in charts if not all(curve.is_empty for curve in chart.curves)]
@@ -98,16 +99,22 @@ def _reward_parts(histories: Sequence[History]) -> list[Metric]:
     return [Metric(f"Reward: {name}", "before its weight", f"reward/{name}", f"reward/{name}") for name in shown]
 
 
-def _held_out_only(histories: Sequence[History]) -> list[Metric]:
-    """pass@k, and the main figure of each source."""
+def _passes(histories: Sequence[History]) -> list[Metric]:
     names = dict.fromkeys(name for history in histories for name in history.names_under("initial/"))
     basis = " or ".join(dict.fromkeys(history.evaluated_on for history in histories))
-    passes = [Metric(name, basis, "", name) for name in names if re.fullmatch(r"pass@[0-9]+", name)]
-    labels = [name.removesuffix("/count") for name in names if re.fullmatch(r"(?!reward/)[^/]+/count", name)]
-    return passes + [
-        Metric(f"{metric.title}: {label}", basis, "", f"{label}/{metric.held_out}")
-        for label in labels
-        for metric in (REWARD, TEACHER_KL, LOSS)
+    return [Metric(name, basis, "", name) for name in names if re.fullmatch(r"pass@[0-9]+", name)]
+
+
+def of_each_source(histories: Sequence[History], *metrics: Metric) -> list[Metric]:
+    """A label's training and held-out sources are shown together."""
+    labels = [name.partition("/")[0] for history in histories for name in history.names_under("source/")]
+    labels += [label for history in histories for label in evaluated_sources(history.names_under("initial/"))]
+    return [
+        Metric(
+            f"{metric.title} on {label}", metric.unit, of_source(label, metric.training), f"{label}/{metric.held_out}"
+        )
+        for metric in metrics
+        for label in dict.fromkeys(labels)
     ]
 
 

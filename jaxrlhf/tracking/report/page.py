@@ -29,7 +29,7 @@ class _Run:
     changes: list[dict[str, Any]]
     history: History
     completions: list[tuple[Line, Line]]
-    favoured: samples.Favoured | None
+    favoured: list[samples.Favoured]
 
 
 def render_report(runs: Sequence[RunFolder]) -> str:

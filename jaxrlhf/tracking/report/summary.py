@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxrlhf.tracking.report.curves import ACCURACY, KL, LENGTH, LOSS, REWARD, TEACHER_KL, Metric
+from jaxrlhf.tracking.report.curves import ACCURACY, KL, LENGTH, LOSS, REWARD, TEACHER_KL, Metric, of_each_source
 from jaxrlhf.tracking.report.history import History
 
 _MOST_STEPS_AVERAGED = 20
@@ -30,7 +30,9 @@ class Phase(NamedTuple):
 
 
 def headline(history: History) -> list[Change]:
-    changes = (_change(history, metric) for metric in (REWARD, TEACHER_KL, KL, LENGTH, LOSS, ACCURACY))
+    by_source = of_each_source([history], REWARD)
+    metrics = (REWARD, *(by_source if len(by_source) > 1 else ()), TEACHER_KL, KL, LENGTH, LOSS, ACCURACY)
+    changes = (_change(history, metric) for metric in metrics)
     return [change for change in changes if change]
 
 
