@@ -1,5 +1,6 @@
 """A user's own `advantage` function: its keywords, and the checks of what it gives."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,7 +9,6 @@ import numpy as np
 from jaxrlhf import config
 from jaxrlhf.algorithms.shaping import Shaped
 from jaxrlhf.errors import RunError, UserError
-from jaxrlhf.rewards.combined import CombinedRewards
 from jaxrlhf.rollout.batch import EpisodeBatch
 from jaxrlhf.runtime import hosts
 from jaxrlhf.user_code import accepted_keywords, exception_in_words, function_name
@@ -18,27 +18,29 @@ _KEYWORDS = (
     *("turn_rewards", "turns", "sources"),
 )
 
+TaskWeights = list[dict[str, float]]  # For each training task, its rewards' weights by name.
 
-def rewards_by_name(batch: EpisodeBatch, combined: CombinedRewards) -> dict[str, np.ndarray]:
+
+def rewards_by_name(batch: EpisodeBatch, weights: TaskWeights) -> dict[str, np.ndarray]:
     """[groups, samples] each, also for a reward whose sources the step has not drawn from."""
-    absent = dict.fromkeys(combined.names, np.full(len(batch.episodes), np.nan))
+    absent = dict.fromkeys(itertools.chain(*weights), np.full(len(batch.episodes), np.nan))
     return {name: batch.by_group(scores.copy()) for name, scores in (absent | batch.scores_by_name).items()}
 
 
-def weights_by_name(batch: EpisodeBatch, combined: CombinedRewards) -> dict[str, Any]:
+def weights_by_name(batch: EpisodeBatch, weights: TaskWeights) -> dict[str, Any]:
     """Each is a number, or [groups, 1] if the sources that have the reward weigh it differently."""
     found: dict[str, Any] = {}
-    for name in combined.names:
-        distinct = {own[name] for own in combined.weights if name in own}
-        weights = np.array([combined.weights[episode.task].get(name, 0.0) for episode in batch.episodes])
-        found[name] = distinct.pop() if len(distinct) == 1 else batch.by_group(weights)[:, :1]
+    for name in dict.fromkeys(itertools.chain(*weights)):
+        distinct = {own[name] for own in weights if name in own}
+        by_episode = np.array([weights[episode.task].get(name, 0.0) for episode in batch.episodes])
+        found[name] = distinct.pop() if len(distinct) == 1 else batch.by_group(by_episode)[:, :1]
     return found
 
 
 class OwnAdvantage:
-    def __init__(self, fn: Callable[..., Any], rollout: config.Rollout, combined: CombinedRewards) -> None:
+    def __init__(self, fn: Callable[..., Any], rollout: config.Rollout, weights: TaskWeights) -> None:
         self._fn = fn
-        self._combined = combined
+        self._weights = weights
         self._most_tokens = rollout.sampled_tokens
         self._most_turns = rollout.max_turns if rollout.has_turns else 1
         self._title = f"The advantage function {function_name(fn)}"
@@ -89,8 +91,8 @@ class OwnAdvantage:
         episodes, tokens = batch.episodes, self._most_tokens
         makers: dict[str, Callable[[], Any]] = {
             "rewards": rewards.copy,
-            "rewards_by_name": lambda: rewards_by_name(batch, self._combined),
-            "weights": lambda: weights_by_name(batch, self._combined),
+            "rewards_by_name": lambda: rewards_by_name(batch, self._weights),
+            "weights": lambda: weights_by_name(batch, self._weights),
             "lengths": batch.by_group(batch.lengths).copy,
             "step": lambda: step,
             "token_rewards": lambda: padded(batch.split(shaped.rewards), tokens, 0.0),

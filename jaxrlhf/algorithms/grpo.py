@@ -18,8 +18,9 @@ class GRPOTrainer(OnlineTrainer):
 
     def __init__(self, settings: config.GRPO, context: Context, began_with: DataChoices) -> None:
         super().__init__(settings, context, began_with)
+        self._weights = self.collector.rewards.weights[: len(settings.data)]
         if callable(settings.advantage):
-            self.own_advantage = OwnAdvantage(settings.advantage, self._settings.widest_rollout, self.collector.rewards)
+            self.own_advantage = OwnAdvantage(settings.advantage, self._settings.widest_rollout, self._weights)
 
     def step(self, step: int) -> Outcome:
         experience = self.collect(step)
@@ -36,8 +37,7 @@ class GRPOTrainer(OnlineTrainer):
         if callable(kind):
             return self.own_advantage(step, batch, shaped, rewards)
         if kind == "gdpo":
-            combined = self.collector.rewards
-            advantages = gdpo(rewards, rewards_by_name(batch, combined), weights_by_name(batch, combined))
+            advantages = gdpo(rewards, rewards_by_name(batch, self._weights), weights_by_name(batch, self._weights))
         else:
             advantages = np.asarray(_FROM_GROUPS[kind](rewards))
         return batch.per_token(np.where(shaped.scored, advantages.ravel(), 0))

@@ -4,12 +4,13 @@ from dataclasses import replace
 
 import pytest
 
-import jaxrlhf
 from jaxrlhf import UserError, config
 from jaxrlhf.config.overrides import apply_overrides
 from jaxrlhf.data.stage_data import load_stage_data
 from jaxrlhf.data.tokenizer import Tokenizer
+from jaxrlhf.preview import preview
 from jaxrlhf.rewards.sharing import shared_rewards
+from jaxrlhf.score import score
 from jaxrlhf.storage.record import changes_between, make_record
 from jaxrlhf.verifiers import FinalAnswer, Length, Matches
 from tests.agents.helpers import Counter, Echo, add
@@ -58,7 +59,7 @@ def test_shapes_follow_the_largest_task_even_if_it_is_only_held_out():
         (lambda: config.SFT("run", model="m", data=source(rewards=len)), "mine has `rewards`, which SFT cannot use"),
         (lambda: config.DPO("run", model="m", data="a", eval_data=source(tools=[])), "`tools`, which DPO cannot"),
         (lambda: config.Pretrain(source(max_new_tokens=3)), "`max_new_tokens`, which the pretraining loss cannot"),
-        (lambda: jaxrlhf.score("m", source(agent=solve)), "`agent`, which this command cannot use"),
+        (lambda: score("m", source(agent=solve)), "`agent`, which this command cannot use"),
         (lambda: grpo(source(max_turns=3)), "mine has max_turns, but no tools"),
         (lambda: grpo(source(agent=solve, tools=[add])), "mine: An agent brings its own tools"),
         (lambda: grpo(source(environment=Echo, environment_factory=Counter)), "mine: Give .* not both"),
@@ -125,7 +126,7 @@ def test_preview_shows_each_source_with_its_own_task(zoo, tmp_path):
         config.Source(ROWS, label="sums", tools=[add], max_turns=2),
         config.Source(ROWS, label="game", environment=Echo, rewards=[]),
     ]
-    text = jaxrlhf.preview(agent_config(config.GRPO, zoo, tmp_path, rollout={}, data=data, rewards=odd_share))
+    text = preview(agent_config(config.GRPO, zoo, tmp_path, rollout={}, data=data, rewards=odd_share))
     plain, sums, game = (part.partition("\nColumns")[2] for part in text.split(": 1 examples")[1:])
     assert "Rewards: length (weight 0.5).\nLimit: 7 new tokens." in plain and "add" not in plain + game
     assert "Rewards: odd_share.\nTools of its first row: add.\nLimits: 2 turns of 24 new tokens, and 160" in sums
