@@ -221,6 +221,8 @@ REFUSED = {
         ({"messages": PREFILL, "continue_final_message": True}, "did not begin"),
         ({"logprobs": True}, "rollouts/"),
         ({"messages": []}, "no messages"),
+        ({"tools": [{"function": {"name": "add", "parameters": {"properties": 7}}}]}, "must be an object"),
+        ({"tools": [{"function": {"name": "add", "parameters": {"$schema": []}}}]}, "must be a string"),
         ({"max_tokens": 0}, "at least 1"),
         ({"stop": [""]}, "not empty"),
         ({"temperature": "hot"}, "must be a number"),

@@ -120,7 +120,7 @@ def stream(answer: Json, body: Json) -> Iterator[str]:
 
 def _events(answer: Json) -> Iterator[Json]:
     ending = {key: answer[key] for key in ("stop_reason", "stop_sequence")}
-    begun = answer | dict.fromkeys(ending) | {"content": [], "usage": answer["usage"] | {"output_tokens": 0}}
+    begun: Json = answer | dict.fromkeys(ending) | {"content": [], "usage": answer["usage"] | {"output_tokens": 0}}
     yield {"type": "message_start", "message": begun}
     for index, block in enumerate(answer["content"]):
         kind = block["type"]

@@ -149,10 +149,14 @@ def require_function(tool: Json, kind_of_function: str) -> None:
 
 def tool_schema(function: Json, parameters_key: str) -> Json:
     """Templates fail on a schema that lacks one of the three."""
+    parameters = optional(function, parameters_key, dict, {"type": "object", "properties": {}})
+    optional(parameters, "properties", dict)
+    if "$schema" in parameters:
+        required(parameters, "$schema", str)
     schema = {
         "name": required(function, "name", str),
         "description": optional(function, "description", str, ""),
-        "parameters": optional(function, parameters_key, dict, {"type": "object", "properties": {}}),
+        "parameters": parameters,
     }
     return {"type": "function", "function": schema}
 

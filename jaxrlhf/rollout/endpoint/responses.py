@@ -135,7 +135,7 @@ def stream(answer: Json, body: Json) -> Iterator[str]:
 
 
 def _events(answer: Json) -> Iterator[tuple[str, Json]]:
-    begun = answer | {"status": "in_progress", "incomplete_details": None, "output": [], "usage": None}
+    begun: Json = answer | {"status": "in_progress", "incomplete_details": None, "output": [], "usage": None}
     yield "created", {"response": begun}
     yield "in_progress", {"response": begun}
     for index, item in enumerate(answer["output"]):
