@@ -5,6 +5,7 @@ import json
 import shutil
 import signal
 import socket
+import string
 import time
 from dataclasses import replace
 
@@ -174,9 +175,9 @@ def test_bad_options_and_a_taken_port_are_refused(zoo):
 def test_the_command_serves_a_checkpoint_as_its_run_sampled_and_ends_at_ctrl_c(zoo, tmp_path):
     actor = config.Model(zoo(), lora=config.LoRA(4), optimizer=replace(OPTIMIZER, learning_rate=0.1))
     options = {"actor": actor, "checkpoint": config.Checkpoint(1), "kl": config.KL(0), "advantage": "reinforce++"}
-    nearly_greedy = {"temperature": 1e-3, "stop_token_ids": list(range(16)), "stop": ["e"]}
+    nearly_greedy = {"temperature": 1e-3, "stop_token_ids": list(range(16)), "stop": list(string.ascii_letters)}
     last = jaxrlhf.run(online_config(config.GRPO, zoo, tmp_path, rollout=nearly_greedy, **options))
-    first, prompts = export(last.parent, tmp_path / "first", step=1), phrases(8)
+    first, prompts = export(last.parent, tmp_path / "first", step=1), phrases(30)
     cache = {"JAXRLHF_CACHE": str(tmp_path / "cache")}
     with command("serve", "--model", f"{last.parent}:1", "--slots", 2, wait=False, env=cache) as process:
         try:
@@ -191,15 +192,18 @@ def test_the_command_serves_a_checkpoint_as_its_run_sampled_and_ends_at_ctrl_c(z
     assert process.returncode == 0 and "Traceback" not in messages and printed["OPENAI_API_KEY"] not in messages
     assert not list((tmp_path / "cache/models").iterdir())
 
+    def has_letter(text):
+        return any(letter in text for letter in string.ascii_letters)
+
     def until_the_stop(model):
         for text in prompts:
             ids = model.after(model.prompt(text))
-            ids = ids[: next((count for count in range(len(ids)) if "e" in model.text(ids[:count])), None)]
+            ids = ids[: next((count for count in range(len(ids)) if has_letter(model.text(ids[:count]))), None)]
             yield len(ids), model.text(ids[:-1] if ids[-1] < 16 else ids)
 
     found = [(reply.usage.completion_tokens, text_of(reply).strip()) for reply in replies]
     assert found == list(until_the_stop(Greedy(first))) != list(until_the_stop(Greedy(last)))
-    assert {"e" in text for count, text in found if count < 12} == {False, True}  # Both kinds of stop were met.
+    assert {has_letter(text) for count, text in found if count < 12} == {False, True}  # Both kinds of stop were met.
 
 
 def test_a_run_names_its_export_and_a_step_that_it_lacks_is_refused(zoo, tmp_path):

@@ -31,7 +31,8 @@ _USUAL_PROMPT = 1024  # It only sizes the cache and the prefill.
 _REMEMBERED_TOKENS = 1 << 20  # Of the latest requests and replies, whose ids a later request may go on from.
 _LEAST_TEMPERATURE = 1e-5  # Below it, scaled logits might overflow.
 _MOST_TEMPERATURE = 2
-_EPISODES = 1000  # Requests' numbers wrap around here, as the sampler keeps a note for each number.
+_NUMBERS = 1_000_000  # A request's number is in its calls' ids, which have room for six digits.
+_EPISODES = 1024  # The sampler keeps a note for each episode's number, so they are reused.
 
 
 class Server:
@@ -128,14 +129,14 @@ class Server:
         temperature, seed = self._sampling_of(chat)
         exchange = self._history.read(chat)
         room = self._max_tokens - len(exchange.prompt_ids)
-        number = next(self._numbers) % _EPISODES
+        number = next(self._numbers) % _NUMBERS
         request = Request(
             exchange.prompt_ids,
             seed,
             temperature,
             limit=min(chat.max_tokens or room, room),
             stop=(*self._rollout.stop, *chat.stop),
-            episode=number,
+            episode=number % _EPISODES,
             has_turns=True,
         )
         self._arrival.set()

@@ -106,7 +106,7 @@ class History:
         turn = exchange.turns.read(exchange.prompt_ids, text_ids, is_cut=is_cut or not chat.may_call)
         message = turn.message
         for index, call in enumerate(message.get("tool_calls", ())):
-            call["id"] = f"call{number:03}{index:02}"  # Mistral's templates insist on nine characters.
+            call["id"] = f"c{number:06}{index:02}"  # Mistral's templates insist on nine characters.
         stop = None
         if not (is_cut or has_stop_token):
             stop = _first_of(chat.stop, split_reasoning(self._folder.tokenizer.spell(ids))[1])
