@@ -15,10 +15,8 @@ from jaxrlhf.data.tokenizer import Tokenizer
 
 def cache_key(source: Source, content_hash: str, tokenizer: Tokenizer, options: tuple[Any, ...]) -> str:
     """`content_hash` is of the files, or of the rows that `map_fn` has made of them."""
-    # The path is in the key because the stored counts name files. These others do not change the examples.
-    unset: dict[str, Any] = dict.fromkeys(
-        ("map_fn", "label", *TASK_FIELDS)
-    )  # The tools' schemas are among the options.
+    # The path is in the key because the stored counts name files. These others change no example, or are in `options`.
+    unset: dict[str, Any] = dict.fromkeys(("map_fn", "label", *TASK_FIELDS))
     settings = dataclasses.replace(source, weight=1.0, max_bad_fraction=0.0, max_long_fraction=0.0, **unset)
     parts = (_code_version(), content_hash, tokenizer.fingerprint(), settings, options)
     return hashlib.sha256(ascii(parts).encode()).hexdigest()[:32]

@@ -1,10 +1,12 @@
 """Recognises a row's layout, and brings every layout into one form: a prompt and its responses."""
 
+import inspect
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
+from jaxrlhf.config import Source
 from jaxrlhf.data.examples import Message
 from jaxrlhf.data.fields import (
     ANSWER_KEYS,
@@ -100,6 +102,29 @@ def parse_row(record: Any, *, chat: bool = True, from_arrow: bool = False) -> Ro
     if row.form != "text":
         row = replace(row, prompt=_with_system_column(row.prompt, fields), template_options=_template_options(fields))
     return replace(row, columns=fields.columns(), parts=fields.parts())
+
+
+def needs_prompt(agent: Callable[..., Any] | None) -> bool:
+    """Whether each row must have one. An agent may make its own."""
+    if agent is None:
+        return True
+    parameter = inspect.signature(agent).parameters.get("prompt")
+    return parameter is not None and parameter.default is parameter.empty
+
+
+def parse_row_of(source: Source, record: Any, from_arrow: bool = False) -> Row:
+    """An agent may ask for any column, so it also gets those that the prompt was made of."""
+    if not (source.agent and isinstance(record, Mapping)):
+        return parse_row(record, chat=source.chat, from_arrow=from_arrow)
+    fields = Fields(record, from_arrow)
+    fields.take("prompt", None)
+    try:
+        row = parse_row(record, chat=source.chat, from_arrow=from_arrow)
+    except BadRow:
+        if needs_prompt(source.agent):
+            raise
+        row = Row("messages", [], [], parts=fields.parts())
+    return replace(row, form="strings" if row.form == "text" else row.form, columns=fields.columns())
 
 
 def _refuse_images(record: Mapping[Any, Any]) -> None:

@@ -18,9 +18,9 @@ from jaxrlhf.data import tokenizing
 from jaxrlhf.data.cache_key import cache_key
 from jaxrlhf.data.columns import uses_of_columns
 from jaxrlhf.data.dataset import Dataset, DatasetWriter, Example, sequences_of
-from jaxrlhf.data.examples import Message, ToolsByEnvironment
+from jaxrlhf.data.examples import Message, ToolsByEnvironment, row_id
 from jaxrlhf.data.feedback import require_two_labels
-from jaxrlhf.data.layouts import Row
+from jaxrlhf.data.layouts import Row, needs_prompt
 from jaxrlhf.data.mapped_rows import MappedRows
 from jaxrlhf.data.skipping import GIVE_UP_AFTER, BadRow, Skipped, Tally, TooLong
 from jaxrlhf.data.sources import Reader
@@ -80,8 +80,9 @@ def _mapped(reader: Reader, source: Source) -> Iterator[Reader | MappedRows]:
 
 def _load_or_build(reader: Reader | MappedRows, recipe: Recipe) -> tuple[Dataset, Tally]:
     options = (recipe.kind, recipe.max_tokens, recipe.vocab_size, recipe.margin_column, recipe.tools)
+    for_agent = needs_prompt(recipe.source.agent) if recipe.source.agent else None
     content = reader.fingerprint()
-    key = content and cache_key(recipe.source, content, recipe.tokenizer, options)
+    key = content and cache_key(recipe.source, content, recipe.tokenizer, (*options, for_agent))
     entry = cache_folder("data") / key if key else None
     if entry and entry.exists():
         try:
@@ -200,4 +201,6 @@ def _prompt_key(row: Row) -> int:
     contents = [turn["content"].strip() for turn in row.prompt if turn["role"] != "system"]
     if not any(contents):  # Rows without a prompt have nothing in common.
         contents = [turn["content"] for reply in row.replies for turn in reply]
+    if not (row.prompt or row.replies):  # An agent makes the prompt of its columns.
+        contents = ["columns", row_id([], row.columns)]
     return int.from_bytes(hashlib.blake2b("\0".join(contents).encode(), digest_size=8).digest())

@@ -12,7 +12,7 @@ from jaxrlhf.config import Source
 from jaxrlhf.config.rows import Rows
 from jaxrlhf.data import arrow_data
 from jaxrlhf.data.json_files import read_json
-from jaxrlhf.data.layouts import Row, names_a_prompt, parse_row
+from jaxrlhf.data.layouts import Row, names_a_prompt, needs_prompt, parse_row_of
 from jaxrlhf.data.skipping import BadRow, Skipped
 from jaxrlhf.data.tables import read_table
 from jaxrlhf.data.text_files import Record, TextFile, read_plain_text
@@ -69,7 +69,7 @@ class Reader:
             try:
                 if isinstance(record, Skipped):
                     raise record
-                yield location, parse_row(self._mapped(record), chat=self._source.chat, from_arrow=from_arrow)
+                yield location, parse_row_of(self._source, self._mapped(record), from_arrow)
             except Skipped as why:
                 yield location, why
 
@@ -79,7 +79,7 @@ class Reader:
             record = self._mapped(dict.fromkeys(names, "0"))
         except Skipped as why:
             return not isinstance(why.__cause__, KeyError)
-        return self._source.map_fn is not None or names_a_prompt(record)
+        return self._source.map_fn is not None or not needs_prompt(self._source.agent) or names_a_prompt(record)
 
     def _mapped(self, record: Any) -> Any:
         if self._source.map_fn is None:

@@ -3,7 +3,7 @@
 import hashlib
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -161,7 +161,10 @@ def _report(stage: config.Stage, source: config.Source, tally: Tally, task: Task
 def _prepare_all(
     stage: config.Stage, tokenizer: Tokenizer, vocab_size: int, tools: Sequence[ToolsByEnvironment | None]
 ) -> list[tuple[config.Source, Dataset, Tally]]:
-    jobs = [(source, *_kind_and_limit(stage)) for source in (*stage.data, *stage.eval_data)]
+    sources = [*stage.data, *stage.eval_data]
+    if isinstance(stage, config.Online):  # Rows are read otherwise for an agent, which may be the stage's.
+        sources = [replace(task.source, agent=task.rollout.agent) for task in stage.tasks]
+    jobs = [(source, *_kind_and_limit(stage)) for source in sources]
     if isinstance(stage, config.Online) and stage.pretrain:
         jobs += [(source, "demonstrations", stage.pretrain.max_tokens) for source in stage.pretrain.data]
     margin_column = stage.margin_column if isinstance(stage, config.RewardTraining) else None

@@ -30,6 +30,12 @@ def ensure_template(tokenizer: Tokenizer) -> None:
 
 def to_prompt(row: Row, source: Source, tokenizer: Tokenizer) -> Prompt:
     """The row without its responses."""
+    # A reward that asks for `answer` should find it under a header spelt `Answer` too.
+    columns = {normal_key(key): value for key, value in row.columns.items()} | row.columns
+    if source.agent and not row.prompt:
+        stand_in = tokenizer.encode(tokenizer.render([turn("user", "")], for_reply=True))  # Until the agent asks.
+        reward_turns = [turn("system", source.reward_prompt)] if source.reward_prompt else []
+        return Prompt(stand_in, [], reward_turns, columns, template_options(row, source))
     _require_prompt(row)
     has_no_turns = is_raw(row, source) or _is_templated(row, source, tokenizer)
     if source.reward_prompt and has_no_turns:
@@ -46,8 +52,6 @@ def to_prompt(row: Row, source: Source, tokenizer: Tokenizer) -> Prompt:
         ids = tokenizer.with_start(tokenizer.encode(_plain_prompt(row, source, tokenizer)))
     if not ids:
         raise BadRow("the prompt has no tokens")
-    # A reward that asks for `answer` should find it under a header spelt `Answer` too.
-    columns = {normal_key(key): value for key, value in row.columns.items()} | row.columns
     content = turns if row.form == "messages" else turns[-1]["content"]
     reward_turns = None if has_no_turns else _reward_turns(row, source) + prefill
     is_told = row.form == "messages" or turns == (reward_turns or turns[-1:]) or _is_templated(row, source, tokenizer)

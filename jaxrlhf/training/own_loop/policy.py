@@ -108,7 +108,7 @@ class Policy:
         with self._working() as run:
             rollout = hosts.on_each(lambda: run.sampler.rollout(samples, max_new_tokens, stop, turns))
             tools = hosts.on_each(lambda: run.sampler.open_environments(rollout))
-            problems = hosts.on_each(lambda: run.rows.prompts(prompts, tools, continue_final_message))
+            problems = hosts.on_each(lambda: run.rows.prompts(prompts, tools, continue_final_message, rollout.agent))
             checks.require_same_on_hosts("sample", [each.ids for each in problems], samples, max_new_tokens, stop)
             _require_room(problems, max_new_tokens, run.max_tokens)
             if not problems:

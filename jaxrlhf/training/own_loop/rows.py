@@ -9,7 +9,7 @@ from jaxrlhf import config
 from jaxrlhf.data import tokenizing
 from jaxrlhf.data.episode import Episode
 from jaxrlhf.data.examples import Prompt, ToolsByEnvironment, row_id
-from jaxrlhf.data.layouts import Row, parse_row
+from jaxrlhf.data.layouts import Row, parse_row_of
 from jaxrlhf.data.messages import is_message
 from jaxrlhf.data.tool_calls import require_sound_calls
 from jaxrlhf.errors import UserError
@@ -29,12 +29,14 @@ class Rows:
         self._is_chat_model = folder.tokenizer.has_template
         self._notes: set[str] = set()
 
-    def prompts(self, items: Any, tools: ToolsByEnvironment | None, continue_final_message: bool) -> list[Prompt]:
+    def prompts(
+        self, items: Any, tools: ToolsByEnvironment | None, continue_final_message: bool, agent: Any
+    ) -> list[Prompt]:
         """With `tools`, they begin several turns."""
         if isinstance(items, str | Mapping) or not isinstance(items, Iterable):
             raise UserError(f"`prompts` must be a list, even of one prompt, not {items!r:.100}.")
         is_chat = self._is_chat_model or tools is not None
-        source = config.Source("", chat=is_chat, continue_final_message=continue_final_message)
+        source = config.Source("", chat=is_chat, continue_final_message=continue_final_message, agent=agent)
         prompts = []
         for index, item in enumerate(items):
             if is_message(item):
@@ -83,7 +85,7 @@ class Rows:
         )
 
     def _parse(self, item: Any, source: config.Source) -> Row:
-        row = parse_row(item, chat=source.chat)
+        row = parse_row_of(source, item)
         if not self._tokenizer.has_template and row.form != "text":
             self._tokenizer.require_base_model()
         require_sound_calls(itertools.chain(row.prompt, *row.replies[:1]))
