@@ -59,7 +59,8 @@ def _of_tasks(settings: config.Online, drawn: EpisodeBatch, tasks: dict[int, Tas
         metrics |= {name: mean([episode.counts[name] for episode in episodes]) for name in _COUNTS}
     if any(task.rollout.agent for task in tasks.values()):
         metrics["episode/branches"] = len(drawn.branches) / len(drawn.episodes)
-        metrics["episode/unread_replies"] = sum(each.counts["episode/unread_replies"] for each in drawn.episodes)
+        for name in ("episode/unread_replies", "episode/withheld_calls"):
+            metrics[name] = sum(episode.counts[name] for episode in drawn.episodes)
     if isinstance(settings, config.GRPO) and rewarded and drawn.group_size > 1:
         metrics["groups/no_signal"] = 1 - mean(drawn.has_signal())
     return metrics

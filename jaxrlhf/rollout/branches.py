@@ -65,6 +65,7 @@ def _add_turn(episode: Episode, call: ModelCall) -> None:
     episode.versions += call.sampled.versions
     episode.end_turn()
     episode.counts["tools/calls"] += len(call.exchange.reply.message.get("tool_calls", ()))
+    episode.counts["episode/withheld_calls"] += call.exchange.withheld_calls
     episode.counts["episode/cut_turns"] += call.exchange.reply.finish == "length"
 
 

@@ -25,6 +25,7 @@ from jaxrlhf.rollout.endpoint.chat import Chat, ContextFull, Refusal, Reply
 _MOST_CHARACTERS_PER_TOKEN = 256  # Far above any real text's mean.
 # Transformers would take these for its own arguments, and a client must not replace the template.
 _RESERVED = (
+    "self",
     "turns",
     "tools",
     "chat_template",
@@ -48,6 +49,7 @@ class Exchange:
     ids: Sequence[int] = ()  # Those sampled.
     reply: Reply | None = None
     text: str = ""  # Of the reply, with its reasoning.
+    withheld_calls: int = 0  # From a client that has asked for one at a time.
     is_extended: bool = False
 
     @property
@@ -105,6 +107,9 @@ class History:
         text_ids = ids[:-1] if has_stop_token else ids
         turn = exchange.turns.read(exchange.prompt_ids, text_ids, is_cut=is_cut or not chat.may_call)
         message = turn.message
+        if "tool_calls" in message and not chat.parallel_calls:
+            exchange.withheld_calls = len(message["tool_calls"]) - 1
+            del message["tool_calls"][1:]
         for index, call in enumerate(message.get("tool_calls", ())):
             call["id"] = f"c{number:06}{index:02}"  # Mistral's templates insist on nine characters.
         stop = None

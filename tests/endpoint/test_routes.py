@@ -175,6 +175,16 @@ def test_on_openais_routes_a_turn_may_follow_the_assistants_own(script, kind):
     assert script.chats[-1].messages == [QUESTION, *(reply.message for reply in replies[:3])]
 
 
+def test_a_client_may_ask_for_one_call_in_a_reply(api, script):
+    script.replies = [says("5")] * 2
+    api.ask([QUESTION], tools=api.tools)
+    if isinstance(api, Messages):
+        api.ask([QUESTION], tools=api.tools, tool_choice={"type": "auto", "disable_parallel_tool_use": True})
+    else:
+        api.ask([QUESTION], tools=api.tools, tool_choice="auto", parallel_tool_calls=False)
+    assert [(chat.may_call, chat.parallel_calls) for chat in script.chats] == [(True, True), (True, False)]
+
+
 def test_the_model_is_listed(api):
     assert [model.id for model in api.client.models.list()] == [MODEL]
 
@@ -214,7 +224,6 @@ REFUSED = {
         ({"n": 2}, "`n` must be 1"),
         ({"tool_choice": "required"}, "did not choose"),
         ({"tool_choice": {"type": "function", "function": {"name": "add"}}}, "did not choose"),
-        ({"parallel_tool_calls": False}, "one tool call"),
         ({"response_format": {"type": "json_object"}}, "forced into a format"),
         ({"guided_regex": "[0-9]"}, "forced into a format"),
         ({"messages": user_sends({"type": "image_url", "image_url": {"url": "data:,"}})}, "only text"),

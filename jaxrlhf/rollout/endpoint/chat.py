@@ -22,6 +22,8 @@ class Chat:
     """For the chat template."""
     sampling: dict[str, Any] = field(default_factory=dict)
     """What it asks of the sampler, such as `temperature`, `top_p` and `seed`."""
+    parallel_calls: bool = True
+    """False: the reply has only the first of the turn's calls."""
     is_retry: bool = field(default=False, compare=False)
     """Whether the client says that it has sent this before."""
 

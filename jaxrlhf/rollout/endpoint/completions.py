@@ -33,12 +33,11 @@ def read(body: Json) -> Chat:
     reading.optional(body, "stream_options", dict)
     if reading.optional(body, "n", int, 1) != 1:
         raise Refusal("`n` must be 1, as an episode is trained on one reply to a request. Send a request for each.")
-    tools = [_read_tool(tool) for tool in reading.objects(body, "tools")]
-    one_call_only = bool(tools) and not reading.optional(body, "parallel_tool_calls", bool, True)
     return Chat(
         messages=reading.conversation([_read_message(message) for message in reading.objects(body, "messages")]),
-        tools=tools,
-        may_call=reading.may_call(body.get("tool_choice"), one_call_only),
+        tools=[_read_tool(tool) for tool in reading.objects(body, "tools")],
+        may_call=reading.may_call(body.get("tool_choice")),
+        parallel_calls=reading.optional(body, "parallel_tool_calls", bool, True),
         max_tokens=reading.token_limit(body, "max_completion_tokens") or reading.token_limit(body, "max_tokens"),
         stop=reading.stop_strings(body, "stop"),
         variables=reading.variables(body),

@@ -33,13 +33,12 @@ def read(body: Json) -> Chat:
         messages += _read_message(message)
     if messages and messages[-1]["role"] == "assistant":
         raise Refusal(f"The last message is the assistant's, which is a prefill. {reading.NO_PREFILL}")
-    tools = [_read_tool(tool) for tool in reading.objects(body, "tools")]
     choice = reading.optional(body, "tool_choice", dict, {})
-    one_call_only = bool(tools) and reading.optional(choice, "disable_parallel_tool_use", bool, False)
     return Chat(
         messages=reading.conversation(messages),
-        tools=tools,
-        may_call=reading.may_call(choice.get("type"), one_call_only),
+        tools=[_read_tool(tool) for tool in reading.objects(body, "tools")],
+        may_call=reading.may_call(choice.get("type")),
+        parallel_calls=not reading.optional(choice, "disable_parallel_tool_use", bool, False),
         max_tokens=reading.token_limit(body, "max_tokens"),
         stop=reading.stop_strings(body, "stop_sequences"),
         variables=reading.variables(body),

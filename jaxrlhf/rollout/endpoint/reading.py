@@ -161,7 +161,7 @@ def tool_schema(function: Json, parameters_key: str) -> Json:
     return {"type": "function", "function": schema}
 
 
-def may_call(choice: Any, one_call_only: bool) -> bool:
+def may_call(choice: Any) -> bool:
     if choice == "none":
         return False
     if choice not in (None, "auto"):
@@ -169,8 +169,6 @@ def may_call(choice: Any, one_call_only: bool) -> bool:
             f"`tool_choice` is {choice!r:.80}, and a call that the model did not choose cannot be trained on. "
             'Set it to "auto".'
         )
-    if one_call_only:
-        raise Refusal("The model cannot be held to one tool call in a turn. Allow parallel tool calls.")
     return True
 
 

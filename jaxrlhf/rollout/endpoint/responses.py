@@ -28,12 +28,11 @@ def read(body: Json) -> Chat:
     reading.require_plain_text(reading.optional(body, "text", dict, {}), "format")
     if _LOGPROBS in reading.optional(body, "include", list, []):
         raise Refusal(f"`{_LOGPROBS}` is not supported. {reading.NO_LOGPROBS}")
-    tools = [_read_tool(tool) for tool in reading.objects(body, "tools")]
-    one_call_only = bool(tools) and not reading.optional(body, "parallel_tool_calls", bool, True)
     return Chat(
         messages=reading.conversation(_read_messages(body)),
-        tools=tools,
-        may_call=reading.may_call(body.get("tool_choice"), one_call_only),
+        tools=[_read_tool(tool) for tool in reading.objects(body, "tools")],
+        may_call=reading.may_call(body.get("tool_choice")),
+        parallel_calls=reading.optional(body, "parallel_tool_calls", bool, True),
         max_tokens=reading.token_limit(body, "max_output_tokens"),
         variables=reading.variables(body),
         sampling=reading.sampling(body),
