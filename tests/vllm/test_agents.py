@@ -10,6 +10,7 @@ from jaxrlhf.data.tokenizer import Tokenizer
 from jaxrlhf.engines.engine import Request
 from jaxrlhf.engines.stop_strings import StopStrings, StopWatch
 from jaxrlhf.engines.vllm.server import Sampling
+from tests.agents.clients import delegate
 from tests.agents.helpers import Echo
 from tests.agents.test_outside import assert_granite_uses_its_tool
 from tests.harness import OPTIMIZER, online_config, phrases
@@ -33,6 +34,15 @@ def test_turns_and_stop_strings_on_two_servers(zoo, tmp_path, tied_pair):
         first = line["completion_ids"][: [*line["completion_mask"], 0].index(0)]
         assert not {"e", "s"} & set(tokenizer.decode(first[:-1]))
         assert {"e", "s"} & set(tokenizer.decode(first)) or len(first) == 30
+
+
+def test_an_agent_s_branches_on_two_servers(zoo, tmp_path, tied_pair):
+    rollout = {"engine": attached(*tied_pair), "agent": delegate, "max_episode_tokens": 80}
+    actor, rows = config.Model(model(zoo, tied=True), optimizer=OPTIMIZER), [{"prompt": p} for p in phrases(10)]
+    settings = online_config(config.GRPO, zoo, tmp_path, rollout=rollout, actor=actor, data=rows, rewards=[])
+    metrics = run_ours(settings)[1][-1][0].metrics
+    assert (metrics["episode/branches"], metrics["episode/turns"], metrics["episode/failed"]) == (4, 5, 0)
+    assert metrics["sampler/logprob_gap_max"] < 1e-3
 
 
 def test_a_stop_string_waits_for_the_reasoning_to_end(tied_pair):
