@@ -30,10 +30,6 @@ _CLASSIFIER_SETTINGS = (
 )
 
 
-def write_description(out: epath.Path, folder: ModelFolder, is_classifier: bool, stop_ids: Sequence[int] = ()) -> None:
-    write_files(out, description_files(folder, is_classifier, stop_ids))
-
-
 def description_files(
     folder: ModelFolder, is_classifier: bool, stop_ids: Sequence[int] = (), sampling: config.Rollout | None = None
 ) -> dict[str, bytes]:

@@ -22,7 +22,7 @@ from jaxrlhf.engines.vllm.requirements import Requirements
 from jaxrlhf.engines.vllm.server import Server, ServerDown
 from jaxrlhf.engines.vllm.transfer import unload_adapter
 from jaxrlhf.errors import RunError, UserError
-from jaxrlhf.hf.description import write_description
+from jaxrlhf.hf.description import description_files, write_files
 from jaxrlhf.hf.export import HubTensors, write_weights
 from jaxrlhf.hf.pretrained import Pretrained
 from jaxrlhf.log import logger
@@ -162,7 +162,7 @@ class Fleet:
         """A folder to start from. It links to the actor's own weight files, where those have the right shapes."""
         actor, out = self._actor, self._scratch(None)
         folder = actor.folder
-        write_description(epath.Path(out), folder, is_classifier=False)
+        write_files(epath.Path(out), description_files(folder, is_classifier=False))
         if self._reads_the_actors_files():
             for file in folder.files.weight_files:
                 (out / file.name).symlink_to(file)
