@@ -86,6 +86,7 @@ def get_config() -> config.GRPO:
             replace(reviews, path=[review(subject) for subject in SUBJECTS[:32]]),
         ],
         eval_samples=2,
+        pass_threshold=0.5,  # For pass@k: a review passes if it is more likely positive than not.
         rollout=config.Rollout(prompts_per_step=6, samples_per_prompt=8),
         kl=config.KL(0.0),
     )

@@ -14,6 +14,7 @@ from jaxrlhf.log import logger
 from jaxrlhf.rollout.batch import EpisodeBatch
 from jaxrlhf.rollout.collector import Collector
 from jaxrlhf.rollout.player import failures_of
+from jaxrlhf.tracking.names import BROUGHT_REWARDS
 from jaxrlhf.tracking.warnings import MISSING_COLUMN
 
 _EPISODES_AT_A_TIME = 1024  # Bounds host memory.
@@ -69,10 +70,11 @@ def evaluate_episodes(
 
     labels = [dataset.label for dataset in datasets for _ in range(len(dataset))]
     metrics = with_each_source(settings.eval_data or settings.data, labels, summarize)
+    listed = [name for name in collector.rewards.names if name not in BROUGHT_REWARDS]
     for label in dict.fromkeys(labels) if "unscored" in found else ():
         if found["unscored"][np.array(labels) == label].min() == 1:
             logger.warning(f"No reward has scored any sample of {label!r}, so the evaluation says nothing of it.")
-        elif silent := [name for name in collector.rewards.names if np.isnan(metrics.get(f"{label}/reward/{name}", 0))]:
+        elif silent := [name for name in listed if np.isnan(metrics.get(f"{label}/reward/{name}", 0))]:
             logger.warning(f"The reward {silent[0]} has scored no held-out sample of {label!r}. {MISSING_COLUMN}")
     return Outcome(metrics, lines)
 

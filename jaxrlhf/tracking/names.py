@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 REWARD_STATISTICS = ("mean", "std", "unscored", "truncated")  # Any other name under `reward/` is a reward's own.
+BROUGHT_REWARDS = ("environment", "agent")  # These may give no score on purpose, and leave that to other rewards.
 
 
 def of_source(label: str, name: str) -> str:

@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from jaxrlhf.tracking.names import REWARD_STATISTICS, by_source
+from jaxrlhf.tracking.names import BROUGHT_REWARDS, REWARD_STATISTICS, by_source
 
 MISSING_COLUMN = "Check that the source has the columns that it reads, or give the source its own `rewards`."
 WINDOW = 5  # A sign must hold over this many steps, as single steps are noisy.
@@ -102,7 +102,7 @@ def _of_silent_rewards(latest: Lines) -> Warnings:
     """The source's other rewards would hide one that gives it no score."""
     for key in latest[-1] if len(latest) == WINDOW else ():
         group, _, name = key.partition("/")
-        is_reward = group == "reward" and name not in REWARD_STATISTICS and "/" not in name
+        is_reward = group == "reward" and name not in (*REWARD_STATISTICS, *BROUGHT_REWARDS) and "/" not in name
         if is_reward and all(line.get(key) is None for line in latest):
             yield f"silent {name}", f"The reward {name} has given no score in {WINDOW} steps. {MISSING_COLUMN}"
 

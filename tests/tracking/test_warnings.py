@@ -44,7 +44,7 @@ def test_a_source_gets_its_own_warnings_by_the_steps_that_drew_from_it():
         "source/a/reward/right": 1,
     }
     rare = {"episodes": 2, "reward": 1, "completion/finished": 0, "groups/no_signal": 1, "reward/right": None}
-    rare |= {"reward/tidy": 1, "reward/tidy/part": None}
+    rare |= {"reward/tidy": 1, "reward/tidy/part": None, "reward/agent": None}
     steps = [sound | {f"source/b/{name}": value for name, value in rare.items()}, sound | {"source/b/episodes": 0}]
     assert not warnings_for(steps * 4)
     cut, flat, silent = warnings_for(steps * 9)

@@ -45,6 +45,21 @@ def test_an_agent_s_branches_on_two_servers(zoo, tmp_path, tied_pair):
     assert metrics["sampler/logprob_gap_max"] < 1e-3
 
 
+def test_a_mix_of_tasks_on_two_servers(zoo, tmp_path, tied_pair):
+    rows = [{"prompt": text} for text in phrases(6)]
+    data = [
+        config.Source(rows[:3], label="short", max_new_tokens=2),
+        config.Source(rows[3:], label="game", environment=Echo, rewards=[], max_episode_tokens=100),
+    ]
+    actor, rollout = config.Model(model(zoo, tied=True), optimizer=OPTIMIZER), {"engine": attached(*tied_pair)}
+    settings = online_config(config.GRPO, zoo, tmp_path, rollout=rollout, actor=actor, data=data)
+    gradients, steps, _ = run_ours(settings)
+    assert worst_distance(gradients, run_plain(settings, steps)) < 1e-3
+    metrics = steps[-1][0].metrics
+    assert metrics["source/short/completion/length"] <= 2 < metrics["source/game/episode/turns"]
+    assert metrics["source/short/reward"] == metrics["reward/odd_share"] and metrics["sampler/logprob_gap_max"] < 1e-3
+
+
 def test_a_stop_string_waits_for_the_reasoning_to_end(tied_pair):
     """A random model never writes `</think>`, so here "e" stands for it."""
     tokenizer = Tokenizer(make_tokenizer())
