@@ -76,7 +76,7 @@ def get_config() -> config.GRPO:
     )
     return config.GRPO(
         run_dir="runs/mix",
-        steps=10,
+        steps=8,
         actor=config.Model("ibm-granite/granite-4.0-350m", lora=config.LoRA(), optimizer=config.Optimizer(4e-5)),
         data=[words, rooms, reviews],
         # The same tasks, on other rows.
@@ -87,6 +87,7 @@ def get_config() -> config.GRPO:
         ],
         eval_samples=2,
         pass_threshold=0.5,  # For pass@k: a review passes if it is more likely positive than not.
-        rollout=config.Rollout(prompts_per_step=6, samples_per_prompt=8),
+        # On a CPU an empty slot costs as much as a busy one, and soon only the 16 episodes of `rooms` are left.
+        rollout=config.Rollout(prompts_per_step=6, samples_per_prompt=8, engine=config.JaxSampler(slots=16)),
         kl=config.KL(0.0),
     )
