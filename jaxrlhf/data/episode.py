@@ -59,7 +59,7 @@ class Episode:
     turns: list[Message] = field(default_factory=list)
     """With tools, an environment or an agent: the messages after the prompt."""
     last_turns: list[Message] = field(default_factory=list)
-    """With an agent: the same of the branch that has the last reply."""
+    """With an agent: the messages of the branch that has the last reply, from where it parts from the first request."""
     counts: collections.Counter[str] = field(default_factory=collections.Counter)
     """Of its tool calls and their outcomes, by the names of their metrics."""
     routing: dict[int, Any] = field(default_factory=dict, compare=False)

@@ -121,9 +121,10 @@ def parse_row_of(source: Source, record: Any, from_arrow: bool = False) -> Row:
     try:
         row = parse_row(record, chat=source.chat, from_arrow=from_arrow)
     except BadRow:
-        if needs_prompt(source.agent):
+        if needs_prompt(source.agent) or fields.first_filled("prompt", *CONVERSATION_KEYS):
             raise
-        row = Row("messages", [], [], parts=fields.parts())
+        options = _template_options(fields)
+        row = Row("messages", [], [], parts=fields.parts(), template_options=options)
     return replace(row, form="strings" if row.form == "text" else row.form, columns=fields.columns())
 
 

@@ -23,7 +23,10 @@ from jaxrlhf.errors import UserError
 
 _QUESTION = turn("user", "Hello")
 _PROBE = Call("probe", {"word": "two words", "other": "one"})
-PROBE_TOOL = {"type": "function", "function": {"name": _PROBE.name}}
+PROBE_TOOL = {
+    "type": "function",
+    "function": {"name": _PROBE.name, "description": "", "parameters": {"type": "object", "properties": {}}},
+}
 _OTHER_TEMPLATE = "Use a model that was made for tools, or give the actor a `chat_template` that has them."
 
 

@@ -40,7 +40,7 @@ def _body(episodes: Sequence[Episode]) -> dict[str, Any]:
             "prompt": episode.prompt,
             "completion": episode.completion,
             "completion_ids": episode.completion_ids,
-            **({"messages": episode.messages} if episode.turns else {}),
+            **({"messages": [*episode.problem.messages, *episode.scored_turns]} if episode.turns else {}),
             "finished": episode.finished,
             "columns": episode.columns,
         }

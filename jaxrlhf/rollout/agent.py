@@ -1,9 +1,11 @@
 """A user's agent: a function that plays an episode by calling the endpoint with that episode's key."""
 
 import asyncio
+import collections
 import contextlib
 import copy
 import functools
+import math
 import secrets
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
@@ -24,6 +26,7 @@ from jaxrlhf.runtime import runner
 from jaxrlhf.user_code import accepted_keywords, function_name
 
 AGENT = "agent"  # The name of its reward.
+_STOPPED = -math.inf  # Stands for the reward until `score_stopped`.
 _MODEL = "actor"
 _KEYWORDS = ("base_url", "api_key", "model", "prompt", "seed")
 
@@ -66,12 +69,14 @@ class Agent:
         if not episode.turn_lengths:
             raise EnvironmentFailed(f"{self._title} got no reply from the model. It must call it at `base_url`.")
         episode.stop_reason = calls.stop_reason
-        if not error:
-            try:
-                [score] = checked_scores([value], [episode], AGENT)
-            except UserError as fault:
-                raise EnvironmentFailed(str(fault)) from fault
-            write_score(episode, AGENT, score)
+        if error:
+            episode.rewards[AGENT] = _STOPPED
+            return
+        try:
+            [score] = checked_scores([value], [episode], AGENT)
+        except UserError as fault:
+            raise EnvironmentFailed(str(fault)) from fault
+        write_score(episode, AGENT, score)
 
     async def _call(self, row: Prompt, seed: int, calls: ModelCalls) -> runner.Outcome:
         key = secrets.token_urlsafe(24)
@@ -124,7 +129,10 @@ class Agent:
 
 def score_stopped(episodes: list[Episode]) -> None:
     """An agent that a limit has stopped gave no reward. Left unscored, running into limits would cost nothing."""
-    sound = [episode for episode in episodes if episode.stop_reason != "error"]
-    lowest = min([0.0, *(episode.rewards.get(AGENT, 0.0) for episode in sound)])  # `min` passes over a NaN after 0.
-    for episode in sound:
-        episode.rewards.setdefault(AGENT, lowest)
+    lowest: dict[int, float] = collections.defaultdict(float)  # By task.
+    for episode in episodes:
+        if _STOPPED < episode.rewards.get(AGENT, 0.0) < lowest[episode.task]:
+            lowest[episode.task] = episode.rewards[AGENT]
+    for episode in episodes:
+        if episode.rewards.get(AGENT) == _STOPPED:
+            episode.rewards[AGENT] = lowest[episode.task]

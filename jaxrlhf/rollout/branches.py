@@ -1,9 +1,11 @@
 """Makes an episode of an agent's calls. Each sampled token is in one branch's mask."""
 
 import dataclasses
+import itertools
+import operator
 
 from jaxrlhf.data.episode import Branch, Episode
-from jaxrlhf.data.examples import Message, Prompt
+from jaxrlhf.data.examples import Prompt
 from jaxrlhf.rollout.history import Exchange
 from jaxrlhf.rollout.model_calls import ModelCall
 
@@ -14,7 +16,7 @@ def write_calls(episode: Episode, calls: list[ModelCall]) -> None:
     episode.counts["episode/unread_replies"] = len(calls) - len(read)
     for number, chain in enumerate(_chains(read)):
         first = chain[0].exchange
-        branch, turns = _as_branch(chain)
+        branch = _as_branch(chain)
         if number:
             episode.branches.append(branch)
         else:
@@ -22,10 +24,10 @@ def write_calls(episode: Episode, calls: list[ModelCall]) -> None:
             episode.completion_ids = branch["completion_ids"]
             episode.completion_mask = branch["completion_mask"]
             episode.logprobs = branch["logprobs"]
-            episode.turns = turns
+            episode.turns = branch["messages"][len(first.messages) :]
         if chain[-1] is read[-1]:
             episode.completion = chain[-1].exchange.text
-            episode.last_turns = turns
+            episode.last_turns = branch["messages"][_common_messages(read[0].exchange, first) :]
         for call in chain:
             _add_turn(episode, call)
 
@@ -43,8 +45,7 @@ def _chains(calls: list[ModelCall]) -> list[list[ModelCall]]:
     return chains
 
 
-def _as_branch(chain: list[ModelCall]) -> tuple[Branch, list[Message]]:
-    """Also gives the messages after its prompt."""
+def _as_branch(chain: list[ModelCall]) -> Branch:
     first = chain[0].exchange
     branch = Branch(prompt_ids=first.prompt_ids, completion_ids=[], completion_mask=[], logprobs=[], messages=[])
     for call in chain:
@@ -55,7 +56,11 @@ def _as_branch(chain: list[ModelCall]) -> tuple[Branch, list[Message]]:
         branch["completion_mask"] += [False] * len(appended) + [True] * len(exchange.ids)
         branch["logprobs"] += [0.0] * len(appended) + call.sampled.logprobs
         branch["messages"] += [*exchange.messages[len(branch["messages"]) :], exchange.reply.message]
-    return branch, branch["messages"][len(first.messages) :]
+    return branch
+
+
+def _common_messages(one: Exchange, other: Exchange) -> int:
+    return len(list(itertools.takewhile(bool, map(operator.eq, one.messages, other.messages))))
 
 
 def _add_turn(episode: Episode, call: ModelCall) -> None:

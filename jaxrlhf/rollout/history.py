@@ -142,6 +142,8 @@ class History:
             known = self._exchanges.get(digests[count], ())
             if parent := max(known, key=functools.partial(_likeness, messages[count - 1]), default=None):
                 rest = messages[count:]
+                if rest and rest[0]["role"] == "tool" and "tool_calls" not in messages[count - 1]:
+                    return None  # Templates have no seam for a result without a call.
                 ids = turns.following(rest, parent.ids, has_stopped=parent.ids[-1] in self._stop_ids)
                 return (parent, [*parent.prompt_ids, *parent.ids, *ids]) if self._shows(ids, rest) else None
         return None

@@ -17,6 +17,7 @@ from jaxrlhf.rollout.turn import Sample, sample_turn
 class ModelCall:
     exchange: Exchange
     sampled: Episode  # It has this one turn.
+    refusals: int  # Those before it.
     task: asyncio.Task[Reply] = dataclasses.field(init=False)
     clients: int = 0  # That wait for it.
     is_read: bool = False  # Whether a client has got its reply.
@@ -38,10 +39,11 @@ class ModelCalls:
         self._request_for = request_for
         self._sample = sample
         self._asked: list[ModelCall] = []
+        self._refusals = 0
         self._sampling: set[asyncio.Task] = set()
         self._free_tokens = rollout.episode_tokens  # A turn that is being sampled holds all that it may take.
         self.begun: list[ModelCall] = []  # In order.
-        self.refused_by: StopReason | None = None  # A limit, unless a later call has begun.
+        self.refused_by: StopReason | None = None  # A limit, unless a call that came after its refusal was answered.
         self.error: Exception | None = None  # The engine's.
 
     async def reply(self, chat: Chat) -> tuple[Reply, bool]:
@@ -56,6 +58,8 @@ class ModelCalls:
             return reply, False
         call.is_read = True
         self._history.add(call.exchange)
+        if call.refusals == self._refusals:
+            self.refused_by = None
         return reply, True
 
     @property
@@ -81,9 +85,9 @@ class ModelCalls:
         try:
             exchange = self._history.read(chat)
         except ContextFull:
-            self.refused_by = "max_episode_tokens"
+            self._note_refusal("max_episode_tokens")
             raise
-        call = ModelCall(exchange, Episode(Prompt(exchange.prompt_ids, exchange.messages, None, {})))
+        call = ModelCall(exchange, Episode(Prompt(exchange.prompt_ids, exchange.messages, None, {})), self._refusals)
         call.task = asyncio.create_task(self._answer(call))
         self._asked.append(call)
         return call
@@ -103,7 +107,6 @@ class ModelCalls:
         request = self._request_for(number, exchange.prompt_ids, limit)
         request = dataclasses.replace(request, stop=(*request.stop, *exchange.chat.stop))
         self.begun.append(call)
-        self.refused_by = None
         self._free_tokens -= appended + limit
         self._sampling.add(call.task)
         try:
@@ -114,18 +117,23 @@ class ModelCalls:
         finally:
             self._sampling.remove(call.task)
         self._free_tokens += limit - len(call.sampled.completion_ids)
-        if reason != "stop" and limit != exchange.chat.max_tokens:
+        is_own_limit = limit == asked_for < rollout.max_new_tokens
+        if reason != "stop" and not is_own_limit:
             call.cut_by = "length" if limit == rollout.max_new_tokens else "max_episode_tokens"
         return self._history.answer(exchange, call.sampled.completion_ids, reason, number)
 
     def _refusal(self, exchange: Exchange, appended: int) -> Refusal | None:
         rollout, tokens = self._rollout, len(exchange.prompt_ids)
         if len(self.begun) == rollout.max_turns:
-            self.refused_by = "max_turns"
+            self._note_refusal("max_turns")
             return Refusal(f"The episode has made its {rollout.max_turns} calls (Rollout.max_turns).")
         if appended < self._free_tokens:
             return None
-        self.refused_by = "max_episode_tokens"
+        self._note_refusal("max_episode_tokens")
         if self._free_tokens:  # A shorter history would do.
             return ContextFull(tokens, tokens - appended + self._free_tokens)
         return Refusal(f"The episode has used its {rollout.episode_tokens} tokens (Rollout.max_episode_tokens).")
+
+    def _note_refusal(self, limit: StopReason) -> None:
+        self.refused_by = limit
+        self._refusals += 1

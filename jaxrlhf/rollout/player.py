@@ -18,7 +18,7 @@ from jaxrlhf.engines.engine import Request
 from jaxrlhf.errors import UserError
 from jaxrlhf.hf.folder import ModelFolder
 from jaxrlhf.rewards.combined import ENVIRONMENT
-from jaxrlhf.rollout.agent import Agent, score_stopped
+from jaxrlhf.rollout.agent import Agent
 from jaxrlhf.rollout.calling import EnvironmentFailed
 from jaxrlhf.rollout.environments import Environments
 from jaxrlhf.rollout.group import Group
@@ -94,8 +94,6 @@ class Player:
             await agent.play(episode, group.problem_seed, calls)
         except EnvironmentFailed as failure:
             _fail(episode, failure)
-        if all(each.stop_reason for each in group.episodes):
-            score_stopped(group.episodes)
 
     async def _open(self, group: Group, index: int) -> None:
         episode, session = group.episodes[index], group.sessions[index]

@@ -17,6 +17,7 @@ from jaxrlhf.data.episode import Episode
 from jaxrlhf.data.examples import Prompt
 from jaxrlhf.engines.engine import Engine, Request, Result
 from jaxrlhf.errors import Interrupted
+from jaxrlhf.rollout.agent import score_stopped
 from jaxrlhf.rollout.group import Group, episodes_of, groups_of
 from jaxrlhf.rollout.player import Player
 from jaxrlhf.runtime import hosts, runner, signals
@@ -68,7 +69,7 @@ class GroupQueue:
                 if len(chosen) == count:
                     break
                 if len(chosen) >= wave:
-                    yield chosen
+                    yield _completed(chosen)
                     count -= len(chosen)
                     chosen = []
                 start = time.monotonic()
@@ -79,7 +80,7 @@ class GroupQueue:
                 runner.call_soon(self._may_sample.clear)
             self._engine.pause()
         self._look(0)  # The interrupted episodes take in their tokens.
-        yield chosen
+        yield _completed(chosen)
 
     def close(self) -> None:
         """Gives up the groups that have not been taken."""
@@ -210,6 +211,11 @@ def play_all(
     with contextlib.closing(GroupQueue(engine, [player])) as queue:
         waves = queue.take(len(prompts), groups_of(prompts, samples, temperature, seeds), version)
         return episodes_of([group for wave in waves for group in wave])
+
+
+def _completed(groups: list[Group]) -> list[Group]:
+    score_stopped(episodes_of(groups))
+    return groups
 
 
 def _release(group: Group) -> None:

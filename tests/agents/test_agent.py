@@ -94,7 +94,7 @@ def test_a_tool_loop_is_one_branch_and_a_limit_costs_the_lowest_reward(zoo, tmp_
     scripts = [[call("add", a=1, b=2), "ok"], ["no"], [call("add", a=1)] * 3, ["unforeseen"]]
     found = []
     for played_by in ({"tools": [add]}, {"agent": use_tools}):
-        settings = scripted_config(zoo, tmp_path, 4, rollout=played_by | {"max_turns": 2})
+        settings = scripted_config(zoo, tmp_path, 2, rollout=played_by | {"max_turns": 2, "prompts_per_step": 2})
         settings = replace(settings, rewards=[lambda completions: [len(each) for each in completions]])
         lines = play(settings, scripts).samples
         found.append(sorted([line[name] for name in TOKENS] for line in lines))
@@ -188,6 +188,44 @@ def test_the_limits_bound_all_calls_together_and_a_full_context_can_be_compacted
     assert len({request.seed for request in requests}) == 6
 
 
+def test_an_episode_is_unfinished_if_a_limit_of_the_run_has_ended_it(zoo, tmp_path):
+    async def beside_an_overlong_one(client, prompt):
+        await asyncio.gather(client.say([user("cat " * 900)]), client.say(prompt))
+
+    ways = [
+        lambda client, prompt: client.say(prompt, max_tokens=7),
+        lambda client, prompt: client.say(prompt, max_tokens=8),
+        beside_an_overlong_one,
+    ]
+
+    async def agent(base_url, api_key, prompt):
+        way, client = ways.pop(0), Client(base_url, api_key)
+        await client.say(prompt)
+        await way(client, prompt)
+        return 1
+
+    lines = step_with(zoo, tmp_path, agent, 3, seconds=0.5, tokens=9, max_new_tokens=8)[0].samples
+    expected = [("stop", 1), ("length", 1), ("max_episode_tokens", 0)]
+    assert [(line["stop_reason"], line["reward"]) for line in lines] == expected
+
+
+def test_rewards_see_the_whole_conversation_of_an_agent_that_rewrites_it(zoo, tmp_path):
+    seen = []
+
+    async def agent(base_url, api_key, prompt):
+        client = Client(base_url, api_key)
+        first = await client.say(prompt)
+        await client.say([*prompt, first | {"content": first["content"].upper()}, user("more")])
+
+    def reward(completions):
+        seen.extend(completions)
+        return [1]
+
+    outcome = play(scripted_config(zoo, tmp_path, 1, rollout={"agent": agent}, rewards=[reward]), [["one", "two"]])
+    assert outcome.metrics["episode/branches"] == 2
+    assert [message["content"] for message in seen[0]] == ["ONE", "more", "two"]
+
+
 def test_a_row_needs_no_prompt_if_its_agent_makes_one(zoo, tmp_path):
     seen = []
 
@@ -209,6 +247,8 @@ def test_a_row_needs_no_prompt_if_its_agent_makes_one(zoo, tmp_path):
     assert "3 to train on, 1 held out" in preview(replace(settings, data=data[:1], eval_fraction=0.25))
     with pytest.raises(UserError, match="no known layout"):
         preview(replace(settings, rollout=replace(settings.rollout, agent=echo), data=[{"city": "Oslo"}]))
+    with pytest.raises(UserError, match="unknown role"):
+        preview(replace(settings, data=[{"city": "Oslo", "messages": [{"role": "usr", "content": "Hi"}]}]))
 
 
 @pytest.mark.slow

@@ -71,6 +71,7 @@ def test_any_other_history_is_rendered_anew(folder, history):
         ([*QUESTION[1:], reply.message, user("more")], []),
         ([*QUESTION, reply.message, user("more")], [ADD]),
         (QUESTION, []),
+        ([*QUESTION, reply.message, result({"id": "a"}, "of no call")], []),
     ]:
         exchange = history.read(Chat(messages, tools))
         assert (exchange.parent, exchange.prompt_ids) == (None, rendered(folder, messages, tools or None))

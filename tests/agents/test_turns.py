@@ -11,6 +11,7 @@ from jaxrlhf.data.messages import turn
 from jaxrlhf.data.template import Template
 from jaxrlhf.data.tokenizer import Tokenizer
 from jaxrlhf.data.turns import Turns, tool_call, tool_result
+from jaxrlhf.rollout.history import call_end_ids
 from jaxrlhf.rollout.tools import Tool
 from tests.agents.helpers import add
 from tests.data import stock
@@ -83,7 +84,7 @@ def test_an_episode_with_tools_has_the_ids_of_its_rendering(name):
         results = [tool_result(each["function"]["name"], f'a "result"\nof {n}') for n, each in enumerate(calls)]
         messages.append(turn("assistant", "") | {"tool_calls": calls})
         sampled = sampled_by_a_model(tokenizer, messages, results, stops, tools=TOOLS)
-        assert sampled[-1] == turns.call_end_id
+        assert [sampled[-1]] == [turns.call_end_id] == call_end_ids(tokenizer)
         assert turns.read(ids, sampled[:-1]).message == messages[-1]
         ids += sampled + turns.following(results, sampled, has_stopped=True)
         messages += results
