@@ -34,8 +34,8 @@ def to_prompt(row: Row, source: Source, tokenizer: Tokenizer) -> Prompt:
     columns = {normal_key(key): value for key, value in row.columns.items()} | row.columns
     if source.agent and not row.prompt:
         stand_in = tokenizer.encode(tokenizer.render([turn("user", "")], for_reply=True))  # Until the agent asks.
-        reward_turns = [turn("system", source.reward_prompt)] if source.reward_prompt else []
-        return Prompt(stand_in, [], reward_turns, columns, template_options(row, source))
+        for_rewards = [turn("system", source.reward_prompt)] if source.reward_prompt else []
+        return Prompt(stand_in, [], for_rewards, columns, template_options(row, source))
     _require_prompt(row)
     has_no_turns = is_raw(row, source) or _is_templated(row, source, tokenizer)
     if source.reward_prompt and has_no_turns:
