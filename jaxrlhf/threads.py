@@ -1,8 +1,9 @@
 """Work in the background."""
 
 import concurrent.futures
+import functools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 
@@ -19,3 +20,10 @@ def in_background(work: Callable[[], Any]) -> concurrent.futures.Future:
 
     threading.Thread(target=run, daemon=True).start()
     return future
+
+
+def side_by_side(work: Callable[[Any], Any], items: Iterable[Any]) -> list[Any]:
+    """A thread for each item. The first item's error is raised, once all have ended."""
+    calls = [in_background(functools.partial(work, item)) for item in items]
+    concurrent.futures.wait(calls)
+    return [call.result() for call in calls]

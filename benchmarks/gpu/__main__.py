@@ -17,6 +17,7 @@ from typing import Any
 
 from benchmarks.gpu.checks import ALONE, SIDE_BY_SIDE
 from benchmarks.speed import machine
+from jaxrlhf.runtime.attached import visible_gpus
 
 _LOG_LINES = 40
 _OFFLINE = {
@@ -40,7 +41,8 @@ def parse() -> argparse.Namespace:
 def run_check(name: str, folder: Path, toy: bool, deadline: float) -> dict[str, Any]:
     """In a process of its own, so that a crash or a hang ends nothing else."""
     environment = os.environ | _OFFLINE | {"JAX_PLATFORMS": "cpu" if toy else "cuda,cpu"}
-    environment["CUDA_VISIBLE_DEVICES"] = environment.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]
+    gpus = visible_gpus()[: 2 if name == "vllm_nccl" else 1]
+    environment["CUDA_VISIBLE_DEVICES"] = "" if toy else ",".join(gpus) or "0"
     environment |= {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"} if name in SIDE_BY_SIDE else {}
     command = [sys.executable, "-m", "benchmarks.gpu.checks", name, str(folder), "toy" if toy else "gpu"]
     log, found, started = folder / f"{name}.log", folder / f"{name}.json", time.monotonic()

@@ -30,6 +30,8 @@ ALONE = {
     "speed_0.5b": "gpu.speed.small",
     "plan_against_memory": "gpu.memory.compare",
     "speed_1.5b": "gpu.speed.large",
+    "vllm_sleep": "gpu.serving.sleep",
+    "vllm_nccl": "gpu.serving.nccl",
 }
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ from jaxrlhf import config, export
 
 _SHAPE = models.Shape(hidden=128, mlp=256, layers=2, heads=2, kv_heads=1, vocabulary=64)
 _GOOD, _BAD = list("abcdefghijklm"), list("nopqrstuvwxyz")  # Each letter is a word, and a token.
-_STEPS = 16
+STEPS = 16
 
 
 def sft(folder: Path, toy: bool) -> Figures:
@@ -44,17 +44,17 @@ def grpo(folder: Path, toy: bool) -> Figures:
 
 def experts(folder: Path, toy: bool) -> Figures:
     others = {"num_local_experts": 8, "num_experts_per_tok": 2, "attention_multiplier": 1 / 8}
-    return _full_grpo(folder / "experts", dataclasses.replace(_SHAPE, model_type="granitemoe", others=others))
+    return full_grpo(folder / "experts", dataclasses.replace(_SHAPE, model_type="granitemoe", others=others))
 
 
 def hybrid(folder: Path, toy: bool) -> Figures:
     others = {"layer_types": ["linear_attention", "full_attention"], "head_dim": 64}
     others |= {"linear_num_key_heads": 2, "linear_num_value_heads": 2}
-    return _full_grpo(folder / "hybrid", dataclasses.replace(_SHAPE, model_type="qwen3_5_text", others=others))
+    return full_grpo(folder / "hybrid", dataclasses.replace(_SHAPE, model_type="qwen3_5_text", others=others))
 
 
-def _full_grpo(folder: Path, shape: models.Shape) -> Figures:
-    lines = _train(config.GRPO(**_online(folder, prompts=8, shape=shape, samples_per_prompt=8)))
+def full_grpo(folder: Path, shape: models.Shape = _SHAPE, **rollout: Any) -> Figures:
+    lines = _train(config.GRPO(**_online(folder, prompts=8, shape=shape, samples_per_prompt=8, **rollout)))
     figures = _moved(lines, "reward/mean", above=0.65)
     figures["logprob_gap"] = gap = lines[0]["sampler/logprob_gap"]
     return require(gap < 0.05, "The sampler and the trainer disagree.", figures)
@@ -71,15 +71,15 @@ def distill(folder: Path, toy: bool) -> Figures:
 def ppo_and_resume(folder: Path, toy: bool) -> Figures:
     """A GPU adds gradients in no fixed order, so a resumed step's samples must be equal, and its update only close."""
     critic = config.Critic(dtype="bfloat16", optimizer=config.Optimizer(1e-3))
-    checkpoint = config.Checkpoint(_STEPS - 1, keep=2)
+    checkpoint = config.Checkpoint(STEPS - 1, keep=2)
     settings = config.PPO(**_online(folder / "ppo", prompts=64), critic=critic, checkpoint=checkpoint)
     figures = _moved(_train(settings), "reward/mean", above=0.65)
 
     unbroken, resumed, before = Path(settings.run_dir), folder / "ppo/resumed", folder / "ppo/before"
-    shutil.copytree(unbroken, resumed, ignore=shutil.ignore_patterns("export", str(_STEPS)))
+    shutil.copytree(unbroken, resumed, ignore=shutil.ignore_patterns("export", str(STEPS)))
     export.main(["--run", str(resumed), "--out", str(before)])
     _train(dataclasses.replace(settings, run_dir=str(resumed)))
-    samples = [(run / f"rollouts/step_{_STEPS:06}.jsonl").read_text() for run in (unbroken, resumed)]
+    samples = [(run / f"rollouts/step_{STEPS:06}.jsonl").read_text() for run in (unbroken, resumed)]
     start, one, other = map(_weights, (before, unbroken / "export", resumed / "export"))
     difference = float(np.linalg.norm(one - other) / np.linalg.norm(one - start))
     figures |= {"same_samples": samples[0] == samples[1], "difference_over_update": difference}
@@ -105,7 +105,7 @@ def _common(folder: Path, role: str, rows: list[dict[str, str]], shape: models.S
     (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     model = config.Model(models.random_model(shape, folder), dtype="bfloat16", optimizer=config.Optimizer(2e-3))
     data = [config.Source(str(folder / "rows.jsonl"), chat=False)]
-    return {"run_dir": str(folder / "run"), "steps": _STEPS, role: model, "data": data}
+    return {"run_dir": str(folder / "run"), "steps": STEPS, role: model, "data": data}
 
 
 def _online(folder: Path, prompts: int, shape: models.Shape = _SHAPE, **rollout: Any) -> dict[str, Any]:

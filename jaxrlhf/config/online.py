@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Literal
 from jaxrlhf.config.checks import AboveOne, Checked, Count, Natural, NonNegative, Positive, ProperShare, Share
 from jaxrlhf.config.engines import VLLM
 from jaxrlhf.config.parts import KL, Critic, Model
-from jaxrlhf.config.rewards import Reward
+from jaxrlhf.config.rewards import JudgeReward, Reward
 from jaxrlhf.config.rollout import Rollout
 from jaxrlhf.config.sources import Pretrain, Task, widest
 from jaxrlhf.config.stages import Stage
@@ -181,6 +181,13 @@ class Online(Stage):
         if not (task.rewards or task.brings_reward or isinstance(self, Distill)):
             raise UserError(
                 f"{stage}.rewards needs at least one reward, unless each source has its own. {title} has none."
+            )
+        engine = self.rollout.engine
+        judges = [reward.url for reward in task.rewards if isinstance(reward, JudgeReward)]
+        if isinstance(engine, VLLM) and any(map(engine.serves, judges)):
+            raise UserError(
+                "A JudgeReward's url is one of VLLM.urls. The run replaces that server's weights, so the actor would "
+                "grade itself. Give the judge a server of its own."
             )
         if task.rollout.has_turns and task.source.continue_final_message:
             raise UserError("With tools or an environment, the model begins its own turns: no continue_final_message.")

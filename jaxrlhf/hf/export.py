@@ -85,17 +85,22 @@ class HubTensors:
         self.folder, self.network, self._dtype = folder, network, jnp.dtype(dtype)
         self._gather = jax.jit(self._compute, static_argnums=(2, 3), out_shardings=sharding(network.mesh, (), ()))
 
-    def merged(self, weights: Weights, only: Collection[str] | None = None) -> Iterator[Tensor]:
-        """The whole model, or some modules. Adapters are added to their base weights, expanded if quantised."""
+    def merged(
+        self, weights: Weights, only: Collection[str] | None = None, *, on_device: bool = False
+    ) -> Iterator[Tensor]:
+        """The whole model, or some modules. Adapters are added to their base weights, expanded if quantised.
+
+        With `on_device`, each tensor stays on this host's first device.
+        """
         for name in self.network.shapes:
             module, _, leaf = name.rpartition(".")
             if only is not None and self.network.described[name].module not in only:
                 continue
             if leaf in ("weight", "codes"):
                 leaves = ("weight", "codes", "scales", "lora_a", "lora_b")
-                yield from self._each_layer(name, {key: weights.get(f"{module}.{key}") for key in leaves})
+                yield from self._each_layer(name, {key: weights.get(f"{module}.{key}") for key in leaves}, on_device)
             elif leaf != "scales" and not is_adapter(name):
-                yield from self._each_layer(name, {"weight": weights[name]})
+                yield from self._each_layer(name, {"weight": weights[name]}, on_device)
 
     def adapter(self, weights: Weights) -> Iterator[Tensor]:
         for name in self.network.shapes:
@@ -127,22 +132,24 @@ class HubTensors:
             size = math.prod(tensor.shape) * jnp.dtype(tensor.dtype).itemsize
             yield tensor.name, size, functools.partial(fetch, tensor)
 
-    def _each_layer(self, name: str, parts: Weights) -> Iterator[Tensor]:
+    def _each_layer(self, name: str, parts: Weights, on_device: bool = False) -> Iterator[Tensor]:
         stored = names.Stored.of(self.folder.family, weight := self.network.described[name])
         parts = {key: part for key, part in parts.items() if part is not None}
         # Rounding a router, or the rate at which a state decays, would change the model by more than a rounding.
         is_precise = weight.precise and weight.layers and "codes" not in parts
         static = stored.form.unnamed(), jnp.dtype(jnp.float32) if is_precise else self._dtype
-        held: dict[int | None, np.ndarray] = {}  # A layer's experts are gathered once, and taken one by one.
+        held: dict[int | None, Any] = {}  # A layer's experts are gathered once, and taken one by one.
+
+        def gather(row: int | None) -> jax.Array:
+            if isinstance(parts.get("weight", parts.get("codes")), UnreadWeight):
+                return self._gather({key: part.read(row) for key, part in parts.items()}, None, *static)
+            return self._gather(parts, None if row is None else np.int32(row), *static)
 
         def fetch(row: int | None, index: int) -> np.ndarray:
-            if row not in held and isinstance(parts.get("weight", parts.get("codes")), UnreadWeight):
-                held[row] = np.asarray(
-                    self._gather({key: part.read(row) for key, part in parts.items()}, None, *static)
-                )
-            elif row not in held:
-                held[row] = np.asarray(self._gather(parts, None if row is None else np.int32(row), *static))
-            return np.ascontiguousarray((held.pop(row) if index + 1 == len(held[row]) else held[row])[index])
+            if row not in held:
+                held[row] = gather(row).addressable_data(0) if on_device else np.asarray(gather(row))
+            tensor = (held.pop(row) if index + 1 == len(held[row]) else held[row])[index]
+            return tensor if on_device else np.ascontiguousarray(tensor)
 
         shapes = {key: jax.ShapeDtypeStruct(x.shape[bool(weight.layers) :], x.dtype) for key, x in parts.items()}
         described = self._gather.eval_shape(shapes, None, *static)

@@ -12,9 +12,11 @@ from jaxrlhf import UserError, config
 from jaxrlhf.batching.lengths import Lengths
 from jaxrlhf.commands.planning import rehearsal
 from jaxrlhf.commands.planning.machines import Machine, parse_topology
-from jaxrlhf.commands.planning.memory import resident_bytes
-from jaxrlhf.commands.planning.shares import jax_part
+from jaxrlhf.commands.planning.memory import Memory, resident_bytes
+from jaxrlhf.commands.planning.plans import Plan
+from jaxrlhf.commands.planning.shares import jax_part, vllm_memory
 from jaxrlhf.commands.planning.stand_ins import with_stand_ins
+from jaxrlhf.commands.planning.summary import as_text
 from jaxrlhf.commands.planning.work import CALL
 from jaxrlhf.engines.jax.decoding import DECODE_LOOP
 from jaxrlhf.models.logprobs import CHUNK_LOOP
@@ -23,7 +25,7 @@ from jaxrlhf.runtime.platform import PLAIN_GPU
 from jaxrlhf.runtime.programs import Program
 from jaxrlhf.training.loop import make_trainer
 from tests.agents.setups import agent_config
-from tests.harness import command, offline_config, online_config, pair_rows, start, write_config
+from tests.harness import command, load, offline_config, online_config, pair_rows, start, write_config
 from tests.planning.models import plannable
 from tests.tiny import write_jsonl
 
@@ -61,6 +63,7 @@ def test_an_unknown_machine_is_refused(name):
         (config.JaxSampler(), "", 8, 0.75),
         (config.JaxSampler(), ".9", 8, 0.9),
         (config.VLLM(), "", 8, 0.6),
+        (config.VLLM(sleep=True), "", 8, 0.9),
         (config.VLLM(gpus=[6, 7], data_parallel=2), "", 6, 0.75),
         (config.VLLM(urls=["http://127.0.0.1:1"]), "", 8, 0.75),
     ],
@@ -71,6 +74,19 @@ def test_jax_gets_the_cards_and_the_share_that_a_run_would_leave_it(
     monkeypatch.setenv("XLA_CLIENT_MEM_FRACTION", variable)
     machine = Machine("h100", 8)
     assert jax_part(plannable(tmp_path, 1, 128, engine), machine) == (("h100", cards), int(share * machine.chip.memory))
+
+
+@pytest.mark.usefixtures("few_devices")
+@pytest.mark.parametrize(("scoring", "fits"), [(20, True), (30, False)])
+def test_a_server_that_sleeps_gives_two_phases_and_both_must_fit(zoo, tmp_path, scoring, fits):
+    settings, machine, gib = plannable(tmp_path, 1, 128, config.VLLM(sleep=True)), Machine("h100", 1), 1 << 30
+    phases = {"actor gradient": 60 * gib, "probes": 11 * gib, "reward judge": scoring * gib}
+    memory = Memory(jax_part(settings, machine)[1], {"actor weights": 10 * gib}, phases)
+    plan = Plan(machine, {"data": 1}, 1024, memory, vllm_memory(settings, machine, load(zoo())[0].network), {}, {}, [])
+    card = machine.chip.memory / gib
+    assert f"While vLLM generates, JAX needs {scoring}.00 of {0.3 * card:.2f} GiB." in as_text(plan)
+    assert f"While vLLM sleeps, JAX needs 60.00 of {0.9 * card:.2f} GiB." in as_text(plan)
+    assert plan.fits == fits and ("Lower rollout.engine.memory_share" in plan.advice) != fits
 
 
 @pytest.mark.skipif(bool(importlib.util.find_spec("jax_plugins")), reason="the GPU compiler is installed")

@@ -2,10 +2,14 @@
 
 import json
 import os
+import socket
+from pathlib import Path
 
 import pytest
 
 from jaxrlhf.engines.vllm.managed import ManagedServer
+from jaxrlhf.engines.vllm.requirements import NCCL_CONFIG, PLUGIN
+from jaxrlhf.engines.vllm.server import Server
 from tests.tiny import as_internlm2
 from tests.vllm.helpers import model
 
@@ -15,6 +19,19 @@ class Config(PretrainedConfig):
 """
 COMMON = "--dtype float32 --enforce-eager --kv-cache-memory-bytes 67108864 --block-size 32"
 FIT = "--max-model-len 128 --logprobs-mode processed_logprobs"
+WITHOUT_GPUS = Path(__file__).with_name("without_gpus")
+
+
+class OnAPort(ManagedServer):
+    """Stands for a server that the user starts."""
+
+    def _listen(self):
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = probe.getsockname()[1]
+        self.url, self.socket_file = f"http://127.0.0.1:{port}", None
+        del self._environment["VLLM_CACHE_ROOT"], self._environment["VLLM_RPC_BASE_PATH"]
+        self._environment["PYTHONPATH"] += f"{os.pathsep}{WITHOUT_GPUS}"
+        return ["--host", "127.0.0.1", "--port", str(port)]
 
 
 @pytest.fixture(scope="session")
@@ -28,14 +45,29 @@ def vllm_python():
 def serve(vllm_python):
     servers = []
 
-    def serve(folder, flags):
-        servers.append(ManagedServer(vllm_python, ["--model", str(folder), *f"{COMMON} {flags}".split()], [], 600))
+    def serve(folder, flags, *more):
+        arguments = ["--model", str(folder), *f"{COMMON} {flags}".split(), *more]
+        servers.append(OnAPort(vllm_python, arguments, [], 600, Path()))
         servers[-1].start()
         return servers[-1]
 
     yield serve
     for server in servers:
         server.stop()
+
+
+@pytest.fixture
+def routes(monkeypatch):
+    """The requests that change a server, in order."""
+    found, call = [], Server.call
+
+    def noting(server, method, route, *arguments, **options):
+        if method == "POST":
+            found.append(route)
+        return call(server, method, route, *arguments, **options)
+
+    monkeypatch.setattr(Server, "call", noting)
+    return found
 
 
 def up(server):
@@ -48,7 +80,9 @@ def up(server):
 
 @pytest.fixture(scope="session")
 def tied_pair(zoo, serve):
-    return [up(server) for server in [serve(model(zoo, tied=True), FIT) for _ in range(2)]]
+    """They take every transfer."""
+    flags = ["--worker-extension-cls", "nccl_over_sockets.WeightReceiver", "--weight-transfer-config", NCCL_CONFIG]
+    return [up(server) for server in [serve(model(zoo, tied=True), FIT, *flags) for _ in range(2)]]
 
 
 @pytest.fixture(scope="session")
@@ -57,7 +91,7 @@ def untied(zoo, serve):
     skewed = {"top_k": 3, "top_p": 0.5, "min_p": 0.2, "repetition_penalty": 1.5, "do_sample": True}
     with open(f"{model(zoo, seed=5)}/generation_config.json", "w") as file:
         json.dump(skewed, file)
-    return up(serve(model(zoo, seed=5), f"{FIT} --enable-lora"))
+    return up(serve(model(zoo, seed=5), f"{FIT} --enable-lora --worker-extension-cls {PLUGIN}"))
 
 
 @pytest.fixture(scope="session")

@@ -49,3 +49,7 @@ def processes_marked(mark):
 
 def send_to_server(server, number=signal.SIGKILL):
     os.killpg(server.supervised.process.pid, number)
+
+
+def without_repeats(routes):
+    return [route for index, route in enumerate(routes) if routes[index - 1 : index] != [route]]

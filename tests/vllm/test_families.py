@@ -2,20 +2,22 @@
 
 import json
 import shutil
+import stat
 import subprocess
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 
 import jaxrlhf
 from jaxrlhf import config
-from jaxrlhf.engines.vllm import transfer
-from tests.harness import load, write_export
-from tests.tiny import make_tokenizer, read_jsonl
+from jaxrlhf.engines.vllm import links
+from tests.harness import load, pair_rows, write_export
+from tests.tiny import make_tokenizer, read_jsonl, write_jsonl
 from tests.vllm.conftest import FIT, up
-from tests.vllm.helpers import BOLD, attached, model, running, vllm_config
+from tests.vllm.helpers import BOLD, attached, model, running, vllm_config, without_repeats
 
 _HYBRID = {"head_dim": 32, "linear_key_head_dim": 128, "linear_value_head_dim": 128}
 _HYBRID |= {"rope_parameters": {"rope_type": "default", "mrope_section": [2, 1, 1], "mrope_interleaved": True}}
@@ -25,11 +27,11 @@ pytestmark = [pytest.mark.vllm, pytest.mark.usefixtures("few_devices")]
 @pytest.mark.parametrize("family", ["gemma2", "gpt2 with LoRA", "internlm2", "llama on vLLM's Transformers back end"])
 @pytest.mark.exhaustive
 def test_weights_arrive_layer_by_layer(zoo, tmp_path, monkeypatch, vllm_python, internlm2, family):
-    monkeypatch.setattr(transfer, "PIECE_BYTES", 1)
+    monkeypatch.setattr(links.FileLink, "piece_bytes", 1)
     path, options, engine = {
         "gemma2": lambda: (zoo("gemma2", head_dim=32), {}, {}),
         "gpt2": lambda: (zoo("gpt2", n_head=1), {"lora": config.LoRA(4)}, {"data_parallel": 2}),
-        "internlm2": lambda: (internlm2, {"trust_remote_code": True}, {}),
+        "internlm2": lambda: (internlm2, {"trust_remote_code": True}, {"transfer": "files"}),
         # From 0.35 on, vLLM runs Llama and Qwen2 this way.
         "llama": lambda: (model(zoo, tied=True), {}, {"arguments": ["--model-impl", "transformers"]}),
     }[family.split()[0]]()
@@ -43,24 +45,49 @@ def test_weights_arrive_layer_by_layer(zoo, tmp_path, monkeypatch, vllm_python, 
     ("name", "sizes", "dtype"),
     [
         ("qwen3_moe", {"head_dim": 32, "moe_intermediate_size": 32}, "float32"),
+        ("gpt_oss", {"head_dim": 64, "hidden_size": 64, "intermediate_size": 64}, "bfloat16"),
         ("wrapped_qwen3_5", _HYBRID, "bfloat16"),
     ],
 )
 @pytest.mark.exhaustive
 def test_a_mixture_of_experts_and_a_hybrid_are_served_and_synced(
-    zoo, tmp_path, monkeypatch, vllm_python, name, sizes, dtype
+    zoo, tmp_path, log_lines, vllm_python, name, sizes, dtype
 ):
     """The server starts from an export."""
+    if name.startswith("wrapped") and subprocess.run([vllm_python, "-c", "import torchvision"]).returncode:
+        pytest.skip("vLLM needs torchvision for this family, and its environment has none.")
     actor = config.Model(write_export(load(zoo(name, **sizes))[0], tmp_path), optimizer=BOLD, dtype=dtype)
-    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).with_name("cpu_build")))
-    engine = config.VLLM(vllm_python, arguments=["--worker-extension-cls", "repacking.Worker"])
-    jaxrlhf.run(vllm_config(config.GRPO, zoo, tmp_path, engine, actor=actor))
+    jaxrlhf.run(vllm_config(config.GRPO, zoo, tmp_path, config.VLLM(vllm_python), actor=actor))
+    assert not any("did not reload" in line or "failed its test" in line for line in log_lines)
     lines, bound = read_jsonl(tmp_path / "run/metrics.jsonl"), 1e-3 if dtype == "float32" else 0.03
     assert all(line["sampler/logprob_gap"] < bound for line in lines) and abs(lines[-1]["kl/mean"]) > 0.1
 
 
-def test_a_managed_server_keeps_its_logits_in_float32_and_heeds_stop_strings_and_another_is_told_to(
-    zoo, tmp_path, vllm_python, serve, log_lines
+def assert_private(server):
+    """The process with the routes has no port, and only we can enter its socket's folder."""
+    assert stat.S_ISSOCK(server.socket_file.stat().st_mode)
+    assert stat.S_IMODE(server.socket_file.parent.stat().st_mode) == 0o700
+    [api] = psutil.Process(server.supervised.process.pid).children()
+    assert not [each for each in api.net_connections() if each.status == psutil.CONN_LISTEN]
+
+
+def assert_takes_turns(stage, routes):
+    """After step 1 of a run with `sleep` and held-out rows. A CPU build frees nothing, and does all the rest."""
+    [server] = stage.collector.engine.fleet.servers
+    assert server.call("GET", "/is_sleeping")["is_sleeping"]
+    routes.clear()
+    stage.evaluate(1)
+    label, sleep, sample = "/update_weight_version", "/sleep?level=1", "/v1/completions"
+    synced = [label, "/wake_up?tags=weights", "/collective_rpc", "/wake_up", label, sample, sleep]
+    assert without_repeats(routes) == synced
+    routes.clear()
+    assert stage.step(2).metrics["sampler/logprob_gap"] < 0.05
+    assert without_repeats(routes) == ["/wake_up", sample, sleep]  # It has these weights already.
+    assert server.call("GET", "/is_sleeping")["is_sleeping"]
+
+
+def test_a_managed_server_is_private_sleeps_keeps_float32_logits_and_heeds_stop_strings_and_another_is_told_to(
+    zoo, tmp_path, vllm_python, serve, log_lines, routes
 ):
     def on_bfloat16_grid(server):
         """Whether the gaps between the likeliest tokens' logits are those of numbers with 8 bits."""
@@ -75,11 +102,16 @@ def test_a_managed_server_keeps_its_logits_in_float32_and_heeds_stop_strings_and
         return server.call("POST", "/v1/completions", request)["choices"][0]["finish_reason"] == "stop"
 
     actor = config.Model(model(zoo), optimizer=BOLD, dtype="bfloat16")
-    settings = vllm_config(config.GRPO, zoo, tmp_path, config.VLLM(vllm_python), actor=actor, rollout={"stop": ["e"]})
+    held_out = [config.Source(write_jsonl(tmp_path / "held_out.jsonl", pair_rows(2)))]
+    options = {"actor": actor, "rollout": {"stop": ["e"]}, "eval_data": held_out}
+    settings = vllm_config(config.GRPO, zoo, tmp_path, config.VLLM(vllm_python, sleep=True), **options)
     rounding = serve(actor.path, f"{FIT} --dtype bfloat16 --skip-tokenizer-init")
     with running(settings) as stage:
         assert stage.step(1).metrics["sampler/probe_gap"] < 0.05
         [managed] = stage.collector.engine.fleet.servers
+        assert_private(managed)
+        assert_takes_turns(stage, routes)
+        managed.resume()
         assert not on_bfloat16_grid(managed) and heeds_stop_strings(managed)
     assert not any("Start it" in line for line in log_lines)
     with running(replace(settings, rollout=replace(settings.rollout, engine=attached(up(rounding))))):

@@ -12,7 +12,7 @@ import jaxrlhf
 from jaxrlhf import config
 from jaxrlhf.config.loading import load_config
 from jaxrlhf.engines.engine import Request
-from jaxrlhf.engines.vllm import transfer
+from jaxrlhf.engines.vllm import engine as vllm_engine
 from jaxrlhf.engines.vllm.server import Sampling, Server
 from tests.agents.helpers import Echo
 from tests.functions import odd_share, troubled
@@ -46,8 +46,14 @@ def assert_holds(server, export):
     np.testing.assert_allclose(reply.logprobs, policy_of(load_torch(export), prompt, reply.ids)[0].detach(), atol=1e-3)
 
 
-@pytest.mark.parametrize("kind", [config.PPO, config.GRPO])
-@pytest.mark.parametrize("variant", ["tied", "untied", "lora"])
+@pytest.mark.parametrize(
+    ("kind", "variant"),
+    [
+        *((config.GRPO, variant) for variant in ("tied", "untied", "lora")),
+        (config.PPO, "untied"),
+        *(pytest.param(config.PPO, variant, marks=pytest.mark.exhaustive) for variant in ("tied", "lora")),
+    ],
+)
 def test_the_gap_stays_small_while_the_weights_move_and_after_a_resume(request, zoo, tmp_path, kind, variant):
     server = request.getfixturevalue("tied_pair")[0] if variant == "tied" else request.getfixturevalue("untied")
     options = {"tied": variant == "tied", "lora": LORA if variant == "lora" else None}
@@ -81,23 +87,6 @@ def test_only_the_adapter_travels_even_over_a_quantised_base(zoo, tmp_path, unti
         assert stage.collector.engine.transfer.bytes_sent == sum(4 * weight.size for weight in adapter)
         assert len(untied.call("GET", "/v1/models")["data"]) == 2
     assert max(gaps) < 1e-3
-
-
-def test_weights_pass_through_shared_memory_a_piece_at_a_time(zoo, tmp_path, tied_pair, monkeypatch):
-    monkeypatch.setattr(transfer, "PIECE_BYTES", 1)
-    held, call = [], Server.call
-
-    def measuring(server, method, route, *arguments, **options):
-        if route == "/collective_rpc":
-            held.append(sum(file.stat().st_size for file in sender.folder.rglob("*.*")))
-        return call(server, method, route, *arguments, **options)
-
-    monkeypatch.setattr(Server, "call", measuring)
-    with running(vllm_config(config.GRPO, zoo, tmp_path, attached(tied_pair[0]), tied=True)) as stage:
-        sender = stage.collector.engine.transfer
-        assert max(stage.step(step).metrics["sampler/logprob_gap"] for step in (1, 2, 3)) < 1e-3
-    assert max(held) < 0.4 * sender.bytes_sent
-    assert sender.folder.is_relative_to("/dev/shm") and not sender.folder.exists()
 
 
 def counted(server, metric="request_success_total"):
@@ -237,22 +226,30 @@ def test_episodes_take_their_turns_while_a_step_trains(zoo, tmp_path, untied):
 
 
 def test_scoring_starts_while_replies_are_still_to_come(zoo, tmp_path, untied, monkeypatch):
+    """The cap on requests is on all of them together, too."""
     scored, complete, late = threading.Event(), Server.complete, []
+    under_way, counts = [], []
+    monkeypatch.setattr(vllm_engine, "REQUESTS_AT_ONCE", 4)
 
     def reward(completion_ids):
         scored.set()
         return odd_share(completion_ids)
 
     def holding_one_back(server, request, sampling):
+        under_way.append(request)
+        counts.append(len(under_way))
         if sampling.stop_ids and not late:
             late.append(request)
             assert scored.wait(60)
-        return complete(server, request, sampling)
+        result = complete(server, request, sampling)
+        under_way.remove(request)
+        return result
 
     monkeypatch.setattr(Server, "complete", holding_one_back)
     rewards = [config.RewardFunction(reward)]
     with running(vllm_config(config.GRPO, zoo, tmp_path, attached(untied), rewards=rewards)) as stage:
         lines = stage.step(1).samples
+    assert max(counts) == 4 < len(lines)
     assert late and [line["reward"] for line in lines] == odd_share([line["completion_ids"] for line in lines])
 
 

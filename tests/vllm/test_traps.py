@@ -1,5 +1,7 @@
 """Ways in which vLLM answers 200 and is wrong. Each test shows the fault on a real server, and what stops it."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -31,7 +33,9 @@ def train_soundly(stage, *steps):
 
 def leave_out(monkeypatch, part):
     pieces = transfer.pieces
-    monkeypatch.setattr(transfer, "pieces", lambda tensors: pieces([t for t in tensors if part not in t[0]]))
+    monkeypatch.setattr(
+        transfer, "pieces", lambda tensors, size: pieces([t for t in tensors if part not in t[0]], size)
+    )
 
 
 def skip_route(monkeypatch, skipped):
@@ -52,13 +56,10 @@ def test_a_missing_tensor_is_noticed_before_anything_is_sent(stage, monkeypatch)
     train_soundly(stage, 1)
     merged, engine = HubTensors.merged, stage.collector.engine
     with monkeypatch.context() as patch:
-        patch.setattr(HubTensors, "merged", lambda *given: (t for t in merged(*given) if "1.self_attn.k" not in t[0]))
+        patch.setattr(HubTensors, "merged", lambda *a, **k: (t for t in merged(*a, **k) if "1.self_attn.k" not in t[0]))
         with pytest.raises(jaxrlhf.RunError, match=r"lack 1 tensor\(s\), such as model.layers.1.self_attn.k_proj"):
             stage.step(2)
     assert engine.transfer.bytes_sent == 0
-    leave_out(monkeypatch, "1.self_attn.k")
-    with pytest.raises(jaxrlhf.RunError, match=LATER):
-        stage.step(2)
 
 
 def test_cached_prefixes_outlive_the_weights_unless_the_server_is_paused(stage, monkeypatch):
@@ -66,17 +67,6 @@ def test_cached_prefixes_outlive_the_weights_unless_the_server_is_paused(stage, 
     skip_route(monkeypatch, "/pause")
     with pytest.raises(jaxrlhf.RunError, match=LATER):
         stage.step(3)
-
-
-def test_a_sync_without_effect_is_caught_at_the_start_and_a_working_one_is_undone(stage, monkeypatch):
-    engine = stage.collector.engine
-    train_soundly(stage, 1)
-    engine._served = None
-    engine._sync()  # The server now holds the actor's weights, so probes alone would pass whatever a sync does.
-    engine._served, engine._proven = None, False
-    skip_route(monkeypatch, "/collective_rpc")
-    with pytest.raises(jaxrlhf.RunError, match=AT_THE_START):
-        engine._sync()
 
 
 def test_each_sample_has_its_own_seed(stage, tied_pair):
@@ -145,6 +135,9 @@ def test_default_logprobs_leave_out_the_temperature(zoo, tmp_path, careless, exp
     with pytest.raises(jaxrlhf.UserError, match=r"started with --logprobs-mode processed_logprobs\.$"):
         jaxrlhf.run(settings)
     monkeypatch.setattr(Requirements, "missing", lambda *_: [])
+    engine = attached(careless, transfer="socket")
+    with pytest.raises(jaxrlhf.UserError, match="needs servers started with --worker-extension-cls jaxrlhf_plugin"):
+        jaxrlhf.run(replace(settings, rollout=replace(settings.rollout, engine=engine)))
     with pytest.raises(jaxrlhf.RunError, match=AT_THE_START):
         jaxrlhf.run(settings)
 

@@ -29,6 +29,12 @@ class Memory:
         return max([sum(self.resident.values()), *self.phases.values()])
 
     @property
+    def beside_vllm(self) -> int:
+        """The need while vLLM generates, which is when its weights are checked and its completions are scored."""
+        then = [size for name, size in self.phases.items() if name.startswith(("probes", "perturbation", "reward"))]
+        return max([sum(self.resident.values()), *then])
+
+    @property
     def fits(self) -> bool:
         return self.peak <= self.limit
 

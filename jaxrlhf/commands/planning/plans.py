@@ -39,7 +39,7 @@ class Plan:
 
     @property
     def fits(self) -> bool:
-        return self.memory.fits and (self.vllm is None or self.vllm.fits)
+        return self.memory.fits and (self.vllm is None or (self.vllm.fits and self.vllm.leaves_room(self.memory)))
 
     @property
     def advice(self) -> str:
@@ -48,6 +48,8 @@ class Plan:
                 "vLLM's share of a card does not hold its weights and one sequence. Raise rollout.engine.memory_share "
                 "or rollout.engine.tensor_parallel, or give it cards of its own with rollout.engine.gpus."
             )
+        if self.vllm and self.memory.fits and not self.vllm.leaves_room(self.memory):
+            return "JAX needs more than vLLM leaves it while it generates. Lower rollout.engine.memory_share."
         return self.memory.advice
 
     @property
@@ -89,7 +91,7 @@ class _Trial:
         """The first thing found not to fit, with as few compilations as may be. The suspect's comes first."""
         programs = self._stage.programs
         held = max(bytes_per_device(program.transient) for program in programs)
-        if self._vllm and not self._vllm.fits:
+        if self._vllm and not (self._vllm.fits and self._vllm.leaves_room(self._memory())):
             return "vLLM"
         if self._memory().peak + held > self.context.device_bytes:
             return "the weights and optimisers"
@@ -97,6 +99,8 @@ class _Trial:
             self._compile(program.name)
             if not (memory := self._memory()).fits:
                 return memory.largest_program
+            if self._vllm and not self._vllm.leaves_room(memory):
+                return program.name
         return None
 
     def finished(self) -> Plan:

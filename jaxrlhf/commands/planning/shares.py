@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from jaxrlhf import config
 from jaxrlhf.commands.planning.machines import Machine
+from jaxrlhf.commands.planning.memory import Memory
 from jaxrlhf.engines.vllm import gpus
 from jaxrlhf.models.network import Network, layer_parameters
 
@@ -16,6 +17,10 @@ class VLLMMemory(NamedTuple):
     weight_bytes: int
     cache_tokens: int  # At most, since its activations take from the same share.
     needed_tokens: int  # It does not start without room for one sequence.
+    left_to_jax_bytes: int | None  # While it is awake, if it sleeps during updates.
+
+    def leaves_room(self, memory: Memory) -> bool:
+        return self.left_to_jax_bytes is None or memory.beside_vllm <= self.left_to_jax_bytes
 
     @property
     def fits(self) -> bool:
@@ -40,7 +45,10 @@ def vllm_memory(settings: config.Stage, machine: Machine, actor: Network) -> VLL
     cached = [layer for layer in a.layers if not (layer.delta or layer.reuses_keys)]
     per_token = 2 * width * sum(max(layer.num_kv_heads // split, 1) * layer.head_dim for layer in cached)
     needed = settings.rollout.max_prompt_tokens + settings.widest_rollout.episode_tokens
-    return VLLMMemory(split * len(division.servers), limit, weights, max(limit - weights, 0) // per_token, needed)
+    engine = gpus.managed_engine(settings)
+    left = int(gpus.USABLE_SHARE * machine.chip.memory) - limit if engine and engine.sleep else None
+    cache = max(limit - weights, 0) // per_token
+    return VLLMMemory(split * len(division.servers), limit, weights, cache, needed, left)
 
 
 def _division(settings: config.Stage, machine: Machine) -> gpus.Division | None:

@@ -24,6 +24,7 @@ def as_json(plan: Plan) -> dict[str, Any]:
         "limit_bytes_per_chip": memory.limit,
         "resident": memory.resident,
         "phases": memory.phases,
+        "bytes_beside_vllm": plan.vllm and memory.beside_vllm,
         "vllm": plan.vllm and plan.vllm._asdict(),
         "programs": programs,
         "step_seconds_lower_bound": plan.least_step_seconds,
@@ -68,6 +69,10 @@ def _verdict(plan: Plan) -> Iterator[str]:
             f"vLLM has {vllm.limit_bytes / _GIB:.2f} GiB on each of {vllm.cards} card(s): "
             f"{vllm.weight_bytes / _GIB:.2f} GiB of weights, and a cache of at most {vllm.cache_tokens:,} tokens."
         )
+    if vllm and vllm.left_to_jax_bytes is not None:
+        left = vllm.left_to_jax_bytes
+        yield f"While vLLM generates, JAX needs {memory.beside_vllm / _GIB:.2f} of {left / _GIB:.2f} GiB."
+        yield f"While vLLM sleeps, JAX needs {memory.peak / _GIB:.2f} of {memory.limit / _GIB:.2f} GiB."
     if machine.is_gpu:
         share = memory.limit / machine.chip.memory
         yield f"JAX has {share:.0%} of each of its cards. The variable XLA_CLIENT_MEM_FRACTION sets that share."

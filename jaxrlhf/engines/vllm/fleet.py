@@ -1,8 +1,6 @@
 """The servers of a run. The leader alone talks to them, and all hosts learn the outcome."""
 
-import concurrent.futures
 import contextlib
-import functools
 import os
 import shutil
 import sys
@@ -10,17 +8,15 @@ import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
 
 import jax
 from etils import epath
 
 from jaxrlhf import config
-from jaxrlhf.engines.vllm import gpus
+from jaxrlhf.engines.vllm import cuda, gpus
 from jaxrlhf.engines.vllm.managed import ManagedServer, SupervisedProcess, require_vllm
-from jaxrlhf.engines.vllm.requirements import Requirements
+from jaxrlhf.engines.vllm.requirements import NCCL_CONFIG, Abilities, Requirements
 from jaxrlhf.engines.vllm.server import Server, ServerDown
-from jaxrlhf.engines.vllm.transfer import unload_adapter
 from jaxrlhf.errors import RunError, UserError
 from jaxrlhf.hf.description import description_files, write_files
 from jaxrlhf.hf.export import HubTensors, write_weights
@@ -29,7 +25,7 @@ from jaxrlhf.log import logger
 from jaxrlhf.models.network import without_adapters
 from jaxrlhf.runtime import hosts
 from jaxrlhf.runtime.attached import visible_gpus
-from jaxrlhf.threads import in_background
+from jaxrlhf.threads import side_by_side
 
 _SHARED_MEMORY = "/dev/shm"
 
@@ -39,43 +35,59 @@ class Fleet:
         self._options, self._actor, self._requirements = options, actor, requirements
         self.servers: list[Server] = [Server(url, options.timeout) for url in options.urls]
         self._failed: list[Server] = []
-        self._dtypes: list[str] = []
+        self.abilities: list[Abilities] = []  # Of each server, once it is up.
+        self._gives_back = False
         if not options.urls and (hosts.count() > 1 or actor.network.compute.platform.name == "tpu"):
             raise UserError("On several hosts or on a TPU, start the vLLM servers yourself and name them in VLLM.urls.")
-        remote = [url for url in options.urls if not _is_loopback(url)]
-        if remote and not options.sync_dir:
-            raise UserError(
-                f"{remote[0]} may be another machine, so set VLLM.sync_dir to a folder that both see under one path."
+        if options.remote_urls and not options.sync_dir and options.transfer == "files":
+            raise UserError(f'VLLM.transfer="files" needs {self.lacks["files"]}.')
+
+    @property
+    def lacks(self) -> dict[str, str]:
+        """For each transfer that is known not to be possible, what it needs."""
+        lacks = {name: need for each in self.abilities for name, need in each.lacks.items()}
+        options = self._options
+        if options.remote_urls and not options.sync_dir:
+            lacks["files"] = (
+                f"VLLM.sync_dir, a folder that this machine and {options.remote_urls[0]} see under one path"
             )
+        if self._actor.network.compute.platform.name != "gpu" or not (options.urls or self._division.jax_gpus):
+            lacks["nccl"] = "a trainer on GPUs, and other GPUs for vLLM"
+        return lacks
 
     @contextlib.contextmanager
     def running(self) -> Iterator[Path]:
         """Checks running servers, or else the settings for its own. Gives the folder for weights in transit."""
         with contextlib.ExitStack() as self._stack:
             if self._options.urls:
-                self._dtypes = hosts.on_leader(lambda: [self._requirements.check(server) for server in self.servers])
+                self._check()
                 self._stack.callback(self._leave)
             else:
                 self._python = self._find_python()
                 self._division = gpus.divide(self._options, visible_gpus())
+                self._gives_back = self._options.sleep and bool(self._division.vllm_share)
                 self._arguments("")  # Mistakes show before any weights are loaded.
             sync_folder = Path(hosts.on_leader(self._make_sync_folder))
-            if not self._options.urls and self._reads_the_actors_files():
+            # With `sleep`, JAX takes memory as it loads, and vLLM would count that against its own share.
+            if not (self._options.urls or self._options.sleep) and self._reads_the_actors_files():
                 self._start()  # So they load while the run does.
             yield sync_folder
 
-    def wait_until_up(self) -> list[str]:
-        """Gives the servers' precisions. The actor must be loaded."""
+    def wait_until_up(self) -> None:
+        """The actor must be loaded."""
         if not self.servers:
             self._start()
-        if not self._options.urls and not self._dtypes:
+        if not self._options.urls and not self.abilities:
             try:
                 for server in self._own:
                     server.wait_until_up()
             except ServerDown as error:
                 raise RunError(f"{error} {server.last_words()}") from None
-            self._dtypes = [self._requirements.check(server) for server in self._own]
-        return self._dtypes
+            self._check()
+
+    def _check(self) -> None:
+        found = hosts.on_leader(lambda: [self._requirements.check(server) for server in self.servers])
+        self.abilities = [Abilities(*each) for each in found]
 
     def _start(self) -> None:
         where = "the CPU" if not self._division.vllm_share else f"GPUs {self._division.servers}"
@@ -83,9 +95,9 @@ class Fleet:
         # JAX takes its share of a card with its first array. vLLM would count that against its own, if it came later.
         jax.block_until_ready([jax.device_put(0, device) for device in self._actor.network.mesh.local_devices])
         arguments = self._arguments(str(self._write_model()))
-        # vLLM files compiled code by the model's path, which is new in each run, so its cache would only grow.
+        self._make_room()
         self._own = [
-            ManagedServer(self._python, arguments, part, self._options.timeout, cache=self._scratch(None))
+            ManagedServer(self._python, arguments, part, self._options.timeout, self._scratch(None))
             for part in self._division.servers
         ]
         self.servers += self._own
@@ -113,17 +125,26 @@ class Fleet:
 
     def on_each(self, work: Callable[[Server], Any]) -> list[Any]:
         """On all servers at once."""
+        return self.on_leader(lambda: side_by_side(work, self.servers))
 
-        def on_all() -> list[Any]:
-            calls = [in_background(functools.partial(work, server)) for server in self.servers]
-            concurrent.futures.wait(calls)
-            return [call.result() for call in calls]
+    def pause(self) -> None:
+        self._make_room()
+        self.on_each(Server.pause)
 
-        return self.on_leader(on_all)
+    def resume(self) -> None:
+        self._make_room()
+        self.on_each(Server.resume)
 
-    def revive(self) -> None:
+    def _make_room(self) -> None:
+        if self._gives_back:
+            cuda.give_back_free_memory()
+
+    def revive(self, *, everyone: bool = False) -> None:
         failed, self._failed = self._failed, []
-        self.on_each(lambda server: server.revive() if server in failed or not server.is_healthy() else None)
+        self._make_room()
+        self.on_each(
+            lambda server: server.revive() if everyone or server in failed or not server.is_healthy() else None
+        )
 
     def last_words(self) -> str:
         return hosts.on_leader(lambda: "\n".join(server.last_words() for server in self._failed))
@@ -136,6 +157,10 @@ class Fleet:
                 f"vLLM reads the config of {self._actor.folder.name} with code from the model's own folder. "
                 "If you trust that, set actor.trust_remote_code=True."
             )
+        if self._gives_back:
+            arguments.append("--enable-sleep-mode")
+        if self._division.jax_gpus and options.transfer in ("auto", "nccl"):
+            arguments += ["--weight-transfer-config", NCCL_CONFIG]
         return [*arguments, *["--trust-remote-code"] * self._actor.options.trust_remote_code, *options.arguments]
 
     def _find_python(self) -> str:
@@ -176,9 +201,4 @@ class Fleet:
         for server in self.servers:
             if server.adapter and server.is_healthy():
                 with contextlib.suppress(RunError):
-                    unload_adapter(server)
-
-
-def _is_loopback(url: str) -> bool:
-    host = urlsplit(url).hostname or ""
-    return host in ("localhost", "::1") or host.startswith("127.")
+                    server.unload_adapter()

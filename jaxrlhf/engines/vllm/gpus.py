@@ -5,16 +5,19 @@ import re
 from dataclasses import dataclass
 
 import jax
+from jax._src import xla_bridge
 
 from jaxrlhf import config
 from jaxrlhf.config.policy import Policy
 from jaxrlhf.errors import UserError
 from jaxrlhf.runtime.attached import visible_gpus
 
-_USABLE_SHARE = 0.9  # The rest is for CUDA itself, and for the buffers of collectives.
+USABLE_SHARE = 0.9  # The rest is for CUDA itself, and for the buffers of collectives.
 _SHARE_BESIDE_JAX = 0.3
+_SHARE_IN_TURNS = 0.6  # JAX keeps its weights and optimisers on the card.
 _JAX_DEFAULT_SHARE = 0.75
 _JAX_SHARE_VARIABLES = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
+_RETURNS_MEMORY = {"XLA_PYTHON_CLIENT_ALLOCATOR": "cuda_async", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
 
 
 @dataclass(frozen=True)
@@ -34,11 +37,13 @@ def divide(engine: config.VLLM, visible: list[str]) -> Division:
         raise UserError(f"rollout.engine needs GPU {max(chosen)}, counted from 0, but {len(visible)} are visible.")
     servers = [[visible[gpu] for gpu in chosen[start : start + size]] for start in range(0, needed, size)]
     if engine.gpus is not None and (others := [gpu for gpu in range(len(visible)) if gpu not in chosen]):
-        return Division(servers, engine.memory_share or _USABLE_SHARE, jax_gpus=others)
-    share = engine.memory_share or _SHARE_BESIDE_JAX
-    if share >= _USABLE_SHARE:
+        if engine.sleep:
+            raise UserError("VLLM.sleep is for GPUs that JAX uses too, and VLLM.gpus gives vLLM its own.")
+        return Division(servers, engine.memory_share or USABLE_SHARE, jax_gpus=others)
+    share = engine.memory_share or (_SHARE_IN_TURNS if engine.sleep else _SHARE_BESIDE_JAX)
+    if share >= USABLE_SHARE:
         raise UserError(f"VLLM.memory_share is {share}, which leaves JAX nothing on the GPUs that the two share.")
-    return Division(servers, share, jax_share=round(_USABLE_SHARE - share, 4))
+    return Division(servers, share, jax_share=USABLE_SHARE if engine.sleep else round(USABLE_SHARE - share, 4))
 
 
 def managed_engine(settings: config.Stage | Policy) -> config.VLLM | None:
@@ -64,7 +69,18 @@ def leave_room_for_vllm(settings: config.Stage | Policy) -> None:
     division = divide(engine, visible_gpus())
     if division.jax_share and not any(name in os.environ for name in _JAX_SHARE_VARIABLES):
         os.environ[_JAX_SHARE_VARIABLES[0]] = str(division.jax_share)
+    if division.jax_share and engine.sleep:
+        _make_jax_return_memory()
     if division.jax_gpus:
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")  # As on the servers.
         jax.config.update("jax_cuda_visible_devices", listed := ",".join(map(str, division.jax_gpus)))
         if jax.default_backend() == "gpu" and jax.local_device_count() > len(division.jax_gpus):
             raise UserError(f"JAX has started already, on vLLM's GPUs too. Set JAX_CUDA_VISIBLE_DEVICES={listed}.")
+
+
+def _make_jax_return_memory() -> None:
+    """Its usual allocator never gives any back."""
+    for name, value in _RETURNS_MEMORY.items():
+        is_too_late = name not in os.environ and xla_bridge.backends_are_initialized()
+        if is_too_late or os.environ.setdefault(name, value).lower() != value:
+            raise UserError(f"VLLM.sleep needs {name}={value} from before JAX starts.")

@@ -5,7 +5,6 @@ import contextlib
 import os
 import re
 import signal
-import socket
 import subprocess
 import sys
 import threading
@@ -14,7 +13,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import IO, Any
 
-from jaxrlhf.engines.vllm import keeper
+from jaxrlhf.engines.vllm import keeper, plugin
 from jaxrlhf.engines.vllm.requirements import check_version
 from jaxrlhf.engines.vllm.server import Server, ServerDown
 from jaxrlhf.errors import UserError
@@ -33,8 +32,10 @@ ENVIRONMENT = {
     "NCCL_SOCKET_IFNAME": "lo",
 }
 _CPU_DEFAULTS = {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
-# Each piece of a sync makes vLLM list all that was not in it.
-_ROUTINE_LINES = re.compile(r"Failed to load weights|weights were not loaded|Loading safetensors|^\s*$")
+# A reload frees and allocates every weight several times, and would spend much of its time on fresh pages.
+_CPU_DEFAULTS |= {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(4 << 30)}
+_CPU_DEFAULTS |= {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
+_LONGEST_SOCKET_FOLDER = 70  # A socket's path has 107 bytes at most, and vLLM's names take 37.
 _CAUSE = re.compile(r"\w+(Error|Exception)\b(.*: |$)")
 
 
@@ -56,26 +57,35 @@ class SupervisedProcess:
 
 
 class ManagedServer(Server):
+    """`folder` must be private: whoever can open the socket in it can replace the weights and call into the workers."""
+
     def __init__(
-        self, python: str, arguments: Sequence[str], gpus: Sequence[str], timeout: float, cache: Path | None = None
+        self, python: str, arguments: Sequence[str], gpus: Sequence[str], timeout: float, folder: Path
     ) -> None:
-        super().__init__("", timeout)
+        super().__init__("http://localhost", timeout, folder / "api")
         self._command = [python, "-m", ENTRY_POINT, *arguments]
         self._environment = ({} if gpus else _CPU_DEFAULTS) | dict(os.environ) | ENVIRONMENT
         self._environment |= {"CUDA_VISIBLE_DEVICES": ",".join(gpus)} if gpus else {}
-        self._environment |= {"VLLM_CACHE_ROOT": str(cache)} if cache else {}
+        # vLLM files compiled code by the model's path, which is new in each run, so its own cache would only grow.
+        self._environment["VLLM_CACHE_ROOT"] = str(folder)
+        if len(str(folder)) <= _LONGEST_SOCKET_FOLDER:
+            self._environment["VLLM_RPC_BASE_PATH"] = str(folder)  # For the sockets between its own processes.
         # vLLM runs tools of its own environment, such as ninja.
         self._environment["PATH"] = os.pathsep.join([os.path.dirname(python), os.environ.get("PATH", os.defpath)])
+        self._environment["PYTHONPATH"] = os.pathsep.join(filter(None, [*plugin.__path__, os.getenv("PYTHONPATH")]))
         self._log: collections.deque[str] = collections.deque(maxlen=500)
         self.supervised: SupervisedProcess | None = None
 
+    def _listen(self) -> list[str]:
+        assert self.socket_file
+        self.socket_file.unlink(missing_ok=True)  # A server that was killed leaves it.
+        return ["--uds", str(self.socket_file)]
+
     def start(self) -> None:
-        with socket.socket() as probe:
-            probe.bind(("127.0.0.1", 0))
-            port = probe.getsockname()[1]
-        self.url, self.adapter = f"http://127.0.0.1:{port}", None
+        self.adapter = None
+        self.is_asleep = False
         self._log.clear()
-        command = [*self._command, "--host", "127.0.0.1", "--port", str(port)]
+        command = [*self._command, *self._listen()]
         output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "errors": "replace"}
         self.supervised = SupervisedProcess(None, command, env=self._environment, **output)
         self._reader = threading.Thread(target=self._read_log, args=(self.supervised.process.stdout,), daemon=True)
@@ -110,7 +120,7 @@ class ManagedServer(Server):
 
     def _read_log(self, output: IO[str]) -> None:
         with output:
-            self._log.extend(line.rstrip()[:400] for line in output if not _ROUTINE_LINES.search(line))
+            self._log.extend(line.rstrip()[:400] for line in output if line.strip())
 
 
 def require_vllm(python: str) -> None:

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from packaging.version import InvalidVersion, Version
 
@@ -12,13 +13,17 @@ from jaxrlhf.hf.folder import ModelFolder, read_architecture
 from jaxrlhf.log import logger
 
 LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # The values of --max-lora-rank.
+REQUESTS_AT_ONCE = 256  # For each server.
+PLUGIN = "jaxrlhf_plugin.WeightReceiver"
+NCCL_CONFIG = json.dumps({"backend": "nccl"})
+_RELOADS_SINKS = Version("0.36")
 _CPU_CACHE_BYTES = 1 << 30
 # Or vLLM rounds its logits to bfloat16, and the trainer does not.
 _FLOAT32_HEAD = json.dumps({"head_dtype": "float32"})
-OLDEST_VERSION, FIRST_UNCHECKED_VERSION = Version("0.32"), Version("0.36")
+OLDEST_VERSION, FIRST_UNCHECKED_VERSION = Version("0.32"), Version("0.37")
 
 
-def check_version(version: str, owner: object) -> None:
+def check_version(version: str, owner: object) -> Version | None:
     """Weights go through routes and flags that vLLM does not keep stable."""
     try:
         release = Version(Version(version).base_version)
@@ -31,6 +36,12 @@ def check_version(version: str, owner: object) -> None:
             f"{owner} has vLLM {version}. Only versions from {OLDEST_VERSION} to below {FIRST_UNCHECKED_VERSION} have "
             "been checked, so use one of those if it fails."
         )
+    return release
+
+
+class Abilities(NamedTuple):
+    dtype: str
+    lacks: dict[str, str]  # For each transfer that the server cannot take, what that needs.
 
 
 @dataclass(frozen=True)
@@ -48,6 +59,9 @@ class Requirements:
         arguments = ["--model", model, "--dtype", self.dtype, "--max-model-len", str(self.tokens)]
         arguments += ["--logprobs-mode", "processed_logprobs", "--generation-config", "vllm"]
         arguments += ["--tensor-parallel-size", str(tensor_parallel), "--disable-uvicorn-access-log"]
+        # vLLM's own limit may be above the number of states that a hybrid's cache holds, and then it does not start.
+        arguments += ["--max-num-seqs", str(REQUESTS_AT_ONCE)]
+        arguments += ["--config-format", "hf", "--load-format", "hf", "--worker-extension-cls", PLUGIN]
         arguments += [] if self.has_stop_strings else ["--skip-tokenizer-init"]
         arguments += ["--language-model-only"] * self.folder.family.is_wrapped
         arguments += [] if self.dtype == "float32" else ["--hf-overrides", _FLOAT32_HEAD]
@@ -61,11 +75,11 @@ class Requirements:
     def _max_rank(self) -> int:
         return next(rank for rank in LORA_RANKS if rank >= (self.lora_rank or 0))
 
-    def check(self, server: Server) -> str:
-        """Raises unless the server will do, and gives its precision."""
+    def check(self, server: Server) -> Abilities:
+        """Raises unless the server will do."""
         try:
             server.call("GET", "/v1/models")
-            check_version(server.call("GET", "/version")["version"], server)
+            release = check_version(server.call("GET", "/version")["version"], server)
             controllable = all(self._answers(server, route) for route in ("/weight_info", "/is_paused"))
         except ServerDown as error:
             raise UserError(f"{error} Start it first, or leave out VLLM.urls to have the run start one.") from error
@@ -83,7 +97,17 @@ class Requirements:
             logger.warning(f"{server} rounds its logits to {dtype}. Start it with --hf-overrides '{_FLOAT32_HEAD}'.")
         if self.has_stop_strings and model["skip_tokenizer_init"]:
             logger.warning(f"{server} generates on past Rollout.stop, in vain. Start it without --skip-tokenizer-init.")
-        return dtype
+        return Abilities(dtype, self._lacks(info["vllm_config"], release))
+
+    def _lacks(self, settings: dict, release: Version | None) -> dict[str, str]:
+        lacks = {}
+        if (settings["weight_transfer_config"] or {}).get("backend") != "nccl":
+            lacks["nccl"] = f"servers started with --weight-transfer-config '{NCCL_CONFIG}'"
+        if not settings["parallel_config"]["worker_extension_cls"].endswith(".WeightReceiver"):
+            lacks["socket"] = f"servers started with --worker-extension-cls {PLUGIN}"
+        if self.folder.settings["model_type"] == "gpt_oss" and not (release and release >= _RELOADS_SINKS):
+            lacks |= dict.fromkeys(("nccl", "files"), f"vLLM {_RELOADS_SINKS}, to reload gpt-oss's attention sinks")
+        return lacks
 
     def missing(self, info: dict) -> list[str]:
         """The flags that a server with this `/server_info` lacks."""
@@ -98,6 +122,10 @@ class Requirements:
             "unquantised weights, such as an export's": not model.get("quantization"),
             "a --load-format other than dummy": info["vllm_config"]["load_config"]["load_format"] != "dummy",
         }
+        if self.folder.settings["model_type"] == "mistral3" and self.folder.files.read_json("params.json"):
+            # Or vLLM prefers Mistral's own files, and builds a model that has other names for its tensors.
+            formats = model["config_format"], info["vllm_config"]["load_config"]["load_format"]
+            has["--config-format hf --load-format hf"] = formats == ("hf", "hf")
         if self.lora_rank:
             fits = bool(lora) and lora["max_lora_rank"] >= self.lora_rank
             has[f"--enable-lora --max-lora-rank {self._max_rank}"] = fits

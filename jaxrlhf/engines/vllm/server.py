@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import httpx
@@ -44,8 +45,10 @@ class Sampling:
 class Server:
     """A server that is already running. Threads may share it."""
 
-    def __init__(self, url: str, timeout: float) -> None:
+    def __init__(self, url: str, timeout: float, socket_file: Path | None = None) -> None:
         self.url, self.timeout = url.rstrip("/").removesuffix("/v1"), timeout
+        self.socket_file = socket_file  # Where it listens in place of a port.
+        self.is_asleep = False
         self.adapter: str | None = None  # The name of the one that completions come from.
         self.stamp = ""  # What the server was told to call its weights.
         self._tls, self._own = ssl.create_default_context(), threading.local()
@@ -57,7 +60,9 @@ class Server:
             key = os.environ.get("VLLM_API_KEY")
             headers = {"Authorization": f"Bearer {key}"} if key else {}
             unpooled = httpx.Limits(max_keepalive_connections=0)  # The server may close an idle one as we reuse it.
-            self._own.client = httpx.Client(verify=self._tls, headers=headers, limits=unpooled, trust_env=False)
+            file = str(self.socket_file) if self.socket_file else None
+            transport = httpx.HTTPTransport(verify=self._tls, limits=unpooled, uds=file, trust_env=False)
+            self._own.client = httpx.Client(transport=transport, headers=headers, trust_env=False)
         limit = httpx.Timeout(timeout or self.timeout, connect=_SECONDS_TO_CONNECT)
         request = f"{method} {route.partition('?')[0]}"
         try:
@@ -139,6 +144,28 @@ class Server:
         """Each request in flight is answered with the tokens that it has."""
         self.call("POST", "/abort_requests", {}, timeout=min(self.timeout, _SECONDS_TO_COME_BACK))
 
+    def sleep(self) -> None:
+        """Its weights wait in the host's memory, and its cache is dropped."""
+        self.call("POST", "/sleep?level=1")
+        self.is_asleep = True
+
+    def pause(self) -> None:
+        """Readies it for new weights. Both ways empty the prefix cache, which has the old weights' keys and values."""
+        self.call("POST", "/wake_up?tags=weights" if self.is_asleep else "/pause?mode=wait")
+
+    def resume(self) -> None:
+        self.call("POST", "/wake_up" if self.is_asleep else "/resume")
+        self.is_asleep = False
+
+    def unload_adapter(self) -> None:
+        adapter, self.adapter = self.adapter, None
+        try:
+            if adapter:
+                self.call("POST", "/v1/unload_lora_adapter", {"lora_name": adapter})
+        except Refused as error:
+            if error.status != 404:  # A server that has restarted has lost it already.
+                raise
+
     def set_stamp(self, stamp: str) -> None:
         self.call("POST", "/update_weight_version", {"new_version": stamp})
         self.stamp = stamp
@@ -174,4 +201,4 @@ class Server:
         return "The run did not start this server, so look in the server's own log for the cause."
 
     def __str__(self) -> str:
-        return f"The vLLM server at {self.url}"
+        return f"The vLLM server at {self.socket_file or self.url}"

@@ -1,53 +1,72 @@
-"""Sends the actor's weights to vLLM, through files in shared memory or in a shared folder."""
+"""Names, converts and orders the actor's weights for vLLM, and sends them over a link."""
 
+import concurrent.futures
+import functools
 import itertools
 import re
 import shutil
 import uuid
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from pathlib import Path
 
 from etils import epath
 
+from jaxrlhf import config
+from jaxrlhf.engines.vllm.fleet import Fleet
+from jaxrlhf.engines.vllm.links import LINKS, Arrays, FileLink, Link, make_readable
 from jaxrlhf.engines.vllm.requirements import LORA_RANKS
-from jaxrlhf.engines.vllm.server import Refused, Server
+from jaxrlhf.engines.vllm.server import Server
 from jaxrlhf.errors import RunError, UserError
 from jaxrlhf.hf import names
-from jaxrlhf.hf.export import HubTensors, Tensor, write_adapter, write_safetensors
+from jaxrlhf.hf.export import HubTensors, Tensor, write_adapter
 from jaxrlhf.hf.pretrained import Pretrained
 from jaxrlhf.models.network import Weights, without_adapters
 from jaxrlhf.runtime import hosts
+from jaxrlhf.threads import in_background
 
-PIECE_BYTES = 2 << 30  # The host holds one piece at a time: as arrays and as a file.
+_GPT_OSS_EXPERTS = re.compile(r"(.*\.mlp\.experts)\.((?:gate_up|down)_proj(?:_bias)?)")
 
-# Runs a function on every server, from the leader. All hosts call it.
-OnServers = Callable[[Callable[[Server], None]], object]
+
+def adapter_rank(actor: Pretrained, options: config.VLLM) -> int | None:
+    """If vLLM takes the adapter itself, which it does only as a file. Otherwise the merged model is sent."""
+    compute, adapters = actor.network.compute, actor.network.adapters
+    if not adapters or adapters.rank > LORA_RANKS[-1] or adapters.saved_whole or not actor.folder.family.vllm_lora:
+        return None
+    has_kernel = compute.dtype != "float32" or compute.platform.name == "cpu"
+    shares_a_folder = options.sync_dir or not options.remote_urls
+    return adapters.rank if has_kernel and shares_a_folder else None
 
 
 class Transfer:
-    """`folder` must be set before anything is sent."""
+    """All hosts make the same calls. `folder` and then `link` must be set before anything is sent."""
 
-    def __init__(self, actor: Pretrained, on_servers: OnServers) -> None:
-        self._actor, self._on_servers = actor, on_servers
+    def __init__(self, actor: Pretrained, options: config.VLLM, fleet: Fleet) -> None:
+        self._actor, self._options, self._fleet = actor, options, fleet
         network = actor.network
         self._tensors = HubTensors(actor.folder, network, str(network.compute.dtype))
         self._head = f"{actor.folder.family.modules['unembedding']}.weight"
+        self._model_type = actor.folder.settings["model_type"]
         # vLLM's Gemma 2 has no module for a head, and refuses one.
-        self._unwanted = {self._head} if actor.folder.settings["model_type"] == "gemma2" else set()
-        self.sends_adapter = self._vllm_takes_the_adapter()
+        self._unwanted = {self._head} if self._model_type == "gemma2" else set()
+        self._sends_adapter = bool(adapter_rank(actor, options))
         self.folder = Path()
+        self.link: Link | None = None
         self.bytes_sent = 0  # By the last call of `send`.
 
-    def _vllm_takes_the_adapter(self) -> bool:
-        """Otherwise it is merged, and the whole model is sent."""
-        network = self._actor.network
-        has_kernel = network.compute.dtype != "float32" or network.compute.platform.name == "cpu"
-        adapters = network.adapters
-        fits = adapters is not None and adapters.rank <= LORA_RANKS[-1] and not adapters.saved_whole
-        return fits and has_kernel and self._actor.folder.family.vllm_lora
+    def links(self) -> list[Link]:
+        """Those that the config allows and that may work, the fastest first."""
+        wanted, lacks = self._options.transfer, self._fleet.lacks
+        allowed = list(LINKS) if wanted == "auto" else [wanted]
+        links = [LINKS[name](self._fleet.servers, self.folder) for name in allowed if name not in lacks]
+        if not links:
+            raise UserError(" ".join(f'VLLM.transfer="{name}" needs {lacks[name]}.' for name in allowed))
+        if isinstance(links[0], FileLink):
+            hosts.on_leader(self._require_room)
+        return links
 
-    def require_room(self) -> None:
-        needed = max(map(_size, pieces(self._whole_model(self._actor.network.shapes))))
+    def _require_room(self) -> None:
+        tensors = self._whole_model(self._actor.network.shapes, on_device=False)
+        needed = max(map(_size, pieces(tensors, FileLink.piece_bytes)))
         if (free := shutil.disk_usage(self.folder).free) < needed:
             raise UserError(
                 f"Weights pass through {self.folder.parent} in pieces of {needed >> 20} MiB, but it has {free >> 20} "
@@ -56,46 +75,58 @@ class Transfer:
 
     def send(self, weights: Weights, stamp: str, *, with_base: bool) -> None:
         """`with_base` is for servers that may not hold the frozen weights under the adapter."""
+        assert self.link
         self.bytes_sent = 0
-        self._on_servers(lambda server: server.set_stamp("changing"))
-        if not self.sends_adapter:
-            self._send_model(weights)
-        else:
-            if with_base:
-                self._send_model(without_adapters(weights))
+        tensors: list[Tensor] = []
+        if with_base or not self._sends_adapter:
+            sent = without_adapters(weights) if self._sends_adapter else weights
+            tensors = self._whole_model(sent, on_device=self.link.on_device)
+            require_complete(tensors, self._actor.inventory.language_tensors(self._actor.network) - self._unwanted)
+        self._fleet.on_each(lambda server: server.set_stamp("changing"))
+        self._fleet.pause()
+        if tensors:
+            self._send_model(tensors, self.link)
+        if self._sends_adapter:
             self._send_adapter(weights)
-        self._on_servers(lambda server: server.set_stamp(stamp))
+        self._fleet.resume()
+        self._fleet.on_each(lambda server: server.set_stamp(stamp))
 
-    def _send_model(self, weights: Weights) -> None:
-        tensors = self._whole_model(weights)
-        require_complete(tensors, self._actor.inventory.language_tensors(self._actor.network) - self._unwanted)
-        # A pause also empties the prefix cache, which holds the old weights' keys and values.
-        self._on_servers(lambda server: server.call("POST", "/pause?mode=wait"))
-        for piece in pieces(tensors):
-            self._send_piece(piece)
-        self._on_servers(lambda server: server.call("POST", "/resume"))
+    def _send_model(self, tensors: list[Tensor], link: Link) -> None:
+        """A piece is gathered while the one before it is sent."""
+        on_leader = self._fleet.on_leader
+        sending: concurrent.futures.Future | None = None
 
-    def _send_piece(self, piece: list[Tensor]) -> None:
-        folder = self._write("piece", lambda out: write_safetensors(out / "model.safetensors", piece))
-        reload = {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}}
+        def wait() -> None:
+            if sending:
+                sending.result()
+
         try:
-            self._on_servers(lambda server: server.call("POST", "/collective_rpc", reload))
-        finally:
-            if hosts.is_leader():
-                shutil.rmtree(folder)
-        self.bytes_sent += _size(piece)
+            on_leader(link.begin)
+            for piece in pieces(tensors, link.piece_bytes):
+                arrays = self._gathered(piece)
+                on_leader(wait)
+                if hosts.is_leader():
+                    sending = in_background(functools.partial(link.send, arrays))
+                self.bytes_sent += _size(piece)
+            on_leader(wait)
+            on_leader(link.end)
+        except BaseException:
+            link.close()
+            raise
 
-    def _write(self, kind: str, write: Callable[[epath.Path], None]) -> Path:
-        """Under a new name each time: a network file system, or the prefix cache, would go by an old one."""
-        folder = self.folder / f"{kind}-{hosts.on_leader(lambda: uuid.uuid4().hex)}"
-        hosts.on_leader(folder.mkdir)
-        write(epath.Path(folder))
-        for path in [folder, *folder.iterdir()] if hosts.is_leader() else ():
-            path.chmod(0o755 if path.is_dir() else 0o644)  # `self.folder` decides who gets this far.
-        return folder
+    def _gathered(self, piece: list[Tensor]) -> Arrays:
+        fetched = {fetch: fetch() for fetch in dict.fromkeys(fetch for _, _, fetch in piece)}
+        arrays: Arrays = {}
+        for name, _, fetch in piece:
+            if self._model_type == "gpt_oss" and (stacked := _GPT_OSS_EXPERTS.fullmatch(name)):
+                # A reload skips these without an error, unless they come an expert at a time.
+                arrays |= {f"{stacked[1]}.{index}.{stacked[2]}": each for index, each in enumerate(fetched[fetch])}
+            else:
+                arrays[name] = fetched[fetch]
+        return arrays
 
-    def _whole_model(self, weights: Weights) -> list[Tensor]:
-        tensors = list(self._tensors.merged(weights))
+    def _whole_model(self, weights: Weights, *, on_device: bool) -> list[Tensor]:
+        tensors = list(self._tensors.merged(weights, on_device=on_device))
         tensors += self._tensors.tied_head(tensors)  # Unless it is sent too, vLLM keeps the old output head.
         return [tensor for tensor in tensors if tensor[0] not in self._unwanted]
 
@@ -104,28 +135,22 @@ class Transfer:
         tensors = list(self._tensors.adapter(weights))
         trained = (names.Stored.of(family, network.described[name]) for name in network.trainable)
         require_complete(tensors, (names.peft_name(tensor) for each in trained for tensor in each.all_names))
-        folder = self._write("adapter", lambda out: write_adapter(out, self._tensors, weights))
+        # Under a new name each time: a network file system would go by an old one.
+        folder = self.folder / f"adapter-{hosts.on_leader(lambda: uuid.uuid4().hex)}"
+        hosts.on_leader(folder.mkdir)
+        write_adapter(epath.Path(folder), self._tensors, weights)
+        hosts.on_leader(lambda: make_readable(folder))
 
         def load(server: Server) -> None:
-            unload_adapter(server)
+            server.unload_adapter()
             server.call("POST", "/v1/load_lora_adapter", {"lora_name": folder.name, "lora_path": str(folder)})
             server.adapter = folder.name
 
-        self._on_servers(load)
+        self._fleet.on_each(load)
         for old in self.folder.glob("adapter-*") if hosts.is_leader() else ():
             if old != folder:  # The newest stays, as vLLM may read it again.
                 shutil.rmtree(old)
         self.bytes_sent += _size(tensors)
-
-
-def unload_adapter(server: Server) -> None:
-    adapter, server.adapter = server.adapter, None
-    try:
-        if adapter:
-            server.call("POST", "/v1/unload_lora_adapter", {"lora_name": adapter})
-    except Refused as error:
-        if error.status != 404:  # A server that has restarted has lost it already.
-            raise
 
 
 def require_complete(tensors: list[Tensor], expected: Iterable[str]) -> None:
@@ -133,7 +158,7 @@ def require_complete(tensors: list[Tensor], expected: Iterable[str]) -> None:
         raise RunError(f"The weights for vLLM lack {len(missing)} tensor(s), such as {missing[0]}. None was sent.")
 
 
-def pieces(tensors: list[Tensor]) -> list[list[Tensor]]:
+def pieces(tensors: list[Tensor], most_bytes: int) -> list[list[Tensor]]:
     """Whole layers only. vLLM keeps a module that a reload leaves out, but ruins one of which it gets a part."""
 
     def layer(tensor: Tensor) -> int:
@@ -143,7 +168,7 @@ def pieces(tensors: list[Tensor]) -> list[list[Tensor]]:
     found: list[list[Tensor]] = []
     for _, members in itertools.groupby(sorted(tensors, key=layer), layer):
         whole = list(members)
-        if found and _size(found[-1]) + _size(whole) <= PIECE_BYTES:
+        if found and _size(found[-1]) + _size(whole) <= most_bytes:
             found[-1] += whole
         else:
             found.append(whole)
