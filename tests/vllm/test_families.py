@@ -21,6 +21,11 @@ from tests.vllm.helpers import BOLD, attached, model, running, vllm_config, with
 
 _HYBRID = {"head_dim": 32, "linear_key_head_dim": 128, "linear_value_head_dim": 128}
 _HYBRID |= {"rope_parameters": {"rope_type": "default", "mrope_section": [2, 1, 1], "mrope_interleaved": True}}
+# vLLM reads each of these from gpt-oss's config, and takes the real models' swiglu_limit for granted.
+_YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 64}
+_YARN |= {"beta_fast": 32.0, "beta_slow": 1.0, "truncate": False}
+_GPT_OSS = {"head_dim": 64, "hidden_size": 64, "intermediate_size": 64, "swiglu_limit": 7.0, "rope_parameters": _YARN}
+_MISTRAL3 = {"head_dim": 32, "rope_parameters": _YARN | {"mscale": 1, "mscale_all_dim": 1, "llama_4_scaling_beta": 0.1}}
 pytestmark = [pytest.mark.vllm, pytest.mark.usefixtures("few_devices")]
 
 
@@ -45,12 +50,13 @@ def test_weights_arrive_layer_by_layer(zoo, tmp_path, monkeypatch, vllm_python, 
     ("name", "sizes", "dtype"),
     [
         ("qwen3_moe", {"head_dim": 32, "moe_intermediate_size": 32}, "float32"),
-        ("gpt_oss", {"head_dim": 64, "hidden_size": 64, "intermediate_size": 64}, "bfloat16"),
+        ("gpt_oss", _GPT_OSS, "float32"),
+        ("wrapped_mistral3", _MISTRAL3, "float32"),
         ("wrapped_qwen3_5", _HYBRID, "bfloat16"),
     ],
 )
 @pytest.mark.exhaustive
-def test_a_mixture_of_experts_and_a_hybrid_are_served_and_synced(
+def test_experts_hybrids_and_models_with_a_vision_tower_are_served_and_synced(
     zoo, tmp_path, log_lines, vllm_python, name, sizes, dtype
 ):
     """The server starts from an export."""

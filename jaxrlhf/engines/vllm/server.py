@@ -134,7 +134,8 @@ class Server:
         try:
             [choice] = self.call("POST", "/v1/completions", body)["choices"]
         except Refused:
-            self.require_stamp()  # A server that has restarted does not know the adapter.
+            if self.adapter:
+                self.require_stamp()  # A server that has restarted does not know it.
             raise
         if choice["finish_reason"] not in ("stop", "length", "abort"):
             raise ServerDown(f"{self} gave up on a completion ({choice['finish_reason']}).", self)

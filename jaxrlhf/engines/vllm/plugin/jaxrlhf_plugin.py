@@ -34,6 +34,7 @@ class WeightReceiver:
         if stream.sinks:  # vLLM 0.32 drops gpt-oss's during a reload, and takes them outside one.
             with torch.no_grad():
                 model.load_weights(stream.sinks)
+            skipped.discard("OAIAttention")
         with_weights = {type(module).__name__ for module in model.modules() if list(module.parameters(recurse=False))}
         return sorted(skipped & with_weights)
 
