@@ -138,8 +138,16 @@ def test_auto_takes_the_first_transfer_that_passes_its_test(zoo, tmp_path, tied_
 
         stage.collector.engine._proven = False
         call = Server.call  # As if the workers could not connect back.
-        monkeypatch.setattr(Server, "call", lambda *a, **k: None if "receive_from" in str(a) else call(*a, **k))
+
+        def with_a_wrong_address(server, method, route, body=None, **options):
+            if "receive_from" in str(body):
+                wrong = {"family": socket.AF_UNIX, "address": str(tmp_path / "none")}
+                body = body | {"args": [json.dumps(json.loads(body["args"][0]) | wrong)]}
+            return call(server, method, route, body, **options)
+
+        monkeypatch.setattr(Server, "call", with_a_wrong_address)
         train_soundly(stage, 2)
+    assert any('"socket" failed its test' in line and "did not get the weights" in line for line in log_lines)
     assert any('by transfer="files"' in line for line in log_lines)
 
 

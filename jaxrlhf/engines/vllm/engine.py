@@ -234,7 +234,7 @@ class VLLMEngine:
 
     def _prove(self, link: Link) -> None:
         """One update may be smaller than the noise of bfloat16, so first sends a change that cannot be missed."""
-        self.transfer.link = link
+        self.transfer.use(link)
         self.fleet.resume()  # A run may have died in a sync.
         weights = self._actor.weights
         changed = self.probes.visibly_changed(weights, self._probe()[0], max(3 * self._most_gap, 0.1))

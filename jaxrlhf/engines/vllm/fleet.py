@@ -28,6 +28,7 @@ from jaxrlhf.runtime.attached import visible_gpus
 from jaxrlhf.threads import side_by_side
 
 _SHARED_MEMORY = "/dev/shm"
+_LONGEST_SOCKET_PARENT = 48  # A socket's path has 103 bytes at most. Our folder and vLLM's names take 54.
 
 
 class Fleet:
@@ -51,6 +52,9 @@ class Fleet:
             lacks["files"] = (
                 f"VLLM.sync_dir, a folder that this machine and {options.remote_urls[0]} see under one path"
             )
+        # A failed test may leave a user's server stuck, and another environment may have another version of NCCL.
+        if options.transfer == "auto" and (options.urls or options.python):
+            lacks["nccl"] = "to be named, unless the run starts vLLM from its own environment"
         if self._actor.network.compute.platform.name != "gpu" or not (options.urls or self._division.jax_gpus):
             lacks["nccl"] = "a trainer on GPUs, and other GPUs for vLLM"
         return lacks
@@ -96,8 +100,9 @@ class Fleet:
         jax.block_until_ready([jax.device_put(0, device) for device in self._actor.network.mesh.local_devices])
         arguments = self._arguments(str(self._write_model()))
         self._make_room()
+        parent = None if len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_SOCKET_PARENT else "/tmp"
         self._own = [
-            ManagedServer(self._python, arguments, part, self._options.timeout, self._scratch(None))
+            ManagedServer(self._python, arguments, part, self._options.timeout, self._scratch(parent))
             for part in self._division.servers
         ]
         self.servers += self._own
@@ -159,7 +164,8 @@ class Fleet:
             )
         if self._gives_back:
             arguments.append("--enable-sleep-mode")
-        if self._division.jax_gpus and options.transfer in ("auto", "nccl"):
+        may_use_nccl = options.transfer == "nccl" or (options.transfer == "auto" and not options.python)
+        if self._division.jax_gpus and may_use_nccl:
             arguments += ["--weight-transfer-config", NCCL_CONFIG]
         return [*arguments, *["--trust-remote-code"] * self._actor.options.trust_remote_code, *options.arguments]
 

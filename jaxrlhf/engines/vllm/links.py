@@ -112,9 +112,8 @@ class SocketLink(Link):
 
     def end(self) -> None:
         self.send({})
-        answers = [worker.reload.result() for worker in self._workers]
+        skipped = {kind for worker in self._workers for kind in worker.reload.result()}
         self.close()
-        skipped = {kind for answer in answers for kinds in answer["results"] for kind in kinds}
         if skipped - self._skipped:
             logger.warning(f"vLLM says that it did not reload the weights of its {', '.join(sorted(skipped))}.")
         self._skipped |= skipped
@@ -131,7 +130,7 @@ class SocketLink(Link):
         with _listening_for(server) as listener:
             request = {"family": listener.family, "address": listener.getsockname(), "timeout": server.timeout}
             body = {"method": "receive_from_jaxrlhf", "args": [json.dumps(request | {"token": token})]}
-            reload = in_background(lambda: server.call("POST", "/collective_rpc", body))
+            reload = in_background(lambda: _reload(server, body))
             while missing:
                 if reload.done():
                     reload.result()
@@ -151,6 +150,14 @@ class SocketLink(Link):
                     _hang_up(other.connection)
             worker.reload.result()  # Its own error says more.
             raise ServerDown(f"{worker.server} stopped taking weights ({error}).", worker.server) from error
+
+
+def _reload(server: Server, body: dict[str, Any]) -> list[str]:
+    """Gives the kinds of module that were skipped."""
+    answers = server.call("POST", "/collective_rpc", body)["results"]
+    if errors := [answer["error"] for answer in answers if "error" in answer]:
+        raise ServerDown(f"{server} did not get the weights ({errors[0]}).", server)
+    return [kind for answer in answers for kind in answer["skipped"]]
 
 
 @contextlib.contextmanager

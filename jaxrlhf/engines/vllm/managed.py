@@ -35,7 +35,6 @@ _CPU_DEFAULTS = {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "VLLM_ENABLE_V1_MULTIPRO
 # A reload frees and allocates every weight several times, and would spend much of its time on fresh pages.
 _CPU_DEFAULTS |= {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(4 << 30)}
 _CPU_DEFAULTS |= {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
-_LONGEST_SOCKET_FOLDER = 70  # A socket's path has 107 bytes at most, and vLLM's names take 37.
 _CAUSE = re.compile(r"\w+(Error|Exception)\b(.*: |$)")
 
 
@@ -68,8 +67,7 @@ class ManagedServer(Server):
         self._environment |= {"CUDA_VISIBLE_DEVICES": ",".join(gpus)} if gpus else {}
         # vLLM files compiled code by the model's path, which is new in each run, so its own cache would only grow.
         self._environment["VLLM_CACHE_ROOT"] = str(folder)
-        if len(str(folder)) <= _LONGEST_SOCKET_FOLDER:
-            self._environment["VLLM_RPC_BASE_PATH"] = str(folder)  # For the sockets between its own processes.
+        self._environment["VLLM_RPC_BASE_PATH"] = str(folder)  # For the sockets between its own processes.
         # vLLM runs tools of its own environment, such as ninja.
         self._environment["PATH"] = os.pathsep.join([os.path.dirname(python), os.environ.get("PATH", os.defpath)])
         self._environment["PYTHONPATH"] = os.pathsep.join(filter(None, [*plugin.__path__, os.getenv("PYTHONPATH")]))

@@ -38,7 +38,7 @@ def adapter_rank(actor: Pretrained, options: config.VLLM) -> int | None:
 
 
 class Transfer:
-    """All hosts make the same calls. `folder` and then `link` must be set before anything is sent."""
+    """All hosts make the same calls. Before anything is sent, `folder` must be set and `use` called."""
 
     def __init__(self, actor: Pretrained, options: config.VLLM, fleet: Fleet) -> None:
         self._actor, self._options, self._fleet = actor, options, fleet
@@ -63,6 +63,11 @@ class Transfer:
         if isinstance(links[0], FileLink):
             hosts.on_leader(self._require_room)
         return links
+
+    def use(self, link: Link) -> None:
+        if isinstance(link, FileLink):
+            hosts.on_leader(self._require_room)
+        self.link = link
 
     def _require_room(self) -> None:
         tensors = self._whole_model(self._actor.network.shapes, on_device=False)

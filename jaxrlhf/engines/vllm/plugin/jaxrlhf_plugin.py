@@ -1,6 +1,7 @@
 """Lets vLLM's workers take weights from a socket: `--worker-extension-cls jaxrlhf_plugin.WeightReceiver`.
 
-It runs in vLLM's environment, and needs neither JAX nor the rest of jaxrlhf.
+It runs in vLLM's environment, and needs neither JAX nor the rest of jaxrlhf. vLLM's internals are imported where they
+are used, so that a version which has moved them still starts.
 
 A worker connects to the trainer and sends the token that it was given. It then reads pieces until an empty one. A piece
 is the length of a header in 8 bytes, the header, and its tensors' bytes. The header is JSON: for each tensor its names,
@@ -15,28 +16,34 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import UnquantizedFusedMoEMethod
-from vllm.model_executor.model_loader.reload import layerwise
 from vllm.platforms import current_platform
 
 
 class WeightReceiver:
     """vLLM mixes this into its worker, so `self` is the worker."""
 
-    def receive_from_jaxrlhf(self: Any, request: str) -> list[str]:
-        """Reloads the whole model. Gives the kinds of module whose weights vLLM left as they were."""
-        model = self.model_runner.get_model()
-        with _connect(**json.loads(request)) as connection, _skipped_modules() as skipped:
-            stream = _Stream(connection)
-            self.reload_weights(weights_iterator=iter(stream))
-        if stream.error:
-            raise stream.error
-        if stream.sinks:  # vLLM 0.32 drops gpt-oss's during a reload, and takes them outside one.
-            with torch.no_grad():
-                model.load_weights(stream.sinks)
-            skipped.discard("OAIAttention")
-        with_weights = {type(module).__name__ for module in model.modules() if list(module.parameters(recurse=False))}
-        return sorted(skipped & with_weights)
+    def receive_from_jaxrlhf(self: Any, request: str) -> dict[str, Any]:
+        """A lost connection is an answer too: if a worker raises, vLLM 0.32 leaves the others' answers in its queue."""
+        try:
+            return {"skipped": _reload(self, json.loads(request))}
+        except OSError as error:
+            return {"error": str(error)}
+
+
+def _reload(worker: Any, request: dict[str, Any]) -> list[str]:
+    """Reloads the whole model. Gives the kinds of module whose weights vLLM left as they were."""
+    model = worker.model_runner.get_model()
+    with _connect(**request) as connection, _skipped_modules() as skipped:
+        stream = _Stream(connection)
+        worker.reload_weights(weights_iterator=iter(stream))
+    if stream.error:
+        raise stream.error
+    if stream.sinks:  # vLLM 0.32 drops gpt-oss's during a reload, and takes them outside one.
+        with torch.no_grad():
+            model.load_weights(stream.sinks)
+        skipped.discard("OAIAttention")
+    with_weights = {type(module).__name__ for module in model.modules() if list(module.parameters(recurse=False))}
+    return sorted(skipped & with_weights)
 
 
 class _Stream:
@@ -88,6 +95,8 @@ def _connect(family: int, address: Any, token: str, timeout: float) -> Iterator[
 @contextlib.contextmanager
 def _skipped_modules() -> Iterator[set[str]]:
     """vLLM tells only its log."""
+    from vllm.model_executor.model_loader.reload import layerwise
+
     names: set[str] = set()
 
     def note(record: logging.LogRecord) -> bool:
@@ -104,6 +113,8 @@ def _skipped_modules() -> Iterator[set[str]]:
 
 def _pack_experts_at_each_reload() -> None:
     """The CPU kernel reads experts in a packed form, which vLLM makes only when it sets the kernel up."""
+    from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import UnquantizedFusedMoEMethod
+
     set_up = UnquantizedFusedMoEMethod._setup_kernel
 
     def set_up_anew(method: Any, *arguments: Any, **options: Any) -> None:
