@@ -3,7 +3,7 @@
 python benchmarks/endpoint.py [STEPS]
 
 Both runs are the agent quick start, without evaluation. The agent makes a new client for each episode, with no tuning.
-The first step of each is left out. The last line says whether both did the same work.
+The weights hardly move, so that both sample the same. The last line says whether they did. The first step is left out.
 """
 
 import dataclasses
@@ -17,12 +17,23 @@ import openai
 import transformers
 
 import jaxrlhf
+from jaxrlhf import config
 from jaxrlhf.config.loading import load_config
 
 STAGE = load_config("agent")
-[LOOK_UP] = STAGE.rollout.tools
-TOOLS = [transformers.utils.get_json_schema(LOOK_UP)]
 DETAILS = ("time/generate", "time/actor", "completion/length", "episode/turns")
+
+
+def look_up(name: str):  # A return type would be in the built-in schema, and OpenAI's API has no place for it.
+    """Gives a person's room.
+
+    Args:
+        name: The person's name.
+    """
+    return STAGE.rollout.tools[0](name)
+
+
+TOOLS = [transformers.utils.get_json_schema(look_up)]
 
 
 async def agent(base_url: str, api_key: str, model: str, prompt: list) -> None:
@@ -35,7 +46,7 @@ async def agent(base_url: str, api_key: str, model: str, prompt: list) -> None:
             prompt.append(message)
             for call in message.tool_calls:
                 try:
-                    result = LOOK_UP(**json.loads(call.function.arguments))
+                    result = look_up(**json.loads(call.function.arguments))
                 except Exception as error:
                     result = f"Error: look_up raised {type(error).__name__}: {error}"
                 prompt.append({"role": "tool", "tool_call_id": call.id, "content": result})
@@ -43,13 +54,15 @@ async def agent(base_url: str, api_key: str, model: str, prompt: list) -> None:
 
 def main(steps: str = "4") -> None:
     rollouts = {
-        "Built-in tools": STAGE.rollout,
+        "Built-in tools": dataclasses.replace(STAGE.rollout, tools=[look_up]),
         "The endpoint": dataclasses.replace(STAGE.rollout, tools=(), agent=agent),
     }
+    actor = dataclasses.replace(STAGE.actor, optimizer=config.Optimizer(1e-12))
+    stage = dataclasses.replace(STAGE, actor=actor, steps=int(steps), eval_data=())
     means, sampled = [], []
     for name, rollout in rollouts.items():
         with tempfile.TemporaryDirectory() as scratch:
-            jaxrlhf.run(dataclasses.replace(STAGE, run_dir=scratch, rollout=rollout, steps=int(steps), eval_data=()))
+            jaxrlhf.run(dataclasses.replace(stage, run_dir=scratch, rollout=rollout))
             lines = jaxrlhf.read_metrics(scratch)[1:]
             files = sorted(Path(scratch, "rollouts").glob("*.jsonl"))
             sampled.append([json.loads(line)["completion_ids"] for file in files for line in file.open()])

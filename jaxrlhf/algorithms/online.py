@@ -272,6 +272,8 @@ def _fitted(
         after = max(r.max_episode_tokens or (positions // 2 if r.has_turns else r.max_new_tokens) for r in rollouts)
         longest = max(min(settings.rollout.max_prompt_tokens, positions - after), prompts.longest)
         prompts = dataclasses.replace(prompts, longest=longest, longest_example=longest)
+        if any(rollout.agent for rollout in rollouts):  # It adds its own instructions and tools to what the rows have.
+            prompts = dataclasses.replace(prompts, mean=max(prompts.mean, longest / 2))
     sources = []
     for source, rollout, _ in settings.tasks:
         name = "max_episode_tokens" if rollout.has_turns else "max_new_tokens"

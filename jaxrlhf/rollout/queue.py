@@ -24,6 +24,7 @@ from jaxrlhf.runtime import hosts, runner, signals
 
 _PATIENCE = 0.05  # Of a decoding call. Quick tools are waited for so long, or their episodes would miss the next one.
 _LEAST_WAIT = 0.005  # In seconds.
+_MOST_WAITS = 10  # In a row, while the host is at work for episodes that will soon ask for a turn.
 _WAVES = 4  # Each wave is scored by itself, and may leave a microbatch part empty.
 
 
@@ -39,6 +40,7 @@ class GroupQueue:
         self._is_spread = self.follows_a_clock and hosts.count() > 1
         self.groups: dict[int, Group] = {}  # By number: those that have not been taken.
         self._ended: list[Group] = []  # The same on all hosts.
+        self._patience = _LEAST_WAIT
         # Only the event loop touches these.
         self._tasks: dict[Group, list[asyncio.Task]] = {}
         self._just_ended: list[Group] = []
@@ -59,10 +61,9 @@ class GroupQueue:
         wave = math.ceil(count / _WAVES) if self._engine.works_in_background else count
         others = count - len(due)
         chosen: list[Group] = []
-        patience = 0.0
         try:
             while True:
-                self._look(patience)
+                self._look(self._patience)
                 first_others = self._first_ended(due)[:others]
                 others -= len(first_others)
                 chosen += map(self._remove, [group for group in self._ended if group.number in due] + first_others)
@@ -74,7 +75,8 @@ class GroupQueue:
                     chosen = []
                 start = time.monotonic()
                 self._engine.advance(gather=self._is_spread)
-                patience = max(_PATIENCE * (time.monotonic() - start), _LEAST_WAIT)
+                if (seconds := time.monotonic() - start) > _LEAST_WAIT:  # Otherwise it had nothing to decode.
+                    self._patience = max(_PATIENCE * seconds, _LEAST_WAIT)
         finally:
             if not self._engine.works_in_background:  # So that another queue can have the engine to itself.
                 runner.call_soon(self._may_sample.clear)
@@ -148,10 +150,15 @@ class GroupQueue:
     # made its next request, or has called a tool, by the time that `_settle` starts.
 
     async def _settle(self, patience: float) -> list[Group]:
-        if self._busy:
+        for _ in range(_MOST_WAITS):
+            if not (self._busy and patience):
+                break
             self._none_busy.clear()
+            worked = time.process_time()
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._none_busy.wait(), patience)
+            if time.process_time() - worked < patience / 2:  # They wait for something else, which may take long.
+                break
         if self._error:
             raise self._error
         ended, self._just_ended = self._just_ended, []
