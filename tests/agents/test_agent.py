@@ -46,6 +46,7 @@ def branches_of(line):
     return [line, *line.get("branches", ())]
 
 
+@pytest.mark.slow
 def test_an_agent_s_episodes_are_those_of_the_same_task_built_in(zoo, tmp_path, log_lines):
     """Bit for bit, through the real sampler, though the agent asks for another temperature."""
     found = []
@@ -267,6 +268,7 @@ def test_1024_episodes_wait_at_once(zoo, tmp_path):
     assert [episode.rewards for episode in episodes] == [{"agent": 1}] * 1024
 
 
+@pytest.mark.slow
 def test_a_policy_samples_an_agent_and_reads_all_its_branches(zoo, tmp_path):
     model = zoo(**SIZES)
     policy = jaxrlhf.Policy(model, tmp_path, max_tokens=128, microbatch_tokens=128)
@@ -284,6 +286,7 @@ def test_a_policy_samples_an_agent_and_reads_all_its_branches(zoo, tmp_path):
     assert loss["loss"] == pytest.approx(-np.concatenate(logprobs).sum(), rel=1e-4)
 
 
+@pytest.mark.slow
 def test_a_run_with_overlap_and_evaluation_keeps_the_branches(zoo, tmp_path):
     rollout = {"agent": delegate, "extra_prompts": 3}
     settings = agent_config(config.GRPO, zoo, tmp_path, rollout=rollout, steps=3, eval_fraction=0.2)

@@ -49,7 +49,9 @@ def test_a_whole_step_matches_plain_pytorch(zoo, tmp_path, kind):
     assert outcome.metrics["sampler/appended_tokens"] == unsampled
 
 
-@pytest.mark.parametrize("model", ["llama", "gemma2", pytest.param("qwen3_5", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "model", ["llama", pytest.param("gemma2", marks=pytest.mark.slow), pytest.param("qwen3_5", marks=pytest.mark.slow)]
+)
 def test_when_answers_come_changes_no_bit(zoo, tmp_path, monkeypatch, model):
     """Also with so few slots and pages that episodes wait for both, and lose their earlier turns' pages."""
 
@@ -93,6 +95,7 @@ def test_a_slow_answer_holds_up_only_its_own_episode(zoo, tmp_path):
     assert ended == [False] * 8 + [True]
 
 
+@pytest.mark.slow
 def test_a_stop_string_ends_a_turn_with_the_token_that_completes_it(zoo, tmp_path):
     tokenizer = make_tokenizer()
     long = {"max_new_tokens": 40, "stop_token_ids": [], "prompts_per_step": 6}

@@ -38,6 +38,7 @@ def test_an_error_from_elsewhere_keeps_its_traceback(tmp_path):
 
 
 @pytest.mark.usefixtures("few_devices")
+@pytest.mark.slow
 def test_an_outage_is_not_taken_for_damage_and_damage_is_kept_aside(store, zoo, tmp_path, log_lines, capsys):
     def refuse_arrays(method, name):
         if name.startswith("run/checkpoints/2/arrays/") and "/d/" in name:

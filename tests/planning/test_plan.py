@@ -144,6 +144,7 @@ def test_a_plan_has_the_programs_and_the_resident_bytes_of_the_real_run(zoo, tmp
 
 
 @pytest.mark.usefixtures("few_devices")
+@pytest.mark.slow
 def test_a_rehearsal_makes_the_calls_of_a_real_step_with_the_same_completions(zoo, tmp_path, monkeypatch):
     rollout = {"prompts_per_step": 20, "max_new_tokens": 12, "engine": config.JaxSampler(slots=4)}
     options = {"rewards": [config.RewardModel(zoo(head="score"))], "minibatches": 2, "microbatch_tokens": 32}

@@ -49,6 +49,7 @@ def assert_follows_weights_and_rests(run_dir):
     assert came_back
 
 
+@pytest.mark.slow
 def test_a_run_follows_its_weights_rests_what_it_has_solved_and_names_rows_groups_and_steps(zoo, tmp_path):
     settings = settings_for(zoo, tmp_path)
     jaxrlhf.run(replace(settings, steps=3))

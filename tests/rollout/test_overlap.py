@@ -69,6 +69,7 @@ def test_each_token_keeps_the_probability_of_the_weights_that_drew_it_and_the_lo
     assert not np.allclose(corrected["actor"][1][name], uncorrected["actor"][1][name], rtol=1e-3, atol=0)
 
 
+@pytest.mark.slow
 def test_a_resume_is_exact_and_without_extra_prompts_those_left_over_are_still_used(zoo, tmp_path):
     """Only the unbroken run is evaluated after steps 1 and 3, which must leave the unfinished groups as they are."""
     options = {"steps": 4, "eval_data": [{"text": "held out"}]}

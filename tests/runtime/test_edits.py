@@ -141,6 +141,7 @@ def test_functions_are_compared_only_where_they_were_recorded(record_of):
     assert not changes_between(was, now)
 
 
+@pytest.mark.slow
 def test_a_run_refuses_edits_and_records_those_that_are_allowed(zoo, tmp_path):
     actor, judge = (shutil.copytree(path, tmp_path / n) for n, path in (("a", zoo()), ("j", zoo(head="score"))))
     one, other = (lambda completions: list(map(len, completions))), (lambda completions: [0] * len(completions))

@@ -20,6 +20,7 @@ from tests.tiny import END, VOCAB, read_jsonl
 pytestmark = pytest.mark.usefixtures("few_devices")
 
 
+@pytest.mark.slow
 def test_a_teacher_of_another_family_with_capped_logits_and_spare_rows(zoo, tmp_path):
     teacher = zoo("gemma2", seed=4, vocab_size=VOCAB + 13, hidden_size=48)
     layout = {"microbatch_tokens": 16, "mesh": config.Mesh(fsdp=2, tensor=2)}

@@ -62,6 +62,7 @@ def test_a_hybrid_mixture_learns_in_each_offline_stage(zoo, tmp_path, stage):
     assert lines[-1]["loss"] < 0.9 * lines[0]["loss"]
 
 
+@pytest.mark.slow
 def test_a_wrappers_export_keeps_its_other_tensors_and_its_processor(zoo, tmp_path):
     tensors = {
         name: x if "language" in name else x.bfloat16() for name, x in tensors_of(zoo("wrapped_qwen3_5")).items()

@@ -13,6 +13,7 @@ from jaxrlhf import config
 from jaxrlhf.rewards.classifier import ClassifierScorer
 from jaxrlhf.runtime.context import Context
 from tests.harness import OPTIMIZER, distance, offline_config, online_config, pair_rows, start
+from tests.marks import EXHAUSTIVE
 from tests.stages.plain_torch import Trained, policy_of, scores_of
 from tests.tiny import END, VOCAB, WORDS, load_torch, make_tokenizer, read_jsonl, write_jsonl
 
@@ -111,7 +112,14 @@ def planted_pairs(count):
     ]
 
 
-@pytest.mark.parametrize("options", [{}, {"lora": config.LoRA(8)}, {"lora": config.LoRA(8), "quantize": "nf4"}])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        pytest.param({"lora": config.LoRA(8)}, marks=EXHAUSTIVE),
+        pytest.param({"lora": config.LoRA(8), "quantize": "nf4"}, marks=pytest.mark.slow),
+    ],
+)
 def test_a_reward_model_learns_a_planted_preference_and_keeps_it_in_its_export(zoo, tmp_path, options):
     rows, tokenizer = planted_pairs(1000), make_tokenizer()
     gaps = [len(tokenizer.encode(row["chosen"])) - len(tokenizer.encode(row["rejected"])) for row in rows]
@@ -134,7 +142,8 @@ def test_a_reward_model_learns_a_planted_preference_and_keeps_it_in_its_export(z
 
 
 @pytest.mark.parametrize(
-    ("name", "pad", "pad_id"), [("llama", "[PAD]", None), ("gpt2", None, None), ("llama", "<|end|>", END)]
+    ("name", "pad", "pad_id"),
+    [("llama", "[PAD]", None), pytest.param("gpt2", None, None, marks=EXHAUSTIVE), ("llama", "<|end|>", END)],
 )
 def test_a_reward_model_on_transcripts_scores_the_same_in_padded_batches_and_starts_a_critic(
     zoo, tmp_path, name, pad, pad_id

@@ -7,6 +7,7 @@ import pytest
 
 from jaxrlhf import config
 from tests.harness import OPTIMIZER, distance, odd_share, online_config, phrases, script_replies, start
+from tests.marks import EXHAUSTIVE
 from tests.stages.following import TOLERANCE, check_options, run_ours, run_plain, worst_distance
 from tests.tiny import write_jsonl
 
@@ -129,7 +130,7 @@ def gradients_and_samples(settings):
     return stage, {role: found[0] for role, found in gradients.items()}, [line["completion_ids"] for line in samples]
 
 
-@pytest.mark.parametrize("average", ["token", "sequence", "constant"])
+@pytest.mark.parametrize("average", ["token", "sequence", pytest.param("constant", marks=EXHAUSTIVE)])
 def test_microbatches_do_not_change_the_gradient(zoo, tmp_path, average):
     settings = online_config(
         config.PPO, zoo, tmp_path, loss_average=average, rollout={"max_new_tokens": 9, "samples_per_prompt": 3}
@@ -145,7 +146,12 @@ def test_microbatches_do_not_change_the_gradient(zoo, tmp_path, average):
     ("mesh", "sizes", "parts"),
     [
         (config.Mesh(2, fsdp=2, tensor=2), {}, 4),
-        (config.Mesh(tensor=2), {"hidden_size": 24, "num_attention_heads": 3, "num_key_value_heads": 1}, 2),
+        pytest.param(
+            config.Mesh(tensor=2),
+            {"hidden_size": 24, "num_attention_heads": 3, "num_key_value_heads": 1},
+            2,
+            marks=pytest.mark.slow,
+        ),
     ],
 )
 def test_meshes_split_the_state_and_do_not_change_the_gradient(zoo, tmp_path, mesh, sizes, parts):
