@@ -14,6 +14,7 @@ import types
 from collections.abc import Callable
 from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
 from importlib.machinery import ModuleSpec
+from multiprocessing import resource_tracker
 from multiprocessing.context import SpawnContext, SpawnProcess
 from pathlib import Path
 from typing import Any
@@ -126,6 +127,15 @@ class _Context(SpawnContext):
         return self.process
 
 
+def _start_resource_tracker() -> None:
+    """A closed terminal's SIGHUP would end it while the run saves, and its successor would print tracebacks."""
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGHUP})  # A new process inherits this.
+    try:
+        resource_tracker.ensure_running()
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
 class _Worker:
     """An executor of one process, since a process that dies takes its whole executor with it."""
 
@@ -139,6 +149,7 @@ class _Worker:
             mock.patch.object(sys, "warnoptions", [*sys.warnoptions, "ignore:resource_tracker"]),
             stacks,
         ):
+            _start_resource_tracker()
             self._executor = ProcessPoolExecutor(1, context, worker_process.start, (stacks,))
             self._executor.submit(int)  # The first call starts the process.
         self._process = context.process

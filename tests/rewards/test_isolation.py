@@ -126,3 +126,21 @@ WorkerPool("stuck", config.RewardFunction(stuck)).call({}, None)
         assert trainer.communicate(timeout=30) == (b"", b"")
     assert_ends(worker)
     assert_ends(child)
+
+
+def test_a_hangup_that_the_trainer_outlives_brings_no_traceback():
+    script = """
+import os, signal, time
+from jaxrlhf import config
+from jaxrlhf.rewards.keywords import CallLog
+from jaxrlhf.rewards.workers import WorkerPool
+signal.signal(signal.SIGHUP, lambda *_: None)
+pool = WorkerPool("one", config.RewardFunction(lambda: 1))
+pool.call({}, CallLog())
+os.killpg(0, signal.SIGHUP)
+time.sleep(0.2)
+print(pool.call({}, CallLog()))
+pool.close()
+"""
+    ended = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, start_new_session=True)
+    assert (ended.stdout, ended.stderr) == ("1.0\n", "")
