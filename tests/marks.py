@@ -5,8 +5,9 @@ import pytest
 EXHAUSTIVE = [pytest.mark.slow, pytest.mark.exhaustive]
 
 
-def sweep(names, quick):
-    return [pytest.param(name, marks=() if name in quick else pytest.mark.slow) for name in names]
+def sweep(names, quick, longest=()):
+    marks = dict.fromkeys(quick, ()) | dict.fromkeys(longest, EXHAUSTIVE)
+    return [pytest.param(name, marks=marks.get(name, pytest.mark.slow)) for name in names]
 
 
 def exhaustive(*cases):

@@ -172,6 +172,7 @@ def test_bad_options_and_a_taken_port_are_refused(zoo):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_command_serves_a_checkpoint_as_its_run_sampled_and_ends_at_ctrl_c(zoo, tmp_path):
     actor = config.Model(zoo(), lora=config.LoRA(4), optimizer=replace(OPTIMIZER, learning_rate=0.1))
     options = {"actor": actor, "checkpoint": config.Checkpoint(1), "kl": config.KL(0), "advantage": "reinforce++"}

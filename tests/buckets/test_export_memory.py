@@ -56,6 +56,7 @@ def saved_run(zoo, folder, options):
 
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.exhaustive
 def test_memory_grows_by_less_than_a_quarter_of_the_model(zoo, tmp_path):
     large = zoo(hidden_size=256, intermediate_size=2048, num_hidden_layers=32)  # A stacked MLP weight is 30% of it.
     runs = [

@@ -13,7 +13,7 @@ from tests.test_commands import run_here
 @pytest.mark.slow
 @pytest.mark.usefixtures("few_devices")
 @pytest.mark.parametrize(
-    "refused", ["metrics.jsonl", "checkpoints/2/arrays/", *exhaustive("checkpoints/2/counters"), "export/"]
+    "refused", ["checkpoints/2/arrays/", *exhaustive("metrics.jsonl", "checkpoints/2/counters"), "export/"]
 )
 def test_a_bucket_that_refuses_a_write_gives_one_message_and_the_run_resumes(store, zoo, tmp_path, refused):
     def refuse(method, name):

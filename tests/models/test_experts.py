@@ -46,7 +46,7 @@ def with_summed_loss(folder, pairs):
         pytest.param("qwen3_5_moe", config.Mesh(2, expert=4), None, marks=EXHAUSTIVE),
         pytest.param("glm4_moe", config.Mesh(fsdp=4, tensor=2), None, marks=EXHAUSTIVE),
         pytest.param("gpt_oss", config.Mesh(expert=2), "all experts at once", marks=pytest.mark.slow),
-        pytest.param("gpt_oss", config.Mesh(expert=2), "the usual rows", marks=pytest.mark.slow),
+        pytest.param("gpt_oss", config.Mesh(expert=2), "the usual rows", marks=EXHAUSTIVE),
         pytest.param("gpt_oss", config.Mesh(expert=2), "more than the usual rows", marks=pytest.mark.slow),
     ],
 )

@@ -23,7 +23,7 @@ REAL_EXPERTS = "ibm-granite/granite-3.1-1b-a400m-instruct"
 _WITHOUT_CLASSIFIER = ("codegen", "wrapped_mistral3", "wrapped_qwen3_5_moe", "wrapped_gemma4")
 
 
-@pytest.mark.parametrize("name", sweep(DECODERS | WRAPPERS, quick=("llama3", "gemma2", "qwen3_5")))
+@pytest.mark.parametrize("name", sweep(DECODERS | WRAPPERS, quick=("llama3", "gemma2", "qwen3_5"), longest=["gemma4"]))
 def test_logits_gradients_cached_decoding_and_export(zoo, tmp_path, name):
     check_against_transformers(zoo(name), tmp_path)
 

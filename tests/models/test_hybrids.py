@@ -14,7 +14,6 @@ from tests.agents.helpers import Echo
 from tests.agents.setups import agent_config
 from tests.agents.test_sampling import assert_logprobs_are_torch_s, first_step
 from tests.harness import load, online_config, start
-from tests.marks import EXHAUSTIVE
 from tests.models.comparisons import branching_pairs, check_gradients, gradients_of
 from tests.rollout.test_sampler import make
 from tests.stages.plain_torch import policy_of
@@ -86,10 +85,9 @@ def test_a_dense_actor_packs_for_its_recurrent_critic(zoo, tmp_path):
     assert stage.shape.spacing and np.isfinite(stage.step(1).metrics["critic/loss"])
 
 
-@pytest.mark.parametrize(
-    "name", ["qwen3_5_moe", *(pytest.param(x, marks=EXHAUSTIVE) for x in ("glm4_moe", "gpt_oss", "gemma4"))]
-)
+@pytest.mark.parametrize("name", ["qwen3_5_moe", "glm4_moe", "gpt_oss", "gemma4"])
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_in_bfloat16_each_weight_gets_its_own_gradient(zoo, name):
     """Some stay in float32. All experts are active, so that no rounding changes a choice."""
     all_active = {"num_experts_per_tok": 8} | ({"topk_group": 4} if name == "glm4_moe" else {})

@@ -95,6 +95,7 @@ def test_trouble_on_one_host_ends_both_with_the_last_step_saved(zoo, tmp_path, t
     )
 
 
+@pytest.mark.exhaustive
 def test_a_host_that_jax_aborts_because_the_first_is_lost_gives_one_message(zoo, tmp_path):
     """The second host is inside its reward and in no collective, so Python never hears of the loss."""
     settings = online_config(config.GRPO, zoo, tmp_path, steps=5, rewards=[config.RewardFunction(troubled)])

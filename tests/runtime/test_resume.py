@@ -144,6 +144,7 @@ def test_what_would_make_it_another_run_is_refused_and_nothing_is_overwritten(zo
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_run_saved_on_4x2_devices_goes_on_on_other_meshes(zoo, tmp_path):
     settings = offline_config(config.SFT, zoo, tmp_path, steps=1, mesh=config.Mesh(fsdp=4, tensor=2))
     jaxrlhf.run(settings)

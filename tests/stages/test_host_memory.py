@@ -10,6 +10,7 @@ from tests.harness import online_config, script_replies, start
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("few_devices")
+@pytest.mark.exhaustive
 def test_short_episodes_take_the_same_memory_under_any_limit(zoo, tmp_path):
     def peak(limit):
         rollout = {"prompts_per_step": 512, "samples_per_prompt": 8, "max_new_tokens": limit}

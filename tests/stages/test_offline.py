@@ -117,7 +117,7 @@ def planted_pairs(count):
     [
         {},
         pytest.param({"lora": config.LoRA(8)}, marks=EXHAUSTIVE),
-        pytest.param({"lora": config.LoRA(8), "quantize": "nf4"}, marks=pytest.mark.slow),
+        pytest.param({"lora": config.LoRA(8), "quantize": "nf4"}, marks=EXHAUSTIVE),
     ],
 )
 def test_a_reward_model_learns_a_planted_preference_and_keeps_it_in_its_export(zoo, tmp_path, options):

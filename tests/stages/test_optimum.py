@@ -8,6 +8,7 @@ import torch
 
 from jaxrlhf import config
 from tests.harness import by_hub_name, start
+from tests.marks import exhaustive
 from tests.stages.plain_torch import policy_of
 from tests.tiny import load_torch, write_jsonl
 
@@ -61,7 +62,7 @@ def tilted(reference, coefficient):
     return weights / weights.sum()
 
 
-@pytest.mark.parametrize(("kind", "options"), [(config.PPO, {}), (config.GRPO, {"advantage": "rloo"})])
+@pytest.mark.parametrize(("kind", "options"), [(config.PPO, {}), *exhaustive((config.GRPO, {"advantage": "rloo"}))])
 @pytest.mark.slow
 def test_the_policy_approaches_the_known_optimum(zoo, tmp_path, kind, options):
     kl = config.KL(0.4, estimator="k1", placement="reward")
@@ -72,7 +73,7 @@ def test_the_policy_approaches_the_known_optimum(zoo, tmp_path, kind, options):
     assert min(divergence(policy, tilted(reference, other)) for other in (0.3, 0.55)) > 0.03
 
 
-@pytest.mark.parametrize("first", [0.15, 2.0])
+@pytest.mark.parametrize("first", [*exhaustive(0.15), 2.0])
 @pytest.mark.slow
 def test_adaptive_kl_settles_on_its_target_from_either_side(zoo, tmp_path, first):
     kl = config.KL(first, target=0.5, horizon=400)
