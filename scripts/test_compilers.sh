@@ -19,7 +19,11 @@ if ! prepare_environment tpu 2>"$VENV/tpu.log"; then
   echo "Left out the tests that need [tpu], which cannot be installed: $(grep ERROR "$VENV/tpu.log" | tail -n 1)"
 fi
 
-# The first files need no PyTorch. The last runs its steps there, and compares them with PyTorch here.
-"$VENV/bin/python" -m pytest --quiet -m compiler tests/planning/test_*_compiler.py tests/kernels/test_kernels.py "$@"
-JAXRLHF_TEST_HOPPER_PYTHON=$VENV/bin/python exec "$tests_venv/bin/python" -m pytest --quiet -m compiler \
-  tests/kernels/test_steps.py "$@"
+# The first files need no PyTorch. The last runs its steps there, and compares them with PyTorch here. Each run uses
+# one core, so they go side by side.
+"$VENV/bin/python" -m pytest --quiet -m compiler tests/planning/test_*_compiler.py tests/kernels/test_kernels.py "$@" &
+status=0
+JAXRLHF_TEST_HOPPER_PYTHON=$VENV/bin/python "$tests_venv/bin/python" -m pytest --quiet -m compiler \
+  tests/kernels/test_steps.py "$@" || status=$?
+wait $! || status=$?
+exit $status
