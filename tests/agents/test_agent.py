@@ -105,6 +105,7 @@ def test_a_tool_loop_is_one_branch_and_a_limit_costs_the_lowest_reward(zoo, tmp_
     assert [message["role"] for message in lines[0]["messages"]] == ["user", "assistant", "tool", "assistant"]
 
 
+@pytest.mark.slow
 def test_an_agent_that_fails_ends_only_its_own_episode(zoo, tmp_path):
     troubles = ["raise", "hang", "exit", "silence", "nonsense", *[None] * 6]
     keys = []

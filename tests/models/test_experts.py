@@ -133,7 +133,8 @@ def test_a_step_replays_what_the_sampler_chose(zoo, tmp_path, extra_prompts):
         assert np.sort(replayed).tolist() == expected.tolist()
 
 
-@pytest.mark.parametrize("frozen", [True, pytest.param(False, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("frozen", [True, False])
+@pytest.mark.slow
 def test_a_frozen_router_and_the_choice_bias_stay_even_under_weight_decay(zoo, tmp_path, frozen):
     model = config.Model(zoo("glm4_moe"), optimizer=config.Optimizer(1e-2, weight_decay=1), freeze_router=frozen)
     after = load_torch(jaxrlhf.run(offline_config(config.SFT, zoo, tmp_path, model=model, steps=1))).state_dict()

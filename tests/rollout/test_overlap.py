@@ -109,6 +109,7 @@ def test_a_step_ends_at_the_worked_token_and_waits_for_a_group_that_is_too_old(z
     ]
 
 
+@pytest.mark.slow
 def test_an_episode_goes_on_under_new_weights_after_a_tool_that_ran_during_an_update(zoo, tmp_path):
     """The first prompt's answers wait for the second step, and its group is due in the third."""
     may_answer, made, closed = threading.Event(), [], []

@@ -143,6 +143,7 @@ def roomy(zoo):
     return folder, lambda **options: make(folder, [100, 101, 102], samples=16, longest=70, **LONG | options)
 
 
+@pytest.mark.slow
 def test_decoding_over_many_shared_own_and_sliding_pages_matches_pytorch(roomy):
     folder, make_one = roomy
     sampler, generate = make_one(platform=dataclasses.replace(PLAIN_GPU, decoding_steps=16))

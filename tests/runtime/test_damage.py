@@ -73,6 +73,7 @@ def test_no_flipped_bit_in_any_file_gives_other_values_or_a_stray_traceback(tmp_
     assert not strays
 
 
+@pytest.mark.slow
 def test_a_damaged_checkpoint_is_kept_aside_and_the_run_goes_on_from_the_one_before(zoo, tmp_path, log_lines, capsys):
     settings = offline_config(config.SFT, zoo, tmp_path, steps=4, checkpoint=config.Checkpoint(1))
     run = tmp_path / "run"
@@ -108,6 +109,7 @@ def test_prepared_data_that_is_zeroed_is_made_again(zoo, tmp_path, monkeypatch, 
     assert capsys.readouterr().out == clean and any("is damaged, so it is made again" in line for line in log_lines)
 
 
+@pytest.mark.slow
 def test_edited_logs_a_full_disk_and_a_bad_cache_give_no_traceback(zoo, tmp_path, monkeypatch, capsys):
     def fails_with(status, words, *arguments):
         capsys.readouterr()

@@ -83,6 +83,7 @@ def test_failures_in_scoring_in_evaluation_and_in_writing_lose_no_step(zoo, tmp_
     assert export_checkpoint(run, tmp_path / "best", step="best") == 5
 
 
+@pytest.mark.slow
 def test_a_state_that_a_step_has_half_changed_is_not_saved(zoo, tmp_path, monkeypatch, log_lines):
     settings = online_config(config.PPO, zoo, tmp_path, steps=4, checkpoint=config.Checkpoint(2))
     learn = Actor.optim_step

@@ -108,6 +108,7 @@ def test_a_run_folder_of_0_2_opens_whole(tmp_path, monkeypatch):
 
 
 @pytest.mark.usefixtures("few_devices")
+@pytest.mark.slow
 def test_a_run_keeps_the_defaults_of_its_release_through_a_fork_and_a_resume(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     unpack("former_defaults.tar.gz")

@@ -33,6 +33,7 @@ def test_a_teacher_of_another_family_with_capped_logits_and_spare_rows(zoo, tmp_
     assert not [name for name in outcome.metrics if name.startswith(("reward/", "kl/", "groups/"))]
 
 
+@pytest.mark.slow
 def test_rewards_are_mixed_in_and_the_held_out_kl_is_per_token(zoo, tmp_path):
     base = online_config(
         config.Distill, zoo, tmp_path, teacher=zoo("gpt2"), rewards=some_unscored, steps=1, eval_fraction=0.4

@@ -163,6 +163,7 @@ def make_peft_adapter(base, out, **options):
     return model
 
 
+@pytest.mark.slow
 def test_ppo_from_a_peft_adapter_shares_one_base_and_has_pytorchs_gradient(zoo, tmp_path):
     theirs = make_peft_adapter(zoo(), tmp_path / "adapter", target_modules=["v_proj", "down_proj"], use_rslora=True)
     actor = config.Model(tmp_path / "adapter", optimizer=OPTIMIZER)
@@ -282,6 +283,7 @@ def test_an_export_samples_as_its_run_did_and_has_a_card_that_yields_to_an_edite
     assert (out / "README.md").read_text() == edited
 
 
+@pytest.mark.slow
 def test_an_export_is_prompted_as_its_run_was(zoo, tmp_path):
     template = CHAT_TEMPLATE + "{% if enable_thinking is false %}today{% endif %}"
     system = "Answer in ``` fences."

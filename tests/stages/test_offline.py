@@ -120,6 +120,7 @@ def planted_pairs(count):
         pytest.param({"lora": config.LoRA(8), "quantize": "nf4"}, marks=EXHAUSTIVE),
     ],
 )
+@pytest.mark.slow
 def test_a_reward_model_learns_a_planted_preference_and_keeps_it_in_its_export(zoo, tmp_path, options):
     rows, tokenizer = planted_pairs(1000), make_tokenizer()
     gaps = [len(tokenizer.encode(row["chosen"])) - len(tokenizer.encode(row["rejected"])) for row in rows]

@@ -98,6 +98,7 @@ def test_spare_embedding_rows_can_be_sampled_and_are_trained_like_any_other(zoo,
     assert metrics["sampler/logprob_gap_max"] < 1e-5 and metrics["skipped_updates"] == 0
 
 
+@pytest.mark.slow
 def test_a_token_past_the_embedding_is_refused_or_gets_a_row_in_every_model_and_the_export(zoo, tmp_path):
     folder = zoo(tokenizer={"pad": "[PAD]"})
     data = [config.Source(write_jsonl(tmp_path / "padded.jsonl", [{"text": "a [PAD] cat"}]))]
@@ -178,6 +179,7 @@ def test_equal_rewards_and_unscored_steps_change_nothing(zoo, tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.slow
 def test_a_step_that_is_not_finite_changes_nothing_is_counted_and_ends_the_run_if_it_repeats(zoo, tmp_path):
     rewards = [config.RewardFunction(lambda prompts: [1e39, 0, 1, 2, 3])]  # Beyond float32.
     settings = online_config(config.PPO, zoo, tmp_path, rewards=rewards, steps=9, kl=config.KL(target=1))
@@ -230,6 +232,7 @@ def test_a_critic_of_the_first_layers_never_reads_the_rest(zoo, tmp_path, monkey
     np.testing.assert_allclose(batch.split(found.values)[0], expected.detach(), atol=1e-4)
 
 
+@pytest.mark.slow
 def test_the_gated_head_matches_pytorch_and_all_of_it_learns(zoo, tmp_path):
     critic = config.Critic(head="mlp", optimizer=OPTIMIZER)
     settings = online_config(config.PPO, zoo, tmp_path, critic=critic)
@@ -260,6 +263,7 @@ def test_groups_without_signal_are_resampled_a_bounded_number_of_times(zoo, tmp_
     assert outcome.metrics["reward/mean"] == 0.5
 
 
+@pytest.mark.slow
 def test_each_source_brings_its_share_its_system_prompt_and_its_reward_prompt(zoo, tmp_path):
     def source(name, **options):
         return config.Source(write_jsonl(tmp_path / f"{name}.jsonl", [{"prompt": name, name: 1}]), **options)

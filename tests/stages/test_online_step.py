@@ -7,7 +7,7 @@ import pytest
 
 from jaxrlhf import config
 from tests.harness import OPTIMIZER, distance, odd_share, online_config, phrases, script_replies, start
-from tests.marks import EXHAUSTIVE
+from tests.marks import EXHAUSTIVE, sweep
 from tests.stages.following import TOLERANCE, check_options, run_ours, run_plain, worst_distance
 from tests.tiny import write_jsonl
 
@@ -107,12 +107,13 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", sweep(CASES, quick=("clipping", "kl in the loss", "shaping")))
 def test_each_option_acts_as_in_the_plain_version(zoo, tmp_path, case):
     kind, needed, options = CASES[case]
     check_options(online_config(kind, zoo, tmp_path, reference=config.Model(zoo(seed=2)), **needed), options)
 
 
+@pytest.mark.slow
 def test_pretraining_loss_is_on_its_own_rows(zoo, tmp_path):
     texts = write_jsonl(tmp_path / "texts.jsonl", [{"text": text} for text in phrases(7, seed=5, longest=20)])
     pretrain = config.Pretrain([config.Source(texts)], weight=0.6, batch_size=3)
@@ -172,6 +173,7 @@ def test_meshes_split_the_state_and_do_not_change_the_gradient(zoo, tmp_path, me
         assert all(shard.data.size * parts == array.size for array in matrices for shard in array.addressable_shards)
 
 
+@pytest.mark.slow
 def test_rematerialisation_keeps_the_gradient_and_bfloat16_stays_near_it(zoo, tmp_path):
     def gradient(**options):
         actor = config.Model(zoo(), optimizer=OPTIMIZER, **options)
