@@ -19,7 +19,7 @@ def minibatches_of(settings: config.Online, step: int, batch: EpisodeBatch, has_
     if settings.mask_unfinished:
         has_loss = has_loss & batch.finished
     indices = np.arange(len(batch.episodes))
-    most_tokens = settings.widest_rollout.sampled_tokens
+    most_tokens = max(task.rollout.sampled_tokens for task in settings.trained_tasks)
     minibatches = []
     for epoch in range(settings.update_epochs):
         order = np.random.default_rng([settings.seed, step, epoch]).permutation(batch.by_group(indices)).ravel()

@@ -52,6 +52,9 @@ class Collector:
         for each in self._environments:
             own = (rows for _, rows in data.whole[: len(environments)] if environments[rows.task] is each)
             each.require_columns([column for rows in own for column in rows.column_names])
+        for (_, rows), own_environments in zip(data.whole, environments, strict=False):
+            if own_environments and own_environments.agent:  # Unlike a dict of environments, it plays every row.
+                own_environments.agent.require_columns(rows.column_names)
 
         def make_player(parts: tuple[config.Rollout, Environments | None]) -> Player:
             return Player(parts[0], folder, stop_ids, lengths.longest, parts[1])

@@ -253,6 +253,12 @@ def test_a_row_needs_no_prompt_if_its_agent_makes_one(zoo, tmp_path):
         preview(replace(settings, data=[{"city": "Oslo", "messages": [{"role": "usr", "content": "Hi"}]}]))
 
 
+def test_a_source_that_lacks_its_agent_s_column_is_refused_at_the_start(zoo, tmp_path):
+    data = [config.Source([{"city": "Oslo"}]), config.Source([{"town": "Lima"}])]
+    with pytest.raises(UserError, match="needs 'city'"):
+        start(scripted_config(zoo, tmp_path, 1, rollout={"agent": lambda city: None}, data=data))
+
+
 @pytest.mark.slow
 def test_1024_episodes_wait_at_once(zoo, tmp_path):
     settings = scripted_config(zoo, tmp_path, 1024, rollout={"agent": use_tools}, rewards=[])
