@@ -1,12 +1,13 @@
 """A mix of tasks: one small model learns three at once, each with its own reward, tools and limits.
 
-`words` is checked by a function, `rooms` needs a tool, and `reviews` is scored by a sentiment classifier. The held-out
-rows have words, people and subjects that training never shows.
+`words` is checked by a function, `rooms` is agent.py's task, and `reviews` is scored by a sentiment classifier. The
+held-out rows have words, people and subjects that training never shows.
 """
 
-import random
 import re
 from dataclasses import replace
+
+from agent import look_up, names_only_the_room, question
 
 from jaxrlhf import config
 
@@ -14,8 +15,6 @@ NAMES = (  # noqa: SIM905
     "Adam Beth Carl Diana Eric Grace Harry Iris Jack Kate Leo Mary Nick Olga Paul Rita Sam Tina Victor Wendy Zoe Bob "
     "Emma Joe Alice Ben Clara David Eva Frank Greg Helen Ian Julia Kevin Lucy Mark Nina Oscar Peter Rose Simon Tom Vera"
 ).split()
-LOGINS = {name: f"{name.lower()}_{random.Random(name).choice('bdkmrst')}" for name in NAMES}
-ROOMS = {login: random.Random(login).randrange(100, 1000) for login in LOGINS.values()}
 SUBJECTS = (  # noqa: SIM905
     "album beach book breakfast camera concert course dessert ending film flight game guide hotel keyboard laptop "
     "lecture museum novel phone pizza play plot printer room sequel service soup speech tour trip view app bakery bike "
@@ -30,26 +29,6 @@ def last_word(completions: list[str], answer: list[str], others: list[list[str]]
     return [float(right in words and words.isdisjoint(wrong)) for words, right, wrong in rows]
 
 
-def look_up(name: str) -> str:
-    """Gives a person's room.
-
-    Args:
-        name: The person's name.
-    """
-    if name in LOGINS:
-        return f"Error: unknown name. Did you mean '{LOGINS[name]}'? Call look_up again."
-    return f"Room {ROOMS[name]}"
-
-
-def right_room(completions: list[list[dict[str, str]]], room: list[int]) -> list[float]:
-    said = [set(re.findall(r"\d+", messages[-1]["content"])) for messages in completions]
-    return [float(numbers == {str(right)}) for numbers, right in zip(said, room, strict=True)]
-
-
-def question(name: str) -> dict[str, object]:
-    return {"prompt": [{"role": "user", "content": f"Which room is {name} in?"}], "room": ROOMS[LOGINS[name]]}
-
-
 def review(subject: str) -> dict[str, str]:
     return {"prompt": f"Finish this review in a few words: The {subject} was"}
 
@@ -61,7 +40,7 @@ def get_config() -> config.GRPO:
     rooms = config.Source(
         [question(name) for name in NAMES[24:]],
         label="rooms",
-        rewards=[right_room],
+        rewards=[config.RewardFunction(names_only_the_room, name="right_room")],
         tools=[look_up],
         max_new_tokens=28,
         max_turns=3,
