@@ -24,7 +24,7 @@ from jaxrlhf.data.layouts import Row, needs_prompt
 from jaxrlhf.data.mapped_rows import MappedRows
 from jaxrlhf.data.skipping import GIVE_UP_AFTER, BadRow, Skipped, Tally, TooLong
 from jaxrlhf.data.sources import Reader
-from jaxrlhf.data.tokenizer import TemplateRefusal, Tokenizer
+from jaxrlhf.data.tokenizer import MOST_CHARACTERS_PER_TOKEN, TemplateRefusal, Tokenizer
 from jaxrlhf.data.tool_calls import require_sound_calls
 from jaxrlhf.errors import RunError, UserError
 from jaxrlhf.log import logger
@@ -37,7 +37,6 @@ _PARTS = {
 }
 
 _REPORT_EVERY = 100_000
-_MAX_CHARACTERS_PER_TOKEN = 256  # Far above any real text's mean, so a longer row is dropped without tokenising it.
 
 
 class _NeedsTemplate(Exception):
@@ -160,7 +159,7 @@ def _to_examples(row: Row, recipe: Recipe) -> Sequence[Example]:
         raise _NeedsTemplate
     if not tokenizer.has_legacy_rules:
         require_sound_calls(itertools.chain(row.prompt, *_replies_used(row, recipe.kind)))
-    if _characters_used(row, recipe.kind) > _MAX_CHARACTERS_PER_TOKEN * limit:
+    if _characters_used(row, recipe.kind) > MOST_CHARACTERS_PER_TOKEN * limit:
         raise TooLong(limit)
 
     examples: Sequence[Example]

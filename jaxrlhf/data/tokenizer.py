@@ -26,6 +26,7 @@ _TODAY = datetime.datetime(2024, 7, 26)
 
 # Stands for a turn's content, to find where a template puts it. Private-use characters pass through text filters.
 PLACEHOLDER = "\U000f0a11"
+MOST_CHARACTERS_PER_TOKEN = 256  # Far above any real text's mean, so a longer text need not be tokenised.
 # Breaks up a special token that is meant as text. It is taken out only after the tokenizer has looked for those.
 ESCAPE = "\U000f0a12"
 

@@ -98,10 +98,7 @@ class Agent:
             self._repliers[key] = reply
             call = runner.Call(work, self._rollout.tool_timeout)
         try:
-            outcome = await asyncio.wrap_future(call.outcome)
-        except asyncio.CancelledError:
-            call.cancel()
-            raise
+            outcome = await call.wait()
         finally:
             del self._repliers[key]
         if isinstance(outcome.error, runner.TimedOut) and outcome.error.has_blocked and not self._has_been_answered:

@@ -25,11 +25,7 @@ class Caller:
         async with self._slots:
             call = Call(functools.partial(fn, *arguments, **keywords), self._timeout, home=self._home)
             self.calls.append(call)
-            try:
-                value, error = await asyncio.wrap_future(call.outcome)
-            except asyncio.CancelledError:
-                call.cancel()
-                raise
+            value, error = await call.wait()
         if error is None:
             return value
         if isinstance(error, Exception):

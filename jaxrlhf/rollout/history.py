@@ -15,14 +15,13 @@ from typing import Any
 from jaxrlhf.data.episode import StopReason
 from jaxrlhf.data.examples import Message
 from jaxrlhf.data.template import Template, reasoning_of, split_reasoning
-from jaxrlhf.data.tokenizer import Tokenizer
+from jaxrlhf.data.tokenizer import MOST_CHARACTERS_PER_TOKEN, Tokenizer
 from jaxrlhf.data.turn_reader import ResponseTemplate
 from jaxrlhf.data.turns import PROBE_TOOL, Turns
 from jaxrlhf.errors import UserError
 from jaxrlhf.hf.folder import ModelFolder
 from jaxrlhf.rollout.endpoint.chat import Chat, ContextFull, Refusal, Reply
 
-_MOST_CHARACTERS_PER_TOKEN = 256  # Far above any real text's mean.
 # Transformers would take these for its own arguments, and a client must not replace the template.
 _RESERVED = (
     "self",
@@ -82,7 +81,7 @@ class History:
         """Raises `Refusal`. The exchange has room for at least one token."""
         if reserved := [name for name in chat.variables if name in _RESERVED]:
             raise Refusal(f"A request cannot set the template's variable {reserved[0]!r}.")
-        fewest_tokens = sum(len(message["content"]) for message in chat.messages) // _MOST_CHARACTERS_PER_TOKEN
+        fewest_tokens = sum(len(message["content"]) for message in chat.messages) // MOST_CHARACTERS_PER_TOKEN
         if fewest_tokens > self.context:  # It would keep all other episodes waiting for the tokenizer.
             raise ContextFull(fewest_tokens, self.context)
         options = self._variables | chat.variables | ({"tools": chat.tools} if chat.tools else {})

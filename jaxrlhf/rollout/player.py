@@ -12,6 +12,7 @@ from jaxrlhf import config
 from jaxrlhf.data.episode import Episode, StopReason
 from jaxrlhf.data.examples import Message
 from jaxrlhf.data.template import Template
+from jaxrlhf.data.tokenizer import MOST_CHARACTERS_PER_TOKEN
 from jaxrlhf.data.tokenizing import with_opening
 from jaxrlhf.data.turns import Turn, Turns
 from jaxrlhf.engines.engine import Request
@@ -28,7 +29,6 @@ from jaxrlhf.rollout.session import Answer
 from jaxrlhf.rollout.turn import Sample, sample_turn, seed_of_turn
 
 _FAILURE = "environment/failure"  # Among an episode's `extra`.
-_MOST_CHARACTERS_PER_TOKEN = 256
 
 
 class Player:
@@ -210,7 +210,7 @@ class Player:
 
     def _clean(self, text: str) -> str:
         """Short enough to tokenise, and without the lone surrogates that no tokenizer takes."""
-        most = _MOST_CHARACTERS_PER_TOKEN * max(self.rollout.max_result_tokens, self._longest_prompt)
+        most = MOST_CHARACTERS_PER_TOKEN * max(self.rollout.max_result_tokens, self._longest_prompt)
         return text[:most].encode(errors="replace").decode()
 
     def _turns_for(self, options: dict[str, Any]) -> Turns:

@@ -83,6 +83,14 @@ class Call:
         self._settle(Outcome(error=asyncio.CancelledError()))
         _runner.loop.call_soon_threadsafe(lambda: self._task and self._task.cancel())
 
+    async def wait(self) -> Outcome:
+        """Cancelling the wait cancels the call."""
+        try:
+            return await asyncio.wrap_future(self.outcome)
+        except asyncio.CancelledError:
+            self.cancel()
+            raise
+
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
         """While it waits for us, no time counts against it. Only the event loop may call this."""
