@@ -1,7 +1,7 @@
 """PPO for InternLM2-1.8B on a v5e-16 slice, with 1,024 prompt and 1,024 completion tokens and a pretraining loss.
 
 Compiled for that slice but never run, so the learning rates are a starting point. Check any change before renting:
-`jaxrlhf plan --config ppo_internlm2 --topology v5e-16`. docs/launcher.md tells how to start it.
+`jaxrlhf plan --config ppo_internlm2 --topology v5e-16`. docs/how-to/launcher.md tells how to start it.
 """
 
 from jaxrlhf import config

@@ -1,4 +1,4 @@
-"""RLHF for Hugging Face language models in JAX. docs/python.md lists the public API."""
+"""RLHF for Hugging Face language models in JAX. docs/reference/python.md lists the public API."""
 
 import importlib
 import logging

@@ -1,4 +1,4 @@
-"""What it takes to add a model family. docs/families.md has an example."""
+"""What it takes to add a model family. docs/how-to/families.md has an example."""
 
 from jaxrlhf.hf.families import register
 from jaxrlhf.hf.families.family import Family, in_layers

@@ -1,4 +1,4 @@
-"""Rewrites the tables of fields in docs/configs.md from the config classes. A test checks that they are current."""
+"""Rewrites the manual's tables of config fields from the config classes. A test checks that they are current."""
 
 import inspect
 from pathlib import Path
@@ -6,7 +6,7 @@ from pathlib import Path
 from jaxrlhf import config
 from jaxrlhf.config.describing import all_fields
 
-PAGE = Path(__file__).parent.parent / "docs" / "configs.md"
+PAGE = Path(__file__).parent.parent / "docs/reference/configs.md"
 MARKER = "<!-- scripts/config_reference.py writes everything below. -->\n"
 FIRST_MODULES = ("stages", "online", "offline", "sources", "parts")
 

@@ -20,7 +20,7 @@ from tests.test_commands import run_here, shrunk
 from tests.tiny import write_jsonl
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*.md"))]
 
 
 def test_the_config_reference_is_current_and_has_every_field():
@@ -126,13 +126,13 @@ def test_our_settings_in_the_migration_tables_exist():
     stages = [load_config(name) for name in ("ppo_chat", "grpo", "reward", "dpo")]
     known = {setting.path[1:] for stage in stages for setting in settings_of(stage)}
     known |= {field.name for name in config.__all__ for field in dataclasses.fields(getattr(config, name))}
-    first_cells = re.findall(r"^\| (`.*?) \|", (ROOT / "docs/migrating.md").read_text(), re.MULTILINE)
+    first_cells = re.findall(r"^\| (`.*?) \|", (ROOT / "docs/reference/migrating.md").read_text(), re.MULTILINE)
     named = set(re.findall("`(.*?)`", " ".join(first_cells)))
     assert len(named) > 40 and not named - known
 
 
 def test_the_manuals_picture_is_what_pack_makes():
-    page = (ROOT / "docs/architecture.md").read_text()
+    page = (ROOT / "docs/design.md").read_text()
     rows = {
         name: values.split() for name, values in re.findall(r"^  (\w+_\w+|positions|parents) +(.*)", page, re.MULTILINE)
     }

@@ -239,7 +239,7 @@ def _auto(head, config):
 
 
 def _ensure_classifier(config_class):
-    """For a family that has none, Transformers' generic one, as docs/models.md has it."""
+    """For a family that has none, Transformers' generic one, as docs/reference/models.md has it."""
     if config_class not in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
         from transformers.modeling_layers import GenericForSequenceClassification
 

@@ -80,7 +80,7 @@ def field_types(cls: type) -> dict[str, Any]:
 def require_field(cls: type, name: str) -> None:
     if name not in (fields := field_types(cls)):
         ours = our_name(name, set(fields))
-        advice = f"Here that is {ours!r}: see docs/migrating.md." if ours else suggest(name, fields)
+        advice = f"Here that is {ours!r}: see docs/reference/migrating.md." if ours else suggest(name, fields)
         raise UserError(f"{cls.__name__} has no field {name!r}. {advice}")
 
 

@@ -1,4 +1,4 @@
-"""Scores from an HTTP service. docs/rewards.md describes the protocol."""
+"""Scores from an HTTP service. docs/reference/rewards.md describes the protocol."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -43,8 +43,8 @@ def result(call_id, content):
 
 @functools.cache
 def manual():
-    """What the examples in docs/endpoint.md define."""
-    page = (Path(__file__).parents[2] / "docs/endpoint.md").read_text()
+    """What the examples in docs/reference/endpoint.md define."""
+    page = (Path(__file__).parents[2] / "docs/reference/endpoint.md").read_text()
     source = "\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL))
     linecache.cache["<manual>"] = (len(source), None, source.splitlines(True), "<manual>")  # smolagents reads it.
     names = {"__name__": __name__}

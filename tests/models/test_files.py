@@ -201,7 +201,8 @@ def test_the_manuals_own_family_matches_transformers(zoo, tmp_path, monkeypatch)
     with pytest.raises(UserError, match=r"'starcoder2' is not among.*families\.register"):
         load(folder)
     monkeypatch.setitem(FAMILIES, "starcoder2", families.Family("Starcoder2", FAMILIES["llama"].read, {}))
-    exec(re.search(r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/families.md").read_text(), re.S)[1], {})
+    page = (Path(__file__).parents[2] / "docs/how-to/families.md").read_text()
+    exec(re.search(r"```python\n(.*?)```", page, re.S)[1], {})
     check_against_transformers(folder, tmp_path)
 
 

@@ -39,7 +39,7 @@ def family_of(settings: dict[str, Any]) -> tuple[Family, dict[str, Any]]:
     if model_type not in WRAPPERS:
         raise UserError(
             f"model_type {model_type!r} is not among the supported ones: {', '.join(sorted(FAMILIES | WRAPPERS))}. "
-            "A dense family takes a few lines to add with jaxrlhf.families.register: see docs/families.md."
+            "A dense family takes a few lines to add with jaxrlhf.families.register: see docs/how-to/families.md."
         )
     prefix, text_type = WRAPPERS[model_type]
     outer = {name: settings[name] for name in ("tie_word_embeddings", "quantization_config") if name in settings}

@@ -1,4 +1,4 @@
-"""The verbs of a user's own training loop. docs/loops.md is their manual."""
+"""The verbs of a user's own training loop. docs/how-to/loops.md is their manual."""
 
 import atexit
 import contextlib
