@@ -15,6 +15,7 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import pytest
 import tensorstore
 
 from jaxrlhf import config
@@ -319,3 +320,16 @@ def pretraining_ids(settings, datasets, step, updates):
     stream = Stream(settings.pretrain.data, datasets, seed=settings.seed, mixing="batch")
     positions = range((step - 1) * updates * size, step * updates * size, size)
     return [[row.ids.tolist() for row in stream.take(position, size)] for position in positions]
+
+
+def assert_alike(one, other):
+    for found, expected in zip(*(untimed(read_jsonl(run / "metrics.jsonl")) for run in (one, other)), strict=True):
+        expected = {
+            name: value for name, value in expected.items() if name not in ("sampler/slot_use", "sampler/cache_use")
+        }
+        assert {name: found[name] for name in expected} == pytest.approx(expected, rel=2e-3, abs=2e-5)
+    for file in other.glob("*/step_*.jsonl"):
+        found, expected = (
+            [line["completion_ids"] for line in read_jsonl(f)] for f in (one / file.relative_to(other), file)
+        )
+        assert found == expected

@@ -1,7 +1,6 @@
 """The commands, as a user runs them."""
 
 import dataclasses
-import importlib
 import json
 import os
 import pty
@@ -14,7 +13,7 @@ import pytest
 import torch
 
 import jaxrlhf
-from jaxrlhf import cli, config
+from jaxrlhf import config
 from jaxrlhf.config.describing import settings_of
 from jaxrlhf.config.loading import SHIPPED_CONFIGS, load_config
 from jaxrlhf.config.overrides import apply_overrides
@@ -23,16 +22,12 @@ from jaxrlhf.hf.folder import open_model
 from jaxrlhf.hf.pretrained import Pretrained
 from jaxrlhf.runtime.context import Context
 from jaxrlhf.training.loop import make_trainer
-from tests.agents.helpers import TEMPLATE
+from tests.commands import run_here, shrunk
 from tests.harness import command, offline_config, online_config, pair_rows, phrases, torch_logits, write_config
 from tests.marks import EXHAUSTIVE
 from tests.tiny import END, load_torch, make_tokenizer, read_jsonl, write_jsonl
 
 pytestmark = pytest.mark.usefixtures("few_devices")
-
-
-def run_here(name, *arguments):
-    return cli.run_command(importlib.import_module(f"jaxrlhf.{name}").main, list(map(str, arguments)))
 
 
 def test_train_shows_its_progress_leaves_a_whole_run_folder_and_export_reads_it(zoo, tmp_path):
@@ -186,37 +181,6 @@ def test_generate_and_score_take_a_kernel(zoo, tmp_path, log_lines, name, head):
     assert run_here(*arguments, "--attention", "cudnn") == 2
     assert run_here(*arguments, "--attention", "splash") == 0
     assert any("splash attention" in line for line in log_lines) and "error" not in read_jsonl(out)[0]
-
-
-def shrunk(value, zoo, rows, **model):
-    """A config with tiny models and limits, and local rows in place of Hub data."""
-    if isinstance(value, tuple):
-        return [shrunk(item, zoo, rows, **model) for item in value]
-    if not isinstance(value, config.checks.Checked):
-        return value
-    if isinstance(value, config.Online) and value.widest_rollout.has_turns:
-        model = {"max_position_embeddings": 1024, "tokenizer": {"template": TEMPLATE}}
-    changes = {
-        field.name: shrunk(getattr(value, field.name), zoo, rows, **model) for field in dataclasses.fields(value)
-    }
-    match value:
-        case config.Source() if isinstance(value.path, str) and not os.path.exists(value.path):
-            changes |= {"path": rows, "name": None, "split": None, "data_dir": None}
-        case config.Model():
-            changes["path"] = zoo("qwen3_moe" if value.freeze_router else "llama", **model)
-        case config.RewardModel() | config.Critic() if value.path:
-            changes |= {"path": zoo(head="score")} | ({"label": 0} if getattr(value, "label", None) else {})
-        case config.SimilarityReward():
-            changes["path"] = zoo("bert", "none")
-        case config.Rollout():
-            changes |= {"prompts_per_step": 4, "max_prompt_tokens": 200, "max_new_tokens": 4}
-            changes |= {"max_episode_tokens": 24} if value.has_turns else {}
-            changes["engine"] = config.JaxSampler()  # tests/vllm runs the config that has another.
-        case config.Online() if value.widest_rollout.has_turns:
-            changes["rollout"] = dataclasses.replace(changes["rollout"], max_prompt_tokens=600)
-        case config.Mesh():
-            return config.Mesh()
-    return dataclasses.replace(value, **changes)
 
 
 @pytest.mark.parametrize("name", sorted(path.stem for path in SHIPPED_CONFIGS.glob("*.py")))

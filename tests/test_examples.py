@@ -13,12 +13,11 @@ import jaxrlhf
 from examples import agent, own_loss, trl_grpo_ported
 from jaxrlhf import config
 from jaxrlhf.config.loading import load_config
-from tests.test_commands import shrunk
+from tests.commands import RECIPES, shrunk
 from tests.tiny import load_torch, write_jsonl
 
 pytestmark = pytest.mark.usefixtures("few_devices")
 EXAMPLES = Path(__file__).parent.parent / "examples"
-RECIPES = ["grpo_by_hand", "online_dpo", "per_turn_rewards", "rejection_sampling", "self_play"]  # See own_loop/.
 
 
 @pytest.mark.slow

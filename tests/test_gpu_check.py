@@ -4,25 +4,12 @@ import json
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
 from benchmarks.gpu import memory
 from benchmarks.gpu.outcomes import Failed
-
-SCRIPT = Path(__file__).parents[1] / "scripts/check_gpu.sh"
-
-
-def check_gpu(folder, *arguments):
-    """With none of the large packages that a borrowed machine may lack."""
-    (folder / "sitecustomize.py").write_text("import sys; sys.modules.update(datasets=None, torch=None, vllm=None)")
-    paths = os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
-    environment = os.environ | {"PYTHON": sys.executable, "PYTHONPATH": paths, "JAX_NUM_CPU_DEVICES": "1"}
-    command = [SCRIPT, "--toy", "--seconds", "3000", "--out", folder / "out/result.json", *arguments]
-    status = subprocess.run(command, env=environment).returncode
-    assert [file.name for file in (folder / "out").iterdir()] == ["result.json"]
-    return status, json.loads((folder / "out/result.json").read_text())["checks"]
+from tests.commands import SCRIPT, check_gpu
 
 
 @pytest.mark.slow

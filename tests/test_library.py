@@ -18,8 +18,8 @@ from jaxrlhf.preview import preview
 from jaxrlhf.report import report
 from jaxrlhf.score import score
 from jaxrlhf.training.callbacks import Callbacks
+from tests.commands import run_here
 from tests.harness import assert_same_run, odd_share, offline_config, online_config, pair_rows, phrases
-from tests.test_commands import run_here
 from tests.tiny import read_jsonl, write_jsonl
 
 pytestmark = pytest.mark.usefixtures("few_devices")

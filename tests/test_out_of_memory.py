@@ -10,8 +10,8 @@ import pytest
 from jaxrlhf import RunError, config
 from jaxrlhf.commands.inference import generated_lines
 from jaxrlhf.runtime.out_of_memory import FOR_SCORE, FOR_TRAIN, explaining_out_of_memory
+from tests.commands import run_here
 from tests.harness import forward, load, next_token_query, offline_config, online_config, write_config
-from tests.test_commands import run_here
 from tests.tiny import write_jsonl
 
 pytestmark = pytest.mark.usefixtures("few_devices")

@@ -13,9 +13,9 @@ from jaxrlhf import UserError, config
 from jaxrlhf.config.describing import settings_of
 from jaxrlhf.config.loading import load_config
 from jaxrlhf.storage.record import make_record
+from tests.agents.checks import assert_granite_uses_its_tool
 from tests.agents.helpers import Counter, add, call
 from tests.agents.setups import play, results_of, scripted_config
-from tests.harness import start
 
 pytestmark = pytest.mark.usefixtures("few_devices")
 SERVER = """
@@ -106,37 +106,6 @@ def test_the_same_tool_and_environment_give_the_same_episode_in_trl(zoo, tmp_pat
     assert [(line["messages"][1:], line["completion_ids"], line["reward"]) for line in ours] == [
         ([{"content": ""} | message for message in messages], ids, reward) for messages, ids, reward in theirs
     ]
-
-
-def assert_granite_uses_its_tool(engine, folder):
-    def locker_code(name: str) -> str:
-        """Gives the code of a person's locker.
-
-        Args:
-            name: The person.
-        """
-        return {"Mira": "4817", "Tom": "9052"}[name]
-
-    rows = [{"prompt": f"What is the code of {name}'s locker?"} for name in ("Mira", "Tom")]
-    limits = {"max_new_tokens": 40, "max_turns": 2, "max_episode_tokens": 128, "max_prompt_tokens": 256}
-    settings = config.GRPO(
-        folder / "run",
-        actor=config.Model("ibm-granite/granite-4.0-350m", lora=config.LoRA(8)),
-        data=rows,
-        rewards=lambda completions: list(map(len, completions)),
-        rollout=config.Rollout(2, samples_per_prompt=2, temperature=0.1, tools=[locker_code], engine=engine, **limits),
-        kl=config.KL(0.0),
-    )
-    with (stage := start(settings)[0]).running():
-        batch, _ = stage.collector.collect(1, stage.counters)
-    tokenizer = stage.actor.model.folder.tokenizer.hf
-    for episode in batch.episodes:
-        code = "4817" if "Mira" in episode.prompt else "9052"
-        assert results_of(episode.as_line()) == [code]
-        assert code in episode.completion
-        whole = tokenizer.apply_chat_template(episode.messages, tools=[locker_code], return_dict=True)["input_ids"]
-        assert episode.prompt_ids + episode.completion_ids == whole[:-1]
-    assert abs(stage.actor.logprobs(batch) - batch.sampler_logprobs).max() < 0.02
 
 
 @pytest.mark.slow

@@ -10,27 +10,15 @@ import pytest
 
 import jaxrlhf
 from jaxrlhf import config
+from tests.agents.checks import assert_logprobs_are_torch_s, first_step
 from tests.agents.helpers import Echo, environments_turns
 from tests.agents.setups import agent_config
 from tests.harness import assert_same_run, command, on_two_hosts, online_config, start, write_config
 from tests.stages.following import TOLERANCE, run_ours, run_plain, worst_distance
-from tests.stages.plain_torch import policy_of
-from tests.tiny import load_torch, make_tokenizer, read_jsonl
+from tests.tiny import make_tokenizer, read_jsonl
 
 pytestmark = pytest.mark.usefixtures("few_devices")
 ECHO = {"environment": Echo}
-
-
-def first_step(settings):
-    with (stage := start(settings)[0]).running():
-        return stage.collector.collect(1, stage.counters)[0].episodes, stage
-
-
-def assert_logprobs_are_torch_s(model, episodes):
-    model = load_torch(model)
-    for line in (episode.as_line() for episode in episodes):
-        expected = policy_of(model, line["prompt_ids"], line["completion_ids"])[0].detach()
-        np.testing.assert_allclose(line["logprobs"], expected.numpy() * line["completion_mask"], atol=1e-4)
 
 
 @pytest.mark.parametrize("kind", [config.PPO, config.GRPO])

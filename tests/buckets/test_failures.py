@@ -5,9 +5,9 @@ import pytest
 from jaxrlhf import config
 from jaxrlhf.runtime.storage_failures import explaining_storage_failures
 from tests.buckets.server import Refusal
+from tests.commands import run_here
 from tests.harness import command, offline_config, write_config
 from tests.marks import exhaustive
-from tests.test_commands import run_here
 
 
 @pytest.mark.slow

@@ -12,10 +12,10 @@ from torch.nn.functional import logsigmoid
 
 import jaxrlhf
 from jaxrlhf import config
-from tests.core.test_stages import STAGES
+from tests.core.stages import STAGES
 from tests.harness import OPTIMIZER, offline_config, online_config
+from tests.stages.helpers import ROWS, conversation, reply_logprobs
 from tests.stages.plain_torch import PlainOnline, Trained, scores_of
-from tests.stages.test_offline import ROWS, conversation, reply_logprobs
 from tests.tiny import Zoo, load_torch, make_tokenizer, read_jsonl
 
 

@@ -15,8 +15,7 @@ from safetensors.numpy import load_file
 
 import jaxrlhf
 from jaxrlhf import cli, config, export
-
-STAGES = ["PPO", "GRPO", "SFT", "RewardTraining", "DPO"]
+from tests.core.stages import STAGES
 
 
 @pytest.fixture(params=STAGES)

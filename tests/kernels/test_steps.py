@@ -11,7 +11,7 @@ import pytest
 
 from jaxrlhf import config
 from tests.harness import OPTIMIZER, online_config, phrases
-from tests.platforms.test_steps import BFLOAT16_TOLERANCE, relative_error
+from tests.platforms.rounding import BFLOAT16_TOLERANCE, relative_error
 from tests.stages.following import TOLERANCE, run_plain, worst_distance
 from tests.stages.plain_torch import policy_of
 from tests.tiny import load_torch

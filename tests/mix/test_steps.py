@@ -21,9 +21,8 @@ from jaxrlhf.training.loop import make_trainer
 from tests.agents.helpers import Echo, add, call, environments_turns
 from tests.agents.setups import SIZES, agent_config, results_of
 from tests.functions import odd_share
-from tests.harness import assert_same_run, on_two_hosts, online_config, phrases, start
+from tests.harness import assert_alike, assert_same_run, on_two_hosts, online_config, phrases, start
 from tests.marks import EXHAUSTIVE
-from tests.runtime.test_hosts import assert_alike
 from tests.stages.following import TOLERANCE, run_ours, run_plain, worst_distance
 from tests.tiny import END, read_jsonl
 

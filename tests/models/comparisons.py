@@ -1,7 +1,10 @@
 """Comparisons of a model with Transformers on PyTorch."""
 
+import dataclasses
+
 import jax.numpy as jnp
 import numpy as np
+import safetensors.torch
 import torch
 
 from benchmarks.sampling import complete, seeded_requests
@@ -12,11 +15,16 @@ from jaxrlhf.batching.sequences import TokenSequence
 from jaxrlhf.batching.shapes import BatchShape
 from jaxrlhf.core.language import language_loss
 from jaxrlhf.engines.jax.sampler import Sampler
+from jaxrlhf.hf.folder import open_model
+from jaxrlhf.models.compute import Compute
+from jaxrlhf.models.heads import Head
+from jaxrlhf.models.network import Adapters, Network
 from jaxrlhf.models.passes import GradientPass
+from jaxrlhf.runtime.context import Context
 from jaxrlhf.runtime.mesh import batch_shards
 from tests.harness import distance, load, our_logits, torch_logits, write_export
 from tests.stages.plain_torch import policy_of
-from tests.tiny import VOCAB, load_torch
+from tests.tiny import VOCAB, edited_copy, load_torch
 
 SEQUENCES = [np.random.default_rng(length).integers(4, VOCAB, length).tolist() for length in (23, 1, 9)]
 
@@ -73,3 +81,23 @@ def check_against_transformers(folder, tmp_path, **options):
         (expected := -policy_of(theirs, *pair)[0]).sum().backward()
         np.testing.assert_allclose(own, expected.detach(), atol=1e-4)
     check_gradients(model, gradients, theirs, tmp_path / "gradients")
+
+
+def rewritten(folder, out, tensors, **settings):
+    edited_copy(folder, out, **settings)
+    copies = {name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in tensors.items()}
+    safetensors.torch.save_file(copies, out / "model.safetensors", {"format": "pt"})
+    return str(out)
+
+
+def tensors_of(folder):
+    return safetensors.torch.load_file(f"{folder}/model.safetensors")
+
+
+def compile_gradient(zoo, shape, *, remat=False, dtype=jnp.float32, lora=False, quantize=None, **sizes):
+    context = Context.on_devices()
+    architecture = dataclasses.replace(open_model(config.Model(zoo())).architecture, **sizes)
+    adapters = Adapters(4, 1.0, ("layers.attention.query", "layers.mlp.down")) if lora else None
+    compute = Compute(context.mesh, context.platform, jnp.dtype(dtype), remat)
+    network = Network(architecture, Head("language"), compute, trained=True, adapters=adapters, quantize=quantize)
+    return network, GradientPass("test", network, shape, language_loss, context.meter, ("weight",)).program.compiled

@@ -8,7 +8,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import safetensors.torch
 import torch
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
@@ -18,23 +17,12 @@ from jaxrlhf.hf.files import ModelFiles
 from jaxrlhf.hf.folder import open_model
 from tests.harness import load, our_logits, torch_logits, write_export
 from tests.marks import sweep
-from tests.models.comparisons import SEQUENCES, check_against_transformers, check_greedy_decoding
+from tests.models.comparisons import SEQUENCES, check_against_transformers, check_greedy_decoding, rewritten, tensors_of
 from tests.tiny import edited_copy, load_torch
 
 pytestmark = pytest.mark.usefixtures("few_devices")
 IDS = SEQUENCES[0]
 COMPRESSED = {"quant_method": "compressed-tensors", "format": "float-quantized"}
-
-
-def rewritten(folder, out, tensors, **settings):
-    edited_copy(folder, out, **settings)
-    copies = {name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in tensors.items()}
-    safetensors.torch.save_file(copies, out / "model.safetensors", {"format": "pt"})
-    return str(out)
-
-
-def tensors_of(folder):
-    return safetensors.torch.load_file(f"{folder}/model.safetensors")
 
 
 def assert_same_logits(folder, theirs, **options):

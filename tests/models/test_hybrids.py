@@ -10,12 +10,12 @@ from jaxrlhf.batching.shapes import BatchShape, most_sequences
 from jaxrlhf.hf.folder import open_model
 from jaxrlhf.hf.pretrained import Pretrained
 from jaxrlhf.runtime.context import Context
+from tests.agents.checks import assert_logprobs_are_torch_s, first_step
 from tests.agents.helpers import Echo
 from tests.agents.setups import agent_config
-from tests.agents.test_sampling import assert_logprobs_are_torch_s, first_step
 from tests.harness import load, online_config, start
 from tests.models.comparisons import branching_pairs, check_gradients, gradients_of
-from tests.rollout.test_sampler import make
+from tests.rollout.helpers import make
 from tests.stages.plain_torch import policy_of
 from tests.tiny import VOCAB, load_torch
 

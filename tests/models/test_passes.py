@@ -1,6 +1,5 @@
 """Packed lines and chunked log-probabilities."""
 
-import dataclasses
 import re
 
 import jax
@@ -9,21 +8,16 @@ import numpy as np
 import pytest
 import torch
 
-from jaxrlhf import config
 from jaxrlhf.batching.packing import consecutive, pack
 from jaxrlhf.batching.sequences import TokenSequence
 from jaxrlhf.batching.shapes import BatchShape
 from jaxrlhf.core.language import language_loss
-from jaxrlhf.hf.folder import open_model
-from jaxrlhf.models.compute import Compute
-from jaxrlhf.models.heads import Head
 from jaxrlhf.models.logprobs import Settings, Unembedding, chunked_logprobs
-from jaxrlhf.models.network import Adapters, Network
 from jaxrlhf.models.passes import ForwardPass, GradientPass
 from jaxrlhf.models.quantization import NF4_LEVELS, dequantize, quantize
-from jaxrlhf.runtime.context import Context
 from jaxrlhf.runtime.mesh import bytes_per_device
 from tests.harness import by_hub_name, distance, load, next_token_query
+from tests.models.comparisons import compile_gradient
 from tests.stages.plain_torch import policy_of
 from tests.tiny import VOCAB, load_torch
 
@@ -99,15 +93,6 @@ def test_chunked_logprobs_and_their_gradients_match_pytorch(cap, temperature):
     np.testing.assert_allclose(found, expected.detach(), atol=1e-5)
     for gradient, tensor in zip(gradients, inputs, strict=True):
         np.testing.assert_allclose(gradient, tensor.grad, atol=2e-5)
-
-
-def compile_gradient(zoo, shape, *, remat=False, dtype=jnp.float32, lora=False, quantize=None, **sizes):
-    context = Context.on_devices()
-    architecture = dataclasses.replace(open_model(config.Model(zoo())).architecture, **sizes)
-    adapters = Adapters(4, 1.0, ("layers.attention.query", "layers.mlp.down")) if lora else None
-    compute = Compute(context.mesh, context.platform, jnp.dtype(dtype), remat)
-    network = Network(architecture, Head("language"), compute, trained=True, adapters=adapters, quantize=quantize)
-    return network, GradientPass("test", network, shape, language_loss, context.meter, ("weight",)).program.compiled
 
 
 def test_memory_follows_the_chunk_and_not_tokens_times_vocabulary(zoo):

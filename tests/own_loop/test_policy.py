@@ -9,9 +9,7 @@ from pathlib import Path
 
 import jax
 import numpy as np
-import optax
 import pytest
-import safetensors.numpy
 import torch
 import transformers
 
@@ -24,35 +22,18 @@ from jaxrlhf.storage.run_folder import RunFolder
 from tests.agents.helpers import Echo
 from tests.harness import distance, free_address, untimed
 from tests.marks import EXHAUSTIVE
+from tests.own_loop.comparisons import PLAIN_DESCENT, gradient_between, torch_gradient, torch_logprobs
 from tests.own_loop.loop import PROMPTS, open_policy, train
-from tests.stages.plain_torch import policy_of
 from tests.tiny import load_torch
 
 pytestmark = pytest.mark.usefixtures("few_devices")
 
-PLAIN_DESCENT = config.Optimizer(1.0, algorithm=optax.sgd, max_grad_norm=None)
 CHAT = [
     {"role": "user", "content": "red"},
     {"role": "assistant", "content": "cat"},
     {"role": "user", "content": "blue"},
     {"role": "assistant", "content": "dog runs"},
 ]
-
-
-def gradient_between(before, after):
-    """Of a step of `PLAIN_DESCENT`."""
-    old, new = (safetensors.numpy.load_file(f"{folder}/model.safetensors") for folder in (before, after))
-    return {name: old[name] - new[name] for name in new}
-
-
-def torch_gradient(model, loss):
-    loss.backward()
-    return {name: parameter.grad.numpy() for name, parameter in model.named_parameters()}
-
-
-def torch_logprobs(model, episode, temperature=1.0):
-    logprobs, _ = policy_of(model, episode.prompt_ids, episode.completion_ids, temperature)
-    return logprobs * torch.tensor(episode.completion_mask)
 
 
 def not_finite(inputs):

@@ -12,11 +12,11 @@ import jaxrlhf
 from examples import grpo_by_hand, online_dpo, per_turn_rewards, self_play
 from jaxrlhf import config
 from jaxrlhf.data.examples import Prompt
+from tests.commands import RECIPES
 from tests.functions import odd_share
 from tests.harness import distance, online_config
+from tests.own_loop.comparisons import PLAIN_DESCENT, gradient_between, torch_gradient, torch_logprobs
 from tests.own_loop.loop import open_policy
-from tests.own_loop.test_policy import PLAIN_DESCENT, gradient_between, torch_gradient, torch_logprobs
-from tests.test_examples import RECIPES
 from tests.tiny import load_torch, read_jsonl
 
 pytestmark = pytest.mark.usefixtures("few_devices")

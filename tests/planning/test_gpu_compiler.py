@@ -23,9 +23,9 @@ from jaxrlhf.kernels.costs import PER_KEY
 from jaxrlhf.models.logprobs import CHUNK_LOOP
 from jaxrlhf.plan import plan as plan_from_python
 from jaxrlhf.training.loop import make_trainer
+from tests.commands import check_gpu
 from tests.harness import command, write_config
 from tests.planning.models import context_on, model_folder, plannable
-from tests.test_gpu_check import check_gpu
 
 pytestmark = [
     pytest.mark.compiler,

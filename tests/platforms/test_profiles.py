@@ -19,7 +19,7 @@ from jaxrlhf.runtime.context import Context
 from jaxrlhf.runtime.platform import CPU, platform_of
 from jaxrlhf.runtime.programs import Program
 from jaxrlhf.tracking.throughput import peak_flops
-from tests.models.test_passes import compile_gradient
+from tests.models.comparisons import compile_gradient
 
 pytestmark = pytest.mark.usefixtures("few_devices")
 

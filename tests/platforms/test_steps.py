@@ -1,9 +1,7 @@
 """A whole PPO step with an accelerator's shapes, sizing and precision, on a CPU, against PyTorch in float32."""
 
-import math
 from dataclasses import replace
 
-import numpy as np
 import pytest
 
 from jaxrlhf import config
@@ -12,16 +10,11 @@ from jaxrlhf.runtime.platform import PLAIN_GPU, TPU
 from jaxrlhf.training.loop import make_trainer
 from tests.harness import OPTIMIZER, online_config
 from tests.marks import exhaustive
+from tests.platforms.rounding import BFLOAT16_TOLERANCE, relative_error
 from tests.stages.following import run_ours, run_plain, worst_distance
 
 pytestmark = pytest.mark.usefixtures("few_devices")
 PLATFORMS = {"gpu": PLAIN_GPU, "tpu": replace(TPU, kernels=("splash",), interprets_pallas=True)}
-
-# bfloat16 keeps 8 bits, so one rounding changes a value by at most 2**-8 of itself. Between the input and a gradient,
-# each of the two layers rounds 7 weights, about 15 activations and as many cotangents, and embedding and head about 6.
-# Independent errors add as squares. Their typical size is 0.4 of the most, which leaves the room for their growth.
-ROUNDINGS = 2 * (7 + 15 + 15) + 6
-BFLOAT16_TOLERANCE = 2**-8 * math.sqrt(ROUNDINGS)  # 3.5% of a gradient's norm.
 
 
 @pytest.fixture
@@ -34,16 +27,6 @@ def settings(zoo, tmp_path, monkeypatch, platform):
     }
     rollout = {"prompts_per_step": 10, "samples_per_prompt": 8, "max_new_tokens": 12, "temperature": 0.8}
     return online_config(config.PPO, zoo, tmp_path, steps=1, rollout=rollout, microbatch_tokens=128, **models)
-
-
-def relative_error(gradients, plain):
-    """The larger of the actor's and the critic's: the error's norm over the gradient's."""
-
-    def error(ours, theirs):
-        ours, theirs = (np.concatenate([side[name].ravel() for name in theirs]) for side in (ours, theirs))
-        return np.linalg.norm(ours - theirs) / np.linalg.norm(theirs)
-
-    return max(error(found, getattr(plain, role).gradients[0]) for role, [found] in gradients.items())
 
 
 @pytest.mark.parametrize("platform", ["gpu", pytest.param("tpu", marks=pytest.mark.slow)])

@@ -7,6 +7,11 @@ from jaxrlhf.rewards import scores
 
 
 @pytest.fixture
+def short_pauses(monkeypatch):
+    monkeypatch.setattr(scores, "_FIRST_PAUSE", 0.001)
+
+
+@pytest.fixture
 def serve(monkeypatch):
     """Starts a server on loopback, with these attributes for its handler to use."""
     monkeypatch.setattr(scores, "_FIRST_PAUSE", 0.01)

@@ -11,29 +11,12 @@ import numpy as np
 import pytest
 
 from jaxrlhf import RunError, config
-from jaxrlhf.data.examples import Prompt
-from jaxrlhf.rewards import functions, scores
-from jaxrlhf.rewards.functions import FunctionScorer
+from jaxrlhf.rewards import functions
 from jaxrlhf.rewards.scores import SKIPPED
 from jaxrlhf.runtime.signals import noting_stop_requests
-from tests.harness import episode_of
-from tests.rewards.test_functions import combined
+from tests.rewards.helpers import combined, samples_of, score
 
-
-@pytest.fixture(autouse=True)
-def short_pauses(monkeypatch):
-    monkeypatch.setattr(scores, "_FIRST_PAUSE", 0.001)
-
-
-def samples_of(*completions):
-    prompt = Prompt([1], "Say a number.", None, {"tests": [{"left": 3}]})
-    return [episode_of(prompt, text, [5], True) for text in completions]
-
-
-def score(fn, completions, group_size=1, **options):
-    scorer = FunctionScorer("judge", config.RewardFunction(fn, **options), ["tests"])
-    with scorer.running():
-        return scorer.score(samples_of(*completions), group_size)
+pytestmark = pytest.mark.usefixtures("short_pauses")
 
 
 @pytest.mark.parametrize(("failures", "options"), [(2, {}), (0, {"retries": 0}), (4, {"retries": 4})])

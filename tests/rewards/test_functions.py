@@ -17,6 +17,7 @@ from jaxrlhf.rollout.calling import Caller
 from jaxrlhf.runtime import runner
 from jaxrlhf.runtime.context import Context
 from tests.harness import episode_of
+from tests.rewards.helpers import combined
 
 TURNS = [{"role": "user", "content": "Two?"}]
 SAMPLES = [
@@ -111,10 +112,6 @@ def test_async_rewards_and_tools_share_one_event_loop_from_step_to_step():
 
     assert runner.start(Caller(5, asyncio.Semaphore())(fn, None)).result() == [1, 2]
     assert score(fn, retries=0) == score(fn, retries=0) == [1, 2]
-
-
-def combined(*rewards):
-    return CombinedRewards([ScoredTask(rewards, [], 4, 4)], Context.on_devices(), 1)
 
 
 def test_functions_run_at_the_same_time_and_each_gets_a_name():

@@ -19,7 +19,9 @@ from jaxrlhf.config.loading import load_config
 from jaxrlhf.rewards.keywords import CallLog
 from jaxrlhf.rewards.scores import SKIPPED
 from jaxrlhf.rewards.workers import WorkerPool
-from tests.rewards.test_failures import score, short_pauses  # noqa: F401
+from tests.rewards.helpers import score
+
+pytestmark = pytest.mark.usefixtures("short_pauses")
 
 
 def assert_ends(process_id):

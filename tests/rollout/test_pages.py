@@ -15,7 +15,7 @@ from jaxrlhf.engines.jax.decoding import Sampled
 from jaxrlhf.engines.jax.pages import PagePool
 from jaxrlhf.rollout.group import shared_length
 from tests.agents.helpers import Echo
-from tests.rollout.test_sampler import make
+from tests.rollout.helpers import make
 from tests.tiny import VOCAB
 
 pytestmark = pytest.mark.usefixtures("few_devices")

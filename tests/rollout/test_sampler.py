@@ -8,34 +8,22 @@ import pytest
 import torch
 import transformers
 
-from benchmarks.sampling import complete, seeded_requests
 from jaxrlhf import UserError, config
 from jaxrlhf.batching.lengths import Lengths
 from jaxrlhf.engines.jax.choice import draw
-from jaxrlhf.engines.jax.sampler import Sampler
 from jaxrlhf.engines.jax.sizing import size_sampler
 from jaxrlhf.models.logprobs import Settings, Unembedding, chunked_logprobs, scaled_logits
 from jaxrlhf.models.truncation import truncate
 from jaxrlhf.runtime.mesh import bytes_per_device
-from jaxrlhf.runtime.platform import CPU, PLAIN_GPU
+from jaxrlhf.runtime.platform import PLAIN_GPU
 from tests.harness import load, torch_logits
+from tests.rollout.helpers import STOPS, make
 from tests.tiny import VOCAB, load_torch
 
 pytestmark = pytest.mark.usefixtures("few_devices")
 PROMPTS = [
     np.random.default_rng(size).integers(VOCAB, size=size).tolist() for size in (5, 1, 17, 9, 2) for _ in range(2)
 ]
-STOPS = list(range(100, 140))
-
-
-def make(folder, stops=STOPS, *, mesh=None, samples=10, longest=17, platform=CPU, **options):
-    model, context = load(folder, mesh=mesh)
-    context.platform = platform
-    rollout = config.Rollout(**{"max_new_tokens": 10} | options)
-    sampler = Sampler(model, rollout, stops, context, samples=samples, prompts=Lengths(longest, longest, 5, 0))
-    return sampler, lambda prompts, *key: complete(
-        sampler, seeded_requests(sampler, prompts, rollout.temperature, *key)
-    )
 
 
 def test_draws_follow_the_distribution():

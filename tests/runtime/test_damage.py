@@ -20,8 +20,8 @@ from jaxrlhf.runtime.storage_failures import explaining_storage_failures, mute_o
 from jaxrlhf.storage.checkpoints import Checkpoints
 from jaxrlhf.storage.checksums import checksums
 from jaxrlhf.threads import in_background
+from tests.commands import run_here
 from tests.harness import assert_same_run, damage, files_of, full_disk, offline_config, phrases, write_config
-from tests.test_commands import run_here
 from tests.tiny import read_jsonl, write_jsonl
 
 pytestmark = pytest.mark.usefixtures("few_devices")

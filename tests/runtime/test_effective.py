@@ -14,7 +14,7 @@ from jaxrlhf.storage.record import changes_between, doubtful_changes, make_recor
 from jaxrlhf.training.effective import as_it_began, as_it_runs
 from jaxrlhf.training.loop import make_trainer
 from tests.harness import offline_config, online_config, phrases
-from tests.runtime.test_releases import config_of_0_1
+from tests.runtime.releases import config_of_0_1
 from tests.stages.following import with_options
 
 pytestmark = pytest.mark.usefixtures("few_devices")

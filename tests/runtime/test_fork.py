@@ -7,8 +7,8 @@ import pytest
 import jaxrlhf
 from jaxrlhf import UserError, config
 from jaxrlhf.storage.run_folder import RunFolder
+from tests.commands import run_here
 from tests.harness import assert_same_run, files_of, online_config, write_config
-from tests.test_commands import run_here
 from tests.tiny import read_jsonl
 
 pytestmark = pytest.mark.usefixtures("few_devices")

@@ -10,6 +10,7 @@ import jaxrlhf
 from jaxrlhf import config
 from tests.functions import above_the_worst, troubled
 from tests.harness import (
+    assert_alike,
     command,
     free_address,
     offline_config,
@@ -17,26 +18,12 @@ from tests.harness import (
     online_config,
     pair_rows,
     torch_logits,
-    untimed,
     write_config,
 )
 from tests.marks import exhaustive
 from tests.tiny import load_torch, read_jsonl, write_jsonl
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("few_devices")]
-
-
-def assert_alike(one, other):
-    for found, expected in zip(*(untimed(read_jsonl(run / "metrics.jsonl")) for run in (one, other)), strict=True):
-        expected = {
-            name: value for name, value in expected.items() if name not in ("sampler/slot_use", "sampler/cache_use")
-        }
-        assert {name: found[name] for name in expected} == pytest.approx(expected, rel=2e-3, abs=2e-5)
-    for file in other.glob("*/step_*.jsonl"):
-        found, expected = (
-            [line["completion_ids"] for line in read_jsonl(f)] for f in (one / file.relative_to(other), file)
-        )
-        assert found == expected
 
 
 def five_held_out_rows(folder):

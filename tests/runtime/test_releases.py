@@ -13,24 +13,8 @@ from jaxrlhf import config
 from jaxrlhf.commands.export import export_checkpoint
 from jaxrlhf.storage.run_folder import RunFolder
 from tests.harness import odd_share, torch_logits
+from tests.runtime.releases import OPTIMIZER, config_of_0_1
 from tests.tiny import load_torch, read_jsonl
-
-OPTIMIZER = config.Optimizer(3e-3, epsilon=1e-2)
-
-
-def config_of_0_1(steps):
-    return config.PPO(
-        "run",
-        steps=steps,
-        actor=config.Model("model", optimizer=OPTIMIZER),
-        critic=config.Critic(optimizer=OPTIMIZER, lora=config.LoRA(2)),
-        data=[config.Source("prompts.jsonl")],
-        rewards=[config.RewardFunction(odd_share)],
-        rollout=config.Rollout(4, max_new_tokens=4),
-        kl=config.KL(0.1, target=0.01, horizon=20),
-        normalize_rewards=True,
-        checkpoint=config.Checkpoint(keep=1),
-    )
 
 
 def config_of_0_2(steps):

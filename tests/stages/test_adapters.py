@@ -14,7 +14,7 @@ import jaxrlhf
 from jaxrlhf import UserError, config
 from jaxrlhf.commands.export import export_checkpoint
 from tests.harness import OPTIMIZER, load, offline_config, online_config, our_logits, start, torch_logits
-from tests.stages.test_export import IDS
+from tests.stages.helpers import IDS
 from tests.tiny import END, PAD, edited_copy, load_torch
 
 pytestmark = pytest.mark.usefixtures("few_devices")

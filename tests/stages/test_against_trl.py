@@ -16,8 +16,8 @@ from jaxrlhf.data.order import Epochs
 from jaxrlhf.objectives.advantages import gdpo
 from tests.harness import OPTIMIZER, distance, offline_config, online_config, start
 from tests.stages.following import TOLERANCE, check_options, run_plain, worst_distance
+from tests.stages.helpers import LAYOUTS, ROWS, check_two_steps, on_all_rows, reply_logprobs
 from tests.stages.plain_torch import PlainOnline, Trained, policy_of
-from tests.stages.test_offline import LAYOUTS, ROWS, check_two_steps, on_all_rows, reply_logprobs
 from tests.tiny import load_torch, make_tokenizer
 
 pytestmark = pytest.mark.usefixtures("few_devices")

@@ -13,8 +13,8 @@ from jaxrlhf.runtime.context import Context
 from jaxrlhf.training.loop import make_trainer
 from tests.harness import online_config, start
 from tests.stages.following import check_options, run_plain
+from tests.stages.helpers import some_unscored
 from tests.stages.plain_torch import PlainOnline
-from tests.stages.test_online_step import some_unscored
 from tests.tiny import END, VOCAB, read_jsonl
 
 pytestmark = pytest.mark.usefixtures("few_devices")

@@ -15,9 +15,9 @@ from jaxrlhf.evaluate import evaluate
 from jaxrlhf.runtime.context import Context
 from jaxrlhf.training.loop import make_trainer
 from tests.agents.helpers import TEMPLATE
+from tests.commands import run_here
 from tests.harness import odd_share, offline_config, online_config, pair_rows, phrases, write_config
 from tests.stages.plain_torch import policy_of
-from tests.test_commands import run_here
 from tests.tiny import VOCAB, load_torch, read_jsonl, write_jsonl
 
 pytestmark = pytest.mark.usefixtures("few_devices")

@@ -39,6 +39,7 @@ from tests.harness import (
     write_export,
 )
 from tests.marks import sweep
+from tests.stages.helpers import IDS
 from tests.stages.plain_torch import PlainOnline, policy_of
 from tests.tiny import (
     CHAT_TEMPLATE,
@@ -53,7 +54,6 @@ from tests.tiny import (
 )
 
 pytestmark = pytest.mark.usefixtures("few_devices")
-IDS = list(range(5, 45))
 
 
 @pytest.fixture

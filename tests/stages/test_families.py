@@ -18,8 +18,7 @@ from jaxrlhf.rewards.classifier import ClassifierScorer
 from jaxrlhf.runtime.context import Context
 from tests.harness import OPTIMIZER, load, offline_config, online_config, our_logits, pair_rows, start, torch_logits
 from tests.marks import exhaustive, sweep
-from tests.models.comparisons import SEQUENCES
-from tests.models.test_files import rewritten, tensors_of
+from tests.models.comparisons import SEQUENCES, rewritten, tensors_of
 from tests.tiny import load_torch
 
 pytestmark = [pytest.mark.usefixtures("few_devices"), pytest.mark.filterwarnings("ignore::UserWarning")]

@@ -12,41 +12,13 @@ import jaxrlhf
 from jaxrlhf import config
 from jaxrlhf.rewards.classifier import ClassifierScorer
 from jaxrlhf.runtime.context import Context
-from tests.harness import OPTIMIZER, distance, offline_config, online_config, pair_rows, start
+from tests.harness import OPTIMIZER, offline_config, online_config, start
 from tests.marks import EXHAUSTIVE
-from tests.stages.plain_torch import Trained, policy_of, scores_of
-from tests.tiny import END, VOCAB, WORDS, load_torch, make_tokenizer, read_jsonl, write_jsonl
+from tests.stages.helpers import LAYOUTS, ROWS, check_two_steps, conversation, on_all_rows, reply_logprobs
+from tests.stages.plain_torch import scores_of
+from tests.tiny import END, VOCAB, WORDS, load_torch, make_tokenizer, read_jsonl
 
 pytestmark = pytest.mark.usefixtures("few_devices")
-ROWS = pair_rows(6)
-LAYOUTS = [{"microbatch_tokens": 768}, {"microbatch_tokens": 8, "mesh": config.Mesh(fsdp=2, tensor=2)}]
-
-
-def conversation(row, side):
-    return [{"role": "user", "content": row["prompt"]}, {"role": "assistant", "content": row[side]}]
-
-
-def reply_logprobs(model, row, side):
-    tokenizer = make_tokenizer()
-    prompt = tokenizer.apply_chat_template(conversation(row, side)[:1], add_generation_prompt=True)["input_ids"]
-    return policy_of(model, prompt, [*tokenizer.encode(row[side], add_special_tokens=False), END])[0]
-
-
-def check_two_steps(settings, theirs, loss_of):
-    """Each step takes all the rows, so that their order does not matter."""
-    stage, gradients = start(settings)
-    plain = Trained(theirs, OPTIMIZER)
-    for step in (1, 2):
-        assert stage.evaluate(0).metrics["loss"] == pytest.approx(loss_of(theirs).item(), rel=1e-4)
-        plain.update(loss_of(theirs))
-        assert stage.step(step).metrics["loss"] == pytest.approx(plain.losses[-1], rel=1e-4)
-        assert distance(gradients["actor"][-1], plain.gradients[-1]) < 1e-4
-    return stage
-
-
-def on_all_rows(kind, zoo, folder, **settings):
-    held_out = [config.Source(write_jsonl(folder / "held_out.jsonl", ROWS))]
-    return offline_config(kind, zoo, folder, rows=ROWS, batch_size=6, steps=2, eval_data=held_out, **settings)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

@@ -9,6 +9,7 @@ from jaxrlhf import config
 from tests.harness import OPTIMIZER, distance, odd_share, online_config, phrases, script_replies, start
 from tests.marks import EXHAUSTIVE, sweep
 from tests.stages.following import TOLERANCE, check_options, run_ours, run_plain, worst_distance
+from tests.stages.helpers import some_unscored
 from tests.tiny import write_jsonl
 
 pytestmark = pytest.mark.usefixtures("few_devices")
@@ -30,10 +31,6 @@ def test_a_whole_ppo_step(zoo, tmp_path, name):
     found = [outcome.metrics[name] for name in ("actor/loss", "critic/loss", "kl/mean", "actor/entropy")]
     np.testing.assert_allclose(found, [*plain.actor.losses, *plain.critic.losses, plain.kl, *plain.entropy], atol=1e-4)
     assert worst_distance(gradients, plain) < TOLERANCE
-
-
-def some_unscored(completion_ids):
-    return [None if index == 1 else score for index, score in enumerate(odd_share(completion_ids))]
 
 
 def length(completion_ids):

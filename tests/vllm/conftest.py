@@ -11,14 +11,13 @@ from jaxrlhf.engines.vllm.managed import ManagedServer
 from jaxrlhf.engines.vllm.requirements import NCCL_CONFIG, PLUGIN
 from jaxrlhf.engines.vllm.server import Server
 from tests.tiny import as_internlm2
-from tests.vllm.helpers import model
+from tests.vllm.helpers import FIT, model, up
 
 CONFIG_CLASS = """from transformers import PretrainedConfig
 class Config(PretrainedConfig):
     model_type = "internlm2"
 """
 COMMON = "--dtype float32 --enforce-eager --kv-cache-memory-bytes 67108864 --block-size 32"
-FIT = "--max-model-len 128 --logprobs-mode processed_logprobs"
 WITHOUT_GPUS = Path(__file__).with_name("without_gpus")
 
 
@@ -68,14 +67,6 @@ def routes(monkeypatch):
 
     monkeypatch.setattr(Server, "call", noting)
     return found
-
-
-def up(server):
-    try:
-        server.wait_until_up()
-    except Exception as error:
-        pytest.fail(f"{error} {server.last_words()}")
-    return server
 
 
 @pytest.fixture(scope="session")

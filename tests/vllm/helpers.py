@@ -3,9 +3,21 @@ import os
 import signal
 from pathlib import Path
 
+import pytest
+
 from jaxrlhf import config
-from tests.harness import online_config, phrases, start
-from tests.tiny import write_jsonl
+from jaxrlhf.engines.vllm import transfer
+from tests.harness import (
+    online_config,
+    phrases,
+    start,
+)
+from tests.tiny import read_jsonl, write_jsonl
+
+AT_THE_START, LATER = "did not take on weights that were changed as a test", "does not agree with the actor"
+
+
+FIT = "--max-model-len 128 --logprobs-mode processed_logprobs"
 
 BOLD = config.Optimizer(0.02)  # Each step changes log-probabilities by far more than the tests' bounds.
 
@@ -53,3 +65,35 @@ def send_to_server(server, number=signal.SIGKILL):
 
 def without_repeats(routes):
     return [route for index, route in enumerate(routes) if routes[index - 1 : index] != [route]]
+
+
+def up(server):
+    try:
+        server.wait_until_up()
+    except Exception as error:
+        pytest.fail(f"{error} {server.last_words()}")
+    return server
+
+
+def samples_of(folder, step):
+    return read_jsonl(folder / f"run/rollouts/step_{step:06}.jsonl")
+
+
+def assert_on_policy(folder, steps):
+    lines = read_jsonl(folder / "run/metrics.jsonl")
+    assert [line["step"] for line in lines] == list(range(1, steps + 1))
+    assert all(0 < line["sampler/logprob_gap"] < 1e-3 for line in lines), lines
+    assert abs(lines[-1]["kl/mean"]) > 0.3  # The weights have moved a lot.
+    for step in range(1, steps + 1):
+        assert {line["weights_version"] for line in samples_of(folder, step)} == {step - 1}
+
+
+def train_soundly(stage, *steps):
+    assert max(stage.step(step).metrics["sampler/logprob_gap"] for step in steps) < 1e-3
+
+
+def leave_out(monkeypatch, part):
+    pieces = transfer.pieces
+    monkeypatch.setattr(
+        transfer, "pieces", lambda tensors, size: pieces([t for t in tensors if part not in t[0]], size)
+    )

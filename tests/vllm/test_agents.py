@@ -10,9 +10,9 @@ from jaxrlhf.data.tokenizer import Tokenizer
 from jaxrlhf.engines.engine import Request
 from jaxrlhf.engines.stop_strings import StopStrings, StopWatch
 from jaxrlhf.engines.vllm.server import Sampling
+from tests.agents.checks import assert_granite_uses_its_tool
 from tests.agents.clients import delegate
 from tests.agents.helpers import Echo
-from tests.agents.test_outside import assert_granite_uses_its_tool
 from tests.harness import OPTIMIZER, online_config, phrases
 from tests.stages.following import run_ours, run_plain, worst_distance
 from tests.tiny import make_tokenizer

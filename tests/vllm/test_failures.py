@@ -19,9 +19,18 @@ from jaxrlhf.engines.vllm.server import Sampling, Server
 from tests.functions import odd_share, sabotage
 from tests.harness import command, pair_rows, write_config
 from tests.tiny import read_jsonl, write_jsonl
-from tests.vllm.conftest import FIT, up
-from tests.vllm.helpers import attached, model, processes_marked, running, send_to_server, vllm_config
-from tests.vllm.test_training import assert_on_policy, samples_of
+from tests.vllm.helpers import (
+    FIT,
+    assert_on_policy,
+    attached,
+    model,
+    processes_marked,
+    running,
+    samples_of,
+    send_to_server,
+    up,
+    vllm_config,
+)
 
 pytestmark = [pytest.mark.vllm, pytest.mark.usefixtures("few_devices")]
 

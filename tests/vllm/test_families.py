@@ -16,8 +16,7 @@ from jaxrlhf import config
 from jaxrlhf.engines.vllm import links
 from tests.harness import load, pair_rows, write_export
 from tests.tiny import make_tokenizer, read_jsonl, write_jsonl
-from tests.vllm.conftest import FIT, up
-from tests.vllm.helpers import BOLD, attached, model, running, vllm_config, without_repeats
+from tests.vllm.helpers import BOLD, FIT, attached, model, running, up, vllm_config, without_repeats
 
 _HYBRID = {"head_dim": 32, "linear_key_head_dim": 128, "linear_value_head_dim": 128}
 _HYBRID |= {"rope_parameters": {"rope_type": "default", "mrope_section": [2, 1, 1], "mrope_interleaved": True}}

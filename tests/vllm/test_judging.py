@@ -12,7 +12,7 @@ from jaxrlhf.data.examples import Prompt
 from jaxrlhf.rewards.judge import JudgeScorer
 from tests.harness import episode_of, online_config
 from tests.tiny import read_jsonl
-from tests.vllm.conftest import up
+from tests.vllm.helpers import up
 
 pytestmark = [pytest.mark.vllm, pytest.mark.hub, pytest.mark.usefixtures("few_devices")]
 JUDGE = "HuggingFaceTB/SmolLM2-135M-Instruct"

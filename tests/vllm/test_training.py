@@ -15,29 +15,16 @@ from jaxrlhf.engines.engine import Request
 from jaxrlhf.engines.vllm import engine as vllm_engine
 from jaxrlhf.engines.vllm.server import Sampling, Server
 from tests.agents.helpers import Echo
+from tests.commands import shrunk
 from tests.functions import odd_share, troubled
 from tests.harness import OPTIMIZER, on_two_hosts, pair_rows, phrases
 from tests.stages.following import run_ours, run_plain, worst_distance
 from tests.stages.plain_torch import policy_of
-from tests.test_commands import shrunk
 from tests.tiny import load_torch, read_jsonl, write_jsonl
-from tests.vllm.helpers import BOLD, attached, model, running, vllm_config
+from tests.vllm.helpers import BOLD, assert_on_policy, attached, model, running, samples_of, vllm_config
 
 pytestmark = [pytest.mark.vllm, pytest.mark.usefixtures("few_devices")]
 LORA = config.LoRA(4, alpha=6)
-
-
-def samples_of(folder, step):
-    return read_jsonl(folder / f"run/rollouts/step_{step:06}.jsonl")
-
-
-def assert_on_policy(folder, steps):
-    lines = read_jsonl(folder / "run/metrics.jsonl")
-    assert [line["step"] for line in lines] == list(range(1, steps + 1))
-    assert all(0 < line["sampler/logprob_gap"] < 1e-3 for line in lines), lines
-    assert abs(lines[-1]["kl/mean"]) > 0.3  # The weights have moved a lot.
-    for step in range(1, steps + 1):
-        assert {line["weights_version"] for line in samples_of(folder, step)} == {step - 1}
 
 
 def assert_holds(server, export):

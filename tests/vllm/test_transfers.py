@@ -16,8 +16,17 @@ from jaxrlhf.engines.vllm import cuda, links
 from jaxrlhf.engines.vllm.fleet import Fleet
 from jaxrlhf.engines.vllm.server import Server
 from jaxrlhf.engines.vllm.transfer import Transfer
-from tests.vllm.helpers import attached, running, send_to_server, vllm_config, without_repeats
-from tests.vllm.test_traps import AT_THE_START, LATER, leave_out, train_soundly
+from tests.vllm.helpers import (
+    AT_THE_START,
+    LATER,
+    attached,
+    leave_out,
+    running,
+    send_to_server,
+    train_soundly,
+    vllm_config,
+    without_repeats,
+)
 
 pytestmark = [pytest.mark.vllm, pytest.mark.usefixtures("few_devices")]
 

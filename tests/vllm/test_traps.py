@@ -8,34 +8,20 @@ import pytest
 import jaxrlhf
 from jaxrlhf import config
 from jaxrlhf.engines.engine import Request
-from jaxrlhf.engines.vllm import transfer
 from jaxrlhf.engines.vllm.requirements import Requirements
 from jaxrlhf.engines.vllm.server import Sampling, Server
 from jaxrlhf.hf.export import HubTensors
 from tests.harness import load, offline_config, our_logits, pair_rows
 from tests.tiny import CHAT_TEMPLATE, make_tokenizer
-from tests.vllm.conftest import up
-from tests.vllm.helpers import BOLD, attached, running, vllm_config
+from tests.vllm.helpers import AT_THE_START, BOLD, LATER, attached, leave_out, running, train_soundly, up, vllm_config
 
 pytestmark = [pytest.mark.vllm, pytest.mark.usefixtures("few_devices")]
-AT_THE_START, LATER = "did not take on weights that were changed as a test", "does not agree with the actor"
 
 
 @pytest.fixture
 def stage(zoo, tmp_path, tied_pair):
     with running(vllm_config(config.GRPO, zoo, tmp_path, attached(tied_pair[0]), tied=True)) as stage:
         yield stage
-
-
-def train_soundly(stage, *steps):
-    assert max(stage.step(step).metrics["sampler/logprob_gap"] for step in steps) < 1e-3
-
-
-def leave_out(monkeypatch, part):
-    pieces = transfer.pieces
-    monkeypatch.setattr(
-        transfer, "pieces", lambda tensors, size: pieces([t for t in tensors if part not in t[0]], size)
-    )
 
 
 def skip_route(monkeypatch, skipped):

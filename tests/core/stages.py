@@ -1,0 +1,3 @@
+"""The stages that the core tests run."""
+
+STAGES = ["PPO", "GRPO", "SFT", "RewardTraining", "DPO"]
