@@ -76,6 +76,9 @@ _QWEN3_5 = _DECODER | {
 _QWEN3_5_MOE = {name: value for name, value in _QWEN3_5.items() if name != "intermediate_size"} | _ROUTED
 _QWEN3_5_MOE |= {"num_experts": 8, "shared_expert_intermediate_size": 16}
 _GLM4_MOE = {"n_routed_experts": 8, "n_group": 4, "topk_group": 2, "routed_scaling_factor": 1.5, "use_qk_norm": True}
+_LATENT = _DECODER | _ROUTED | {"num_key_value_heads": 4, "n_routed_experts": 8, "n_group": 4, "topk_group": 2}
+_LATENT |= {"kv_lora_rank": 14, "q_lora_rank": 20, "qk_nope_head_dim": 10, "qk_rope_head_dim": 8, "v_head_dim": 12}
+_QWEN3_NEXT = _QWEN3_5_MOE | {"intermediate_size": 64, "rope_parameters": {"rope_type": "default", "rope_theta": 500.0}}
 DECODERS = {
     "llama": ("llama", _DECODER),
     "llama3": ("llama", _DECODER | {"rope_parameters": _LLAMA3_ROPE, "tie_word_embeddings": True, "head_dim": 16}),
@@ -116,6 +119,15 @@ DECODERS = {
     "granitemoe": ("granitemoe", _GRANITE | _EXPERTS),
     "mixtral": ("mixtral", _DECODER | _EXPERTS),
     "glm4_moe": ("glm4_moe", _DECODER | _ROUTED | _GLM4_MOE | {"num_hidden_layers": 3, "attention_bias": True}),
+    "deepseek_v3": (
+        "deepseek_v3",
+        _LATENT | {"first_k_dense_replace": 1, "rope_parameters": _YARN | {"mscale": 0.7, "mscale_all_dim": 1.3}},
+    ),
+    "glm4_moe_lite": (  # With the other choice in each of latent attention's settings.
+        "glm4_moe_lite",
+        _LATENT | {"q_lora_rank": None, "v_head_dim": 22, "rope_interleave": False, "attention_bias": True},
+    ),
+    "qwen3_next": ("qwen3_next", _QWEN3_NEXT | {"mlp_only_layers": [1], "norm_topk_prob": False}),
     "gpt_oss": (
         "gpt_oss",
         _DECODER

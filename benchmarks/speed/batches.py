@@ -32,7 +32,7 @@ def with_batches(job: Job) -> Job:
     sizes = {
         "layers": layer_parameters(a, active=True),
         "head": a.hidden_size * a.vocab_size,
-        "cache": sum(2 * layer.num_kv_heads * layer.head_dim for layer in a.layers if not layer.delta),
+        "cache": a.cached_features(),
     }
     rows = [[_as_row(example) for example in batch] for batch in batches]
     return dataclasses.replace(job, batches=rows, sizes=sizes, stop_ids=job.stop_ids or folder.stop_ids())

@@ -17,7 +17,7 @@ from jaxrlhf.hf.model_code import without_other_code
 from jaxrlhf.hf.rope import portable_rope
 
 _OTHER_SAMPLING = ("repetition_penalty", "min_p", "typical_p", "no_repeat_ngram_size")
-_SETTINGS_BY_LAYER = ("layer_types", "no_rope_layers")
+_SETTINGS_BY_LAYER = ("layer_types", "mlp_layer_types", "no_rope_layers")
 _CLASSIFIER_SETTINGS = (
     "value_head_prefix",
     "normalize_reward",

@@ -40,10 +40,21 @@ class GatedDelta:
     key_dim: int
     value_dim: int
     kernel: int  # The tokens that its convolution spans.
+    fused: bool = False  # Two projections make its inputs, each in a group for every key head.
 
     @property
     def channels(self) -> int:
         return 2 * self.key_heads * self.key_dim + self.value_heads * self.value_dim
+
+
+@dataclass(frozen=True, kw_only=True)
+class Latent:
+    """Attention whose keys and values are made from one vector of `rank` features (DeepSeek-AI, 2024)."""
+
+    rank: int
+    query_rank: int | None  # None: the queries come straight from the hidden state.
+    rotary_dim: int  # Of `head_dim`.
+    value_dim: int
 
 
 @dataclass(frozen=True)
@@ -112,6 +123,7 @@ class Architecture:
 
     # The mixer
     delta: GatedDelta | None = None  # In place of attention.
+    latent: Latent | None = None
     # "grouped": each key head's queries, key and value. "quarters": four times queries, values and keys.
     qkv: Literal["separate", "fused", "grouped", "quarters"] = "separate"
     qkv_bias: bool = False
@@ -168,6 +180,21 @@ class Architecture:
     def active_mlp_size(self) -> int:
         """Of one kind of layer: the width that a token goes through."""
         return self.experts.active * self.experts.size + self.experts.shared_size if self.experts else self.mlp_size
+
+    @property
+    def kernel_head_dim(self) -> int:
+        """Of one kind of layer: the width of its queries, keys and values in a pass."""
+        return max(self.head_dim, self.latent.value_dim) if self.latent else self.head_dim
+
+    @property
+    def cached_heads(self) -> tuple[int, int]:
+        """Of one kind of layer: the keys that a cache holds for a token, and the width of each."""
+        return (1, self.latent.rank + self.latent.rotary_dim) if self.latent else (self.num_kv_heads, self.head_dim)
+
+    def cached_features(self, devices: int = 1) -> int:
+        """For a token, in all layers, on each of the devices that split the heads. A latent is key and value in one."""
+        heads = [layer.cached_heads for layer in self.layers if not (layer.delta or layer.reuses_keys)]
+        return (1 if self.latent else 2) * sum(max(count // devices, 1) * width for count, width in heads)
 
     @functools.cached_property
     def layers(self) -> tuple["Architecture", ...]:

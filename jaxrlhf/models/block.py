@@ -14,6 +14,7 @@ from jaxrlhf.models.layer_embeddings import EmbeddingMixIn
 from jaxrlhf.models.layers import Norm, param, scaled
 from jaxrlhf.models.mixers.attention import Attention, Positions
 from jaxrlhf.models.mixers.delta import Delta
+from jaxrlhf.models.mixers.latent import LatentAttention
 from jaxrlhf.models.mixers.mixing import Mixing
 
 
@@ -35,7 +36,8 @@ class Block(nnx.Module):
 
     def __init__(self, architecture: Architecture, layers: int) -> None:
         self.architecture, a, stack = architecture, architecture, (layers,)
-        self.attention = None if a.delta else Attention(stack, a)
+        attention = LatentAttention if a.latent else Attention
+        self.attention = None if a.delta else attention(stack, a)
         self.delta = Delta(stack, a) if a.delta else None
         self.mlp = None if a.experts else MLP(stack, a.mlp_size, a)
         self.experts = Mixture(stack, a) if a.experts else None

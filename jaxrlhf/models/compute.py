@@ -29,8 +29,8 @@ def pattern_of(architecture: Architecture, sliding: bool) -> Pattern:
 def attention_uses(a: Architecture) -> set[AttentionUse]:
     """Relative positions have an attention of their own."""
     return {
-        AttentionUse(pattern_of(x, number in a.sliding_layers), x.num_heads // x.num_kv_heads, x.head_dim, x.sinks)
-        for number, x in enumerate(a.layers)
+        AttentionUse(pattern_of(x, n in a.sliding_layers), x.num_heads // x.num_kv_heads, x.kernel_head_dim, x.sinks)
+        for n, x in enumerate(a.layers)
         if not (x.delta or a.relative_positions)
     }
 

@@ -144,7 +144,8 @@ class Network:
         def mixing(number: int, layer: Architecture) -> float:
             if layer.delta:  # A token reads the state twice, and writes it once.
                 return 3 * layer.delta.value_heads * layer.delta.key_dim * layer.delta.value_dim * tokens
-            return 2 * layer.num_heads * layer.head_dim * (within_window if number in a.sliding_layers else in_all)
+            widths = layer.head_dim + (layer.latent.value_dim if layer.latent else layer.head_dim)
+            return layer.num_heads * widths * (within_window if number in a.sliding_layers else in_all)
 
         tokens, in_all, within_window = (ends - starts).sum(), keys_seen(math.inf), keys_seen(a.window or math.inf)
         outputs = a.hidden_size * (a.vocab_size if self.head.kind == "language" else 1)

@@ -42,8 +42,7 @@ def vllm_memory(settings: config.Stage, machine: Machine, actor: Network) -> VLL
     a, width, split = actor.architecture, actor.compute.dtype.itemsize, len(division.servers[0])
     parameters = layer_parameters(a) + (1 if a.tied_embeddings else 2) * a.vocab_size * a.hidden_size
     limit, weights = int(division.vllm_share * machine.chip.memory), int(parameters * width / split)
-    cached = [layer for layer in a.layers if not (layer.delta or layer.reuses_keys)]
-    per_token = 2 * width * sum(max(layer.num_kv_heads // split, 1) * layer.head_dim for layer in cached)
+    per_token = width * a.cached_features(split)
     needed = settings.rollout.max_prompt_tokens + settings.widest_rollout.episode_tokens
     engine = gpus.managed_engine(settings)
     left = int(gpus.USABLE_SHARE * machine.chip.memory) - limit if engine and engine.sleep else None

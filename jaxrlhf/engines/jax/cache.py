@@ -38,7 +38,7 @@ class CacheShape:
 
     def pools(self, a: Architecture) -> list[PoolShape]:
         """For the layers that have keys of their own."""
-        heads = {n: (x.num_kv_heads, x.head_dim) for n, x in enumerate(a.layers) if not (x.delta or x.reuses_keys)}
+        heads = {n: x.cached_heads for n, x in enumerate(a.layers) if not (x.delta or x.reuses_keys)}
         is_apart = (a.window or math.inf) < self.longest or len(set(heads.values())) > 1
         sliding = tuple(layer for layer in heads if is_apart and layer in a.sliding_layers)
         full = tuple(layer for layer in heads if layer not in sliding)
@@ -65,7 +65,7 @@ class State(NamedTuple):
 class Cache(NamedTuple):
     """By layer."""
 
-    pages: dict[int, Any]  # [shards, pages, kv_heads, page, 2 x head_dim]
+    pages: dict[int, Any]  # [shards, pages, kv_heads, page, width]
     states: dict[int, State]
 
 

@@ -15,7 +15,7 @@ from jaxrlhf.engines.jax import recurrence
 from jaxrlhf.engines.jax.cache import Cache, CacheShape, PoolShape, Rows, State, Tokens
 from jaxrlhf.engines.jax.choice import draw
 from jaxrlhf.engines.jax.mixing import HEAD_AXES, CachedMixing
-from jaxrlhf.kernels.paged.choice import stored_head_dim
+from jaxrlhf.kernels.paged.choice import stored_sizes
 from jaxrlhf.models.block import BlockInputs
 from jaxrlhf.models.mixers.attention import Positions
 from jaxrlhf.models.network import Network, Weights
@@ -87,7 +87,8 @@ class Decoding:
         (pages, states), dtype = Cache({}, {}), self.network.compute.dtype
         for pool in self.pools:
             kv_heads, head_dim = pool.heads
-            shape = (self.shards, pool.pages, kv_heads, self.cache.page, 2 * stored_head_dim(self.kernel, head_dim))
+            _, width = stored_sizes(self.kernel, head_dim, is_latent=bool(self.network.architecture.latent))
+            shape = (self.shards, pool.pages, kv_heads, self.cache.page, width)
             pages |= dict.fromkeys(pool.layers, abstract_array(self.mesh, shape, dtype, HEAD_AXES))
         for number, layer in enumerate(self.network.architecture.layers):
             if spec := layer.delta:

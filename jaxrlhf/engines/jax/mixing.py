@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +10,7 @@ from jax.sharding import Mesh
 
 from jaxrlhf.engines.jax import recurrence
 from jaxrlhf.engines.jax.cache import Cache, CacheShape, Rows, Tokens, reads_of
-from jaxrlhf.kernels.paged.choice import paged_attention
+from jaxrlhf.kernels.paged.choice import paged_attention, stored_sizes
 from jaxrlhf.kernels.paged.reads import Partials, Reads, merged
 from jaxrlhf.kernels.products import padded
 from jaxrlhf.kernels.softmax import HIDDEN
@@ -29,6 +29,7 @@ _BY_SHARD: Axes = ("batch",)
 class CachedMixing:
     """A `Mixing`. It replaces its layer's arrays in `cache`."""
 
+    has_cache: ClassVar[bool] = True
     architecture: Architecture
     layer: int
     compute: Compute
@@ -76,14 +77,14 @@ class CachedMixing:
 
     def _attend_on_device(self, pool: jax.Array, heads: Heads, rows: Rows, tokens: Tokens) -> tuple[jax.Array, ...]:
         """A token attends to its own pages and, together with its group, to the shared ones."""
-        a, head_dim, stored_dim = self.architecture, heads.query.shape[-1], pool.shape[-1] // 2
+        a, head_dim = self.architecture, heads.query.shape[-1]
+        stored_dim, _ = stored_sizes(self.kernel, head_dim, is_latent=bool(a.latent))
         pools = enumerate(self.shape.pools(a))
         [(number, window)] = [(n, shape.window) for n, shape in pools if a.key_source(self.layer) in shape.layers]
         own, shared = reads_of(self.shape, number, window, rows, tokens)
         heads = jax.lax.optimization_barrier(heads)  # Or each reader would redo a part.
-        if heads.key is not None and heads.value is not None:
-            new = jnp.concatenate([padded(x, -1, stored_dim) for x in (heads.key, heads.value)], axis=-1)
-            pool = _written(pool, own, new)
+        if new := [padded(x, -1, stored_dim) for x in (heads.key, heads.value) if x is not None]:
+            pool = _written(pool, own, jnp.concatenate(new, axis=-1))
 
         queries = padded(heads.query, -1, stored_dim).reshape(*tokens.ids.shape, -1, stored_dim)
         with jax.named_scope(OWN_PAGES):
@@ -113,7 +114,7 @@ class CachedMixing:
 
 
 def _written(pool: jax.Array, own: Reads, new: jax.Array) -> jax.Array:
-    """Each token is the last of its span. `new` is [tokens, kv_heads, 2 x head_dim]."""
+    """Each token is the last of its span. `new` is [tokens, kv_heads, width]."""
     pages, kv_heads, page, width = pool.shape
     numbers, offsets = jnp.divmod(own.ends - 1, page)
     chosen = jnp.where(own.ends > 0, jnp.take_along_axis(own.pages, numbers, axis=1, mode="clip"), pages)

@@ -55,7 +55,8 @@ def size_sampler(
             f"of mesh.tensor: one of {', '.join(map(str, tensors))}."
         )
     a = network.architecture
-    uses = {PagedUse(x.num_heads // x.num_kv_heads, x.head_dim, a.attention_softcap) for x in a.layers if not x.delta}
+    heads = {(layer.num_heads, *layer.cached_heads) for layer in a.layers if not layer.delta}
+    uses = {PagedUse(queries // keys, width, a.attention_softcap, bool(a.latent)) for queries, keys, width in heads}
     kernel = choose_paged(engine.attention, uses, network.compute.dtype, context)
     page = context.platform.page_tokens if kernel == PLAIN else KERNEL_PAGE
     steps = _steps_in_a_call(rollout, context.platform)
@@ -117,7 +118,7 @@ class _Layout:
     @property
     def splits_well(self) -> bool:
         """Whether the cache is split too, and all samples still decode at once."""
-        tensor, kv_heads = self._decoding.mesh.shape["tensor"], self._decoding.network.architecture.num_kv_heads
+        tensor, kv_heads = self._decoding.mesh.shape["tensor"], self._decoding.network.architecture.cached_heads[0]
         has_room = self._sequences(self._groups) <= min(self.affordable, self.wanted)
         most = 2 if self._rollout.has_turns else _MOST_SPLIT  # A sum over more devices may round by a row's place.
         return has_room and tensor <= most and kv_heads % tensor == 0

@@ -4,13 +4,13 @@ import dataclasses
 from typing import Any
 
 from jaxrlhf.errors import UserError
-from jaxrlhf.hf.families import encoders, gemma, glm, gpt, granite, llama, mistral, qwen
+from jaxrlhf.hf.families import deepseek, encoders, gemma, glm, gpt, granite, llama, mistral, qwen
 from jaxrlhf.hf.families.family import Family
 
 # By `model_type`.
 FAMILIES = {
     name: family
-    for line in (llama, mistral, qwen, gemma, granite, glm, gpt, encoders)
+    for line in (llama, mistral, qwen, gemma, granite, deepseek, glm, gpt, encoders)
     for name, family in line.FAMILIES.items()
 }
 # Models that also see or hear: the prefix of their classes, and the type of their text model unless it says another.

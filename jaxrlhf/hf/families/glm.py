@@ -3,12 +3,13 @@
 from typing import Any
 
 from jaxrlhf.errors import UserError
-from jaxrlhf.hf.families.experts import FUSED, ROUTER, either, one_by_one, shared_expert
+from jaxrlhf.hf.families.deepseek import EXPERT_MODULES, grouped_experts, predicts_further_tokens
+from jaxrlhf.hf.families.experts import FUSED, either, one_by_one
 from jaxrlhf.hf.families.family import Family, in_layers
 from jaxrlhf.hf.families.llama import ALL_NORMS, FUSED_GATE, LLAMA, llama_like
 from jaxrlhf.hf.rope import read_rope
 from jaxrlhf.hf.settings import Settings, unsupported
-from jaxrlhf.models.architecture import Architecture, Experts
+from jaxrlhf.models.architecture import Architecture
 
 _PARTIAL = ("partial_rotary_factor",)
 _CHATGLM2_32K = 16  # Its `rope_ratio`, by which it divides the positions. Later models multiply theta by theirs.
@@ -23,23 +24,8 @@ def _glm4(s: Settings) -> Architecture:
 
 
 def _glm4_moe(s: Settings) -> Architecture:
-    s.ignore("num_mtp_layers", "num_nextn_predict_layers")
-    experts = Experts(
-        count=s["n_routed_experts"],
-        active=s["num_experts_per_tok"],
-        size=s["moe_intermediate_size"],
-        normalized=s["norm_topk_prob"],
-        scale=s["routed_scaling_factor"],
-        sigmoid=True,
-        groups=(s["topk_group"], s["n_group"]),
-        shared_size=s["n_shared_experts"] * s["moe_intermediate_size"],
-    )
     whole = llama_like(s, qkv_bias=s["attention_bias"], qk_norm="head" if s["use_qk_norm"] else None)
-    return whole.varied(range(s["first_k_dense_replace"], whole.num_layers), experts=experts)
-
-
-def _predicts_further_tokens(tensor: str, architecture: Architecture) -> bool:
-    return tensor.startswith(f"model.layers.{architecture.num_layers}.")
+    return whole.varied(range(s["first_k_dense_replace"], whole.num_layers), experts=grouped_experts(s))
 
 
 def _chatglm(s: Settings) -> Architecture:
@@ -109,7 +95,6 @@ _CHATGLM = {
 _GLM4 = in_layers(
     "layers", {"attention_output_norm": "post_self_attn_layernorm", "mlp_output_norm": "post_mlp_layernorm"}
 )
-_CHOICE_BIAS = in_layers("layers", {"experts.router.choice_bias": "mlp.gate.e_score_correction_bias"})
 
 FAMILIES = {
     "glm": Family("Glm", _glm, LLAMA | FUSED_GATE, declares=_PARTIAL),
@@ -117,9 +102,9 @@ FAMILIES = {
     "glm4_moe": Family(
         "Glm4Moe",
         _glm4_moe,
-        LLAMA | ROUTER | _CHOICE_BIAS | shared_expert("shared_experts"),
+        LLAMA | EXPERT_MODULES,
         tensors=either(one_by_one(), FUSED),
-        carries=_predicts_further_tokens,
+        carries=predicts_further_tokens,
         declares=_PARTIAL,
     ),
     "chatglm": Family(

@@ -1,4 +1,4 @@
-"""Qwen 2, 3 and 3.5."""
+"""Qwen 2, 3, 3-Next and 3.5."""
 
 import dataclasses
 from typing import Any
@@ -23,13 +23,17 @@ def _experts(s: Settings, **switches: Any) -> Experts:
     return Experts(count=s["num_experts"], active=s["num_experts_per_tok"], size=s["moe_intermediate_size"], **switches)
 
 
-def _qwen3_moe(s: Settings) -> Architecture:
+def _with_sparse_layers(s: Settings, whole: Architecture, **switches: Any) -> Architecture:
     every, dense = s["decoder_sparse_step"], s["mlp_only_layers"]
-    sparse = [layer for layer in range(every - 1, s["num_hidden_layers"], every) if layer not in dense]
-    return _qwen3(s).varied(sparse, experts=_experts(s, normalized=s["norm_topk_prob"]))
+    sparse = [layer for layer in range(every - 1, whole.num_layers, every) if s["num_experts"] and layer not in dense]
+    return whole.varied(sparse, experts=_experts(s, normalized=s["norm_topk_prob"], **switches))
 
 
-def _qwen3_5(s: Settings, **switches: Any) -> Architecture:
+def _qwen3_moe(s: Settings) -> Architecture:
+    return _with_sparse_layers(s, _qwen3(s))
+
+
+def _qwen3_5(s: Settings, *, fused: bool = False, **switches: Any) -> Architecture:
     if set(s["layer_types"]) - {"full_attention", "linear_attention"}:
         raise unsupported("layer_types", s["layer_types"])
     s.ignore("mtp_*", "full_attention_interval", "attn_output_gate", "mlp_only_layers", "mamba_ssm_dtype")
@@ -42,6 +46,7 @@ def _qwen3_5(s: Settings, **switches: Any) -> Architecture:
         key_dim=s["linear_key_head_dim"],
         value_dim=s["linear_value_head_dim"],
         kernel=s["linear_conv_kernel_dim"],
+        fused=fused,
     )
     whole = llama_like(s, rope=rope, norm="rms_plus_one", qk_norm="head", output_gate=True, **biases(s), **switches)
     return whole.varied(layers_of_type(s["layer_types"], "linear_attention"), delta=delta)
@@ -50,6 +55,11 @@ def _qwen3_5(s: Settings, **switches: Any) -> Architecture:
 def _qwen3_5_moe(s: Settings) -> Architecture:
     experts = _experts(s, shared_size=s["shared_expert_intermediate_size"], shared_gate=True)
     return _qwen3_5(s, experts=experts, mlp_size=0)
+
+
+def _qwen3_next(s: Settings) -> Architecture:
+    shared_size = s["shared_expert_intermediate_size"]
+    return _with_sparse_layers(s, _qwen3_5(s, fused=True), shared_size=shared_size, shared_gate=True)
 
 
 def _predicts_further_tokens(tensor: str, _: Architecture) -> bool:
@@ -61,6 +71,8 @@ _DELTA = {
     "delta.gate": "linear_attn.in_proj_z",
     "delta.beta": "linear_attn.in_proj_b",
     "delta.step": "linear_attn.in_proj_a",
+    "delta.qkv_gate": "linear_attn.in_proj_qkvz",
+    "delta.beta_step": "linear_attn.in_proj_ba",
     "delta.convolution": "linear_attn.conv1d.weight",
     "delta.step_bias": "linear_attn.dt_bias",
     "delta.log_rate": "linear_attn.A_log",
@@ -83,6 +95,14 @@ FAMILIES = {
     "qwen2": Family("Qwen2", _qwen2, LLAMA),
     "qwen3": Family("Qwen3", _qwen3, LLAMA),
     "qwen3_moe": Family("Qwen3Moe", _qwen3_moe, LLAMA | ROUTER, tensors=either(one_by_one(), FUSED)),
+    "qwen3_next": Family(
+        "Qwen3Next",
+        _qwen3_next,
+        {**_QWEN3_5.modules, **ROUTER, **_SHARED},
+        tensors=either(one_by_one(), FUSED),
+        carries=_predicts_further_tokens,
+        declares=("partial_rotary_factor",),
+    ),
     "qwen3_5_text": _QWEN3_5,
     "qwen3_5_moe_text": dataclasses.replace(
         _QWEN3_5,

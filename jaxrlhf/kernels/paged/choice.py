@@ -17,6 +17,7 @@ from jaxrlhf.runtime.platform import Platform
 
 KERNEL_PAGE = 64  # The tokens in a page, for both kernels.
 _HEAD_MULTIPLE = 64
+_TPU_WIDTH_MULTIPLE = 128
 
 
 class PagedUse(NamedTuple):
@@ -25,6 +26,7 @@ class PagedUse(NamedTuple):
     group: int  # Query heads for each key head.
     head_dim: int
     cap: float | None
+    is_latent: bool = False  # Its keys are its values too.
 
 
 # All layers then share one traced and lowered kernel. Otherwise each would add most of a second to every start.
@@ -40,9 +42,11 @@ def paged_attention(
         return kernel_module("paged", kernel).attend(queries, pool, reads, cap, platform)
 
 
-def stored_head_dim(kernel: str, head_dim: int) -> int:
-    """For a kernel, other sizes of heads are filled up with zeros."""
-    return head_dim if kernel == PLAIN else round_up(head_dim, _HEAD_MULTIPLE)
+def stored_sizes(kernel: str, head_dim: int, *, is_latent: bool) -> tuple[int, int]:
+    """Of a key, and of a pool's last axis. For a kernel, other sizes of heads are filled up with zeros."""
+    if kernel != PLAIN:
+        head_dim = round_up(head_dim, _TPU_WIDTH_MULTIPLE if is_latent and kernel == "tpu" else _HEAD_MULTIPLE)
+    return head_dim, head_dim if is_latent else 2 * head_dim
 
 
 def choose_paged(wanted: str, uses: Collection[PagedUse], dtype: Any, context: Context) -> str:
@@ -56,15 +60,15 @@ def choose_paged(wanted: str, uses: Collection[PagedUse], dtype: Any, context: C
 
 @functools.cache
 def _difference(kernel: str, use: PagedUse, dtype: Any, platform: Platform, device: Any) -> float:
-    return paged_trial(use._replace(head_dim=stored_head_dim(kernel, use.head_dim)), dtype, platform).difference(
-        kernel, device
-    )
+    head_dim, _ = stored_sizes(kernel, use.head_dim, is_latent=use.is_latent)
+    return paged_trial(use._replace(head_dim=head_dim), dtype, platform).difference(kernel, device)
 
 
 def paged_trial(use: PagedUse, dtype: Any, platform: Platform, tasks: int = 10, pages: int = 17) -> Trial:
     """Tasks of one token, as in decoding, and a few of many, which are split. Some have windows, and one is empty."""
-    random, kv_heads = np.random.default_rng(0), 1 if platform.interprets_pallas else 2
-    pool = random.standard_normal((tasks * pages, kv_heads, KERNEL_PAGE, 2 * use.head_dim), np.float32)
+    random, kv_heads = np.random.default_rng(0), 1 if platform.interprets_pallas or use.is_latent else 2
+    _, width = stored_sizes(PLAIN, use.head_dim, is_latent=use.is_latent)
+    pool = random.standard_normal((tasks * pages, kv_heads, KERNEL_PAGE, width), np.float32)
 
     def work(tasks: int, tokens: int, pages: int) -> tuple[np.ndarray, Reads]:
         queries = random.normal(size=(tasks, kv_heads, tokens * use.group, use.head_dim)) * 2 / use.head_dim**0.5

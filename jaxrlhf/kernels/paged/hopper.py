@@ -35,7 +35,7 @@ def attend(queries: jax.Array, pool: jax.Array, reads: Reads, cap: float | None,
 
         def sources(step: Any) -> list[Any]:
             own = pool_ref.at[pages_ref[task, first + step * splits], head]
-            return [own.at[:, pl.ds(0, head_dim)], own.at[:, pl.ds(head_dim, head_dim)]]
+            return [own.at[:, pl.ds(0, head_dim)], own.at[:, pl.ds(pool.shape[-1] - head_dim, head_dim)]]
 
         def with_tile(query: Any) -> None:
             gpu.fetch((query_ref.at[task, head, moved], query.at[pl.ds(0, height)]))

@@ -23,7 +23,7 @@ def attend(queries: jax.Array, pool: jax.Array, reads: Reads, cap: float | None,
         def add_page(turn: jax.Array, state: RunningSoftmax) -> RunningSoftmax:
             numbers = (first[chosen] + turn)[:, None]
             pages = jnp.take_along_axis(own_reads.pages, numbers, axis=1, mode="clip")[:, 0]
-            keys, values = (_half(pool, pages, start, head_dim) for start in (0, head_dim))
+            keys, values = (_half(pool, pages, start, head_dim) for start in (0, pool.shape[-1] - head_dim))
             places = (numbers * page + jnp.arange(page))[:, None, None]
 
             def add_values(output: jax.Array, weights: jax.Array) -> jax.Array:

@@ -93,10 +93,10 @@ class Attention(nnx.Module):
         if norm is not None:
             x = norm(self._split(x) if a.qk_norm == "head" else x)
         x = self._split(x)
-        return x if positions.rotation is None else _rotate(x, positions.rotation, a.interleaved_rope)
+        return x if positions.rotation is None else rotate(x, positions.rotation, a.interleaved_rope)
 
 
-def _rotate(x: jax.Array, rotation: jax.Array, interleaved: bool) -> jax.Array:
+def rotate(x: jax.Array, rotation: jax.Array, interleaved: bool) -> jax.Array:
     """Interleaved pairs come out apart too. Queries and keys are reordered alike, so no score changes."""
     cos, sin = rotation[..., None, :]
     turned, rest = jnp.split(x.astype(jnp.float32), [2 * cos.shape[-1]], axis=-1)

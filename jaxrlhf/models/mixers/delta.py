@@ -17,10 +17,15 @@ class Delta(nnx.Module):
         spec, hidden = architecture.delta, architecture.hidden_size
         assert spec
         self.spec, self.activation, values = spec, architecture.activation, spec.value_heads * spec.value_dim
-        self.qkv, self.gate, self.beta, self.step = (
-            Linear(stack, size, hidden, ("heads", "hidden"))
-            for size in (spec.channels, values, spec.value_heads, spec.value_heads)
-        )
+
+        def to_heads(size: int) -> Linear:
+            return Linear(stack, size, hidden, ("heads", "hidden"))
+
+        if spec.fused:
+            self.qkv_gate, self.beta_step = to_heads(spec.channels + values), to_heads(2 * spec.value_heads)
+        else:
+            self.qkv, self.gate = to_heads(spec.channels), to_heads(values)
+            self.beta, self.step = to_heads(spec.value_heads), to_heads(spec.value_heads)
         self.convolution = param(stack, (spec.channels, 1, spec.kernel), ("heads", None, None))
         self.step_bias, self.log_rate = (param(stack, (spec.value_heads,), (None,), precise=True) for _ in range(2))
         self.norm = Norm(stack, spec.value_dim, dataclasses.replace(architecture, norm="rms"))
@@ -28,8 +33,9 @@ class Delta(nnx.Module):
 
     def __call__(self, x: jax.Array, mixing: Mixing) -> jax.Array:
         spec, taps = self.spec, self.convolution[...][:, 0].T.astype(jnp.float32)
+        qkv, gate, beta, step = self._project(x)
         # Flat, as a leading 1 slows a CPU's sums for the taps' gradient.
-        recent = [part.reshape(-1, spec.channels) for part in mixing.recent(self.qkv(x), spec.kernel)]
+        recent = [part.reshape(-1, spec.channels) for part in mixing.recent(qkv, spec.kernel)]
         mixed = ACTIVATIONS[self.activation](sum(map(jnp.multiply, taps, recent), jnp.zeros(())))
         query, key, value = jnp.split(mixed, [n * spec.key_heads * spec.key_dim for n in (1, 2)], axis=-1)
 
@@ -39,10 +45,23 @@ class Delta(nnx.Module):
             return part.repeat(spec.value_heads // spec.key_heads, axis=2)
 
         value = value.reshape(*x.shape[:2], spec.value_heads, -1)
-        log_decay = -jnp.exp(self.log_rate[...]) * jax.nn.softplus(self.step(x) + self.step_bias[...])
-        beta = jax.nn.sigmoid(self.beta(x).astype(jnp.float32))
+        log_decay = -jnp.exp(self.log_rate[...]) * jax.nn.softplus(step + self.step_bias[...])
+        beta = jax.nn.sigmoid(beta.astype(jnp.float32))
         read = mixing.recur(
             DeltaInputs(unit_heads(query) * spec.key_dim**-0.5, unit_heads(key), value, log_decay, beta)
         )
-        gated = self.norm(read.astype(x.dtype)) * jax.nn.silu(self.gate(x).reshape(value.shape))
+        gated = self.norm(read.astype(x.dtype)) * jax.nn.silu(gate.reshape(value.shape))
         return self.output(gated.reshape(*x.shape[:2], -1))
+
+    def _project(self, x: jax.Array) -> list[jax.Array]:
+        """The convolution's inputs, the output's gate, and what beta and the decay are made from."""
+        spec = self.spec
+        if not spec.fused:
+            return [self.qkv(x), self.gate(x), self.beta(x), self.step(x)]
+
+        def ungrouped(fused: jax.Array, cuts: int | list[int]) -> list[jax.Array]:
+            groups = fused.reshape(*x.shape[:2], spec.key_heads, -1)
+            return [part.reshape(*x.shape[:2], -1) for part in jnp.split(groups, cuts, axis=-1)]
+
+        *qkv, gate = ungrouped(self.qkv_gate(x), [spec.key_dim, 2 * spec.key_dim, spec.channels // spec.key_heads])
+        return [jnp.concatenate(qkv, axis=-1), gate, *ungrouped(self.beta_step(x), 2)]

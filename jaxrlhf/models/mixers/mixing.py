@@ -1,6 +1,6 @@
 """What a layer's mixer leaves to its caller: reaching the other tokens, in a packed line or in a sampler's cache."""
 
-from typing import NamedTuple, Protocol
+from typing import ClassVar, NamedTuple, Protocol
 
 import jax
 
@@ -26,6 +26,8 @@ class Heads(NamedTuple):
 
 class Mixing(Protocol):
     """For one layer. Arrays begin with [shards, tokens]."""
+
+    has_cache: ClassVar[bool]  # Then keys that come without values serve as both.
 
     def attend(self, heads: Heads) -> jax.Array:
         """The heads' outputs."""

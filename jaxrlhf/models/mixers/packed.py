@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -24,6 +24,7 @@ from jaxrlhf.runtime.mesh import sharding
 class PackedMixing:
     """A `Mixing`. It keeps its keys and values, which later layers may reuse."""
 
+    has_cache: ClassVar[bool] = False
     batch: Microbatch
     architecture: Architecture  # The layer's own.
     compute: Compute
