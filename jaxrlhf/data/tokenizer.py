@@ -15,6 +15,7 @@ import numpy as np
 import tokenizers
 
 from jaxrlhf.data.examples import Message
+from jaxrlhf.data.makers_tokenizers import respell_template
 from jaxrlhf.data.tokenizer_files import declared_end_ids, is_own_export, read_template, read_tokenizer
 from jaxrlhf.data.tool_fields import with_tool_fields
 from jaxrlhf.errors import UserError
@@ -34,7 +35,8 @@ _REASONING_TAG = re.compile(r"[<[]/?think[]>]", re.IGNORECASE)
 _TURN_END = re.compile(
     r"<\|(im_end|eot_id|eot|end|end_of_turn|END_OF_TURN_TOKEN|return|user)\|>|<end_of_turn>|<turn\|>"
 )
-_CHAT_NAME, _BASE_NAME = (re.compile(rf"(?i)[-_]({words})([-_.]|$)") for words in ("instruct|chat|it", "base|pt"))
+_CHAT_NAME = re.compile(r"(?i)[-_](instruct|chat|it)([-_.]|$)|^chatglm")
+_BASE_NAME = re.compile(r"(?i)[-_](base|pt)([-_.]|$)")
 _SAMPLE = "the cat sat on the mat"
 _WINDOW, _OVERLAP = 100_000, 64  # Characters to tokenise at once, and tokens that the next window repeats.
 
@@ -90,6 +92,7 @@ class Tokenizer:
         elif chat_template is not None:
             hf.chat_template = read_template(chat_template)
             tokenizer.render([{"role": "user", "content": "Hello"}], for_reply=True)  # Finds syntax errors now.
+        respell_template(hf)
         return tokenizer
 
     def _require_round_trip(self) -> None:

@@ -5,16 +5,17 @@ import os
 from pathlib import Path
 from typing import Any
 
+from jaxrlhf.data.makers_tokenizers import READERS
 from jaxrlhf.errors import UserError
 
 
 def read_tokenizer(path: str | os.PathLike[str], trust_remote_code: bool) -> Any:
-    from transformers import AutoTokenizer, TokenizersBackend
+    from transformers import AutoTokenizer
     from transformers.models.auto.tokenization_auto import get_tokenizer_config
 
-    # Its own code gives wrong ids under Transformers 5, and its files need none.
-    if str(get_tokenizer_config(path).get("tokenizer_class")).startswith("InternLM2Tokenizer"):
-        hf = TokenizersBackend.from_pretrained(path)
+    settings = get_tokenizer_config(path)
+    if reader := READERS.get(str(settings.get("tokenizer_class"))):
+        hf = reader(path, settings)
         hf.init_kwargs.pop("auto_map", None)
         return hf
     # Beside mistral_common, which vLLM brings, a tekken.json would load as a class without Jinja templates.

@@ -49,6 +49,7 @@ class ModelFolder:
         declared = self.generation.get("eos_token_id", self.setting("eos_token_id"))
         ids = [*(declared if isinstance(declared, list) else [declared]), self.tokenizer.hf.eos_token_id]
         ids += self.tokenizer.turn_end_ids()
+        ids += self.tokenizer.hf.convert_tokens_to_ids(self.tokenizer.hf.init_kwargs.get("stop_tokens", []))
         return list(dict.fromkeys(token for token in ids if token is not None and 0 <= token < self.vocab_size))
 
     def first_layers(self, count: int | None) -> "ModelFolder":
