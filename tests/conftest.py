@@ -92,8 +92,7 @@ def few_devices(monkeypatch):
     make_mesh = mesh.make_mesh
 
     def on_first_devices(sizes, devices=None):
-        return make_mesh(
-            sizes, devices or jax.devices()[: sizes.data * (sizes.fsdp or 1) * sizes.expert * sizes.tensor]
-        )
+        count = sizes.data * (sizes.fsdp or 1) * sizes.expert * sizes.sequence * sizes.tensor
+        return make_mesh(sizes, devices or jax.devices()[:count])
 
     monkeypatch.setattr(mesh, "make_mesh", on_first_devices)

@@ -157,6 +157,8 @@ class Mesh(Checked):
     """Devices that split both the batch and the weights. None: all that are left."""
     expert: Count = 1
     """Devices that each hold some of a mixture's experts. For all other weights they act as `fsdp` does."""
+    sequence: Count = 1
+    """Devices that split the tokens of each sequence, for long contexts. For the weights they act as `fsdp` does."""
     tensor: Count = 1
     """Devices that split each layer's arithmetic."""
 

@@ -135,8 +135,8 @@ class Pretrained:
         a, context = self.folder.architecture, self.context
         gathered = context.mesh.shape["expert"] if a.expert_layers else 1
         outputs = sum(5 * a.hidden_size + 2 * gathered * layer.active_mlp_size for layer in a.layers)  # Of products.
-        total = max(context.microbatch_tokens, longest) * outputs * dtype.itemsize / context.mesh.shape["tensor"]
-        return total > 0.15 * context.device_bytes
+        total = max(context.microbatch_tokens, longest) * outputs * dtype.itemsize
+        return total / (context.mesh.shape["sequence"] * context.mesh.shape["tensor"]) > 0.15 * context.device_bytes
 
     def _started(self, names: list[str], seed: int) -> Weights:
         """Weights that no file holds."""

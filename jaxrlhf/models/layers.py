@@ -92,7 +92,9 @@ class Embedding(nnx.Module):
 
     def __call__(self, ids: jax.Array, dtype: DTypeLike) -> jax.Array:
         # Ids are checked on the host. Clipping serves unused slots, and spare rows that only the actor has.
-        return jnp.take(self.weight[...], ids, axis=0, mode="clip").astype(dtype)
+        # They are flat, as the compiler cannot move the rows to devices along both the shards and the tokens.
+        rows = jnp.take(self.weight[...], ids.ravel(), axis=0, mode="clip")
+        return rows.astype(dtype).reshape(*ids.shape, -1)
 
 
 class Norm(nnx.Module):

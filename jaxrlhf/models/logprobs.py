@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
-from jaxrlhf.kernels.products import contract, project
+from jaxrlhf.kernels.products import contract, padded, project
 from jaxrlhf.kernels.softmax import softcap
 from jaxrlhf.models.truncation import Truncation, cutoff
 from jaxrlhf.runtime.mesh import constrain
@@ -57,7 +57,7 @@ class TargetStatistics(NamedTuple):
 def chunked_logprobs(
     model: Unembedding,
     labels: jax.Array,  # [shards, targets]
-    mask: jax.Array,  # [shards, targets], with the used slots first
+    mask: jax.Array,  # [shards, targets], with the used slots first in each device's part
     settings: Settings,
     teacher: Unembedding | None = None,
 ) -> TargetStatistics:
@@ -65,16 +65,18 @@ def chunked_logprobs(
 
     With a truncation, the log-probabilities and the entropy are those of what it keeps, and it always keeps the label.
     """
-    targets = labels.shape[1]
+    targets = labels.shape[1] // (settings.mesh.shape["sequence"] if settings.mesh else 1)
     chunk = min(settings.chunk, targets)
-    padding = ((0, 0), (0, -targets % chunk))
 
-    def padded(side: Unembedding) -> Unembedding:
-        return side._replace(hidden=jnp.pad(side.hidden, (*padding, (0, 0))))
+    def in_parts(x: jax.Array) -> jax.Array:
+        """Each device's part of a shard becomes a shard, of whole chunks."""
+        return padded(_placed(settings, x.reshape(-1, targets, *x.shape[2:]), "parts"), 1, chunk)
 
-    fixed = _Fixed(jnp.pad(labels, padding), (mask.sum(1).max() + chunk - 1) // chunk, teacher and padded(teacher))
-    found = _statistics(settings._replace(chunk=chunk), padded(model), jax.lax.stop_gradient(fixed))
-    return jax.tree.map(lambda values: jnp.where(mask, values[:, :targets], 0), found)
+    chunks = (in_parts(mask).sum(1).max() + chunk - 1) // chunk
+    fixed = _Fixed(in_parts(labels), chunks, teacher and teacher._replace(hidden=in_parts(teacher.hidden)))
+    model = model._replace(hidden=in_parts(model.hidden))
+    found = _statistics(settings._replace(chunk=chunk), model, jax.lax.stop_gradient(fixed))
+    return jax.tree.map(lambda values: jnp.where(mask, values[:, :targets].reshape(mask.shape), 0), found)
 
 
 class _Fixed(NamedTuple):
@@ -153,10 +155,10 @@ def _backward(settings: Settings, saved: Any, cotangents: TargetStatistics) -> t
         return d_hidden, gradients[1] + d_weight
 
     # Each shard sums its own chunks, so that the devices add theirs up once, after the loop.
-    own_sums = _placed(settings, jnp.zeros((len(model.hidden), *model.weight.shape)), "batch", "vocab")
+    own_sums = _placed(settings, jnp.zeros((len(model.hidden), *model.weight.shape)), "parts", "vocab")
     d_hidden, own_sums = _over_chunks(fixed.chunks, add_chunk, (jnp.zeros_like(model.hidden), own_sums))
     dtype = model.weight.dtype
-    d_weight = _rounded_before_moving(settings, own_sums.astype(dtype), "batch", "vocab").sum(0, dtype)
+    d_weight = _rounded_before_moving(settings, own_sums.astype(dtype), "parts", "vocab").sum(0, dtype)
     return Unembedding(d_hidden, _rounded_before_moving(settings, d_weight, "vocab", "hidden")), None
 
 

@@ -21,6 +21,7 @@ from jaxrlhf.models.layer_embeddings import LayerEmbeddings
 from jaxrlhf.models.layers import Embedding, Linear, Norm, scaled, take_tokens
 from jaxrlhf.models.logprobs import Settings, TargetStatistics, Unembedding, chunked_logprobs, scaled_logits
 from jaxrlhf.models.mixers.attention import Positions
+from jaxrlhf.models.mixers.exchange import Exchange
 from jaxrlhf.models.mixers.packed import PackedMixing, by_window
 from jaxrlhf.models.routing import RoutingRecord, RoutingStatistics
 from jaxrlhf.models.scanning import ByKind, scan_layers
@@ -69,8 +70,14 @@ class Transformer(nnx.Module):
         settings = Settings(
             temperature, cap, platform.logit_chunk, arranged, truncation, teacher_cap, self.compute.mesh
         )
-        taught = teacher._unembedding_of(batch) if teacher else None
-        return chunked_logprobs(self._unembedding_of(batch), batch.target_labels, batch.target_mask, settings, taught)
+        # Used targets come first, so the devices along `sequence` take them in turns, to get equally many.
+        parts = self.compute.mesh.shape["sequence"]
+        indices, labels, mask = (
+            _in_turns(x, parts) for x in (batch.target_indices, batch.target_labels, batch.target_mask)
+        )
+        taught = teacher._unembedding_of(batch, indices) if teacher else None
+        found = chunked_logprobs(self._unembedding_of(batch, indices), labels, mask, settings, taught)
+        return jax.tree.map(lambda x: _in_turns(x, batch.size // parts), found)
 
     def scores(self, batch: Microbatch) -> jax.Array:
         """The head's outputs at each target, [shards, targets, outputs]."""
@@ -79,7 +86,7 @@ class Transformer(nnx.Module):
 
     def target_states(self, batch: Microbatch) -> jax.Array:
         """The last hidden state at each target, [shards, targets, hidden]."""
-        return self._finished(take_tokens(self.run_layers(batch), batch.target_indices))
+        return self._states_at(batch, batch.target_indices)
 
     def mean_states(self, batch: Microbatch) -> jax.Array:
         """Their mean over each target's sequence, in an encoder. There, just its tokens have the same subtree end."""
@@ -130,10 +137,11 @@ class Transformer(nnx.Module):
             if last_keys and mixing.own_keys:
                 last_keys = last_keys | {sliding: mixing.own_keys}
             statistics = RoutingStatistics.of(choice, batch) if choice and self.routing else None
-            return (constrain(x, compute.mesh, "batch"), last_keys), statistics
+            return (constrain(x, compute.mesh, "batch", "tokens"), last_keys), statistics
 
         body = jax.checkpoint(run_layer, prevent_cse=False, policy=_kept_for_gradient(compute), static_argnums=0)
-        kinds, start = [a.stack_of(n)[0] for n in range(a.num_layers)], constrain(x, compute.mesh, "batch")
+        kinds = [a.stack_of(n)[0] for n in range(a.num_layers)]
+        start = constrain(x, compute.mesh, "batch", "tokens")
         (x, _), found = scan_layers(body, kinds, (start, self._no_keys(x)), self._by_stack(batch, own_embeddings))
         if self.routing and (statistics := [own for own in found.values() if own]):
             self.routing.statistics = jax.tree.map(lambda *stacks: jnp.concatenate(stacks), *statistics)
@@ -169,8 +177,13 @@ class Transformer(nnx.Module):
     def _finished(self, x: jax.Array) -> jax.Array:
         return self.norm(x) if self.architecture.final_norm else x
 
-    def _unembedding_of(self, batch: Microbatch) -> Unembedding:
-        states = scaled(self.target_states(batch), self.architecture.logit_scale)
+    def _states_at(self, batch: Microbatch, indices: jax.Array) -> jax.Array:
+        exchange = Exchange(self.compute.mesh, self.architecture.hidden_size)  # Each feature is a head.
+        states = take_tokens(exchange.to_heads(self.run_layers(batch)), indices)
+        return self._finished(exchange.to_tokens(states))
+
+    def _unembedding_of(self, batch: Microbatch, indices: jax.Array) -> Unembedding:
+        states = scaled(self._states_at(batch, indices), self.architecture.logit_scale)
         weight = self._output_weight().astype(self.compute.dtype)
         if self.architecture.logit_bias:  # As the weight of a feature that is always 1.
             states = jnp.pad(states, ((0, 0), (0, 0), (0, _BIAS_COLUMNS)), constant_values=1)
@@ -183,6 +196,11 @@ class Transformer(nnx.Module):
     def _output_bias(self) -> jax.Array:
         assert self.unembedding.bias is not None
         return self.unembedding.bias[...].astype(self.compute.dtype)
+
+
+def _in_turns(x: jax.Array, step: int) -> jax.Array:
+    """Reorders [shards, targets]: every `step`th from the first, then from the second, and so on."""
+    return x.reshape(len(x), -1, step).swapaxes(1, 2).reshape(x.shape)
 
 
 def _kept_for_gradient(compute: Compute) -> Any:

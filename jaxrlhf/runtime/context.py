@@ -70,7 +70,8 @@ class Context:
         platform = platform or platform_of(mesh.devices.flat[0])
         # It decides shapes, on which all hosts must agree.
         device_bytes = device_bytes or min(hosts.gather(meshes.device_bytes(mesh)))
-        return cls(mesh, platform, microbatch_tokens or platform.microbatch_tokens, device_bytes)
+        microbatch_tokens = microbatch_tokens or platform.microbatch_tokens * mesh.shape["sequence"]
+        return cls(mesh, platform, microbatch_tokens, device_bytes)
 
     @property
     def proof_device(self) -> Any:
@@ -82,7 +83,8 @@ class Context:
 
     def batch_shape(self, longest: int, examples: Lengths | None = None, count: int = 1) -> BatchShape:
         """For batches of `count` such examples, of which `longest` tokens at most must stay together."""
-        shards, multiple = meshes.batch_shards(self.mesh), self.platform.token_multiple
+        shards = meshes.batch_shards(self.mesh)
+        multiple = math.lcm(self.platform.token_multiple, self.mesh.shape["sequence"])
 
         def usual_size(batch_tokens: float) -> int:
             """An even split, so that the last microbatch is not half empty."""

@@ -17,23 +17,26 @@ from jaxrlhf.runtime.chips import chip_of
 
 Axes = tuple[str | None, ...]
 
-AXIS_NAMES = ("data", "fsdp", "expert", "tensor")
+AXIS_NAMES = ("data", "fsdp", "expert", "sequence", "tensor")
 _MESH_AXES = {
     "batch": ("data", "fsdp", "expert"),
-    "hidden": ("fsdp", "expert"),
+    "tokens": ("sequence",),
+    "parts": ("data", "fsdp", "expert", "sequence"),  # Of the shards' targets, as if each were a shard.
+    "hidden": ("fsdp", "expert", "sequence"),
     "experts": ("expert",),
-    "expert_hidden": ("fsdp",),
+    "expert_hidden": ("fsdp", "sequence"),
     "heads": ("tensor",),
+    "own_heads": ("tensor", "sequence"),  # Within a mixer, where a device has all tokens.
     "mlp": ("tensor",),
     "vocab": ("tensor",),
-    "slots": ("tensor",),  # Only for drawing tokens.
+    "slots": ("sequence", "tensor"),  # Only for drawing tokens.
 }
 
 
 def make_mesh(sizes: config.Mesh, devices: Sequence[Any] | None = None) -> Mesh:
     devices = jax.devices() if devices is None else devices
-    fsdp = sizes.fsdp or max(1, len(devices) // (sizes.data * sizes.expert * sizes.tensor))
-    shape = (sizes.data, fsdp, sizes.expert, sizes.tensor)
+    fsdp = sizes.fsdp or max(1, len(devices) // (sizes.data * sizes.expert * sizes.sequence * sizes.tensor))
+    shape = (sizes.data, fsdp, sizes.expert, sizes.sequence, sizes.tensor)
     if math.prod(shape) != len(devices):
         named = axis_sizes(dict(zip(AXIS_NAMES, shape, strict=True)))
         raise UserError(
@@ -47,7 +50,7 @@ def make_mesh(sizes: config.Mesh, devices: Sequence[Any] | None = None) -> Mesh:
         raise UserError(f"Replicas span the {slices} slices, so mesh.data must be a multiple of {slices}.")
     if slices == 1:
         return mesh_of(mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True), shape)
-    within, across = (sizes.data // slices, *shape[1:]), (slices, 1, 1, 1)
+    within, across = (sizes.data // slices, *shape[1:]), (slices, 1, 1, 1, 1)
     arranged = mesh_utils.create_hybrid_device_mesh(within, across, devices, allow_split_physical_axes=True)
     return mesh_of(arranged, shape)
 
@@ -77,12 +80,12 @@ def constrain(array: jax.Array, mesh: Mesh, *axes: str | None) -> jax.Array:
 
 
 def batch_shards(mesh: Mesh) -> int:
-    return mesh.size // mesh.shape["tensor"]
+    return mesh.size // (mesh.shape["sequence"] * mesh.shape["tensor"])
 
 
 def axis_sizes(shape: Mapping[str, int]) -> dict[str, int]:
-    """As users are told them. Most runs have no use for the axis of experts."""
-    return {name: size for name, size in shape.items() if name != "expert" or size > 1}
+    """As users are told them. Most runs have no use for the axes of experts and sequences."""
+    return {name: size for name, size in shape.items() if name not in ("expert", "sequence") or size > 1}
 
 
 def devices_in_words(mesh: Mesh) -> str:

@@ -81,7 +81,7 @@ class _Trial:
         self._estimates: dict[str, Estimate] = {}
 
     def __str__(self) -> str:
-        sizes = " x ".join(f"{name} {size}" for name, size in self.context.mesh.shape.items())
+        sizes = " x ".join(f"{name} {size}" for name, size in axis_sizes(self.context.mesh.shape).items())
         return f"{self._machine} ({sizes}, microbatches of {self.context.microbatch_tokens} tokens)"
 
     def depends_on_microbatch(self, obstacle: str) -> bool:
@@ -175,10 +175,11 @@ def _meshes(settings: config.Stage, machine: Machine) -> list[config.Mesh]:
     chips, own = jax_part(settings, machine)[0].chips, settings.mesh
     engine = settings.rollout.engine if isinstance(settings, config.Online) else None
     sampler_tensor = (isinstance(engine, config.JaxSampler) and engine.tensor) or chips
-    shapes = [(own.data, own.fsdp or chips // (own.data * own.expert * own.tensor), own.tensor)]
-    shapes += [(1, chips // (own.expert * tensor), tensor) for tensor in _TENSOR_SIZES]
+    kept = own.expert * own.sequence
+    shapes = [(own.data, own.fsdp or chips // (own.data * kept * own.tensor), own.tensor)]
+    shapes += [(1, chips // (kept * tensor), tensor) for tensor in _TENSOR_SIZES]
     return [
-        config.Mesh(data, fsdp=fsdp, expert=own.expert, tensor=tensor)
+        dataclasses.replace(own, data=data, fsdp=fsdp, tensor=tensor)
         for data, fsdp, tensor in dict.fromkeys(shapes)
-        if data * fsdp * own.expert * tensor == chips and chips % sampler_tensor == sampler_tensor % tensor == 0
+        if data * fsdp * kept * tensor == chips and chips % sampler_tensor == sampler_tensor % tensor == 0
     ]

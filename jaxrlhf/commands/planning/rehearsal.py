@@ -75,7 +75,8 @@ def _counted(answer: Callable[..., Any], use: Use, compute: Compute) -> Callable
     def call(*arguments: Any) -> Any:
         use[CALL] += 1
         for batch in (argument for argument in arguments if isinstance(argument, Microbatch)):
-            use[CHUNK_LOOP] += math.ceil(batch.target_mask.sum(1).max() / compute.platform.logit_chunk)
+            own_targets = batch.target_mask.sum(1).max() / compute.mesh.shape["sequence"]
+            use[CHUNK_LOOP] += math.ceil(own_targets / compute.platform.logit_chunk)
             lines = zip(batch.positions, batch.subtree_ends, strict=True)
             keys = float(
                 np.mean([keys_visited(compute.attention, Pattern(), compute.platform, *line) for line in lines])

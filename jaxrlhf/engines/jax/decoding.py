@@ -14,10 +14,11 @@ from jaxrlhf import config
 from jaxrlhf.engines.jax import recurrence
 from jaxrlhf.engines.jax.cache import Cache, CacheShape, PoolShape, Rows, State, Tokens
 from jaxrlhf.engines.jax.choice import draw
-from jaxrlhf.engines.jax.mixing import HEAD_AXES, CachedMixing
+from jaxrlhf.engines.jax.mixing import CachedMixing, exchange_of
 from jaxrlhf.kernels.paged.choice import stored_sizes
 from jaxrlhf.models.block import BlockInputs
 from jaxrlhf.models.mixers.attention import Positions
+from jaxrlhf.models.mixers.exchange import BY_HEAD, Exchange
 from jaxrlhf.models.network import Network, Weights
 from jaxrlhf.models.transformer import Transformer
 from jaxrlhf.models.truncation import truncate
@@ -76,7 +77,7 @@ class Decoding:
 
         def laid_out(name: str, weight: jax.ShapeDtypeStruct) -> Any:
             own = network.described[name]
-            axes = tuple(None if axis == "hidden" else axis for axis in own.axes)
+            axes = tuple(None if axis in ("hidden", "expert_hidden") else axis for axis in own.axes)
             dtype = network.compute_dtype(name, weight.dtype)
             described = abstract_array(self.mesh, own.shape, dtype, axes)
             return (described,) * len(own.layers) if own.layers else described
@@ -86,15 +87,16 @@ class Decoding:
     def abstract_cache(self) -> Cache:
         (pages, states), dtype = Cache({}, {}), self.network.compute.dtype
         for pool in self.pools:
-            kv_heads, head_dim = pool.heads
-            _, width = stored_sizes(self.kernel, head_dim, is_latent=bool(self.network.architecture.latent))
+            kv_heads = exchange_of(self.network.architecture, pool.layers[0], self.cache, self.mesh).spread_heads
+            _, width = stored_sizes(self.kernel, pool.heads[1], is_latent=bool(self.network.architecture.latent))
             shape = (self.shards, pool.pages, kv_heads, self.cache.page, width)
-            pages |= dict.fromkeys(pool.layers, abstract_array(self.mesh, shape, dtype, HEAD_AXES))
+            pages |= dict.fromkeys(pool.layers, abstract_array(self.mesh, shape, dtype, BY_HEAD))
         for number, layer in enumerate(self.network.architecture.layers):
             if spec := layer.delta:
-                shape = (self.shards, self.cache.states, spec.value_heads, spec.key_dim, spec.value_dim)
+                heads = Exchange(self.mesh, spec.value_heads).spread_heads
+                shape = (self.shards, self.cache.states, heads, spec.key_dim, spec.value_dim)
                 history = self._per_shard(self.cache.states, spec.kernel - 1, spec.channels, dtype=dtype)
-                states[number] = State(history, abstract_array(self.mesh, shape, jnp.float32, HEAD_AXES))
+                states[number] = State(history, abstract_array(self.mesh, shape, jnp.float32, BY_HEAD))
         return Cache(pages, states)
 
     def abstract_rows(self, rows: int, groups: int, readers: int) -> Rows:
@@ -153,7 +155,7 @@ class Decoding:
     def _logits(self, weights: dict[str, Any], x: jax.Array) -> jax.Array:
         # Split first, so that the compiler gathers the logits and not the output weight.
         logits = self._with_layer(weights, 0).logits(x, self.rollout.temperature)
-        return constrain(constrain(logits, self.mesh, "batch", None, "vocab"), self.mesh, "batch", "slots")
+        return constrain(constrain(logits, self.mesh, "batch", "tokens", "vocab"), self.mesh, "batch", "slots")
 
     def _with_layer(self, weights: dict[str, Any], layer: int) -> Transformer:
         """The model with that layer in place of its stack."""
@@ -178,7 +180,7 @@ class Decoding:
             own_embedding = None if own_embeddings is None else own_embeddings[layer]
             inputs = BlockInputs(mixing, compute, positions(kind, layer in a.sliding_layers), active, own_embedding)
             block = getattr(self._with_layer(weights, layer), a.stack_of(layer)[0])
-            x, choice = block(constrain(x, self.mesh, "batch"), inputs)
+            x, choice = block(constrain(x, self.mesh, "batch", "tokens"), inputs)
             experts += [choice.experts] if choice else []
         return cache, x, experts
 

@@ -17,11 +17,11 @@ from jaxrlhf.kernels.softmax import HIDDEN
 from jaxrlhf.models.architecture import Architecture
 from jaxrlhf.models.compute import Compute
 from jaxrlhf.models.mixers.delta_rule import DeltaInputs, delta_step
+from jaxrlhf.models.mixers.exchange import BY_HEAD, Exchange
 from jaxrlhf.models.mixers.mixing import Heads
 from jaxrlhf.runtime.mesh import Axes, batch_shards, sharding
 
 OWN_PAGES, SHARED_PAGES = "own_pages", "shared_pages"  # Their names in profiles and in compiled programs.
-HEAD_AXES: Axes = ("batch", None, "heads")  # Of a pool too.
 _BY_SHARD: Axes = ("batch",)
 
 
@@ -43,10 +43,11 @@ class CachedMixing:
         source, pages = self.architecture.key_source(self.layer), self.cache.pages
         if heads.sinks is not None:
             heads = heads._replace(sinks=jnp.broadcast_to(heads.sinks, heads.query.shape[:-1]))
-        axes = (HEAD_AXES, HEAD_AXES, _BY_SHARD, _BY_SHARD), (HEAD_AXES, HEAD_AXES)
+        exchange = exchange_of(self.architecture, source, self.shape, self.compute.mesh)
+        axes = (BY_HEAD, BY_HEAD, _BY_SHARD, _BY_SHARD), (BY_HEAD, BY_HEAD)
         attend = _on_each_device(self._attend_on_device, self.compute.mesh, pages[source].shape[2], *axes)
-        pages[source], output = attend(pages[source], heads, self.rows, self.tokens)
-        return output
+        pages[source], output = attend(pages[source], jax.tree.map(exchange.to_heads, heads), self.rows, self.tokens)
+        return exchange.to_tokens(output)
 
     def recent(self, x: jax.Array, count: int) -> list[jax.Array]:
         own = self.cache.states[self.layer]
@@ -60,15 +61,16 @@ class CachedMixing:
         return found
 
     def recur(self, inputs: DeltaInputs) -> jax.Array:
-        own = self.cache.states[self.layer]
+        own, exchange = self.cache.states[self.layer], Exchange(self.compute.mesh, inputs.beta.shape[-1])
+        inputs = jax.tree.map(exchange.to_heads, inputs)
         if self._is_decoding:
             state, found = delta_step(own.state, inputs.only(self.tokens.active[..., 0]))
         else:
-            axes = (HEAD_AXES, _BY_SHARD, _BY_SHARD, HEAD_AXES), (HEAD_AXES, HEAD_AXES)
+            axes = (BY_HEAD, _BY_SHARD, _BY_SHARD, BY_HEAD), (BY_HEAD, BY_HEAD)
             extend = _on_each_device(recurrence.extend_state, self.compute.mesh, inputs.beta.shape[-1], *axes)
             state, found = extend(own.state, self.rows, self.tokens.active, inputs)
         self.cache.states[self.layer] = own._replace(state=state)
-        return found
+        return exchange.to_tokens(found)
 
     @property
     def _is_decoding(self) -> bool:
@@ -113,6 +115,12 @@ class CachedMixing:
         return Partials(*map(by_token, paged_attention(self.kernel, by_key_head, pool, by_row, cap, platform)))
 
 
+def exchange_of(a: Architecture, layer: int, shape: CacheShape, mesh: Mesh) -> Exchange:
+    """For a layer that has pages. Its pool holds the key heads as they are spread over the devices."""
+    [(key_heads, _)] = [pool.heads for pool in shape.pools(a) if layer in pool.layers]
+    return Exchange(mesh, key_heads, a.layers[layer].num_heads // key_heads)
+
+
 def _written(pool: jax.Array, own: Reads, new: jax.Array) -> jax.Array:
     """Each token is the last of its span. `new` is [tokens, kv_heads, width]."""
     pages, kv_heads, page, width = pool.shape
@@ -127,7 +135,7 @@ def _on_each_device(
     fn: Callable[..., Any], mesh: Mesh, heads: int, inputs: tuple[Axes, ...], outputs: tuple[Axes, ...]
 ) -> Callable[..., Any]:
     """Runs `fn` on one shard's arrays, less their first axis."""
-    sizes = {"batch": batch_shards(mesh), "heads": heads, None: 1}
+    sizes = {"batch": batch_shards(mesh), "own_heads": heads, None: 1}
 
     def specs(all_axes: tuple[Axes, ...]) -> tuple[Any, ...]:
         return tuple(sharding(mesh, [sizes[axis] for axis in axes], axes).spec for axes in all_axes)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from jaxrlhf import config
 from jaxrlhf.batching.lengths import Lengths
+from jaxrlhf.batching.shapes import round_up
 from jaxrlhf.engines.jax.cache import CacheShape
 from jaxrlhf.engines.jax.decoding import Decoding
 from jaxrlhf.errors import UserError
@@ -63,8 +64,11 @@ def size_sampler(
     one_page = CacheShape(prompts.longest + rollout.episode_tokens - 1, page, min(steps, rollout.max_new_tokens))
     layouts = []
     for tensor in [engine.tensor] if engine.tensor else tensors:
-        expert = math.gcd(context.mesh.shape["expert"], devices // tensor)
-        mesh = meshes.mesh_of(list(context.mesh.devices.flat), (devices // tensor // expert, 1, expert, tensor))
+        # A larger tensor size than the mesh's already splits each sequence's work and cache further.
+        sequence = math.lcm(context.mesh.shape["sequence"], tensor // step) // (tensor // step)
+        shards = devices // (sequence * tensor)
+        expert = math.gcd(context.mesh.shape["expert"], shards)
+        mesh = meshes.mesh_of(list(context.mesh.devices.flat), (shards // expert, 1, expert, sequence, tensor))
         decoding = Decoding(network, mesh, rollout, tuple(stop_ids), one_page, kernel)
         layouts.append(_Layout(decoding, engine, context, samples, prompts))
     # The smallest tensor size that memory does not hold back, or else the one that it holds back the least.
@@ -164,7 +168,9 @@ class _Layout:
         at_once = math.ceil(capacity / self._readers * (prompt / chunk + 0.5))
         calls = math.ceil(at_once * chunk / most)
         is_refilled = self._rollout.has_turns or self._rollout.extra_prompts  # With more than prompts.
-        return max(most // chunk, 1) if is_refilled else math.ceil(at_once / calls), chunk
+        chunks = max(most // chunk, 1) if is_refilled else math.ceil(at_once / calls)
+        devices = self._decoding.mesh.shape["sequence"]  # They must divide a call's tokens.
+        return round_up(chunks, devices // math.gcd(devices, chunk)), chunk
 
     def _capacity(self, slots: int) -> int:
         rollout, under_way = self._rollout, self._sequences(self._groups + self._rollout.extra_prompts)
@@ -196,7 +202,7 @@ class _Layout:
 def _prefill_tokens(decoding: Decoding, context: Context) -> int:
     """The most in one call. Between turns there are few at a time."""
     tokens = context.platform.prefill_tokens // (4 if decoding.rollout.has_turns else 1)
-    return min(tokens, context.microbatch_tokens)
+    return min(tokens * decoding.mesh.shape["sequence"], context.microbatch_tokens)
 
 
 def _working_bytes(decoding: Decoding, context: Context, slots: int) -> float:
@@ -205,7 +211,7 @@ def _working_bytes(decoding: Decoding, context: Context, slots: int) -> float:
     per_token = 16 * a.hidden_size + 3 * max(layer.active_mlp_size for layer in a.layers)
     per_token += gathered * max(2 * layer.experts.active * a.hidden_size if layer.experts else 0 for layer in a.layers)
     prefill = _prefill_tokens(decoding, context) * per_token * decoding.network.compute.dtype.itemsize
-    return max(prefill, 4 * 4 * slots * a.vocab_size)
+    return max(prefill / decoding.mesh.shape["sequence"], 4 * 4 * slots * a.vocab_size)
 
 
 def _most_pages(wishes: list[int], page_bytes: list[int], free: float) -> int:

@@ -61,9 +61,9 @@ class Mixture(nnx.Module):
         split = sharding(mesh, up.shape, ("experts", None, "mlp")).spec  # It suits all three.
         splits_experts = split[0] and mesh.shape["expert"] > 1
         splits_size = split[2] and mesh.shape["tensor"] > 1
-        lines = sharding(mesh, x.shape, ("batch",)).spec
+        lines = sharding(mesh, x.shape, ("batch", "tokens")).spec
         # Experts that must be gathered or expanded are a new array in any case.
-        is_in_place = place and mesh.shape["fsdp"] == 1 and not self.up.quantized
+        is_in_place = place and mesh.shape["fsdp"] == mesh.shape["sequence"] == 1 and not self.up.quantized
         whole = (place.mixtures.up.weight[...], place.mixtures.down.weight[...]) if place and is_in_place else None
         layer = place and (place.layer if is_in_place else jnp.zeros((), int))
 

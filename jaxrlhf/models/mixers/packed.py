@@ -15,6 +15,7 @@ from jaxrlhf.models.compute import Compute, pattern_of
 from jaxrlhf.models.layers import take_tokens
 from jaxrlhf.models.mixers.delta_rule import DeltaInputs
 from jaxrlhf.models.mixers.delta_tree import delta_over_tree
+from jaxrlhf.models.mixers.exchange import BY_HEAD, Exchange
 from jaxrlhf.models.mixers.mixing import Heads
 from jaxrlhf.models.mixers.relative import relative_attention
 from jaxrlhf.runtime.mesh import sharding
@@ -39,9 +40,9 @@ class PackedMixing:
         arrays = (heads.query, *(self.own_keys or self.earlier_keys or ()))
         line = batch.positions, batch.subtree_ends
         if a.relative_positions and heads.distances:
-            return jax.vmap(functools.partial(relative_attention, a.relative_positions, heads.distances))(
-                *arrays, *line
-            )
+            distances = jax.tree.map(lambda x: jnp.broadcast_to(x, (len(heads.query), *x.shape)), heads.distances)
+            relative = functools.partial(relative_attention, a.relative_positions)
+            return self._by_line(lambda own, *line: relative(*own, *line), a.num_heads, (distances, *arrays), line)
         sinks = None if heads.sinks is None else jnp.broadcast_to(heads.sinks, (len(heads.query), 1, a.num_heads))
 
         def within(sliding: bool, by_head: Any) -> jax.Array:
@@ -57,9 +58,10 @@ class PackedMixing:
             return by_window(self.sliding, within, (arrays, sinks))
 
     def recent(self, x: jax.Array, count: int) -> list[jax.Array]:
-        found, places = [x], self.batch.parents
+        exchange = Exchange(self.compute.mesh, x.shape[-1])  # Each channel is a head.
+        found, places, whole = [x], self.batch.parents, exchange.to_heads(x)
         for _ in range(count - 1):
-            found.insert(0, jnp.where(places[..., None] < 0, 0, take_tokens(x, places)))
+            found.insert(0, jnp.where(places[..., None] < 0, 0, exchange.to_tokens(take_tokens(whole, places))))
             places = jnp.where(places < 0, -1, take_tokens(self.batch.parents, places))
         return found
 
@@ -69,17 +71,21 @@ class PackedMixing:
             return self._by_line(delta_over_tree, inputs.beta.shape[-1], inputs, line)
 
     def _by_line(self, fn: Callable[..., Any], heads: int, by_head: Any, line: tuple[jax.Array, ...]) -> Any:
-        """Each device loops over its own lines. `by_head` and the results are [shards, tokens, heads, ...]."""
-        mesh, shape = self.compute.mesh, (len(line[0]), 1, heads)
-        split, lines = sharding(mesh, shape, ("batch", None, "heads")).spec, sharding(mesh, shape, ("batch",)).spec
+        """Each device loops over its own lines, with all their tokens and some of the heads. `heads` are the keys'.
+
+        `by_head` and the results are [shards, tokens, heads, ...], and `fn` must not mix heads of different queries.
+        """
+        mesh = self.compute.mesh
+        exchange = Exchange(mesh, heads, max(x.shape[2] for x in jax.tree.leaves(by_head)) // heads)
+        shape = (len(line[0]), 1, exchange.spread_heads)
+        split, lines = sharding(mesh, shape, BY_HEAD).spec, sharding(mesh, shape, ("batch",)).spec
 
         def on_device(by_head: Any, line: Any) -> Any:
             each = (jax.tree.map(lambda x, i=i: x[i], (by_head, *line)) for i in range(len(line[0])))
             return jax.tree.map(lambda *results: jnp.stack(results), *(fn(*arguments) for arguments in each))
 
-        return jax.shard_map(on_device, mesh=mesh, in_specs=(split, lines), out_specs=split, check_vma=False)(
-            by_head, line
-        )
+        on_all = jax.shard_map(on_device, mesh=mesh, in_specs=(split, lines), out_specs=split, check_vma=False)
+        return jax.tree.map(exchange.to_tokens, on_all(jax.tree.map(exchange.to_heads, by_head), line))
 
 
 def by_window(sliding: bool | jax.Array, fn: Callable[..., Any], *operands: Any) -> Any:
