@@ -15,6 +15,7 @@ from jaxrlhf.hf.pretrained import Pretrained
 from jaxrlhf.models.network import Weights
 from jaxrlhf.runtime.mesh import abstract_array, bytes_per_device
 from jaxrlhf.runtime.out_of_memory import allocating_for
+from jaxrlhf.runtime.platform import platform_of
 from jaxrlhf.runtime.programs import Program, placed, shardings_of, zeros_program
 from jaxrlhf.user_code import exception_in_words
 
@@ -50,6 +51,7 @@ class TrainState:
         self._apply = Program(
             f"{model.role} update", self._updated, (self.shapes, trainable, step), outputs, (0,), trainable
         )
+        self._apply.compiler_options |= platform_of(self._apply.device).in_place_options
         self.programs = [self.zero_gradients, self._apply]
         self.reference = None if reference_ema is None else MovingReference(model, reference_ema)
         if self.reference:

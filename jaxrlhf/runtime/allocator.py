@@ -1,6 +1,7 @@
 """Tunes the C library's allocator for training on a CPU, and Python's garbage collector."""
 
 import ctypes
+import functools
 import gc
 import os
 import platform
@@ -10,6 +11,7 @@ import jax
 from jaxrlhf.runtime.attached import has_gpu_devices, has_tpu_devices
 
 _TRIM_THRESHOLD, _MMAP_MAX, _ARENA_MAX = -1, -4, -8  # From glibc's malloc.h.
+_LARGE_BYTES = 512 << 20
 
 
 def keep_freed_memory() -> None:
@@ -32,6 +34,20 @@ def collect_garbage_less_often() -> None:
 
 
 def release_freed_memory() -> None:
-    """Gives back what the compiler has left scattered over the heap."""
+    """Gives the pages of the heap's gaps back to the system."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
+
+
+def make_room(program: str, needed_bytes: int) -> None:
+    """Large arrays seldom fit the gaps that another program has left, so the two programs' memory would add up.
+
+    A program that runs again and again keeps its pages, and so do small ones.
+    """
+    if needed_bytes > _LARGE_BYTES:
+        _release_unless_repeated(program)
+
+
+@functools.lru_cache(maxsize=1)
+def _release_unless_repeated(program: str) -> None:
+    release_freed_memory()

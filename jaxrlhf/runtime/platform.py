@@ -30,6 +30,7 @@ class Platform:
     # A CPU's product kernel repacks its right operand. So products are arranged by hand, and barriers keep them so.
     arranges_products: bool = False
     disabled_passes: tuple[str, ...] = ()
+    in_place_options: tuple[tuple[str, Any], ...] = ()  # Without them, an update would copy the optimiser's state.
     overlap_options: tuple[tuple[str, Any], ...] = ()  # For the compiler, to run collectives beside products.
 
     def can_run(self, kernel: str) -> bool:
@@ -64,6 +65,7 @@ CPU = Platform(
     interprets_pallas=True,
     arranges_products=True,
     disabled_passes=("cse_barrier_expander",),  # It would drop the barriers before they had any effect.
+    in_place_options=(("xla_cpu_copy_insertion_use_region_analysis", True),),
 )
 _TPU_OVERLAP = (
     ("xla_enable_async_all_gather", "true"),

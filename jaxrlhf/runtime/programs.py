@@ -19,7 +19,7 @@ from jax.sharding import Mesh
 from jaxrlhf.cache import cache_folder
 from jaxrlhf.log import logger
 from jaxrlhf.runtime import hosts
-from jaxrlhf.runtime.allocator import release_freed_memory
+from jaxrlhf.runtime.allocator import make_room, release_freed_memory
 from jaxrlhf.runtime.mesh import abstract_array
 from jaxrlhf.runtime.out_of_memory import PROGRAM_NOTE
 from jaxrlhf.runtime.platform import platform_of
@@ -71,10 +71,18 @@ class Program:
         if self.stand_in:
             return self.stand_in(*arguments)
         try:
+            if self.device.platform == "cpu":
+                make_room(self.name, self._allocated_bytes)
             return self.compiled(*jax.tree.map(placed, self.inputs, arguments))
         except jax.errors.JaxRuntimeError as error:
             error.add_note(PROGRAM_NOTE + self.name)
             raise
+
+    @functools.cached_property
+    def _allocated_bytes(self) -> int:
+        """In each call."""
+        memory: Any = self.compiled.memory_analysis()
+        return memory.temp_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
 
     def _options(self) -> dict[str, Any]:
         graph = platform_of(self.device).graph_options if self.is_one_graph else {}
