@@ -23,6 +23,7 @@ from jaxrlhf.runtime.context import Context
 from jaxrlhf.runtime.mesh import make_mesh
 from jaxrlhf.runtime.platform import platform_of
 from jaxrlhf.storage.checkpoints import Checkpoints
+from jaxrlhf.storage.earlier_records import completed_lora
 from jaxrlhf.storage.run_folder import STEP_FILE, RunFolder, open_folder
 from jaxrlhf.training.exports import stored_description
 from jaxrlhf.training.model_card import write_model_card
@@ -119,9 +120,8 @@ def _open_base(
     if path:  # For a run that went on from an adapter, it may name that adapter or the model beneath it.
         is_beneath = _is_adapter(base["path"], base["revision"]) and not _is_adapter(path)
         base |= {"base": path} if is_beneath else {"path": path, "revision": None}
-    options = config.Critic(
-        **base, lora=lora and config.LoRA(**lora), tokenizer=description, trust_remote_code=trust_remote_code
-    )
+    lora = lora and config.LoRA(**completed_lora(lora))
+    options = config.Critic(**base, lora=lora, tokenizer=description, trust_remote_code=trust_remote_code)
     try:
         folder = open_model(options)
     except UserError as error:

@@ -56,6 +56,8 @@ class LoRA(Checked):
     """The adapters' output is scaled by alpha / rank."""
     targets: Sequence[str] | None = None
     """Layers by their Hugging Face names, such as "q_proj". None: every linear layer but the output head."""
+    experts: bool = True
+    """In a mixture of experts: also adapt each routed expert, whatever `targets` names."""
     train_embeddings: bool | None = None
     """Also train the embeddings and the output head. None: no, and refuse a model that needs it to learn to stop."""
 

@@ -10,7 +10,7 @@ from jaxrlhf import config
 from jaxrlhf.errors import UserError, suggest
 from jaxrlhf.hf.folder import ModelFolder
 from jaxrlhf.models import network
-from jaxrlhf.models.network import EMBEDDINGS, Adapters
+from jaxrlhf.models.network import EMBEDDINGS, ROUTED_EXPERTS, Adapters
 
 # PEFT options that change what an adapter computes, beyond the tensors that it stores.
 _UNSUPPORTED = (
@@ -20,8 +20,8 @@ _UNSUPPORTED = (
     "layer_replication",
     "alora_invocation_tokens",
     "use_qalora",
-    "target_parameters",
 )
+_EXPERT_PARAMETERS = ("down_proj", "gate_up_proj")  # Of `Family.experts_module`. We adapt both or neither.
 _CHANGE_THE_BASE = ("pissa", "olora", "corda", "loftq")
 
 
@@ -39,6 +39,8 @@ def new_adapters(folder: ModelFolder, lora: config.LoRA) -> Adapters:
             names = dict.fromkeys(theirs.rpartition(".")[2] for theirs in modules.values())
             raise UserError(f"{folder.name} has no linear layer {target!r} for lora.targets. {suggest(target, names)}")
         chosen |= matches
+    if lora.experts and folder.architecture.expert_layers:
+        chosen |= set(ROUTED_EXPERTS)
     if not chosen:
         raise UserError("lora.targets is empty. Leave it at None for every linear layer.")
     trains_embeddings = bool(lora.train_embeddings)
@@ -53,16 +55,22 @@ def stored_adapters(folder: ModelFolder, tensors: Collection[str], lora: config.
     refused = [name for name in _UNSUPPORTED if settings.get(name)]
     refused += ["peft_type"] * (settings.get("peft_type") != "LORA")
     refused += ["init_lora_weights"] * str(settings.get("init_lora_weights")).startswith(_CHANGE_THE_BASE)
+    parameters = {name.rpartition(".")[2] for name in settings.get("target_parameters") or ()}
+    if parameters and parameters != set(_EXPERT_PARAMETERS):
+        refused.append("target_parameters")
     if refused:
         raise UserError(f"{folder.name}: {refused[0]}={settings.get(refused[0])!r} is not supported in an adapter.")
     rank, alpha = settings["r"], settings["lora_alpha"]
+    candidates = linear_modules(folder) | dict.fromkeys(ROUTED_EXPERTS, folder.family.experts_module)
     modules = tuple(
         ours
-        for ours, theirs in sorted(linear_modules(folder).items())
+        for ours, theirs in sorted(candidates.items())
         if any(name.endswith(f".{theirs}.lora_A.weight") for name in tensors)
     )
     adapters = Adapters(rank, alpha / (math.sqrt(rank) if settings.get("use_rslora") else rank), modules)
-    if lora and new_adapters(folder, dataclasses.replace(lora, train_embeddings=False)) != adapters:
+    # `experts` is on by default, so it does not contradict an adapter that has none on them.
+    compared = lora and dataclasses.replace(lora, train_embeddings=False, experts=lora.experts and adapters.on_experts)
+    if compared and new_adapters(folder, compared) != adapters:
         raise UserError(
             f"{folder.name} is an adapter with its own rank ({rank}), alpha ({alpha}) and targets, which differ from "
             "`lora`. Leave `lora` at None to go on training it, or start from a merged export."
@@ -83,11 +91,14 @@ def peft_settings(folder: ModelFolder, adapters: Adapters, is_classifier: bool) 
     whole = [name for name in adapters.saved_whole if not (is_classifier and name == "unembedding")]
     whole += [name for name in folder.family.modules if is_classifier and name.startswith("head.")]
     saved = [re.split(r"\}\.", folder.family.modules[name])[-1] for name in whole]
-    targets: Any = [modules[name] for name in adapters.modules]
+    targets: Any = [modules[name] for name in adapters.modules if name not in ROUTED_EXPERTS]
     if folder.family.is_wrapped:  # Its other towers have modules of the same names.
         targets = rf".*language_model\..*\.({'|'.join(map(re.escape, targets))})"
     stays_tied = folder.architecture.tied_embeddings and "unembedding" in whole
-    return ({"ensure_weight_tying": True} if stays_tied else {}) | {
+    optional: dict[str, Any] = {"ensure_weight_tying": True} if stays_tied else {}
+    if adapters.on_experts:
+        optional["target_parameters"] = [f"{folder.family.experts_module}.{name}" for name in _EXPERT_PARAMETERS]
+    return optional | {
         "peft_type": "LORA",
         "task_type": "SEQ_CLS" if is_classifier else "CAUSAL_LM",
         "base_model_name_or_path": folder.files.address,

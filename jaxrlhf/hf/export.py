@@ -162,7 +162,9 @@ class HubTensors:
         parts = {key: part if row is None else part[row] for key, part in parts.items()}
         weight = dequantize(parts["codes"], parts["scales"], jnp.float32) if "codes" in parts else parts["weight"]
         if self.network.adapters and "lora_a" in parts:
-            change = jnp.matmul(parts["lora_b"], parts["lora_a"], precision="highest")
+            a, b = parts["lora_a"], parts["lora_b"]
+            b = b.reshape(*a.shape[:-2], -1, b.shape[-1])  # An expert's two halves share their first factor.
+            change = jnp.matmul(b, a, precision="highest").reshape(weight.shape)
             weight = weight.astype(jnp.float32) + self.network.adapters.scale * change
         return names.to_theirs(form, weight).astype(dtype)
 

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrlhf.errors import UserError
+from jaxrlhf.hf.families.experts import adapter_forms
 from jaxrlhf.hf.families.family import Family, Tensors
 from jaxrlhf.models.network import Weight
 from jaxrlhf.runtime.mesh import Axes
@@ -33,7 +34,7 @@ class Stored:
         """In the form whose tensors are present, or else in the one that exports have."""
         leaf = _LEAVES.get(weight.leaf, weight.leaf)
         key, is_transposed = f"{weight.module}.{leaf}", family.transposed and weight.layers and leaf == "weight"
-        if not (forms := family.tensors.get(key)):
+        if not (forms := family.tensors.get(key) or adapter_forms(family.experts_module).get(key)):
             if not {key, weight.module} & family.modules.keys():
                 raise UserError(f"The table of the family {family.class_prefix} has no name for {weight.module!r}.")
             name = family.modules.get(key) or f"{family.modules[weight.module]}.{leaf}"
@@ -63,7 +64,7 @@ class Stored:
 def to_ours(form: Tensors, shape: tuple[int, ...], tensors: list[jax.Array]) -> jax.Array:
     """One layer's weight. `shape` is ours, which matters only where the form splits or joins axes."""
     whole = jnp.stack(tensors) if form.counts(shape) else tensors[0]
-    whole = whole.reshape(form.reordered(shape)) if form.counts(shape) or form.joined is not None else whole
+    whole = whole.reshape(form.reordered(shape)) if form.counts(shape) or form.joined != () else whole
     return whole if form.order is None else whole.transpose(np.argsort(form.order).tolist())
 
 

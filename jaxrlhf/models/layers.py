@@ -38,13 +38,22 @@ def param(
 
 
 class Matrices(nnx.Module):
-    """A [..., outputs, inputs] weight, which may be quantised."""
+    """A [..., outputs, inputs] weight, which may be quantised, and may have a low-rank adapter."""
 
     def __init__(self, stack: Depth, shape: tuple[int, ...], axes: Axes, *, bias: bool = False) -> None:
         self.stack, self.shape, self.axes = stack, shape, axes
         self.weight = param(stack, shape, axes)
         self.bias = param(stack, shape[:-1], axes[:-1]) if bias else None
         self.quantized = False
+        self.lora_scale = 0.0
+
+    def add_lora(self, rank: int, scale: float) -> None:
+        """Each expert has its own factors. As in PEFT, its gate and its other half share the first."""
+        experts = self.axes.count("experts")
+        first = (*self.shape[:experts], rank, self.shape[-1])
+        self.lora_a = param(self.stack, first, (*self.axes[:experts], None, self.axes[-1]))
+        self.lora_b = param(self.stack, (*self.shape[:-1], rank), (*self.axes[:-1], None))
+        self.lora_scale = scale
 
     def quantize(self, kind: str) -> None:
         codes, scales = jax.eval_shape(lambda: quantize(jnp.zeros(self.shape), kind))
@@ -58,17 +67,9 @@ class Matrices(nnx.Module):
 
 
 class Linear(Matrices):
-    """A linear layer, which may have a low-rank adapter."""
-
     def __init__(self, stack: Depth, outputs: int, inputs: int, axes: Axes, *, bias: bool = False) -> None:
         super().__init__(stack, (outputs, inputs), axes, bias=bias)
-        self.lora_scale = 0.0
         self.arranged = False
-
-    def add_lora(self, rank: int, scale: float) -> None:
-        self.lora_a = param(self.stack, (rank, self.shape[1]), (None, self.axes[1]))
-        self.lora_b = param(self.stack, (self.shape[0], rank), (self.axes[0], None))
-        self.lora_scale = scale
 
     def __call__(self, x: jax.Array) -> jax.Array:
         through = functools.partial(project, arranged=self.arranged)

@@ -27,17 +27,22 @@ Weights = dict[str, Any]
 Shapes = dict[str, jax.ShapeDtypeStruct]
 
 EMBEDDINGS = ("embedding", "unembedding")
+ROUTED_EXPERTS = ("layers.experts.down", "layers.experts.up")
 
 
 @dataclass(frozen=True)
 class Adapters:
-    """Low-rank adapters on some of the layers' linear modules, which are named as in "layers.mlp.up"."""
+    """Low-rank adapters on some of the layers' matrices, which are named as in "layers.mlp.up"."""
 
     rank: int
     scale: float
     modules: tuple[str, ...]
     saved_whole: tuple[str, ...] = ()  # Modules whose weights are the adapter's own, as PEFT's `modules_to_save`.
     trains_embeddings: bool = False
+
+    @property
+    def on_experts(self) -> bool:
+        return any(module in self.modules for module in ROUTED_EXPERTS)
 
     def trains(self, name: str) -> bool:
         is_embedding = name.rpartition(".")[0] in EMBEDDINGS
@@ -74,11 +79,12 @@ class Network:
         for path, module in list(nnx.iter_modules(model)):
             if isinstance(module, Router):
                 module.is_frozen = freeze_router
-            if isinstance(module, Matrices) and quantize and path[0] in stacks:
-                module.quantize(quantize)
             if isinstance(module, Linear):
                 module.arranged = compute.platform.arranges_products
-                if adapters and path[0] in stacks and _dotted("layers", *path[1:]) in adapters.modules:
+            if isinstance(module, Matrices) and path[0] in stacks:
+                if quantize:
+                    module.quantize(quantize)
+                if adapters and _dotted("layers", *path[1:]) in adapters.modules:
                     module.add_lora(adapters.rank, adapters.scale)
         self._graph, state = nnx.split(model)
         self.described = _described(model, freeze_router)

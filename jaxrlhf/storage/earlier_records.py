@@ -24,7 +24,7 @@ _BEFORE_THE_SETTING: dict[str, Plain] = {
     "Optimizer": {"algorithm": "adamw"},
     "Model": _MODEL,
     "Critic": _MODEL,
-    "LoRA": {"train_embeddings": False},
+    "LoRA": {"train_embeddings": False, "experts": False},
     "KL": {"unbiased": False},
     "Source": {"train_on": "all", "continue_final_message": False},
     "RewardModel": {"text_pair": False, "truncate": "start"},
@@ -50,6 +50,11 @@ _FORMER_DEFAULTS: dict[str, Plain] = {
 }
 
 
+def completed_lora(fields: Plain) -> Plain:
+    """Of the `LoRA` that a record keeps for exports."""
+    return _BEFORE_THE_SETTING["LoRA"] | fields
+
+
 def completed(record: dict[str, Any]) -> dict[str, Any]:
     """The record as this version would have written it for the same run."""
     settings = copy.deepcopy(record["config"])
@@ -58,6 +63,8 @@ def completed(record: dict[str, Any]) -> dict[str, Any]:
     for prefix, part in parts_of(settings):
         added = {name: value for name, value in _BEFORE_THE_SETTING.get(part["type"], {}).items() if name not in part}
         part |= added
+        if part["type"] == "LoRA" and "experts" in added:  # Its config did not name it, which today reads as True.
+            given[prefix + "experts"] = True
         for name, default in _FORMER_DEFAULTS.get(part["type"], {}).items():
             if name in added or (not has_given and part[name] == default):
                 given[prefix + name] = None

@@ -110,10 +110,11 @@ def require_same_state(old: dict[str, Any], new: dict[str, Any]) -> None:
 
 
 def _state_settings(record: dict[str, Any]) -> dict[str, str]:
-    """By path and in words, the settings that decide which arrays are saved beside the weights."""
+    """By path and in words, the settings that decide which arrays a checkpoint has."""
     settings = by_path(record["config"])
     paths = [path for role in _TRAINED if (path := f"{role}.optimizer.algorithm") in settings]
     found = {path: "a function" if path in record.get("functions", {}) else repr(settings[path]) for path in paths}
+    found |= {path: repr(value) for path, value in settings.items() if path.endswith(".lora.experts")}
     return found | {"kl.reference_ema": "None" if settings.get("kl.reference_ema") is None else "set"}
 
 

@@ -20,6 +20,7 @@ Plain = dict[str, Any]
 _KEPT = {
     "*.learning_rate": ("type",),
     "*.dtype": (),
+    "*.lora.experts": (),
     "kl.placement": ("type",),
     "kl.estimator": ("type", "kl.placement"),
     "truncation_correction": ("rollout.top_k", "rollout.top_p"),

@@ -32,6 +32,9 @@ def adapter_rank(actor: Pretrained, options: config.VLLM) -> int | None:
     compute, adapters = actor.network.compute, actor.network.adapters
     if not adapters or adapters.rank > LORA_RANKS[-1] or adapters.saved_whole or not actor.folder.family.vllm_lora:
         return None
+    # vLLM reads PEFT's adapters on experts for few families. On a CPU, it cannot run experts with LoRA on at all.
+    if adapters.on_experts or (actor.network.architecture.expert_layers and compute.platform.name == "cpu"):
+        return None
     has_kernel = compute.dtype != "float32" or compute.platform.name == "cpu"
     shares_a_folder = options.sync_dir or not options.remote_urls
     return adapters.rank if has_kernel and shares_a_folder else None

@@ -19,6 +19,21 @@ def one_by_one(block: str = "mlp", parts: tuple[str, ...] = ("gate_proj", "up_pr
     return {"layers.experts.up.weight": (Tensors((gate, up)),), "layers.experts.down.weight": (Tensors((down,)),)}
 
 
+def adapter_forms(module: str, *, interleaved: bool = False) -> Forms:
+    """PEFT wraps the experts' module once for each of its two tensors, and holds all experts' factors as one matrix.
+
+    That is [experts x rank, inputs] for the first factor, and [outputs, rank x experts] for the second.
+    """
+    up, down = f"{IN_LAYER}.{module}.base_layer", f"{IN_LAYER}.{module}"
+    up_order = (2, 1, 3, 0) if interleaved else (1, 2, 3, 0)
+    return {
+        "layers.experts.up.lora_A.weight": (Tensors((f"{up}.lora_A.weight",), joined=0),),
+        "layers.experts.up.lora_B.weight": (Tensors((f"{up}.lora_B.weight",), up_order, joined=(0, 2)),),
+        "layers.experts.down.lora_A.weight": (Tensors((f"{down}.lora_A.weight",), joined=0),),
+        "layers.experts.down.lora_B.weight": (Tensors((f"{down}.lora_B.weight",), (1, 2, 0), joined=1),),
+    }
+
+
 def either(first: Forms, second: Forms) -> Forms:
     return {name: first[name] + second[name] for name in first}
 

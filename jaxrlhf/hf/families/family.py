@@ -11,11 +11,11 @@ from jaxrlhf.models.architecture import Architecture
 
 @dataclasses.dataclass(frozen=True)
 class Tensors:
-    """How files hold one layer's weight: its axes are reordered, two may be joined, and the first may be split off."""
+    """How files hold a layer's weight: its axes are reordered, pairs may be joined, and the first may be split off."""
 
     names: tuple[str, ...]  # "{expert}" splits the first axis. Several names split the next.
     order: tuple[int, ...] | None = None
-    joined: int | None = None  # This axis and the next, after the reordering.
+    joined: int | tuple[int, ...] = ()  # Each of these axes and the next, after the reordering.
 
     def counts(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         """The sizes of the axes that are split off."""
@@ -30,8 +30,9 @@ class Tensors:
 
     def each(self, per_axis: tuple[Any, ...], join: Callable[[Any], Any] = math.prod) -> tuple[Any, ...]:
         """From our weight's shape to each tensor's. With another `join`, for anything else that its axes have."""
-        own, at = self.reordered(per_axis), self.joined
-        own = own if at is None else (*own[:at], join(own[at : at + 2]), *own[at + 2 :])
+        own = self.reordered(per_axis)
+        for at in [self.joined] if isinstance(self.joined, int) else reversed(self.joined):
+            own = (*own[:at], join(own[at : at + 2]), *own[at + 2 :])
         return own[len(self.counts(per_axis)) :]
 
 
@@ -56,6 +57,7 @@ class Family:
     declares: tuple[str, ...] = ()  # Settings that it reads, and that would be refused for any other family.
     # What Transformers 4 calls RoPE's settings, where that differs. None: it has no other form.
     older_rope: Mapping[str, str] | None = dataclasses.field(default_factory=dict)
+    experts_module: str = "mlp.experts"  # Where a layer of Transformers 5 has the routed experts. PEFT goes by that.
     vllm_lora: bool = True  # Whether vLLM takes its adapters. If not, they are merged for it.
     is_wrapped: bool = False  # It is the `text_config` of a model that also sees or hears.
 

@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any
 
-from jaxrlhf.hf.families.experts import IN_LAYER
+from jaxrlhf.hf.families.experts import IN_LAYER, adapter_forms
 from jaxrlhf.hf.families.family import Family, Tensors, in_layers
 from jaxrlhf.hf.families.llama import HEADS, LLAMA, biases, llama_like, windows
 from jaxrlhf.hf.rope import read_rope
@@ -145,7 +145,7 @@ FAMILIES = {
         "GptOss",
         _gpt_oss,
         LLAMA | in_layers("layers", {"attention.sinks": "self_attn.sinks", "experts.router": "mlp.router"}),
-        tensors=_OSS_EXPERTS,
+        tensors=_OSS_EXPERTS | adapter_forms("mlp.experts", interleaved=True),
         vllm_lora=False,  # vLLM's loader for it goes by names that LoRA changes.
     ),
 }

@@ -50,6 +50,7 @@ FAMILIES = {
             (r"experts\.down_proj$", "output_linear.weight"),
             (r"router\.weight$", "router.layer.weight"),
         ),
+        experts_module="block_sparse_moe.experts",
     ),
     "granitemoehybrid": Family(
         "GraniteMoeHybrid",

@@ -36,6 +36,6 @@ FAMILIES = {
             one_by_one("block_sparse_moe", ("w1", "w3", "w2")),
             fused("block_sparse_moe.experts.gate_up_proj", "block_sparse_moe.experts.down_proj"),
         ),
-        renames=((r"(?<=\d)\.mlp\.", ".block_sparse_moe."),),
+        renames=((r"(?<=\d)\.mlp\.(?!.*lora_)", ".block_sparse_moe."),),
     ),
 }

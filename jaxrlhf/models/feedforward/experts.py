@@ -13,7 +13,7 @@ from jaxrlhf.kernels.products import contract
 from jaxrlhf.models.architecture import Architecture
 from jaxrlhf.models.compute import Compute
 from jaxrlhf.models.feedforward.dense import MLP
-from jaxrlhf.models.feedforward.routed import ExpertWeights, Routed, routed_mlps
+from jaxrlhf.models.feedforward.routed import ExpertWeights, LowRank, Routed, routed_mlps
 from jaxrlhf.models.feedforward.router import Choice, Router
 from jaxrlhf.models.layers import Depth, Linear, Matrices
 from jaxrlhf.runtime.mesh import sharding
@@ -58,7 +58,13 @@ class Mixture(nnx.Module):
         """Devices along `expert` see each other's tokens, run their own experts, and send each its sums back."""
         mesh, up, bias = compute.mesh, self.up.expanded(x.dtype), self.up.bias
         weights = ExpertWeights(up, self.down.expanded(x.dtype), None if bias is None else bias[...])
-        split = sharding(mesh, up.shape, ("experts", None, "mlp")).spec  # It suits all three.
+        split = sharding(mesh, up.shape, ("experts", None, "mlp")).spec
+        weight_specs = ExpertWeights(split, split, split)
+        if self.up.lora_scale:
+            up_lora, down_lora = (LowRank(each.lora_a[...], each.lora_b[...]) for each in (self.up, self.down))
+            weights = weights._replace(up_lora=up_lora, down_lora=down_lora)
+            by_expert = PartitionSpec(split[0])  # For the factors without the axis that `tensor` splits.
+            weight_specs = weight_specs._replace(up_lora=LowRank(by_expert, split), down_lora=LowRank(split, by_expert))
         splits_experts = split[0] and mesh.shape["expert"] > 1
         splits_size = split[2] and mesh.shape["tensor"] > 1
         lines = sharding(mesh, x.shape, ("batch", "tokens")).spec
@@ -72,20 +78,31 @@ class Mixture(nnx.Module):
             tokens, gates, chosen = (array.reshape(-1, array.shape[-1]) for array in per_token)
             own = len(weights.up)
             chosen -= own * jax.lax.axis_index("expert") if splits_experts else 0
-            bias = None if weights.up_bias is None else weights.up_bias.reshape(own, -1)
-            weights = ExpertWeights(weights.up.reshape(own, -1, x.shape[-1]), weights.down, bias)
+            weights = _with_halves_joined(weights)
             stacks = (
                 ExpertStack(jax.lax.stop_gradient(stack).reshape(-1, *matrices.shape), layer)
                 for stack, matrices in zip(whole or weights[:2], weights[:2], strict=True)
             )
             load = chosen.size / self.spec.count
             tiling = tiling_for(compute.experts, load, own, compute.platform, is_sampler=place is None)
-            y = routed_mlps(Routed(self.spec, self.activation, tiling), tokens, gates, chosen, weights, *stacks)
+            routed = Routed(self.spec, self.activation, tiling, self.up.lora_scale)
+            y = routed_mlps(routed, tokens, gates, chosen, weights, *stacks)
             y = y.reshape(per_token[0].shape)
             y = jax.lax.psum_scatter(y, "expert", tiled=True) if splits_experts else y
             return jax.lax.psum(y, "tensor") if splits_size else y
 
-        specs = (split, PartitionSpec(None, *split), PartitionSpec(), *[lines] * 3)
+        specs = (weight_specs, PartitionSpec(None, *split), PartitionSpec(), *[lines] * 3)
         on_all = jax.shard_map(on_device, mesh=mesh, in_specs=specs, out_specs=lines, check_vma=False)
         weights = jax.tree.map(lambda weight: weight * 1, weights)  # JAX 0.12 cannot add their gradient in place here.
         return on_all(weights, jax.lax.stop_gradient(whole), layer, x, gates, chosen)
+
+
+def _with_halves_joined(weights: ExpertWeights) -> ExpertWeights:
+    """An expert's gate and its other half are held apart, so that devices split both alike."""
+
+    def joined(array: jax.Array) -> jax.Array:
+        return jax.lax.collapse(array, 1, 3)
+
+    bias = None if weights.up_bias is None else joined(weights.up_bias)
+    lora = weights.up_lora and weights.up_lora._replace(b=joined(weights.up_lora.b))
+    return weights._replace(up=joined(weights.up), up_bias=bias, up_lora=lora)

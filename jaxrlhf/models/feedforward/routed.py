@@ -10,6 +10,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jaxrlhf.batching.shapes import round_up
 from jaxrlhf.kernels.grouped.choice import grouped_product
 from jaxrlhf.kernels.grouped.groups import ExpertStack, Tiling, experts_of_tiles
+from jaxrlhf.kernels.products import contract
 from jaxrlhf.models.architecture import Experts
 from jaxrlhf.models.layers import ACTIVATIONS
 
@@ -17,16 +18,26 @@ PRODUCTS = "expert_products"  # The name under which the backward pass may keep 
 _USUAL_EXCESS, _ROWS_WORTH_A_BRANCH = 1.5, 16_384
 
 
+class LowRank(NamedTuple):
+    """An adapter on each expert."""
+
+    a: Any  # [experts, rank, inputs]
+    b: Any  # [experts, outputs, rank]
+
+
 class ExpertWeights(NamedTuple):
     up: Any  # [experts, 2 x size, hidden], the gate first.
     down: Any  # [experts, hidden, size]
     up_bias: Any = None
+    up_lora: LowRank | None = None
+    down_lora: LowRank | None = None
 
 
 class Routed(NamedTuple):
     spec: Experts
     activation: str
     tiling: Tiling
+    lora_scale: float
 
 
 class _Trained(NamedTuple):
@@ -66,7 +77,11 @@ def routed_mlps(
 def _through(routed: Routed, rows: int, trained: _Trained, fixed: _Fixed) -> jax.Array:
     (x, gates, weights), tiling, choices = trained, routed.tiling, len(fixed.experts)
     sizes = _in_whole_tiles(fixed.loads, tiling)
-    row_experts = experts_of_tiles(sizes, tiling.rows, rows // tiling.rows).repeat(tiling.rows)
+    tile_experts = experts_of_tiles(sizes, tiling.rows, rows // tiling.rows)
+
+    def product(inputs: jax.Array, own: jax.Array, stack: ExpertStack, lora: LowRank | None) -> jax.Array:
+        y = grouped_product(tiling, inputs, own, stack, sizes)
+        return y if lora is None else y + _low_rank_product(inputs, lora, routed.lora_scale, tile_experts)
 
     # Both ways between choices and rows. An index past the end stands for none.
     order = jnp.argsort(fixed.experts)
@@ -76,13 +91,36 @@ def _through(routed: Routed, rows: int, trained: _Trained, fixed: _Fixed) -> jax
     choice_of_row = jnp.full(rows, choices).at[sorted_rows].set(order, mode="drop", unique_indices=True)
     token_of_row, rows_of_token = choice_of_row[:, None] // gates.shape[1], row_of_choice.reshape(gates.shape)
 
-    raised = grouped_product(tiling, _gathered(x, token_of_row, rows_of_token), weights.up, fixed.up, sizes)
+    raised = product(_gathered(x, token_of_row, rows_of_token), weights.up, fixed.up, weights.up_lora)
     raised = checkpoint_name(raised, PRODUCTS)
     if weights.up_bias is not None:
+        row_experts = tile_experts.repeat(tiling.rows)
         raised += weights.up_bias.astype(jnp.float32).at[row_experts].get(mode="fill", fill_value=0)
     row_gates = _gathered(gates.reshape(-1, 1), choice_of_row[:, None], row_of_choice[:, None])
     inner = (_activated(routed, raised) * row_gates).astype(x.dtype)
-    return _gathered(grouped_product(tiling, inner, weights.down, fixed.down, sizes), rows_of_token, token_of_row)
+    return _gathered(product(inner, weights.down, fixed.down, weights.down_lora), rows_of_token, token_of_row)
+
+
+def _low_rank_product(rows: jax.Array, lora: LowRank, scale: float, tile_experts: jax.Array) -> jax.Array:
+    """The factors are small enough to copy for each tile, so any rank works without a kernel."""
+    a, b = (_for_each_tile(factor, tile_experts, len(factor)) for factor in lora)
+    tiles = rows.reshape(len(tile_experts), -1, rows.shape[1])
+    low = contract("tni,tri->tnr", tiles, a) * scale
+    return contract("tnr,tor->tno", low, b).reshape(len(rows), -1)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
+def _for_each_tile(factor: jax.Array, tile_experts: jax.Array, count: int) -> jax.Array:
+    return factor.at[tile_experts].get(mode="fill", fill_value=0)
+
+
+def _summed_by_expert(count: int, tile_experts: jax.Array, d_tiles: jax.Array) -> tuple[jax.Array, None]:
+    """A product, as a scatter would add in no fixed order. A tile that is not in use may hold NaN."""
+    d_tiles = jnp.where((tile_experts < count)[:, None, None], d_tiles, 0)
+    return contract("te,tij->eij", jax.nn.one_hot(tile_experts, count, dtype=d_tiles.dtype), d_tiles), None
+
+
+_for_each_tile.defvjp(lambda factor, tiles, count: (_for_each_tile(factor, tiles, count), tiles), _summed_by_expert)
 
 
 def _in_whole_tiles(loads: jax.Array, tiling: Tiling) -> jax.Array:
