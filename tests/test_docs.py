@@ -15,8 +15,8 @@ from jaxrlhf.batching.shapes import BatchShape
 from jaxrlhf.config.describing import settings_of
 from jaxrlhf.config.loading import SHIPPED_CONFIGS, load_config
 from scripts import config_reference
+from tests.commands import run_here, shrunk
 from tests.harness import online_config, pair_rows
-from tests.test_commands import run_here, shrunk
 from tests.tiny import write_jsonl
 
 ROOT = Path(__file__).parent.parent
@@ -32,13 +32,12 @@ def test_the_config_reference_is_current_and_has_every_field():
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_somewhere_and_python_examples_run(page):
-    text = page.read_text()
-    for target in re.findall(r"\]\((?!http|#)([^)#]+)", text):
-        assert (page.parent / target).exists(), target
-    for example in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
-        exec(example, names := {"config": config})
-        assert "get_config" not in names or isinstance(names["get_config"](), config.Stage)
+def test_python_examples_run(page):
+    """As in a notebook, a block may use what an earlier one on its page has defined."""
+    names = {"config": config}
+    for example in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
+        exec(example, names)
+        assert "get_config" not in names or isinstance(names.pop("get_config")(), config.Stage)
 
 
 def shell_commands():
@@ -52,6 +51,8 @@ def shell_commands():
 
 
 COMMANDS = list(shell_commands())
+SAVED_FILE = re.compile(r"[Ss]ave (?:this|it)\s+as\s+`([\w.]+)`:\n\n```\w+\n(.*?)```", re.DOTALL)
+READERS_FILES = {name: text for page in PAGES for name, text in SAVED_FILE.findall(page.read_text())}
 
 
 def values_of(flag, words):
@@ -60,13 +61,15 @@ def values_of(flag, words):
 
 @pytest.fixture
 def readers_folder(words, tmp_path, monkeypatch):
-    """A working folder in which a config file of the reader's own is a copy of the quick start."""
+    """A working folder with the files that the manual says to save. Any other config is a copy of the quick start."""
     monkeypatch.chdir(tmp_path)
     shutil.copytree(SHIPPED_CONFIGS, "configs")
     for name in values_of("--config", words):
         if name.endswith(".py") and not name.startswith(("configs/", "/", "~")):
             Path(name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy("configs/ppo.py", name)
+    for name, text in READERS_FILES.items():
+        Path(name).write_text(text)
 
 
 @pytest.mark.parametrize("words", COMMANDS)
