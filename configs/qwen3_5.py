@@ -1,6 +1,7 @@
-"""GRPO on a hybrid, Qwen3.5-9B, with all of its text model trained. docs/results.md says what it fits.
+"""GRPO on a hybrid, Qwen3.5-9B, with all of its text model trained.
 
 Not run: it has only been compiled, and the settings are a starting point. The export keeps the vision tower.
+Check that it fits: `jaxrlhf plan --config qwen3_5 --topology h100-8`.
 """
 
 from jaxrlhf import config

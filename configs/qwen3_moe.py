@@ -1,6 +1,7 @@
-"""GRPO on a mixture of experts, Qwen3-30B-A3B, with all its weights trained. docs/results.md says what it fits.
+"""GRPO on a mixture of experts, Qwen3-30B-A3B, with all its weights trained.
 
 Not run: it has only been compiled, and the settings are a starting point.
+Check that it fits: `jaxrlhf plan --config qwen3_moe --topology h100-16`.
 """
 
 from jaxrlhf import config
