@@ -64,6 +64,19 @@ def test_paged_attention_is_a_softmax_over_each_rows_span(kernel, tasks, rows, h
         np.testing.assert_allclose(found[task, head, row], expected, atol=2e-5)
 
 
+@pytest.mark.parametrize(
+    ("kernel", "width"), [("plain", 576), ("tpu", 640), pytest.param("hopper", 192, marks=NEEDS_NEW_JAX)]
+)
+def test_a_latent_is_both_key_and_value(kernel, width):
+    queries, pool, reads = some_reads(2, 5, width, 2)
+    queries, pool = queries[:, :1], pool[:, :1, :, :width]
+    found = paged(kernel, queries, pool, reads)
+    for task, row in np.ndindex(2, 5):
+        tokens = np.concatenate(pool[reads.pages[task], 0])[reads.starts[task, row] : reads.ends[task, row]]
+        weights = np.exp(tokens.astype(float) @ queries[task, 0, row])
+        np.testing.assert_allclose(found[task, 0, row], weights @ tokens / weights.sum(), atol=2e-5)
+
+
 @pytest.mark.parametrize("kernel", PAGED)
 def test_a_rows_bits_depend_on_neither_its_neighbours_nor_its_place(kernel):
     queries, pool, reads = some_reads(3, 2, 64, 17)

@@ -30,6 +30,7 @@ IDS = SEQUENCES[0]
     ("name", "quantize"),
     [
         *exhaustive(("wrapped_qwen3_5_moe", None), ("wrapped_gemma4", None), ("glm4_moe", None), ("gpt_neox", None)),
+        *exhaustive(("deepseek_v3", None), ("glm4_moe_lite", "nf4"), ("qwen3_next", None)),
         ("gpt_oss", "int8"),
     ],
 )

@@ -51,8 +51,10 @@ def stored_sizes(kernel: str, head_dim: int, *, is_latent: bool) -> tuple[int, i
 
 def choose_paged(wanted: str, uses: Collection[PagedUse], dtype: Any, context: Context) -> str:
     platform = context.platform
+    has_small_heads = any(use.head_dim <= LARGEST_HOPPER_HEAD for use in uses)
+    hopper = {f"a layer whose cache has heads of at most {LARGEST_HOPPER_HEAD} features": has_small_heads}
     candidates = [
-        Candidate("hopper", hopper_needs(dtype, platform)),
+        Candidate("hopper", hopper | hopper_needs(dtype, platform)),
         Candidate("tpu", {"a TPU": platform.can_run("tpu")}),
     ]
     return choose("JaxSampler.attention", wanted, candidates if uses else [], uses, _difference, dtype, context)
