@@ -159,7 +159,9 @@ def _backward(settings: Settings, saved: Any, cotangents: TargetStatistics) -> t
     d_hidden, own_sums = _over_chunks(fixed.chunks, add_chunk, (jnp.zeros_like(model.hidden), own_sums))
     dtype = model.weight.dtype
     d_weight = _rounded_before_moving(settings, own_sums.astype(dtype), "parts", "vocab").sum(0, dtype)
-    return Unembedding(d_hidden, _rounded_before_moving(settings, d_weight, "vocab", "hidden")), None
+    gradients = Unembedding(d_hidden, _rounded_before_moving(settings, d_weight, "vocab", "hidden"))
+    # Or the compiler puts the sum off, and every device holds its float32 sums through the layers' backward pass.
+    return jax.lax.optimization_barrier(gradients) if len(d_hidden) > 1 else gradients, None
 
 
 def _gathered(settings: Settings, model: Unembedding) -> Unembedding:
