@@ -35,7 +35,7 @@ def accepted_keywords(fn: Callable[..., Any], available: Sequence[str], title: s
     parameters = inspect.signature(fn).parameters.values()
     named = {p.name: p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
     if missing := [name for name, p in named.items() if p.default is p.empty and name not in available]:
-        raise UserError(f"{title} needs {missing[0]!r}, which is not there. It can be given: {', '.join(available)}.")
+        raise UserError(f"{title} needs {missing[0]!r}, which is not available. It may take: {', '.join(available)}.")
     takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters)
     return [keyword for keyword in available if takes_all or keyword in named]
 

@@ -52,7 +52,7 @@ class FinalAnswer:
                 _accepted(reference)
             except UserError as error:
                 raise UserError(
-                    f"{place}, kept row {number:,}: {error} Mend it or leave it out with `map_fn`."
+                    f"{place}, kept row {number:,}: {error} Fix it or leave it out with `map_fn`."
                 ) from None
 
     def _judge(self, reply: str, accepted: list[str]) -> float | None:

@@ -74,7 +74,7 @@ class OwnAdvantage:
             group = is_sound.argmin()
             raise RunError(
                 f"{self._title} gave a value that is not finite in group {group} to the rewards "
-                f"{rewards[group].tolist()}. Equal rewards have no deviation to divide by, and a sample without a "
+                f"{rewards[group].tolist()}. Equal rewards have a standard deviation of 0, and a sample without a "
                 "score is NaN."
             )
         return found

@@ -81,7 +81,7 @@ class Guards:
             if steps < _MOST_UNSCORED_STEPS and step < self._steps:
                 continue
             facts = (
-                f"No sample of the source {source!r} has got a score, in the {steps} step(s) that drew from it. "
+                f"No sample of the source {source!r} was scored in the {steps} step(s) that drew from it. "
                 f"{self._why_unscored(source, drawn)}"
             )
             if steps >= min(_FEW_STEPS, self._steps / 2):

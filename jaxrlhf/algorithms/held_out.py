@@ -55,7 +55,7 @@ def evaluate_episodes(
     if settings.pass_reward and f"reward/{settings.pass_reward}" not in found:
         given = [name.removeprefix("reward/") for name in found if name.startswith("reward/")]
         hint = suggest(settings.pass_reward, given)
-        logger.warning(f"There is no pass@k, as no held-out sample has got {settings.pass_reward!r}. {hint}")
+        logger.warning(f"There is no pass@k, as no held-out sample was scored by {settings.pass_reward!r}. {hint}")
 
     tasks = np.repeat([dataset.task for dataset in datasets], list(map(len, datasets)))
 
@@ -73,7 +73,7 @@ def evaluate_episodes(
     listed = [name for name in collector.rewards.names if name not in BROUGHT_REWARDS]
     for label in dict.fromkeys(labels) if "unscored" in found else ():
         if found["unscored"][np.array(labels) == label].min() == 1:
-            logger.warning(f"No reward has scored any sample of {label!r}, so the evaluation says nothing of it.")
+            logger.warning(f"No reward has scored any sample of {label!r}, so it has no held-out score.")
         elif silent := [name for name in listed if np.isnan(metrics.get(f"{label}/reward/{name}", 0))]:
             logger.warning(f"The reward {silent[0]} has scored no held-out sample of {label!r}. {MISSING_COLUMN}")
     return Outcome(metrics, lines)

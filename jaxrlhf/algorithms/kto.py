@@ -96,7 +96,7 @@ class KTOTrainer(OfflineTrainer):
             return weights
         counts = f"{good:,} completions are labelled good and {bad:,} bad."
         if good and bad and not any(given):
-            logger.info(f"{counts} The fewer get a weight of {max(totals) / min(totals):.3g}.")
+            logger.info(f"{counts} The rarer label gets a weight of {max(totals) / min(totals):.3g}.")
             return max(totals) / good, max(totals) / bad
         advice = f"desirable_weight / undesirable_weight = {bad / good:.3g} evens them out." if good and bad else ""
         logger.warning(f"{counts} {advice or 'KTO needs both.'}")

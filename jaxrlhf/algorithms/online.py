@@ -297,7 +297,7 @@ def _steps(settings: config.Online, data: StageData) -> int:
         prompts = settings.epochs * sum(map(len, data.train))
         shares = zip(mean_shares(settings.data, data.train, steps), data.train, strict=True)
         passes = (f"{prompts * share / len(rows):.2g} over {rows.label}" for share, rows in shares if len(rows))
-        logger.info(f"`epochs` makes it {steps} steps. Passes, by the sources' weights: {', '.join(passes)}.")
+        logger.info(f"Training for {steps} steps, as set by `epochs`. Passes over each source: {', '.join(passes)}.")
     return steps
 
 

@@ -15,7 +15,7 @@ from jaxrlhf.training.running import on_devices
 def evaluate_stage(settings: config.Stage, model: str | None, out: str | None) -> dict[str, float]:
     with on_devices(settings) as context:
         if not settings.holds_out:
-            raise UserError("The config holds nothing out. Give it eval_data or eval_fraction.")
+            raise UserError("The config has no held-out data. Give it eval_data or eval_fraction.")
         if out is not None and not isinstance(settings, config.Online):
             raise UserError(f"{type(settings).__name__} samples nothing, so there is nothing to write to --out.")
         file = None if out is None else hosts.on_each(lambda: OutputFile(out, [*settings.data, *settings.eval_data]))

@@ -98,7 +98,7 @@ def _emptied_on_failure(folder: epath.Path) -> Iterator[None]:
                 entry.rmtree() if entry.is_dir() else entry.unlink()
         if isinstance(error, DamagedCheckpoint):
             raise RunError(
-                f"{error} Choose another with --step. Or a run that is still going has deleted it."
+                f"{error} A run that is still training may have deleted it. Choose another with --step."
             ) from error
         raise
 

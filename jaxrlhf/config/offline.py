@@ -101,4 +101,4 @@ class KTO(Offline):
     def _check(self) -> None:
         super()._check()
         if self.batch_size < 2:
-            raise UserError("KTO gives each prompt another row's completion too, so batch_size must be at least 2.")
+            raise UserError("KTO pairs each prompt with another row's completion, so batch_size must be at least 2.")

@@ -190,7 +190,7 @@ class Online(Stage):
                 "grade itself. Give the judge a server of its own."
             )
         if task.rollout.has_turns and task.source.continue_final_message:
-            raise UserError("With tools or an environment, the model begins its own turns: no continue_final_message.")
+            raise UserError("continue_final_message cannot be used with tools or an environment.")
         if self.overlong_tokens > task.rollout.sampled_tokens:
             raise UserError(
                 f"{stage}.overlong_tokens cannot be more than rollout.max_new_tokens, as it is for {title}."
@@ -202,7 +202,7 @@ class Online(Stage):
         if self.kl.reference_ema is not None and self.reference:
             raise UserError("With KL.reference_ema the reference is an average of the actor. Leave `reference` out.")
         if self.kl.reference_ema is not None and not (self.kl.coef or callable(self.policy_loss)):
-            raise UserError("KL.reference_ema moves a reference that nothing reads. Set kl.coef above 0.")
+            raise UserError("KL.reference_ema has no effect without a KL penalty. Set kl.coef above 0.")
         if self.importance_mask and self.importance_correction is False:
             raise UserError("importance_mask is a part of the importance correction, which is switched off.")
         if self.truncation_correction and not self.rollout.truncates:
@@ -270,7 +270,7 @@ class GRPO(Online):
     def _check(self) -> None:
         super()._check()
         if self.curriculum and not self.learns_from_rewards:
-            raise UserError("A curriculum tells solved prompts by their reward, so it needs a reward with a weight.")
+            raise UserError("A curriculum finds solved prompts by their reward, so it needs a reward with a weight.")
         compares = self.advantage in ("grpo", "dr_grpo", "rloo", "gdpo") or self.resample_rounds
         if self.rollout.samples_per_prompt < 2 and compares:
             raise UserError(
@@ -278,7 +278,7 @@ class GRPO(Online):
             )
         if self.advantage == "gdpo" and (self.normalize_rewards or self.reward_clip):
             raise UserError(
-                "advantage='gdpo' normalises each reward apart, so it takes no normalize_rewards or reward_clip."
+                "advantage='gdpo' normalises each reward itself, so it takes no normalize_rewards or reward_clip."
             )
 
 

@@ -42,7 +42,7 @@ class Optimizer(Checked):
     def _check(self) -> None:
         for name in ("weight_decay", "beta1", "beta2", "epsilon"):
             if callable(self.algorithm) and getattr(self, name) != getattr(Optimizer, name):
-                raise UserError(f"Optimizer.{name} does not reach a function given as `algorithm`. Set it in there.")
+                raise UserError(f"Optimizer.{name} is ignored if `algorithm` is a function. Set it in the function.")
 
 
 @dataclass(frozen=True)

@@ -113,7 +113,7 @@ class Rollout(Checked):
         if self.environment and self.environment_factory:
             raise UserError("Give Rollout.environment or Rollout.environment_factory, not both.")
         if self.agent and (self.tools or self.has_environment):
-            raise UserError("An agent brings its own tools, so it takes no `tools` or environment beside it.")
+            raise UserError("An agent brings its own tools. Leave out `tools` and the environment.")
         factories = self.environment_factory
         if isinstance(factories, dict) and not (factories and all(map(callable, factories.values()))):
             raise UserError("As a dict, Rollout.environment_factory maps each environment's name to its class.")

@@ -143,7 +143,7 @@ class Task(NamedTuple):
         changes |= own
         if not any(changes.get(name, getattr(rollout, name)) for name in ("tools", *PLAYED_BY)):
             if unused := [name for name in _LIMITS_OF_TURNS if name in own]:
-                raise UserError(f"{source.title} has {unused[0]}, but no tools, environment or agent to give it turns.")
+                raise UserError(f"{source.title} has {unused[0]}, which needs tools, an environment or an agent.")
             changes["max_episode_tokens"] = None
         try:
             return cls(source, dataclasses.replace(rollout, **changes), rewards)

@@ -41,7 +41,7 @@ class Overlap:
         if count:
             logger.warning(
                 f"{count:,} of the {len(self._held_out):,} evaluated examples have a prompt that is trained on, so "
-                "their scores do not show how the model does on new prompts. Give eval_data other prompts for that."
+                "their scores do not show how the model does on new prompts. Use other prompts in eval_data."
             )
         return count
 

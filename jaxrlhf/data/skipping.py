@@ -82,7 +82,7 @@ class Tally:
         if bad / self.read > max_bad_fraction:
             raise UserError(
                 f"{name}: {bad:,} of {self.read:,} rows are malformed, which is more than {max_bad_fraction:.0%}. "
-                f"Mend them, or raise the source's max_bad_fraction to skip them.{self._list(self.bad)}"
+                f"Fix them, or raise the source's max_bad_fraction to skip them.{self._list(self.bad)}"
             )
 
     def check_lengths(self, name: str, setting: str, max_long_fraction: float) -> None:

@@ -81,7 +81,7 @@ class Tokenizer:
             raise UserError(f"Cannot load a tokenizer from {path}: {error}") from error
         # Given a folder with only a model's config, Transformers makes a tokenizer that knows no words.
         if len(hf) <= len(set(hf.all_special_ids)):
-            raise UserError(f"{path} has no tokenizer files. Name a folder or Hub model that has with `tokenizer=`.")
+            raise UserError(f"{path} has no tokenizer files. Set `tokenizer=` to a folder or Hub model that has them.")
         tokenizer = cls(hf, name or os.fspath(path))
         tokenizer._require_round_trip()
         tokenizer._declared_ends = declared_end_ids(path)

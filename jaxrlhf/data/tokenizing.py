@@ -42,7 +42,7 @@ def to_prompt(row: Row, source: Source, tokenizer: Tokenizer) -> Prompt:
         raise UserError("reward_prompt is a system turn, and raw text has no turns. Use `prompt` rows with chat=True.")
     prefill = row.final_turns if source.continue_final_message else []
     if row.final_turns and not prefill:
-        row.notes.add("end in an assistant turn, which is left off (continue_final_message=True goes on from it)")
+        row.notes.add("end in an assistant turn, which is left off (continue_final_message=True continues it)")
     turns, options = _actor_turns(row, source) + prefill, template_options(row, source)
     if _is_chat(row, source, tokenizer):
         template = _template(row, source, tokenizer)
@@ -173,11 +173,11 @@ def _mask(row: Row, reply: list[Message], source: Source, tokenizer: Tokenizer, 
     wanted = [index for index in replies if learns_prompt or index >= len(prompt)]
     learnt = [index for index in wanted[-1 if source.train_on == "last" else 0 :] if not switched_off(turns[index])]
     if not learnt:
-        raise Skipped("every response is marked as not to be learnt")
+        raise Skipped("every response is excluded from training")
     if any(turns[index].get("weight", 1) not in (1, "1") for index in learnt):
         row.notes.add("have a turn whose `weight` is neither 0 nor 1, and counts as 1")
     if learnt[-1] < len(turns) - 1:
-        row.notes.add("go on after their last response with loss, and those turns are left off")
+        row.notes.add("have turns after their last response with loss, which are left off")
     turns, template = turns[: learnt[-1] + 1], _template(row, source, tokenizer)
     return mask_conversation(template, turns, learnt, min(len(prompt), len(turns) - 1), row.prefill, row.notes)
 
@@ -212,7 +212,7 @@ def _require_learnt(row: Row) -> None:
         if row.form != "text":
             row.notes.add("have `label` 0 and are trained on; if that marks a bad response, make it false")
     if len(row.replies) < 2 and (key := switched_off(marks)):
-        raise Skipped(f"`{key}` marks it as not to be learnt")
+        raise Skipped(f"`{key}` excludes it from training")
 
 
 def _is_templated(row: Row, source: Source, tokenizer: Tokenizer) -> bool:

@@ -103,7 +103,7 @@ def _name_and_arguments(written: Written) -> tuple[str, dict[str, Any]]:
     if not (isinstance(written, dict) and isinstance(written.get("name"), str) and written.keys() <= CALL_KEYS):
         raise ValueError("It has no name, or more than a name and arguments.")
     if written.get("type", "function") != "function" or {"arguments", "parameters"} <= written.keys():
-        raise ValueError("A part of it would be passed over.")
+        raise ValueError("Part of it cannot be read.")
     arguments = written.get("arguments", written.get("parameters"))
     if arguments in (None, ""):
         arguments = {}

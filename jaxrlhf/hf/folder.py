@@ -129,7 +129,7 @@ def _open_base(model: config.Model | config.Critic, adapter: dict[str, Any]) -> 
     try:
         base = ModelFiles(named, adapter.get("revision"), with_code=model.trust_remote_code)
     except UserError as error:
-        raise UserError(f"{model.path} is an adapter whose base cannot be had. {error} {advice}") from error
+        raise UserError(f"{model.path} is an adapter whose base cannot be loaded. {error} {advice}") from error
     if (base.read_json("config.json") or {}).get("quantization_config"):
         raise UserError(f"{model.path} is an adapter on {named}, which is stored quantised. {advice}")
     return base

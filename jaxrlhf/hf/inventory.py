@@ -100,7 +100,7 @@ class Inventory:
             if name not in wanted and not self._may_skip(name, network.head.kind)
         ]
         problems = [f"lacks {_some(missing)}"] * bool(missing)
-        problems += [f"has {_some(unused)}, which its config has no use for"] * bool(unused)
+        problems += [f"has {_some(unused)}, which its config does not use"] * bool(unused)
         if problems:
             raise UserError(f"{folder.name} cannot be the {role}: it {', and '.join(problems)}.")
         for tensor, shape in wanted.items():
@@ -119,7 +119,7 @@ class Inventory:
             both = read_tensors([(tensor, ("vocab", "hidden")) for tensor in tensors], network.mesh)
             if not jnp.array_equal(both[0], both[1]):
                 raise UserError(
-                    f"{self.folder.name} has an output head unlike its embedding, but its config.json sets "
+                    f"{self.folder.name} has an output head that differs from its embedding, but its config.json sets "
                     "tie_word_embeddings. Set that to false."
                 )
 

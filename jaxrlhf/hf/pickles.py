@@ -31,7 +31,7 @@ def converted(file: epath.Path) -> epath.Path:
             f"{file} is damaged, or holds more than weights, which could run code. It is not read."
         ) from error
     if not isinstance(tensors, dict) or not all(isinstance(tensor, torch.Tensor) for tensor in tensors.values()):
-        raise UserError(f"{file} is not a model's weights by name.")
+        raise UserError(f"{file} is not a dict of named weights.")
     for name, tensor in tensors.items():  # Tied weights share their memory, which safetensors refuses.
         tensors[name] = tensor.detach().clone(memory_format=torch.contiguous_format)
     with tempfile.TemporaryDirectory(dir=out.parent) as drafts:

@@ -107,7 +107,7 @@ class Player:
             try:
                 self._add_opening(episode, answer.observation)
             except UserError as error:
-                raise EnvironmentFailed(f"What `reset` gave cannot open an episode: {error}") from error
+                raise EnvironmentFailed(f"The result of `reset` cannot start an episode: {error}") from error
         if self.rollout.environment:
             episode.rewards[ENVIRONMENT] = 0.0
 

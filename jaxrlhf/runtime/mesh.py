@@ -102,7 +102,7 @@ def device_bytes(mesh: Mesh) -> int:
         return chip.memory
     if not (limit := (device.memory_stats() or {}).get("bytes_limit")):
         raise UserError(
-            f"JAX does not tell how much memory the {device.device_kind} has, which sizes the run. "
+            f"JAX does not report the {device.device_kind}'s memory, which is needed to size the run. "
             "If XLA_PYTHON_CLIENT_ALLOCATOR is set, unset it."
         )
     return limit

@@ -155,10 +155,10 @@ def use_compilation_cache() -> None:
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
     path = epath.Path(folder) if folder else None
     if problem := hosts.on_leader(lambda: path and _why_unusable(path)):  # JAX would warn for each program.
-        logger.warning(f"Programs are compiled anew, as their cache {folder} cannot be used: {problem}.")
+        logger.warning(f"Compiled programs are not cached, as the folder {folder} cannot be used: {problem}.")
         folder = None
     elif hosts.not_sharing(path):
-        logger.info("Programs are compiled anew, as the hosts share no JAX_COMPILATION_CACHE_DIR.")
+        logger.info("Compiled programs are not cached, as the hosts share no JAX_COMPILATION_CACHE_DIR.")
         folder = None
     if folder != given:
         jax.config.update("jax_compilation_cache_dir", folder)

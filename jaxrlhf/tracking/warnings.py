@@ -76,13 +76,16 @@ def _of_kl(before: Lines, latest: Lines, has_run_away: bool) -> Warnings:
             yield "kl_runaway", f"KL is {kl:.1f} nats per completion, more than one per token. {advice}"
     if kl < _NEGATIVE_KL and max(values) < 0:
         advice = "With rollout.top_k or rollout.top_p, truncation_correction must be on."
-        yield "kl_negative", f"KL stays negative ({kl:.2f} nats per completion), which a true KL cannot. {advice}"
+        yield (
+            "kl_negative",
+            f"KL stays negative ({kl:.2f} nats per completion), but a true KL is never negative. {advice}",
+        )
 
 
 def _of_entropy(first: Lines, latest: Lines) -> Warnings:
     entropy, start = _level("actor/entropy", latest), _level("actor/entropy", first)
     if entropy < _COLLAPSED_ENTROPY_SHARE * start:
-        advice = "The model has all but stopped exploring. Raise kl.coef or entropy_coef, or lower the learning rate."
+        advice = "The model has almost stopped exploring. Raise kl.coef or entropy_coef, or lower the learning rate."
         yield "entropy_collapse", f"Entropy has collapsed from {start:.2f} to {entropy:.2f} nats per token. {advice}"
 
 
@@ -130,7 +133,7 @@ def _of_rewards(latest: Lines) -> Warnings:
     if skipped := last.get("skipped_scores"):
         yield "skipped", f"A reward has failed on {skipped} of a step's samples, which were left out."
     if truncated := last.get("reward/truncated"):
-        advice = "Raise RewardModel.max_tokens if the model has the positions."
+        advice = "Raise RewardModel.max_tokens if the model's context allows it."
         yield "truncated", f"{truncated} inputs were too long for the reward model, and were cut. {advice}"
     if outliers := last.get("normalization/outliers"):
         sign = f"{outliers} of a step's rewards were over a million times the usual size"
@@ -139,7 +142,7 @@ def _of_rewards(latest: Lines) -> Warnings:
     if 0 < spread < _FLATTENED_REWARD_SHARE * scale:
         sign = f"Rewards differ by {spread:.2g}, but normalize_rewards divides them by {scale:.2g}"
         advice = "Earlier rewards were far larger. Bound the reward, or turn normalize_rewards off."
-        yield "flattened", f"{sign}, so they teach next to nothing. {advice}"
+        yield "flattened", f"{sign}, so they teach almost nothing. {advice}"
 
 
 def _of_loss(first: Lines, before: Lines, latest: Lines) -> Warnings:

@@ -121,7 +121,7 @@ class Loop:
                 self.save_trained()
                 step = self._trained.step
                 what = f"Stopped and saved after step {step}." if step else "Stopped before the first step had ended."
-                raise Interrupted(f"{reason} {what} Run the same command to go on.".lstrip()) from None
+                raise Interrupted(f"{reason} {what} Run the same command to resume.".lstrip()) from None
             except BaseException as error:
                 if hosts.is_raised_on_all(error):
                     self._rescue()
@@ -210,7 +210,7 @@ class Loop:
         """After an error, which nothing here may hide."""
         step, flaw = self._trained.step, None
         if self._updates_begun() != self._trained.updates_begun:
-            flaw = f"Step {step + 1} has changed only a part of the state"
+            flaw = f"Step {step + 1} had updated only part of the state"
         elif self._bad_steps() >= MOST_BAD_STEPS_IN_A_ROW:
             flaw = "The weights may be ruined"
         try:
@@ -225,7 +225,7 @@ class Loop:
             if flaw:
                 logger.warning(f"{flaw}, so nothing after step {self._saved.step} is saved.")
             elif step:
-                logger.info(f"Step {step} is saved. The same command goes on from there.")
+                logger.info(f"Step {step} is saved. The same command resumes from there.")
 
     def _evaluate(self, step: int, prefix: str) -> Metrics:
         if not self._trainer.data.held_out:

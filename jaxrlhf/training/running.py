@@ -88,7 +88,9 @@ def _run(settings: config.Stage, context: Context, folder: RunFolder, options: _
         hosts.on_leader(lambda: _require_steps_left(folder, trainer.steps))
         if hosts.on_leader(lambda: _is_finished(folder, trainer.steps)):
             if changes:
-                logger.warning(f"Nothing was trained, so the export is from before this: {'; '.join(changes)}.")
+                logger.warning(
+                    f"No step was trained, so the export does not reflect these changes: {'; '.join(changes)}."
+                )
             return
         tell_of_open_settings(record)
         checkpoints = Checkpoints(folder.checkpoints, settings.checkpoint.keep, settings.checkpoint.every)
@@ -120,11 +122,11 @@ def _is_finished(folder: RunFolder, steps: int) -> bool:
     if (done := Checkpoints.latest_step(folder.checkpoints)) != exported_step(folder):
         return False
     if done == steps:
-        logger.info(f"This run has finished its {steps} steps. Raise `steps` to go on.")
+        logger.info(f"This run has finished its {steps} steps. Raise `steps` to train further.")
         return True
     with contextlib.suppress(DamagedCheckpoint):  # The resume tells of it.
         if done == last_step(steps, Checkpoints(folder.checkpoints).restore_counters(done)):
-            logger.info(f"A callback has ended this run after step {done} of {steps}. Raise `steps` to go on.")
+            logger.info(f"A callback has ended this run after step {done} of {steps}. Raise `steps` to train further.")
             return True
     return False
 
@@ -153,4 +155,4 @@ def _repeat_warnings(folder: RunFolder) -> None:
     """They were given once, perhaps hours ago or before a resume."""
     if hosts.is_leader():
         for warning in standing_warnings(folder.read_metrics()):
-            logger.warning(f"Still at the last step: {warning}")
+            logger.warning(f"This still applies at the last step: {warning}")

@@ -198,7 +198,7 @@ def test_a_row_with_a_false_label_is_left_out_and_counted(load):
         *({"prompt": ASK, "completion": text, "label": text == ANSWER} for text in (ANSWER, "A hen."))
     )
     assert targets(QWEN, tokens) == [f"{ANSWER}<|im_end|>"]
-    assert tally.dropped == {"`label` marks it as not to be learnt": 1}
+    assert tally.dropped == {"`label` excludes it from training": 1}
 
 
 def test_a_prefill_is_continued(load):

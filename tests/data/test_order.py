@@ -124,7 +124,7 @@ def test_a_share_below_one_row_adds_up_over_the_steps_and_earlier_weights_leave_
         (lambda: np.ones(2), "gave array"),
         (lambda **kwargs: 3 - kwargs["step"], r"At step 3, every source has weight 0 \(a\)"),
         (lambda step: 1 / (3 - step), "of a failed at step 3: ZeroDivisionError"),
-        (lambda count: 1, "needs 'count', which is not there. It can be given: step"),
+        (lambda count: 1, "needs 'count', which is not available. It may take: step"),
     ],
 )
 def test_a_bad_weight_is_refused(weight, message):

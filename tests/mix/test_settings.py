@@ -60,12 +60,12 @@ def test_shapes_follow_the_largest_task_even_if_it_is_only_held_out():
         (lambda: config.DPO("run", model="m", data="a", eval_data=source(tools=[])), "`tools`, which DPO cannot"),
         (lambda: config.Pretrain(source(max_new_tokens=3)), "`max_new_tokens`, which the pretraining loss cannot"),
         (lambda: score("m", source(agent=solve)), "`agent`, which this command cannot use"),
-        (lambda: grpo(source(max_turns=3)), "mine has max_turns, but no tools"),
+        (lambda: grpo(source(max_turns=3)), "mine has max_turns, which needs tools"),
         (lambda: grpo(source(agent=solve, tools=[add])), "mine: An agent brings its own tools"),
         (lambda: grpo(source(environment=Echo, environment_factory=Counter)), "mine: Give .* not both"),
         (lambda: grpo(config.Source("a", rewards=len), eval_data=source(), rewards=[]), "mine has none"),
         (lambda: grpo(source(max_new_tokens=4), overlong_tokens=5), "overlong_tokens .* for mine"),
-        (lambda: grpo(source(tools=[add], continue_final_message=True)), "no continue_final_message"),
+        (lambda: grpo(source(tools=[add], continue_final_message=True)), "continue_final_message cannot be used"),
     ],
 )
 def test_a_setting_that_cannot_be_used_is_refused(make, message):

@@ -59,7 +59,7 @@ def test_each_name_of_a_tpu_gives_the_figures_that_plan_uses(kind, name):
 
 def test_an_unknown_chip_is_sized_by_what_it_reports():
     assert mesh.device_bytes(mesh_of_one("TPU7x", {"bytes_limit": 123})) == 123
-    with pytest.raises(UserError, match="does not tell how much memory the TPU7x has"):
+    with pytest.raises(UserError, match="does not report the TPU7x's memory"):
         mesh.device_bytes(mesh_of_one("TPU7x"))
 
 

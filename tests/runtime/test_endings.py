@@ -57,7 +57,7 @@ def test_failures_in_scoring_in_evaluation_and_in_writing_lose_no_step(zoo, tmp_
     trouble["step", 1] = lambda: trouble.pop(("step", 1)) and 1 / 0  # It passes.
     trouble["step", 2] = lambda: 1 / 0
     ends_with(RunError, "ZeroDivisionError", 1)
-    assert "Step 1 is saved. The same command goes on from there." in log_lines
+    assert "Step 1 is saved. The same command resumes from there." in log_lines
     assert read_jsonl(run / "metrics.jsonl")[0]["perf/reward_retries"] == 1
 
     # As in a terminal, Ctrl-C ends the checker too, and the function takes that for a wrong answer.

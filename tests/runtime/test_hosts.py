@@ -115,5 +115,5 @@ def test_a_compilation_cache_is_used_by_all_hosts_or_by_none(zoo, tmp_path, is_s
     caches = [tmp_path / f"cache{0 if is_shared else host}" for host in range(2)]
     variables = [{"JAX_COMPILATION_CACHE_DIR": str(cache)} for cache in caches]
     statuses, messages = on_two_hosts(tmp_path, offline_config(config.SFT, zoo, tmp_path, steps=1), variables=variables)
-    assert statuses == [0, 0] and ("compiled anew" in messages[0]) != is_shared, messages
+    assert statuses == [0, 0] and ("are not cached" in messages[0]) != is_shared, messages
     assert bool(list(caches[0].glob("jit_accumulate*"))) == is_shared and not list(tmp_path.glob("cache*/.shared*"))

@@ -79,7 +79,7 @@ def test_an_adapter_that_names_a_base_that_will_not_do_takes_another(zoo, tmp_pa
     adapter, moved = adapter_with(zoo(), tmp_path / "adapter", None), edited_copy(zoo(), tmp_path / "moved")
     settings = json.loads((adapter / "adapter_config.json").read_text())
     quantised = edited_copy(zoo(), tmp_path / "4bit", quantization_config={"load_in_4bit": True})
-    for named, words in ((quantised, "stored quantised"), ("/trainers/own/disk", "cannot be had")):
+    for named, words in ((quantised, "stored quantised"), ("/trainers/own/disk", "base cannot be loaded")):
         (adapter / "adapter_config.json").write_text(json.dumps(settings | {"base_model_name_or_path": named}))
         with pytest.raises(UserError, match=f"{words}.*`base`"):
             load(adapter)

@@ -108,7 +108,7 @@ def test_the_command_gives_each_source_of_an_offline_stage(zoo, tmp_path, capsys
         < both["eval/loss"]
         < max(both["eval/a/loss"], both["eval/b/loss"])
     )
-    with pytest.raises(UserError, match="holds nothing out"):
+    with pytest.raises(UserError, match="has no held-out data"):
         evaluate(replace(settings, eval_data=[]))
 
 

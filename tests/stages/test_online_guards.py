@@ -363,4 +363,4 @@ def test_neither_a_rare_source_without_a_score_nor_one_that_is_all_held_out_ends
     stage, _ = start(online_config(config.GRPO, zoo, tmp_path, **options))
     assert stage.steps == 3
     assert sum(stage.step(step).metrics["reward/unscored"] for step in (1, 2, 3)) == 3
-    assert "source 'rare' has got a score, in the 1 step(s)" in log_lines[-1]
+    assert "source 'rare' was scored in the 1 step(s)" in log_lines[-1]

@@ -176,7 +176,7 @@ def test_the_state_is_sharded_planned_and_resumed_on_any_mesh(zoo, tmp_path, alg
     ("options", "message"),
     [
         ({"algorithm": optax.adam(1e-3)}, "must be 'adamw' or 'muon' or a function"),
-        ({"algorithm": optax.lion, "weight_decay": 0.1}, "weight_decay does not reach a function"),
+        ({"algorithm": optax.lion, "weight_decay": 0.1}, "weight_decay is ignored if"),
         ({"algorithm": lambda schedule: None}, "model's optimizer.algorithm failed.*it returned None"),
         ({"algorithm": lambda: optax.sgd(1.0)}, "It must take a schedule"),
         ({"algorithm": optax.polyak_sgd}, "needs only gradients and weights.*'value'"),

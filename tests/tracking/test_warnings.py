@@ -100,7 +100,7 @@ def test_rewards_that_normalisation_has_flattened_are_reported():
 def test_diverged_sft_ends_with_a_warning(zoo, tmp_path, log_lines):
     model = config.Model(zoo(), optimizer=config.Optimizer(10.0))
     jaxrlhf.run(offline_config(config.SFT, zoo, tmp_path, model=model, steps=8))
-    assert log_lines[-1].startswith("Still at the last step: The loss") and "diverged" in log_lines[-1]
+    assert log_lines[-1].startswith("This still applies at the last step: The loss") and "diverged" in log_lines[-1]
 
 
 @pytest.mark.usefixtures("few_devices")

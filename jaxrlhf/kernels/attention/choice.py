@@ -59,7 +59,7 @@ def choose_attention(wanted: str, uses: Collection[AttentionUse], dtype: Any, co
         "an NVIDIA GPU of compute capability 8.0 or later": "cudnn" in platform.kernels,
         "dtype='bfloat16'": dtype == jnp.bfloat16,
         "a model without sinks or a cap on attention scores": not any(x.has_sinks or x.pattern.softcap for x in uses),
-        f"a head size that 8 divides, of at most {largest} on this GPU": all(
+        f"a head size that is a multiple of 8, and at most {largest} on this GPU": all(
             x <= largest and x % 8 == 0 for x in heads
         ),
     }

@@ -63,7 +63,9 @@ def choose_grouped(wanted: str, shapes: Collection[tuple[int, int]], dtype: Any,
     """`shapes` has the outputs and inputs of the experts' matrices, as one device holds them."""
     platform = context.platform
     hopper = hopper_needs(dtype, platform) | {
-        f"experts whose sizes on a device {_HOPPER_MULTIPLE} divides": not np.any(np.mod([*shapes], _HOPPER_MULTIPLE)),
+        f"experts whose sizes on a device are multiples of {_HOPPER_MULTIPLE}": not np.any(
+            np.mod([*shapes], _HOPPER_MULTIPLE)
+        ),
     }
     candidates = [Candidate("hopper", hopper), Candidate("megablox", {"a TPU": platform.can_run("megablox")})]
     return choose("experts", wanted, candidates if shapes else [], shapes, _difference, dtype, context)
