@@ -49,7 +49,7 @@ class VLLM(Checked):
     arguments: Sequence[str] = ()
     """More command-line arguments for the servers."""
     max_staleness: Natural = 0
-    """Generate for so many steps ahead while a step trains, so with weights that are at most so many steps old."""
+    """Generate up to this many steps ahead while a step trains. Samples may then be this many steps old."""
     transfer: Literal["auto", "nccl", "socket", "files"] = "auto"
     """How weights reach the servers. "auto" takes the first of the other three that passes a test at the start."""
     sync_dir: str | None = None

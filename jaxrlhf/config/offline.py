@@ -94,7 +94,7 @@ class KTO(Offline):
     beta: Positive = 0.1
     """Higher keeps the model closer to the reference."""
     desirable_weight: Positive | None = None
-    """Multiplies the loss of good completions. None: 1, or if neither weight is set, what evens out a rare label."""
+    """Multiplies the loss of good completions. None: 1, but with neither weight set, a rare label gets more."""
     undesirable_weight: Positive | None = None
     """The same for bad completions."""
 

@@ -75,7 +75,7 @@ class Online(Stage):
     ratio: Literal["token", "sequence"] = "token"
     """Clip each token's ratio, or each completion's geometric mean of them (GSPO)."""
     importance_correction: bool | None = None
-    """Weigh each token by the trainer's probability over the sampler's. None: wherever the two can differ."""
+    """Weigh each token by the ratio of the trainer's probability to the sampler's. None: on if they can differ."""
     importance_cap: AboveOne = 2.0
     """The most that this weight can be."""
     importance_mask: Literal["token", "sequence"] | None = None
@@ -238,7 +238,7 @@ class PPO(Online):
     value_clip: Positive | None = 0.2
     """How far a value may move from its old one within a step. None: no clipping."""
     credit_turns: bool | None = None
-    """An environment's reward for a turn stands at that turn's end. False: at the episode's. None: at the turn's."""
+    """Put an environment's reward for a turn at that turn's end. False: at the episode's end. None: True."""
 
 
 @dataclass(frozen=True)
@@ -265,7 +265,7 @@ class GRPO(Online):
     resample_rounds: Natural = 0
     """Replace groups whose rewards are all equal with new prompts, up to this many times a step (DAPO)."""
     curriculum: Curriculum | None = None
-    """Rests the prompts that the model has solved."""
+    """Leaves out the prompts that the model has solved, for a while."""
 
     def _check(self) -> None:
         super()._check()

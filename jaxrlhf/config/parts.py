@@ -173,7 +173,7 @@ class Checkpoint(Checked):
     """Steps between saves."""
     _: KW_ONLY
     minutes: Positive | None = 10.0
-    """Also save after a step that ends this long after the last save. None: never by the clock."""
+    """Also save when this many minutes have passed since the last save. None: go by steps only."""
     keep: Count = 2
     """How many checkpoints stay: the latest, then the latest at multiples of `every`, then others."""
     keep_best: bool = False

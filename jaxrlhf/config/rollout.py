@@ -40,7 +40,7 @@ class MCP(Checked):
 
 @dataclass(frozen=True)
 class Rollout(Checked):
-    """How completions are sampled. The model's own generation settings are ignored, but for its stop tokens."""
+    """How completions are sampled. The model's own generation settings are ignored, except for its stop tokens."""
 
     prompts_per_step: Count = 64
     """Prompts in a step, over all devices."""
@@ -60,13 +60,13 @@ class Rollout(Checked):
     stop_token_ids: Sequence[Natural] | None = None
     """Any of these ends a completion. None: the model's."""
     stop: Sequence[str] = ()
-    """Any of these strings ends a turn too, with the token that completes it. They wait for reasoning to end."""
+    """Any of these strings ends a turn too, at the token that completes it. They are ignored during reasoning."""
     engine: JaxSampler | VLLM = JaxSampler()
     """What generates."""
     extra_prompts: Natural = 0
-    """Start so many more groups than a step needs, and end it when enough have finished. The rest go on in the next."""
+    """Start this many more groups than a step needs. The step trains on the first to finish, and the rest continue."""
     max_age: Count | None = None
-    """With `extra_prompts`, a step waits for groups begun so many steps ago. None: 2 more than the least possible."""
+    """With `extra_prompts`, a step waits for groups that are this many steps old. None: the least possible plus 2."""
     replay_routing: bool = False
     """For a mixture of experts: train each sampled token through the experts that the sampler chose for it."""
     tools: Sequence[MCP | Callable[..., Any]] = ()
@@ -80,11 +80,11 @@ class Rollout(Checked):
     max_turns: Count = 8
     """The model's turns in an episode with tools, an environment or an agent."""
     judge_cut_turns: bool | None = None
-    """A turn that is cut off goes to the environment's `step` too. False: it ends the episode. None: it does go."""
+    """A turn that is cut off goes to the environment's `step` too. False: it ends the episode. None: True."""
     max_episode_tokens: Count | None = None
-    """Tokens after the prompt, results included. None: room for every turn, as far as the model's positions go."""
+    """Tokens after the prompt, results included. None: room for every turn, within the model's context."""
     max_result_tokens: Count = 512
-    """A tool's result or an observation is cut to so many tokens, and says so."""
+    """A tool's result or an observation is cut to this many tokens, with a note that says so."""
     tool_timeout: Positive = 60.0
     """Seconds for one call of a tool or of an environment's method, or for an agent between its calls of the model."""
     tool_concurrency: Count = 64
