@@ -27,11 +27,12 @@ def section(cls: type) -> str:
     text, inherited = f"\n### {cls.__name__}\n\n{inspect.getdoc(cls)}", {}
     if base.__name__ in config.__all__:
         text, inherited = f"{text} It has the fields of [{base.__name__}](#{base.__name__.lower()}).", all_fields(base)
-    rows = "".join(
-        f"| `{name}` | {'required' if field.default is None else f'`{field.default}`'} | {field.meaning} |\n"
-        for name, field in all_fields(cls).items()
-        if inherited.get(name) != field
-    )
+    rows = ""
+    for name, field in all_fields(cls).items():
+        if inherited.get(name) != field:
+            default = "required" if field.default is None else f"`{field.default}`"
+            meaning = field.meaning.replace("||", "‖")  # A bar would end the table's cell.
+            rows += f"| `{name}` | {default} | {meaning} |\n"
     return text + (f"\n\n| Field | Default | Meaning |\n|---|---|---|\n{rows}" if rows else "\n")
 
 
