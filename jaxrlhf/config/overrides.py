@@ -79,7 +79,8 @@ def _parse(text: str, hint: Any, path: str) -> Any:
         return None
     takes_text = any(option is str or _is_choice_of_words(option) for option in options)
     takes_number = any(typing.get_args(option)[:1] == (int,) for option in options)
-    if takes_text and not (takes_number and text.isdecimal()):
+    is_flag = bool in options and text.lower() in _WORDS
+    if takes_text and not is_flag and not (takes_number and text.isdecimal()):
         return text
     try:
         return _evaluate(ast.parse(text, mode="eval").body, path)

@@ -38,6 +38,8 @@ class Optimizer(Checked):
     """Decay of Adam's variance."""
     epsilon: Positive = 1e-8
     """Added to Adam's denominator."""
+    offload: bool = False
+    """Keep the optimiser's state in host memory. Each update brings it to the device in parts, which takes time."""
 
     def _check(self) -> None:
         for name in ("weight_decay", "beta1", "beta2", "epsilon"):
@@ -76,8 +78,8 @@ class _ModelOptions(Checked):
     """The kernel. "auto" takes the device's own where it applies and works, and else plain. The choice is logged."""
     experts: Literal["auto", "plain", "megablox", "hopper"] = "auto"
     """The kernel for a mixture of experts, chosen in the same way."""
-    remat: bool | None = None
-    """Recompute each layer in the backward pass, to save memory. None: where activations would be large."""
+    remat: bool | Literal["offload"] | None = None
+    """Recompute layers in the backward pass. "offload": with their inputs on the host. None: for large activations."""
     balance_coef: NonNegative = 0.0
     """For a mixture of experts: the weight of a loss that spreads each sequence's tokens evenly over them."""
     freeze_router: bool = False

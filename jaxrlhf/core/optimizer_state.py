@@ -10,6 +10,7 @@ from jax.sharding import Mesh
 from jax.tree_util import DictKey, GetAttrKey, KeyPath
 
 from jaxrlhf.models.network import Shapes
+from jaxrlhf.runtime.host_memory import in_host_memory
 from jaxrlhf.runtime.mesh import sharding
 
 Tree = dict[str, Any]
@@ -21,7 +22,7 @@ _STORED_NAMES = {"mu": "mean", "nu": "variance", "count": "updates", "trace": "m
 class StateLayout:
     """`state` is abstract. An array that stands under a weight's name and has its shape is split as that weight is."""
 
-    def __init__(self, state: optax.OptState, weights: Shapes, mesh: Mesh, *, is_built_in: bool) -> None:
+    def __init__(self, state: optax.OptState, weights: Shapes, mesh: Mesh, *, is_built_in: bool, offload: bool) -> None:
         leaves, self._structure = jax.tree.flatten_with_path(state)
         self._leaves = {_built_in_key(path) if is_built_in else _own_key(path): leaf for path, leaf in leaves}
         shapes = {}
@@ -30,6 +31,8 @@ class StateLayout:
             owners = [weights[part.key] for part in path if isinstance(part, DictKey) and part.key in weights]
             is_like_weight = owners and owners[0].shape == stored.shape
             split = owners[0].sharding if is_like_weight else sharding(mesh, (), ())
+            if offload and stored.ndim:
+                split = in_host_memory(split)
             shapes[key] = jax.ShapeDtypeStruct(stored.shape, stored.dtype, sharding=split)
         self.shapes: Tree = traverse_util.unflatten_dict(shapes)
 

@@ -1,6 +1,7 @@
 """A model in training: its optimiser state, and the program that applies an update."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import jax
@@ -8,11 +9,13 @@ import jax.numpy as jnp
 import optax
 
 from jaxrlhf.core.moving_reference import MovingReference
+from jaxrlhf.core.offloaded_update import update_by_layers
 from jaxrlhf.core.optimizer_state import StateLayout, Tree
 from jaxrlhf.core.optimizers import make_schedule, make_transformation
 from jaxrlhf.errors import UserError
 from jaxrlhf.hf.pretrained import Pretrained
 from jaxrlhf.models.network import Weights
+from jaxrlhf.runtime.host_memory import is_in_host_memory, to_device
 from jaxrlhf.runtime.mesh import abstract_array, bytes_per_device
 from jaxrlhf.runtime.out_of_memory import allocating_for
 from jaxrlhf.runtime.platform import platform_of
@@ -38,12 +41,14 @@ class TrainState:
         self._is_built_in = not callable(self.optimizer.algorithm)
         if not self._is_built_in:
             self._require_working_algorithm()
+        state = jax.eval_shape(self._init, trainable)
         self._layout = StateLayout(
-            jax.eval_shape(self._init, trainable), trainable, mesh, is_built_in=self._is_built_in
+            state, trainable, mesh, is_built_in=self._is_built_in, offload=self.optimizer.offload
         )
         self._optimizer_state: Tree = {}
         self.shapes: Arrays = {"weights": trainable, **self._layout.shapes}
-        self.optimizer_bytes = bytes_per_device(self._layout.shapes)
+        self.offloaded_bytes = bytes_per_device(list(filter(is_in_host_memory, jax.tree.leaves(self._layout.shapes))))
+        self.optimizer_bytes = bytes_per_device(self._layout.shapes) - self.offloaded_bytes
         model.context.resident_bytes[f"{model.role} optimiser"] = self.optimizer_bytes
         self.zero_gradients = zeros_program(f"{model.role} gradients", trainable)
         step = abstract_array(mesh, (), jnp.int32)
@@ -99,23 +104,42 @@ class TrainState:
             return self._layout.to_stored(self._init(weights))
 
         shapes = self._layout.shapes
-        if self.optimizer.algorithm == "adamw":  # This saves a compilation.
+        if self.optimizer.algorithm == "adamw" and not self.optimizer.offload:  # This saves a compilation.
             count = placed(shapes["updates"], 0)
             return {"mean": self.zero_gradients(), "variance": self.zero_gradients(), "updates": count}
         return jax.jit(start, out_shardings=shardings_of(shapes))(self._trained_weights)
 
     def _updated(self, state: Arrays, gradients: Weights, step: jax.Array) -> tuple[Arrays, Tree]:
-        weights = state["weights"]
         share = self._schedule(step)
         norm = optax.tree.norm(gradients)
+        propose = functools.partial(self._proposed, share, norm)
+
+        def update(state: Arrays, gradients: Weights) -> Arrays:
+            return optax.tree.where(is_finite, propose(state, gradients)[0], state)
+
+        if not self.optimizer.offload:
+            proposed, is_finite = propose(state, gradients)
+            updated = optax.tree.where(is_finite, proposed, state)
+        elif self._is_built_in:
+            is_finite = jnp.isfinite(norm)
+            updated = update_by_layers(update, state, gradients, self.model.network.described)
+        else:
+            # The state is read a second time. Or else the device would hold all of it until the verdict is known.
+            _, is_finite = propose(to_device(state), gradients)
+            state, gradients, is_finite = jax.lax.optimization_barrier((state, gradients, is_finite))
+            updated = update(to_device(state), gradients)
+        return updated, {"norm": norm, "share": share, "is_skipped": ~is_finite}
+
+    def _proposed(self, share: Any, norm: jax.Array, state: Arrays, gradients: Weights) -> tuple[Arrays, jax.Array]:
+        """The weights and the optimiser's state after the update, and whether that is finite."""
+        weights = state["weights"]
         if self.optimizer.max_grad_norm is not None:  # With `clip_by_global_norm`, XLA would copy the gradients.
             gradients = optax.tree.scale(jnp.minimum(1, self.optimizer.max_grad_norm / norm), gradients)
         updates, after = self._transformation(share).update(gradients, self._layout.from_stored(state), weights)
         is_finite = jnp.isfinite(norm)
         if not self._is_built_in:  # Ours are finite if the gradient is, which saves them this pass.
             is_finite &= jnp.isfinite(optax.tree.norm(updates))
-        updated = {"weights": optax.apply_updates(weights, updates), **self._layout.to_stored(after)}
-        return optax.tree.where(is_finite, updated, state), {"norm": norm, "share": share, "is_skipped": ~is_finite}
+        return {"weights": optax.apply_updates(weights, updates), **self._layout.to_stored(after)}, is_finite
 
     def _require_working_algorithm(self) -> None:
         def first_update(weights: Weights) -> Weights:

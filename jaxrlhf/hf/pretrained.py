@@ -65,7 +65,7 @@ class Pretrained:
         self.network = Network(
             a,
             self.inventory.find_head(head, trained),
-            Compute(context.mesh, context.platform, dtype, remat and trained, attention, experts),
+            Compute(context.mesh, context.platform, dtype, trained and remat, attention, experts),
             trained=trained,
             adapters=adapters,
             quantize=options.quantize,
@@ -128,6 +128,8 @@ class Pretrained:
         notes: list[object] = [str(network.compute.dtype), f"{network.compute.attention} attention"]
         notes += [network.architecture.expert_layers and f"{network.compute.experts} experts", network.quantize]
         notes += [network.adapters and f"LoRA rank {network.adapters.rank}", network.compute.remat and "remat"]
+        notes += [network.compute.remat == "offload" and "activations on the host"]
+        notes += [bool(network.trainable) and self.options.optimizer.offload and "optimiser on the host"]
         notes += ["new head" if "head.score.weight" in self._new else None]
         return ", ".join(str(note) for note in notes if note)
 

@@ -1,7 +1,7 @@
 """Where and how a network runs."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from jax.sharding import Mesh
 
@@ -17,7 +17,7 @@ class Compute:
     mesh: Mesh
     platform: Platform
     dtype: Any
-    remat: bool = False
+    remat: bool | Literal["offload"] = False
     attention: str = PLAIN  # The kernel's name, as is the next.
     experts: str = PLAIN
 

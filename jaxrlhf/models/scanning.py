@@ -9,12 +9,16 @@ import jax
 import jax.numpy as jnp
 
 ByKind = dict[str, Any]  # Trees whose arrays have the layers of that kind as their first axis.
+Body = Callable[[str, Any, Any], tuple[Any, Any]]
 
 
 def scan_layers(
-    body: Callable[[str, Any, Any], tuple[Any, Any]], kinds: Sequence[str], carry: Any, stacks: ByKind
+    body: Body, kinds: Sequence[str], carry: Any, stacks: ByKind, *, nests: bool = True
 ) -> tuple[Any, ByKind]:
-    """As `lax.scan`, with `body(kind, carry, layer)` for each of `kinds` in turn."""
+    """As `lax.scan`, with `body(kind, carry, layer)` for each of `kinds` in turn.
+
+    Unless it `nests`, a pattern's layers are written out, since XLA cannot offload from a loop within a loop.
+    """
     outputs, done = collections.defaultdict(list), 0
     while done < len(kinds):
         pattern, repeats = _repetition(kinds[done:])
@@ -25,12 +29,22 @@ def scan_layers(
             found = {pattern[0]: own}
         else:
             periods = jax.tree.map(lambda x: x.reshape(repeats, -1, *x.shape[1:]), taken)  # noqa: B023
-            carry, found = jax.lax.scan(functools.partial(scan_layers, body, pattern), carry, periods)
+            period = functools.partial(scan_layers if nests else _written_out, body, pattern)
+            carry, found = jax.lax.scan(period, carry, periods)
             found = jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), found)
         for kind, own in found.items():
             outputs[kind].append(own)
         done += repeats * len(pattern)
     return carry, {kind: jax.tree.map(lambda *xs: jnp.concatenate(xs), *parts) for kind, parts in outputs.items()}
+
+
+def _written_out(body: Body, kinds: Sequence[str], carry: Any, stacks: ByKind) -> tuple[Any, ByKind]:
+    outputs: ByKind = collections.defaultdict(list)
+    for kind in kinds:
+        layer = jax.tree.map(lambda x: x.squeeze(0), _rows(stacks[kind], len(outputs[kind]), 1))
+        carry, own = body(kind, carry, layer)
+        outputs[kind].append(own)
+    return carry, {kind: jax.tree.map(lambda *xs: jnp.stack(xs), *parts) for kind, parts in outputs.items()}
 
 
 def _repetition(kinds: Sequence[str]) -> tuple[Sequence[str], int]:

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jax.ad_checkpoint import checkpoint_name
 
 from jaxrlhf.batching.microbatches import Microbatch
 from jaxrlhf.kernels.attention.masked import is_kernel_output
@@ -26,8 +27,10 @@ from jaxrlhf.models.mixers.packed import PackedMixing, by_window
 from jaxrlhf.models.routing import RoutingRecord, RoutingStatistics
 from jaxrlhf.models.scanning import ByKind, scan_layers
 from jaxrlhf.models.truncation import Truncation
+from jaxrlhf.runtime.host_memory import HOST
 from jaxrlhf.runtime.mesh import constrain
 
+_LAYER_INPUT = "layer input"
 _BIAS_COLUMNS = 128  # One would do, but devices could then no longer split the weight.
 
 
@@ -126,7 +129,8 @@ class Transformer(nnx.Module):
         }
 
         def run_layer(name: str, carry: tuple[jax.Array, dict[bool, Any]], scanned: Any) -> tuple[Any, Any]:
-            (x, last_keys), (block, index, sliding, own_embedding, replayed) = carry, scanned
+            x, last_keys = checkpoint_name(carry, _LAYER_INPUT)
+            block, index, sliding, own_embedding, replayed = scanned
             windows = {layer in a.sliding_layers for layer in a.stacks[name].layers}
             sliding = sliding if len(windows) > 1 else windows.pop()
             earlier = last_keys[sliding] if last_keys else None
@@ -142,7 +146,8 @@ class Transformer(nnx.Module):
         body = jax.checkpoint(run_layer, prevent_cse=False, policy=_kept_for_gradient(compute), static_argnums=0)
         kinds = [a.stack_of(n)[0] for n in range(a.num_layers)]
         start = constrain(x, compute.mesh, "batch", "tokens")
-        (x, _), found = scan_layers(body, kinds, (start, self._no_keys(x)), self._by_stack(batch, own_embeddings))
+        stacks = self._by_stack(batch, own_embeddings)
+        (x, _), found = scan_layers(body, kinds, (start, self._no_keys(x)), stacks, nests=compute.remat != "offload")
         if self.routing and (statistics := [own for own in found.values() if own]):
             self.routing.statistics = jax.tree.map(lambda *stacks: jnp.concatenate(stacks), *statistics)
         return x
@@ -206,6 +211,13 @@ def _in_turns(x: jax.Array, step: int) -> jax.Array:
 def _kept_for_gradient(compute: Compute) -> Any:
     """Even without remat, only attention's and the linear layers' outputs are kept: the rest is cheaper to redo."""
     policies = jax.checkpoint_policies
+    if compute.remat == "offload":  # Attention runs again, as XLA cannot offload from within its loops and branches.
+        return policies.save_and_offload_only_these_names(
+            names_which_can_be_saved=[CHOICE],
+            names_which_can_be_offloaded=[_LAYER_INPUT],
+            offload_src="device",
+            offload_dst=HOST,
+        )
     kept = [is_kernel_output, policies.save_only_these_names(CHOICE)]
     kept += (
         [] if compute.remat else [policies.dots_with_no_batch_dims_saveable, policies.save_only_these_names(PRODUCTS)]

@@ -9,6 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
+from jaxrlhf.runtime.host_memory import is_in_host_memory
+
 _MOST_PARTS = 512  # More than any model has layers.
 _POSITION_FACTOR, _HOST_BLOCK = 0x9E3779B1, 1 << 16
 
@@ -18,6 +20,8 @@ def checksums(array: Any, *, whole: bool = False) -> list[int]:
     in_parts = not whole and array.ndim > 1 and array.shape[0] <= _MOST_PARTS
     if isinstance(array, np.ndarray):
         return [_on_host(part.reshape(-1)) for part in (array if in_parts else [array])]
+    if is_in_host_memory(array):
+        array = jax.device_put(array, array.sharding.with_memory_kind("device"))
     mesh = getattr(array.sharding, "mesh", None)
     return np.asarray(_program(mesh)(array, in_parts)).ravel().tolist()
 

@@ -29,7 +29,7 @@ _MAY_CHANGE = (
     *("eval_data", "eval_every", "eval_greedy", "eval_samples", "eval_temperature", "pass_*", "wandb"),
     *("rollout.tool_timeout", "rollout.tool_concurrency", "*.tools*.token_env", "*.tools*.env"),
     *("data[[]*].label", "pretrain.data*.label"),
-    *("*.revision", "*.remat", "*.attention", "*.experts"),
+    *("*.revision", "*.remat", "*.optimizer.offload", "*.attention", "*.experts"),
     *("*.trust_remote_code", "*.max_bad_fraction", "*.max_long_fraction", "*.encoding"),
     *(f"*rewards*.{name}" for name in ("name", "timeout", "retries", "on_error", "isolate", "workers")),
     *(f"*rewards*.{name}" for name in ("batch_size", "concurrency", "token_env")),

@@ -1,3 +1,5 @@
+import jax
+import optax
 import pytest
 
 from jaxrlhf import config
@@ -51,3 +53,11 @@ def on_all_rows(kind, zoo, folder, **settings):
 
 def some_unscored(completion_ids):
     return [None if index == 1 else score for index, score in enumerate(odd_share(completion_ids))]
+
+
+def odd_state(schedule):
+    """Its state has a random key, a boolean, a copy of the weights, and arrays of other shapes than theirs."""
+    noise = optax.add_noise(1e-6, 0.5, key=jax.random.key(0))
+    factored = optax.scale_by_factored_rms(min_dim_size_to_factor=8)
+    chain = optax.chain(noise, factored, optax.scale_by_learning_rate(schedule))
+    return optax.apply_if_finite(optax.contrib.schedule_free(chain, schedule), 1)

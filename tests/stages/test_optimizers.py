@@ -19,6 +19,7 @@ from jaxrlhf.storage.checkpoints import Checkpoints
 from jaxrlhf.storage.run_folder import RunFolder
 from jaxrlhf.training.loop import make_trainer
 from tests.harness import offline_config
+from tests.stages.helpers import odd_state
 
 pytestmark = pytest.mark.usefixtures("few_devices")
 
@@ -122,14 +123,6 @@ def test_an_update_that_is_not_finite_changes_nothing_though_the_gradient_is(zoo
     train_state.update(gradients, 1)
     assert train_state.skipped_updates == 1
     jax.tree.map(np.testing.assert_array_equal, on_host(train_state.arrays), before)
-
-
-def odd_state(schedule):
-    """Its state has a random key, a boolean, a copy of the weights, and arrays of other shapes than theirs."""
-    noise = optax.add_noise(1e-6, 0.5, key=jax.random.key(0))
-    factored = optax.scale_by_factored_rms(min_dim_size_to_factor=8)
-    chain = optax.chain(noise, factored, optax.scale_by_learning_rate(schedule))
-    return optax.apply_if_finite(optax.contrib.schedule_free(chain, schedule), 1)
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from unittest import mock
 
 from jax._src.cudnn import fused_attention_stablehlo as cudnn
+from jax._src.interpreters import pxla
 from jax.experimental import topologies
 
 from jaxrlhf.commands.planning.machines import GPUS_PER_HOST, Machine
@@ -65,6 +66,11 @@ def _target_config(machine: Machine) -> str:
         }}
         platform_name: "CUDA" dnn_version_info {{ major: 9 minor: 10 }} device_description_str: "{chip.device_kinds[0]}"
     """
+
+
+def absent_host_memory() -> contextlib.AbstractContextManager[Any]:
+    """JAX compares the memory kinds of a program's outputs with the compiler's, which absent GPUs cannot tell."""
+    return mock.patch.object(pxla, "get_out_shardings_from_executable", return_value=None)
 
 
 @contextlib.contextmanager

@@ -8,7 +8,7 @@ import jax
 
 from jaxrlhf.algorithms.online import OnlineTrainer
 from jaxrlhf.algorithms.trainer import Trainer
-from jaxrlhf.commands.planning.absent import GPU_COMPILER_OPTIONS
+from jaxrlhf.commands.planning.absent import GPU_COMPILER_OPTIONS, absent_host_memory
 from jaxrlhf.commands.planning.work import Counts, Work, count_work
 from jaxrlhf.engines.jax.sampler import Sampler, SamplerPrograms
 from jaxrlhf.errors import RunError
@@ -25,6 +25,7 @@ class Estimate(NamedTuple):
     working_bytes: int  # Beside the resident arrays.
     code_bytes: int
     work: Counts
+    host_bytes: int = 0  # Likewise, of what it offloads.
 
 
 def sampler_of(trainer: Trainer) -> Sampler | None:
@@ -64,7 +65,8 @@ def estimate_whole(program: Program) -> Estimate:
     if program.device.platform == "gpu":
         program.compiler_options |= GPU_COMPILER_OPTIONS
     try:
-        compiled = program.compiled
+        with absent_host_memory():
+            compiled = program.compiled
     except jax.errors.JaxRuntimeError as error:
         # The TPU compiler refuses a program that cannot fit even alone, and says how much it would take.
         if not (used := re.search(r"(?:Used |requirement \(?|temporaries \()([\d.]+)([KMGT])", str(error))):
@@ -76,4 +78,5 @@ def estimate_whole(program: Program) -> Estimate:
     new_outputs = memory.output_size_in_bytes - memory.alias_size_in_bytes
     working = held + new_outputs + memory.temp_size_in_bytes
     needs_host = program.device.platform == "gpu" and not program.is_one_graph
-    return Estimate(working, memory.generated_code_size_in_bytes, count_work(text, needs_host=needs_host))
+    on_host = memory.host_output_size_in_bytes - memory.host_alias_size_in_bytes + memory.host_temp_size_in_bytes
+    return Estimate(working, memory.generated_code_size_in_bytes, count_work(text, needs_host=needs_host), on_host)
