@@ -2,7 +2,7 @@
 
 import collections
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NotRequired, TypedDict
 
@@ -208,7 +208,15 @@ class Episode:
     def __str__(self) -> str:
         content = self.prompt
         prompt = content if isinstance(content, str) else str(content[-1]["content"])
-        return f"the completion {self.completion[:200]!r} to {prompt[-200:]!r}"
+        origin = f" (row {self.row} of the source {self.source!r})" if self.source else ""
+        return f"the completion {self.completion[:200]!r} to {prompt[-200:]!r}{origin}"
+
+
+def from_sources(episodes: Iterable[Episode]) -> str:
+    """For a message about these episodes, such as " from the source 'math'". Empty if they have no source."""
+    labels = sorted({repr(episode.source) for episode in episodes if episode.source})
+    noun = "source" if len(labels) == 1 else "sources"
+    return f" from the {noun} {' and '.join(labels)}" if labels else ""
 
 
 def _as_stored(branch: Branch) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from typing import Any
 
 from jaxrlhf import config
 from jaxrlhf.batching.packing import consecutive
-from jaxrlhf.data.episode import Episode
+from jaxrlhf.data.episode import Episode, from_sources
 from jaxrlhf.errors import Interrupted, RunError, UserError
 from jaxrlhf.log import logger
 from jaxrlhf.rewards.keywords import AT_THE_START, CallLog, Keywords, TrainerState
@@ -52,7 +52,8 @@ class FunctionScorer:
                 break
             self._require_going_on()
             if retry == 1:
-                logger.warning(f"The reward {self.name} {next(iter(failures.values()))}. Trying again.")
+                part, failure = next(iter(failures.items()))
+                logger.warning(f"The reward {self.name} {failure}. Trying again on the samples{batch.origin(part)}.")
             time.sleep(pause_before(retry))
             self.retries += len(failures)
             failures = batch.attempt(list(failures))
@@ -66,8 +67,11 @@ class FunctionScorer:
                 f"on_error='skip', or raise `retries` from {options.retries}."
             ) from failure.__cause__
         batch.salvage(list(failures), groups)
-        if skipped := batch.scores.count(SKIPPED):
-            logger.warning(f"{skipped} of {len(episodes)} samples are left out, as the reward {self.name} {failure}.")
+        if skipped := tuple(index for index, score in enumerate(batch.scores) if score == SKIPPED):
+            logger.warning(
+                f"{len(skipped)} of {len(episodes)} samples are left out, as the reward {self.name} {failure}. "
+                f"It failed on samples{batch.origin(skipped)}."
+            )
         return batch.scores
 
     def call(self, episodes: Sequence[Episode], state: TrainerState) -> list[Score]:
@@ -146,7 +150,10 @@ class _Batch:
                 break
             if time.monotonic() > deadline:
                 break
-        return "No single sample was found to cause it."
+        return f"No single sample{self.origin(part)} was found to cause it."
+
+    def origin(self, part: Part) -> str:
+        return from_sources(self._episodes[index] for index in part)
 
     def _score(self, part: Part) -> CallFailed | None:
         scores: list[Score] = [SKIPPED] * len(part)

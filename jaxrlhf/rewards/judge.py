@@ -13,7 +13,7 @@ from typing import Any
 import httpx
 
 from jaxrlhf import config
-from jaxrlhf.data.episode import Episode
+from jaxrlhf.data.episode import Episode, from_sources
 from jaxrlhf.data.messages import with_calls_as_text
 from jaxrlhf.errors import RunError, UserError, suggest
 from jaxrlhf.log import logger
@@ -60,7 +60,7 @@ class JudgeScorer(Service):
         # Leaving a sample out would let a policy escape a low grade by making the judge refuse or ramble.
         worst = 0.0 if self._judge.weight >= 0 else 1.0
         scores: list[Score] = []
-        unread = []
+        unread: list[tuple[Episode, str]] = []
         for episode, response in zip(episodes, responses, strict=True):
             if response is None:
                 scores.append(SKIPPED)
@@ -68,7 +68,7 @@ class JudgeScorer(Service):
             answer = self._answer(response)
             verdict = self._verdict(answer, self._label(self._blocks(episode)))
             if verdict is None:
-                unread.append(answer)
+                unread.append((episode, answer))
             value = worst if verdict is None else verdict / self._judge.max_score
             parts: dict[str, float | None] = {"no_verdict": float(verdict is None)}
             is_left_out = verdict is None and self._is_legacy
@@ -76,7 +76,7 @@ class JudgeScorer(Service):
         self._report_unread(unread, len(responses) - responses.count(None), group_size)
         return scores
 
-    def _report_unread(self, unread: list[str], answers: int, group_size: int) -> None:
+    def _report_unread(self, unread: list[tuple[Episode, str]], answers: int, group_size: int) -> None:
         """A judge that never gives a verdict is broken, and the run would learn nothing from it."""
         if len(unread) < answers:
             self._prompts_without_verdict = 0
@@ -85,7 +85,8 @@ class JudgeScorer(Service):
         if not unread:
             return
         sign = f"The reward {self._name} gave no verdict from 0 to {self._judge.max_score:g}"
-        example = f"One answer ended in {redact(unread[0])[-200:]!r}."
+        episode, answer = unread[0]
+        example = f"Its answer on a sample{from_sources([episode])} ended in {redact(answer)[-200:]!r}."
         if self._prompts_without_verdict >= _MOST_PROMPTS_WITHOUT_VERDICT:
             raise RunError(
                 f"{sign} on any sample of {self._prompts_without_verdict:.0f} prompts in a row. {example} "

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Any, Final, Literal, TypedDict
 
-from jaxrlhf.data.episode import Episode
+from jaxrlhf.data.episode import Episode, from_sources
 from jaxrlhf.errors import UserError
 from jaxrlhf.rewards.keywords import CallLog, as_plain_data
 
@@ -91,7 +91,8 @@ def _one_for_each(result: Any, episodes: Sequence[Episode], name: str) -> Sequen
     values = result.tolist() if hasattr(result, "tolist") else result
     if not isinstance(values, list | tuple) or len(values) != len(episodes):
         found = f"{len(values)} values" if isinstance(values, list | tuple) else f"a {type(result).__name__}"
-        raise UserError(f"The reward {name} must give a list of {len(episodes)} scores, one per sample, not {found}.")
+        wanted = f"a list of {len(episodes)} scores, one per sample{from_sources(episodes)}"
+        raise UserError(f"The reward {name} must give {wanted}, not {found}.")
     return values
 
 

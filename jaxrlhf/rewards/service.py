@@ -97,8 +97,9 @@ class Service:
                     self._tell_of_rate_limit()
                     continue  # It is no failure yet: a limit on the rate often lasts a minute.
             failures += 1
+        address = httpx.URL(self._url).copy_with(userinfo=b"", query=None)  # Either may hold a key.
         raise RunError(
-            f"The reward {self._name} failed after {attempts} attempt(s), with {failure}. "
+            f"The reward {self._name} at {address} failed after {attempts} attempt(s), with {failure}. "
             f"The request had {len(episodes)} samples, starting with {episodes[0]}."
         )
 

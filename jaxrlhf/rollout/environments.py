@@ -19,6 +19,7 @@ from jaxrlhf.rollout.agent import AGENT, Agent
 from jaxrlhf.rollout.mcp_tools import Connection
 from jaxrlhf.rollout.reset_lock import ResetLock
 from jaxrlhf.rollout.session import Kind, Session, cause_of, title_of
+from jaxrlhf.rollout.step import Step
 from jaxrlhf.rollout.tools import Tool, by_name
 from jaxrlhf.runtime import runner
 from jaxrlhf.runtime.home_thread import HomeThread
@@ -169,12 +170,31 @@ class Environments:
             probe = runner.start(session.make()).result()
         except Exception as error:
             raise UserError(f"The environment {function_name(make)} cannot be made: {cause_of(error)}.") from error
+        if self.rollout.environment_factory and _plays_by_steps(probe):
+            raise UserError(
+                f"{function_name(make)} has a method `step`, so give it as `environment`, not as "
+                "`environment_factory`. That setting is for a class whose public methods are tools: if `step` is "
+                "meant as one, give it type hints and a docstring, and have it return the tool's result."
+            )
         needed = "step" if self.rollout.environment else "reset"
         if not callable(getattr(probe, needed, None)):
             setting = "environment" if self.rollout.environment else "environment_factory"
+            hint = " If its methods are tools, give it as `environment_factory`." if self.rollout.environment else ""
             raise UserError(
-                f"An object of Rollout.{setting} needs a method `{needed}`, which {function_name(make)} lacks."
+                f"An object of Rollout.{setting} needs a method `{needed}`, which {function_name(make)} lacks.{hint}"
             )
         members = [] if self.rollout.environment else inspect.getmembers(type(probe), inspect.isfunction)
         names = [name for name, _ in members if name not in ("reset", "get_reward") and not name.startswith("_")]
         return Kind(make, probe, {name: Tool.of(getattr(probe, name)) for name in names})
+
+
+def _plays_by_steps(probe: Any) -> bool:
+    """A class of tools may have one that is named `step`, but it can be described as one, and gives no `Step`."""
+    step = getattr(probe, "step", None)
+    if not inspect.ismethod(step):
+        return False
+    try:
+        Tool.of(step)
+    except UserError:
+        return True
+    return inspect.signature(step).return_annotation in (Step, "Step", "jaxrlhf.Step")

@@ -244,7 +244,7 @@ def test_preview_and_report_show_the_turns(zoo, tmp_path):
         ({"environment": Counter}, {}, "needs a method `step`"),
         ({"environment_factory": Counter}, {}, "Counter.reset needs 'goal'"),
         ({"environment_factory": {"a": Counter}}, {}, "its `environment` is none of a"),
-        ({"environment_factory": Game}, {}, "cannot be described"),
+        ({"environment_factory": Game}, {}, "Game has a method `step`, so give it as `environment`"),
         ({"tools": [add]}, {"rows": [{"text": "cat"}]}, "need turns"),
         ({"tools": [add], "max_episode_tokens": 600}, {}, "max_episode_tokens .600. is"),
         ({"tools": [add]}, {"rewards": []}, "at least one reward"),

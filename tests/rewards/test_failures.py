@@ -11,9 +11,12 @@ import numpy as np
 import pytest
 
 from jaxrlhf import RunError, config
+from jaxrlhf.data.examples import Prompt
 from jaxrlhf.rewards import functions
+from jaxrlhf.rewards.functions import FunctionScorer
 from jaxrlhf.rewards.scores import SKIPPED
 from jaxrlhf.runtime.signals import noting_stop_requests
+from tests.harness import episode_of
 from tests.rewards.helpers import combined, samples_of, score
 
 pytestmark = pytest.mark.usefixtures("short_pauses")
@@ -145,3 +148,19 @@ def test_a_function_with_alarms_still_has_its_own_limit():
     with pytest.raises(RunError, match=r"within 0.1 s.*in hangs: time.sleep\(30\)"):
         score(hangs, "a", timeout=0.1, retries=0)
     assert (signal.alarm(0), signal.getsignal(signal.SIGALRM)) == (0, usual)
+
+
+def test_a_failure_names_the_source_of_the_sample_that_caused_it(log_lines):
+    prompts = [Prompt([1], "Divide.", None, {}, source=label, row="0f") for label in ("easy", "hard")]
+    samples = [episode_of(prompt, text) for prompt, text in zip(prompts, "10", strict=True)]
+
+    def score(**options):
+        reward = config.RewardFunction(lambda completions: [1 / int(text) for text in completions], **options)
+        with (scorer := FunctionScorer("inverse", reward, [])).running():
+            return scorer.score(samples)
+
+    with pytest.raises(RunError, match=r"failed on the completion '0' to 'Divide.' \(row 0f of the source 'hard'\)"):
+        score(retries=1)
+    assert log_lines[-1].endswith("Trying again on the samples from the sources 'easy' and 'hard'.")
+    assert score(retries=0, on_error="skip") == [1, SKIPPED]
+    assert log_lines[-1].endswith("from the source 'hard'.")

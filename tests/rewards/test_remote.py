@@ -12,6 +12,7 @@ import pytest
 from jaxrlhf import RunError, UserError, config
 from jaxrlhf.data.examples import Prompt
 from jaxrlhf.rewards import remote
+from jaxrlhf.rewards.judge import JudgeScorer
 from tests.harness import episode_of
 
 SAMPLES = [episode_of(Prompt([1], "Say 你好", None, {"n": n}), "x" * n, [n], n > 0) for n in range(7)]
@@ -88,3 +89,13 @@ def test_no_server_and_no_token():
             score(unused.getsockname()[1], retries=0)
         with pytest.raises(UserError, match=r"\$NO_SUCH_TOKEN"):
             score(unused.getsockname()[1], token_env="NO_SUCH_TOKEN")
+
+
+def test_an_unreachable_judge_is_named_by_its_url_without_its_secrets():
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{unused.getsockname()[1]}"
+        options = config.JudgeReward(f"http://me:sesame@{address}/v1?code=abc", model="any", retries=0)
+        with pytest.raises(RunError, match=f"judge at http://{address}/v1/chat/completions failed") as raised:
+            JudgeScorer("judge", options, []).score(SAMPLES[:1])
+    assert "sesame" not in str(raised.value) and "abc" not in str(raised.value)
