@@ -6,7 +6,11 @@ import sys
 
 from jaxrlhf import cli
 
-COMMANDS = ("train", "evaluate", "preview", "plan", "export", "generate", "score", "serve", "report")
+COMMANDS = (
+    *("train", "evaluate", "preview", "plan"),
+    *("status", "episodes", "report", "clean", "export"),
+    *("chat", "serve", "generate", "score"),
+)
 
 
 def main() -> int:

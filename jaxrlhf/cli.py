@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from jaxrlhf import config
+from jaxrlhf.config.checks import Natural, NonNegative, PositiveShare, checked
 from jaxrlhf.config.describing import all_fields, settings_of
 from jaxrlhf.config.loading import SHIPPED_CONFIGS, load_config
 from jaxrlhf.errors import DoesNotFit, Interrupted, RunError, UserError
@@ -93,6 +94,21 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--trust-remote-code", action="store_true", help="allow the tokenizer's own code")
 
 
+def add_sampling_arguments(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("sampling", "The defaults are the model's own, which a run sets to its own.")
+    group.add_argument("--temperature", type=float, help="0 takes the likeliest token")
+    group.add_argument("--top-k", type=int, metavar="K", help="0 turns it off")
+    group.add_argument("--top-p", type=float, metavar="P", help="1 turns it off")
+
+
+def checked_sampling(temperature: float | None, top_k: int | None, top_p: float | None) -> dict[str, Any]:
+    return {
+        "temperature": checked(temperature, NonNegative | None, "--temperature"),
+        "top_k": checked(top_k, Natural | None, "--top-k"),
+        "top_p": checked(top_p, PositiveShare | None, "--top-p"),
+    }
+
+
 def add_file_arguments(parser: argparse.ArgumentParser) -> None:
     """The arguments of commands that run a model over a file."""
     add_model_arguments(parser)
@@ -122,6 +138,12 @@ def write_lines(lines: Iterable[dict[str, Any]], out: str, source: config.Source
 
 def model_options(arguments: argparse.Namespace) -> dict[str, Any]:
     return {name: getattr(arguments, name) for name in ("dtype", "quantize", "attention", "trust_remote_code")}
+
+
+def print_text(text: str, end: str = "\n") -> None:
+    """Control characters, and those that the output's encoding lacks, become escapes."""
+    encoding = sys.stdout.encoding or "utf-8"
+    print(printable(text).encode(encoding, "backslashreplace").decode(encoding), end=end, flush=True)
 
 
 def report_error(error: UserError | RunError | DoesNotFit | Interrupted) -> int:

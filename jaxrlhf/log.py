@@ -1,5 +1,6 @@
 """The project's one logger, and the console that it shares with the progress bar."""
 
+import collections
 import contextlib
 import errno
 import logging
@@ -15,6 +16,8 @@ from rich.console import Console
 from jaxrlhf.redaction import redact
 
 pipe_closed = threading.Event()  # Set once nothing reads the console any more.
+# The latest warnings that no run has written to its folder yet. Outside a run, nothing takes them.
+unrecorded_warnings: collections.deque[str] = collections.deque(maxlen=100_000)
 
 
 class _Stderr:
@@ -61,6 +64,11 @@ def printable(text: str) -> str:
     return _CONTROL_CHARACTERS.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
 
 
+def on_one_line(text: str) -> str:
+    """For a name from a user or a model, which must not start a line that looks like ours."""
+    return printable(text).replace("\n", "\\n").replace("\t", "\\t")
+
+
 def show(text: str, style: str | None = None) -> None:
     """Prints on the console, without secrets."""
     console.print(printable(redact(text)), style=style, soft_wrap=True)
@@ -72,8 +80,15 @@ def _remove_secrets(record: logging.LogRecord) -> bool:
     return True
 
 
+def _note_warning(record: logging.LogRecord) -> bool:
+    if record.levelno >= logging.WARNING:
+        unrecorded_warnings.append(record.getMessage())
+    return True
+
+
 # On the loggers, so that it holds for a calling program's handlers too. httpx logs each request's URL.
 logger.addFilter(_remove_secrets)
+logger.addFilter(_note_warning)
 logging.getLogger("httpx").addFilter(_remove_secrets)
 
 

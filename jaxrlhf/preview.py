@@ -40,8 +40,7 @@ def main(argv: Sequence[str]) -> None:
             for example in dataset:
                 print(json.dumps(display.as_record(example, with_margin=has_margin)))
     else:
-        encoding = sys.stdout.encoding or "utf-8"  # A terminal that is not UTF-8 gets escapes rather than a crash.
-        print(preview(stage, arguments.examples).encode(encoding, "backslashreplace").decode(encoding))
+        cli.print_text(preview(stage, arguments.examples))
 
 
 def _load(stage: config.Stage) -> tuple["StageData", "Tokenizer"]:

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from jaxrlhf import cli, config
-from jaxrlhf.config.checks import Count, Natural, NonNegative, PositiveShare, checked
+from jaxrlhf.config.checks import Count, Natural, checked
 from jaxrlhf.log import log_to_console, show
 from jaxrlhf.runtime import signals
 from jaxrlhf.runtime.out_of_memory import FOR_SERVE, explaining_out_of_memory
@@ -36,11 +36,7 @@ def serve(
     port = checked(port, Natural, "--port")
     max_tokens = checked(max_tokens, Count | None, "--max-tokens")
     slots = checked(slots, Count, "--slots")
-    sampling = {
-        "temperature": checked(temperature, NonNegative | None, "--temperature"),
-        "top_k": checked(top_k, Natural | None, "--top-k"),
-        "top_p": checked(top_p, PositiveShare | None, "--top-p"),
-    }
+    sampling = cli.checked_sampling(temperature, top_k, top_p)
     key = os.environ.get(_KEY_VARIABLE) or secrets.token_hex(24)
 
     from jaxrlhf.commands.serving import Server
@@ -51,14 +47,12 @@ def serve(
 
 def main(argv: Sequence[str]) -> None:
     parser = cli.make_parser("serve", __doc__)
-    parser.epilog = f"The key is random, unless ${_KEY_VARIABLE} sets it. Sampling is by default the model's own."
+    parser.epilog = f"The key is random, unless ${_KEY_VARIABLE} sets it. A request may set its own temperature."
     cli.add_model_arguments(parser)
     parser.add_argument("--port", type=int, default=0, metavar="N", help="default: any free one")
     parser.add_argument("--max-tokens", type=int, metavar="N", help="of a request with its reply (16384 at most)")
     parser.add_argument("--slots", type=int, default=16, metavar="N", help="requests that are decoded at once (16)")
-    parser.add_argument("--temperature", type=float, help="for requests that set none; 0 takes the likeliest token")
-    parser.add_argument("--top-k", type=int, metavar="K", help="0 turns it off")
-    parser.add_argument("--top-p", type=float, metavar="P", help="1 turns it off")
+    cli.add_sampling_arguments(parser)
     arguments = parser.parse_args(argv)
     model = config.Model(arguments.model, base=arguments.base, **cli.model_options(arguments))
     names = ("port", "max_tokens", "slots", "temperature", "top_k", "top_p")

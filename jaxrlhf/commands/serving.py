@@ -5,76 +5,35 @@ import collections
 import concurrent.futures
 import contextlib
 import itertools
-import json
 import secrets
 from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 from jaxrlhf import config
-from jaxrlhf.batching.lengths import Lengths
-from jaxrlhf.data.tokenizing import ensure_template
+from jaxrlhf.commands.chat_model import LEAST_TEMPERATURE, ChatModel
 from jaxrlhf.engines.engine import Request
-from jaxrlhf.engines.jax.engine import JaxEngine
-from jaxrlhf.errors import UserError
-from jaxrlhf.hf.folder import ModelFolder, open_model
-from jaxrlhf.hf.pretrained import Pretrained
 from jaxrlhf.log import logger
 from jaxrlhf.rollout.endpoint.chat import Chat, Refusal, Replier, Reply
 from jaxrlhf.rollout.endpoint.server import Endpoint
-from jaxrlhf.rollout.history import Exchange, History, call_end_ids
+from jaxrlhf.rollout.history import Exchange
 from jaxrlhf.runtime import runner
-from jaxrlhf.runtime.context import Context
-from jaxrlhf.runtime.programs import compile_now, use_compilation_cache
 
-_USUAL_CONTEXT = 16_384
-_USUAL_PROMPT = 1024  # It only sizes the cache and the prefill.
 _REMEMBERED_TOKENS = 1 << 20  # Of the latest requests and replies, whose ids a later request may go on from.
-_LEAST_TEMPERATURE = 1e-5  # Below it, scaled logits might overflow.
 _MOST_TEMPERATURE = 2
 _NUMBERS = 1_000_000  # A request's number is in its calls' ids, which have room for six digits.
 _EPISODES = 1024  # The sampler keeps a note for each episode's number, so they are reused.
 
 
-class Server:
-    """In `sampling`, None stands for the model's own setting."""
-
+class Server(ChatModel):
     def __init__(
         self, options: config.Model, api_key: str, max_tokens: int | None, slots: int, sampling: dict[str, Any]
     ) -> None:
-        use_compilation_cache()
+        super().__init__(options, max_tokens, slots, sampling)
         self.api_key = api_key
         self.base_url = ""
-        folder = open_model(options)
-        if not folder.tokenizer.has_template:
-            folder.tokenizer.require_base_model()
-            ensure_template(folder.tokenizer)
-        self._max_tokens = max_tokens or min(folder.architecture.max_positions, _USUAL_CONTEXT)
-        folder.require_positions(self._max_tokens, "--max-tokens")
-        if self._max_tokens < 2:
-            raise UserError("--max-tokens must have room for a prompt and a reply.")
-
-        sampling = {name: folder.generation.get(name) if value is None else value for name, value in sampling.items()}
-        self._temperature = 1.0 if sampling["temperature"] is None else sampling["temperature"]
-        prompt = min(_USUAL_PROMPT, self._max_tokens // 2)
-        is_plain = options.attention == "plain"
-        self._rollout = rollout = config.Rollout(
-            max_new_tokens=self._max_tokens - prompt,
-            max_episode_tokens=self._max_tokens - prompt,
-            top_k=sampling["top_k"] or None,
-            top_p=None if sampling["top_p"] == 1 else sampling["top_p"],
-            engine=config.JaxSampler(attention="plain" if is_plain else "auto", cuda_graph=not is_plain),
-            agent=self._reply,  # The sampler then takes in new requests between short calls, and caches earlier turns.
-            **_turn_settings(folder),
-        )
-        stop_ids = [*folder.stop_ids(), *call_end_ids(folder.tokenizer, rollout.response_template)]
-        context = Context.on_devices()
-        self._model = Pretrained("model", folder, options, context)
-        lengths = Lengths(prompt, prompt, prompt, 0)
-        self._engine = JaxEngine(self._model, rollout, stop_ids, context, samples=slots, prompts=lengths)
         self._decoding: concurrent.futures.Future = concurrent.futures.Future()
 
-        # Only the event loop touches these.
-        self._history = History(folder, stop_ids, self._max_tokens, response_template=rollout.response_template)
+        # Only the event loop touches these, and the history.
         self._remembered: collections.deque[Exchange] = collections.deque()
         self._remembered_tokens = 0
         self._numbers = itertools.count()
@@ -89,12 +48,7 @@ class Server:
         with contextlib.ExitStack() as stack:
             self.base_url = runner.start(endpoint.start(port)).result()  # First, as the port may be taken.
             stack.callback(lambda: runner.start(endpoint.close()).result())
-            stack.enter_context(self._engine.running())
-            self._model.load()
-            compile_now(self._engine.programs)
-            self._engine.submit([Request([0], seed=0, temperature=0, limit=1)])
-            self._engine.poll()  # It takes its memory now, and not at a client's first request.
-            stack.callback(self._engine.interrupt)
+            stack.enter_context(self.loaded())
             self._decoding = runner.start(self._decode(endpoint))
             stack.callback(self._decoding.result)
             stack.callback(runner.call_soon, self._close)
@@ -155,7 +109,7 @@ class Server:
         if new := sorted(asked.keys() - self._ignored):
             self._ignored.update(new)
             logger.warning(f"A request sets {', '.join(new)}. Of its sampling, only temperature and seed are followed.")
-        return temperature if temperature >= _LEAST_TEMPERATURE else 0, seed % (1 << 64)
+        return temperature if temperature >= LEAST_TEMPERATURE else 0, seed % (1 << 64)
 
     def _remember(self, exchange: Exchange) -> None:
         self._history.add(exchange)
@@ -165,11 +119,3 @@ class Server:
             oldest = self._remembered.popleft()
             self._history.forget(oldest)
             self._remembered_tokens -= oldest.length
-
-
-def _turn_settings(folder: ModelFolder) -> dict[str, Any]:
-    """Those of the model's run that an export has no place for."""
-    run = folder.files.run
-    recorded = run.require_record()["config"].get("rollout", {}) if run else {}
-    template = json.loads(recorded.get("response_template") or "null")
-    return {"stop": recorded.get("stop", ()), "response_template": template}

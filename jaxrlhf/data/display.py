@@ -1,6 +1,5 @@
 """Examples as `preview` shows them, to people and to programs."""
 
-import itertools
 import textwrap
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -12,15 +11,13 @@ from jaxrlhf.config.sources import Task
 from jaxrlhf.data.dataset import Example
 from jaxrlhf.data.episode import Episode
 from jaxrlhf.data.examples import Labelled, Pair, Prompt, Tokens
+from jaxrlhf.data.marking import CLOSE, OPEN, mark_targets
 from jaxrlhf.data.messages import turn
 from jaxrlhf.data.stage_data import StageData
 from jaxrlhf.data.template import Template
 from jaxrlhf.data.tokenizer import Tokenizer
 from jaxrlhf.data.turns import Turns, tool_call, tool_result
 from jaxrlhf.user_code import function_name
-
-_OPEN, _CLOSE = "⟦", "⟧"
-_TOKENS_BEFORE_A_RUN = 4
 
 
 def as_record(example: Example, *, with_margin: bool) -> dict[str, Any]:
@@ -92,7 +89,7 @@ def _episode_lines(prompt: Prompt, rollout: config.Rollout, tokenizer: Tokenizer
     tokens = Tokens(
         np.array(prompt.ids + episode.completion_ids), np.array([False] * len(prompt.ids) + episode.completion_mask)
     )
-    yield f"\nAn episode with made-up turns, loss on what the model samples in {_OPEN} {_CLOSE}:"
+    yield f"\nAn episode with made-up turns, loss on what the model samples in {OPEN} {CLOSE}:"
     yield textwrap.indent(_mark_targets(tokens, tokenizer), "  | ", lambda line: True)
 
 
@@ -109,19 +106,12 @@ def _parts(example: Example, tokenizer: Tokenizer) -> Iterator[tuple[str, str]]:
     else:
         sides = {"": example}
     for name, side in sides.items():
-        title = f"{name}{len(side.ids):,} tokens, loss on {side.loss_mask.sum():,} in {_OPEN} {_CLOSE}"
+        title = f"{name}{len(side.ids):,} tokens, loss on {side.loss_mask.sum():,} in {OPEN} {CLOSE}"
         yield title, _mark_targets(side, tokenizer)
 
 
 def _mark_targets(tokens: Tokens, tokenizer: Tokenizer) -> str:
-    # Each run is decoded after a few tokens of the one before: SentencePiece would drop the space that opens a run.
-    runs, start, ids = [], 0, tokens.ids.tolist()
-    for is_target, run in itertools.groupby(tokens.loss_mask):
-        context, end = max(start - _TOKENS_BEFORE_A_RUN, 0), start + len(list(run))
-        text = _spell(ids[context:end], tokenizer)[len(_spell(ids[context:start], tokenizer)) :]
-        runs.append(f"{_OPEN}{text}{_CLOSE}" if is_target else text)
-        start = end
-    return "".join(runs)
+    return mark_targets(tokens.ids.tolist(), tokens.loss_mask, lambda ids: _spell(ids, tokenizer))
 
 
 def _spell(ids: list[int], tokenizer: Tokenizer) -> str:

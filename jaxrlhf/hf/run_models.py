@@ -12,6 +12,7 @@ from typing import NamedTuple
 from jaxrlhf.cache import cache_folder
 from jaxrlhf.errors import RunError, UserError
 from jaxrlhf.log import logger
+from jaxrlhf.storage.checkpoint_folder import CheckpointFolder
 from jaxrlhf.storage.run_folder import RunFolder, split_step
 
 _UNDER_WAY = "JAXRLHF_EXPORTING"  # The checkpoints that wait for this process. A LoRA run's base may be another's.
@@ -31,10 +32,8 @@ def run_model(path: str, *, with_code: bool) -> RunModel | None:
     run = RunFolder(run_dir)
     if not run.description("actor").is_dir():
         return None
-    from jaxrlhf.storage.checkpoints import Checkpoints  # It imports JAX.
-
     run.require_record()
-    checkpoints = Checkpoints(run.checkpoints)
+    checkpoints = CheckpointFolder(run.checkpoints)
     step = checkpoints.choose_step(wanted)
     if run.export_mark().get("step") == step:
         return RunModel(run, str(run.export), str(run.export))

@@ -4,11 +4,8 @@ import concurrent.futures
 import contextlib
 import itertools
 import json
-import re
 import shutil
-import zlib
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import jax
 import numpy as np
@@ -18,22 +15,18 @@ from etils import epath
 from etils.epath.backend import fsspec_backend
 from flax import traverse_util
 
-from jaxrlhf.errors import DamagedCheckpoint, UserError
+from jaxrlhf.errors import UserError
 from jaxrlhf.runtime import hosts
 from jaxrlhf.runtime.out_of_memory import allocating_for
-from jaxrlhf.runtime.storage_failures import is_out_of_reach, summarized
+from jaxrlhf.storage.checkpoint_folder import CheckpointFolder, Tree, checksum_of
 from jaxrlhf.storage.checksums import checksums
 from jaxrlhf.storage.run_folder import is_in_bucket, write_whole
 from jaxrlhf.threads import in_background
 
 # Stacked matrices are stored in small chunks, cut between layers first, so that an export can read one layer alone.
 _CHUNKS = ocp.SaveArgs(chunk_byte_size=4 << 20, shard_axes=(0,))
-_UNFINISHED = ".orbax-checkpoint-tmp"  # On a disk. In a bucket, a checkpoint is unfinished while it lacks this file:
-_COMMIT_FILE = "commit_success.txt"
 # Orbax must have a limit, and its own of 20 minutes ends a large save to slow storage. JAX notices a lost host.
 _SECONDS_TO_SAVE = 7 * 24 * 3600
-
-Tree = dict[str, Any]
 
 
 def steps_to_keep(steps: Sequence[int], keep: int, every: int, best: int | None) -> set[int]:
@@ -43,11 +36,15 @@ def steps_to_keep(steps: Sequence[int], keep: int, every: int, best: int | None)
     return {latest, *ranked[: keep - 1], *(step for step in earlier if step == best)}
 
 
-class Checkpoints:
+class Checkpoints(CheckpointFolder):
     """An old checkpoint is deleted only once a newer one is complete. All hosts call `save` and `restore`."""
 
+    _NOT_DAMAGE = (MemoryError, jax.errors.JaxRuntimeError)
+
     def __init__(self, folder: epath.Path, keep: int = 1, every: int = 1) -> None:
-        self._folder, self._keep, self._every = folder, keep, every
+        super().__init__(folder)
+        self._keep = keep
+        self._every = every
         self._saving: concurrent.futures.Future | None = None
         self._described: dict[int, Tree] = {}
 
@@ -57,33 +54,13 @@ class Checkpoints:
     def __exit__(self, *_: object) -> None:
         self.wait()
 
-    @staticmethod
-    def latest_step(folder: epath.Path) -> int:
-        """The last complete step, or 0."""
-        return max(Checkpoints(folder).steps(), default=0)
-
-    def steps(self) -> list[int]:
-        return sorted(int(entry.name) for entry in self._entries() if self._is_complete(entry))
-
-    def choose_step(self, wanted: int | str | None) -> int:
-        """From a number, "best", or None for the latest."""
-        if not (steps := self.steps()):
-            raise UserError(f"{self._folder.parent} has no checkpoint yet.")
-        step = self.restore_counters(steps[-1]).get("best_step") if wanted == "best" else wanted or steps[-1]
-        if step is None:
-            raise UserError("This run kept no best step. That takes checkpoint.keep_best=True.")
-        if step not in steps or wanted == 0:
-            kept = ", ".join(map(str, steps))
-            raise UserError(f"{self._folder.parent} has no checkpoint of step {wanted}. It has: {kept}.")
-        return int(step)
-
     def save(self, step: int, arrays: Tree, counters: Tree) -> None:
         """Returns once the arrays are copied to the host. Writing goes on in the background."""
         self.wait()
         flat = traverse_util.flatten_dict(arrays, sep="/")
         described = {name: {"shape": array.shape, "checksums": checksums(array)} for name, array in flat.items()}
         record = json.loads(json.dumps(counters | {"arrays": described}))
-        record["checksum"] = _checksum_of(record)
+        record["checksum"] = checksum_of(record)
         hosts.on_leader(self.remove_unfinished)
         if step in hosts.on_leader(self.steps):  # It was saved before its evaluation, which changes only counters.
             hosts.on_leader(lambda: write_whole(self._counters_file(step), json.dumps(record).encode()))
@@ -120,13 +97,6 @@ class Checkpoints:
                 raise self._damaged(step, f"{name} does not match its checksum")
         return arrays, record
 
-    def restore_counters(self, step: int) -> Tree:
-        return {name: value for name, value in self._read_record(step).items() if name != "arrays"}
-
-    def digest(self, step: int) -> int:
-        """Tells it from the same step of a run that was deleted and trained again."""
-        return _checksum_of(self._read_record(step))
-
     @allocating_for("state")
     def restore_arrays(self, step: int, shapes: Tree) -> Tree:
         """This host's part, unchecked. It waits for no other host, which may have met damage."""
@@ -160,48 +130,16 @@ class Checkpoints:
         source, target = self._folder / str(step), next(place for place in places if not place.exists())
         if is_in_bucket(source):
             fsspec_backend.fs(source).copy(str(source), str(target), recursive=True)
-            self._remove(source)
+            self.remove(source)
         else:
             shelf.mkdir(exist_ok=True)
             shutil.move(source, target)  # `checkpoints/` may be a link to another disk.
         return str(target)
 
-    def remove_unfinished(self) -> None:
-        """What a kill or a full disk has left half written or half deleted."""
-        for entry in self._entries():
-            if not self._is_complete(entry):
-                entry.rmtree()
-
     def _remove_old(self, best: int | None) -> None:
         steps = self.steps()
         for step in set(steps) - steps_to_keep(steps, self._keep, self._every, best):
-            self._remove(self._folder / str(step))
-
-    def _remove(self, entry: epath.Path) -> None:
-        """Marks it as unfinished first, so that a kill leaves nothing that looks like a checkpoint."""
-        if is_in_bucket(entry):
-            (entry / _COMMIT_FILE).unlink()
-        else:
-            entry = entry.rename(entry.parent / f"{entry.name}{_UNFINISHED}")
-        entry.rmtree()
-
-    def _entries(self) -> list[epath.Path]:
-        """Those that we have written."""
-        entries = self._folder.iterdir() if self._folder.exists() else ()
-        return [one for one in entries if re.fullmatch(rf"[1-9][0-9]*({_UNFINISHED}.*)?", one.name) and one.is_dir()]
-
-    def _is_complete(self, entry: epath.Path) -> bool:
-        return entry.name.isdecimal() and (not is_in_bucket(entry) or (entry / _COMMIT_FILE).exists())
-
-    def _counters_file(self, step: int) -> epath.Path:
-        return self._folder / str(step) / "counters" / "metadata"
-
-    def _read_record(self, step: int) -> Tree:
-        with self._reading(step):
-            record = dict(json.loads(self._counters_file(step).read_bytes()))
-        if {"checksum", "arrays"} & record.keys() and record.pop("checksum", None) != _checksum_of(record):
-            raise self._damaged(step, "its counters do not match their checksum")
-        return record
+            self.remove(self._folder / str(step))
 
     def _require_shapes(self, step: int, described: Tree | None, shapes: Tree) -> None:
         if described is None:
@@ -213,20 +151,3 @@ class Checkpoints:
         for name in sorted({*stored, *wanted}):
             if (was := stored.get(name, "absent")) != (now := wanted.get(name, "absent")):
                 raise UserError(f"The checkpoint does not fit this config: {name} is {was} there, and {now} here.")
-
-    @contextlib.contextmanager
-    def _reading(self, step: int) -> Iterator[None]:
-        """A damaged file can raise nearly any error in the libraries that parse it."""
-        try:
-            yield
-        except Exception as error:
-            if isinstance(error, MemoryError | jax.errors.JaxRuntimeError) or is_out_of_reach(error):
-                raise
-            raise self._damaged(step, summarized(error.__cause__ or error)) from error
-
-    def _damaged(self, step: int, sign: str) -> DamagedCheckpoint:
-        return DamagedCheckpoint(f"{self._folder / str(step)}: this checkpoint is damaged ({sign}).")
-
-
-def _checksum_of(record: Tree) -> int:
-    return zlib.crc32(json.dumps(record, sort_keys=True).encode())

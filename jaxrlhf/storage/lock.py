@@ -1,6 +1,7 @@
 """Keeps a second process out of a run folder, in ways that a killed process cannot leave blocked."""
 
 import contextlib
+import fcntl
 import socket
 import threading
 import time
@@ -17,6 +18,7 @@ from jaxrlhf.log import logger
 RENEW_SECONDS = 5.0
 ABANDONED_SECONDS = 60.0  # Longer than gcsfs goes on retrying one request.
 _FILE = ".lock"
+_SECONDS_FOR_A_LOOK = 0.25  # `is_locked_on_disk` holds the lock for an instant, which must not turn a run away.
 
 
 def _in_use(folder: epath.Path) -> UserError:
@@ -32,13 +34,25 @@ def disk_lock(folder: epath.Path) -> Iterator[None]:
     """The system frees the lock when its process ends, however it ends."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        lock = filelock.FileLock(folder / _FILE).acquire(blocking=False)
+        lock = filelock.FileLock(folder / _FILE).acquire(timeout=_SECONDS_FOR_A_LOOK)
     except filelock.Timeout as error:
         raise _in_use(folder) from error
     except OSError as error:
         raise _unwritable(folder, error) from error
     with lock:
         yield
+
+
+def is_locked_on_disk(folder: epath.Path) -> bool:
+    """Unlike `filelock`, it writes nothing, so it also works on someone else's run."""
+    try:
+        with open(folder / _FILE, "rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    except FileNotFoundError:
+        pass
+    return False
 
 
 class Lease:
@@ -79,6 +93,15 @@ class Lease:
         """A holder that was suspended or cut off may wake to find that its folder has been taken over."""
         if not self._is_held():
             raise RunError(f"This process has lost its lock on {self._folder}, and stops, as another may train there.")
+
+    def is_alive(self) -> bool:
+        """Whether some process keeps renewing it. The answer takes up to three renewals' time."""
+        generation = first = self._read()[0]
+        deadline = time.monotonic() + 3 * RENEW_SECONDS
+        while generation and generation == first and time.monotonic() < deadline:
+            time.sleep(RENEW_SECONDS / 5)
+            generation = self._read()[0]
+        return generation not in (first, 0)
 
     def _wait_until_free(self) -> int:
         """Gives the generation of a lease that was not renewed in time, or 0 if there is none."""

@@ -16,14 +16,17 @@ from etils.epath.backend import fsspec_backend
 from jaxrlhf.errors import UserError
 from jaxrlhf.log import logger
 from jaxrlhf.redaction import redact
-from jaxrlhf.storage.lock import Lease, disk_lock
+from jaxrlhf.storage.lock import Lease, disk_lock, is_locked_on_disk
 from jaxrlhf.storage.record import FORMAT_VERSION
 
 SECONDS_BETWEEN_UPLOADS = 30
 STEP_FILE = "jaxrlhf.json"  # In an export.
 _SAMPLE_KINDS = ("rollouts", "evaluations")
 # What a run may overwrite or delete, besides its samples.
-_RESERVED = ("checkpoints", "export", "metrics.jsonl", "models/actor", "models/critic", "report.html", "wandb_id")
+_RESERVED = (
+    *("checkpoints", "export", "models/actor", "models/critic"),
+    *("metrics.jsonl", "warnings.jsonl", "report.html", "wandb_id"),
+)
 
 
 class Bookmark(NamedTuple):
@@ -72,6 +75,22 @@ def is_in_bucket(path: epath.Path) -> bool:
     return "://" in str(path)
 
 
+def is_link(path: epath.Path) -> bool:
+    return not is_in_bucket(path) and os.path.islink(path)
+
+
+def bytes_in(path: epath.Path) -> int:
+    """Of a file or a folder. Links inside a folder are not followed, and a run may delete files meanwhile."""
+    if is_in_bucket(path):
+        return int(fsspec_backend.fs(path).du(str(path)))
+    files = [os.path.join(folder, name) for folder, _, names in os.walk(path) for name in names]
+    total = 0
+    for file in files if path.is_dir() else [path]:
+        with contextlib.suppress(FileNotFoundError):
+            total += os.lstat(file).st_size
+    return total
+
+
 def write_whole(file: epath.Path, content: bytes) -> None:
     """All or nothing: a bucket's writes are so already."""
     file.parent.mkdir(parents=True, exist_ok=True)
@@ -94,6 +113,8 @@ class RunFolder:
         self.is_remote = is_in_bucket(self.path)
         self.checkpoints, self.export = self.path / "checkpoints", self.path / "export"
         self.damaged = self.path / "damaged"
+        self.export_draft = self.path / ".export.partial"  # On a disk.
+        self.warnings = self.path / "warnings.jsonl"  # Earlier releases wrote none.
         self._metrics = self.path / "metrics.jsonl"
         self._lines: list[str] = []
         self._lines_uploaded, self._uploaded_at = 0, 0.0
@@ -175,6 +196,20 @@ class RunFolder:
                         self._write_metrics()
                 self._lease = None
 
+    def is_in_use(self) -> bool:
+        """Whether a process is training in it."""
+        return Lease(self.path).is_alive() if self.is_remote else is_locked_on_disk(self.path)
+
+    def read_warnings(self) -> list[dict[str, Any]]:
+        return [line for line, _ in _lines_after(self.warnings, Bookmark(), "step")]
+
+    def add_warnings(self, lines: list[dict[str, Any]]) -> None:
+        if self.is_remote:
+            self._write_warnings(self.read_warnings() + lines)
+        else:
+            with self.warnings.open("ab") as file:
+                file.write("".join(map(to_line, lines)).encode(errors="backslashreplace"))
+
     def read_metrics(self) -> list[dict[str, Any]]:
         return [line for line, _ in self.metrics_after(Bookmark())]
 
@@ -193,20 +228,32 @@ class RunFolder:
     def read_samples(self, kind: str, step: int) -> list[dict[str, Any]]:
         return [line for line, _ in _lines_after(self._samples(kind, step), Bookmark(), "prompt")]
 
+    def samples_as_bytes(self, kind: str, step: int) -> bytes:
+        with contextlib.suppress(FileNotFoundError):  # A live run deletes old ones.
+            return self._samples(kind, step).read_bytes()
+        return b""
+
+    def sample_files(self, kind: str) -> dict[int, epath.Path]:
+        """By step, in order."""
+        return dict(sorted((step, file) for step, file in self._sample_files() if file.parent.name == kind))
+
     def rewind(self, step: int, *, is_logged: bool = True) -> None:
         """Forgets the steps after a checkpoint's, which will be run again, and its line if that is yet to come."""
         last_line = step if is_logged else step - 1
         self._lines = [to_line(line) for line in self.read_metrics() if line["step"] <= last_line]
         self._write_metrics()
+        self._write_warnings([line for line in self.read_warnings() if line["step"] <= last_line])
         for number, file in self._sample_files():
-            if number > step:
+            if number > step or not step:
                 file.unlink()
 
     def copy_history(self, other: "RunFolder", step: int, *, is_logged: bool) -> None:
         """Takes the other's metrics and samples up to a step, in place of its own."""
         self.rewind(-1)
-        self._lines = [to_line(line) for line in other.read_metrics() if line["step"] <= step - (not is_logged)]
+        last_line = step if is_logged else step - 1
+        self._lines = [to_line(line) for line in other.read_metrics() if line["step"] <= last_line]
         self._write_metrics()
+        self._write_warnings([line for line in other.read_warnings() if line["step"] <= last_line])
         for number, file in other._sample_files():
             if number <= step:
                 self.write(self._samples(file.parent.name, number), file.read_bytes())
@@ -225,8 +272,8 @@ class RunFolder:
             self.write(self._samples(kind, step), "".join(map(to_line, redact_samples(samples))))
 
     def remove_rollouts(self, steps: range) -> None:
-        for number, file in self._sample_files():
-            if number in steps and file.parent.name == "rollouts":
+        for number, file in self.sample_files("rollouts").items():
+            if number in steps:
                 file.unlink()
 
     def write(self, file: epath.Path, content: str | bytes) -> None:
@@ -243,6 +290,9 @@ class RunFolder:
         self.write(self._metrics, "".join(self._lines))
         self._lines_uploaded, self._uploaded_at = len(self._lines), time.monotonic()
 
+    def _write_warnings(self, lines: list[dict[str, Any]]) -> None:
+        self.write(self.warnings, "".join(map(to_line, lines)))
+
     def _samples(self, kind: str, step: int) -> epath.Path:
         return self.path / kind / f"step_{step:06}.jsonl"
 
@@ -253,6 +303,16 @@ class RunFolder:
                 found = re.fullmatch(r"step_([0-9]+)\.jsonl", file.name)
                 if found and file.name == self._samples(kind, int(found[1])).name:
                     yield int(found[1]), file
+
+
+@contextlib.contextmanager
+def reading_run(run: RunFolder) -> Iterator[None]:
+    """For commands that only read. Anyone may have edited the files."""
+    try:
+        yield
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        cause = str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
+        raise UserError(f"Cannot read the run in {run.path}: {cause}") from error
 
 
 def _is_taken(entry: epath.Path) -> bool:

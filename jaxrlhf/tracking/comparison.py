@@ -1,4 +1,4 @@
-"""Completions from the start and from the end of a run, side by side."""
+"""Reads the lines of saved episodes for display, and pairs those from the start and from the end of a run."""
 
 import itertools
 import json
@@ -8,6 +8,11 @@ from jaxrlhf.storage.run_folder import RunFolder
 
 Line = dict[str, Any]
 _STEPS_SEARCHED = 3
+_ENDINGS = {
+    "max_turns": "out of turns",
+    "max_episode_tokens": "out of tokens",
+    "error": "the environment or agent failed",
+}
 
 
 def before_and_after(run: RunFolder, last_step: int, count: int) -> list[tuple[Line, Line]]:
@@ -40,3 +45,26 @@ def lines_by_source(lines: list[Line]) -> dict[str, list[Line]]:
 def prompt_text(line: Line) -> str:
     """The prompt, or a conversation's last turn."""
     return line["prompt"] if isinstance(line["prompt"], str) else str(line["prompt"][-1]["content"])
+
+
+def ending_of(line: Line) -> str:
+    """Empty if the episode has finished."""
+    return "" if line["finished"] else _ENDINGS.get(line.get("stop_reason", ""), "cut off")
+
+
+def reference_of(line: Line) -> dict[str, str]:
+    """The row's columns beside the prompt, such as its right answer."""
+    return _as_texts(line.get("columns", {}))
+
+
+def reasons_of(line: Line) -> dict[str, str]:
+    """What rewards have said beside their scores, such as a judge's answer, and why the episode has failed."""
+    return _as_texts(line.get("extra", {}))
+
+
+def _as_texts(values: dict[str, Any]) -> dict[str, str]:
+    return {
+        name: value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+        for name, value in values.items()
+        if value is not None
+    }

@@ -17,6 +17,7 @@ from jaxrlhf.tracking.board import Board
 from jaxrlhf.tracking.names import evaluated_sources
 from jaxrlhf.tracking.progress import open_progress
 from jaxrlhf.tracking.wandb_run import WandBRun
+from jaxrlhf.tracking.warning_log import WarningLog
 from jaxrlhf.tracking.warnings import Watch
 
 _SHOWN = {"reward/mean": "reward", "kl/mean": "KL", "teacher/kl": "teacher KL", "loss": "loss", "accuracy": "accuracy"}
@@ -48,6 +49,7 @@ class Tracker:
             if self._wandb_options:
                 self._wandb = WandBRun(self._folder, self._done + 1, self._wandb_options)
             self._progress = open_progress(self._done, self._steps)
+            self._warnings = WarningLog(self._folder, self._done)
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
@@ -55,6 +57,7 @@ class Tracker:
         if self._writes:
             self._progress.close()
             self._board.close()
+            self._warnings.close(error)
             self._write_report()
         if self._wandb:
             self._wandb.close(failed=not isinstance(error, Interrupted | None))
@@ -70,6 +73,7 @@ class Tracker:
         self._board.add(step, known, durably=durably)
         if self._wandb:
             self._wandb.add(step, known)
+        self._warnings.add(step, durably=durably)
         self._show_progress(line)
         if time.monotonic() - self._last_report_at > _SECONDS_BETWEEN_REPORTS:
             self._last_report_at = time.monotonic()
@@ -77,8 +81,8 @@ class Tracker:
 
     def show_evaluation(self, step: int, metrics: dict[str, float]) -> None:
         def with_error(name: str, prefix: str = "") -> str:
-            error = metrics.get(f"{prefix}{name}_stderr")
-            return f"{name} {metrics[prefix + name]:.3f}" + ("" if error is None else f" ± {error:.3f}")
+            error = metrics.get(f"{prefix}{name}_stderr", math.nan)
+            return f"{name} {metrics[prefix + name]:.3f}" + ("" if math.isnan(error) else f" ± {error:.3f}")
 
         if self._writes:
             passes = [name for name in metrics if re.fullmatch(r"pass@[0-9]+", name)]

@@ -65,7 +65,7 @@ def export_final(run: RunFolder, model: Pretrained, step: int, wait_for_checkpoi
 
     An export marks its run as finished, so it is published only once the step's checkpoint is written.
     """
-    draft = run.export if run.is_remote else run.path / ".export.partial"
+    draft = run.export if run.is_remote else run.export_draft
     description = stored_description(run, "actor") if hosts.is_leader() else {}
 
     def withdraw_old() -> None:

@@ -11,7 +11,7 @@ from etils import epath
 
 from jaxrlhf.redaction import redact
 from jaxrlhf.storage.run_folder import RunFolder
-from jaxrlhf.tracking.report.history import History, read_history
+from jaxrlhf.tracking.history import History, read_history
 from jaxrlhf.tracking.report.settings import settings_table
 from jaxrlhf.tracking.report.summary import Estimate, headline
 

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from jaxrlhf.engines.vllm.gpus import leave_room_for_vllm
 from jaxrlhf.errors import UserError
-from jaxrlhf.log import log_to_console, logger
+from jaxrlhf.log import log_to_console, logger, unrecorded_warnings
 from jaxrlhf.runtime import hosts
 from jaxrlhf.runtime.allocator import collect_garbage_less_often, keep_freed_memory
 from jaxrlhf.runtime.attached import warn_of_mixed_cuda
@@ -26,6 +26,7 @@ Made = TypeVar("Made")
 def start_devices(settings: Settings) -> Context:
     """Sets this process up to run programs."""
     log_to_console()
+    unrecorded_warnings.clear()  # They are of something that this process did before.
     mute_orbax_tracebacks()
     keep_freed_memory()
     collect_garbage_less_often()

@@ -2,7 +2,9 @@ import time
 
 import pytest
 
+from jaxrlhf.clean import clean
 from jaxrlhf.errors import RunError, UserError
+from jaxrlhf.status import status
 from jaxrlhf.storage import lock
 from jaxrlhf.storage.run_folder import RunFolder
 from tests.buckets.server import Refusal
@@ -69,3 +71,23 @@ def test_a_bucket_that_can_only_be_read_is_refused(store):
     store.before = read_only
     with pytest.raises(UserError, match=r"Cannot write to the run folder .*Forbidden"), RunFolder(RUN).locked():
         pass
+
+
+def test_status_and_clean_tell_a_live_run_from_a_lease_that_was_left_behind(store):
+    run = RunFolder(RUN)
+    run.write_record({"format_version": 1, "config": {"type": "Policy"}})
+    for name in ("1/commit_success.txt", "1/counters/metadata", "2/commit_success.txt", "2/counters/metadata"):
+        store.put(f"run/checkpoints/{name}", b"{}")
+    store.put("run/checkpoints/3/arrays/part", b"{}")
+    with run.locked():
+        run.add_warnings([{"step": 1, "message": "One."}])
+        run.add_warnings([{"step": 2, "message": "Two."}])
+        assert status(RUN)["state"] == "running"
+        assert clean(RUN) == [f"{RUN}/checkpoints/1"]
+    store.put(LOCK, b"", {"holder": "killed"})
+    found = status(RUN)
+    assert (found["state"], found["step"], found["warnings"]) == ("stopped", 2, ["One.", "Two."])
+    assert found["bytes"] == sum(len(each.content) for each in store.objects.values())
+    del store.objects[LOCK]
+    assert clean(RUN) == [f"{RUN}/checkpoints/3"]
+    assert {name.split("/")[2] for name in store.objects if "checkpoints/" in name} == {"2"}

@@ -15,9 +15,12 @@ import transformers
 
 import jaxrlhf
 from jaxrlhf import RunError, UserError, config
+from jaxrlhf.clean import clean
 from jaxrlhf.engines.jax.engine import JaxEngine
+from jaxrlhf.episodes import episodes as saved_episodes
 from jaxrlhf.export import export
 from jaxrlhf.report import report
+from jaxrlhf.status import status
 from jaxrlhf.storage.run_folder import RunFolder
 from tests.agents.helpers import Echo
 from tests.harness import distance, free_address, untimed
@@ -144,6 +147,20 @@ def test_a_second_start_goes_on_exactly_and_the_folder_is_any_runs(zoo, tmp_path
     assert sorted(os.listdir(tmp_path / "run/checkpoints")) == ["3", "4"]
     page = report(tmp_path / "run").read_text()
     assert "Policy" in page and "Reward" in page and "shown" in page
+
+    with pytest.raises(UserError, match=r"policy.log\(metrics, episodes\)"):
+        saved_episodes(tmp_path / "run")
+    for episode, reward in ((second.encode(CHAT), np.float32(0.5)), (second.encode(CHAT), 2)):
+        episode.reward = reward
+        episode.extra["tests"] = np.arange(2)
+        second.log({}, [episode])
+    kept = saved_episodes(tmp_path / "run", step=4)
+    assert [(line["reward"], line["extra"]) for line in kept] == [(0.5, {"tests": [0, 1]}), (2, {"tests": [0, 1]})]
+    assert "reward 0.500" in report(tmp_path / "run").read_text()
+    assert status(tmp_path / "run")["state"] == "running"
+    second.close()
+    assert clean(tmp_path / "run") == [str(tmp_path / "run/checkpoints/3")]
+    assert status(tmp_path / "run").items() >= {"state": "finished", "step": 4, "steps": None}.items()
 
 
 @pytest.mark.slow

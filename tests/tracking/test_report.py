@@ -16,8 +16,8 @@ from numpy.testing import assert_allclose
 from jaxrlhf import cli, config, report
 from jaxrlhf.storage.record import make_record
 from jaxrlhf.storage.run_folder import RunFolder
+from jaxrlhf.tracking.history import read_history
 from jaxrlhf.tracking.report import curves, drawing, render_report, summary
-from jaxrlhf.tracking.report.history import read_history
 from jaxrlhf.tracking.warnings import Watch
 
 pytestmark = pytest.mark.charts
@@ -108,8 +108,11 @@ def test_a_browser_shows_the_charts_and_keeps_text_as_text(hostile_page, tmp_pat
         document.body.textContent = JSON.stringify({
             markup: page.documentElement.outerHTML,
             widths: [...page.querySelectorAll('figure svg')].map(chart => chart.getBoundingClientRect().width),
-            lefts: [...page.querySelectorAll('.sample')].map(sample => sample.offsetLeft),
-            overflows: page.documentElement.scrollWidth > page.documentElement.clientWidth,
+            lefts: [...page.querySelectorAll('.pair .sample')].map(sample => sample.offsetLeft),
+            overflows: [1200, 390].map(width => {
+                this.width = width;
+                return page.documentElement.scrollWidth > page.documentElement.clientWidth;
+            }),
         })"></iframe>""")
     flags = ["--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"]
     flags += ["--disable-component-update", "--disable-sync", f"--user-data-dir={tmp_path / 'profile'}"]
@@ -120,7 +123,7 @@ def test_a_browser_shows_the_charts_and_keeps_text_as_text(hostile_page, tmp_pat
     assert_is_inert(re.sub(r'aria-label="[^"]*"', "", seen["markup"]))  # Older browsers write < in attributes as it is.
     assert [width > 300 for width in seen["widths"]] == [True]
     assert seen["lefts"][1] > seen["lefts"][0] + 400
-    assert not seen["overflows"]
+    assert seen["overflows"] == [False, False]
 
 
 def test_charts_show_training_gaps_and_evaluations_with_their_errors(tmp_path):
@@ -227,10 +230,11 @@ def test_a_group_stands_side_by_side_with_the_steps_best_and_worst(tmp_path):
     flat = [sample("Flat", text, reward) for text, reward in (("top", 9), ("next", 8), ("unscored", None))]
     wide = [sample("Wide", f"text{n}", n - 5, style=n, facts=-5) | {"advantage": n / 10} for n in range(10)]
     run.write_samples("rollouts", 1, flat + wide)  # Step 2's are not written yet.
-    group, extremes = section(render_report([run]), "favoured").split("The best and the worst of step 1")
+    group, extremes = section(render_report([run]), "favoured").split("The best and the worst")
+    assert "Step 1 The group" in group
     assert "8 of 10 Wide reward 4.00 advantage 0.900 style 9.00 facts -5.00 text9" in group
     assert re.findall(r"text(\d)", group) == list("98763210")
-    assert re.findall(r"top|next|text\d|unscored", extremes) == ["top", "text0", "next", "text1"]
+    assert re.findall(r"top|next|text\d|unscored", extremes) == ["top", "text0", "next", "text1", "unscored"]
 
 
 def test_a_comparison_draws_each_run_and_lists_only_the_settings_that_differ(tmp_path, monkeypatch):
@@ -296,9 +300,10 @@ def test_scores_on_prompts_that_are_trained_on_are_not_called_held_out(tmp_path)
         line = {f"{prefix}/{name}": value for prefix in ("initial", "eval") for name, value in scores.items()}
         return text_of(render_report([make_run(tmp_path / name, [line])]))
 
-    assert "held out" in page("apart")
+    assert "held out" in (apart := page("apart")) and "no warnings" in apart
     shared = page("shared", trained_on=3)
     assert "held out" not in shared and "evaluated on training prompts, step 0 → 1" in shared
+    assert "1 warning" in shared and "At the start. 3 evaluated examples have a prompt that is trained on" in shared
 
 
 def test_each_source_has_its_figures_and_its_samples(tmp_path):
@@ -313,6 +318,22 @@ def test_each_source_has_its_figures_and_its_samples(tmp_path):
     assert chart_titles(page) == ["Reward on sums", "Reward on chat"]
     assert "Reward on sums 0.250 → 0.750 held out" in section(page, "summary")
     assert "Reward on chat 7.00 → 9.00 training" in section(page, "summary")
-    chat, sums = section(page, "favoured").split("sums · The best and the worst")
+    chat, sums = section(page, "favoured").split("sums · Step 2")
     assert "go away" in chat and "sum 7" in sums and "hello" not in sums
     assert "hello" in section(page, "completions")
+
+
+def test_a_source_that_was_last_drawn_long_ago_has_its_samples(tmp_path):
+    lines = [{"source/usual/episodes": 1, "source/rare/episodes": int(step == 2)} for step in range(1, 10)]
+    run = make_run(tmp_path, lines)
+    run.write_samples("rollouts", 2, [sample("seldom", "asked", 1) | {"source": "rare"}])
+    run.write_samples("rollouts", 9, [sample("often", "asked", 1) | {"source": "usual"}])
+    page = render_report([run])
+    assert re.search(r"rare · Step 2 .* seldom .* usual · Step 9 .* often", section(page, "favoured"))
+    assert "rare Episodes 1 Share of the mix 10%" in section(page, "sources")
+
+
+def test_the_unscored_share_of_a_lone_source_counts_every_round(tmp_path):
+    lines = [{"reward/unscored": 4}, {"reward/unscored": 2, "groups/rounds": 2}]
+    run = make_run(tmp_path, lines, rollout=config.Rollout(4, samples_per_prompt=2))
+    assert "Unscored 25% 6 of 24 training episodes" in section(render_report([run]), "summary")

@@ -129,6 +129,10 @@ class Sampler:
                 break
         return self._results(ended)
 
+    def sampled_so_far(self, request: Request) -> list[int]:
+        """Of a request that has not ended."""
+        return next(list(job.ids) for job in self._unfinished() if job.request is request)
+
     def interrupt(self) -> dict[Request, Result]:
         """Gives what all requests have so far, and frees the cache and the weights' copy."""
         results = self._results([*self._ended, *self._unfinished()])

@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxrlhf.tracking.history import History
 from jaxrlhf.tracking.names import REWARD_STATISTICS, evaluated_sources, of_source
-from jaxrlhf.tracking.report.history import History
+from jaxrlhf.tracking.report.sources import UNSCORED_SHARE
 
 MOST_POINTS = 100
 MOST_EVALUATIONS = 30
@@ -26,6 +27,7 @@ LENGTH = Metric("Completion length", "tokens", "completion/length", "length")
 TEACHER_KL = Metric("KL to the teacher", "nats per token", "teacher/kl", "teacher/kl")
 LOSS = Metric("Loss", "", "loss", "loss")
 ACCURACY = Metric("Accuracy", "share judged right", "accuracy", "accuracy")
+UNSCORED = Metric("Unscored episodes", "share", UNSCORED_SHARE)
 _DETAILS = (
     Metric("Reward of chosen responses", "", "chosen_reward", "chosen_reward"),
     Metric("Reward of rejected responses", "", "rejected_reward", "rejected_reward"),
@@ -77,7 +79,7 @@ def charts_of(histories: Sequence[History], own_names: Sequence[str] = ()) -> li
 
     against_kl = Chart("Reward against KL", "both from the same step", list(map(_against_kl, histories)), False)
     others = (*of_each_source(histories, REWARD), TEACHER_KL, LENGTH, LOSS, ACCURACY, *_reward_parts(histories))
-    others += (*_passes(histories), *of_each_source(histories, TEACHER_KL, LENGTH, LOSS), *_DETAILS)
+    others += (*_passes(histories), UNSCORED, *of_each_source(histories, UNSCORED, TEACHER_KL, LENGTH, LOSS), *_DETAILS)
     others += _uncharted(own_names, [REWARD, KL, *others])
     charts = [by_step(REWARD), by_step(KL), against_kl, *map(by_step, others)]
     return [chart for chart in charts if not all(curve.is_empty for curve in chart.curves)]

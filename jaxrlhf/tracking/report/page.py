@@ -2,20 +2,22 @@
 
 import dataclasses
 import datetime
+import json
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jinja2
 
-from jaxrlhf.data.messages import with_calls_as_text
+from jaxrlhf.data.examples import Message
 from jaxrlhf.errors import UserError
 from jaxrlhf.log import printable
 from jaxrlhf.redaction import redact
-from jaxrlhf.storage.run_folder import RunFolder
-from jaxrlhf.tracking.comparison import Line, before_and_after, prompt_text
-from jaxrlhf.tracking.report import curves, drawing, samples, settings, summary
-from jaxrlhf.tracking.report.history import History, read_history
+from jaxrlhf.storage.run_folder import RunFolder, reading_run
+from jaxrlhf.tracking.comparison import Line, before_and_after, ending_of, prompt_text, reasons_of, reference_of
+from jaxrlhf.tracking.history import History, is_own_loop, planned_steps, read_history
+from jaxrlhf.tracking.report import curves, drawing, samples, settings, sources, summary
+from jaxrlhf.tracking.warning_log import RunWarning, warnings_of
 
 _PAIRS_SHOWN = 6
 _PAIRS_SHOWN_IN_A_COMPARISON = 3
@@ -25,9 +27,13 @@ _PAIRS_SHOWN_IN_A_COMPARISON = 3
 class _Run:
     name: str
     config: dict[str, Any]
+    steps: int | None
     versions: dict[str, str | None]
     changes: list[dict[str, Any]]
     history: History
+    own_metrics: list[str]  # Those of a user's own loop.
+    warnings: list[RunWarning]
+    has_warning_log: bool
     completions: list[tuple[Line, Line]]
     favoured: list[samples.Favoured]
 
@@ -37,7 +43,7 @@ def render_report(runs: Sequence[RunFolder]) -> str:
     count = _PAIRS_SHOWN if len(runs) == 1 else _PAIRS_SHOWN_IN_A_COMPARISON
     shown = [_read(run, name, count) for run, name in zip(runs, _names(runs), strict=True)]
     rows = settings.settings_table([run.config for run in shown])
-    own_names = [name for run in shown if _is_own_loop(run.config) for name in run.history.columns]
+    own_names = [name for run in shown for name in run.own_metrics]
     page = _environment.get_template("page.html.jinja").render(
         runs=shown,
         charts=curves.charts_of([run.history for run in shown], own_names),
@@ -61,23 +67,26 @@ def _names(runs: Sequence[RunFolder]) -> list[str]:
 
 
 def _read(run: RunFolder, name: str, pairs: int) -> _Run:
-    try:
-        record = redact(run.require_record())  # Earlier releases recorded some secrets.
+    record = redact(run.require_record())  # Earlier releases recorded some secrets.
+    with reading_run(run):
         history = read_history(run)
-        if _is_own_loop(record["config"]):
-            history = dataclasses.replace(history, warnings=())
+        if not is_own_loop(record):
+            history = sources.with_unscored_shares(history, record)
         # Evaluations answer the same prompts each time, so the latest of them says more than the latest step.
         evaluated = history.held_out("reward")[:, 0].max(initial=0)
-        completions = before_and_after(run, int(evaluated) or history.last_step, pairs)
-        recorded = dict(record["config"]), record.get("versions", {}), record.get("changes", [])
-        return _Run(name, *recorded, history, completions, samples.favoured(run, history.last_step))
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise UserError(f"Cannot read the run in {run.path}: {type(error).__name__}: {error}") from error
-
-
-def _is_own_loop(recorded: dict[str, Any]) -> bool:
-    """Its metrics are the user's. They may have any names, and mean anything."""
-    return recorded.get("type") == "Policy"
+        return _Run(
+            name=name,
+            config=dict(record["config"]),
+            steps=planned_steps(record),
+            versions=record.get("versions", {}),
+            changes=record.get("changes", []),
+            history=history,
+            own_metrics=list(history.columns) if is_own_loop(record) else [],
+            warnings=warnings_of(run, record, history),
+            has_warning_log=run.warnings.exists(),
+            completions=before_and_after(run, int(evaluated) or history.last_step, pairs),
+            favoured=samples.favoured(run, history),
+        )
 
 
 def _number(value: float | None, digits: int = 3) -> str:
@@ -86,14 +95,36 @@ def _number(value: float | None, digits: int = 3) -> str:
     return f"{value:,.0f}" if not value or 10 ** (digits - 1) <= abs(value) < 1e7 else f"{value:#.{digits}g}"
 
 
-def _turn_text(message: dict[str, Any]) -> str:
-    reasoning = f"<think>{message['reasoning_content']}</think>\n" if message.get("reasoning_content") else ""
-    return reasoning + with_calls_as_text(message)
+def _whole_prompt(line: Line) -> list[Message]:
+    """Empty if `prompt_text` is all of it. An agent may have sent the model something else than the row's prompt."""
+    if "messages" in line:
+        messages = line["messages"][: line.get("prompt_messages", -1)]
+    else:
+        messages = line["prompt"] if isinstance(line["prompt"], list) else []
+    return [] if [message["content"] for message in messages] == [prompt_text(line)] else messages
+
+
+def _turns(line: Line) -> Iterator[tuple[Message, float | None]]:
+    """The messages after the prompt, each of the model's with its reward if an environment gave any."""
+    messages = line["messages"][line["prompt_messages"] :] if "prompt_messages" in line else []
+    rewards = iter(line["turn_rewards"] if any(line.get("turn_rewards", ())) else ())
+    for message in messages:
+        yield message, next(rewards, None) if message["role"] == "assistant" else None
+
+
+def _call_text(call: dict[str, Any]) -> str:
+    function = call.get("function", call)
+    return f"{function.get('name')}({json.dumps(function.get('arguments', {}), ensure_ascii=False)})"
+
+
+def _percent(share: float) -> str:
+    """A share above 0 never reads as none."""
+    return "< 0.1%" if 0 < share < 0.001 else f"{share:.1%}".replace(".0%", "%")
 
 
 def _duration(seconds: float) -> str:
     size, unit = (3600, "h") if seconds >= 5400 else (60, "min") if seconds >= 90 else (1, "s")
-    return f"{_number(seconds / size)} {unit}"
+    return "< 0.01 s" if seconds < 0.01 else f"{_number(seconds / size)} {unit}"
 
 
 _environment = jinja2.Environment(
@@ -109,7 +140,15 @@ _environment.filters.update(
     whole="{:,}".format,
     duration=_duration,
     prompt_text=prompt_text,
-    turn_text=_turn_text,
+    whole_prompt=_whole_prompt,
+    turns=_turns,
+    call_text=_call_text,
+    percent=_percent,
+    ending=ending_of,
+    reference=reference_of,
+    reasons=reasons_of,
+    unscored=sources.unscored,
+    by_source=sources.by_source,
     headline=summary.headline,
     time_by_phase=summary.time_by_phase,
     svg=drawing.to_svg,

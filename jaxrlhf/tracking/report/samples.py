@@ -1,44 +1,59 @@
-"""The samples of one step that show what the rewards favour."""
+"""For each source, the samples of one step that show what its rewards favour."""
 
+import functools
 import itertools
 from typing import NamedTuple
 
 from jaxrlhf.storage.run_folder import RunFolder
 from jaxrlhf.tracking.comparison import Line, lines_by_source
+from jaxrlhf.tracking.history import History
+from jaxrlhf.tracking.names import of_source
 
 _STEPS_SEARCHED = 3  # The newest may still be being written.
-_MOST_OF_A_GROUP, _EXTREMES = 8, 2
+_MOST_OF_A_GROUP = 8
+_EXTREMES = 2
 
 
 class Favoured(NamedTuple):
     step: int
-    source: str  # Empty if the step has only one.
+    source: str  # Empty if the run has only one.
     group: list[Line]  # The one whose rewards lie furthest apart, from the highest down. Empty without groups.
     group_size: int
     extremes: list[tuple[Line, Line]]  # The step's highest rewards, each beside one of its lowest.
+    other: Line | None  # One that is unscored, or the step's only one.
 
 
-def favoured(run: RunFolder, last_step: int) -> list[Favoured]:
-    """For each source, as the rewards of two need not be on one scale."""
-    for step in range(last_step, max(last_step - _STEPS_SEARCHED, 0), -1):
-        scored = [line for line in run.read_samples("rollouts", step) if line.get("reward") is not None]
-        by_source = lines_by_source(scored)
-        if len(scored) > 1:
-            return [
-                _favoured(step, source if len(by_source) > 1 else "", lines)
-                for source, lines in sorted(by_source.items())
-                if len(lines) > 1
-            ]
-    return []
+def favoured(run: RunFolder, history: History) -> list[Favoured]:
+    """Sources are kept apart, as their rewards need not be on one scale. A rare one's step may be long ago."""
+    read = functools.cache(lambda step: lines_by_source(run.read_samples("rollouts", step)))
+    recent = range(history.last_step, max(history.last_step - _STEPS_SEARCHED, 0), -1)
+    labels = history.sources or sorted({label for step in recent for label in read(step)})
+    found = []
+    for label in labels:
+        drawn = history.steps[history.column(of_source(label, "episodes")) > 0]
+        steps = drawn[::-1][:_STEPS_SEARCHED].astype(int).tolist() or recent
+        step = next((step for step in steps if label in read(step)), None)
+        # A stage without rewards, such as distillation, has nothing to favour.
+        if step and ("reward/unscored" in history.columns or any(x["reward"] is not None for x in read(step)[label])):
+            found.append(_favoured(step, label if len(labels) > 1 else "", read(step)[label]))
+    return sorted(found, key=lambda each: each.source)
 
 
-def _favoured(step: int, source: str, scored: list[Line]) -> Favoured:
-    groups = [_ranked(list(lines)) for _, lines in itertools.groupby(scored, lambda line: line["prompt"])]
+def _favoured(step: int, source: str, lines: list[Line]) -> Favoured:
+    scored = [line for line in lines if line["reward"] is not None]
+    unscored = next((line for line in lines if line["reward"] is None), None)
+    if len(scored) < 2:
+        return Favoured(step, source, [], 0, [], unscored or scored[0])
+    by_group = itertools.groupby(scored, lambda line: (line.get("group"), line["prompt"]))
+    groups = [_ranked(list(group)) for _, group in by_group]
     group = max(groups, key=lambda lines: (lines[0]["reward"] - lines[-1]["reward"], len(lines)))
-    half, ranked = _MOST_OF_A_GROUP // 2, _ranked(scored)
+    half = _MOST_OF_A_GROUP // 2
     shown = group if len(group) <= _MOST_OF_A_GROUP else group[:half] + group[-half:]
+    ranked = _ranked(scored)
     extremes = list(zip(ranked[: min(_EXTREMES, len(ranked) // 2)], reversed(ranked), strict=False))
-    return Favoured(step, source, shown if len(group) > 1 else [], len(group), extremes)
+    if len(shown) == len(scored):  # They would only repeat the group.
+        extremes = []
+    return Favoured(step, source, shown if len(group) > 1 else [], len(group), extremes, unscored)
 
 
 def _ranked(lines: list[Line]) -> list[Line]:

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxrlhf.tracking.history import History
 from jaxrlhf.tracking.report.curves import ACCURACY, KL, LENGTH, LOSS, REWARD, TEACHER_KL, Metric, of_each_source
-from jaxrlhf.tracking.report.history import History
 
 _MOST_STEPS_AVERAGED = 20
 

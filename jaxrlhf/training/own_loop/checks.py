@@ -10,6 +10,7 @@ import numpy as np
 from jaxrlhf.data.episode import Branch, Episode
 from jaxrlhf.errors import UserError
 from jaxrlhf.hf.folder import ModelFolder
+from jaxrlhf.rewards.keywords import as_plain_data
 from jaxrlhf.runtime import hosts
 
 
@@ -33,6 +34,18 @@ def _check_branch(branch: Branch, title: str, folder: ModelFolder, max_tokens: i
         raise UserError(f"{title} needs a `completion_mask` and `logprobs` as long as `completion_ids`.")
     if max(ids, default=0) >= folder.vocab_size:
         raise UserError(f"{title} has the token {max(ids)}, which {folder.name} does not have.")
+
+
+def plain_line(episode: Episode, step: int) -> dict[str, Any]:
+    """The user may have put arrays and other objects into an episode."""
+    line = episode.as_line() | {"step": step}
+    try:
+        line["reward"] = float(episode.reward)
+        line["advantage"] = float(episode.advantage)
+        line["rewards"] = {str(name): float(value) for name, value in episode.rewards.items()}
+    except (TypeError, ValueError) as error:
+        raise UserError(f"An episode's `reward`, `advantage` and `rewards` must be numbers: {error}") from error
+    return line | {name: as_plain_data(line[name]) for name in ("columns", "extra") if name in line}
 
 
 def mask_of(episode: Episode) -> np.ndarray:

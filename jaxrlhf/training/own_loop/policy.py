@@ -189,10 +189,15 @@ class Policy:
                 logger.warning(f"The gradient of step {run.step} was not finite, so its update was skipped.")
             return metrics | {"skipped_updates": skipped} | run.take_speed()
 
-    def log(self, metrics: Mapping[str, Any]) -> None:
-        """Adds a line with these numbers and `step` to metrics.jsonl, TensorBoard and the report."""
+    def log(self, metrics: Mapping[str, Any], episodes: Iterable[Episode] = ()) -> None:
+        """Adds a line with these numbers and `step` to metrics.jsonl, TensorBoard and the report.
+
+        `episodes` are kept in `rollouts/`, with the `reward`, `rewards`, `advantage` and `extra` that you have set.
+        """
         with self._working() as run:
-            run.log(checks.checked_metrics(metrics, run.step))
+            kept = checks.checked_episodes(episodes, run.actor.model.folder, run.max_tokens)
+            lines = [checks.plain_line(episode, run.step) for episode in kept]
+            run.log(checks.checked_metrics(metrics, run.step), lines)
 
     def save(self) -> None:
         """Returns once the checkpoint is written."""

@@ -115,7 +115,9 @@ class Run:
         self.context.meter.reset()
         return speed | {"perf/compilations": self._compilations.take()}
 
-    def log(self, metrics: dict[str, float]) -> None:
+    def log(self, metrics: dict[str, float], lines: list[dict[str, Any]]) -> None:
+        if lines and hosts.is_leader():
+            self.folder.write_samples("rollouts", self.step, self.folder.read_samples("rollouts", self.step) + lines)
         self._tracker.add_step({"step": self.step, **metrics}, durably=False)
 
     def save(self) -> None:

@@ -4,9 +4,11 @@ import dataclasses
 import itertools
 import threading
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 
+from jaxrlhf.storage.earlier_records import completed
 from jaxrlhf.storage.run_folder import Bookmark, RunFolder
 from jaxrlhf.tracking.warnings import Watch
 
@@ -38,9 +40,19 @@ class History:
         return [name.removeprefix(prefix) for name in self.columns if name.startswith(prefix)]
 
     @property
+    def sources(self) -> list[str]:
+        """The labels of those that have training metrics of their own."""
+        named = (name.partition("/") for name in self.names_under("source/"))
+        return [label for label, _, name in named if name == "episodes"]
+
+    @property
+    def trained_on(self) -> float:
+        """How many of the evaluated examples have a prompt that is trained on."""
+        return float(self.held_out("trained_on")[:, 1].max(initial=0))
+
+    @property
     def evaluated_on(self) -> str:
-        is_trained_on = {"initial/trained_on", "eval/trained_on"} & self.columns.keys()
-        return "evaluated on training prompts" if is_trained_on else "held out"
+        return "evaluated on training prompts" if self.trained_on else "held out"
 
     def held_out(self, name: str) -> np.ndarray:
         """[evaluations, 3]: step, value and standard error. The evaluation before training is at step 0."""
@@ -63,6 +75,16 @@ class _Reading:
 # Parsing a long run takes seconds, and training asks for a report again and again. So only new lines are parsed.
 _readings: dict[str, _Reading] = {}
 _lock = threading.Lock()
+
+
+def is_own_loop(record: dict[str, Any]) -> bool:
+    """Its metrics are the user's. They may have any names, and mean anything."""
+    return record["config"].get("type") == "Policy"
+
+
+def planned_steps(record: dict[str, Any]) -> int | None:
+    """None for an own loop, and for a run of an earlier release that went by `epochs`."""
+    return completed(record)["config"].get("steps")
 
 
 def read_history(run: RunFolder) -> History:
