@@ -64,6 +64,9 @@ _GEMMA4 = _DECODER | {
     "num_kv_shared_layers": 2,
     "layer_types": ["sliding_attention", "full_attention"] * 3,
 }
+_GEMMA4_LARGE = _GEMMA4 | _ALTERNATING | {"num_hidden_layers": 2, "num_kv_shared_layers": 0}
+_GEMMA4_LARGE |= {"hidden_size_per_layer_input": 0, "attention_k_eq_v": True, "num_global_key_value_heads": 1}
+_GEMMA4_EXPERTS = {"enable_moe_block": True, "num_experts": 8, "top_k_experts": 3, "moe_intermediate_size": 24}
 _QWEN3_5 = _DECODER | {
     "head_dim": 16,
     "layer_types": ["linear_attention", "full_attention"],
@@ -108,12 +111,8 @@ DECODERS = {
     "glm": ("glm", _DECODER | {"head_dim": 16}),
     "glm4": ("glm4", _DECODER | {"head_dim": 16}),
     "gemma4": ("gemma4_text", _GEMMA4),
-    "gemma4_large": (
-        "gemma4_text",
-        _GEMMA4
-        | {"num_hidden_layers": 2, "num_kv_shared_layers": 0, "hidden_size_per_layer_input": 0, **_ALTERNATING}
-        | {"attention_k_eq_v": True, "num_global_key_value_heads": 1},
-    ),
+    "gemma4_large": ("gemma4_text", _GEMMA4_LARGE),
+    "gemma4_moe": ("gemma4_text", _GEMMA4_LARGE | _GEMMA4_EXPERTS),
     "qwen3_moe": ("qwen3_moe", _DECODER | _ROUTED | {"num_experts": 8, "head_dim": 16, "norm_topk_prob": True}),
     "qwen3_moe_mixed": ("qwen3_moe", _DECODER | _ROUTED | {"num_experts": 8, "mlp_only_layers": [1]}),
     "granitemoe": ("granitemoe", _GRANITE | _EXPERTS),

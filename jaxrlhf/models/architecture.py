@@ -5,6 +5,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
+# The last two are for experts beside an MLP: each one's output is normed before their sum is.
+NormPlace = Literal["attention", "attention_output", "mlp", "mlp_output", "dense_output", "experts_output"]
+
 
 @dataclass(frozen=True)
 class Rope:
@@ -29,6 +32,8 @@ class Experts:
     clamped: tuple[float, float] | None = None  # gpt-oss's gating: the sigmoid's slope, and the limit.
     shared_size: int = 0  # Of an MLP that every token goes through.
     shared_gate: bool = False
+    # Gemma 4's: the layer keeps its MLP, the experts have norms of their own, and the router has two learnt scales.
+    beside_mlp: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -115,7 +120,7 @@ class Architecture:
 
     # A layer's norms and sums
     norm: Literal["rms", "rms_plus_one", "layer", "layer_without_bias"] = "rms"
-    norms: tuple[Literal["attention", "attention_output", "mlp", "mlp_output"], ...] = ("attention", "mlp")
+    norms: tuple[NormPlace, ...] = ("attention", "mlp")
     # "parallel": both sublayers read the layer's input. "normed": the norms come after the sums, as in BERT.
     residual: Literal["sequential", "parallel", "normed"] = "sequential"
     residual_scale: float = 1.0  # Multiplies what each sublayer adds.
@@ -177,9 +182,14 @@ class Architecture:
         return len(actives), max(actives, default=0)
 
     @property
+    def has_mlp(self) -> bool:
+        return not self.experts or self.experts.beside_mlp
+
+    @property
     def active_mlp_size(self) -> int:
         """Of one kind of layer: the width that a token goes through."""
-        return self.experts.active * self.experts.size + self.experts.shared_size if self.experts else self.mlp_size
+        routed = self.experts.active * self.experts.size + self.experts.shared_size if self.experts else 0
+        return routed + (self.mlp_size if self.has_mlp else 0)
 
     @property
     def kernel_head_dim(self) -> int:

@@ -39,7 +39,7 @@ class Block(nnx.Module):
         attention = LatentAttention if a.latent else Attention
         self.attention = None if a.delta else attention(stack, a)
         self.delta = Delta(stack, a) if a.delta else None
-        self.mlp = None if a.experts else MLP(stack, a.mlp_size, a)
+        self.mlp = MLP(stack, a.mlp_size, a) if a.has_mlp else None
         self.experts = Mixture(stack, a) if a.experts else None
         for place in a.norms:
             setattr(self, f"{place}_norm", Norm(stack, a.hidden_size, a))
@@ -56,7 +56,11 @@ class Block(nnx.Module):
         mixed = x + scaled(self._norm("attention_output", self._mix(normed, inputs)), a.residual_scale)
         if a.residual == "sequential" or "mlp" in a.norms:  # Parallel sublayers may share one norm.
             normed = self._norm("mlp", mixed if a.residual == "sequential" else x)
-        change, choice = self._feed_forward(normed, inputs)
+        if self.mlp is not None and self.experts is not None:
+            routed, choice = self._feed_forward(mixed, inputs)  # They norm their input themselves.
+            change = self._norm("dense_output", self.mlp(normed)) + self._norm("experts_output", routed)
+        else:
+            change, choice = self._feed_forward(normed, inputs)
         x = mixed + scaled(self._norm("mlp_output", change), a.residual_scale)
         if self.own_embedding is not None and inputs.own_embedding is not None:
             x += self.own_embedding(x, inputs.own_embedding)

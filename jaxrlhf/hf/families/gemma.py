@@ -1,13 +1,16 @@
 """Gemma 2, 3 and 4."""
 
+import dataclasses
 import re
 from typing import Any
 
+from jaxrlhf.errors import UserError
+from jaxrlhf.hf.families.experts import fused
 from jaxrlhf.hf.families.family import Family, in_layers
 from jaxrlhf.hf.families.llama import ALL_NORMS, LLAMA, OUTPUT_NORMS, biases, layers_of_type, llama_like, windows
 from jaxrlhf.hf.rope import read_rope
 from jaxrlhf.hf.settings import Settings, unsupported
-from jaxrlhf.models.architecture import Architecture
+from jaxrlhf.models.architecture import Architecture, Experts
 
 
 def _gemma(s: Settings, **switches: Any) -> Architecture:
@@ -42,6 +45,7 @@ def _gemma4(s: Settings) -> Architecture:
     rows, width = s["vocab_size_per_layer_input"], s["hidden_size_per_layer_input"]
     switches = {"qk_norm": "head", "value_norm": True, "attention_scale": 1.0, "layer_gain": True}
     whole = _gemma(s, rope=None, layer_embeddings=(rows, width) if width else None, **switches)
+    whole = _with_experts(whole, s)
     overrides = {int(layer): own for layer, own in (s["per_layer_config"] or {}).items()}
     full = layers_of_type(s["layer_types"], "full_attention")
     own = overrides.get(full[0], {})
@@ -54,6 +58,16 @@ def _gemma4(s: Settings) -> Architecture:
     )
     late = range(whole.num_layers - s["num_kv_shared_layers"], whole.num_layers)
     return whole.varied(late, reuses_keys=True, mlp_size=whole.mlp_size * (1 + s["use_double_wide_mlp"]))
+
+
+def _with_experts(dense: Architecture, s: Settings) -> Architecture:
+    count, active, size = s["num_experts"], s["top_k_experts"], s["moe_intermediate_size"]
+    if not s["enable_moe_block"]:
+        return dense
+    if not (count and active and size):
+        raise UserError("its enable_moe_block needs num_experts, top_k_experts and moe_intermediate_size.")
+    experts = Experts(count=count, active=active, size=size, beside_mlp=True)
+    return dataclasses.replace(dense, experts=experts, norms=(*dense.norms, "dense_output", "experts_output"))
 
 
 def _makes_unused_keys(tensor: str, architecture: Architecture) -> bool:
@@ -73,6 +87,12 @@ _GEMMA4 = {
         "own_embedding.output": "per_layer_projection",
         "own_embedding.norm": "post_per_layer_input_norm",
         "gain": "layer_scalar",
+        "experts.router": "router.proj",
+        "experts.router.input_scale": "router.scale",
+        "experts.router.output_scale": "router.per_expert_scale",
+        "experts.norm": "pre_feedforward_layernorm_2",
+        "dense_output_norm": "post_feedforward_layernorm_1",
+        "experts_output_norm": "post_feedforward_layernorm_2",
     },
 )
 
@@ -89,6 +109,7 @@ FAMILIES = {
         "Gemma4Text",
         _gemma4,
         _GEMMA | _GEMMA4,
+        tensors=fused("experts.gate_up_proj", "experts.down_proj"),
         carries=_makes_unused_keys,
         language_class="Gemma4ForCausalLM",
         older_rope=None,

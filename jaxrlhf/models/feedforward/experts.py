@@ -15,7 +15,7 @@ from jaxrlhf.models.compute import Compute
 from jaxrlhf.models.feedforward.dense import MLP
 from jaxrlhf.models.feedforward.routed import ExpertWeights, LowRank, Routed, routed_mlps
 from jaxrlhf.models.feedforward.router import Choice, Router
-from jaxrlhf.models.layers import Depth, Linear, Matrices
+from jaxrlhf.models.layers import Depth, Linear, Matrices, Norm
 from jaxrlhf.runtime.mesh import sharding
 
 
@@ -31,7 +31,8 @@ class Mixture(nnx.Module):
         spec = architecture.experts
         assert spec
         self.spec, self.activation, hidden = spec, architecture.activation, architecture.hidden_size
-        self.router = Router(stack, hidden, spec)
+        self.router = Router(stack, architecture)
+        self.norm = Norm(stack, hidden, architecture) if spec.beside_mlp else None
         up, down = (spec.count, 2, spec.size, hidden), (spec.count, hidden, spec.size)
         self.up = Matrices(stack, up, ("experts", None, "mlp", "expert_hidden"), bias=spec.bias)  # Gate, then up.
         self.down = Matrices(stack, down, ("experts", "expert_hidden", "mlp"), bias=spec.bias)
@@ -43,6 +44,8 @@ class Mixture(nnx.Module):
     ) -> tuple[jax.Array, Choice]:
         """Only the `used` slots go through experts. The sampler gives no `place`."""
         choice = self.router(x, replayed)
+        if self.norm is not None:
+            x = self.norm(x)
         with jax.named_scope("experts"):
             y = self._routed(x, choice.weights, jnp.where(used[..., None], choice.experts, -1), place, compute)
         if self.down.bias is not None:

@@ -8,8 +8,8 @@ from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 
 from jaxrlhf.kernels.products import contract
-from jaxrlhf.models.architecture import Experts
-from jaxrlhf.models.layers import Depth, param
+from jaxrlhf.models.architecture import Architecture
+from jaxrlhf.models.layers import Depth, param, unit_rms
 
 CHOICE = "expert_choice"  # The backward pass keeps it, as a recomputation might round to another.
 
@@ -26,24 +26,36 @@ class Choice(NamedTuple):
 class Router(nnx.Module):
     """It computes in float32, since a choice between near ties turns on the last digits."""
 
-    def __init__(self, stack: Depth, hidden: int, experts: Experts) -> None:
-        self.experts, self.is_frozen = experts, False
+    def __init__(self, stack: Depth, architecture: Architecture) -> None:
+        experts, hidden = architecture.experts, architecture.hidden_size
+        assert experts
+        self.experts, self.norm_eps, self.is_frozen = experts, architecture.norm_eps, False
         self.weight = param(stack, (experts.count, hidden), (None, "hidden"), precise=True)
         self.bias = param(stack, (experts.count,), (None,), precise=True) if experts.bias else None
         self.choice_bias = param(stack, (experts.count,), (None,), precise=True) if experts.sigmoid else None
+        self.input_scale = param(stack, (hidden,), (None,), precise=True) if experts.beside_mlp else None
+        self.output_scale = param(stack, (experts.count,), (None,), precise=True) if experts.beside_mlp else None
 
     def __call__(self, x: jax.Array, replayed: jax.Array | None) -> Choice:
         """`replayed` is -1 for the tokens that are left to the router."""
-        spec, weights = self.experts, (self.weight[...], 0.0 if self.bias is None else self.bias[...])
-        weight, bias = jax.lax.stop_gradient(weights) if self.is_frozen else weights
-        logits = contract("sth,eh->ste", x.astype(jnp.float32), weight) + bias
+        spec, x = self.experts, x.astype(jnp.float32)
+        if self.input_scale is not None:
+            x = unit_rms(x, self.norm_eps) * self._value(self.input_scale) * x.shape[-1] ** -0.5
+        logits = contract("sth,eh->ste", x, self._value(self.weight))
+        if self.bias is not None:
+            logits += self._value(self.bias)
         scores = jax.nn.sigmoid(logits) if spec.sigmoid else jax.nn.softmax(logits)
         ranks = logits if self.choice_bias is None else self._within_best_groups(scores + self.choice_bias[...])
         own = checkpoint_name(jax.lax.top_k(jax.lax.stop_gradient(ranks), spec.active)[1], CHOICE)
         chosen = own if replayed is None else jnp.where(replayed < 0, own, replayed)
         gates = jnp.take_along_axis(scores, chosen, axis=-1)
         gates = gates / (gates.sum(-1, keepdims=True) + 1e-20) if spec.normalized else gates
+        if self.output_scale is not None:
+            gates *= self._value(self.output_scale)[chosen]
         return Choice(chosen, spec.scale * gates, own, scores / (scores.sum(-1, keepdims=True) + 1e-20))
+
+    def _value(self, weight: nnx.Param) -> jax.Array:
+        return jax.lax.stop_gradient(weight[...]) if self.is_frozen else weight[...]
 
     def _within_best_groups(self, scores: jax.Array) -> jax.Array:
         """A group counts by its two best experts (DeepSeek-AI, 2024)."""
