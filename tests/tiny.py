@@ -78,6 +78,11 @@ _QWEN3_5 = _DECODER | {
 }
 _QWEN3_5_MOE = {name: value for name, value in _QWEN3_5.items() if name != "intermediate_size"} | _ROUTED
 _QWEN3_5_MOE |= {"num_experts": 8, "shared_expert_intermediate_size": 16}
+# A token selects 2 groups of 3 keys, which straddle pages. With few indexer heads, many scores would tie at 0.
+_QWEN4 = {"hc_count": 3, "hc_lowrank": 10, "indexer_budget": 6, "indexer_compress_ratio": 3}
+_QWEN4 |= {"indexer_n_heads": 16, "indexer_head_dim": 12}
+_QWEN4 |= {"rope_parameters": _QWEN3_5["rope_parameters"] | {"partial_rotary_factor": 0.5}}
+_QWEN4_MOE = {"indexer_budget": 8, "indexer_compress_ratio": 4, "output_gate_type": "sigmoid", "norm_topk_prob": False}
 _GLM4_MOE = {"n_routed_experts": 8, "n_group": 4, "topk_group": 2, "routed_scaling_factor": 1.5, "use_qk_norm": True}
 _LATENT = _DECODER | _ROUTED | {"num_key_value_heads": 4, "n_routed_experts": 8, "n_group": 4, "topk_group": 2}
 _LATENT |= {"kv_lora_rank": 14, "q_lora_rank": 20, "qk_nope_head_dim": 10, "qk_rope_head_dim": 8, "v_head_dim": 12}
@@ -139,6 +144,8 @@ DECODERS = {
         _QWEN3_5 | {"num_hidden_layers": 6, "layer_types": (["linear_attention"] * 2 + ["full_attention"]) * 2},
     ),
     "qwen3_5_moe": ("qwen3_5_moe_text", _QWEN3_5_MOE),
+    "qwen4": ("qwen4_text", _QWEN3_5 | _QWEN4),
+    "qwen4_moe": ("qwen4_moe_text", _QWEN3_5_MOE | _QWEN4 | _QWEN4_MOE),
 }
 _TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 _QWEN_TOWER = {"hidden_size": 16, "intermediate_size": 16, "depth": 1, "num_heads": 2, "out_hidden_size": 32}
@@ -149,6 +156,8 @@ WRAPPERS = {
     "wrapped_mistral3": ("mistral3", "ministral3", _TOWER | _IMAGES | {"head_dim": 8}),
     "wrapped_qwen3_5": ("qwen3_5", "qwen3_5", _QWEN_TOWER),
     "wrapped_qwen3_5_moe": ("qwen3_5_moe", "qwen3_5_moe", _QWEN_TOWER),
+    "wrapped_qwen4": ("qwen4", "qwen4", _QWEN_TOWER),
+    "wrapped_qwen4_moe": ("qwen4_moe", "qwen4_moe", _QWEN_TOWER),
     "wrapped_gemma4": ("gemma4", "gemma4", _TOWER | {"num_key_value_heads": 2, "position_embedding_size": 16}),
 }
 _DEBERTA = {

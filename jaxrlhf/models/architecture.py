@@ -45,6 +45,7 @@ class GatedDelta:
     key_dim: int
     value_dim: int
     kernel: int  # The tokens that its convolution spans.
+    gate_activation: str = "silu"
     fused: bool = False  # Two projections make its inputs, each in a group for every key head.
 
     @property
@@ -60,6 +61,16 @@ class Latent:
     query_rank: int | None  # None: the queries come straight from the hidden state.
     rotary_dim: int  # Of `head_dim`.
     value_dim: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Selection:
+    """A token attends to the groups of consecutive keys that an indexer scores highest, and to its unfinished group."""
+
+    group: int  # In tokens.
+    kept: int  # In groups.
+    heads: int  # Of the indexer's queries. They share one key.
+    head_dim: int
 
 
 @dataclass(frozen=True)
@@ -124,6 +135,7 @@ class Architecture:
     # "parallel": both sublayers read the layer's input. "normed": the norms come after the sums, as in BERT.
     residual: Literal["sequential", "parallel", "normed"] = "sequential"
     residual_scale: float = 1.0  # Multiplies what each sublayer adds.
+    streams: tuple[int, int] | None = None  # The number of residual streams, and the rank of their gates.
     layer_gain: bool = False  # A stored constant multiplies the layer's output.
 
     # The mixer
@@ -144,6 +156,7 @@ class Architecture:
     attention_scale: float | None = None  # None: head_dim ** -0.5.
     query_growth: tuple[float, int] | None = None  # b and n, for a factor of 1 + b log(1 + position // n).
     attention_softcap: float | None = None
+    selection: Selection | None = None
     window: int | None = None
     sliding_layers: tuple[int, ...] = ()  # The layers that see only `window` tokens.
     sliding_rope: Rope | None = None  # Their positions, where those differ.
@@ -169,7 +182,17 @@ class Architecture:
 
     @property
     def is_recurrent(self) -> bool:
-        return any(layer.delta for layer in self.layers)
+        """An indexer has a state too: the keys of the group that is unfinished."""
+        return any(layer.delta or layer.selection for layer in self.layers)
+
+    @property
+    def residual_size(self) -> int:
+        return self.hidden_size * (self.streams[0] if self.streams else 1)
+
+    def selection_among(self, tokens: int) -> Selection | None:
+        """Of one kind of layer. None if so few tokens would all be selected."""
+        spec = self.selection
+        return spec if spec and tokens // spec.group > spec.kept else None
 
     @property
     def expert_layers(self) -> list[int]:

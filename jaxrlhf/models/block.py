@@ -14,8 +14,10 @@ from jaxrlhf.models.layer_embeddings import EmbeddingMixIn
 from jaxrlhf.models.layers import Norm, param, scaled
 from jaxrlhf.models.mixers.attention import Attention, Positions
 from jaxrlhf.models.mixers.delta import Delta
+from jaxrlhf.models.mixers.indexer import Indexer
 from jaxrlhf.models.mixers.latent import LatentAttention
 from jaxrlhf.models.mixers.mixing import Mixing
+from jaxrlhf.models.streams import StreamGates
 
 
 class BlockInputs(NamedTuple):
@@ -38,16 +40,24 @@ class Block(nnx.Module):
         self.architecture, a, stack = architecture, architecture, (layers,)
         attention = LatentAttention if a.latent else Attention
         self.attention = None if a.delta else attention(stack, a)
+        self.indexer = Indexer(stack, a) if a.selection else None
         self.delta = Delta(stack, a) if a.delta else None
         self.mlp = MLP(stack, a.mlp_size, a) if a.has_mlp else None
         self.experts = Mixture(stack, a) if a.experts else None
         for place in a.norms:
             setattr(self, f"{place}_norm", Norm(stack, a.hidden_size, a))
+        if a.streams:
+            self.attention_gates = StreamGates(stack, a)
+            self.mlp_gates = StreamGates(stack, a)
         self.own_embedding = EmbeddingMixIn(stack, a) if a.layer_embeddings else None
         self.gain = param(stack, (1,), (None,)) if a.layer_gain else None
 
     def __call__(self, x: jax.Array, inputs: BlockInputs) -> tuple[jax.Array, Choice | None]:
         a = self.architecture
+        if a.streams:
+            x = self.attention_gates.add(x, self._mix(self.attention_gates.read(x), inputs))
+            change, choice = self._feed_forward(self.mlp_gates.read(x), inputs)
+            return self.mlp_gates.add(x, change), choice
         if a.residual == "normed":
             x = self._norm("attention", x + self._mix(x, inputs))
             change, choice = self._feed_forward(x, inputs)
@@ -72,6 +82,8 @@ class Block(nnx.Module):
     def _mix(self, x: jax.Array, inputs: BlockInputs) -> jax.Array:
         if self.delta is not None:
             return self.delta(x, inputs.mixing)
+        if self.indexer is not None:
+            inputs.mixing.select(self.indexer(x, inputs.positions, inputs.mixing))
         assert self.attention is not None
         return self.attention(x, inputs.positions, inputs.distances, inputs.mixing)
 

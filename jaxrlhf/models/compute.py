@@ -23,7 +23,8 @@ class Compute:
 
 
 def pattern_of(architecture: Architecture, sliding: bool) -> Pattern:
-    return Pattern(not architecture.encoder, architecture.window if sliding else None, architecture.attention_softcap)
+    a, key_group = architecture, architecture.selection.group if architecture.selection else None
+    return Pattern(not a.encoder, a.window if sliding else None, a.attention_softcap, key_group)
 
 
 def attention_uses(a: Architecture) -> set[AttentionUse]:

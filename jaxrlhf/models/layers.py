@@ -24,6 +24,7 @@ ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "swish": jax.nn.silu,
     "relu": jax.nn.relu,
     "tanh": jnp.tanh,
+    "sigmoid": jax.nn.sigmoid,
     "gelu": functools.partial(jax.nn.gelu, approximate=False),
     "gelu_new": jax.nn.gelu,
     "gelu_pytorch_tanh": jax.nn.gelu,
@@ -99,6 +100,8 @@ class Embedding(nnx.Module):
 
 
 class Norm(nnx.Module):
+    """Over the last axis. A `size` beyond that axis gives each row of the one before it a weight of its own."""
+
     def __init__(self, stack: Depth, size: int, architecture: Architecture) -> None:
         self.kind, self.eps = architecture.norm, architecture.norm_eps
         self.weight = param(stack, (size,), (None,))
@@ -108,7 +111,8 @@ class Norm(nnx.Module):
     def __call__(self, x: jax.Array) -> jax.Array:
         def rounded(weight: nnx.Param) -> jax.Array:
             # As a frozen copy holds it, so that actor and reference start out equal.
-            return weight[...].astype(x.dtype).astype(jnp.float32)
+            values = weight[...].astype(x.dtype).astype(jnp.float32)
+            return values if len(values) == x.shape[-1] else values.reshape(x.shape[-2:])
 
         y = (x[0] if len(x) == 1 else x).astype(jnp.float32)  # A leading 1 slows a CPU's sums of products sixfold.
         y = unit_rms(y - y.mean(-1, keepdims=True) if self.kind.startswith("layer") else y, self.eps)

@@ -150,6 +150,9 @@ class Network:
         def mixing(number: int, layer: Architecture) -> float:
             if layer.delta:  # A token reads the state twice, and writes it once.
                 return 3 * layer.delta.value_heads * layer.delta.key_dim * layer.delta.value_dim * tokens
+            if spec := layer.selection:
+                scored = spec.heads * spec.head_dim * in_all / spec.group
+                return scored + 2 * layer.num_heads * layer.head_dim * keys_seen(spec.kept * spec.group)
             widths = layer.head_dim + (layer.latent.value_dim if layer.latent else layer.head_dim)
             return layer.num_heads * widths * (within_window if number in a.sliding_layers else in_all)
 
@@ -183,6 +186,7 @@ def _described(model: Transformer, freeze_router: bool) -> dict[str, Weight]:
         module = _dotted("layers" if layers else owner[0], *owner[1:])
         shape = variable.get_value().shape[bool(layers) :]
         decays = len(shape) > 1 and leaf != "bias" and not (freeze_router and owner[-1] == "router")
+        decays = decays and "indexer" not in owner  # It gets no gradient.
         precise = variable.precise or owner[0] == "head"
         found[_dotted(*path)] = Weight(module, leaf, layers, shape, variable.axes, precise, decays)
     return found

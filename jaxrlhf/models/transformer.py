@@ -26,6 +26,7 @@ from jaxrlhf.models.mixers.exchange import Exchange
 from jaxrlhf.models.mixers.packed import PackedMixing, by_window
 from jaxrlhf.models.routing import RoutingRecord, RoutingStatistics
 from jaxrlhf.models.scanning import ByKind, scan_layers
+from jaxrlhf.models.streams import StreamGates
 from jaxrlhf.models.truncation import Truncation
 from jaxrlhf.runtime.host_memory import HOST
 from jaxrlhf.runtime.mesh import constrain
@@ -55,6 +56,8 @@ class Transformer(nnx.Module):
             setattr(self, name, Block(stack.architecture, len(stack.layers)))
         if a.final_norm:
             self.norm = Norm((), a.hidden_size, a)
+        if a.streams:
+            self.final_gates = StreamGates((), a, writes=False)
         if head.kind == "language" and not a.tied_embeddings:
             self.unembedding = Linear((), a.vocab_size, a.hidden_size, ("vocab", "hidden"), bias=a.logit_bias)
         if head.kind in ("linear", "mlp"):
@@ -116,6 +119,8 @@ class Transformer(nnx.Module):
         if a.token_types:
             x += self.type_embedding(jnp.asarray(token_types), dtype)
         x = self.embedding_norm(x) if a.embedding_norm else x
+        if a.streams:
+            x = jnp.tile(x, a.streams[0])
         return x, None if self.layer_embeddings is None else self.layer_embeddings(token_ids, x)
 
     def run_layers(self, batch: Microbatch) -> jax.Array:
@@ -180,10 +185,12 @@ class Transformer(nnx.Module):
         return embeddings if self.distance_norm is None else self.distance_norm(embeddings)
 
     def _finished(self, x: jax.Array) -> jax.Array:
+        if self.architecture.streams:
+            return self.final_gates.read(x)
         return self.norm(x) if self.architecture.final_norm else x
 
     def _states_at(self, batch: Microbatch, indices: jax.Array) -> jax.Array:
-        exchange = Exchange(self.compute.mesh, self.architecture.hidden_size)  # Each feature is a head.
+        exchange = Exchange(self.compute.mesh, self.architecture.residual_size)  # Each feature is a head.
         states = take_tokens(exchange.to_heads(self.run_layers(batch)), indices)
         return self._finished(exchange.to_tokens(states))
 

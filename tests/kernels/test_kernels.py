@@ -108,7 +108,13 @@ def test_attention_and_its_gradients_match_the_plain_kernel(kernel, use):
     assert attention_trial(use, FLOAT32, CPU, tokens).difference(kernel, jax.devices()[0]) < 1e-4
 
 
-@pytest.mark.parametrize("pattern", [Pattern(), Pattern(window=40), Pattern(causal=False)])
+@pytest.mark.slow
+def test_splash_skips_the_groups_of_keys_that_the_plain_kernel_skips():
+    trial = attention_trial(AttentionUse(Pattern(key_group=3), 1, 64), FLOAT32, CPU, 1200)
+    assert trial.difference("splash", jax.devices()[0]) < 1e-4
+
+
+@pytest.mark.parametrize("pattern", [Pattern(), Pattern(window=40), Pattern(causal=False), Pattern(key_group=3)])
 def test_the_keys_and_masks_made_for_cudnn_give_the_same_through_xlas_attention(pattern, monkeypatch):
     attend = jax.nn.dot_product_attention
     monkeypatch.setattr(

@@ -20,10 +20,11 @@ from tests.tiny import DECODERS, ENCODERS, WRAPPERS, as_internlm2, load_torch
 
 pytestmark = pytest.mark.usefixtures("few_devices")
 REAL_EXPERTS = "ibm-granite/granite-3.1-1b-a400m-instruct"
-_WITHOUT_CLASSIFIER = ("codegen", "wrapped_mistral3", "wrapped_qwen3_5_moe", "wrapped_gemma4")
+_WITHOUT_CLASSIFIER = ("codegen", "wrapped_mistral3", "wrapped_qwen3_5_moe", "wrapped_qwen4_moe", "wrapped_gemma4")
+_LONGEST = ("gemma4", "gemma4_moe", "qwen4", "wrapped_qwen4", "wrapped_qwen4_moe")
 
 
-@pytest.mark.parametrize("name", sweep(DECODERS | WRAPPERS, quick=("llama3", "gemma2", "qwen3_5"), longest=["gemma4"]))
+@pytest.mark.parametrize("name", sweep(DECODERS | WRAPPERS, quick=("llama3", "gemma2", "qwen3_5"), longest=_LONGEST))
 def test_logits_gradients_cached_decoding_and_export(zoo, tmp_path, name):
     check_against_transformers(zoo(name), tmp_path)
 

@@ -14,6 +14,7 @@ from tests.agents.checks import assert_logprobs_are_torch_s, first_step
 from tests.agents.helpers import Echo
 from tests.agents.setups import agent_config
 from tests.harness import load, online_config, start
+from tests.marks import EXHAUSTIVE
 from tests.models.comparisons import branching_pairs, check_gradients, gradients_of
 from tests.rollout.helpers import make
 from tests.stages.plain_torch import policy_of
@@ -48,13 +49,14 @@ def test_a_line_holds_no_more_sequences_than_a_recurrent_layer_has_states_for(to
         assert batch.target_sequences.max() < most_sequences(batch.size, 16)
 
 
-def test_states_follow_their_sequences_through_waits_refills_and_evictions(zoo):
+@pytest.mark.parametrize("name", ["qwen3_5", pytest.param("qwen4", marks=EXHAUSTIVE)])
+def test_states_follow_their_sequences_through_waits_refills_and_evictions(zoo, name):
     random = np.random.default_rng(0)
     prompts = [random.integers(VOCAB, size=size).tolist() for size in (40, 1, 17, 2)]
     prompts = [prompt for prompt in prompts for _ in range(3)]
-    engine, theirs = config.JaxSampler(slots=5, cache_tokens=14 * 32), load_torch(zoo("qwen3_5"))
+    engine, theirs = config.JaxSampler(slots=5, cache_tokens=14 * 32), load_torch(zoo(name))
     options = {"samples": 12, "longest": 40, "max_new_tokens": 120, "samples_per_prompt": 3, "engine": engine}
-    sampler, generate = make(zoo("qwen3_5"), range(1), **options)
+    sampler, generate = make(zoo(name), range(1), **options)
     for prompt, reply in zip(prompts, generate(prompts, 0), strict=True):
         np.testing.assert_allclose(reply.logprobs, policy_of(theirs, prompt, reply.ids)[0].detach(), atol=1e-4)
     assert sampler.take_metrics()["sampler/evictions"] > 0
@@ -65,6 +67,7 @@ def test_states_follow_their_sequences_through_waits_refills_and_evictions(zoo):
     [
         ("qwen3_5", ["e", "s"]),
         *(pytest.param(x, [], marks=pytest.mark.slow) for x in ("qwen3_5_moe", "gemma4", "gpt_oss")),
+        pytest.param("qwen4", [], marks=EXHAUSTIVE),
     ],
 )
 def test_an_episode_goes_on_from_its_state_whenever_its_answers_come(zoo, tmp_path, monkeypatch, name, stop):

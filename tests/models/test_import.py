@@ -64,6 +64,9 @@ def test_rope_in_its_older_spelling(zoo, tmp_path):
         ("llama_biased", {"mlp_bias": False}, r"has .*mlp.*bias.*no use"),
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
         ("gemma3", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ("gemma4_large", {"enable_moe_block": True}, "enable_moe_block needs num_experts"),
+        ("qwen4_moe", {"ple_layer_ids": [1]}, "ple_layer_ids"),
+        ("qwen4_moe", {"indexer_kv_heads": 2}, "indexer_kv_heads"),
     ],
 )
 def test_a_config_that_we_cannot_follow_is_refused_by_name(zoo, tmp_path, name, settings, message):

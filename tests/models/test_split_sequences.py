@@ -37,6 +37,7 @@ UNEVEN = {"hidden_size": 72, "num_attention_heads": 9, "num_key_value_heads": 3}
         pytest.param("llama", UNEVEN, config.Mesh(2, sequence=4), marks=EXHAUSTIVE, id="uneven heads"),
         pytest.param("gemma4", {}, config.Mesh(sequence=4, tensor=2), marks=EXHAUSTIVE, id="reused keys"),
         pytest.param("deepseek_v3", {}, config.Mesh(sequence=4), marks=EXHAUSTIVE, id="latent"),
+        pytest.param("qwen4_moe", {}, config.Mesh(fsdp=2, sequence=2, tensor=2), marks=EXHAUSTIVE, id="selected keys"),
     ],
 )
 def test_losses_gradients_and_samples_change_by_rounding_only(zoo, name, settings, mesh):

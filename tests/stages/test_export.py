@@ -67,7 +67,7 @@ def trained(monkeypatch):
 
 
 # Families that came with Transformers 5 have no older form of RoPE, and OLMo 3's cannot give each layer's theta.
-NEWER_ROPE = ("ministral3", "gemma4", "qwen3_5", "olmo3")
+NEWER_ROPE = ("ministral3", "gemma4", "qwen3_5", "qwen4", "olmo3")
 OLDER_THETA = {"gpt2": None, "codegen": None, "gpt_neox": "rotary_emb_base"}
 
 
@@ -80,7 +80,7 @@ def test_every_family_round_trips_and_its_rope_is_in_the_form_that_all_readers_k
         settings = json.loads((out / "config.json").read_text())
         assert settings["architectures"] == [type(original).__name__]
         assert ("rope_parameters" in settings) == name.startswith(NEWER_ROPE)
-        theta = None if name.startswith(NEWER_ROPE[:3]) else OLDER_THETA.get(name, "rope_theta")
+        theta = None if name.startswith(NEWER_ROPE[:4]) else OLDER_THETA.get(name, "rope_theta")
         assert settings.keys() & {"rope_theta", "rotary_emb_base"} == {theta} - {None}
 
 

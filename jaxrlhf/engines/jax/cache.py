@@ -56,7 +56,7 @@ class CacheShape:
 
 
 class State(NamedTuple):
-    """Of one recurrent layer."""
+    """Of one recurrent layer. A layer with an indexer has only a history, of that indexer's keys."""
 
     history: Any  # [shards, states, tokens, channels]: the convolution's last inputs.
     state: Any  # [shards, states, heads, key_dim, value_dim]
@@ -67,6 +67,7 @@ class Cache(NamedTuple):
 
     pages: dict[int, Any]  # [shards, pages, kv_heads, page, width]
     states: dict[int, State]
+    group_keys: dict[int, Any]  # An indexer's: [shards, pages, the groups that can end in a page, head_dim].
 
 
 class Tokens(NamedTuple):

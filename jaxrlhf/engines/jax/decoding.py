@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -85,7 +86,7 @@ class Decoding:
         return {name: laid_out(name, weight) for name, weight in network.shapes.items()}
 
     def abstract_cache(self) -> Cache:
-        (pages, states), dtype = Cache({}, {}), self.network.compute.dtype
+        (pages, states, group_keys), dtype = Cache({}, {}, {}), self.network.compute.dtype
         for pool in self.pools:
             kv_heads = exchange_of(self.network.architecture, pool.layers[0], self.cache, self.mesh).spread_heads
             _, width = stored_sizes(self.kernel, pool.heads[1], is_latent=bool(self.network.architecture.latent))
@@ -97,7 +98,13 @@ class Decoding:
                 shape = (self.shards, self.cache.states, heads, spec.key_dim, spec.value_dim)
                 history = self._per_shard(self.cache.states, spec.kernel - 1, spec.channels, dtype=dtype)
                 states[number] = State(history, abstract_array(self.mesh, shape, jnp.float32, BY_HEAD))
-        return Cache(pages, states)
+            if selection := layer.selection:
+                history = self._per_shard(self.cache.states, selection.group - 1, selection.head_dim, dtype=dtype)
+                states[number] = State(history, None)
+            if selection := layer.selection_among(self.cache.longest):
+                in_page = math.ceil(self.cache.page / selection.group)
+                group_keys[number] = self._per_shard(self.cache.pages, in_page, selection.head_dim, dtype=dtype)
+        return Cache(pages, states, group_keys)
 
     def abstract_rows(self, rows: int, groups: int, readers: int) -> Rows:
         each, tables = self._per_shard(rows), self._per_shard(rows, len(self.pools), self.cache.table_width)
@@ -145,12 +152,12 @@ class Decoding:
 
         shape, per_token = (*slots.room.shape, self.cache.steps), self.network.architecture.routing_shape
         routing = jnp.zeros((*shape, *per_token), jnp.int16) if self.rollout.replay_routing else None
-        working = Cache(cache.pages, recurrence.into_slots(cache.states, rows))
+        working = cache._replace(states=recurrence.into_slots(cache.states, rows))
         start = 0, slots, working, (jnp.zeros(shape, jnp.int32), jnp.zeros(shape), routing)
         with jax.named_scope(DECODE_LOOP):
             _, after, working, sampled = jax.lax.while_loop(goes_on, advance, start)
         states = recurrence.back_from_slots(cache.states, working.states, rows)
-        return Cache(working.pages, states), Sampled(after.sampled - slots.sampled, *sampled)
+        return working._replace(states=states), Sampled(after.sampled - slots.sampled, *sampled)
 
     def _logits(self, weights: dict[str, Any], x: jax.Array) -> jax.Array:
         # Split first, so that the compiler gathers the logits and not the output weight.
@@ -170,7 +177,7 @@ class Decoding:
         self, weights: dict[str, Any], cache: Cache, rows: Rows, tokens: Tokens
     ) -> tuple[Cache, jax.Array, list[jax.Array]]:
         """Also gives the last layer's output, and the experts that each mixture chose."""
-        a, cache, experts = self.network.architecture, Cache(dict(cache.pages), dict(cache.states)), []
+        a, cache, experts = self.network.architecture, Cache(*map(dict, cache)), []
         compute = dataclasses.replace(self.network.compute, mesh=self.mesh)
         ids, places, active = (x.reshape(self.shards, -1) for x in tokens)
         x, own_embeddings = self._with_layer(weights, 0).embed(ids, places)

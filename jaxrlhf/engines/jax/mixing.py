@@ -1,5 +1,6 @@
 """Mixing through the sampler's cache."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -8,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
-from jaxrlhf.engines.jax import recurrence
+from jaxrlhf.engines.jax import recurrence, selecting
 from jaxrlhf.engines.jax.cache import Cache, CacheShape, Rows, Tokens, reads_of
 from jaxrlhf.kernels.paged.choice import paged_attention, stored_sizes
 from jaxrlhf.kernels.paged.reads import Partials, Reads, merged
@@ -18,7 +19,7 @@ from jaxrlhf.models.architecture import Architecture
 from jaxrlhf.models.compute import Compute
 from jaxrlhf.models.mixers.delta_rule import DeltaInputs, delta_step
 from jaxrlhf.models.mixers.exchange import BY_HEAD, Exchange
-from jaxrlhf.models.mixers.mixing import Heads
+from jaxrlhf.models.mixers.mixing import Heads, Index
 from jaxrlhf.runtime.mesh import Axes, batch_shards, sharding
 
 OWN_PAGES, SHARED_PAGES = "own_pages", "shared_pages"  # Their names in profiles and in compiled programs.
@@ -38,15 +39,24 @@ class CachedMixing:
     cache: Cache
     rows: Rows
     tokens: Tokens
+    selected: jax.Array | None = None  # The numbers of each token's groups of keys.
+
+    def select(self, index: Index) -> None:
+        if spec := self.architecture.layers[self.layer].selection_among(self.shape.longest):
+            pools, axes = self.cache.group_keys, ((_BY_SHARD,) * 4, (_BY_SHARD,) * 2)
+            select = _on_each_device(functools.partial(selecting.select, spec, self.shape), self.compute.mesh, 1, *axes)
+            with jax.named_scope("selection"):
+                pools[self.layer], self.selected = select(pools[self.layer], index, self.rows, self.tokens)
 
     def attend(self, heads: Heads) -> jax.Array:
         source, pages = self.architecture.key_source(self.layer), self.cache.pages
         if heads.sinks is not None:
             heads = heads._replace(sinks=jnp.broadcast_to(heads.sinks, heads.query.shape[:-1]))
         exchange = exchange_of(self.architecture, source, self.shape, self.compute.mesh)
-        axes = (BY_HEAD, BY_HEAD, _BY_SHARD, _BY_SHARD), (BY_HEAD, BY_HEAD)
+        axes = (BY_HEAD, BY_HEAD, _BY_SHARD, _BY_SHARD, _BY_SHARD), (BY_HEAD, BY_HEAD)
         attend = _on_each_device(self._attend_on_device, self.compute.mesh, pages[source].shape[2], *axes)
-        pages[source], output = attend(pages[source], jax.tree.map(exchange.to_heads, heads), self.rows, self.tokens)
+        heads = jax.tree.map(exchange.to_heads, heads)
+        pages[source], output = attend(pages[source], heads, self.selected, self.rows, self.tokens)
         return exchange.to_tokens(output)
 
     def recent(self, x: jax.Array, count: int) -> list[jax.Array]:
@@ -77,7 +87,9 @@ class CachedMixing:
         """Then `cache.states` has a state for each slot."""
         return self.tokens.ids.shape[-1] == 1
 
-    def _attend_on_device(self, pool: jax.Array, heads: Heads, rows: Rows, tokens: Tokens) -> tuple[jax.Array, ...]:
+    def _attend_on_device(
+        self, pool: jax.Array, heads: Heads, selected: jax.Array | None, rows: Rows, tokens: Tokens
+    ) -> tuple[jax.Array, ...]:
         """A token attends to its own pages and, together with its group, to the shared ones."""
         a, head_dim = self.architecture, heads.query.shape[-1]
         stored_dim, _ = stored_sizes(self.kernel, head_dim, is_latent=bool(a.latent))
@@ -89,6 +101,9 @@ class CachedMixing:
             pool = _written(pool, own, jnp.concatenate(new, axis=-1))
 
         queries = padded(heads.query, -1, stored_dim).reshape(*tokens.ids.shape, -1, stored_dim)
+        if selected is not None and (spec := a.layers[self.layer].selection):
+            outputs = selecting.attend_selected(spec.group, self.shape, pool, queries, selected, rows, tokens)
+            return pool, outputs[..., :head_dim].reshape(heads.query.shape)
         with jax.named_scope(OWN_PAGES):
             partials = [self._read(pool, queries, own)]
         if self.shape.readers > 1:

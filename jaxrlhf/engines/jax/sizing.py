@@ -11,6 +11,7 @@ from jaxrlhf.batching.lengths import Lengths
 from jaxrlhf.batching.shapes import round_up
 from jaxrlhf.engines.jax.cache import CacheShape
 from jaxrlhf.engines.jax.decoding import Decoding
+from jaxrlhf.engines.jax.selecting import selecting_bytes
 from jaxrlhf.errors import UserError
 from jaxrlhf.kernels.paged.choice import KERNEL_PAGE, PagedUse, choose_paged
 from jaxrlhf.kernels.proofs import PLAIN
@@ -102,8 +103,11 @@ class _Layout:
         self._readers = min(self._rollout.samples_per_prompt, most, math.ceil(samples / self.shards))
         self.wanted = min(self._sequences(self._groups), most)
 
-        pages, states = decoding.abstract_cache()
-        self._page_bytes = [meshes.bytes_per_device([pages[layer] for layer in pool.layers]) for pool in decoding.pools]
+        pages, states, group_keys = decoding.abstract_cache()
+        self._page_bytes = [
+            meshes.bytes_per_device([(pages[layer], group_keys.get(layer)) for layer in pool.layers])
+            for pool in decoding.pools
+        ]
         self._state_bytes = meshes.bytes_per_device(states)
         self._free = _USABLE * (context.device_bytes - sum(context.resident_bytes.values()))
         self._free -= meshes.bytes_per_device(decoding.abstract_weights()) + _working_bytes(
@@ -208,10 +212,11 @@ def _prefill_tokens(decoding: Decoding, context: Context) -> int:
 def _working_bytes(decoding: Decoding, context: Context, slots: int) -> float:
     """A rough count of what a prefill and a decoding step need beside the weights and the cache."""
     a, gathered = decoding.network.architecture, decoding.mesh.shape["expert"]
-    per_token = 16 * a.hidden_size + 3 * max(layer.active_mlp_size for layer in a.layers)
+    per_token = 12 * a.hidden_size + 4 * a.residual_size + 3 * max(layer.active_mlp_size for layer in a.layers)
     per_token += gathered * max(2 * layer.experts.active * a.hidden_size if layer.experts else 0 for layer in a.layers)
     prefill = _prefill_tokens(decoding, context) * per_token * decoding.network.compute.dtype.itemsize
-    return max(prefill / decoding.mesh.shape["sequence"], 4 * 4 * slots * a.vocab_size)
+    selecting = selecting_bytes(a, decoding.cache, decoding.network.compute.dtype.itemsize)
+    return max(prefill / decoding.mesh.shape["sequence"] + selecting, 4 * 4 * slots * a.vocab_size)
 
 
 def _most_pages(wishes: list[int], page_bytes: list[int], free: float) -> int:

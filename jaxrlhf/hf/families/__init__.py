@@ -20,6 +20,8 @@ WRAPPERS = {
     "mistral3": ("Mistral3", "mistral"),
     "qwen3_5": ("Qwen3_5", "qwen3_5_text"),
     "qwen3_5_moe": ("Qwen3_5Moe", "qwen3_5_moe_text"),
+    "qwen4": ("Qwen4", "qwen4_text"),
+    "qwen4_moe": ("Qwen4Moe", "qwen4_moe_text"),
 }
 _OLDER_WRAPPING = ((r"^language_model\.lm_head\.", "lm_head."), (r"^language_model\.(model\.)?", "{base}."))
 

@@ -110,6 +110,7 @@ FAMILIES = {
         _gemma4,
         _GEMMA | _GEMMA4,
         tensors=fused("experts.gate_up_proj", "experts.down_proj"),
+        experts_module="experts",
         carries=_makes_unused_keys,
         language_class="Gemma4ForCausalLM",
         older_rope=None,

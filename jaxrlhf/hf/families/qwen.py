@@ -1,4 +1,4 @@
-"""Qwen 2, 3, 3-Next and 3.5."""
+"""Qwen 2, 3, 3-Next, 3.5 and 4."""
 
 import dataclasses
 from typing import Any
@@ -8,7 +8,7 @@ from jaxrlhf.hf.families.family import Family, in_layers
 from jaxrlhf.hf.families.llama import LLAMA, biases, layers_of_type, llama_like, windows
 from jaxrlhf.hf.rope import read_rope
 from jaxrlhf.hf.settings import Settings, unsupported
-from jaxrlhf.models.architecture import Architecture, Experts, GatedDelta
+from jaxrlhf.models.architecture import Architecture, Experts, GatedDelta, Selection
 
 
 def _qwen2(s: Settings) -> Architecture:
@@ -33,8 +33,8 @@ def _qwen3_moe(s: Settings) -> Architecture:
     return _with_sparse_layers(s, _qwen3(s))
 
 
-def _qwen3_5(s: Settings, *, fused: bool = False, **switches: Any) -> Architecture:
-    if set(s["layer_types"]) - {"full_attention", "linear_attention"}:
+def _qwen3_5(s: Settings, *, fused: bool = False, gate_activation: str = "silu", **switches: Any) -> Architecture:
+    if set(s["layer_types"]) - {"indexed_attention" if "streams" in switches else "full_attention", "linear_attention"}:
         raise unsupported("layer_types", s["layer_types"])
     s.ignore("mtp_*", "full_attention_interval", "attn_output_gate", "mlp_only_layers", "mamba_ssm_dtype")
     # In text, the three positions of a multimodal RoPE are equal.
@@ -46,6 +46,7 @@ def _qwen3_5(s: Settings, *, fused: bool = False, **switches: Any) -> Architectu
         key_dim=s["linear_key_head_dim"],
         value_dim=s["linear_value_head_dim"],
         kernel=s["linear_conv_kernel_dim"],
+        gate_activation=gate_activation,
         fused=fused,
     )
     whole = llama_like(s, rope=rope, norm="rms_plus_one", qk_norm="head", output_gate=True, **biases(s), **switches)
@@ -60,6 +61,32 @@ def _qwen3_5_moe(s: Settings) -> Architecture:
 def _qwen3_next(s: Settings) -> Architecture:
     shared_size = s["shared_expert_intermediate_size"]
     return _with_sparse_layers(s, _qwen3_5(s, fused=True), shared_size=shared_size, shared_gate=True)
+
+
+def _qwen4(s: Settings, **switches: Any) -> Architecture:
+    """Transformers has checked that the sizes fit each other, and that the indexer has one key head."""
+    streams, gate = (s["hc_count"], s["hc_lowrank"]), s["output_gate_type"] or s["hidden_act"]
+    whole = _qwen3_5(s, gate_activation=gate, streams=streams, norms=(), final_norm=False, **switches)
+    group = s["indexer_compress_ratio"]
+    kept = s["indexer_budget"] // group
+    selection = Selection(group=group, kept=kept, heads=s["indexer_n_heads"], head_dim=s["indexer_head_dim"])
+    return whole.varied(layers_of_type(s["layer_types"], "indexed_attention"), selection=selection)
+
+
+def _qwen4_moe(s: Settings) -> Architecture:
+    if s["ple_layer_ids"]:
+        raise unsupported("ple_layer_ids", s["ple_layer_ids"])
+    s.ignore("ple_*", "*ngram*", "seed", "number_of_conv_states")  # They describe those layers.
+    s.ignore("num_mtp_layers", "mtp")
+    shared_size = s["shared_expert_intermediate_size"]
+    experts = _experts(s, normalized=s["norm_topk_prob"], shared_size=shared_size, shared_gate=True)
+    return _qwen4(s, experts=experts, mlp_size=0)
+
+
+def _stream_gates(ours: str, theirs: str) -> dict[str, str]:
+    parts = {"norm": "hc_norm", "down": "input_mix_weight_down", "up": "input_mix_weight_up"}
+    parts["write"] = "block_inject_weight"
+    return {f"{ours}.{part}": f"{theirs}.{name}" for part, name in parts.items()}
 
 
 def _predicts_further_tokens(tensor: str, _: Architecture) -> bool:
@@ -90,6 +117,25 @@ _QWEN3_5 = Family(
     older_rope=None,
 )
 _SHARED = shared_expert("shared_expert") | in_layers("layers", {"experts.shared_gate": "mlp.shared_expert_gate"})
+_QWEN4_LAYER = {
+    "indexer.projection": "self_attn.indexer.index_qk_proj",
+    "indexer.query_norm": "self_attn.indexer.q_layernorm",
+    "indexer.key_norm": "self_attn.indexer.k_layernorm",
+    **_stream_gates("attention_gates", "attn_hyper_connection"),
+    **_stream_gates("mlp_gates", "mlp_hyper_connection"),
+}
+_QWEN4 = dataclasses.replace(
+    _QWEN3_5,
+    class_prefix="Qwen4Text",
+    read=_qwen4,
+    modules={
+        **_QWEN3_5.modules,
+        **in_layers("layers", _QWEN4_LAYER),
+        **_stream_gates("final_gates", "{base}.hyper_connection_mixer"),
+    },
+    language_class="Qwen4ForCausalLM",
+    vllm_lora=False,
+)
 
 FAMILIES = {
     "qwen2": Family("Qwen2", _qwen2, LLAMA),
@@ -111,5 +157,14 @@ FAMILIES = {
         modules={**_QWEN3_5.modules, **ROUTER, **_SHARED},
         tensors=either(FUSED, one_by_one()),
         language_class="Qwen3_5MoeForCausalLM",
+    ),
+    "qwen4_text": _QWEN4,
+    "qwen4_moe_text": dataclasses.replace(
+        _QWEN4,
+        class_prefix="Qwen4MoeText",
+        read=_qwen4_moe,
+        modules={**_QWEN4.modules, **ROUTER, **_SHARED},
+        tensors=either(FUSED, one_by_one()),
+        language_class="Qwen4MoeForCausalLM",
     ),
 }

@@ -1,5 +1,6 @@
 """The attention kernels by name, what each needs, and their trial."""
 
+import dataclasses
 import functools
 from collections.abc import Collection
 from typing import Any, NamedTuple
@@ -28,12 +29,17 @@ class AttentionUse(NamedTuple):
 
 
 def attention(
-    kernel: str, pattern: Pattern, platform: Platform, *arrays: jax.Array, sinks: jax.Array | None = None
+    kernel: str,
+    pattern: Pattern,
+    platform: Platform,
+    *arrays: jax.Array,
+    sinks: jax.Array | None = None,
+    skipped: jax.Array | None = None,
 ) -> jax.Array:
     """Takes queries (already scaled), keys and values as [tokens, heads, head_dim], and then the packed sequence's
-    positions and subtree ends. `sinks` is [heads].
+    positions and subtree ends. `sinks` is [heads], and `skipped` is as in `Pattern.mask`.
     """
-    return kernel_module("attention", kernel).attend(pattern, platform, *arrays, sinks=sinks)
+    return kernel_module("attention", kernel).attend(pattern, platform, *arrays, sinks=sinks, skipped=skipped)
 
 
 def block_sizes(kernel: str, tokens: int, platform: Platform) -> tuple[int, int]:
@@ -54,6 +60,7 @@ def choose_attention(wanted: str, uses: Collection[AttentionUse], dtype: Any, co
     common = {"a model without relative positions": bool(uses)}
     hopper = hopper_needs(dtype, platform)
     hopper[f"a head size of at most {LARGEST_HOPPER_HEAD}"] = all(head <= LARGEST_HOPPER_HEAD for head in heads)
+    hopper["a model without an indexer"] = not any(use.pattern.key_group for use in uses)
     largest = platform.largest_cudnn_head
     cudnn = {
         "an NVIDIA GPU of compute capability 8.0 or later": "cudnn" in platform.kernels,
@@ -82,7 +89,7 @@ def _difference(kernel: str, use: AttentionUse, dtype: Any, platform: Platform, 
 def attention_trial(use: AttentionUse, dtype: Any, platform: Platform, tokens: int) -> Trial:
     """The output and all gradients, for sequences of which two share a prompt."""
     random, kv_heads = np.random.default_rng(0), 1 if platform.interprets_pallas else 2
-    pattern = Pattern(use.pattern.causal, use.pattern.window and min(use.pattern.window, 40), use.pattern.softcap)
+    pattern = dataclasses.replace(use.pattern, window=use.pattern.window and min(use.pattern.window, 40))
     prompt = np.zeros(tokens // 17)
     sequences = [np.ones(1), np.r_[prompt, np.full(tokens // 8, 1)], np.r_[prompt, np.full(tokens * 7 // 12, 2)]]
     sequences.append(np.full(tokens // 6, 2))
@@ -95,12 +102,18 @@ def attention_trial(use: AttentionUse, dtype: Any, platform: Platform, tokens: i
     )
     qkv = [x.astype(dtype) for x in (query * 2 / use.head_dim**0.5, key, value)]
     sinks = np.float32((2 + random.normal(size=heads)).astype(dtype)) if use.has_sinks else None
+    skipped = None
+    if pattern.key_group:
+        skipped = random.integers(256, size=(tokens, tokens // pattern.key_group // 8 + 1), dtype=np.uint8)
+        skipped[:, 0] &= 0xFE  # Each query must see some key.
 
-    def run(kernel: str, qkv: list[jax.Array], sinks: Any, layout: Any, direction: jax.Array) -> list[jax.Array]:
+    def run(
+        kernel: str, qkv: list[jax.Array], sinks: Any, layout: Any, skipped: Any, direction: jax.Array
+    ) -> list[jax.Array]:
         def attend(qkv: list[jax.Array], sinks: Any) -> jax.Array:
-            return attention(kernel, pattern, platform, *qkv, *layout, sinks=sinks)
+            return attention(kernel, pattern, platform, *qkv, *layout, sinks=sinks, skipped=skipped)
 
         output, pull_back = jax.vjp(attend, qkv, sinks)
         return jax.tree.leaves([output, pull_back(direction)])
 
-    return Trial(run, (qkv, sinks, layout, direction.astype(dtype)))
+    return Trial(run, (qkv, sinks, layout, skipped, direction.astype(dtype)))

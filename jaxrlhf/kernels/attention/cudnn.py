@@ -1,6 +1,7 @@
 """cuDNN's attention, for NVIDIA GPUs other than Hopper. It takes neither sinks nor a cap on scores."""
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,12 +16,14 @@ def block_sizes(tokens: int, platform: Platform) -> tuple[int, int]:
     return chunk_size(tokens), 1
 
 
-def attend(pattern: Pattern, platform: Platform, *arrays: jax.Array, sinks: None) -> jax.Array:
-    return by_chunks(functools.partial(_of_chunk, pattern), *arrays)
+def attend(
+    pattern: Pattern, platform: Platform, *arrays: jax.Array, sinks: None, skipped: jax.Array | None
+) -> jax.Array:
+    return by_chunks(functools.partial(_of_chunk, pattern), *arrays, skipped=skipped)
 
 
 def _of_chunk(
-    pattern: Pattern, query: jax.Array, key: jax.Array, value: jax.Array, queries: Places, keys: Places
+    pattern: Pattern, query: jax.Array, key: jax.Array, value: jax.Array, queries: Places, keys: Places, skipped: Any
 ) -> jax.Array:
     """cuDNN skips only what lies past a length, so the keys that any of these queries sees are moved to the front."""
     [live] = pattern.live(queries.at(None), keys.at(np.s_[:, None]))
@@ -35,7 +38,7 @@ def _of_chunk(
         query,
         front(key),
         front(value),
-        mask=pattern.mask(queries, Places(*map(front, keys)))[None, None],
+        mask=pattern.mask(queries, Places(*map(front, keys)), skipped)[None, None],
         key_value_seq_lengths=live.sum(dtype=jnp.int32)[None],
         scale=1.0,
         implementation="cudnn",

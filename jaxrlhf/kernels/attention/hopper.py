@@ -34,7 +34,9 @@ def block_sizes(tokens: int, platform: Platform) -> tuple[int, int]:
     return _BLOCK, _BLOCK
 
 
-def attend(pattern: Pattern, platform: Platform, *arrays: jax.Array, sinks: jax.Array | None) -> jax.Array:
+def attend(
+    pattern: Pattern, platform: Platform, *arrays: jax.Array, sinks: jax.Array | None, skipped: None
+) -> jax.Array:
     *qkv, positions, subtree_ends = arrays
     tokens, _, head_dim = qkv[0].shape
     places = Places.in_blocks(_BLOCK, positions, subtree_ends)

@@ -25,8 +25,8 @@ def chunk_size(tokens: int) -> int:
     return min(round_up(tokens, TILE), _CHUNK)
 
 
-def by_chunks(fused: Callable[..., jax.Array], *arrays: jax.Array) -> jax.Array:
-    """`fused` takes a chunk's queries, all keys and values, and the places of the queries and of the keys."""
+def by_chunks(fused: Callable[..., jax.Array], *arrays: jax.Array, skipped: jax.Array | None) -> jax.Array:
+    """`fused` takes a chunk's queries, all keys and values, and the arguments of `Pattern.mask`."""
     *qkv, positions, subtree_ends = arrays
     tokens, size = len(positions), chunk_size(len(positions))
     places = Places.in_blocks(size, positions, subtree_ends)
@@ -34,8 +34,10 @@ def by_chunks(fused: Callable[..., jax.Array], *arrays: jax.Array) -> jax.Array:
 
     # Or the backward pass would keep every chunk's mask.
     @functools.partial(jax.checkpoint, prevent_cse=False, policy=is_kernel_output)
-    def of_chunk(scanned: tuple[jax.Array, Places]) -> jax.Array:
-        return fused(scanned[0], key, value, scanned[1], Places(*(array.ravel() for array in places)))
+    def of_chunk(scanned: tuple[jax.Array, Places, jax.Array | None]) -> jax.Array:
+        queries, own_places, own_skipped = scanned
+        return fused(queries, key, value, own_places, Places(*(array.ravel() for array in places)), own_skipped)
 
     chunks = query.reshape(-1, size, *query.shape[1:])
-    return jax.lax.map(of_chunk, (chunks, places)).reshape(query.shape)[:tokens]
+    skipped = None if skipped is None else padded(skipped, 0, size).reshape(len(chunks), size, -1)
+    return jax.lax.map(of_chunk, (chunks, places, skipped)).reshape(query.shape)[:tokens]

@@ -34,10 +34,15 @@ class Pattern:
     causal: bool = True
     window: int | None = None
     softcap: float | None = None
+    key_group: int | None = None  # A query may skip keys in groups of so many positions.
 
-    def mask(self, queries: Places, keys: Places) -> Any:
-        """[queries, keys]"""
-        return self.sees(queries.at(np.s_[:, None]), keys)
+    def mask(self, queries: Places, keys: Places, skipped: Any = None) -> Any:
+        """[queries, keys]. `skipped` is [queries, bytes], with a bit for each group along a sequence, lowest first."""
+        mask = self.sees(queries.at(np.s_[:, None]), keys)
+        if skipped is None:
+            return mask
+        byte, bit = divmod(keys.positions // self.key_group, 8)
+        return mask & (skipped[:, byte] >> bit.astype(skipped.dtype) & 1 == 0)
 
     def sees(self, queries: Places, keys: Places) -> Any:
         """Element for element."""

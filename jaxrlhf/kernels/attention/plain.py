@@ -23,6 +23,7 @@ class _Visits(NamedTuple):
 
     places: Places
     keys: Visits
+    skipped: jax.Array | None
 
 
 def block_sizes(tokens: int, platform: Platform) -> tuple[int, int]:
@@ -39,6 +40,7 @@ def attend(
     positions: jax.Array,
     subtree_ends: jax.Array,
     sinks: jax.Array | None,
+    skipped: jax.Array | None,
 ) -> jax.Array:
     (tokens, heads, head_dim), kv_heads = query.shape, key.shape[1]
     block, _ = block_sizes(tokens, platform)
@@ -50,7 +52,8 @@ def attend(
         x = padded(x, 0, block).reshape(len(live), block, kv_heads, -1, x.shape[-1])
         return x.swapaxes(1, 2).reshape(len(live), kv_heads, -1, x.shape[-1])
 
-    visits = _Visits(places, Visits.of(live))
+    skipped = None if skipped is None else padded(skipped, 0, block).reshape(len(live), block, -1)
+    visits = _Visits(places, Visits.of(live), skipped)
     sinks = None if sinks is None else in_blocks(jnp.broadcast_to(sinks[:, None], (tokens, heads, 1)))[..., 0]
     output = _attend(pattern, in_blocks(query), in_blocks(key), in_blocks(value), sinks, visits)
     return output.reshape(len(live), kv_heads, block, -1).swapaxes(1, 2).reshape(-1, heads, head_dim)[:tokens]
@@ -73,7 +76,7 @@ def _forward(
             def add_values(output: jax.Array, weights: jax.Array) -> jax.Array:
                 return output + contract("hqk,hkd->hqd", weights.astype(value.dtype), value[index], jnp.float32)
 
-            scores, mask = _scores(pattern, queries, key[index], own.places, visits.places.at(index))
+            scores, mask = _scores(pattern, queries, key[index], own, visits.places.at(index))
             return state.including(scores, mask, add_values)
 
         zero = jnp.zeros(queries.shape[:2])
@@ -94,7 +97,7 @@ def _backward(pattern: Pattern, saved: Any, d_output: jax.Array) -> tuple[jax.Ar
 
         def add(index: jax.Array, state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
             d_queries, d_key, d_value = state
-            scores, mask = _scores(pattern, queries, key[index], own.places, visits.places.at(index))
+            scores, mask = _scores(pattern, queries, key[index], own, visits.places.at(index))
             weights = jnp.where(mask, jnp.exp(scores - log_total[..., None]), 0)
             d_scores = weights * (contract("hqd,hkd->hqk", d_output, value[index], jnp.float32) - mean_slope)
             if pattern.softcap is not None:
@@ -116,8 +119,10 @@ def _backward(pattern: Pattern, saved: Any, d_output: jax.Array) -> tuple[jax.Ar
     return d_query, d_key.astype(dtype), d_value.astype(dtype), d_sinks, None
 
 
-def _scores(pattern: Pattern, queries: jax.Array, keys: jax.Array, *places: Places) -> tuple[jax.Array, jax.Array]:
-    mask = pattern.mask(*places)
+def _scores(
+    pattern: Pattern, queries: jax.Array, keys: jax.Array, own: _Visits, key_places: Places
+) -> tuple[jax.Array, jax.Array]:
+    mask = pattern.mask(own.places, key_places, own.skipped)
     scores = softcap(contract("hqd,hkd->hqk", queries, keys, jnp.float32), pattern.softcap)
     return scores, jnp.repeat(mask, queries.shape[1] // len(mask), axis=0)
 

@@ -6,7 +6,7 @@ import jax
 from jax.experimental.pallas.ops.tpu import splash_attention as splash
 
 from jaxrlhf.kernels.attention.masked import TILE, by_chunks
-from jaxrlhf.kernels.attention.patterns import KEPT, Pattern, Places
+from jaxrlhf.kernels.attention.patterns import KEPT, Pattern
 from jaxrlhf.runtime.platform import Platform
 
 _BLOCK_NAMES = ("block_q", "block_kv", "block_q_dkv", "block_kv_dkv", "block_q_dq", "block_kv_dq")
@@ -18,12 +18,14 @@ def block_sizes(tokens: int, platform: Platform) -> tuple[int, int]:
     return block, block
 
 
-def attend(pattern: Pattern, platform: Platform, *arrays: jax.Array, sinks: jax.Array | None) -> jax.Array:
+def attend(
+    pattern: Pattern, platform: Platform, *arrays: jax.Array, sinks: jax.Array | None, skipped: jax.Array | None
+) -> jax.Array:
     blocks: dict[str, Any] = dict.fromkeys(_BLOCK_NAMES, block_sizes(len(arrays[0]), platform)[0])
 
-    def of_chunk(query: jax.Array, key: jax.Array, value: jax.Array, queries: Places, keys: Places) -> jax.Array:
+    def of_chunk(query: jax.Array, key: jax.Array, value: jax.Array, *masking: Any) -> jax.Array:
         kernel = splash.make_splash_mqa_single_device(
-            pattern.mask(queries, keys)[None],
+            pattern.mask(*masking)[None],
             block_sizes=splash.BlockSizes(**blocks),
             attn_logits_soft_cap=pattern.softcap,
             residual_checkpoint_name=KEPT,
@@ -40,4 +42,4 @@ def attend(pattern: Pattern, platform: Platform, *arrays: jax.Array, sinks: jax.
         )
         return jax.lax.collapse(output, 0, 2).swapaxes(0, 1)
 
-    return by_chunks(of_chunk, *arrays)
+    return by_chunks(of_chunk, *arrays, skipped=skipped)

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jaxrlhf.models.architecture import Architecture
+from jaxrlhf.models.architecture import Architecture, Rope
 from jaxrlhf.models.layers import Depth, Linear, Norm, param, unit_rms
 from jaxrlhf.models.mixers.mixing import Distances, Heads, Mixing
 
@@ -16,16 +16,18 @@ class Positions(NamedTuple):
 
     rotation: jax.Array | None  # RoPE's cosines and sines: [2, shards, tokens, pairs].
     query_gain: jax.Array | None  # [shards, tokens]
+    group_rotation: jax.Array | None = None  # For an indexer: at the start of the group that the token would end.
 
     @classmethod
     def of(cls, positions: jax.Array, a: Architecture, sliding: bool) -> "Positions":
-        rotation = gain = None
+        rotation = gain = group_rotation = None
         if rope := a.sliding_rope if sliding and a.sliding_rope else a.rope:
-            angles = positions[..., None] * jnp.array(rope.frequencies, jnp.float32)
-            rotation = rope.gain * jnp.stack([jnp.cos(angles), jnp.sin(angles)])
+            rotation = _rotation(rope, positions)
+            if a.selection:
+                group_rotation = _rotation(rope, positions + 1 - a.selection.group)
         if a.query_growth:
             gain = 1 + a.query_growth[0] * jnp.log1p(positions // a.query_growth[1])
-        return cls(rotation, gain)
+        return cls(rotation, gain, group_rotation)
 
 
 class Attention(nnx.Module):
@@ -94,6 +96,11 @@ class Attention(nnx.Module):
             x = norm(self._split(x) if a.qk_norm == "head" else x)
         x = self._split(x)
         return x if positions.rotation is None else rotate(x, positions.rotation, a.interleaved_rope)
+
+
+def _rotation(rope: Rope, positions: jax.Array) -> jax.Array:
+    angles = positions[..., None] * jnp.array(rope.frequencies, jnp.float32)
+    return rope.gain * jnp.stack([jnp.cos(angles), jnp.sin(angles)])
 
 
 def rotate(x: jax.Array, rotation: jax.Array, interleaved: bool) -> jax.Array:

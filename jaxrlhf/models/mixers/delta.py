@@ -50,7 +50,7 @@ class Delta(nnx.Module):
         read = mixing.recur(
             DeltaInputs(unit_heads(query) * spec.key_dim**-0.5, unit_heads(key), value, log_decay, beta)
         )
-        gated = self.norm(read.astype(x.dtype)) * jax.nn.silu(gate.reshape(value.shape))
+        gated = self.norm(read.astype(x.dtype)) * ACTIVATIONS[spec.gate_activation](gate.reshape(value.shape))
         return self.output(gated.reshape(*x.shape[:2], -1))
 
     def _project(self, x: jax.Array) -> list[jax.Array]:

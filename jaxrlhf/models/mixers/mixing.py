@@ -24,10 +24,20 @@ class Heads(NamedTuple):
     distances: Distances | None = None
 
 
+class Index(NamedTuple):
+    """What an indexer gives."""
+
+    query: jax.Array  # [shards, tokens, heads, head_dim]
+    key: jax.Array  # [shards, tokens, head_dim]: that of the token's group, if the token ends one.
+
+
 class Mixing(Protocol):
     """For one layer. Arrays begin with [shards, tokens]."""
 
     has_cache: ClassVar[bool]  # Then keys that come without values serve as both.
+
+    def select(self, index: Index) -> None:
+        """Limits `attend` to the keys that each token selects."""
 
     def attend(self, heads: Heads) -> jax.Array:
         """The heads' outputs."""

@@ -7,17 +7,21 @@ from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
 
 from jaxrlhf.batching.microbatches import Microbatch
-from jaxrlhf.kernels.attention.choice import attention
+from jaxrlhf.kernels.attention.choice import attention, block_sizes
+from jaxrlhf.kernels.proofs import PLAIN
 from jaxrlhf.models.architecture import Architecture
 from jaxrlhf.models.compute import Compute, pattern_of
+from jaxrlhf.models.feedforward.router import CHOICE
 from jaxrlhf.models.layers import take_tokens
 from jaxrlhf.models.mixers.delta_rule import DeltaInputs
 from jaxrlhf.models.mixers.delta_tree import delta_over_tree
 from jaxrlhf.models.mixers.exchange import BY_HEAD, Exchange
-from jaxrlhf.models.mixers.mixing import Heads
+from jaxrlhf.models.mixers.mixing import Heads, Index
 from jaxrlhf.models.mixers.relative import relative_attention
+from jaxrlhf.models.mixers.selection import skipped_groups
 from jaxrlhf.runtime.mesh import sharding
 
 
@@ -32,6 +36,27 @@ class PackedMixing:
     sliding: bool | jax.Array
     earlier_keys: tuple[jax.Array, jax.Array] | None  # And values, for a layer that has none of its own.
     own_keys: tuple[jax.Array, jax.Array] | None = None
+    skipped: jax.Array | None = None  # For each token: see `Pattern.mask`.
+
+    def select(self, index: Index) -> None:
+        """Each device selects for its own tokens, among the keys of all."""
+        mesh, line = self.compute.mesh, (self.batch.positions, self.batch.subtree_ends)
+        if not (spec := self.architecture.selection_among(self.batch.size)):
+            return
+        block, _ = block_sizes(PLAIN, self.batch.size, self.compute.platform)
+        own, whole = (sharding(mesh, line[0].shape, axes).spec for axes in (("batch", "tokens"), ("batch",)))
+
+        def on_device(query: jax.Array, *of_all_tokens: jax.Array) -> jax.Array:
+            first = jax.lax.axis_index("sequence") * query.shape[1] % self.batch.size
+            return jnp.stack(
+                [skipped_groups(spec, block, first, *each) for each in zip(query, *of_all_tokens, strict=True)]
+            )
+
+        on_all = jax.shard_map(
+            on_device, mesh=mesh, in_specs=(own, whole, whole, whole), out_specs=own, check_vma=False
+        )
+        with jax.named_scope("selection"):
+            self.skipped = checkpoint_name(on_all(*index, *line), CHOICE)
 
     def attend(self, heads: Heads) -> jax.Array:
         a, batch, compute = self.architecture, self.batch, self.compute
@@ -46,13 +71,13 @@ class PackedMixing:
         sinks = None if heads.sinks is None else jnp.broadcast_to(heads.sinks, (len(heads.query), 1, a.num_heads))
 
         def within(sliding: bool, by_head: Any) -> jax.Array:
-            def of_line(own: Any, *line: jax.Array) -> jax.Array:
+            def of_line(own: Any, skipped: jax.Array | None, *line: jax.Array) -> jax.Array:
                 qkv, sinks = own
-                options = {} if sinks is None else {"sinks": sinks[0]}
+                options = {"sinks": None if sinks is None else sinks[0], "skipped": skipped}
                 return attention(compute.attention, pattern_of(a, sliding), compute.platform, *qkv, *line, **options)
 
             # Heads are split only where the key heads are, to keep groups whole.
-            return self._by_line(of_line, a.num_kv_heads, by_head, line)
+            return self._by_line(of_line, a.num_kv_heads, by_head, (self.skipped, *line))
 
         with jax.named_scope("attention"):
             return by_window(self.sliding, within, (arrays, sinks))
@@ -70,18 +95,18 @@ class PackedMixing:
         with jax.named_scope("delta_rule"):
             return self._by_line(delta_over_tree, inputs.beta.shape[-1], inputs, line)
 
-    def _by_line(self, fn: Callable[..., Any], heads: int, by_head: Any, line: tuple[jax.Array, ...]) -> Any:
+    def _by_line(self, fn: Callable[..., Any], heads: int, by_head: Any, line: tuple[Any, ...]) -> Any:
         """Each device loops over its own lines, with all their tokens and some of the heads. `heads` are the keys'.
 
         `by_head` and the results are [shards, tokens, heads, ...], and `fn` must not mix heads of different queries.
         """
         mesh = self.compute.mesh
         exchange = Exchange(mesh, heads, max(x.shape[2] for x in jax.tree.leaves(by_head)) // heads)
-        shape = (len(line[0]), 1, exchange.spread_heads)
+        shape = (len(line[-1]), 1, exchange.spread_heads)
         split, lines = sharding(mesh, shape, BY_HEAD).spec, sharding(mesh, shape, ("batch",)).spec
 
         def on_device(by_head: Any, line: Any) -> Any:
-            each = (jax.tree.map(lambda x, i=i: x[i], (by_head, *line)) for i in range(len(line[0])))
+            each = (jax.tree.map(lambda x, i=i: x[i], (by_head, *line)) for i in range(len(line[-1])))
             return jax.tree.map(lambda *results: jnp.stack(results), *(fn(*arguments) for arguments in each))
 
         on_all = jax.shard_map(on_device, mesh=mesh, in_specs=(split, lines), out_specs=split, check_vma=False)
