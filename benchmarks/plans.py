@@ -2,7 +2,7 @@
 
 python benchmarks/plans.py gsm8k_grpo h100-1 [--config.mesh.tensor=4 ...]
 
-A size, such as 8B, stands for ppo_llama2_7b with four Llamas of that size.
+A size, such as 8B, stands for ppo_llama2_7b with four Llamas of that size. REACHES names further runs.
 """
 
 import json
@@ -22,6 +22,7 @@ MODELS = {
     "1.8B": ((2048, 8192, 24, 16, 8, 92544), {"model_type": "internlm2", "bias": False}),
     "7B": ((4096, 11008, 32, 32, 32, 32000), {}),  # Llama 2
     "8B": ((4096, 14336, 32, 32, 8, 128256), {}),  # Llama 3
+    "8B-128k": ((4096, 14336, 32, 32, 8, 128256), {"max_position_embeddings": 131072}),  # Llama 3.1
     "9B": ((4096, 12288, 32, 16, 4, 248320), {"model_type": "qwen3_5_text"}),  # Qwen3.5. The rest are its defaults.
     "30B-A3B": ((2048, 6144, 48, 32, 4, 151936), {"model_type": "qwen3_moe", "head_dim": 128, "norm_topk_prob": True}),
     "70B": ((8192, 28672, 80, 64, 8, 128256), {}),  # Llama 3
@@ -37,6 +38,16 @@ CONFIGS = {
     "qwen3_5": ("9B", None),
     "qwen3_moe": ("30B-A3B", None),
 }
+_LONG = "rollout.prompts_per_step=8 rollout.max_prompt_tokens=4096 mesh.sequence=4"
+# GRPO as in gsm8k_grpo, which trains LoRA, with another actor and these changes.
+REACHES = {
+    "grpo_64k": ("8B-128k", f"{_LONG} rollout.max_new_tokens=61440"),  # Compare with --config.mesh.sequence=1.
+    "grpo_128k": ("8B-128k", f"{_LONG} rollout.max_new_tokens=126976 actor.lora=None"),
+    "grpo_offload": (
+        "8B",
+        "rollout.max_prompt_tokens=1024 rollout.max_new_tokens=3072 actor.lora=None actor.optimizer.offload=True",
+    ),
+}
 
 
 def write_model(size: str, folder: Path) -> Path:
@@ -51,6 +62,10 @@ def write_model(size: str, folder: Path) -> Path:
 
 def main(name: str, topology: str, *overrides: str) -> int:
     actor_size, reward_size = CONFIGS.get(name, (name, name))
+    if name in REACHES:
+        actor_size, changes = REACHES[name]
+        name, reward_size = "gsm8k_grpo", None
+        overrides = (*(f"--config.{change}" for change in changes.split()), *overrides)
     with tempfile.TemporaryDirectory() as scratch:
         options = ["--config", name if name in CONFIGS else "ppo_llama2_7b", "--topology", topology]
         options.append(f"--config.actor.path={write_model(actor_size, Path(scratch, 'actor'))}")
