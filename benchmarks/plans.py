@@ -39,11 +39,14 @@ CONFIGS = {
     "qwen3_moe": ("30B-A3B", None),
 }
 _LONG = "rollout.prompts_per_step=8 rollout.max_prompt_tokens=4096 mesh.sequence=4"
-# GRPO as in gsm8k_grpo, which trains LoRA, with another actor and these changes.
+# A shipped GRPO config, with this actor and these changes. gsm8k_grpo trains LoRA, and qwen3_moe all weights.
 REACHES = {
-    "grpo_64k": ("8B-128k", f"{_LONG} rollout.max_new_tokens=61440"),  # Compare with --config.mesh.sequence=1.
-    "grpo_128k": ("8B-128k", f"{_LONG} rollout.max_new_tokens=126976 actor.lora=None"),
+    # Compare with --config.mesh.sequence=1.
+    "grpo_64k": ("gsm8k_grpo", "8B-128k", f"{_LONG} rollout.max_new_tokens=61440"),
+    "grpo_128k": ("gsm8k_grpo", "8B-128k", f"{_LONG} rollout.max_new_tokens=126976 actor.lora=None"),
+    "grpo_expert_lora": ("qwen3_moe", "30B-A3B", "actor.lora=LoRA() actor.quantize=int8 mesh.expert=2"),
     "grpo_offload": (
+        "gsm8k_grpo",
         "8B",
         "rollout.max_prompt_tokens=1024 rollout.max_new_tokens=3072 actor.lora=None actor.optimizer.offload=True",
     ),
@@ -63,8 +66,8 @@ def write_model(size: str, folder: Path) -> Path:
 def main(name: str, topology: str, *overrides: str) -> int:
     actor_size, reward_size = CONFIGS.get(name, (name, name))
     if name in REACHES:
-        actor_size, changes = REACHES[name]
-        name, reward_size = "gsm8k_grpo", None
+        name, actor_size, changes = REACHES[name]
+        reward_size = None
         overrides = (*(f"--config.{change}" for change in changes.split()), *overrides)
     with tempfile.TemporaryDirectory() as scratch:
         options = ["--config", name if name in CONFIGS else "ppo_llama2_7b", "--topology", topology]

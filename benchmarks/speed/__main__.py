@@ -27,12 +27,9 @@ from benchmarks.speed.tables import load_results, render
 from benchmarks.speed.workloads import CPU_WORKLOADS, GPU_WORKLOADS, HH, Workloads
 
 _FAMILIES = ("scaling", "sharing", "length")
-_LONG_STEPS = (
-    "long_tail",
-    "agent",
-    "experts",
-    "hybrid",
-)  # TRL has nothing to compile, so it takes them without a warm-up.
+# TRL has nothing to compile, so it takes these without a warm-up. Its peak memory is then too low to compare, as
+# PyTorch makes Adam's state only at the end of the first step.
+_LONG_STEPS = ("long_tail", "agent")
 
 
 def parse(arguments: list[str] | None) -> argparse.Namespace:
