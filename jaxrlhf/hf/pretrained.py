@@ -136,7 +136,8 @@ class Pretrained:
     def _activations_are_large(self, dtype: Any, longest: int) -> bool:
         a, context = self.folder.architecture, self.context
         gathered = context.mesh.shape["expert"] if a.expert_layers else 1
-        outputs = sum(5 * a.hidden_size + 2 * gathered * layer.active_mlp_size for layer in a.layers)  # Of products.
+        usual = 3 * a.hidden_size + 2 * a.residual_size
+        outputs = sum(usual + 2 * gathered * layer.active_mlp_size for layer in a.layers)  # Of products.
         total = max(context.microbatch_tokens, longest) * outputs * dtype.itemsize
         return total / (context.mesh.shape["sequence"] * context.mesh.shape["tensor"]) > 0.15 * context.device_bytes
 

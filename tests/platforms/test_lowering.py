@@ -105,7 +105,7 @@ def test_every_program_lowers_with_the_fused_kernel(zoo, tmp_path, stage, lora, 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("target", PLATFORMS)
-@pytest.mark.parametrize("name", ["qwen3_5_moe", "gemma4", "gpt_oss"])
+@pytest.mark.parametrize("name", ["qwen3_5_moe", "gemma4", "gpt_oss", "qwen4_moe"])
 @pytest.mark.exhaustive
 def test_experts_hybrids_and_shared_keys_lower(zoo, tmp_path, name, target):
     rollout, mesh = {"environment": Echo, "replay_routing": name != "gemma4"}, config.Mesh(fsdp=2, expert=2, tensor=2)
@@ -136,6 +136,22 @@ def test_a_long_gradient_pass_has_no_square_array_and_runs_attention_forward_onc
         "tpu": ["splash_mqa_fwd_residuals", "splash_mqa_dkv_no_residuals", "splash_mqa_dq_no_residuals"],
     }
     assert list(kernels_in(program.trace().jaxpr.jaxpr)) == expected[target]
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("few_devices")
+@pytest.mark.parametrize(("target", "kernel"), [("cpu", "plain"), *exhaustive(("cuda", "cudnn"), ("tpu", "splash"))])
+def test_an_indexer_selects_once_and_keeps_only_a_bit_for_each_token_and_group(zoo, target, kernel):
+    platform, tokens = {"cpu": CPU, "cuda": GPU, "tpu": TPU}[target], 64 * 1024
+    context = Context.on_devices(platform=platform)
+    compute = Compute(context.mesh, platform, jnp.dtype("bfloat16"), True, kernel)
+    network = Network(open_model(config.Model(zoo("qwen4"))).architecture, Head("language"), compute, trained=True)
+    shape = BatchShape(context.mesh.size, tokens)
+    program = GradientPass("test", network, shape, language_loss, context.meter, ("weight",)).program
+    text = lowered(program, target)
+    shapes = {tuple(map(int, sizes.split("x")[:-1])) for sizes in re.findall(r"tensor<((?:\d+x)+)", text)}
+    assert max(map(math.prod, shapes)) <= 1.01 * context.mesh.size * tokens**2 / (3 * 8)
+    assert str(program.trace().jaxpr).count(" top_k[") == 1
 
 
 def kernels_in(jaxpr):
