@@ -211,7 +211,13 @@ def test_a_run_names_its_export_and_a_step_that_it_lacks_is_refused(zoo, tmp_pat
     run = jaxrlhf.run(online_config(config.GRPO, zoo, tmp_path, kl=config.KL(0))).parent
     for name in (f"{run}", f"{run}:2"):
         assert ModelFiles(name).local == run / "export"
-    for name, message in [(f"{run}:1", "no checkpoint of step 1. It has: 2"), (f"{run}:best", "kept no best step")]:
+    for name, message in [
+        (f"{run}:1", "no checkpoint of step 1. It has: 2"),
+        (f"{run}:best", "kept no best step"),
+        (f"{run}:latest", "run:STEP"),
+        (f"{run}/checkpoints/2", "run:STEP"),
+        (f"{run}s:2", "runs is not a run folder"),
+    ]:
         with pytest.raises(UserError, match=message):
             ModelFiles(name)
     assert ModelFiles(str(shutil.copytree(zoo(), tmp_path / "run:2"))).run is None

@@ -52,7 +52,7 @@ class Conversation(ChatModel):
         elif self._has_several_prompts:
             form = "The run's sources have different system prompts, so none is used: choose with --system-prompt."
         else:
-            form = "There is no system prompt."
+            form = "No system prompt is given."
         return f"{form} The temperature is {self._temperature:g}."
 
     def start_again(self) -> None:

@@ -3,6 +3,7 @@
 import atexit
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -13,7 +14,7 @@ from jaxrlhf.cache import cache_folder
 from jaxrlhf.errors import RunError, UserError
 from jaxrlhf.log import logger
 from jaxrlhf.storage.checkpoint_folder import CheckpointFolder
-from jaxrlhf.storage.run_folder import RunFolder, split_step
+from jaxrlhf.storage.run_folder import RunFolder, open_folder, split_step
 
 _UNDER_WAY = "JAXRLHF_EXPORTING"  # The checkpoints that wait for this process. A LoRA run's base may be another's.
 
@@ -31,6 +32,9 @@ def run_model(path: str, *, with_code: bool) -> RunModel | None:
     run_dir, wanted = split_step(path)
     run = RunFolder(run_dir)
     if not run.description("actor").is_dir():
+        if wanted is not None and not run.is_remote:
+            raise UserError(f"{path} names a step of a run, but {run.path} is not a run folder.")
+        _refuse_near_miss(path)
         return None
     run.require_record()
     checkpoints = CheckpointFolder(run.checkpoints)
@@ -42,6 +46,16 @@ def run_model(path: str, *, with_code: bool) -> RunModel | None:
     if key not in _exports:
         _exports[key] = _export(run, step, address, with_code)
     return RunModel(run, _exports[key], address)
+
+
+def _refuse_near_miss(path: str) -> None:
+    """Such as "RUN_DIR/checkpoints/8" or "RUN_DIR:latest"."""
+    named = re.fullmatch(r"(.+)(/checkpoints(/[0-9]+)?/?|:\w+)", path)
+    if named and RunFolder(named[1]).description("actor").is_dir() and not (open_folder(path) / "config.json").exists():
+        run_dir = named[1]
+        raise UserError(
+            f"{path} is not a model. Name the run's checkpoint as {run_dir}, {run_dir}:STEP or {run_dir}:best."
+        )
 
 
 def _export(run: RunFolder, step: int, address: str, with_code: bool) -> str:
