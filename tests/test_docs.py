@@ -97,8 +97,8 @@ def runs_anywhere(words):
     if re.fullmatch(r"train --config examples/\w+\.py( --config.steps=\d+)?", " ".join(words)):
         return False
     elsewhere = re.search(r"--coordinator|--help|://|vllm|engine|wandb|mesh|run_dir=[/~]", " ".join(words), re.I)
-    elsewhere = elsewhere or {"--fork", "--model"} & set(words)
-    return words[0] in ("train", "evaluate", "preview", "export", "report") and not elsewhere
+    elsewhere = elsewhere or {"--fork", "--model", "--row"} & set(words)
+    return words[0] in ("train", "evaluate", "preview", "export", "report", "episodes", "clean") and not elsewhere
 
 
 @pytest.fixture(scope="module")
