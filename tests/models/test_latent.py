@@ -2,15 +2,18 @@
 
 import json
 
+import jax
 import jax.numpy as jnp
 import pytest
 import torch
 
+from benchmarks.launches import planned
 from jaxrlhf import UserError, config
 from jaxrlhf.hf.description import description_files
 from jaxrlhf.hf.folder import open_model, read_architecture
 from jaxrlhf.kernels.paged.choice import PagedUse, choose_paged
 from jaxrlhf.runtime.context import Context
+from jaxrlhf.runtime.platform import TPU
 from tests.harness import load, write_export
 from tests.marks import EXHAUSTIVE
 from tests.models.comparisons import check_against_transformers, rewritten, tensors_of
@@ -86,5 +89,23 @@ def test_hoppers_paged_kernel_is_passed_over_for_a_published_latent():
 @pytest.mark.slow
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("name", ["deepseek_v3", "qwen3_next"])
-def test_heads_and_experts_split_over_devices(zoo, tmp_path, name):
-    check_against_transformers(zoo(name), tmp_path, mesh=config.Mesh(fsdp=1, expert=2, tensor=2))
+@pytest.mark.parametrize("axes", [("expert", "tensor"), ("sequence",)], ids=" and ".join)
+def test_heads_experts_and_sequences_split_over_devices(zoo, tmp_path, name, axes):
+    check_against_transformers(zoo(name), tmp_path, mesh=config.Mesh(**dict.fromkeys(axes, 2)))
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", ["deepseek_v3", "glm4_moe_lite"])
+def test_distillation_lowers_for_a_tpu_with_the_kernels_at_the_published_widths(tmp_path, name):
+    (tmp_path / "config.json").write_text(
+        json.dumps({"model_type": name, "num_hidden_layers": 4, "n_routed_experts": 16})
+    )
+    rollout = config.Rollout(8, max_prompt_tokens=128, max_new_tokens=128)
+    models = {"actor": config.Model(tmp_path, lora=config.LoRA(), quantize="int8"), "teacher": str(tmp_path)}
+    settings = config.Distill("none", data=[config.Source("absent.jsonl")], rollout=rollout, **models)
+    with planned(settings, jax.devices(), 95 << 30, TPU) as trainer:
+        wanted = [program for program in trainer.programs if program.name in ("prefill", "decode", "actor gradient")]
+        texts = {program.name: program.trace().lower(lowering_platforms=("tpu",)).as_text() for program in wanted}
+    assert "splash_mqa_dkv" in texts["actor gradient"]
+    assert all('kernel_name = "paged_attention"' in texts[program] for program in ("prefill", "decode"))

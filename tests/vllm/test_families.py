@@ -25,6 +25,16 @@ _YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_po
 _YARN |= {"beta_fast": 32.0, "beta_slow": 1.0, "truncate": False}
 _GPT_OSS = {"head_dim": 64, "hidden_size": 64, "intermediate_size": 64, "swiglu_limit": 7.0, "rope_parameters": _YARN}
 _MISTRAL3 = {"head_dim": 32, "rope_parameters": _YARN | {"mscale": 1, "mscale_all_dim": 1, "llama_4_scaling_beta": 0.1}}
+# vLLM's kernel for a CPU takes only the published latent, and it reads the last three from the published configs.
+_LATENT = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "qk_nope_head_dim": 32, "v_head_dim": 32}
+_LATENT |= {"moe_intermediate_size": 32, "rms_norm_eps": 1e-6}
+_LATENT |= {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "first_k_dense_replace": 1}
+# With plain RoPE, its CPU build turns the rotary key wrongly, as that is a slice of a wider tensor.
+_GLM_LATENT = _LATENT | {
+    "rope_parameters": _YARN | {"truncate": True},
+    "rope_interleave": True,
+    "attention_bias": False,
+}
 pytestmark = [pytest.mark.vllm, pytest.mark.usefixtures("few_devices")]
 
 
@@ -50,6 +60,9 @@ def test_weights_arrive_layer_by_layer(zoo, tmp_path, monkeypatch, vllm_python, 
     [
         ("qwen3_moe", {"head_dim": 32, "moe_intermediate_size": 32}, "float32"),
         ("gpt_oss", _GPT_OSS, "float32"),
+        ("deepseek_v3", _LATENT, "float32"),
+        ("glm4_moe_lite", _GLM_LATENT, "float32"),
+        ("qwen3_next", _HYBRID | {"rope_parameters": None, "moe_intermediate_size": 32}, "bfloat16"),
         ("wrapped_mistral3", _MISTRAL3, "float32"),
         ("wrapped_qwen3_5", _HYBRID, "bfloat16"),
     ],
