@@ -17,7 +17,7 @@ from tests.commands import SCRIPT, check_gpu
 def test_every_check_that_a_cpu_can_make_passes(tmp_path):
     status, checks = check_gpu(tmp_path)
     others = {name for name, result in checks.items() if result["status"] != "passed"}
-    assert status == 0 and len(checks) == 17, checks
+    assert status == 0 and len(checks) == 18, checks
     assert others <= {"plan", "plan_against_memory", "vllm_sleep", "vllm_nccl"}, checks
     tables = "\n".join(checks["speed_1.5b"]["figures"]["tables"])
     assert "of plain attention" in tables and "Update MFU" in tables

@@ -17,6 +17,7 @@ SIDE_BY_SIDE = {
     "grpo": "gpu.learning.grpo",
     "experts": "gpu.learning.experts",
     "hybrid": "gpu.learning.hybrid",
+    "offloading": "gpu.learning.offloading",
     "same_samples": "gpu.exactness.same_samples",
     "distill": "gpu.learning.distill",
     "sft": "gpu.learning.sft",

@@ -1,11 +1,13 @@
 """Short runs of each stage in bfloat16. A small random model must learn a made-up task, the same on a GPU and a CPU."""
 
 import dataclasses
+import gc
 import json
 import shutil
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 import safetensors.numpy
 
@@ -84,6 +86,25 @@ def ppo_and_resume(folder: Path, toy: bool) -> Figures:
     difference = float(np.linalg.norm(one - other) / np.linalg.norm(one - start))
     figures |= {"same_samples": samples[0] == samples[1], "difference_over_update": difference}
     return require(samples[0] == samples[1] and difference < 0.01, "The resumed step is another one.", figures)
+
+
+def offloading(folder: Path, toy: bool) -> Figures:
+    """The run that offloads comes first, as the card's peak never falls. Adam's state is half of the other's arrays."""
+    shape = _SHAPE if toy else dataclasses.replace(_SHAPE, hidden=1024, mlp=4096, layers=12, heads=8)
+    rows = [{"text": _text(np.roll(_GOOD + _BAD, shift))} for shift in range(26)]
+    settings = config.SFT(**_common(folder / "offloading", "model", rows, shape), batch_size=8)
+    losses, peaks = [], []
+    for offload in (True, False):
+        optimizer = config.Optimizer(1e-4, offload=offload)
+        model = dataclasses.replace(settings.model, optimizer=optimizer, remat="offload" if offload else True)
+        own = dataclasses.replace(settings, run_dir=f"{settings.run_dir}_{offload}", model=model)
+        _train(dataclasses.replace(own, steps=2))
+        losses.append([line["loss"] for line in _train(dataclasses.replace(own, steps=4))])
+        peaks.append((jax.local_devices()[0].memory_stats() or {}).get("peak_bytes_in_use"))
+        gc.collect()
+    figures = {"losses": losses, "peak_bytes": peaks}
+    require(np.allclose(*losses, rtol=0.02), "Offloading changes the losses.", figures)
+    return require(toy or peaks[0] < 0.8 * peaks[1], "Offloading saves too little of the card's memory.", figures)
 
 
 def even_share(completion_ids: list[list[int]]) -> list[float]:

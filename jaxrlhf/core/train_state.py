@@ -57,6 +57,8 @@ class TrainState:
             f"{model.role} update", self._updated, (self.shapes, trainable, step), outputs, (0,), trainable
         )
         self._apply.compiler_options |= platform_of(self._apply.device).in_place_options
+        if self.optimizer.offload:
+            self._apply.compiler_options |= platform_of(self._apply.device).offload_options
         self.programs = [self.zero_gradients, self._apply]
         self.reference = None if reference_ema is None else MovingReference(model, reference_ema)
         if self.reference:
@@ -107,7 +109,8 @@ class TrainState:
         if self.optimizer.algorithm == "adamw" and not self.optimizer.offload:  # This saves a compilation.
             count = placed(shapes["updates"], 0)
             return {"mean": self.zero_gradients(), "variance": self.zero_gradients(), "updates": count}
-        return jax.jit(start, out_shardings=shardings_of(shapes))(self._trained_weights)
+        program = jax.jit(start, out_shardings=shardings_of(shapes), compiler_options=self._apply.compiler_options)
+        return program(self._trained_weights)
 
     def _updated(self, state: Arrays, gradients: Weights, step: jax.Array) -> tuple[Arrays, Tree]:
         share = self._schedule(step)

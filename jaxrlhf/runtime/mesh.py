@@ -1,7 +1,6 @@
 """The device mesh, and the one table from logical axes to its axes."""
 
 import math
-import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -14,6 +13,7 @@ from jax.typing import DTypeLike
 from jaxrlhf import config
 from jaxrlhf.errors import UserError
 from jaxrlhf.runtime.chips import chip_of
+from jaxrlhf.runtime.host_memory import machine_bytes
 
 Axes = tuple[str | None, ...]
 
@@ -97,7 +97,7 @@ def device_bytes(mesh: Mesh) -> int:
     """The memory of one device. Virtual CPU devices share the machine's."""
     device = mesh.local_devices[0]
     if device.platform == "cpu":
-        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // jax.local_device_count()
+        return machine_bytes() // jax.local_device_count()
     if device.platform == "tpu" and (chip := chip_of(device.device_kind)):  # The same figure for `plan` and `train`.
         return chip.memory
     if not (limit := (device.memory_stats() or {}).get("bytes_limit")):

@@ -20,8 +20,11 @@ class Advice(NamedTuple):
 
 FOR_TRAIN = Advice(
     generation="Lower rollout.engine.slots or rollout.engine.cache_tokens, or raise rollout.engine.tensor.",
-    passes="Lower microbatch_tokens, set remat=True on the trained model, or allow fewer tokens in a sequence.",
-    state="Train with `lora`, `quantize` the frozen weights, or split them over more devices with mesh.fsdp.",
+    passes=(
+        "Lower microbatch_tokens, set the trained model's remat to True or 'offload', raise mesh.sequence, or allow "
+        "fewer tokens in a sequence."
+    ),
+    state="Train with `lora`, set optimizer.offload, `quantize` the frozen weights, or raise mesh.fsdp.",
 )
 FOR_POLICY = FOR_TRAIN._replace(generation=FOR_TRAIN.generation.replace("rollout.", ""))
 _SMALLER_WEIGHTS = "Use --quantize or --dtype bfloat16."

@@ -42,6 +42,11 @@ class Platform:
         return {"xla_disable_hlo_passes": ",".join(self.disabled_passes)} if self.disabled_passes else {}
 
     @property
+    def offload_options(self) -> dict[str, Any]:
+        """To overlap copies with work, a GPU's scheduler would fetch all that has room from the host at once."""
+        return {"xla_gpu_enable_latency_hiding_scheduler": False} if self.name == "gpu" else {}
+
+    @property
     def graph_options(self) -> dict[str, Any]:
         """With these, a whole program becomes one CUDA graph, with its loops and collectives."""
         commands = "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,COLLECTIVES,WHILE,CONDITIONAL"

@@ -12,6 +12,7 @@ from jaxrlhf.runtime import hosts
 from jaxrlhf.runtime.allocator import collect_garbage_less_often, keep_freed_memory
 from jaxrlhf.runtime.attached import warn_of_mixed_cuda
 from jaxrlhf.runtime.context import Context
+from jaxrlhf.runtime.host_memory import allow_pinning_all_memory
 from jaxrlhf.runtime.mesh import devices_in_words
 from jaxrlhf.runtime.programs import use_compilation_cache
 from jaxrlhf.runtime.storage_failures import mute_orbax_tracebacks
@@ -30,6 +31,7 @@ def start_devices(settings: Settings) -> Context:
     mute_orbax_tracebacks()
     keep_freed_memory()
     collect_garbage_less_often()
+    allow_pinning_all_memory()
     leave_room_for_vllm(settings)
     context = Context.on_devices(settings.mesh, settings.microbatch_tokens)
     if not hosts.is_leader():

@@ -3,6 +3,7 @@ import importlib.util
 import json
 import re
 
+import optax
 import pytest
 
 from benchmarks import launches
@@ -157,8 +158,41 @@ def test_a_name_without_a_count_finds_the_smallest_machine_and_its_settings_fit_
     assert found["step_seconds_lower_bound"] >= found["programs"]["gradient"]["flops"] / 312e12 > 0
 
     refused = command("plan", *options, "a100-40gb-2")
-    assert refused.returncode == 3 and "lower microbatch_tokens" in refused.stderr
+    assert (
+        refused.returncode == 3
+        and f"It fits with --config.microbatch_tokens={found['microbatch_tokens']}" in refused.stderr
+    )
     assert json.loads(refused.stdout)["step_seconds_lower_bound"] is None
+
+
+def estimate_sft(folder, name, **options):
+    model = config.Model(model_folder(folder, LAYERS, 2048), **options)
+    settings = config.SFT("none", model=model, data="absent.jsonl", max_tokens=2048)
+    with with_stand_ins(settings) as stand_in:
+        trainer = make_trainer(stand_in, context_on(Machine("h100", 2), 2048))
+    return trainer, estimate_of(trainer, name)
+
+
+# A layer is 1/12 of the state, and the largest weight 3/13. Each is there before and after. Muon also multiplies.
+@pytest.mark.parametrize(
+    ("algorithm", "share"),
+    [("adamw", 0.2), pytest.param("muon", 0.7, marks=pytest.mark.exhaustive), (optax.adam, 0.5)],
+)
+def test_an_update_brings_only_a_part_of_an_offloaded_state_to_the_card(tmp_path, algorithm, share):
+    optimizer = config.Optimizer(algorithm=algorithm, offload=True)
+    trainer, found = estimate_sft(tmp_path / "model", "model update", optimizer=optimizer)
+    train_state = trainer.train_states["actor"]
+    memory = train_state.programs[1].compiled.memory_analysis()
+    assert memory.host_argument_size_in_bytes == memory.host_alias_size_in_bytes == train_state.offloaded_bytes > 1e9
+    assert memory.temp_size_in_bytes < share * train_state.offloaded_bytes and found.host_bytes == 0
+
+
+@pytest.mark.exhaustive
+def test_offloading_moves_each_layers_input_from_the_card_to_the_host(tmp_path):
+    kept, moved = (estimate_sft(tmp_path / str(remat), "gradient", remat=remat)[1] for remat in (True, "offload"))
+    inputs = LAYERS * 2048 * 2048 * 2
+    assert kept.host_bytes == 0 and moved.host_bytes == inputs
+    assert moved.working_bytes < kept.working_bytes - inputs
 
 
 def test_weights_that_cannot_fit_are_not_compiled_and_vllm_needs_room_too(tmp_path):

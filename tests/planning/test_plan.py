@@ -14,10 +14,12 @@ from jaxrlhf.commands.planning import rehearsal
 from jaxrlhf.commands.planning.machines import Machine, parse_topology
 from jaxrlhf.commands.planning.memory import Memory, resident_bytes
 from jaxrlhf.commands.planning.plans import Plan
+from jaxrlhf.commands.planning.remedies import Obstacle, changes_to_try, find_remedy
 from jaxrlhf.commands.planning.shares import jax_part, vllm_memory
 from jaxrlhf.commands.planning.stand_ins import with_stand_ins
 from jaxrlhf.commands.planning.summary import as_text
 from jaxrlhf.commands.planning.work import CALL
+from jaxrlhf.config.overrides import apply_overrides
 from jaxrlhf.engines.jax.decoding import DECODE_LOOP
 from jaxrlhf.models.logprobs import CHUNK_LOOP
 from jaxrlhf.runtime.context import Context
@@ -187,6 +189,48 @@ def test_stand_ins_serve_a_teacher_a_judge_and_labelled_rows(zoo, tmp_path, kind
     }
     assert calls == expected
     assert resident_bytes(trainer)["reference weights" if kind is config.KTO else "teacher weights"] > 0
+
+
+@pytest.mark.usefixtures("few_devices")
+def test_an_actor_and_a_reward_model_may_share_a_folder_and_then_share_their_weights(zoo, tmp_path):
+    models = {"actor": config.Model(zoo(), lora=config.LoRA(2)), "rewards": config.RewardModel(zoo())}
+    with with_stand_ins(online_config(config.GRPO, zoo, tmp_path, **models)) as stand_in:
+        resident = resident_bytes(make_trainer(stand_in, Context.on_devices()))
+    assert [size for name, size in resident.items() if name.startswith("reward")] == [4 * 32]  # Its head alone.
+
+
+@pytest.mark.usefixtures("few_devices")
+def test_an_offloaded_optimiser_is_counted_on_the_host_and_not_on_the_chip(zoo, tmp_path):
+    model = config.Model(zoo(), optimizer=config.Optimizer(offload=True))
+    settings = offline_config(config.SFT, zoo, tmp_path, model=model, mesh=config.Mesh(fsdp=2))
+    memory = Memory.of(make_trainer(settings, Context.on_devices(settings.mesh)), {}, 0)
+    assert memory.resident["model optimiser"] == 4  # The count of updates.
+    assert memory.on_host == {"model optimiser": 2 * memory.resident["model weights"]}
+
+
+@pytest.mark.usefixtures("few_devices")
+@pytest.mark.parametrize(
+    ("limit", "remedy"),
+    [
+        (90, ["model.remat=True"]),
+        (60, ["mesh.sequence=2", "mesh.fsdp=None"]),
+        (35, ["model.remat=True", "mesh.sequence=2", "mesh.fsdp=None", "model.optimizer.offload=True"]),
+        (20, ["model.remat=offload", "mesh.sequence=2", "mesh.fsdp=None", "model.optimizer.offload=True"]),
+        (10, []),
+    ],
+)
+def test_a_remedy_is_the_first_change_that_is_enough_or_else_those_that_help(zoo, tmp_path, limit, remedy):
+    settings = offline_config(config.SFT, zoo, tmp_path, mesh=config.Mesh(fsdp=2))
+
+    def attempt(arguments, _):
+        """One long sequence, for which a smaller microbatch does nothing."""
+        changed = apply_overrides(settings, arguments)
+        activations = {None: 80, True: 50, "offload": 20}[changed.model.remat] // changed.mesh.sequence
+        need = 5 + activations + 15 * (not changed.model.optimizer.offload)
+        return Obstacle("4096-token gradient", need) if need > limit else None
+
+    changes = list(changes_to_try(settings, make_trainer(settings, Context.on_devices(settings.mesh))))
+    assert find_remedy(attempt([], None), changes, attempt) == [f"--config.{each}" for each in remedy]
 
 
 @pytest.mark.usefixtures("few_devices")

@@ -1,6 +1,6 @@
 """Adds up the memory that a chip needs while each program of a run is running."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from jaxrlhf.algorithms.trainer import Trainer
@@ -11,18 +11,21 @@ from jaxrlhf.runtime.out_of_memory import place_of_program
 
 @dataclass(frozen=True)
 class Memory:
-    """All sizes are bytes on one chip."""
+    """All sizes are bytes for one chip."""
 
     limit: int
     resident: dict[str, int]  # Weights, optimisers and compiled code, which are always there.
     phases: dict[str, int]  # The whole need while each program runs, the resident part included.
+    on_host: dict[str, int] = field(default_factory=dict)  # What the chip has offloaded, at the most.
 
     @classmethod
     def of(cls, trainer: Trainer, estimates: dict[str, Estimate], limit: int) -> "Memory":
         resident = resident_bytes(trainer)
         resident |= {"compiled programs": sum(found.code_bytes for found in estimates.values())} if estimates else {}
         phases = {name: sum(resident.values()) + found.working_bytes for name, found in estimates.items()}
-        return cls(limit, resident, phases)
+        on_host = {f"{state.model.role} optimiser": state.offloaded_bytes for state in trainer.train_states.values()}
+        on_host["activations"] = max((found.host_bytes for found in estimates.values()), default=0)
+        return cls(limit, resident, phases, {name: size for name, size in on_host.items() if size})
 
     @property
     def peak(self) -> int:
@@ -49,17 +52,17 @@ class Memory:
         if (program := self.largest_program) is None:
             return (
                 "The weights and optimisers alone are too large, so nothing was compiled. Use more chips, lower "
-                "mesh.data, train with `lora`, `quantize` the frozen models, or shorten the critic with "
-                "critic.num_layers."
+                "mesh.data, set optimizer.offload, train with `lora`, `quantize` the frozen models, or shorten the "
+                "critic with critic.num_layers."
             )
         if place_of_program(program) == "generation":
             settings = "lower rollout.engine.slots or rollout.engine.cache_tokens, or raise rollout.engine.tensor"
         elif place_of_program(program) == "state":
-            settings = "lower mesh.data, or train with `lora`"
+            settings = "lower mesh.data, set optimizer.offload, or train with `lora`"
         elif program.endswith("gradient"):
-            settings = "lower microbatch_tokens, set remat=True on the model, raise mesh.tensor, or train with `lora`"
+            settings = "lower microbatch_tokens, set `remat`, raise mesh.sequence or mesh.tensor, or train with `lora`"
         else:
-            settings = "lower microbatch_tokens, or raise mesh.tensor"
+            settings = "lower microbatch_tokens, or raise mesh.sequence or mesh.tensor"
         return f"The largest need is in {program!r}: {settings}; or use more chips."
 
 

@@ -12,15 +12,17 @@ from jaxrlhf.commands.planning.estimates import Estimate, estimate
 from jaxrlhf.commands.planning.machines import GPUS_PER_HOST, Machine
 from jaxrlhf.commands.planning.memory import Memory
 from jaxrlhf.commands.planning.rehearsal import rehearse
+from jaxrlhf.commands.planning.remedies import RESIDENT, VLLM, Obstacle, changes_to_try, find_remedy, work_of
 from jaxrlhf.commands.planning.shares import VLLMMemory, jax_part, vllm_memory
 from jaxrlhf.commands.planning.stand_ins import quietly, with_stand_ins
 from jaxrlhf.commands.planning.work import CALL, Work
+from jaxrlhf.config.overrides import apply_overrides
 from jaxrlhf.engines.vllm.gpus import managed_engine
 from jaxrlhf.errors import UserError
 from jaxrlhf.log import logger
 from jaxrlhf.runtime.context import Context
 from jaxrlhf.runtime.mesh import axis_sizes, bytes_per_device
-from jaxrlhf.runtime.out_of_memory import place_of_program
+from jaxrlhf.runtime.programs import Program
 from jaxrlhf.training.loop import make_trainer
 
 _TENSOR_SIZES = (1, 2, 4, 8)  # Past eight, each layer's collectives would cross hosts.
@@ -36,6 +38,7 @@ class Plan:
     calls: dict[str, int]  # Of each program in a step. Empty if the run does not fit.
     work: dict[str, Work]  # On one chip, in all those calls.
     not_counted: list[str]
+    remedy: Sequence[str] = ()  # Command-line arguments with which it would fit.
 
     @property
     def fits(self) -> bool:
@@ -43,6 +46,8 @@ class Plan:
 
     @property
     def advice(self) -> str:
+        if self.remedy:
+            return f"It fits with {' '.join(self.remedy)}"
         if self.vllm and not self.vllm.fits:
             return (
                 "vLLM's share of a card does not hold its weights and one sequence. Raise rollout.engine.memory_share "
@@ -63,7 +68,9 @@ def make_plan(settings: config.Stage, machines: Sequence[Machine]) -> Plan:
     with with_stand_ins(settings) as stand_in:
         if len(machines) > 1:
             return _smallest(stand_in, machines).finished()
-        return _Trial(stand_in, machines[0]).finished()
+        trial = _Trial(stand_in, machines[0])
+        plan = trial.finished()
+        return plan if plan.memory.fits else dataclasses.replace(plan, remedy=trial.remedy())
 
 
 class _Trial:
@@ -84,24 +91,38 @@ class _Trial:
         sizes = " x ".join(f"{name} {size}" for name, size in axis_sizes(self.context.mesh.shape).items())
         return f"{self._machine} ({sizes}, microbatches of {self.context.microbatch_tokens} tokens)"
 
-    def depends_on_microbatch(self, obstacle: str) -> bool:
-        return obstacle in self._estimates and place_of_program(obstacle) == "passes"
-
-    def obstacle(self, suspect: str | None) -> str | None:
+    def obstacle(self, suspect: Obstacle | None) -> Obstacle | None:
         """The first thing found not to fit, with as few compilations as may be. The suspect's comes first."""
         programs = self._stage.programs
         held = max(bytes_per_device(program.transient) for program in programs)
         if self._vllm and not (self._vllm.fits and self._vllm.leaves_room(self._memory())):
-            return "vLLM"
-        if self._memory().peak + held > self.context.device_bytes:
-            return "the weights and optimisers"
-        for program in sorted(programs, key=lambda p: (p.name != suspect, not p.name.endswith("gradient"))):
+            return Obstacle(VLLM, self._memory().beside_vllm)
+        if (least := sum(self._memory().resident.values()) + held) > self.context.device_bytes:
+            return Obstacle(RESIDENT, least)
+
+        def likelihood(program: Program) -> tuple[bool, bool, int]:
+            is_suspect = suspect is not None and work_of(program.name) == suspect.work
+            return is_suspect, program.name.endswith("gradient"), bytes_per_device(program.transient)
+
+        for program in sorted(programs, key=likelihood, reverse=True):
             self._compile(program.name)
             if not (memory := self._memory()).fits:
-                return memory.largest_program
+                return Obstacle(str(memory.largest_program), memory.peak)
             if self._vllm and not self._vllm.leaves_room(memory):
-                return program.name
+                return Obstacle(program.name, memory.beside_vllm)
         return None
+
+    def remedy(self) -> list[str]:
+        def attempt(arguments: list[str], before: Obstacle) -> Obstacle | None:
+            logger.info(f"There is no room for {before.name}. Trying {' '.join(arguments)}")
+            try:
+                trial = _Trial(apply_overrides(self._settings, arguments), self._machine)
+            except UserError:  # Such as a mesh that the chips do not allow.
+                return before
+            return trial.obstacle(before)
+
+        obstacle = self.obstacle(None)
+        return find_remedy(obstacle, list(changes_to_try(self._settings, self._stage)), attempt) if obstacle else []
 
     def finished(self) -> Plan:
         names = [program.name for program in self._stage.programs]
@@ -135,6 +156,8 @@ class _Trial:
 
     def _not_counted(self) -> Iterator[str]:
         yield "fragmentation"
+        if self._memory().on_host:
+            yield "the time of copies to and from the host"
         if isinstance(self._settings, config.Online) and self._settings.widest_rollout.has_turns:
             yield "the time of tools, and of every turn after an episode's first"
         if any(model.network.compute.attention == "cudnn" for model in self._stage.models):
@@ -157,8 +180,8 @@ def _smallest(settings: config.Stage, machines: Sequence[Machine]) -> _Trial:
                 trial = _Trial(dataclasses.replace(settings, mesh=mesh, microbatch_tokens=tokens), machine)
                 if (obstacle := trial.obstacle(obstacle)) is None:
                     return trial
-                logger.info(f"On {trial}, there is no room for: {obstacle}.")
-                if not trial.depends_on_microbatch(obstacle):
+                logger.info(f"On {trial}, there is no room for: {obstacle.name}.")
+                if not obstacle.is_a_pass:
                     break
                 tokens = max(trial.context.microbatch_tokens // 2, 1)
     if trial is None:

@@ -7,6 +7,7 @@ import contextlib
 import dataclasses
 import json
 import logging
+import re
 import shutil
 import string
 import tempfile
@@ -193,6 +194,8 @@ def _write_header(folder: Path, family: Family, architecture: Architecture, head
         for stored in (Stored.of(family, weight) for weight in described_weights(architecture, head).values())
         for tensor in stored.all_names
     }
+    if not architecture.encoder:  # An actor in the same folder passes over a head of this name.
+        header = {re.sub(r"^score\.", "v_head.", tensor): entry for tensor, entry in header.items()}
     file = folder / "model.safetensors"
     if file.exists():
         header |= json.loads(file.read_bytes()[8:])

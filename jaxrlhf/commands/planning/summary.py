@@ -1,6 +1,7 @@
 """A plan as JSON, and as text."""
 
 import dataclasses
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -24,12 +25,14 @@ def as_json(plan: Plan) -> dict[str, Any]:
         "limit_bytes_per_chip": memory.limit,
         "resident": memory.resident,
         "phases": memory.phases,
+        "on_host": memory.on_host,
         "bytes_beside_vllm": plan.vllm and memory.beside_vllm,
         "vllm": plan.vllm and plan.vllm._asdict(),
         "programs": programs,
         "step_seconds_lower_bound": plan.least_step_seconds,
         "not_counted": plan.not_counted,
         "advice": plan.advice,
+        "remedy": list(plan.remedy),
     }
 
 
@@ -38,6 +41,7 @@ def as_text(plan: Plan) -> str:
     sections = [
         _sizes("Always resident, GiB per chip", memory.resident),
         _sizes("In all, while each runs", memory.phases),
+        _sizes("In host memory, GiB per chip", memory.on_host),
         _work(plan),
         _verdict(plan),
     ]
@@ -73,6 +77,9 @@ def _verdict(plan: Plan) -> Iterator[str]:
         left = vllm.left_to_jax_bytes
         yield f"While vLLM generates, JAX needs {memory.beside_vllm / _GIB:.2f} of {left / _GIB:.2f} GiB."
         yield f"While vLLM sleeps, JAX needs {memory.peak / _GIB:.2f} of {memory.limit / _GIB:.2f} GiB."
+    if memory.on_host:
+        total = sum(memory.on_host.values()) * math.prod(plan.mesh.values())
+        yield f"Offloading takes {total / _GIB:.2f} GiB of the hosts' memory in all."
     if machine.is_gpu:
         share = memory.limit / machine.chip.memory
         yield f"JAX has {share:.0%} of each of its cards. The variable XLA_CLIENT_MEM_FRACTION sets that share."
