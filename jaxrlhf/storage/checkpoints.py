@@ -17,6 +17,7 @@ from flax import traverse_util
 
 from jaxrlhf.errors import UserError
 from jaxrlhf.runtime import hosts
+from jaxrlhf.runtime.host_memory import is_in_host_memory
 from jaxrlhf.runtime.out_of_memory import allocating_for
 from jaxrlhf.storage.checkpoint_folder import CheckpointFolder, Tree, checksum_of
 from jaxrlhf.storage.checksums import checksums
@@ -55,7 +56,7 @@ class Checkpoints(CheckpointFolder):
         self.wait()
 
     def save(self, step: int, arrays: Tree, counters: Tree) -> None:
-        """Returns once the arrays are copied to the host. Writing goes on in the background."""
+        """Returns once the arrays are copied to the host. Unless some are offloaded, it writes in the background."""
         self.wait()
         flat = traverse_util.flatten_dict(arrays, sep="/")
         described = {name: {"shape": array.shape, "checksums": checksums(array)} for name, array in flat.items()}
@@ -78,6 +79,8 @@ class Checkpoints(CheckpointFolder):
                 self._remove_old(record.get("best_step"))
 
         self._saving = in_background(finish)
+        if any(map(is_in_host_memory, flat.values())):  # They are read in place, and the next update overwrites them.
+            self.wait()
 
     def wait(self) -> None:
         """Raises the error of a save that has failed, once."""

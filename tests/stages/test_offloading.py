@@ -9,11 +9,15 @@ from dataclasses import replace
 import jax
 import numpy as np
 import pytest
+from etils import epath
 
 import jaxrlhf
 from jaxrlhf import config
 from jaxrlhf.config.overrides import apply_overrides
 from jaxrlhf.runtime.context import Context
+from jaxrlhf.runtime.host_memory import in_host_memory, to_device
+from jaxrlhf.runtime.mesh import sharding
+from jaxrlhf.storage.checkpoints import Checkpoints
 from jaxrlhf.training.loop import make_trainer
 from tests.harness import OPTIMIZER, distance, load, offline_config, online_config
 from tests.models.comparisons import branching_pairs, gradients_of, tensors_of
@@ -74,6 +78,17 @@ def test_offloaded_activations_give_the_same_gradient_for_layers_of_several_kind
         for remat in ("offload", None)
     )
     assert distance(ours, expected) < 1e-5
+
+
+def test_after_a_save_an_offloaded_array_can_be_donated(tmp_path):
+    """A GPU refuses that while anything still reads the array in place. A CPU makes a copy, at another address."""
+    on_host = in_host_memory(sharding(Context.on_devices().mesh, (), ()))
+    update = jax.jit(lambda x: to_device(x) + 1, out_shardings=on_host, donate_argnums=0)
+    state = update(jax.device_put(np.zeros((512, 512), np.float32), on_host))
+    address = state.unsafe_buffer_pointer()
+    with Checkpoints(epath.Path(tmp_path)) as checkpoints:
+        checkpoints.save(1, {"state": state}, {})
+        assert update(state).unsafe_buffer_pointer() == address
 
 
 def assert_same_weights(one, other):
