@@ -10,7 +10,7 @@ source "$(dirname "$0")/environment.sh"
 WORK=$(mktemp -d)
 trap 'rm -rf "$WORK"' EXIT
 export TPU_SKIP_MDS_QUERY=1 JAX_PLATFORMS=cpu HF_HUB_DISABLE_TELEMETRY=1 JAXRLHF_CACHE=$WORK/cache
-unset PYTHONPATH PYTHONDONTWRITEBYTECODE # Nothing is compiled at install, so each start would compile it anew.
+unset PYTHONPATH
 
 say() { echo "[${SECONDS} s] $*" >&2; }
 

@@ -5,6 +5,7 @@
 
 ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 VENV=${VENV:-$ROOT/.venv}
+unset PYTHONDONTWRITEBYTECODE # Nothing is compiled at install, so each start would compile it anew.
 
 find_python() {
   for candidate in ${PYTHON:-python3.11 python3 python3.12 python3.13}; do
@@ -57,6 +58,7 @@ prepare_environment() {
     "$python" -m venv "$VENV"
   fi
   echo "Installing into $VENV. This takes a few minutes the first time." >&2
-  "$VENV/bin/python" -m pip install --quiet --constraint "$constraints" --editable "$ROOT${extras:+[$extras]}" || return
+  "$VENV/bin/python" -m pip install --quiet --no-compile --constraint "$constraints" \
+    --editable "$ROOT${extras:+[$extras]}" || return
   cat "$ROOT/setup.cfg" "$constraints" >"$installed"
 }

@@ -11,5 +11,5 @@ def sweep(names, quick, longest=()):
 
 
 def exhaustive(*cases):
-    """Cases of a slow or a vLLM test that CI has no time for."""
+    """Cases of a slow or a vLLM test that CI runs only by rotation."""
     return [pytest.param(*case if isinstance(case, tuple) else [case], marks=pytest.mark.exhaustive) for case in cases]

@@ -34,6 +34,26 @@ def test_gpus_and_their_memory_are_divided(options, visible, expected):
     assert gpus.divide(config.VLLM(**options), visible) == expected
 
 
+@pytest.mark.parametrize(
+    ("options", "platform", "is_tried"),
+    [
+        ({"gpus": [1]}, "gpu", True),
+        ({"gpus": [1], "transfer": "socket"}, "gpu", False),
+        ({}, "gpu", False),
+        ({"gpus": [1], "python": "other"}, "gpu", False),
+        ({"gpus": [1], "python": "other", "transfer": "nccl"}, "gpu", True),
+        ({"urls": ["http://127.0.0.1:1"]}, "gpu", False),
+        ({"urls": ["http://127.0.0.1:1"], "transfer": "nccl"}, "gpu", True),
+        ({"urls": ["http://127.0.0.1:1"], "transfer": "nccl"}, "tpu", False),
+    ],
+)
+def test_nccl_is_tried_between_separate_gpus_and_unasked_only_on_servers_of_the_runs_own_environment(
+    monkeypatch, options, platform, is_tried
+):
+    monkeypatch.setattr(gpus, "visible_gpus", lambda: ["a", "b"])
+    assert (gpus.nccl_needs(config.VLLM(**options), platform) is None) == is_tried
+
+
 def test_jax_is_told_its_share_before_it_starts():
     script = """
 import os, sys, jax, jaxlib.xla_client

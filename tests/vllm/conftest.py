@@ -3,13 +3,16 @@
 import json
 import os
 import socket
+import time
 from pathlib import Path
 
 import pytest
 
+from jaxrlhf.engines.vllm.engine import VLLMEngine
 from jaxrlhf.engines.vllm.managed import ManagedServer
 from jaxrlhf.engines.vllm.requirements import NCCL_CONFIG, PLUGIN
 from jaxrlhf.engines.vllm.server import Server
+from jaxrlhf.rollout.queue import GroupQueue
 from tests.tiny import as_internlm2
 from tests.vllm.helpers import FIT, model, up
 
@@ -67,6 +70,26 @@ def routes(monkeypatch):
 
     monkeypatch.setattr(Server, "call", noting)
     return found
+
+
+@pytest.fixture
+def quick_servers(monkeypatch):
+    """A sync waits for the episodes under way, so their weights' version does not depend on the machine's load."""
+    tasks, play, clear = [], GroupQueue._create_tasks, VLLMEngine._clear
+
+    def noting(queue, groups):
+        play(queue, groups)
+        tasks.extend(task for group in groups for task in queue._tasks[group])
+
+    def after_the_episodes(engine):
+        deadline = time.monotonic() + 60
+        while not all(task.done() for task in tasks):
+            assert time.monotonic() < deadline
+            time.sleep(0.01)
+        clear(engine)
+
+    monkeypatch.setattr(GroupQueue, "_create_tasks", noting)
+    monkeypatch.setattr(VLLMEngine, "_clear", after_the_episodes)
 
 
 @pytest.fixture(scope="session")

@@ -1,8 +1,10 @@
 import contextlib
 import os
 import signal
+import stat
 from pathlib import Path
 
+import psutil
 import pytest
 
 from jaxrlhf import config
@@ -97,3 +99,16 @@ def leave_out(monkeypatch, part):
     monkeypatch.setattr(
         transfer, "pieces", lambda tensors, size: pieces([t for t in tensors if part not in t[0]], size)
     )
+
+
+def assert_private(server):
+    """The process with the routes has no port, only we can enter its socket's folder, and workers keep to loopback."""
+    assert stat.S_ISSOCK(server.socket_file.stat().st_mode)
+    assert stat.S_IMODE(server.socket_file.parent.stat().st_mode) == 0o700
+
+    def addresses(process):
+        return {each.laddr.ip for each in process.net_connections() if each.status == psutil.CONN_LISTEN}
+
+    [api] = psutil.Process(server.supervised.process.pid).children()
+    assert not addresses(api)
+    assert set().union(*map(addresses, api.children(recursive=True))) <= {"127.0.0.1"}

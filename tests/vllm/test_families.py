@@ -2,13 +2,12 @@
 
 import json
 import shutil
-import stat
 import subprocess
+import tempfile
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-import psutil
 import pytest
 
 import jaxrlhf
@@ -16,7 +15,7 @@ from jaxrlhf import config
 from jaxrlhf.engines.vllm import links
 from tests.harness import load, pair_rows, write_export
 from tests.tiny import make_tokenizer, read_jsonl, write_jsonl
-from tests.vllm.helpers import BOLD, FIT, attached, model, running, up, vllm_config, without_repeats
+from tests.vllm.helpers import BOLD, FIT, assert_private, attached, model, running, up, vllm_config, without_repeats
 
 _HYBRID = {"head_dim": 32, "linear_key_head_dim": 128, "linear_value_head_dim": 128}
 _HYBRID |= {"rope_parameters": {"rope_type": "default", "mrope_section": [2, 1, 1], "mrope_interleaved": True}}
@@ -72,21 +71,11 @@ def test_experts_hybrids_and_models_with_a_vision_tower_are_served_and_synced(
     zoo, tmp_path, log_lines, vllm_python, name, sizes, dtype
 ):
     """The server starts from an export."""
-    if name.startswith("wrapped") and subprocess.run([vllm_python, "-c", "import torchvision"]).returncode:
-        pytest.skip("vLLM needs torchvision for this family, and its environment has none.")
     actor = config.Model(write_export(load(zoo(name, **sizes))[0], tmp_path), optimizer=BOLD, dtype=dtype)
     jaxrlhf.run(vllm_config(config.GRPO, zoo, tmp_path, config.VLLM(vllm_python), actor=actor))
     assert not any("did not reload" in line or "failed its test" in line for line in log_lines)
     lines, bound = read_jsonl(tmp_path / "run/metrics.jsonl"), 1e-3 if dtype == "float32" else 0.03
     assert all(line["sampler/logprob_gap"] < bound for line in lines) and abs(lines[-1]["kl/mean"]) > 0.1
-
-
-def assert_private(server):
-    """The process with the routes has no port, and only we can enter its socket's folder."""
-    assert stat.S_ISSOCK(server.socket_file.stat().st_mode)
-    assert stat.S_IMODE(server.socket_file.parent.stat().st_mode) == 0o700
-    [api] = psutil.Process(server.supervised.process.pid).children()
-    assert not [each for each in api.net_connections() if each.status == psutil.CONN_LISTEN]
 
 
 def assert_takes_turns(stage, routes):
@@ -105,7 +94,7 @@ def assert_takes_turns(stage, routes):
 
 
 def test_a_managed_server_is_private_sleeps_keeps_float32_logits_and_heeds_stop_strings_and_another_is_told_to(
-    zoo, tmp_path, vllm_python, serve, log_lines, routes
+    zoo, tmp_path, vllm_python, serve, log_lines, routes, monkeypatch
 ):
     def on_bfloat16_grid(server):
         """Whether the gaps between the likeliest tokens' logits are those of numbers with 8 bits."""
@@ -119,6 +108,9 @@ def test_a_managed_server_is_private_sleeps_keeps_float32_logits_and_heeds_stop_
         request = {"prompt": [1, 70, 80], "max_tokens": 30, "ignore_eos": True, "seed": 0, "stop": list("aeos")}
         return server.call("POST", "/v1/completions", request)["choices"][0]["finish_reason"] == "stop"
 
+    too_long_for_a_socket = tmp_path / ("long" * 30)
+    too_long_for_a_socket.mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(too_long_for_a_socket))
     actor = config.Model(model(zoo), optimizer=BOLD, dtype="bfloat16")
     held_out = [config.Source(write_jsonl(tmp_path / "held_out.jsonl", pair_rows(2)))]
     options = {"actor": actor, "rollout": {"stop": ["e"]}, "eval_data": held_out}

@@ -57,6 +57,7 @@ def test_embeddings_that_train_beside_lora_reach_the_server(zoo, tmp_path, untie
     assert_on_policy(tmp_path, settings.steps)
 
 
+@pytest.mark.usefixtures("quick_servers")
 def test_the_shipped_config_runs_on_tiny_models(zoo, tmp_path, untied):
     shipped = load_config("ppo_vllm")
     small = shrunk(shipped, zoo, write_jsonl(tmp_path / "rows.jsonl", pair_rows(20)))
@@ -111,6 +112,7 @@ def test_a_trainer_of_two_hosts(zoo, tmp_path, tied_pair):
 
 @pytest.mark.parametrize("kind", [config.PPO, config.GRPO])
 @pytest.mark.parametrize("mismatch", ["top_p", "staleness"])
+@pytest.mark.usefixtures("quick_servers")
 def test_the_samplers_logprobs_only_weigh_the_loss(zoo, tmp_path, untied, kind, mismatch):
     """The plain version takes its old log-probabilities from PyTorch, and the sampler's only for capped weights."""
     engine = attached(untied, max_staleness=int(mismatch == "staleness"))
@@ -126,6 +128,7 @@ def test_the_samplers_logprobs_only_weigh_the_loss(zoo, tmp_path, untied, kind, 
     assert metrics["actor/clip_fraction"] == 0 and (metrics["sampler/capped"] > 0) == (mismatch == "staleness")
 
 
+@pytest.mark.usefixtures("quick_servers")
 def test_a_stale_run_resumes_with_the_batch_that_was_in_flight(zoo, tmp_path, untied):
     def prompts(folder):
         return [[line["prompt"] for line in samples_of(folder, step)] for step in range(1, 6)]

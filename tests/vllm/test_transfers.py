@@ -16,9 +16,11 @@ from jaxrlhf.engines.vllm import cuda, links
 from jaxrlhf.engines.vllm.fleet import Fleet
 from jaxrlhf.engines.vllm.server import Server
 from jaxrlhf.engines.vllm.transfer import Transfer
+from tests.marks import exhaustive
 from tests.vllm.helpers import (
     AT_THE_START,
     LATER,
+    assert_private,
     attached,
     leave_out,
     running,
@@ -160,18 +162,27 @@ def test_auto_takes_the_first_transfer_that_passes_its_test(zoo, tmp_path, tied_
     assert any('by transfer="files"' in line for line in log_lines)
 
 
-def test_a_stream_that_breaks_within_a_tensor_is_followed_by_a_whole_sync(zoo, tmp_path, tied_pair, monkeypatch):
+@pytest.mark.parametrize("workers", ["of two servers", *exhaustive("of one server")])
+def test_a_stream_that_breaks_within_a_tensor_is_followed_by_a_whole_sync(
+    zoo, tmp_path, vllm_python, request, monkeypatch, workers
+):
     write, cuts = links.SocketLink._write, []
 
     def breaking(link, parts, worker):
-        if b"layers.1." in parts[1] and worker.server.url == tied_pair[0].url and not cuts:
+        if b"layers.1." in parts[1] and not cuts and worker is link._workers[0]:
             cuts.append(worker)
             write(link, [*parts[:-1], parts[-1][:5]], worker)
             worker.connection.shutdown(socket.SHUT_RDWR)
         write(link, parts, worker)
 
-    with on_pair(zoo, tmp_path, tied_pair) as stage:
+    is_split = workers == "of one server"
+    engine = (
+        config.VLLM(vllm_python, tensor_parallel=2) if is_split else attached(*request.getfixturevalue("tied_pair"))
+    )
+    with running(vllm_config(config.GRPO, zoo, tmp_path, engine, tied=True)) as stage:
         train_soundly(stage, 1)
+        if is_split:
+            assert_private(stage.collector.engine.fleet.servers[0])
         monkeypatch.setattr(links.SocketLink, "_write", breaking)
         outcome = stage.step(2)
     assert outcome.metrics["sampler/retries"] == 1 and outcome.metrics["sampler/logprob_gap_max"] < 1e-3

@@ -52,12 +52,12 @@ class Fleet:
             lacks["files"] = (
                 f"VLLM.sync_dir, a folder that this machine and {options.remote_urls[0]} see under one path"
             )
-        # A failed test may leave a user's server stuck, and another environment may have another version of NCCL.
-        if options.transfer == "auto" and (options.urls or options.python):
-            lacks["nccl"] = "to be named, unless the run starts vLLM from its own environment"
-        if self._actor.network.compute.platform.name != "gpu" or not (options.urls or self._division.jax_gpus):
-            lacks["nccl"] = "a trainer on GPUs, and other GPUs for vLLM"
+        if need := self._nccl_needs():
+            lacks["nccl"] = need
         return lacks
+
+    def _nccl_needs(self) -> str | None:
+        return gpus.nccl_needs(self._options, self._actor.network.compute.platform.name)
 
     @contextlib.contextmanager
     def running(self) -> Iterator[Path]:
@@ -164,10 +164,11 @@ class Fleet:
             )
         if self._gives_back:
             arguments.append("--enable-sleep-mode")
-        may_use_nccl = options.transfer == "nccl" or (options.transfer == "auto" and not options.python)
-        if self._division.jax_gpus and may_use_nccl:
+        if not self._nccl_needs():
             arguments += ["--weight-transfer-config", NCCL_CONFIG]
-        return [*arguments, *["--trust-remote-code"] * self._actor.options.trust_remote_code, *options.arguments]
+        if self._actor.options.trust_remote_code:
+            arguments.append("--trust-remote-code")
+        return [*arguments, *options.arguments]
 
     def _find_python(self) -> str:
         named = os.path.expanduser(self._options.python or sys.executable)

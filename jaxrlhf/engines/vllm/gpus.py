@@ -46,6 +46,18 @@ def divide(engine: config.VLLM, visible: list[str]) -> Division:
     return Division(servers, share, jax_share=USABLE_SHARE if engine.sleep else round(USABLE_SHARE - share, 4))
 
 
+def nccl_needs(engine: config.VLLM, platform: str) -> str | None:
+    """What a run with these options lacks to send weights by NCCL."""
+    if engine.transfer not in ("auto", "nccl"):
+        return "to be named"
+    if platform != "gpu" or not (engine.urls or divide(engine, visible_gpus()).jax_gpus):
+        return "a trainer on GPUs, and other GPUs for vLLM"
+    # A failed test may leave a user's server stuck, and another environment may have another version of NCCL.
+    if engine.transfer == "auto" and (engine.urls or engine.python):
+        return "to be named, unless the run starts vLLM from its own environment"
+    return None
+
+
 def managed_engine(settings: config.Stage | Policy) -> config.VLLM | None:
     """The engine's options, if the run starts vLLM servers itself."""
     engine = settings.rollout.engine if isinstance(settings, config.Online | Policy) else None
