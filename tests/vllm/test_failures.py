@@ -71,7 +71,7 @@ def test_what_was_in_flight_is_sampled_again_if_its_server_loses_the_weights(zoo
     def after_a_restart(server, request, sampling):
         if request.group >= 3 and not failed.is_set():
             assert trained.wait(60)
-            untied.set_stamp("default")
+            untied.set_label("default")
         return complete(server, request, sampling)
 
     monkeypatch.setattr(Server, "complete", after_a_restart)

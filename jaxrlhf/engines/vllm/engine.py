@@ -63,7 +63,7 @@ class VLLMEngine:
         self.transfer = Transfer(actor, self._options, self.fleet)
         self.probes = Probes(network, probes, rollout.max_new_tokens, context)
         self.programs = self.probes.programs
-        self._run = uuid.uuid4().hex[:8]  # Tells our stamps from those of another run.
+        self._run = uuid.uuid4().hex[:8]  # Tells our labels from those of another run.
         self._version = 0  # The actor's, when it was last heard of.
         self._served: int | None = None  # None: the servers may hold anything.
         self._proven = False
@@ -141,7 +141,7 @@ class VLLMEngine:
             with self._gate.passing() as version:
                 try:
                     result = server.complete(request, sampling)
-                    server.require_stamp()
+                    server.require_label()
                 except ServerDown as error:
                     self._gate.close()  # Until the main thread has mended it.
                     self._failure = self._failure or error

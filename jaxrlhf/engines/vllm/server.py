@@ -50,7 +50,7 @@ class Server:
         self.socket_file = socket_file  # Where it listens in place of a port.
         self.is_asleep = False
         self.adapter: str | None = None  # The name of the one that completions come from.
-        self.stamp = ""  # What the server was told to call its weights.
+        self.label = ""  # What the server was told to call its weights.
         self._tls, self._own = ssl.create_default_context(), threading.local()
         self._checking = threading.Lock()
         self._checked_at = 0.0
@@ -135,7 +135,7 @@ class Server:
             [choice] = self.call("POST", "/v1/completions", body)["choices"]
         except Refused:
             if self.adapter:
-                self.require_stamp()  # A server that has restarted does not know it.
+                self.require_label()  # A server that has restarted does not know it.
             raise
         if choice["finish_reason"] not in ("stop", "length", "abort"):
             raise ServerDown(f"{self} gave up on a completion ({choice['finish_reason']}).", self)
@@ -167,20 +167,20 @@ class Server:
             if error.status != 404:  # A server that has restarted has lost it already.
                 raise
 
-    def set_stamp(self, stamp: str) -> None:
-        self.call("POST", "/update_weight_version", {"new_version": stamp})
-        self.stamp = stamp
+    def set_label(self, label: str) -> None:
+        self.call("POST", "/update_weight_version", {"new_version": label})
+        self.label = label
 
-    def require_stamp(self) -> None:
+    def require_label(self) -> None:
         """One check serves all threads that were waiting when it began."""
         asked_at = time.perf_counter()
         with self._checking:
             if self._checked_at > asked_at:
                 return
             began_at = time.perf_counter()
-            if (found := self.call("GET", "/weight_info")["weight_version"]) != self.stamp:
+            if (found := self.call("GET", "/weight_info")["weight_version"]) != self.label:
                 raise ServerDown(
-                    f"{self} has the weights {found!r}, not {self.stamp!r}. It has restarted, or another run uses it.",
+                    f"{self} has the weights {found!r}, not {self.label!r}. It has restarted, or another run uses it.",
                     self,
                 )
             self._checked_at = began_at

@@ -81,7 +81,7 @@ class Transfer:
                 "MiB free. Set VLLM.sync_dir to another folder, or in Docker raise --shm-size."
             )
 
-    def send(self, weights: Weights, stamp: str, *, with_base: bool) -> None:
+    def send(self, weights: Weights, label: str, *, with_base: bool) -> None:
         """`with_base` is for servers that may not hold the frozen weights under the adapter."""
         assert self.link
         self.bytes_sent = 0
@@ -90,14 +90,14 @@ class Transfer:
             sent = without_adapters(weights) if self._sends_adapter else weights
             tensors = self._whole_model(sent, on_device=self.link.on_device)
             require_complete(tensors, self._actor.inventory.language_tensors(self._actor.network) - self._unwanted)
-        self._fleet.on_each(lambda server: server.set_stamp("changing"))
+        self._fleet.on_each(lambda server: server.set_label("changing"))
         self._fleet.pause()
         if tensors:
             self._send_model(tensors, self.link)
         if self._sends_adapter:
             self._send_adapter(weights)
         self._fleet.resume()
-        self._fleet.on_each(lambda server: server.set_stamp(stamp))
+        self._fleet.on_each(lambda server: server.set_label(label))
 
     def _send_model(self, tensors: list[Tensor], link: Link) -> None:
         """A piece is gathered while the one before it is sent."""
