@@ -40,6 +40,8 @@ def description_files(
     text = portable_rope(settings.get("text_config", {}) if family.is_wrapped else settings, family.older_rope)
     text = text | {family.vocab_setting: a.vocab_size, family.layers_setting: a.num_layers}
     text |= {name: text[name][: a.num_layers] for name in _SETTINGS_BY_LAYER if text.get(name)}
+    if overrides := text.get("per_layer_config"):
+        text["per_layer_config"] = {layer: own for layer, own in overrides.items() if int(layer) < a.num_layers}
     settings = changed(settings | {"text_config": text} if family.is_wrapped else text, folder.changed_settings)
     tokenizer = copy.deepcopy(folder.tokenizer)
     generation = None

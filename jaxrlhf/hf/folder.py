@@ -60,6 +60,11 @@ class ModelFolder:
         is_entangled = self.stored.layer_embeddings or any(layer.reuses_keys for layer in self.stored.layers)
         if count < self.stored.num_layers and is_entangled:
             raise UserError(f"critic.num_layers cannot cut {self.name}, whose layers share embeddings or keys.")
+        if self.family.ends_without_window and count - 1 in self.stored.sliding_layers:
+            counts = [n + 1 for n in range(self.stored.num_layers) if n not in self.stored.sliding_layers]
+            raise UserError(
+                f"{self.name} must end in a layer with full attention. Set critic.num_layers to one of {counts}."
+            )
         return dataclasses.replace(self, architecture=self.architecture.first_layers(count))
 
     def require_positions(self, tokens: int, setting: str) -> None:

@@ -88,12 +88,13 @@ def test_a_dense_actor_packs_for_its_recurrent_critic(zoo, tmp_path):
     assert stage.shape.spacing and np.isfinite(stage.step(1).metrics["critic/loss"])
 
 
-@pytest.mark.parametrize("name", ["qwen3_5_moe", "glm4_moe", "gpt_oss", "gemma4"])
+@pytest.mark.parametrize("name", ["qwen3_5_moe", "glm4_moe", "gpt_oss", "gemma4", "qwen4_moe"])
 @pytest.mark.slow
 @pytest.mark.exhaustive
 def test_in_bfloat16_each_weight_gets_its_own_gradient(zoo, name):
-    """Some stay in float32. All experts are active, so that no rounding changes a choice."""
+    """Some stay in float32. All experts and keys are active, so that no rounding changes a choice."""
     all_active = {"num_experts_per_tok": 8} | ({"topk_group": 4} if name == "glm4_moe" else {})
+    all_active |= {"indexer_budget": 300} if name == "qwen4_moe" else {}
     folder = zoo(name) if name == "gemma4" else zoo(name, **all_active)
     exact, rounded = (
         gradients_of(*load(folder, trained=True, dtype=x), branching_pairs())[0] for x in ("float32", "bfloat16")

@@ -7,9 +7,11 @@ import numpy as np
 import pytest
 import safetensors.numpy
 import torch
+import transformers
 
 from jaxrlhf import UserError, config
 from jaxrlhf.hf import tensors
+from jaxrlhf.hf.description import description_files
 from jaxrlhf.hf.folder import open_model
 from tests.harness import load, our_logits, torch_logits
 from tests.tiny import END, TURN, edited_copy, load_torch, make_tokenizer
@@ -112,6 +114,17 @@ def test_remote_code_runs_only_when_asked_for(zoo, tmp_path):
 def test_a_model_without_a_head_cannot_score(zoo):
     with pytest.raises(UserError, match="no trained head"):
         load(zoo(), "linear")
+
+
+def test_a_shorter_gemma_4_critic_ends_as_transformers_needs_and_its_config_is_cut(zoo, tmp_path):
+    kinds, overrides = ["sliding_attention", "full_attention"] * 2, {"1": {"head_dim": 16}, "3": {"head_dim": 16}}
+    folder = edited_copy(
+        zoo("gemma4_large"), tmp_path / "m", num_hidden_layers=4, layer_types=kinds, per_layer_config=overrides
+    )
+    with pytest.raises(UserError, match=r"critic.num_layers to one of \[2, 4\]"):
+        open_model(config.Critic(folder, num_layers=3))
+    files = description_files(open_model(config.Critic(folder, num_layers=2)), is_classifier=True)
+    assert transformers.AutoConfig.for_model(**json.loads(files["config.json"])).layer_types == kinds[:2]
 
 
 def test_an_encoder_cannot_be_a_policy(zoo):

@@ -59,6 +59,7 @@ class Family:
     older_rope: Mapping[str, str] | None = dataclasses.field(default_factory=dict)
     experts_module: str = "mlp.experts"  # Where a layer of Transformers 5 has the routed experts. PEFT goes by that.
     vllm_lora: bool = True  # Whether vLLM takes its adapters. If not, they are merged for it.
+    ends_without_window: bool = False  # Transformers takes the window from its last layer.
     is_wrapped: bool = False  # It is the `text_config` of a model that also sees or hears.
 
     def class_name(self, is_classifier: bool) -> str:

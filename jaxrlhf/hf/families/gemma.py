@@ -114,5 +114,6 @@ FAMILIES = {
         carries=_makes_unused_keys,
         language_class="Gemma4ForCausalLM",
         older_rope=None,
+        ends_without_window=True,
     ),
 }
