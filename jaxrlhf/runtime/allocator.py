@@ -1,7 +1,6 @@
 """Tunes the C library's allocator for training on a CPU, and Python's garbage collector."""
 
 import ctypes
-import functools
 import gc
 import os
 import platform
@@ -10,21 +9,25 @@ import jax
 
 from jaxrlhf.runtime.attached import has_gpu_devices, has_tpu_devices
 
-_TRIM_THRESHOLD, _MMAP_MAX, _ARENA_MAX = -1, -4, -8  # From glibc's malloc.h.
+_TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX, _ARENA_MAX = -1, -3, -4, -8  # From glibc's malloc.h.
 _LARGE_BYTES = 512 << 20
 
 
 def keep_freed_memory() -> None:
     """XLA allocates a program's working memory at each call, and glibc would fetch every page from the kernel anew.
 
+    Large blocks are not kept: a thread that has another arena cannot reuse them, so they would exist twice.
     Call it before JAX starts its threads. It defers to a user who has tuned the allocator.
     """
     has_accelerator = has_tpu_devices() or has_gpu_devices()
     on_cpu = jax.config.values["jax_platforms"] == "cpu" or not has_accelerator
     is_tuned = any(name.startswith("MALLOC_") or name == "GLIBC_TUNABLES" for name in os.environ)
     if on_cpu and not is_tuned and platform.libc_ver()[0] == "glibc":
-        for option, value in ((_ARENA_MAX, 1), (_MMAP_MAX, 0), (_TRIM_THRESHOLD, 2**31 - 1)):
-            ctypes.CDLL(None).mallopt(option, value)
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_ARENA_MAX, 1)
+        mallopt(_TRIM_THRESHOLD, 2**31 - 1)
+        if not mallopt(_MMAP_THRESHOLD, _LARGE_BYTES):  # Older versions refuse more than 32 MiB.
+            mallopt(_MMAP_MAX, 0)
 
 
 def collect_garbage_less_often() -> None:
@@ -39,15 +42,7 @@ def release_freed_memory() -> None:
         ctypes.CDLL(None).malloc_trim(0)
 
 
-def make_room(program: str, needed_bytes: int) -> None:
-    """Large arrays seldom fit the gaps that another program has left, so the two programs' memory would add up.
-
-    A program that runs again and again keeps its pages, and so do small ones.
-    """
+def make_room(needed_bytes: int) -> None:
+    """Large arrays seldom fit the gaps that earlier ones have left, so the two would add up."""
     if needed_bytes > _LARGE_BYTES:
-        _release_unless_repeated(program)
-
-
-@functools.lru_cache(maxsize=1)
-def _release_unless_repeated(program: str) -> None:
-    release_freed_memory()
+        release_freed_memory()

@@ -72,7 +72,7 @@ class Program:
             return self.stand_in(*arguments)
         try:
             if self.device.platform == "cpu":
-                make_room(self.name, self._allocated_bytes)
+                make_room(self._allocated_bytes)
             return self.compiled(*jax.tree.map(placed, self.inputs, arguments))
         except jax.errors.JaxRuntimeError as error:
             error.add_note(PROGRAM_NOTE + self.name)
