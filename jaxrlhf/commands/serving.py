@@ -108,7 +108,7 @@ class Server(ChatModel):
         seed = asked.pop("seed", secrets.randbits(64))
         if new := sorted(asked.keys() - self._ignored):
             self._ignored.update(new)
-            logger.warning(f"A request sets {', '.join(new)}. Of its sampling, only temperature and seed are followed.")
+            logger.warning(f"A request sets {', '.join(new)}. Only a request's temperature and seed are used.")
         return temperature if temperature >= LEAST_TEMPERATURE else 0, seed % (1 << 64)
 
     def _remember(self, exchange: Exchange) -> None:

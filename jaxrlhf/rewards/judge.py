@@ -103,7 +103,7 @@ class JudgeScorer(Service):
         if response.status_code in (400, 422) and not self._is_answer(response):
             response = await super()._send(client, body)
             if response.is_success and self._adds_temperature:
-                logger.info(f"The reward {self._name} refuses a temperature of 0, so it is asked with its own.")
+                logger.info(f"The reward {self._name} refuses a temperature of 0, so its default temperature is used.")
                 self._adds_temperature = False
         return response
 

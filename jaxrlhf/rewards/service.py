@@ -111,7 +111,7 @@ class Service:
 
     def _tell_of_rate_limit(self) -> None:
         if not self._has_met_rate_limit:
-            logger.info(f"The reward {self._name} has met its service's rate limit, and waits for it.")
+            logger.info(f"The reward {self._name} has reached its service's rate limit, and is waiting.")
         self._has_met_rate_limit = True
 
 

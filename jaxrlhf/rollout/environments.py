@@ -152,7 +152,7 @@ class Environments:
         self.recycle()
         self._wait_for_closing(self._closing, min(_SECONDS_AT_THE_END, 5 * self.rollout.tool_timeout))
         if self._closing:
-            logger.warning(f"{len(self._closing)} environments are not closed, as a call of theirs has not ended.")
+            logger.warning(f"{len(self._closing)} environments are not closed, as they still have a call running.")
 
     def _wait_for_closing(self, closing: list[Future[str]], seconds: float) -> None:
         runner.wait(closing, seconds)

@@ -107,7 +107,7 @@ class Lease:
         """Gives the generation of a lease that was not renewed in time, or 0 if there is none."""
         generation = first = self._read()[0]
         if generation:
-            logger.info(f"{self._folder} is locked. Waiting up to {ABANDONED_SECONDS:.0f} s to see if its run lives.")
+            logger.info(f"{self._folder} is locked. Waiting up to {ABANDONED_SECONDS:.0f} s to see if it is in use.")
         deadline = time.monotonic() + ABANDONED_SECONDS
         while generation and time.monotonic() < deadline:
             time.sleep(RENEW_SECONDS / 5)

@@ -335,7 +335,7 @@ def _lines_after(file: epath.Path, mark: Bookmark, key: str) -> Iterator[tuple[d
         except (ValueError, KeyError, TypeError):
             if text.strip() and text.endswith(b"\n"):
                 number = file.read_bytes()[:end].count(b"\n")
-                raise UserError(f"{file}, line {number}, is not as the run wrote it. Mend or delete it.") from None
+                raise UserError(f"{file}, line {number}, is not as the run wrote it. Fix or delete it.") from None
         else:
             yield line, Bookmark(end, text)
 

@@ -60,7 +60,7 @@ def record_of_all_hosts(own_record: Callable[[], dict[str, Any]]) -> dict[str, A
     records = hosts.gather_results(own_record)
     for host, record in enumerate(records):
         if changes := changes_between(records[0], record, between_hosts=True):
-            raise UserError(f"Host {host} has another run than host 0: {'; '.join(changes)}.")
+            raise UserError(f"Host {host} differs from host 0: {'; '.join(changes)}.")
     return records[0]
 
 
@@ -79,4 +79,4 @@ def tell_of_open_settings(record: dict[str, Any]) -> None:
     used = by_path(record["config"])
     shown = [f"{path}={used[path]}" for path in record["given"] if path.endswith(("learning_rate", "_correction"))]
     if shown:
-        logger.info(f"Where the config leaves it open, this run has {', '.join(shown)}.")
+        logger.info(f"Chosen for settings that the config leaves unset: {', '.join(shown)}.")
