@@ -1,11 +1,14 @@
 """`Mesh.sequence`: each packed sequence split over devices."""
 
 import re
+import shutil
+from dataclasses import replace
 
 import jax
 import numpy as np
 import pytest
 
+import jaxrlhf
 from jaxrlhf import config
 from jaxrlhf.batching.lengths import Lengths
 from jaxrlhf.batching.sequences import TokenSequence
@@ -17,10 +20,10 @@ from jaxrlhf.models.mixers.exchange import Exchange
 from jaxrlhf.models.passes import GradientPass
 from jaxrlhf.runtime.context import Context
 from jaxrlhf.runtime.mesh import batch_shards, make_mesh
-from tests.harness import distance, forward, load
+from tests.harness import distance, forward, load, online_config
 from tests.marks import EXHAUSTIVE
 from tests.models.comparisons import SEQUENCES, branching_pairs, check_greedy_decoding, gradients_of
-from tests.tiny import load_torch
+from tests.tiny import load_torch, read_jsonl
 
 pytestmark = pytest.mark.usefixtures("few_devices")
 
@@ -58,6 +61,22 @@ def test_an_encoder_gives_the_same_scores(zoo, name):
         for mesh in (None, config.Mesh(sequence=8))
     )
     np.testing.assert_allclose(found, expected, atol=1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+def test_a_run_with_every_role_goes_on_with_its_sequences_split(zoo, tmp_path):
+    models = {"reference": config.Model(zoo(seed=2)), "rewards": [config.RewardModel(zoo(head="score", seed=3))]}
+    settings = online_config(config.PPO, zoo, tmp_path, steps=1, **models)
+    jaxrlhf.run(settings)
+    runs = []
+    for sequence in (1, 4):
+        folder = shutil.copytree(tmp_path / "run", tmp_path / f"over {sequence}")
+        jaxrlhf.run(replace(settings, run_dir=folder, steps=3, mesh=config.Mesh(sequence=sequence)))
+        names = ("reward/mean", "kl/mean", "actor/grad_norm", "critic/loss", "critic/grad_norm")
+        runs.append([[line[name] for name in names] for line in read_jsonl(folder / "metrics.jsonl")])
+    assert len(runs[0]) == 3
+    np.testing.assert_allclose(*runs, rtol=1e-3)
 
 
 def largest_array(program, tokens):

@@ -91,10 +91,12 @@ def covering_cases():
 @pytest.mark.parametrize(
     ("stage", "lora", "mesh", "target"),
     list(covering_cases())
-    + [case(stage, False, "tensor", target) for stage in ("Distill", "KTO", "GRPO with turns") for target in PLATFORMS],
+    + [case(stage, False, "tensor", target) for stage in ("Distill", "KTO", "GRPO with turns") for target in PLATFORMS]
+    + [case("GRPO", True, "sequence", target) for target in PLATFORMS],
 )
 def test_every_program_lowers_with_the_fused_kernel(zoo, tmp_path, stage, lora, mesh, target):
-    programs = stage_on(target, replace(settings_for(stage, lora, zoo, tmp_path), mesh=MESHES[mesh])).programs
+    meshes = MESHES | {"sequence": config.Mesh(fsdp=2, sequence=4)}
+    programs = stage_on(target, replace(settings_for(stage, lora, zoo, tmp_path), mesh=meshes[mesh])).programs
     assert len(programs) >= 4
     for program in programs:
         attends = not any(part in program.name for part in WITHOUT_A_FUSED_KERNEL)

@@ -12,6 +12,7 @@ from jaxrlhf import UserError, config
 from jaxrlhf.runtime.context import Context
 from jaxrlhf.training.loop import make_trainer
 from tests.harness import online_config, start
+from tests.marks import exhaustive
 from tests.stages.following import check_options, run_plain
 from tests.stages.helpers import some_unscored
 from tests.stages.plain_torch import PlainOnline
@@ -21,9 +22,10 @@ pytestmark = pytest.mark.usefixtures("few_devices")
 
 
 @pytest.mark.slow
-def test_a_teacher_of_another_family_with_capped_logits_and_spare_rows(zoo, tmp_path):
+@pytest.mark.parametrize("mesh", [config.Mesh(fsdp=2, tensor=2), *exhaustive(config.Mesh(sequence=4))])
+def test_a_teacher_of_another_family_with_capped_logits_and_spare_rows(zoo, tmp_path, mesh):
     teacher = zoo("gemma2", seed=4, vocab_size=VOCAB + 13, hidden_size=48)
-    layout = {"microbatch_tokens": 16, "mesh": config.Mesh(fsdp=2, tensor=2)}
+    layout = {"microbatch_tokens": 16, "mesh": mesh}
     base = online_config(config.Distill, zoo, tmp_path, teacher=teacher, rewards=[], **layout)
     settings, _, steps = check_options(base, {"teacher_weight": 0.4, "rollout.temperature": 0.8})
     outcome = steps[0][0]
