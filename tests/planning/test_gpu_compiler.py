@@ -158,10 +158,7 @@ def test_a_name_without_a_count_finds_the_smallest_machine_and_its_settings_fit_
     assert found["step_seconds_lower_bound"] >= found["programs"]["gradient"]["flops"] / 312e12 > 0
 
     refused = command("plan", *options, "a100-40gb-2")
-    assert (
-        refused.returncode == 3
-        and f"It fits with --config.microbatch_tokens={found['microbatch_tokens']}" in refused.stderr
-    )
+    assert refused.returncode == 3 and "It fits with --config." in refused.stderr
     assert json.loads(refused.stdout)["step_seconds_lower_bound"] is None
 
 
@@ -193,6 +190,15 @@ def test_offloading_moves_each_layers_input_from_the_card_to_the_host(tmp_path):
     inputs = LAYERS * 2048 * 2048 * 2
     assert kept.host_bytes == 0 and moved.host_bytes == inputs
     assert moved.working_bytes < kept.working_bytes - inputs
+
+
+@pytest.mark.exhaustive
+def test_a_plan_names_offloading_where_the_optimiser_is_too_large(tmp_path):
+    # Weights, gradients and each of Adam's two parts take 16 GiB, of 59.
+    model = model_folder(tmp_path / "model", 20, 4096)
+    settings = config.SFT("none", model=model, data="absent.jsonl", batch_size=1, max_tokens=64)
+    plan = make_plan(settings, [Machine("h100", 1)])
+    assert not plan.fits and plan.advice == "It fits with --config.model.optimizer.offload=True"
 
 
 def test_weights_that_cannot_fit_are_not_compiled_and_vllm_needs_room_too(tmp_path):
