@@ -11,10 +11,10 @@ from jaxrlhf.batching.packing import consecutive
 from jaxrlhf.batching.sequences import TokenSequence
 from jaxrlhf.models.architecture import Selection
 from jaxrlhf.models.mixers.selection import best_groups
-from tests.harness import forward, load, online_config
+from tests.harness import forward, load, online_config, start
 from tests.models.comparisons import branching_pairs, tensors_of
 from tests.rollout.helpers import make
-from tests.stages.plain_torch import policy_of
+from tests.stages.plain_torch import PlainOnline, policy_of
 from tests.tiny import VOCAB, edited_copy, load_torch
 
 pytestmark = pytest.mark.usefixtures("few_devices")
@@ -98,3 +98,12 @@ def test_ppo_with_qwen4_in_every_role_trains_all_but_the_indexer(zoo, tmp_path):
     assert abs(first["kl/mean"]) < 1e-4 < abs(second["kl/mean"]) and second["sampler/logprob_gap_max"] < 1e-4
     for name, before in tensors_of(zoo("qwen4")).items():
         assert torch.equal(after[name], before) == (".indexer." in name), name
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+def test_qwen4_teaches_another_family(zoo, tmp_path):
+    settings = online_config(config.Distill, zoo, tmp_path, teacher=zoo("qwen4"), rewards=[])
+    outcome = start(settings)[0].step(1)
+    expected = torch.cat([PlainOnline(settings).teacher_kl(line) for line in outcome.samples]).mean().item()
+    assert outcome.metrics["teacher/kl"] == pytest.approx(expected, rel=1e-4)

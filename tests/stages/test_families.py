@@ -31,7 +31,7 @@ IDS = SEQUENCES[0]
     [
         *exhaustive(("wrapped_qwen3_5_moe", None), ("wrapped_gemma4", None), ("glm4_moe", None), ("gpt_neox", None)),
         *exhaustive(("deepseek_v3", None), ("glm4_moe_lite", "nf4"), ("qwen3_next", None)),
-        *exhaustive(("gemma4_moe", None), ("qwen4", None), ("qwen4_moe", "nf4")),
+        *exhaustive(("gemma4_moe", None), ("qwen4_moe", "nf4")),
         ("gpt_oss", "int8"),
     ],
 )
