@@ -11,8 +11,8 @@ from tokenizers import decoders, normalizers, processors
 Folder = str | os.PathLike[str]
 
 # They follow the pieces in this order. Its makers spell two of them "sop" and "eop", which would be found in words.
-_CHATGLM_TOKENS = ("[MASK]", "[gMASK]", "[sMASK]", "<sop>", "<eop>")
-_CHATGLM_TOKENS += ("<|system|>", "<|user|>", "<|assistant|>", "<|observation|>")
+_CHATGLM_TOKENS = ["[MASK]", "[gMASK]", "[sMASK]", "<sop>", "<eop>"]
+_CHATGLM_TOKENS += ["<|system|>", "<|user|>", "<|assistant|>", "<|observation|>"]
 _CHATGLM_SAMPLE = "Some people  paid 12.50.\n\t你好，世界"
 _MOSS_ENDS = ("<eoh>", "<eom>", "<eot>", "<eoc>", "<eor>")
 # The form in MOSS's README, as its files have no template.

@@ -61,8 +61,8 @@ class LatentAttention(nnx.Module):
         key, value = jnp.split(self.up(latent).reshape(*query.shape[:3], -1), [self.plain_dim], axis=-1)
         query = jnp.concatenate([query, rotary_query], axis=-1)
         key = jnp.concatenate([key, jnp.broadcast_to(rotary_key, rotary_query.shape)], axis=-1)
-        heads = Heads(*(padded(part, -1, self.architecture.kernel_head_dim) for part in (query, key, value)))
-        return mixing.attend(heads)[..., : self.spec.value_dim]
+        query, key, value = (padded(part, -1, self.architecture.kernel_head_dim) for part in (query, key, value))
+        return mixing.attend(Heads(query, key, value))[..., : self.spec.value_dim]
 
     def _attend_to_latent(
         self, query: jax.Array, rotary_query: jax.Array, latent: jax.Array, rotary_key: jax.Array, mixing: Mixing
