@@ -74,7 +74,7 @@ def test_pefts_adapter_has_pefts_gradient_samples_and_merged_weights(zoo, tmp_pa
 
 
 MIXTURES = ["granitemoe", "mixtral", "qwen3_moe_mixed", "glm4_moe", "gpt_oss", "wrapped_qwen3_5_moe"]
-MIXTURES += ["gemma4_moe", "qwen4_moe"]
+MIXTURES += ["gemma4_moe", "qwen4_moe", "deepseek_v3", "qwen3_next"]
 
 
 @pytest.mark.parametrize(
