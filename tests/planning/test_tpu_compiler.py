@@ -57,11 +57,11 @@ def test_on_a_v5e_slice_splash_attention_is_used_and_the_decode_loop_gathers_no_
 
 
 def test_a_model_that_is_too_large_exits_with_3(tmp_path):
-    file = write_config(tmp_path / "c.py", plannable(tmp_path, 32, 4096))
+    file = write_config(tmp_path / "c.py", plannable(tmp_path, 64, 4096))
     result = command("plan", "--config", file, "--topology", "v5e-8", "--json")
     found = json.loads(result.stdout)
     assert result.returncode == 3 and "lora" in result.stderr
-    parameters = 32 * 13 * 4096**2
+    parameters = 64 * 13 * 4096**2
     assert not found["fits"] and found["peak_bytes_per_chip"] == pytest.approx(
         parameters * (12 + 12 + 2 + 2) / 8, rel=0.01
     )
