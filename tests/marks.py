@@ -5,7 +5,8 @@ import pytest
 EXHAUSTIVE = [pytest.mark.slow, pytest.mark.exhaustive]
 
 
-def sweep(names, quick, longest=()):
+def tiered(names, quick, longest=()):
+    """Cases that are slow, but for those named. The longest run by rotation."""
     marks = dict.fromkeys(quick, ()) | dict.fromkeys(longest, EXHAUSTIVE)
     return [pytest.param(name, marks=marks.get(name, pytest.mark.slow)) for name in names]
 

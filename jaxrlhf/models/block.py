@@ -13,17 +13,17 @@ from jaxrlhf.models.feedforward.router import Choice
 from jaxrlhf.models.layer_embeddings import EmbeddingMixIn
 from jaxrlhf.models.layers import Norm, param, scaled
 from jaxrlhf.models.mixers.attention import Attention, Positions
+from jaxrlhf.models.mixers.backend import AttentionBackend
 from jaxrlhf.models.mixers.delta import Delta
 from jaxrlhf.models.mixers.indexer import Indexer
 from jaxrlhf.models.mixers.latent import LatentAttention
-from jaxrlhf.models.mixers.mixing import Mixing
 from jaxrlhf.models.streams import StreamGates
 
 
 class BlockInputs(NamedTuple):
     """What a layer takes besides the hidden states."""
 
-    mixing: Mixing
+    backend: AttentionBackend
     compute: Compute
     positions: Positions
     used: jax.Array  # [shards, tokens]
@@ -81,11 +81,11 @@ class Block(nnx.Module):
 
     def _mix(self, x: jax.Array, inputs: BlockInputs) -> jax.Array:
         if self.delta is not None:
-            return self.delta(x, inputs.mixing)
+            return self.delta(x, inputs.backend)
         if self.indexer is not None:
-            inputs.mixing.select(self.indexer(x, inputs.positions, inputs.mixing))
+            inputs.backend.select(self.indexer(x, inputs.positions, inputs.backend))
         assert self.attention is not None
-        return self.attention(x, inputs.positions, inputs.distances, inputs.mixing)
+        return self.attention(x, inputs.positions, inputs.distances, inputs.backend)
 
     def _feed_forward(self, x: jax.Array, inputs: BlockInputs) -> tuple[jax.Array, Choice | None]:
         if self.experts is not None:

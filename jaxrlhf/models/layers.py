@@ -132,4 +132,4 @@ def scaled(x: jax.Array, factor: float) -> jax.Array:
 
 def take_tokens(x: jax.Array, indices: jax.Array) -> jax.Array:
     """Indexes [shards, tokens, ...] within each shard."""
-    return jax.vmap(lambda line, index: jnp.take(line, index, axis=0, mode="clip"))(x, indices)
+    return jax.vmap(lambda packed, index: jnp.take(packed, index, axis=0, mode="clip"))(x, indices)

@@ -147,7 +147,7 @@ class Network:
 
             return (ends * (ends - starts) if a.encoder else by_first(ends) - by_first(starts)).sum()
 
-        def mixing(number: int, layer: Architecture) -> float:
+        def backend(number: int, layer: Architecture) -> float:
             if layer.delta:  # A token reads the state twice, and writes it once.
                 return 3 * layer.delta.value_heads * layer.delta.key_dim * layer.delta.value_dim * tokens
             if spec := layer.selection:
@@ -158,7 +158,7 @@ class Network:
 
         tokens, in_all, within_window = (ends - starts).sum(), keys_seen(math.inf), keys_seen(a.window or math.inf)
         outputs = a.hidden_size * (a.vocab_size if self.head.kind == "language" else 1)
-        mixed = sum(mixing(number, layer) for number, layer in enumerate(a.layers))
+        mixed = sum(backend(number, layer) for number, layer in enumerate(a.layers))
         return 2.0 * float(tokens * self.active_parameters + targets * outputs + mixed)
 
     @functools.cached_property

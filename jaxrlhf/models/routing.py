@@ -51,11 +51,11 @@ class RoutingRecord:
 def _sequence_means(values: jax.Array, batch: Microbatch) -> jax.Array:
     """From [shards, tokens, n] to each target's mean over its whole sequence, shared beginning included."""
 
-    def of_line(values: jax.Array, line: Microbatch) -> jax.Array:
+    def of_sequence(values: jax.Array, packed: Microbatch) -> jax.Array:
         # A token's value counts from itself to its subtree's end.
-        along_paths = values.at[line.subtree_ends].add(-values, mode="drop").cumsum(0)
-        reached = jnp.where(line.target_mask, line.target_indices, 0)
-        last = jax.ops.segment_max(reached, line.target_sequences, len(reached))[line.target_sequences]
-        return along_paths[last] / (line.positions[last, None] + 1)
+        along_paths = values.at[packed.subtree_ends].add(-values, mode="drop").cumsum(0)
+        reached = jnp.where(packed.target_mask, packed.target_indices, 0)
+        last = jax.ops.segment_max(reached, packed.target_sequences, len(reached))[packed.target_sequences]
+        return along_paths[last] / (packed.positions[last, None] + 1)
 
-    return jax.vmap(of_line)(values, batch)
+    return jax.vmap(of_sequence)(values, batch)

@@ -23,7 +23,7 @@ from jaxrlhf.models.layers import Embedding, Linear, Norm, scaled, take_tokens
 from jaxrlhf.models.logprobs import Settings, TargetStatistics, Unembedding, chunked_logprobs, scaled_logits
 from jaxrlhf.models.mixers.attention import Positions
 from jaxrlhf.models.mixers.exchange import Exchange
-from jaxrlhf.models.mixers.packed import PackedMixing, by_window
+from jaxrlhf.models.mixers.packed import PackedBackend, by_window
 from jaxrlhf.models.routing import RoutingRecord, RoutingStatistics
 from jaxrlhf.models.scanning import ByKind, scan_layers
 from jaxrlhf.models.streams import StreamGates
@@ -139,12 +139,12 @@ class Transformer(nnx.Module):
             windows = {layer in a.sliding_layers for layer in a.stacks[name].layers}
             sliding = sliding if len(windows) > 1 else windows.pop()
             earlier = last_keys[sliding] if last_keys else None
-            mixing = PackedMixing(batch, block.architecture, compute, sliding, earlier)
+            backend = PackedBackend(batch, block.architecture, compute, sliding, earlier)
             placed = by_window(sliding, positions[name].get)
             place = InStack(getattr(self, name).experts, index)
-            x, choice = block(x, BlockInputs(mixing, compute, placed, used, own_embedding, distances, replayed, place))
-            if last_keys and mixing.own_keys:
-                last_keys = last_keys | {sliding: mixing.own_keys}
+            x, choice = block(x, BlockInputs(backend, compute, placed, used, own_embedding, distances, replayed, place))
+            if last_keys and backend.own_keys:
+                last_keys = last_keys | {sliding: backend.own_keys}
             statistics = RoutingStatistics.of(choice, batch) if choice and self.routing else None
             return (constrain(x, compute.mesh, "batch", "tokens"), last_keys), statistics
 

@@ -14,7 +14,7 @@ from jaxrlhf.batching.sequences import TokenSequence
 from jaxrlhf.rewards.classifier import ClassifierScorer
 from jaxrlhf.runtime.context import Context
 from tests.harness import forward, load, our_logits, torch_logits, write_export
-from tests.marks import EXHAUSTIVE, sweep
+from tests.marks import EXHAUSTIVE, tiered
 from tests.models.comparisons import SEQUENCES, check_against_transformers, check_greedy_decoding
 from tests.tiny import DECODERS, ENCODERS, WRAPPERS, as_internlm2, load_torch
 
@@ -24,13 +24,13 @@ _WITHOUT_CLASSIFIER = ("codegen", "wrapped_mistral3", "wrapped_qwen3_5_moe", "wr
 _LONGEST = ("gemma4", "gemma4_moe", "qwen4", "wrapped_qwen4", "wrapped_qwen4_moe")
 
 
-@pytest.mark.parametrize("name", sweep(DECODERS | WRAPPERS, quick=("llama3", "gemma2", "qwen3_5"), longest=_LONGEST))
+@pytest.mark.parametrize("name", tiered(DECODERS | WRAPPERS, quick=("llama3", "gemma2", "qwen3_5"), longest=_LONGEST))
 def test_logits_gradients_cached_decoding_and_export(zoo, tmp_path, name):
     check_against_transformers(zoo(name), tmp_path)
 
 
 @pytest.mark.parametrize(
-    "name", sweep([x for x in DECODERS | WRAPPERS | ENCODERS if x not in _WITHOUT_CLASSIFIER], ("gpt2", *ENCODERS))
+    "name", tiered([x for x in DECODERS | WRAPPERS | ENCODERS if x not in _WITHOUT_CLASSIFIER], ("gpt2", *ENCODERS))
 )
 def test_scores(zoo, name):
     folder = zoo(name, "score", num_labels=3) if name in ENCODERS else zoo(name, "score")

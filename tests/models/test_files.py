@@ -16,7 +16,7 @@ from jaxrlhf.hf.families import FAMILIES
 from jaxrlhf.hf.files import ModelFiles
 from jaxrlhf.hf.folder import open_model
 from tests.harness import load, our_logits, torch_logits, write_export
-from tests.marks import sweep
+from tests.marks import tiered
 from tests.models.comparisons import SEQUENCES, check_against_transformers, check_greedy_decoding, rewritten, tensors_of
 from tests.tiny import edited_copy, load_torch
 
@@ -32,7 +32,7 @@ def assert_same_logits(folder, theirs, **options):
 
 
 @pytest.mark.parametrize(
-    "name", sweep(["mixtral", "qwen3_moe", "granitemoe", "wrapped_gemma3", "gpt_neox"], ["mixtral"])
+    "name", tiered(["mixtral", "qwen3_moe", "granitemoe", "wrapped_gemma3", "gpt_neox"], ["mixtral"])
 )
 def test_the_names_and_shapes_that_transformers_has_in_memory(zoo, tmp_path, name):
     theirs = load_torch(zoo(name))
@@ -159,7 +159,7 @@ def as_moss(zoo, out):
     return zoo("codegen"), tensors
 
 
-@pytest.mark.parametrize("rearrange", sweep([as_chatglm, as_moss], [as_chatglm]))
+@pytest.mark.parametrize("rearrange", tiered([as_chatglm, as_moss], [as_chatglm]))
 def test_families_that_transformers_lacks_match_their_twins(zoo, tmp_path, rearrange, log_lines):
     twin, tensors = rearrange(zoo, tmp_path / "m")
     model, context = assert_same_logits(str(tmp_path / "m"), theirs := load_torch(twin))

@@ -18,8 +18,8 @@ from jaxrlhf.commands.planning.stand_ins import with_stand_ins
 from jaxrlhf.commands.planning.summary import as_text
 from jaxrlhf.commands.planning.work import CALL, Work
 from jaxrlhf.config.loading import load_config
+from jaxrlhf.engines.jax.backend import OWN_PAGES
 from jaxrlhf.engines.jax.decoding import DECODE_LOOP
-from jaxrlhf.engines.jax.mixing import OWN_PAGES
 from jaxrlhf.kernels.costs import PER_KEY
 from jaxrlhf.models.logprobs import CHUNK_LOOP
 from jaxrlhf.plan import plan as plan_from_python

@@ -38,7 +38,7 @@ from tests.harness import (
     torch_logits,
     write_export,
 )
-from tests.marks import sweep
+from tests.marks import tiered
 from tests.stages.helpers import IDS
 from tests.stages.plain_torch import PlainOnline, policy_of
 from tests.tiny import (
@@ -71,7 +71,7 @@ NEWER_ROPE = ("ministral3", "gemma4", "qwen3_5", "qwen4", "olmo3")
 OLDER_THETA = {"gpt2": None, "codegen": None, "gpt_neox": "rotary_emb_base"}
 
 
-@pytest.mark.parametrize("name", sweep(DECODERS, quick=("llama3", "gemma3", "gpt2", "gpt_neox")))
+@pytest.mark.parametrize("name", tiered(DECODERS, quick=("llama3", "gemma3", "gpt2", "gpt_neox")))
 def test_every_family_round_trips_and_its_rope_is_in_the_form_that_all_readers_know(zoo, tmp_path, name):
     for head, ours in (("language", "language"), ("score", "linear"))[: 1 + (name != "codegen")]:
         out = write_export(load(zoo(name, head), ours)[0], tmp_path / head)

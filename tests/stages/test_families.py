@@ -17,7 +17,7 @@ from jaxrlhf.data.skipping import BadRow
 from jaxrlhf.rewards.classifier import ClassifierScorer
 from jaxrlhf.runtime.context import Context
 from tests.harness import OPTIMIZER, load, offline_config, online_config, our_logits, pair_rows, start, torch_logits
-from tests.marks import exhaustive, sweep
+from tests.marks import exhaustive, tiered
 from tests.models.comparisons import SEQUENCES, rewritten, tensors_of
 from tests.tiny import load_torch
 
@@ -99,7 +99,7 @@ def test_rows_with_images_are_refused_by_name(row):
         assert parse_row({"prompt": "Hello", "image": harmless}).prompt
 
 
-@pytest.mark.parametrize("name", sweep(["deberta", "bert", "roberta", "modernbert_mean"], ["deberta"]))
+@pytest.mark.parametrize("name", tiered(["deberta", "bert", "roberta", "modernbert_mean"], ["deberta"]))
 def test_an_encoder_trains_as_a_reward_model_with_pytorchs_gradient(zoo, tmp_path, name):
     model = config.Model(zoo(name, "score"), optimizer=OPTIMIZER)
     stage, gradients = start(offline_config(config.RewardTraining, zoo, tmp_path, model=model))

@@ -7,7 +7,7 @@ import pytest
 
 from jaxrlhf import config
 from tests.harness import OPTIMIZER, distance, odd_share, online_config, phrases, script_replies, start
-from tests.marks import EXHAUSTIVE, sweep
+from tests.marks import EXHAUSTIVE, tiered
 from tests.stages.following import TOLERANCE, check_options, run_ours, run_plain, worst_distance
 from tests.stages.helpers import some_unscored
 from tests.tiny import write_jsonl
@@ -104,7 +104,7 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("case", sweep(CASES, quick=("clipping", "kl in the loss", "shaping")))
+@pytest.mark.parametrize("case", tiered(CASES, quick=("clipping", "kl in the loss", "shaping")))
 def test_each_option_acts_as_in_the_plain_version(zoo, tmp_path, case):
     kind, needed, options = CASES[case]
     check_options(online_config(kind, zoo, tmp_path, reference=config.Model(zoo(seed=2)), **needed), options)

@@ -19,9 +19,9 @@ from jaxrlhf.commands.planning.estimates import sampler_of
 from jaxrlhf.commands.planning.stand_ins import LETTER_IDS, mixed_lengths
 from jaxrlhf.commands.planning.work import CALL
 from jaxrlhf.engines.engine import Request, Result
+from jaxrlhf.engines.jax.backend import OWN_PAGES, SHARED_PAGES
 from jaxrlhf.engines.jax.cache import PoolShape, Rows, Tokens, reads_of
 from jaxrlhf.engines.jax.decoding import DECODE_LOOP, Decoding, Sampled, Slots
-from jaxrlhf.engines.jax.mixing import OWN_PAGES, SHARED_PAGES
 from jaxrlhf.engines.jax.usage import reads_by_step
 from jaxrlhf.kernels.attention.choice import block_sizes, keys_visited
 from jaxrlhf.kernels.attention.patterns import Pattern
@@ -77,9 +77,9 @@ def _counted(answer: Callable[..., Any], use: Use, compute: Compute) -> Callable
         for batch in (argument for argument in arguments if isinstance(argument, Microbatch)):
             own_targets = batch.target_mask.sum(1).max() / compute.mesh.shape["sequence"]
             use[CHUNK_LOOP] += math.ceil(own_targets / compute.platform.logit_chunk)
-            lines = zip(batch.positions, batch.subtree_ends, strict=True)
+            trees = zip(batch.positions, batch.subtree_ends, strict=True)
             keys = float(
-                np.mean([keys_visited(compute.attention, Pattern(), compute.platform, *line) for line in lines])
+                np.mean([keys_visited(compute.attention, Pattern(), compute.platform, *tree) for tree in trees])
             )
             use[PER_KEY] += keys
             use[KEY_LOOP] += keys / block_sizes(PLAIN, batch.size, compute.platform)[1]

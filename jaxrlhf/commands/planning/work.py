@@ -9,8 +9,8 @@ import numpy as np
 
 from jaxrlhf.commands.planning.absent import CUDNN_CALL
 from jaxrlhf.commands.planning.hlo import Computation, Instruction, Module, parse_module
+from jaxrlhf.engines.jax.backend import OWN_PAGES, SHARED_PAGES
 from jaxrlhf.engines.jax.decoding import DECODE_LOOP
-from jaxrlhf.engines.jax.mixing import OWN_PAGES, SHARED_PAGES
 from jaxrlhf.kernels.attention.plain import KEY_LOOP
 from jaxrlhf.kernels.costs import COST_PATTERN, PER_CALL, PER_KEY, PER_PAGE
 from jaxrlhf.kernels.grouped.plain import TILE_LOOP

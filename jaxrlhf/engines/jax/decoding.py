@@ -13,9 +13,9 @@ from jax.sharding import Mesh
 
 from jaxrlhf import config
 from jaxrlhf.engines.jax import recurrence
+from jaxrlhf.engines.jax.backend import CachedBackend, exchange_of
 from jaxrlhf.engines.jax.cache import Cache, CacheShape, PoolShape, Rows, State, Tokens
 from jaxrlhf.engines.jax.choice import draw
-from jaxrlhf.engines.jax.mixing import CachedMixing, exchange_of
 from jaxrlhf.kernels.paged.choice import stored_sizes
 from jaxrlhf.models.block import BlockInputs
 from jaxrlhf.models.mixers.attention import Positions
@@ -183,9 +183,9 @@ class Decoding:
         x, own_embeddings = self._with_layer(weights, 0).embed(ids, places)
         positions = functools.cache(functools.partial(Positions.of, places))
         for layer, kind in enumerate(a.layers):
-            mixing = CachedMixing(a, layer, compute, self.kernel, self.cache, cache, rows, tokens)
+            backend = CachedBackend(a, layer, compute, self.kernel, self.cache, cache, rows, tokens)
             own_embedding = None if own_embeddings is None else own_embeddings[layer]
-            inputs = BlockInputs(mixing, compute, positions(kind, layer in a.sliding_layers), active, own_embedding)
+            inputs = BlockInputs(backend, compute, positions(kind, layer in a.sliding_layers), active, own_embedding)
             block = getattr(self._with_layer(weights, layer), a.stack_of(layer)[0])
             x, choice = block(constrain(x, self.mesh, "batch", "tokens"), inputs)
             experts += [choice.experts] if choice else []

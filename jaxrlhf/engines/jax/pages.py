@@ -9,7 +9,7 @@ class PagePool:
     """A page that nobody holds is free. It keeps its hash, and so can be found again, until it is handed out anew."""
 
     def __init__(self, pages: int) -> None:
-        self._holders = [0] * pages
+        self._ref_counts = [0] * pages
         self._hashes: list[bytes | None] = [None] * pages
         self._by_hash: dict[bytes, int] = {}
         self._free = collections.OrderedDict.fromkeys(range(pages))  # Those that are worth the least come first.
@@ -23,7 +23,7 @@ class PagePool:
 
     def is_held(self, content: bytes | None) -> bool:
         """Whether taking it would leave as many pages free."""
-        return content in self._by_hash and self._holders[self._by_hash[content]] > 0
+        return content in self._by_hash and self._ref_counts[self._by_hash[content]] > 0
 
     def take(self, content: bytes | None = None) -> int:
         """The page with this hash, or else a free one, which the caller must fill."""
@@ -37,7 +37,7 @@ class PagePool:
             self._hashes[page] = content
             if content:
                 self._by_hash[content] = page
-        self._holders[page] += 1
+        self._ref_counts[page] += 1
         return page
 
     def take_all(self, contents: list[bytes | None]) -> list[int]:
@@ -46,7 +46,7 @@ class PagePool:
         return [self.take(content) if page == NO_PAGE else page for content, page in zip(contents, found, strict=True)]
 
     def release(self, page: int) -> None:
-        self._holders[page] -= 1
-        if not self._holders[page]:
+        self._ref_counts[page] -= 1
+        if not self._ref_counts[page]:
             self._free[page] = None
             self._free.move_to_end(page, last=self._hashes[page] is not None)

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jaxrlhf.engines.jax.cache import CacheShape, Rows, Tokens
 from jaxrlhf.kernels.products import contract, padded
 from jaxrlhf.models.architecture import Architecture, Selection
-from jaxrlhf.models.mixers.mixing import Index
+from jaxrlhf.models.mixers.backend import Index
 from jaxrlhf.models.mixers.selection import best_groups, group_scores
 
 _TOKENS_AT_ONCE = 64  # Or one row, if that has more.

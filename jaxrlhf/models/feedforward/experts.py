@@ -70,7 +70,7 @@ class Mixture(nnx.Module):
             weight_specs = weight_specs._replace(up_lora=LowRank(by_expert, split), down_lora=LowRank(split, by_expert))
         splits_experts = split[0] and mesh.shape["expert"] > 1
         splits_size = split[2] and mesh.shape["tensor"] > 1
-        lines = sharding(mesh, x.shape, ("batch", "tokens")).spec
+        by_token = sharding(mesh, x.shape, ("batch", "tokens")).spec
         # Experts that must be gathered or expanded are a new array in any case.
         is_in_place = place and mesh.shape["fsdp"] == mesh.shape["sequence"] == 1 and not self.up.quantized
         whole = (place.mixtures.up.weight[...], place.mixtures.down.weight[...]) if place and is_in_place else None
@@ -94,8 +94,8 @@ class Mixture(nnx.Module):
             y = jax.lax.psum_scatter(y, "expert", tiled=True) if splits_experts else y
             return jax.lax.psum(y, "tensor") if splits_size else y
 
-        specs = (weight_specs, PartitionSpec(None, *split), PartitionSpec(), *[lines] * 3)
-        on_all = jax.shard_map(on_device, mesh=mesh, in_specs=specs, out_specs=lines, check_vma=False)
+        specs = (weight_specs, PartitionSpec(None, *split), PartitionSpec(), *[by_token] * 3)
+        on_all = jax.shard_map(on_device, mesh=mesh, in_specs=specs, out_specs=by_token, check_vma=False)
         weights = jax.tree.map(lambda weight: weight * 1, weights)  # JAX 0.12 cannot add their gradient in place here.
         return on_all(weights, jax.lax.stop_gradient(whole), layer, x, gates, chosen)
 

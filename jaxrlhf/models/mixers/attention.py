@@ -8,7 +8,7 @@ from flax import nnx
 
 from jaxrlhf.models.architecture import Architecture, Rope
 from jaxrlhf.models.layers import Depth, Linear, Norm, param, unit_rms
-from jaxrlhf.models.mixers.mixing import Distances, Heads, Mixing
+from jaxrlhf.models.mixers.backend import AttentionBackend, Distances, Heads
 
 
 class Positions(NamedTuple):
@@ -51,7 +51,9 @@ class Attention(nnx.Module):
         self.sinks = param(stack, (a.num_heads,), (None,)) if a.sinks else None
         self.output = Linear(stack, a.hidden_size, queries, ("hidden", "heads"), bias=a.output_bias)
 
-    def __call__(self, x: jax.Array, positions: Positions, distances: jax.Array | None, mixing: Mixing) -> jax.Array:
+    def __call__(
+        self, x: jax.Array, positions: Positions, distances: jax.Array | None, backend: AttentionBackend
+    ) -> jax.Array:
         """`distances` are the embeddings of relative positions, where the model has those."""
         a, (query, *keys_and_values) = self.architecture, self._project(x)
         scale = a.attention_scale or a.head_dim**-0.5
@@ -67,7 +69,7 @@ class Attention(nnx.Module):
         if distances is not None:
             query, key, _ = (self._split(part)[0] for part in self._project(distances[None]))
             heads = heads._replace(distances=Distances(query * scale, key))
-        outputs = mixing.attend(heads)
+        outputs = backend.attend(heads)
         return self.output((outputs * jax.nn.sigmoid(gate) if a.output_gate else outputs).reshape(*x.shape[:2], -1))
 
     def _project(self, x: jax.Array) -> list[jax.Array]:

@@ -8,8 +8,8 @@ from flax import nnx
 
 from jaxrlhf.models.architecture import Architecture
 from jaxrlhf.models.layers import ACTIVATIONS, Depth, Linear, Norm, param
+from jaxrlhf.models.mixers.backend import AttentionBackend
 from jaxrlhf.models.mixers.delta_rule import DeltaInputs
-from jaxrlhf.models.mixers.mixing import Mixing
 
 
 class Delta(nnx.Module):
@@ -31,11 +31,11 @@ class Delta(nnx.Module):
         self.norm = Norm(stack, spec.value_dim, dataclasses.replace(architecture, norm="rms"))
         self.output = Linear(stack, hidden, values, ("hidden", "heads"))
 
-    def __call__(self, x: jax.Array, mixing: Mixing) -> jax.Array:
+    def __call__(self, x: jax.Array, backend: AttentionBackend) -> jax.Array:
         spec, taps = self.spec, self.convolution[...][:, 0].T.astype(jnp.float32)
         qkv, gate, beta, step = self._project(x)
         # Flat, as a leading 1 slows a CPU's sums for the taps' gradient.
-        recent = [part.reshape(-1, spec.channels) for part in mixing.recent(qkv, spec.kernel)]
+        recent = [part.reshape(-1, spec.channels) for part in backend.recent(qkv, spec.kernel)]
         mixed = ACTIVATIONS[self.activation](sum(map(jnp.multiply, taps, recent), jnp.zeros(())))
         query, key, value = jnp.split(mixed, [n * spec.key_heads * spec.key_dim for n in (1, 2)], axis=-1)
 
@@ -47,7 +47,7 @@ class Delta(nnx.Module):
         value = value.reshape(*x.shape[:2], spec.value_heads, -1)
         log_decay = -jnp.exp(self.log_rate[...]) * jax.nn.softplus(step + self.step_bias[...])
         beta = jax.nn.sigmoid(beta.astype(jnp.float32))
-        read = mixing.recur(
+        read = backend.recur(
             DeltaInputs(unit_heads(query) * spec.key_dim**-0.5, unit_heads(key), value, log_decay, beta)
         )
         gated = self.norm(read.astype(x.dtype)) * ACTIVATIONS[spec.gate_activation](gate.reshape(value.shape))

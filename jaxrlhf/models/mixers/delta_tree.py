@@ -1,6 +1,6 @@
-"""The gated delta rule over one packed line, which is a tree.
+"""The gated delta rule over one packed sequence, which is a tree.
 
-The line is cut into pieces: at each chunk's end, where a sequence begins, and after a token at which sequences part. A
+It is cut into pieces: at each chunk's end, where a sequence begins, and after a token at which sequences part. A
 piece starts from the state of its parent's piece, so nothing crosses between sequences, and all that share a prompt
 start from its final state. JAX cannot differentiate a loop of unknown length, hence the custom gradient.
 """

@@ -7,7 +7,7 @@ from flax import nnx
 from jaxrlhf.models.architecture import Architecture
 from jaxrlhf.models.layers import Depth, Linear, Norm
 from jaxrlhf.models.mixers.attention import Positions, rotate
-from jaxrlhf.models.mixers.mixing import Index, Mixing
+from jaxrlhf.models.mixers.backend import AttentionBackend, Index
 
 
 class Indexer(nnx.Module):
@@ -20,10 +20,10 @@ class Indexer(nnx.Module):
         self.query_norm = Norm(stack, spec.head_dim, a)
         self.key_norm = Norm(stack, spec.head_dim, a)
 
-    def __call__(self, x: jax.Array, positions: Positions, mixing: Mixing) -> Index:
+    def __call__(self, x: jax.Array, positions: Positions, backend: AttentionBackend) -> Index:
         assert positions.rotation is not None and positions.group_rotation is not None
         heads = self.projection(x).reshape(*x.shape[:2], -1, self.spec.head_dim)
         query = rotate(self.query_norm(heads[:, :, :-1]), positions.rotation, interleaved=False)
-        group = jnp.stack(mixing.recent(heads[:, :, -1], self.spec.group), axis=2)
+        group = jnp.stack(backend.recent(heads[:, :, -1], self.spec.group), axis=2)
         key = rotate(self.key_norm(group.mean(2, keepdims=True)), positions.group_rotation, interleaved=False)
         return jax.lax.stop_gradient(Index(query, key[:, :, 0]))

@@ -10,7 +10,7 @@ from jaxrlhf.kernels.products import contract, padded
 from jaxrlhf.models.architecture import Architecture
 from jaxrlhf.models.layers import Depth, Linear, Norm, scaled
 from jaxrlhf.models.mixers.attention import Positions, rotate
-from jaxrlhf.models.mixers.mixing import Heads, Mixing
+from jaxrlhf.models.mixers.backend import AttentionBackend, Heads
 
 _NORM_EPS = 1e-6  # Transformers does not give these two norms the model's own.
 
@@ -41,7 +41,9 @@ class LatentAttention(nnx.Module):
             stack, a.hidden_size, a.num_heads * spec.value_dim, ("hidden", "heads"), bias=a.output_bias
         )
 
-    def __call__(self, x: jax.Array, positions: Positions, distances: jax.Array | None, mixing: Mixing) -> jax.Array:
+    def __call__(
+        self, x: jax.Array, positions: Positions, distances: jax.Array | None, backend: AttentionBackend
+    ) -> jax.Array:
         a = self.architecture
         assert positions.rotation is not None and a.attention_scale
         query = self.query_up(self.query_norm(self.query_down(x))) if self.spec.query_rank else self.query(x)
@@ -50,22 +52,32 @@ class LatentAttention(nnx.Module):
         latent, rotary_key = jnp.split(self.down(x), [self.spec.rank], axis=-1)
         rotary_query = rotate(rotary_query, positions.rotation, a.interleaved_rope)
         rotary_key = rotate(rotary_key[:, :, None], positions.rotation, a.interleaved_rope)
-        attend = self._attend_to_latent if mixing.has_cache else self._attend_to_heads
-        outputs = attend(query, rotary_query, self.norm(latent), rotary_key, mixing)
+        attend = self._attend_to_latent if backend.has_cache else self._attend_to_heads
+        outputs = attend(query, rotary_query, self.norm(latent), rotary_key, backend)
         return self.output(outputs.reshape(*x.shape[:2], -1))
 
     def _attend_to_heads(
-        self, query: jax.Array, rotary_query: jax.Array, latent: jax.Array, rotary_key: jax.Array, mixing: Mixing
+        self,
+        query: jax.Array,
+        rotary_query: jax.Array,
+        latent: jax.Array,
+        rotary_key: jax.Array,
+        backend: AttentionBackend,
     ) -> jax.Array:
         """This takes the least arithmetic. The kernels want keys and values of one width."""
         key, value = jnp.split(self.up(latent).reshape(*query.shape[:3], -1), [self.plain_dim], axis=-1)
         query = jnp.concatenate([query, rotary_query], axis=-1)
         key = jnp.concatenate([key, jnp.broadcast_to(rotary_key, rotary_query.shape)], axis=-1)
         query, key, value = (padded(part, -1, self.architecture.kernel_head_dim) for part in (query, key, value))
-        return mixing.attend(Heads(query, key, value))[..., : self.spec.value_dim]
+        return backend.attend(Heads(query, key, value))[..., : self.spec.value_dim]
 
     def _attend_to_latent(
-        self, query: jax.Array, rotary_query: jax.Array, latent: jax.Array, rotary_key: jax.Array, mixing: Mixing
+        self,
+        query: jax.Array,
+        rotary_query: jax.Array,
+        latent: jax.Array,
+        rotary_key: jax.Array,
+        backend: AttentionBackend,
     ) -> jax.Array:
         """`up` is applied to the queries and to the outputs, so the cache needs only the latent and the rotary key.
 
@@ -85,7 +97,7 @@ class LatentAttention(nnx.Module):
             absorbed += contract("sthl,lr->sthr", contract("sthd,hdl->sthl", query, rank_to_keys), to_rank)
         query = jnp.concatenate([absorbed, rotary_query], axis=-1)
         key = jnp.concatenate([latent[:, :, None], rotary_key], axis=-1)
-        read = mixing.attend(Heads(query, key))[..., : self.spec.rank]
+        read = backend.attend(Heads(query, key))[..., : self.spec.rank]
         outputs = contract("sthr,hdr->sthd", read, to_values)
         if up.lora_scale:
             outputs += contract("sthl,hdl->sthd", contract("sthr,lr->sthl", read, to_rank), rank_to_values)

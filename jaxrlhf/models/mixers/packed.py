@@ -1,4 +1,4 @@
-"""Mixing within the packed batch format."""
+"""The attention backend for the packed batch format."""
 
 import functools
 from collections.abc import Callable
@@ -16,18 +16,18 @@ from jaxrlhf.models.architecture import Architecture
 from jaxrlhf.models.compute import Compute, pattern_of
 from jaxrlhf.models.feedforward.router import CHOICE
 from jaxrlhf.models.layers import take_tokens
+from jaxrlhf.models.mixers.backend import Heads, Index
 from jaxrlhf.models.mixers.delta_rule import DeltaInputs
 from jaxrlhf.models.mixers.delta_tree import delta_over_tree
 from jaxrlhf.models.mixers.exchange import BY_HEAD, Exchange
-from jaxrlhf.models.mixers.mixing import Heads, Index
 from jaxrlhf.models.mixers.relative import relative_attention
 from jaxrlhf.models.mixers.selection import skipped_groups
 from jaxrlhf.runtime.mesh import sharding
 
 
 @dataclass
-class PackedMixing:
-    """A `Mixing`. It keeps its keys and values, which later layers may reuse."""
+class PackedBackend:
+    """An `AttentionBackend`. It keeps its keys and values, which later layers may reuse."""
 
     has_cache: ClassVar[bool] = False
     batch: Microbatch
@@ -40,11 +40,11 @@ class PackedMixing:
 
     def select(self, index: Index) -> None:
         """Each device selects for its own tokens, among the keys of all."""
-        mesh, line = self.compute.mesh, (self.batch.positions, self.batch.subtree_ends)
+        mesh, tree = self.compute.mesh, (self.batch.positions, self.batch.subtree_ends)
         if not (spec := self.architecture.selection_among(self.batch.size)):
             return
         block, _ = block_sizes(PLAIN, self.batch.size, self.compute.platform)
-        own, whole = (sharding(mesh, line[0].shape, axes).spec for axes in (("batch", "tokens"), ("batch",)))
+        own, whole = (sharding(mesh, tree[0].shape, axes).spec for axes in (("batch", "tokens"), ("batch",)))
 
         def on_device(query: jax.Array, *of_all_tokens: jax.Array) -> jax.Array:
             first = jax.lax.axis_index("sequence") * query.shape[1] % self.batch.size
@@ -56,28 +56,28 @@ class PackedMixing:
             on_device, mesh=mesh, in_specs=(own, whole, whole, whole), out_specs=own, check_vma=False
         )
         with jax.named_scope("selection"):
-            self.skipped = checkpoint_name(on_all(*index, *line), CHOICE)
+            self.skipped = checkpoint_name(on_all(*index, *tree), CHOICE)
 
     def attend(self, heads: Heads) -> jax.Array:
         a, batch, compute = self.architecture, self.batch, self.compute
         if heads.key is not None and heads.value is not None:
             self.own_keys = heads.key, heads.value
         arrays = (heads.query, *(self.own_keys or self.earlier_keys or ()))
-        line = batch.positions, batch.subtree_ends
+        tree = batch.positions, batch.subtree_ends
         if a.relative_positions and heads.distances:
             distances = jax.tree.map(lambda x: jnp.broadcast_to(x, (len(heads.query), *x.shape)), heads.distances)
             relative = functools.partial(relative_attention, a.relative_positions)
-            return self._by_line(lambda own, *line: relative(*own, *line), a.num_heads, (distances, *arrays), line)
+            return self._by_sequence(lambda own, *tree: relative(*own, *tree), a.num_heads, (distances, *arrays), tree)
         sinks = None if heads.sinks is None else jnp.broadcast_to(heads.sinks, (len(heads.query), 1, a.num_heads))
 
         def within(sliding: bool, by_head: Any) -> jax.Array:
-            def of_line(own: Any, skipped: jax.Array | None, *line: jax.Array) -> jax.Array:
+            def of_sequence(own: Any, skipped: jax.Array | None, *tree: jax.Array) -> jax.Array:
                 qkv, sinks = own
                 options = {"sinks": None if sinks is None else sinks[0], "skipped": skipped}
-                return attention(compute.attention, pattern_of(a, sliding), compute.platform, *qkv, *line, **options)
+                return attention(compute.attention, pattern_of(a, sliding), compute.platform, *qkv, *tree, **options)
 
             # Heads are split only where the key heads are, to keep groups whole.
-            return self._by_line(of_line, a.num_kv_heads, by_head, (self.skipped, *line))
+            return self._by_sequence(of_sequence, a.num_kv_heads, by_head, (self.skipped, *tree))
 
         with jax.named_scope("attention"):
             return by_window(self.sliding, within, (arrays, sinks))
@@ -91,26 +91,27 @@ class PackedMixing:
         return found
 
     def recur(self, inputs: DeltaInputs) -> jax.Array:
-        line = self.batch.parents, self.batch.used
+        tree = self.batch.parents, self.batch.used
         with jax.named_scope("delta_rule"):
-            return self._by_line(delta_over_tree, inputs.beta.shape[-1], inputs, line)
+            return self._by_sequence(delta_over_tree, inputs.beta.shape[-1], inputs, tree)
 
-    def _by_line(self, fn: Callable[..., Any], heads: int, by_head: Any, line: tuple[Any, ...]) -> Any:
-        """Each device loops over its own lines, with all their tokens and some of the heads. `heads` are the keys'.
+    def _by_sequence(self, fn: Callable[..., Any], heads: int, by_head: Any, tree: tuple[Any, ...]) -> Any:
+        """Each device loops over its own packed sequences, with all their tokens and some of the heads.
 
-        `by_head` and the results are [shards, tokens, heads, ...], and `fn` must not mix heads of different queries.
+        `heads` counts the key heads. `by_head` and the results are [shards, tokens, heads, ...], and `fn` must not mix
+        heads of different queries. `tree` has the arrays that say which tokens precede which.
         """
         mesh = self.compute.mesh
         exchange = Exchange(mesh, heads, max(x.shape[2] for x in jax.tree.leaves(by_head)) // heads)
-        shape = (len(line[-1]), 1, exchange.spread_heads)
-        split, lines = sharding(mesh, shape, BY_HEAD).spec, sharding(mesh, shape, ("batch",)).spec
+        shape = (len(tree[-1]), 1, exchange.spread_heads)
+        split, by_shard = sharding(mesh, shape, BY_HEAD).spec, sharding(mesh, shape, ("batch",)).spec
 
-        def on_device(by_head: Any, line: Any) -> Any:
-            each = (jax.tree.map(lambda x, i=i: x[i], (by_head, *line)) for i in range(len(line[-1])))
+        def on_device(by_head: Any, tree: Any) -> Any:
+            each = (jax.tree.map(lambda x, i=i: x[i], (by_head, *tree)) for i in range(len(tree[-1])))
             return jax.tree.map(lambda *results: jnp.stack(results), *(fn(*arguments) for arguments in each))
 
-        on_all = jax.shard_map(on_device, mesh=mesh, in_specs=(split, lines), out_specs=split, check_vma=False)
-        return jax.tree.map(exchange.to_tokens, on_all(jax.tree.map(exchange.to_heads, by_head), line))
+        on_all = jax.shard_map(on_device, mesh=mesh, in_specs=(split, by_shard), out_specs=split, check_vma=False)
+        return jax.tree.map(exchange.to_tokens, on_all(jax.tree.map(exchange.to_heads, by_head), tree))
 
 
 def by_window(sliding: bool | jax.Array, fn: Callable[..., Any], *operands: Any) -> Any:

@@ -1,4 +1,4 @@
-"""DeBERTa's disentangled attention (He et al., 2021), for one packed line."""
+"""DeBERTa's disentangled attention (He et al., 2021), for one packed sequence."""
 
 import functools
 
@@ -10,17 +10,17 @@ from jaxrlhf.kernels.attention.patterns import Pattern, Places
 from jaxrlhf.kernels.products import contract
 from jaxrlhf.kernels.softmax import HIDDEN
 from jaxrlhf.models.architecture import RelativePositions
-from jaxrlhf.models.mixers.mixing import Distances
+from jaxrlhf.models.mixers.backend import Distances
 
 _BLOCK = 128
 
 
 def relative_attention(
-    spec: RelativePositions, distances: Distances, query: jax.Array, key: jax.Array, value: jax.Array, *line: jax.Array
+    spec: RelativePositions, distances: Distances, query: jax.Array, key: jax.Array, value: jax.Array, *tree: jax.Array
 ) -> jax.Array:
     """A score is query x key, plus query x the distance's key, plus key x the distance's query."""
     tokens, block = len(query), min(_BLOCK, len(query))
-    keys, rows = Places(jnp.arange(tokens), *line), jnp.asarray(_rows(spec, tokens))
+    keys, rows = Places(jnp.arange(tokens), *tree), jnp.asarray(_rows(spec, tokens))
     of_keys = contract("khd,rhd->hkr", key, distances.query, jnp.float32)
 
     @functools.partial(jax.checkpoint, prevent_cse=False)  # Or the backward pass would keep [tokens, tokens].
@@ -34,7 +34,7 @@ def relative_attention(
         return contract("hqk,khd->qhd", weights.astype(value.dtype), value)
 
     blocks = jnp.pad(query, ((0, -tokens % block), (0, 0), (0, 0))).reshape(-1, block, *query.shape[1:])
-    return jax.lax.map(of_block, (blocks, Places.in_blocks(block, *line))).reshape(-1, *query.shape[1:])[:tokens]
+    return jax.lax.map(of_block, (blocks, Places.in_blocks(block, *tree))).reshape(-1, *query.shape[1:])[:tokens]
 
 
 def _rows(spec: RelativePositions, farthest: int) -> np.ndarray:

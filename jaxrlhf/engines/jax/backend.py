@@ -1,4 +1,4 @@
-"""Mixing through the sampler's cache."""
+"""The attention backend for the sampler's cache."""
 
 import functools
 from collections.abc import Callable
@@ -17,9 +17,9 @@ from jaxrlhf.kernels.products import padded
 from jaxrlhf.kernels.softmax import HIDDEN
 from jaxrlhf.models.architecture import Architecture
 from jaxrlhf.models.compute import Compute
+from jaxrlhf.models.mixers.backend import Heads, Index
 from jaxrlhf.models.mixers.delta_rule import DeltaInputs, delta_step
 from jaxrlhf.models.mixers.exchange import BY_HEAD, Exchange
-from jaxrlhf.models.mixers.mixing import Heads, Index
 from jaxrlhf.runtime.mesh import Axes, batch_shards, sharding
 
 OWN_PAGES, SHARED_PAGES = "own_pages", "shared_pages"  # Their names in profiles and in compiled programs.
@@ -27,8 +27,8 @@ _BY_SHARD: Axes = ("batch",)
 
 
 @dataclass
-class CachedMixing:
-    """A `Mixing`. It replaces its layer's arrays in `cache`."""
+class CachedBackend:
+    """An `AttentionBackend`. It replaces its layer's arrays in `cache`."""
 
     has_cache: ClassVar[bool] = True
     architecture: Architecture

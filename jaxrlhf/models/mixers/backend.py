@@ -1,4 +1,4 @@
-"""What a layer's mixer leaves to its caller: reaching the other tokens, in a packed line or in a sampler's cache."""
+"""How a layer's mixer reaches the other tokens, in a packed sequence or in a sampler's cache."""
 
 from typing import ClassVar, NamedTuple, Protocol
 
@@ -31,7 +31,7 @@ class Index(NamedTuple):
     key: jax.Array  # [shards, tokens, head_dim]: that of the token's group, if the token ends one.
 
 
-class Mixing(Protocol):
+class AttentionBackend(Protocol):
     """For one layer. Arrays begin with [shards, tokens]."""
 
     has_cache: ClassVar[bool]  # Then keys that come without values serve as both.
