@@ -191,12 +191,12 @@ def free_address():
         return f"127.0.0.1:{probe.getsockname()[1]}"
 
 
-def on_two_hosts(folder, settings, *, second_settings=None, trouble="", variables=({}, {}), arguments=()):
+def on_two_hosts(folder, settings, *, second_settings=None, trouble="", variables=({}, {}), arguments=(), mesh=MESH):
     """Each host's exit status and messages. The second host may get other settings or variables, or trouble."""
     address, hosts = free_address(), []
     with contextlib.ExitStack() as stack:
         for index, own in enumerate((settings, second_settings or settings)):
-            file = write_config(folder / f"host{index}.py", replace(own, mesh=MESH))
+            file = write_config(folder / f"host{index}.py", replace(own, mesh=mesh))
             cluster = ("--coordinator", address, "--num-processes", 2, "--process-id", index)
             env = {"CALLS": str(folder / f"calls{index}"), "TROUBLE": trouble * index} | variables[index]
             hosts.append(command("train", "--config", file, *arguments, *cluster, devices=2, wait=False, env=env))

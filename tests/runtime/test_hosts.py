@@ -62,6 +62,16 @@ def test_two_hosts_give_the_samples_and_metrics_of_one(zoo, tmp_path, monkeypatc
         assert len(set(long_replies)) == len(long_replies) > 5
 
 
+@pytest.mark.exhaustive
+def test_sequences_split_over_two_hosts_with_offloading_give_the_results_of_one_device(zoo, tmp_path):
+    settings = online_config(config.GRPO, zoo, tmp_path, steps=3, checkpoint=config.Checkpoint(1))
+    jaxrlhf.run(replace(settings, run_dir=tmp_path / "alone"))
+    actor = replace(settings.actor, remat="offload", optimizer=replace(settings.actor.optimizer, offload=True))
+    statuses, messages = on_two_hosts(tmp_path, replace(settings, actor=actor), mesh=config.Mesh(sequence=4))
+    assert statuses == [0, 0], messages
+    assert_alike(tmp_path / "run", tmp_path / "alone")
+
+
 def test_a_signal_to_one_host_stops_both_at_one_step_and_one_host_can_go_on(zoo, tmp_path, monkeypatch):
     settings = online_config(config.GRPO, zoo, tmp_path, steps=5, rewards=[config.RewardFunction(troubled)])
     statuses, messages = on_two_hosts(tmp_path, settings, trouble="SIGTERM")

@@ -36,6 +36,15 @@ def test_a_teacher_of_another_family_with_capped_logits_and_spare_rows(zoo, tmp_
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("name", exhaustive("deepseek_v3", "glm4_moe_lite", "qwen3_next", "gemma4_moe", "qwen4_moe"))
+def test_a_mixture_teaches_what_it_would_in_transformers(zoo, tmp_path, name):
+    settings = online_config(config.Distill, zoo, tmp_path, teacher=zoo(name), rewards=[])
+    outcome = start(settings)[0].step(1)
+    expected = torch.cat([PlainOnline(settings).teacher_kl(line) for line in outcome.samples]).mean().item()
+    assert outcome.metrics["teacher/kl"] == pytest.approx(expected, rel=1e-4)
+
+
+@pytest.mark.slow
 def test_rewards_are_mixed_in_and_the_held_out_kl_is_per_token(zoo, tmp_path):
     base = online_config(
         config.Distill, zoo, tmp_path, teacher=zoo("gpt2"), rewards=some_unscored, steps=1, eval_fraction=0.4
