@@ -99,13 +99,14 @@ def test_no_device_holds_the_activations_of_a_whole_sequence(zoo, name):
 
 
 def test_prefill_and_the_cache_are_split_even_with_fewer_key_heads(zoo):
-    model, context = load(zoo(), mesh=config.Mesh(sequence=4))
+    model, context = load(zoo(hidden_size=40, intermediate_size=72), mesh=config.Mesh(sequence=4))
     sampler = Sampler(model, config.Rollout(max_new_tokens=4), [], context, samples=1, prompts=Lengths(99, 99, 99, 0))
     pool, tokens = sampler.decoding.abstract_cache().pages[0], sampler.sizes.chunks * sampler.sizes.chunk
     assert pool.sharding.shard_shape(pool.shape)[:3] == (1, pool.shape[1], 1)
     text = sampler.run.prefill.compiled.as_text()
     assert " all-to-all(" in text
-    assert f"[1,{tokens // 4},32]" in text and f"[1,{tokens},32]" not in text
+    rows_of_hidden_states = set(map(int, re.findall(r"(\d+),40\]", text)))
+    assert tokens // 4 in rows_of_hidden_states and tokens not in rows_of_hidden_states
 
 
 @pytest.mark.parametrize(
