@@ -155,6 +155,7 @@ def test_score_answers_every_row_in_order(zoo, tmp_path):
     assert run_here("score", "--model", folder, "--data", data, "--out", data) == 2
 
 
+@pytest.mark.slow
 def test_generate_matches_transformers_and_keeps_the_best_of_n(zoo, tmp_path):
     texts, tokenizer = phrases(3), make_tokenizer()
     data = write_jsonl(tmp_path / "in.jsonl", [{"text": text} for text in texts])
@@ -174,6 +175,7 @@ def test_generate_matches_transformers_and_keeps_the_best_of_n(zoo, tmp_path):
 
 
 @pytest.mark.parametrize(("name", "head"), [("generate", "language"), ("score", "score")])
+@pytest.mark.slow
 def test_generate_and_score_take_a_kernel(zoo, tmp_path, log_lines, name, head):
     data, out = write_jsonl(tmp_path / "in.jsonl", [{"text": "red cat"}]), tmp_path / "out.jsonl"
     arguments = [name, "--model", zoo(head=head), "--data", data, "--out", out]

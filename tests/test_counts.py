@@ -11,6 +11,7 @@ from tests.harness import command
 
 
 @pytest.mark.parametrize("name", ["a", pytest.param("c", marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_decoding_reads_little_more_than_what_is_filled_and_long_attention_little_more_than_it_needs(name):
     found = counts.rehearsed(name)
     assert 1 < found["cache read / filled"] <= 1.25 and found["microbatch fill"] >= 0.85

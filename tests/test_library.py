@@ -109,6 +109,7 @@ def test_callbacks_take_what_they_name():
         Callbacks([lambda state: None])
 
 
+@pytest.mark.slow
 def test_generate_and_score_give_the_lines_of_their_commands(zoo, tmp_path):
     file, out = write_jsonl(tmp_path / "in.jsonl", rows := [{"prompt": "cat"}, {"prompt": ""}]), tmp_path / "out.jsonl"
     assert (

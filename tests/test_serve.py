@@ -80,6 +80,7 @@ def server(zoo):
             yield running
 
 
+@pytest.mark.slow
 def test_more_requests_than_slots_are_decoded_together_and_equal_transformers(server, greedy):
     client, prompts = client_of(server), phrases(12)
     server._engine.take_metrics()

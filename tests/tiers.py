@@ -6,7 +6,7 @@ import zlib
 
 import pytest
 
-ROTATION_DAYS = 14
+ROTATION_DAYS = {"exhaustive": 28, "slow": 3}  # CI runs a test with such a mark once in so many days.
 QUICK = (
     "tests/agents/test_calls.py",
     "tests/agents/test_history.py",
@@ -30,15 +30,16 @@ def pytest_configure():
     os.environ.setdefault("ROTATION_DATE", datetime.datetime.now(datetime.UTC).date().isoformat())
 
 
-def has_its_turn(test_id, date):
-    return zlib.crc32(test_id.encode()) % ROTATION_DAYS == date.toordinal() % ROTATION_DAYS
+def has_its_turn(item, date):
+    days = max((days for mark, days in ROTATION_DAYS.items() if item.get_closest_marker(mark)), default=1)
+    return zlib.crc32(item.nodeid.encode()) % days == date.toordinal() % days
 
 
 @pytest.hookimpl(tryfirst=True)  # Before `-m` selects.
 def pytest_collection_modifyitems(items):
     date = datetime.date.fromisoformat(os.environ["ROTATION_DATE"])
     for item in items:
-        if item.get_closest_marker("exhaustive") and not has_its_turn(item.nodeid, date):
+        if not has_its_turn(item, date):
             item.add_marker("waiting")
         is_listed = item.nodeid.startswith(QUICK) and not item.nodeid.startswith(NOT_QUICK)
         if is_listed and not item.get_closest_marker("slow"):

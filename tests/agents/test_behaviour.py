@@ -17,7 +17,7 @@ from tests.agents.helpers import Counter, add, call
 from tests.agents.setups import play, results_of, scripted, scripted_config
 from tests.tiny import END
 
-pytestmark = pytest.mark.usefixtures("few_devices")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("few_devices")]
 
 
 def trouble(kind: str) -> str:

@@ -55,6 +55,7 @@ def test_an_mcp_server_that_is_started_by_a_command_and_dies(zoo, tmp_path):
         play(scripted_config(zoo, tmp_path, 2, rollout={"tools": [config.MCP("no-such-program --serve")]}), [])
 
 
+@pytest.mark.slow
 def test_the_shipped_textarena_game(zoo, tmp_path):
     game = load_config("textarena").rollout.environment
     rollout = {"environment": game, "max_turns": 2, "max_prompt_tokens": 600, "max_episode_tokens": 400}
@@ -67,6 +68,7 @@ def test_the_shipped_textarena_game(zoo, tmp_path):
         assert len(line["messages"]) == 2 if guess == secret else hint in line["messages"][2]["content"]
 
 
+@pytest.mark.slow
 def test_the_same_tool_and_environment_give_the_same_episode_in_trl(zoo, tmp_path, monkeypatch):
     rows = [{"prompt": [{"role": "user", "content": "Go."}], "goal": 3}]
     scripts = [[call("add", a=1, b=2), call("increase", by=3), "ok"], [call("increase", by=1), "no"]]

@@ -7,6 +7,8 @@ import subprocess
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 BILLING_WARNING = "python -m tpu_scripts delete demo --project=p --zone=z"
 
 

@@ -51,6 +51,7 @@ def test_scores(zoo, name):
         pytest.param(REAL_EXPERTS, marks=EXHAUSTIVE),  # It takes over 10 GB.
     ],
 )
+@pytest.mark.slow
 def test_real_decoders(name):
     model, context = load(name)
     theirs = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)

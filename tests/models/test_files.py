@@ -183,6 +183,7 @@ def test_other_chatglms_are_refused(zoo, tmp_path, changes, words):
         load(str(tmp_path / "m"))
 
 
+@pytest.mark.slow
 def test_the_manuals_own_family_matches_transformers(zoo, tmp_path, monkeypatch):
     monkeypatch.delitem(FAMILIES, "starcoder2", raising=False)
     folder = zoo("starcoder2", sliding_window=4)

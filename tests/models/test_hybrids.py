@@ -50,6 +50,7 @@ def test_a_line_holds_no_more_sequences_than_a_recurrent_layer_has_states_for(to
 
 
 @pytest.mark.parametrize("name", ["qwen3_5", pytest.param("qwen4", marks=EXHAUSTIVE)])
+@pytest.mark.slow
 def test_states_follow_their_sequences_through_waits_refills_and_evictions(zoo, name):
     random = np.random.default_rng(0)
     prompts = [random.integers(VOCAB, size=size).tolist() for size in (40, 1, 17, 2)]

@@ -210,6 +210,7 @@ def test_a_failure_or_a_ctrl_c_leaves_the_policy_usable(zoo, tmp_path, monkeypat
     np.testing.assert_array_equal(np.concatenate(policy.logprobs(episodes)), before)
 
 
+@pytest.mark.slow
 def test_a_start_is_refused_where_a_stages_would_be(zoo, tmp_path):
     (tmp_path / "metrics.jsonl").write_text("mine")
     with pytest.raises(UserError, match="which a run would replace"):

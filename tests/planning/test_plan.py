@@ -92,6 +92,7 @@ def test_a_server_that_sleeps_gives_two_phases_and_both_must_fit(zoo, tmp_path, 
 
 
 @pytest.mark.skipif(bool(importlib.util.find_spec("jax_plugins")), reason="the GPU compiler is installed")
+@pytest.mark.slow
 def test_a_missing_compiler_is_named(tmp_path):
     result = command(
         "plan", "--config", write_config(tmp_path / "c.py", plannable(tmp_path, 1, 128)), "--topology=h100"

@@ -135,6 +135,7 @@ def plain_embedding(model, ids):
 
 
 @pytest.mark.hub
+@pytest.mark.slow
 def test_similarity_on_the_real_encoder():
     options = config.SimilarityReward(cosine_weight=0.7, jaccard_weight=0.3)
     scorer = SimilarityScorer("test", options, Context.on_devices(None, 128), 64, ["good_answers"])
@@ -220,6 +221,7 @@ def test_a_completion_cannot_spell_the_judges_special_tokens_and_a_prefill_is_on
 
 
 @pytest.mark.hub
+@pytest.mark.slow
 def test_a_real_cross_encoder_reads_prompt_and_completion_as_two_segments(tmp_path):
     name, question = "cross-encoder/ms-marco-MiniLM-L6-v2", "How many people live in Berlin?"
     answers = ["Berlin has 3,520,031 registered inhabitants.", "Berlin is well known for its museums."]

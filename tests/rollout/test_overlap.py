@@ -52,6 +52,7 @@ def test_under_fixed_weights_the_completions_are_those_of_waiting_whatever_the_s
     assert 0 < max(step - line["weights_version"] for step, lines in enumerate(first) for line in lines) <= 4
 
 
+@pytest.mark.slow
 def test_each_token_keeps_the_probability_of_the_weights_that_drew_it_and_the_loss_corrects_for_that(zoo, tmp_path):
     settings = settings_for(zoo, tmp_path, actor=config.Model(zoo(), optimizer=replace(OPTIMIZER, learning_rate=0.03)))
     (stage, corrected), (other, uncorrected) = start(settings), start(replace(settings, importance_correction=False))

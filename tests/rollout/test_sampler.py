@@ -104,6 +104,7 @@ def test_samples_depend_on_neither_slots_nor_mesh(zoo, mesh, engine):
         np.testing.assert_allclose(ours.logprobs, theirs.logprobs, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_refilled_slots_do_useful_work_on_long_tailed_lengths(zoo):
     sampler, generate = make(
         zoo(), range(100, 120), samples=400, max_new_tokens=128, engine=config.JaxSampler(slots=16)

@@ -93,6 +93,7 @@ def test_a_state_that_a_step_has_half_changed_is_not_saved(zoo, tmp_path, monkey
     assert saved(settings) == [2] and any("part of the state, so nothing after step 2" in line for line in log_lines)
 
 
+@pytest.mark.slow
 def test_a_run_in_which_nothing_is_scored_stops_and_a_service_may_go_down(zoo, tmp_path):
     with socket.socket() as nobody:
         nobody.bind(("127.0.0.1", 0))
@@ -109,6 +110,7 @@ def test_a_run_in_which_nothing_is_scored_stops_and_a_service_may_go_down(zoo, t
         jaxrlhf.run(replace(settings, run_dir=tmp_path / "silent", steps=2, rewards=silent))
 
 
+@pytest.mark.slow
 def test_the_clock_saves_too_and_displaces_no_checkpoint_that_was_asked_for(zoo, tmp_path):
     for minutes, steps in ((1e-9, [2, 3, 4, 5]), (None, [2, 4, 5])):
         options = {"checkpoint": config.Checkpoint(2, minutes=minutes, keep=4), "run_dir": tmp_path / str(minutes)}

@@ -95,6 +95,7 @@ def test_twenty_ragged_ppo_steps_compile_once_and_survive_a_signal_and_a_failing
     assert {int(path.name) for path in (tmp_path / "run/checkpoints").iterdir()} == {best, 20}
 
 
+@pytest.mark.slow
 def test_the_best_checkpoint_outlives_later_ones(zoo, tmp_path):
     flipped = [row | {"chosen": row["rejected"], "rejected": row["chosen"]} for row in pair_rows(10)]
     held_out = [config.Source(write_jsonl(tmp_path / "flipped.jsonl", flipped))]  # So that each step is worse.

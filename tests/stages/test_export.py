@@ -257,6 +257,7 @@ def test_a_lora_export_needs_the_very_base_that_it_was_trained_on(zoo, tmp_path)
     )
 
 
+@pytest.mark.slow
 def test_an_export_samples_as_its_run_did_and_has_a_card_that_yields_to_an_edited_one(zoo, tmp_path):
     actor = edited_copy(zoo(), tmp_path / "my|base")
     Path(actor, "generation_config.json").write_text(

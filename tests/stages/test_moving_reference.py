@@ -41,6 +41,7 @@ def test_changes_too_small_for_bfloat16_add_up_and_are_planned_for(zoo, tmp_path
     assert resident_bytes(stage)["reference weights"] == sum(weight.nbytes for weight in initial.values())
 
 
+@pytest.mark.slow
 def test_it_moves_once_a_step_and_gives_the_kl_of_the_averaged_model(zoo, tmp_path):
     actor = config.Model(zoo(), optimizer=replace(OPTIMIZER, learning_rate=0.02))
     kl = config.KL(0.5, reference_ema=0.75)

@@ -118,6 +118,7 @@ def test_a_reward_model_learns_a_planted_preference_and_keeps_it_in_its_export(z
     ("name", "pad", "pad_id"),
     [("llama", "[PAD]", None), pytest.param("gpt2", None, None, marks=EXHAUSTIVE), ("llama", "<|end|>", END)],
 )
+@pytest.mark.slow
 def test_a_reward_model_on_transcripts_scores_the_same_in_padded_batches_and_starts_a_critic(
     zoo, tmp_path, name, pad, pad_id
 ):

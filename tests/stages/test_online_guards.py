@@ -86,6 +86,7 @@ def test_generation_settings_and_dropout_are_ignored_so_that_an_unmoved_actor_ha
     assert len({line["completion_ids"][0] for line in outcome.samples}) > 3
 
 
+@pytest.mark.slow
 def test_spare_embedding_rows_can_be_sampled_and_are_trained_like_any_other(zoo, tmp_path):
     rewards = [
         config.RewardModel(zoo(head="score")),
@@ -333,6 +334,7 @@ def test_a_run_in_which_mask_unfinished_leaves_nothing_says_so_and_stops(zoo, tm
 
 
 @pytest.mark.parametrize(("steps", "last"), [(3, 3), pytest.param(100, 10, marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_a_source_that_never_gets_a_score_stops_the_run(zoo, tmp_path, steps, last):
     def correct(answer):
         return [None if each is None else 1.0 for each in answer]

@@ -64,6 +64,7 @@ def test_schedules(options, shares):
 @pytest.mark.parametrize(
     "name", ["qwen3_5_moe", pytest.param("gpt_oss", marks=[pytest.mark.slow, pytest.mark.exhaustive])]
 )
+@pytest.mark.slow
 def test_muon_is_pytorchs_on_each_matrix_and_adamw_on_the_rest(zoo, tmp_path, name):
     optimizer = config.Optimizer(1e-2, algorithm="muon", weight_decay=0.5, max_grad_norm=None)
     train_state = loaded(settings_with(optimizer, zoo, tmp_path, name, mesh=config.Mesh(fsdp=2, expert=2)))

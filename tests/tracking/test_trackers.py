@@ -81,6 +81,7 @@ def add(tracker, *steps):
 
 
 @pytest.mark.usefixtures("few_devices")
+@pytest.mark.slow
 def test_both_get_every_metric_and_a_resume_continues_the_same_run(zoo, tmp_path):
     settings, run = offline_config(config.SFT, zoo, tmp_path, steps=2, wandb=OFFLINE), tmp_path / "run"
     jaxrlhf.run(settings)
