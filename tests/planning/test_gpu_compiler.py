@@ -21,6 +21,7 @@ from jaxrlhf.config.loading import load_config
 from jaxrlhf.engines.jax.backend import OWN_PAGES
 from jaxrlhf.engines.jax.decoding import DECODE_LOOP
 from jaxrlhf.kernels.costs import PER_KEY
+from jaxrlhf.kernels.grouped.groups import GROUPED_PRODUCT
 from jaxrlhf.models.logprobs import CHUNK_LOOP
 from jaxrlhf.plan import plan as plan_from_python
 from jaxrlhf.training.loop import make_trainer
@@ -122,7 +123,8 @@ def test_shipped_configs_compile_with_the_kernels_in_them(tmp_path, name, cards)
     for label, program in programs.items():
         text = program.compiled.as_text()
         assert ("tree_attention_dkv" if label == "actor gradient" else "paged_attention") in text
-        assert ("grouped_product/ragged" in text) == (name == "qwen3_moe")
+        kernels = [line for line in text.splitlines() if 'custom_call_target="mosaic_gpu' in line]
+        assert any(GROUPED_PRODUCT in line for line in kernels) == (name == "qwen3_moe")
 
 
 @pytest.mark.parametrize("name", ["prefill", "decode"])
