@@ -33,9 +33,10 @@ def linear_modules(folder: ModelFolder) -> dict[str, str]:
 
 def new_adapters(folder: ModelFolder, lora: config.LoRA) -> Adapters:
     modules = linear_modules(folder)
-    chosen = set(modules if lora.targets is None else ())
+    chosen: set[str] = set(modules) if lora.targets is None else set()
     for target in lora.targets or ():
-        if not (matches := {ours for ours, theirs in modules.items() if f".{theirs}".endswith(f".{target}")}):
+        matches = {ours for ours, theirs in modules.items() if f".{theirs}".endswith(f".{target}")}
+        if not matches:
             names = dict.fromkeys(theirs.rpartition(".")[2] for theirs in modules.values())
             raise UserError(f"{folder.name} has no linear layer {target!r} for lora.targets. {suggest(target, names)}")
         chosen |= matches
@@ -49,32 +50,37 @@ def new_adapters(folder: ModelFolder, lora: config.LoRA) -> Adapters:
 
 
 def stored_adapters(folder: ModelFolder, tensors: Collection[str], lora: config.LoRA | None) -> Adapters:
-    """`tensors` are those of the adapter's own file."""
+    """The settings of the folder's PEFT adapter. `tensors` are the names in the adapter's own file."""
     assert folder.adapter_files
     settings = folder.adapter_files.read_json("adapter_config.json") or {}
     refused = [name for name in _UNSUPPORTED if settings.get(name)]
-    refused += ["peft_type"] * (settings.get("peft_type") != "LORA")
-    refused += ["init_lora_weights"] * str(settings.get("init_lora_weights")).startswith(_CHANGE_THE_BASE)
+    if settings.get("peft_type") != "LORA":
+        refused.append("peft_type")
+    if str(settings.get("init_lora_weights")).startswith(_CHANGE_THE_BASE):
+        refused.append("init_lora_weights")
     parameters = {name.rpartition(".")[2] for name in settings.get("target_parameters") or ()}
     if parameters and parameters != set(_EXPERT_PARAMETERS):
         refused.append("target_parameters")
     if refused:
         raise UserError(f"{folder.name}: {refused[0]}={settings.get(refused[0])!r} is not supported in an adapter.")
-    rank, alpha = settings["r"], settings["lora_alpha"]
+    rank = settings["r"]
+    alpha = settings["lora_alpha"]
     candidates = linear_modules(folder) | dict.fromkeys(ROUTED_EXPERTS, folder.family.experts_module)
     modules = tuple(
         ours
         for ours, theirs in sorted(candidates.items())
         if any(name.endswith(f".{theirs}.lora_A.weight") for name in tensors)
     )
-    adapters = Adapters(rank, alpha / (math.sqrt(rank) if settings.get("use_rslora") else rank), modules)
-    # `experts` is on by default, so it does not contradict an adapter that has none on them.
-    compared = lora and dataclasses.replace(lora, train_embeddings=False, experts=lora.experts and adapters.on_experts)
-    if compared and new_adapters(folder, compared) != adapters:
-        raise UserError(
-            f"{folder.name} is an adapter with its own rank ({rank}), alpha ({alpha}) and targets, which differ from "
-            "`lora`. Leave `lora` at None to go on training it, or start from a merged export."
-        )
+    scale = alpha / (math.sqrt(rank) if settings.get("use_rslora") else rank)
+    adapters = Adapters(rank, scale, modules)
+    if lora:
+        # `experts` is on by default, so it does not contradict an adapter that has none on them.
+        compared = dataclasses.replace(lora, train_embeddings=False, experts=lora.experts and adapters.on_experts)
+        if new_adapters(folder, compared) != adapters:
+            raise UserError(
+                f"{folder.name} is an adapter with its own rank ({rank}), alpha ({alpha}) and targets, which differ "
+                "from `lora`. Leave `lora` at None to go on training it, or start from a merged export."
+            )
     stored = {re.sub(r"\.\d+\.", ".{layer}.", name).rpartition(".")[0] for name in tensors}
     whole = {
         ours for ours, theirs in folder.family.modules.items() if theirs.replace("{base}", folder.family.base) in stored
@@ -88,14 +94,17 @@ def stored_adapters(folder: ModelFolder, tensors: Collection[str], lora: config.
 
 def peft_settings(folder: ModelFolder, adapters: Adapters, is_classifier: bool) -> dict[str, Any]:
     modules = linear_modules(folder)
-    whole = [name for name in adapters.saved_whole if not (is_classifier and name == "unembedding")]
-    whole += [name for name in folder.family.modules if is_classifier and name.startswith("head.")]
+    whole = list(adapters.saved_whole)
+    if is_classifier:
+        whole = [name for name in whole if name != "unembedding"]
+        whole += [name for name in folder.family.modules if name.startswith("head.")]
     saved = [re.split(r"\}\.", folder.family.modules[name])[-1] for name in whole]
     targets: Any = [modules[name] for name in adapters.modules if name not in ROUTED_EXPERTS]
     if folder.family.is_wrapped:  # Its other towers have modules of the same names.
         targets = rf".*language_model\..*\.({'|'.join(map(re.escape, targets))})"
-    stays_tied = folder.architecture.tied_embeddings and "unembedding" in whole
-    optional: dict[str, Any] = {"ensure_weight_tying": True} if stays_tied else {}
+    optional: dict[str, Any] = {}
+    if folder.architecture.tied_embeddings and "unembedding" in whole:
+        optional["ensure_weight_tying"] = True
     if adapters.on_experts:
         optional["target_parameters"] = [f"{folder.family.experts_module}.{name}" for name in _EXPERT_PARAMETERS]
     return optional | {

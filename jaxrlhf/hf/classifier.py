@@ -14,7 +14,8 @@ def last_unpadded(ids: Sequence[int] | np.ndarray, pad_id: int | None) -> int:
 
 def harmless_pad_id(folder: ModelFolder) -> int:
     """An id within the embedding that ends no sequence, so that Transformers reads the last token as we do."""
-    tokenizer, endings = folder.tokenizer.hf, set(folder.stop_ids())
+    tokenizer = folder.tokenizer.hf
+    endings = set(folder.stop_ids())
     special = [tokenizer.pad_token_id, tokenizer.bos_token_id, *tokenizer.added_tokens_decoder]
     endings |= {tokenizer.unk_token_id, tokenizer.sep_token_id} - {tokenizer.pad_token_id, tokenizer.bos_token_id}
     for index in special:

@@ -34,20 +34,24 @@ def description_files(
     folder: ModelFolder, is_classifier: bool, stop_ids: Sequence[int] = (), sampling: config.Rollout | None = None
 ) -> dict[str, bytes]:
     """All but the weights, by name: the config, the generation config and the tokenizer."""
-    a, family = folder.architecture, folder.family
+    a = folder.architecture
+    family = folder.family
     left_out = (*_CLASSIFIER_SETTINGS, "auto_map", "_name_or_path", "quantization_config")
     settings = {name: value for name, value in folder.settings.items() if name not in left_out}
     text = portable_rope(settings.get("text_config", {}) if family.is_wrapped else settings, family.older_rope)
     text = text | {family.vocab_setting: a.vocab_size, family.layers_setting: a.num_layers}
     text |= {name: text[name][: a.num_layers] for name in _SETTINGS_BY_LAYER if text.get(name)}
-    if overrides := text.get("per_layer_config"):
+    overrides = text.get("per_layer_config")
+    if overrides:
         text["per_layer_config"] = {layer: own for layer, own in overrides.items() if int(layer) < a.num_layers}
-    settings = changed(settings | {"text_config": text} if family.is_wrapped else text, folder.changed_settings)
+    settings = (settings | {"text_config": text}) if family.is_wrapped else text
+    settings = changed(settings, folder.changed_settings)
     tokenizer = copy.deepcopy(folder.tokenizer)
     generation = None
     if is_classifier:
         if not a.encoder:  # An encoder reads its first token.
-            tokenizer.hf.pad_token = tokenizer.hf.convert_ids_to_tokens(pad_id := harmless_pad_id(folder))
+            pad_id = harmless_pad_id(folder)
+            tokenizer.hf.pad_token = tokenizer.hf.convert_ids_to_tokens(pad_id)
             settings = changed(settings, {"pad_token_id": pad_id})
         tokenizer.hf.padding_side = "right"  # Left padding would shift learned positions.
         settings |= {"id2label": {"0": "LABEL_0"}, "label2id": {"LABEL_0": 0}}
@@ -70,8 +74,9 @@ def description_files(
         tokenizer.hf.save_pretrained(scratch)
         if family.config_type:
             settings["auto_map"] = _carry_model_code(folder, Path(scratch))
-        for file in folder.files.local.glob("*processor_config.json") if family.is_wrapped else ():
-            shutil.copyfile(file, Path(scratch) / file.name)
+        if family.is_wrapped:
+            for file in folder.files.local.glob("*processor_config.json"):
+                shutil.copyfile(file, Path(scratch) / file.name)
         _name_tokenizer_portably(Path(scratch) / "tokenizer_config.json")
         write_json(epath.Path(scratch) / "config.json", settings)
         if generation:
@@ -80,10 +85,11 @@ def description_files(
 
 
 def changed(settings: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
-    """In a wrapper's text model too."""
-    return (
-        settings | changes | ({"text_config": settings["text_config"] | changes} if "text_config" in settings else {})
-    )
+    """A copy of the settings with these changes, which also apply to a wrapper's text model."""
+    updated = settings | changes
+    if "text_config" in settings:
+        updated["text_config"] = settings["text_config"] | changes
+    return updated
 
 
 def _carry_model_code(folder: ModelFolder, out: Path) -> dict[str, str]:

@@ -82,7 +82,9 @@ class HubTensors:
     """A network's weights as Hugging Face tensors, gathered or read one at a time."""
 
     def __init__(self, folder: ModelFolder, network: Network, dtype: str) -> None:
-        self.folder, self.network, self._dtype = folder, network, jnp.dtype(dtype)
+        self.folder = folder
+        self.network = network
+        self._dtype = jnp.dtype(dtype)
         self._gather = jax.jit(self._compute, static_argnums=(2, 3), out_shardings=sharding(network.mesh, (), ()))
 
     def merged(
@@ -114,15 +116,16 @@ class HubTensors:
         yield from ((names.peft_name(tensor), size, fetch) for tensor, size, fetch in tensors)
 
     def tied_head(self, tensors: list[Tensor]) -> list[Tensor]:
-        """The embedding among these under the output head's name, if the two are tied."""
+        """The embedding among these tensors, under the output head's name. Empty if the two are not tied."""
+        if not self.network.architecture.tied_embeddings:
+            return []
         family = self.folder.family
         [embedding] = names.Stored.of(family, self.network.described["embedding.weight"]).all_names
-        copies = [
+        return [
             (f"{family.modules['unembedding']}.weight", size, fetch)
             for name, size, fetch in tensors
             if name == embedding
         ]
-        return copies if self.network.architecture.tied_embeddings else []
 
     def unchanged(self, tensors: Sequence[StoredTensor]) -> Iterator[Tensor]:
         def fetch(tensor: StoredTensor) -> np.ndarray:
@@ -133,28 +136,34 @@ class HubTensors:
             yield tensor.name, size, functools.partial(fetch, tensor)
 
     def _each_layer(self, name: str, parts: Weights, on_device: bool = False) -> Iterator[Tensor]:
-        stored = names.Stored.of(self.folder.family, weight := self.network.described[name])
+        weight = self.network.described[name]
+        stored = names.Stored.of(self.folder.family, weight)
         parts = {key: part for key, part in parts.items() if part is not None}
         # Rounding a router, or the rate at which a state decays, would change the model by more than a rounding.
         is_precise = weight.precise and weight.layers and "codes" not in parts
-        static = stored.form.unnamed(), jnp.dtype(jnp.float32) if is_precise else self._dtype
+        form = stored.form.unnamed()
+        dtype = jnp.dtype(jnp.float32) if is_precise else self._dtype
         held: dict[int | None, Any] = {}  # A layer's experts are gathered once, and taken one by one.
 
         def gather(row: int | None) -> jax.Array:
             if isinstance(parts.get("weight", parts.get("codes")), UnreadWeight):
-                return self._gather({key: part.read(row) for key, part in parts.items()}, None, *static)
-            return self._gather(parts, None if row is None else np.int32(row), *static)
+                return self._gather({key: part.read(row) for key, part in parts.items()}, None, form, dtype)
+            return self._gather(parts, None if row is None else np.int32(row), form, dtype)
 
         def fetch(row: int | None, index: int) -> np.ndarray:
             if row not in held:
                 held[row] = gather(row).addressable_data(0) if on_device else np.asarray(gather(row))
-            tensor = (held.pop(row) if index + 1 == len(held[row]) else held[row])[index]
+            tensor = held[row][index]
+            if index + 1 == len(held[row]):
+                del held[row]
             return tensor if on_device else np.ascontiguousarray(tensor)
 
-        shapes = {key: jax.ShapeDtypeStruct(x.shape[bool(weight.layers) :], x.dtype) for key, x in parts.items()}
-        described = self._gather.eval_shape(shapes, None, *static)
+        layer_axes = 1 if weight.layers else 0
+        shapes = {key: jax.ShapeDtypeStruct(x.shape[layer_axes:], x.dtype) for key, x in parts.items()}
+        described = self._gather.eval_shape(shapes, None, form, dtype)
         size = math.prod(described.shape[1:]) * described.dtype.itemsize
-        for row, layer in enumerate(weight.layers) if weight.layers else [(None, None)]:
+        rows: Iterable[tuple[int | None, int | None]] = enumerate(weight.layers) if weight.layers else [(None, None)]
+        for row, layer in rows:
             for index, tensor in enumerate(stored.names(layer)):
                 yield tensor, size, functools.partial(fetch, row, index)
 
@@ -162,7 +171,8 @@ class HubTensors:
         parts = {key: part if row is None else part[row] for key, part in parts.items()}
         weight = dequantize(parts["codes"], parts["scales"], jnp.float32) if "codes" in parts else parts["weight"]
         if self.network.adapters and "lora_a" in parts:
-            a, b = parts["lora_a"], parts["lora_b"]
+            a = parts["lora_a"]
+            b = parts["lora_b"]
             b = b.reshape(*a.shape[:-2], -1, b.shape[-1])  # An expert's two halves share their first factor.
             change = jnp.matmul(b, a, precision="highest").reshape(weight.shape)
             weight = weight.astype(jnp.float32) + self.network.adapters.scale * change
@@ -172,7 +182,9 @@ class HubTensors:
 def write_weights(out: epath.Path, tensors: Iterable[Tensor]) -> None:
     shards: list[list[Tensor]] = [[]]
     for tensor in tensors:
-        if shards[-1] and tensor[1] + sum(size for _, size, _ in shards[-1]) > SHARD_BYTES:
+        _, tensor_bytes, _ = tensor
+        shard_bytes = sum(size for _, size, _ in shards[-1])
+        if shards[-1] and shard_bytes + tensor_bytes > SHARD_BYTES:
             shards.append([])
         shards[-1].append(tensor)
     if len(shards) == 1:
@@ -208,7 +220,8 @@ def write_safetensors(file: epath.Path, tensors: list[Tensor]) -> None:
             safetensors.numpy.save_file(arrays, file, {"format": "pt"})
             return
         with tempfile.TemporaryDirectory() as scratch:  # An upload from memory would hold the shard three times.
-            safetensors.numpy.save_file(arrays, draft := epath.Path(scratch) / file.name, {"format": "pt"})
+            draft = epath.Path(scratch) / file.name
+            safetensors.numpy.save_file(arrays, draft, {"format": "pt"})
             draft.copy(file, overwrite=True)
 
     hosts.on_leader(write)

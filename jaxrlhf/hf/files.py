@@ -42,7 +42,8 @@ class ModelFiles:
     """
 
     def __init__(self, path: str, revision: str | None = None, *, with_code: bool = False) -> None:
-        self.name, self.commit = path, None
+        self.name = path
+        self.commit: str | None = None
         patterns = (*_SMALL_FILES, "*.py") if with_code else _SMALL_FILES
         of_run = run_model(path, with_code=with_code)
         self.run = of_run.run if of_run else None
@@ -70,19 +71,21 @@ class ModelFiles:
     def weight_files(self) -> list[epath.Path]:
         is_adapter = (self.local / "adapter_config.json").is_file()
         names = ["adapter_model.safetensors"] if is_adapter else self._shards("model.safetensors")
-        if not (missing := self._fetch(names)):
+        missing = self._fetch(names)
+        if not missing:
             return [self._folder / name for name in names]
         if len(names) > 1:
             raise UserError(f"{self.name} has no {missing}.")
         if importlib.util.find_spec("torch") is None:
             raise UserError(f"{self.name} has no {missing}.{_ON_PICKLES}")
         pickles = ["adapter_model.bin"] if is_adapter else self._shards("pytorch_model.bin")
-        if absent := self._fetch(pickles):
-            raise UserError(f"{self.name} has neither {missing} nor {absent}.")
+        missing_pickle = self._fetch(pickles)
+        if missing_pickle:
+            raise UserError(f"{self.name} has neither {missing} nor {missing_pickle}.")
         return [converted(self._folder / name) for name in pickles]
 
     def _fetch(self, names: list[str]) -> str | None:
-        """Gives the first that the model lacks."""
+        """Downloads these files if needed. Returns the first name that the model lacks, or None."""
         if self.commit and not all((self.local / name).exists() for name in names):
             self._download(names, self.commit, show_progress=True)
         return next((name for name in names if not (self._folder / name).exists()), None)
@@ -107,11 +110,14 @@ class ModelFiles:
 def _download_failure(name: str, error: BaseException) -> Exception:
     """Names the cause, which the Hub's client often wraps in an error about its own cache."""
     chain = [error]
-    while cause := chain[-1].__cause__:
+    cause = error.__cause__
+    while cause:
         chain.append(cause)
+        cause = cause.__cause__
     answered = next((link for link in chain if isinstance(link, errors.HfHubHTTPError)), None)
     status = answered.response.status_code if answered else None
-    reason = next(iter(str(answered or error).strip().splitlines()), type(error).__name__)
+    lines = str(answered or error).strip().splitlines()
+    reason = lines[0] if lines else type(error).__name__
     if any(os.strerror(code) in str(link) for link in chain for code in (errno.ENOSPC, errno.EDQUOT)):
         return RunError(
             f"{name} does not fit on the disk that holds {constants.HF_HUB_CACHE}. Free some space, set HF_HOME to a "

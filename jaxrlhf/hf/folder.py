@@ -14,7 +14,7 @@ from jaxrlhf.hf.settings import Settings
 from jaxrlhf.log import logger
 from jaxrlhf.models.architecture import Architecture
 
-# Models of one line give these other names, or a use, from version to version.
+# Reserved tokens. From one version of a model to the next, they may be renamed or put to use.
 _SPARE = re.compile(r"^[<\[].*(reserved|unused)", re.IGNORECASE)
 
 
@@ -37,17 +37,18 @@ class ModelFolder:
 
     @property
     def changed_settings(self) -> dict[str, Any]:
-        """What an export's config.json must say otherwise than the base's."""
+        """The settings in which an export's config.json must differ from the base's."""
         return {"tie_word_embeddings": False} if self.is_untied_by_adapter else {}
 
     def setting(self, name: str) -> Any:
-        """In a wrapper, its text model's will do."""
+        """A setting of config.json, or else of a wrapper's text model. None if neither has it."""
         return self.settings.get(name, (self.settings.get("text_config") or {}).get(name))
 
     def stop_ids(self) -> list[int]:
         """Every id that ends a completion, by the generation config, the config, the tokenizer or the template."""
         declared = self.generation.get("eos_token_id", self.setting("eos_token_id"))
-        ids = [*(declared if isinstance(declared, list) else [declared]), self.tokenizer.hf.eos_token_id]
+        ids = list(declared) if isinstance(declared, list) else [declared]
+        ids.append(self.tokenizer.hf.eos_token_id)
         ids += self.tokenizer.turn_end_ids()
         ids += self.tokenizer.hf.convert_tokens_to_ids(self.tokenizer.hf.init_kwargs.get("stop_tokens", []))
         return list(dict.fromkeys(token for token in ids if token is not None and 0 <= token < self.vocab_size))
@@ -57,8 +58,8 @@ class ModelFolder:
             return self
         if count > self.stored.num_layers:
             raise UserError(f"critic.num_layers is {count}, but {self.name} has {self.stored.num_layers}.")
-        is_entangled = self.stored.layer_embeddings or any(layer.reuses_keys for layer in self.stored.layers)
-        if count < self.stored.num_layers and is_entangled:
+        layers_share = self.stored.layer_embeddings or any(layer.reuses_keys for layer in self.stored.layers)
+        if count < self.stored.num_layers and layers_share:
             raise UserError(f"critic.num_layers cannot cut {self.name}, whose layers share embeddings or keys.")
         if self.family.ends_without_window and count - 1 in self.stored.sliding_layers:
             counts = [n + 1 for n in range(self.stored.num_layers) if n not in self.stored.sliding_layers]
@@ -89,20 +90,24 @@ class ModelFolder:
 def open_model(model: config.Model | config.Critic) -> ModelFolder:
     assert model.path is not None, "A critic without a path takes the actor's first."
     files = ModelFiles(model.path, model.revision, with_code=model.trust_remote_code)
-    adapter_files = None
-    if adapter := files.read_json("adapter_config.json"):
-        files, adapter_files = _open_base(model, adapter), files
+    adapter_files: ModelFiles | None = None
+    adapter = files.read_json("adapter_config.json")
+    if adapter:
+        adapter_files = files
+        files = _open_base(model, adapter)
     elif model.base:
         raise UserError(f"`base` is for adapters, and {model.path} has no adapter_config.json.")
 
     def nearest(file: str) -> ModelFiles:
         return adapter_files if adapter_files and (adapter_files.local / file).is_file() else files
 
-    if (settings := files.read_json("config.json")) is None:
+    settings = files.read_json("config.json")
+    if settings is None:
         raise UserError(f"{files.name} has no config.json, so it is not a Hugging Face model folder.")
     family, stored = read_architecture(settings, model.path)
     unties = stored.tied_embeddings and _replaces_an_embedding(adapter or {}, family)
-    stored = dataclasses.replace(stored, tied_embeddings=False) if unties else stored
+    if unties:
+        stored = dataclasses.replace(stored, tied_embeddings=False)
     source = nearest("tokenizer_config.json")
     if model.tokenizer:
         source = ModelFiles(model.tokenizer, with_code=model.trust_remote_code)
@@ -129,7 +134,8 @@ def _open_base(model: config.Model | config.Critic, adapter: dict[str, Any]) -> 
     if model.base:
         return ModelFiles(model.base, with_code=model.trust_remote_code)
     advice = "Name the unquantised model that it belongs to with `base`."
-    if not (named := adapter.get("base_model_name_or_path")):
+    named = adapter.get("base_model_name_or_path")
+    if not named:
         raise UserError(f"{model.path}: adapter_config.json does not name its base_model_name_or_path. {advice}")
     try:
         base = ModelFiles(named, adapter.get("revision"), with_code=model.trust_remote_code)
@@ -141,8 +147,10 @@ def _open_base(model: config.Model | config.Critic, adapter: dict[str, Any]) -> 
 
 
 def _replaces_an_embedding(adapter: dict[str, Any], family: Family) -> bool:
+    if adapter.get("ensure_weight_tying"):
+        return False
     modules = [f".{family.modules.get(name)}" for name in ("embedding", "unembedding")]
-    saved = [] if adapter.get("ensure_weight_tying") else adapter.get("modules_to_save") or []
+    saved = adapter.get("modules_to_save") or []
     return any(module.endswith(f".{name.rpartition('.')[2]}") for module in modules for name in saved)
 
 
@@ -154,6 +162,7 @@ def read_architecture(settings: dict[str, Any], name: str) -> tuple[Family, Arch
         complete.refuse_unread()
     except UserError as error:
         raise UserError(f"{name}: {error}") from error
-    if undeclared := complete.undeclared():
+    undeclared = complete.undeclared()
+    if undeclared:
         logger.warning(f"{name}: as in Transformers, these settings have no effect: {', '.join(undeclared)}.")
     return family, architecture

@@ -19,7 +19,8 @@ class Inventory:
     """Made from the files' headers. `tensors` are by standard name, an adapter's included."""
 
     def __init__(self, folder: ModelFolder) -> None:
-        self.folder, self.tensors = folder, list_tensors(folder.files, folder.family)
+        self.folder = folder
+        self.tensors = list_tensors(folder.files, folder.family)
         self.from_adapter = list_tensors(folder.adapter_files, folder.family) if folder.adapter_files else {}
         if folder.is_untied_by_adapter:  # Whichever of the two the adapter does not replace stays the base's.
             embedding, head = (
@@ -42,11 +43,13 @@ class Inventory:
         return digest.hexdigest()[:16]
 
     def language_tensors(self, network: Network) -> set[str]:
-        """The tensors of the whole language model, by its files' own account, with the output head even if tied."""
+        """The names of the language model's tensors as an export has them, with the output head even if it is tied."""
         stored = {name for name in self.tensors if not self._may_skip(name, "language") and ".lora_" not in name}
         for name, weight in network.described.items():
-            if (held := self.stored(network, name)) != (exported := Stored.of(self.folder.family, weight)):
-                stored = stored - set(held.all_names) | set(exported.all_names)
+            held = self.stored(network, name)
+            exported = Stored.of(self.folder.family, weight)
+            if held != exported:
+                stored = (stored - set(held.all_names)) | set(exported.all_names)
         return stored | {f"{self.folder.family.modules['unembedding']}.weight"}
 
     def is_just_the_model(self, network: Network) -> bool:
@@ -86,25 +89,32 @@ class Inventory:
         return [self.tensors[tensor] for tensor in self.stored(network, name).all_names]
 
     def check(self, network: Network, role: str) -> None:
-        folder, new = self.folder, {name for name in network.shapes if self.starts_new(network, name)}
+        folder = self.folder
+        new = {name for name in network.shapes if self.starts_new(network, name)}
         # What the files should hold: the stored sizes, and nothing quantised.
         adapters = network.adapters if folder.adapter_files else None
         plain = Network(folder.stored, network.head, network.compute, trained=False, adapters=adapters)
         wanted: dict[str, tuple[int, ...]] = {}
-        for held in (self.stored(plain, name) for name in plain.shapes if name not in new):
-            wanted |= dict.fromkeys(held.all_names, held.shape)
+        for name in plain.shapes:
+            if name not in new:
+                held = self.stored(plain, name)
+                wanted |= dict.fromkeys(held.all_names, held.shape)
         missing = [tensor for tensor in wanted if tensor not in self.tensors]
         unused = [
             self.tensors[name].name
             for name in self.tensors
             if name not in wanted and not self._may_skip(name, network.head.kind)
         ]
-        problems = [f"lacks {_some(missing)}"] * bool(missing)
-        problems += [f"has {_some(unused)}, which its config does not use"] * bool(unused)
+        problems: list[str] = []
+        if missing:
+            problems.append(f"lacks {_some(missing)}")
+        if unused:
+            problems.append(f"has {_some(unused)}, which its config does not use")
         if problems:
             raise UserError(f"{folder.name} cannot be the {role}: it {', and '.join(problems)}.")
         for tensor, shape in wanted.items():
-            if (stored := self.tensors[tensor]).shape != shape:
+            stored = self.tensors[tensor]
+            if stored.shape != shape:
                 raise UserError(f"{folder.name}: {stored.name} has shape {stored.shape}, but its config gives {shape}.")
 
     def check_tied_copy(self, network: Network) -> None:
@@ -113,15 +123,17 @@ class Inventory:
         if network.head.kind != "language" or not network.architecture.tied_embeddings:
             return
         head = f"{modules['unembedding']}.weight"
-        is_replaced = self.of(network, "embedding.weight")[0] in self.from_adapter.values()
-        if copy := (self.from_adapter if is_replaced else self.tensors).get(head):
-            tensors = copy, *self.of(network, "embedding.weight")
-            both = read_tensors([(tensor, ("vocab", "hidden")) for tensor in tensors], network.mesh)
-            if not jnp.array_equal(both[0], both[1]):
-                raise UserError(
-                    f"{self.folder.name} has an output head that differs from its embedding, but its config.json sets "
-                    "tie_word_embeddings. Set that to false."
-                )
+        [embedding] = self.of(network, "embedding.weight")
+        is_replaced = embedding in self.from_adapter.values()
+        copy = (self.from_adapter if is_replaced else self.tensors).get(head)
+        if copy is None:
+            return
+        both = read_tensors([(tensor, ("vocab", "hidden")) for tensor in (copy, embedding)], network.mesh)
+        if not jnp.array_equal(both[0], both[1]):
+            raise UserError(
+                f"{self.folder.name} has an output head that differs from its embedding, but its config.json sets "
+                "tie_word_embeddings. Set that to false."
+            )
 
     def _is_carried(self, tensor: str) -> bool:
         family = self.folder.family
@@ -131,7 +143,8 @@ class Inventory:
 
     def _may_skip(self, tensor: str, head: str) -> bool:
         """Heads that serve another purpose than this role's, and the copy of a tied embedding."""
-        modules, a = self.folder.family.modules, self.folder.architecture
+        modules = self.folder.family.modules
+        a = self.folder.architecture
         if head == "language":
             is_value_head = self.tensors[tensor].is_value_head
             return is_value_head or (a.tied_embeddings and tensor == f"{modules['unembedding']}.weight")
@@ -142,4 +155,5 @@ class Inventory:
 
 
 def _some(tensors: list[str]) -> str:
-    return ", ".join(tensors[:3]) + (f" and {len(tensors) - 3} more tensors" if len(tensors) > 3 else "")
+    listed = ", ".join(tensors[:3])
+    return f"{listed} and {len(tensors) - 3} more tensors" if len(tensors) > 3 else listed

@@ -18,11 +18,12 @@ def without_other_code(files: dict[str, bytes]) -> dict[str, bytes]:
 
 
 def _named_modules(config: bytes) -> Iterator[str]:
-    """A tokenizer has a list of two classes, either of which may be None."""
+    """The modules in a config's `auto_map`. A tokenizer's entry is a list of two classes, and either may be None."""
     auto_map = json.loads(config).get("auto_map") or {}
-    for entry in auto_map.values() if isinstance(auto_map, dict) else auto_map:
-        for name in filter(None, entry if isinstance(entry, list) else [entry]):
-            yield name.rpartition(".")[0]
+    entries = auto_map.values() if isinstance(auto_map, dict) else auto_map
+    for entry in entries:
+        classes = entry if isinstance(entry, list) else [entry]
+        yield from (name.rpartition(".")[0] for name in classes if name)
 
 
 def _imported_modules(source: bytes) -> Iterator[str]:
@@ -33,4 +34,7 @@ def _imported_modules(source: bytes) -> Iterator[str]:
         return
     for node in ast.walk(tree):
         if isinstance(node, ast.ImportFrom) and node.level == 1:
-            yield from [node.module] if node.module else (alias.name for alias in node.names)
+            if node.module:
+                yield node.module
+            else:
+                yield from (alias.name for alias in node.names)

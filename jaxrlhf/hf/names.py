@@ -31,19 +31,24 @@ class Stored:
 
     @classmethod
     def of(cls, family: Family, weight: Weight, present: Container[str] = ()) -> "Stored":
-        """In the form whose tensors are present, or else in the one that exports have."""
+        """The weight in the form whose tensors are present, or else in the form that exports have."""
         leaf = _LEAVES.get(weight.leaf, weight.leaf)
-        key, is_transposed = f"{weight.module}.{leaf}", family.transposed and weight.layers and leaf == "weight"
-        if not (forms := family.tensors.get(key) or adapter_forms(family.experts_module).get(key)):
+        key = f"{weight.module}.{leaf}"
+        forms = family.tensors.get(key) or adapter_forms(family.experts_module).get(key)
+        if not forms:
             if not {key, weight.module} & family.modules.keys():
                 raise UserError(f"The table of the family {family.class_prefix} has no name for {weight.module!r}.")
             name = family.modules.get(key) or f"{family.modules[weight.module]}.{leaf}"
-            forms = (Tensors((name,), (1, 0) if is_transposed and len(weight.shape) == 2 else None),)
-        found = [cls(weight, form, family.base) for form in forms]
-        return next((own for own in found[1:] if own.names(weight.layers[0])[0] in present), found[0])
+            is_transposed = family.transposed and weight.layers and leaf == "weight" and len(weight.shape) == 2
+            forms = (Tensors((name,), (1, 0) if is_transposed else None),)
+        for form in forms[1:]:
+            stored = cls(weight, form, family.base)
+            if stored.names(weight.layers[0])[0] in present:
+                return stored
+        return cls(weight, forms[0], family.base)
 
     def names(self, layer: int | None) -> list[str]:
-        """Of one layer's tensors, or of those of a weight outside the layers."""
+        """The names of one layer's tensors. `layer` is None for a weight outside the layers."""
         experts = self.weight.shape[0] if "{expert}" in self.form.names[0] else 1
         return [name.format(base=self.base, layer=layer, expert=n) for n in range(experts) for name in self.form.names]
 
@@ -53,7 +58,7 @@ class Stored:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """Of each tensor, as are the axes."""
+        """The shape of each stored tensor."""
         return self.form.each(self.weight.shape)
 
     @property
@@ -64,7 +69,8 @@ class Stored:
 def to_ours(form: Tensors, shape: tuple[int, ...], tensors: list[jax.Array]) -> jax.Array:
     """One layer's weight. `shape` is ours, which matters only where the form splits or joins axes."""
     whole = jnp.stack(tensors) if form.counts(shape) else tensors[0]
-    whole = whole.reshape(form.reordered(shape)) if form.counts(shape) or form.joined != () else whole
+    if form.counts(shape) or form.joined != ():
+        whole = whole.reshape(form.reordered(shape))
     return whole if form.order is None else whole.transpose(np.argsort(form.order).tolist())
 
 
@@ -86,7 +92,9 @@ def standard_name(family: Family, stored: str) -> str:
     for pattern, replacement in family.renames:
         name = re.sub(pattern, replacement.format(base=family.base), name)
     paths = [path.split(".") for path in family.modules.values()]
-    in_base = {path[1] for path in paths if path[0] == "{base}"} | ({"pooler"} - {path[0] for path in paths})
+    in_base = {path[1] for path in paths if path[0] == "{base}"}
+    if not any(path[0] == "pooler" for path in paths):
+        in_base.add("pooler")
     return f"{family.base}.{name}" if name.split(".")[0] in in_base else name
 
 

@@ -35,6 +35,7 @@ def converted(file: epath.Path) -> epath.Path:
     for name, tensor in tensors.items():  # Tied weights share their memory, which safetensors refuses.
         tensors[name] = tensor.detach().clone(memory_format=torch.contiguous_format)
     with tempfile.TemporaryDirectory(dir=out.parent) as drafts:
-        safetensors.torch.save_file(tensors, draft := Path(drafts) / out.name, {"format": "pt"})
+        draft = Path(drafts) / out.name
+        safetensors.torch.save_file(tensors, draft, {"format": "pt"})
         draft.replace(out)
     return epath.Path(out)

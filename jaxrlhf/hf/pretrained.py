@@ -25,7 +25,7 @@ from jaxrlhf.runtime.mesh import bytes_per_device
 from jaxrlhf.runtime.out_of_memory import allocating_for
 from jaxrlhf.runtime.programs import shardings_of
 
-_ALIKE = 0.1  # Of a typical row's distance from the mean row.
+_ALIKE = 0.1  # Two rows are alike within this share of a typical row's distance from the mean row.
 
 
 class Pretrained:
@@ -42,7 +42,10 @@ class Pretrained:
         trained: bool = False,
         longest: int = 0,
     ) -> None:
-        self.role, self.folder, self.options, self.context = role, folder, options, context
+        self.role = role
+        self.folder = folder
+        self.options = options
+        self.context = context
         self.weights: Weights = {}
         a = folder.architecture
         if a.encoder and (head == "language" or role == "critic"):
@@ -83,7 +86,7 @@ class Pretrained:
         logger.info(f"Loading the {self.role}: {self.folder.name} ({self._summary()})")
         self.weights = dict(trainable or {})
         new = [name for name in network.shapes if name in self._new and name not in self.weights]
-        self.weights |= self._started(new, seed)
+        self.weights |= self._new_weights(new, seed)
         held = self.context.frozen_weights
         origins = {name: self.origin(name) for name in network.frozen if name not in self.weights}
         unread = [name for name in network.shapes if name not in self.weights and origins.get(name) not in held]
@@ -100,7 +103,7 @@ class Pretrained:
         return bool(_looks_untrained(self.weights[name], token))
 
     def refuse_untrained_stop(self, token: int) -> None:
-        """Unless the config says in so many words that the embeddings stay frozen."""
+        """Raises an error about the untrained stop token, unless the config sets `train_embeddings=False`."""
         lora = self.options.lora
         if lora and lora.train_embeddings is False:
             return
@@ -125,24 +128,35 @@ class Pretrained:
 
     def _summary(self) -> str:
         network = self.network
-        notes: list[object] = [str(network.compute.dtype), f"{network.compute.attention} attention"]
-        notes += [network.architecture.expert_layers and f"{network.compute.experts} experts", network.quantize]
-        notes += [network.adapters and f"LoRA rank {network.adapters.rank}", network.compute.remat and "remat"]
-        notes += [network.compute.remat == "offload" and "activations on the host"]
-        notes += [bool(network.trainable) and self.options.optimizer.offload and "optimiser on the host"]
-        notes += ["new head" if "head.score.weight" in self._new else None]
-        return ", ".join(str(note) for note in notes if note)
+        notes = [str(network.compute.dtype), f"{network.compute.attention} attention"]
+        if network.architecture.expert_layers:
+            notes.append(f"{network.compute.experts} experts")
+        if network.quantize:
+            notes.append(network.quantize)
+        if network.adapters:
+            notes.append(f"LoRA rank {network.adapters.rank}")
+        if network.compute.remat:
+            notes.append("remat")
+        if network.compute.remat == "offload":
+            notes.append("activations on the host")
+        if network.trainable and self.options.optimizer.offload:
+            notes.append("optimiser on the host")
+        if "head.score.weight" in self._new:
+            notes.append("new head")
+        return ", ".join(notes)
 
     def _activations_are_large(self, dtype: Any, longest: int) -> bool:
-        a, context = self.folder.architecture, self.context
+        a = self.folder.architecture
+        context = self.context
         gathered = context.mesh.shape["expert"] if a.expert_layers else 1
         usual = 3 * a.hidden_size + 2 * a.residual_size
-        outputs = sum(usual + 2 * gathered * layer.active_mlp_size for layer in a.layers)  # Of products.
+        # The features that a token's matrix products give, in all layers.
+        outputs = sum(usual + 2 * gathered * layer.active_mlp_size for layer in a.layers)
         total = max(context.microbatch_tokens, longest) * outputs * dtype.itemsize
         return total / (context.mesh.shape["sequence"] * context.mesh.shape["tensor"]) > 0.15 * context.device_bytes
 
-    def _started(self, names: list[str], seed: int) -> Weights:
-        """Weights that no file holds."""
+    def _new_weights(self, names: list[str], seed: int) -> Weights:
+        """The initial values of weights that no file holds."""
         shapes = {name: self.network.shapes[name] for name in names}
 
         def start() -> Weights:

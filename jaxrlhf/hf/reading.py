@@ -63,13 +63,15 @@ def _batches(network: Network, names: list[str]) -> Iterator[list[str]]:
 
 
 def _read(inventory: Inventory, network: Network, names: list[str], layers: slice) -> Weights:
-    tensors, recipes = [], []
+    tensors = []
+    recipes = []
     for name in names:
         stored = inventory.stored(network, name)
         chosen = stored.weight.layers[layers] or [None]
         tensors.append([(inventory.tensors[each], stored.axes) for layer in chosen for each in stored.names(layer)])
         quantization = network.quantize if len(_names_with(name)) > 1 else None
-        is_stack, dtype = bool(stored.weight.layers), network.shapes[name].dtype
+        is_stack = bool(stored.weight.layers)
+        dtype = network.shapes[name].dtype
         recipes.append(_Recipe(stored.form.unnamed(), stored.weight.shape, is_stack, dtype, quantization))
     arrays = iter(read_tensors([tensor for own in tensors for tensor in own], network.mesh))
     parts = [[next(arrays) for _ in own] for own in tensors]
@@ -89,11 +91,14 @@ def _assemble_all(parts: list[list[jax.Array]], recipes: tuple[_Recipe, ...]) ->
 
 def _assemble(parts: list[jax.Array], recipe: _Recipe) -> tuple[jax.Array, ...]:
     """From some layers' tensors to their stack, or to its codes and scales."""
-    form, shape = recipe.form, recipe.shape
-    each, expanded = math.prod(form.counts(shape)), (*shape[:-1], -1)  # Codes have fewer columns.
-    layers = [to_ours(form, expanded, parts[start : start + each]) for start in range(0, len(parts), each)]
+    form = recipe.form
+    shape = recipe.shape
+    per_layer = math.prod(form.counts(shape))
+    any_width = (*shape[:-1], -1)  # Codes have fewer columns than the stored tensors.
+    layers = [to_ours(form, any_width, parts[start : start + per_layer]) for start in range(0, len(parts), per_layer)]
     whole = jnp.stack(layers) if recipe.is_stack else layers[0]
-    if not recipe.is_stack and (new_rows := shape[0] - len(whole)):
+    new_rows = 0 if recipe.is_stack else shape[0] - len(whole)
+    if new_rows:
         mean = whole.mean(0, dtype=jnp.float32).astype(whole.dtype)  # It leaves the others' probabilities almost alone.
         whole = jnp.concatenate([whole, jnp.broadcast_to(mean, (new_rows, *mean.shape))])
     return quantize(whole, recipe.quantization) if recipe.quantization else (whole.astype(recipe.dtype),)

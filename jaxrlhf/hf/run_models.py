@@ -49,7 +49,7 @@ def run_model(path: str, *, with_code: bool) -> RunModel | None:
 
 
 def _refuse_near_miss(path: str) -> None:
-    """Such as "RUN_DIR/checkpoints/8" or "RUN_DIR:latest"."""
+    """Refuses a path that almost names a run's checkpoint, such as "RUN_DIR/checkpoints/8" or "RUN_DIR:latest"."""
     named = re.fullmatch(r"(.+)(/checkpoints(/[0-9]+)?/?|:\w+)", path)
     if named and RunFolder(named[1]).description("actor").is_dir() and not (open_folder(path) / "config.json").exists():
         run_dir = named[1]
@@ -59,22 +59,22 @@ def _refuse_near_miss(path: str) -> None:
 
 
 def _export(run: RunFolder, step: int, address: str, with_code: bool) -> str:
-    """In a process of its own, which leaves the accelerators alone and waits for no other host."""
+    """Exports to a temporary folder, in a new process that uses no accelerator and waits for no other host."""
     under_way = json.loads(os.environ.get(_UNDER_WAY, "[]"))
     if address in under_way:
         raise UserError(f"{address} is recorded as its own base model.")
     out = tempfile.mkdtemp(prefix="checkpoint-", dir=cache_folder("models"))
     atexit.register(shutil.rmtree, out, ignore_errors=True)
     logger.info(f"Exporting step {step} of {run.path} to {out}, which is deleted when this process ends.")
-    line = [sys.executable, "-P", "-m", "jaxrlhf.export", "--run", str(run.path), "--step", str(step), "--out", out]
+    command = [sys.executable, "-P", "-m", "jaxrlhf.export", "--run", str(run.path), "--step", str(step), "--out", out]
     if with_code:
-        line.append("--trust-remote-code")
+        command.append("--trust-remote-code")
     variables = {
         "JAX_PLATFORMS": "cpu",
         "PYTHONPATH": os.pathsep.join(map(str, sys.path)),
         _UNDER_WAY: json.dumps([*under_way, address]),
     }
-    result = subprocess.run(line, capture_output=True, text=True, env=os.environ | variables, check=False)
+    result = subprocess.run(command, capture_output=True, text=True, env=os.environ | variables, check=False)
     if result.returncode:
         cause = result.stderr.rpartition("Error: ")[2].strip() or f"It ended with status {result.returncode}."
         kind = UserError if result.returncode == 2 else RunError

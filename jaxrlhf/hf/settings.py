@@ -39,30 +39,35 @@ class Settings:
             if given.get(name) not in (None, wanted) and name not in declared:
                 raise unsupported(name, given[name])
         _require_expandable(given.pop("quantization_config", None))
-        self._given, self._declared, self._read = given, declared, {"transformers_version", "model_type"}
+        self._given = given
+        self._declared = declared
+        self._read = {"transformers_version", "model_type"}
         if not isinstance(config_type, str):
-            self._values, self._defaults, self._aliases = {**config_type, **given}, config_type, {}
+            self._values = {**config_type, **given}
+            self._defaults = config_type
+            self._aliases: dict[str, str] = {}
             return
         try:
             complete = AutoConfig.for_model(config_type, **_decoded(given))  # It writes into what it is given.
         except Exception as error:
             raise UserError(f"Transformers cannot read its config.json: {error}") from error
-        self._values, self._aliases = complete.to_dict(), complete.attribute_map
+        self._values = complete.to_dict()
+        self._aliases = complete.attribute_map
         self._defaults = AutoConfig.for_model(config_type).to_diff_dict()
 
     def __getitem__(self, name: str) -> Any:
         """None for a setting that it lacks."""
-        self._read |= {name, stored := self._aliases.get(name, name)}
+        stored = self._aliases.get(name, name)
+        self._read |= {name, stored}
         return self._values.get(stored)
 
     def declares(self, name: str) -> bool:
         return name in self._declared
 
     def ignore(self, *names: str) -> None:
-        """A name may end in *."""
-        self._read.update(
-            found for name in names for found in fnmatch.filter([name, *self._values, *self._given], name)
-        )
+        """Marks settings as read. A name may contain * as a wildcard."""
+        for name in names:
+            self._read.update(fnmatch.filter([name, *self._values, *self._given], name))
 
     def refuse_unread(self) -> None:
         """A setting that the family did not read must have its default, which is what the family implements."""
@@ -87,8 +92,11 @@ class Settings:
 
 def _require_expandable(quantization: dict[str, Any] | None) -> None:
     """FP8 and MXFP4 weights are expanded as they are read."""
-    method, form = (quantization or {}).get("quant_method"), (quantization or {}).get("format")
-    if quantization and method not in ("fp8", "mxfp4") and (method, form) != ("compressed-tensors", "float-quantized"):
+    if not quantization:
+        return
+    method = quantization.get("quant_method")
+    form = quantization.get("format")
+    if method not in ("fp8", "mxfp4") and (method, form) != ("compressed-tensors", "float-quantized"):
         raise UserError(
             f"its quantization_config ({method}) is not supported: only FP8 and MXFP4 files can be read. "
             "Start from the unquantised model, and set `quantize` to save memory."

@@ -10,10 +10,10 @@ from jaxrlhf.hf.families.family import Family
 # By `model_type`.
 FAMILIES = {
     name: family
-    for line in (llama, mistral, qwen, gemma, granite, deepseek, glm, gpt, encoders)
-    for name, family in line.FAMILIES.items()
+    for module in (llama, mistral, qwen, gemma, granite, deepseek, glm, gpt, encoders)
+    for name, family in module.FAMILIES.items()
 }
-# Models that also see or hear: the prefix of their classes, and the type of their text model unless it says another.
+# Multimodal models: the prefix of their classes, and the default type of their text model.
 WRAPPERS = {
     "gemma3": ("Gemma3", "gemma3_text"),
     "gemma4": ("Gemma4", "gemma4_text"),
@@ -47,13 +47,14 @@ def family_of(settings: dict[str, Any]) -> tuple[Family, dict[str, Any]]:
     outer = {name: settings[name] for name in ("tie_word_embeddings", "quantization_config") if name in settings}
     inner = settings.get("text_config") or {}
     # Mistral's wrapper says that its embeddings are tied unless it was told otherwise, whatever its text model does.
-    text, own = family_of({"model_type": text_type} | (outer | inner if model_type == "mistral3" else inner | outer))
+    merged = outer | inner if model_type == "mistral3" else inner | outer
+    text_family, text_settings = family_of({"model_type": text_type} | merged)
     wrapped = dataclasses.replace(
-        text,
+        text_family,
         class_prefix=prefix,
         language_class=f"{prefix}ForConditionalGeneration",
         base="model.language_model",
-        renames=(*_OLDER_WRAPPING, *text.renames),
+        renames=(*_OLDER_WRAPPING, *text_family.renames),
         is_wrapped=True,
     )
-    return wrapped, own
+    return wrapped, text_settings

@@ -42,20 +42,23 @@ def _distilbert(s: Settings) -> Architecture:
 
 
 def _deberta(s: Settings) -> Architecture:
-    """In the form that DeBERTa-v3 has."""
+    """Only the variant that DeBERTa-v3 uses is supported."""
     s.ignore("legacy", "pooler_hidden_size", "attention_head_size", "embedding_size")  # The shapes are checked.
-    has = {
+    supported = {
         "relative_attention": s["relative_attention"],
         "share_att_key": s["share_att_key"],
         "pos_att_type": set(s["pos_att_type"] or ()) == {"c2p", "p2c"},
         "conv_kernel_size": not s["conv_kernel_size"],
     }
-    if lacking := [name for name, holds in has.items() if not holds]:
-        raise unsupported(lacking[0], s[lacking[0]])
+    for name, is_supported in supported.items():
+        if not is_supported:
+            raise unsupported(name, s[name])
     reach = s["max_relative_positions"] if s["max_relative_positions"] > 0 else s["max_position_embeddings"]
-    buckets, is_normed = max(s["position_buckets"] or 0, 0), "layer_norm" in (s["norm_rel_ebd"] or "")
+    buckets = max(s["position_buckets"] or 0, 0)
+    is_normed = "layer_norm" in (s["norm_rel_ebd"] or "")
+    whole = _bert(s)
     return dataclasses.replace(
-        whole := _bert(s),
+        whole,
         learned_positions=s["position_biased_input"],
         relative_positions=RelativePositions(buckets or reach, reach if buckets else None, is_normed),
         attention_scale=(3 * whole.head_dim) ** -0.5,

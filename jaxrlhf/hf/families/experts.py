@@ -24,7 +24,8 @@ def adapter_forms(module: str, *, interleaved: bool = False) -> Forms:
 
     That is [experts x rank, inputs] for the first factor, and [outputs, rank x experts] for the second.
     """
-    up, down = f"{IN_LAYER}.{module}.base_layer", f"{IN_LAYER}.{module}"
+    up = f"{IN_LAYER}.{module}.base_layer"
+    down = f"{IN_LAYER}.{module}"
     up_order = (2, 1, 3, 0) if interleaved else (1, 2, 3, 0)
     return {
         "layers.experts.up.lora_A.weight": (Tensors((f"{up}.lora_A.weight",), joined=0),),

@@ -19,19 +19,23 @@ class Tensors:
 
     def counts(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         """The sizes of the axes that are split off."""
-        return shape[: ("{expert}" in self.names[0]) + (len(self.names) > 1)]
+        split_axes = 1 if "{expert}" in self.names[0] else 0
+        if len(self.names) > 1:
+            split_axes += 1
+        return shape[:split_axes]
 
     def unnamed(self) -> "Tensors":
-        """As a static argument, so that weights of one shape share a compiled program."""
-        return dataclasses.replace(self, names=tuple("{expert}" * ("{expert}" in name) for name in self.names))
+        """This form without its tensors' names, so that weights of one shape share a compiled program."""
+        return dataclasses.replace(self, names=tuple("{expert}" if "{expert}" in name else "" for name in self.names))
 
     def reordered(self, per_axis: tuple[Any, ...]) -> tuple[Any, ...]:
         return per_axis if self.order is None else tuple(per_axis[axis] for axis in self.order)
 
     def each(self, per_axis: tuple[Any, ...], join: Callable[[Any], Any] = math.prod) -> tuple[Any, ...]:
-        """From our weight's shape to each tensor's. With another `join`, for anything else that its axes have."""
+        """Turns our weight's shape into each stored tensor's. With another `join`, it does so for logical axes."""
         own = self.reordered(per_axis)
-        for at in [self.joined] if isinstance(self.joined, int) else reversed(self.joined):
+        joined = (self.joined,) if isinstance(self.joined, int) else self.joined
+        for at in reversed(joined):
             own = (*own[:at], join(own[at : at + 2]), *own[at + 2 :])
         return own[len(self.counts(per_axis)) :]
 
@@ -60,11 +64,12 @@ class Family:
     experts_module: str = "mlp.experts"  # Where a layer of Transformers 5 has the routed experts. PEFT goes by that.
     vllm_lora: bool = True  # Whether vLLM takes its adapters. If not, they are merged for it.
     ends_without_window: bool = False  # Transformers takes the window from its last layer.
-    is_wrapped: bool = False  # It is the `text_config` of a model that also sees or hears.
+    is_wrapped: bool = False  # It is the `text_config` of a multimodal model.
 
     def class_name(self, is_classifier: bool) -> str:
-        usual = f"{self.class_prefix}{'ForSequenceClassification' if is_classifier else 'ForCausalLM'}"
-        return usual if is_classifier else self.language_class or usual
+        if is_classifier:
+            return f"{self.class_prefix}ForSequenceClassification"
+        return self.language_class or f"{self.class_prefix}ForCausalLM"
 
 
 def in_layers(path: str, modules: Mapping[str, str]) -> dict[str, str]:

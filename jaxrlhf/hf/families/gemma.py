@@ -42,26 +42,33 @@ def _gemma4(s: Settings) -> Architecture:
     if s["use_bidirectional_attention"] == "all":
         raise unsupported("use_bidirectional_attention", "all")
     s.ignore("global_head_dim", "num_global_key_value_heads")  # Transformers turns them into `per_layer_config`.
-    rows, width = s["vocab_size_per_layer_input"], s["hidden_size_per_layer_input"]
+    rows = s["vocab_size_per_layer_input"]
+    width = s["hidden_size_per_layer_input"]
     switches = {"qk_norm": "head", "value_norm": True, "attention_scale": 1.0, "layer_gain": True}
     whole = _gemma(s, rope=None, layer_embeddings=(rows, width) if width else None, **switches)
     whole = _with_experts(whole, s)
     overrides = {int(layer): own for layer, own in (s["per_layer_config"] or {}).items()}
     full = layers_of_type(s["layer_types"], "full_attention")
     own = overrides.get(full[0], {})
-    if own.keys() - {"head_dim", "num_key_value_heads"} or overrides != dict.fromkeys(full if own else (), own):
+    # Only the layers with full attention may have overrides, and all of them the same.
+    expected = dict.fromkeys(full, own) if own else {}
+    if own.keys() - {"head_dim", "num_key_value_heads"} or overrides != expected:
         raise unsupported("per_layer_config", overrides)
-    head_dim, kv_heads = own.get("head_dim", whole.head_dim), own.get("num_key_value_heads", whole.num_kv_heads)
+    head_dim = own.get("head_dim", whole.head_dim)
+    kv_heads = own.get("num_key_value_heads", whole.num_kv_heads)
     rope = read_rope(s["rope_parameters"]["full_attention"], head_dim)
     whole = whole.varied(
         full, head_dim=head_dim, num_kv_heads=kv_heads, rope=rope, keys_as_values=s["attention_k_eq_v"]
     )
     late = range(whole.num_layers - s["num_kv_shared_layers"], whole.num_layers)
-    return whole.varied(late, reuses_keys=True, mlp_size=whole.mlp_size * (1 + s["use_double_wide_mlp"]))
+    late_mlp_size = 2 * whole.mlp_size if s["use_double_wide_mlp"] else whole.mlp_size
+    return whole.varied(late, reuses_keys=True, mlp_size=late_mlp_size)
 
 
 def _with_experts(dense: Architecture, s: Settings) -> Architecture:
-    count, active, size = s["num_experts"], s["top_k_experts"], s["moe_intermediate_size"]
+    count = s["num_experts"]
+    active = s["top_k_experts"]
+    size = s["moe_intermediate_size"]
     if not s["enable_moe_block"]:
         return dense
     if not (count and active and size):
@@ -72,7 +79,10 @@ def _with_experts(dense: Architecture, s: Settings) -> Architecture:
 
 def _makes_unused_keys(tensor: str, architecture: Architecture) -> bool:
     found = re.search(r"\.layers\.(\d+)\.self_attn\.[kv]_", tensor)
-    return any(found and number == int(found[1]) and own.reuses_keys for number, own in enumerate(architecture.layers))
+    if not found:
+        return False
+    layer = int(found[1])
+    return layer < architecture.num_layers and architecture.layers[layer].reuses_keys
 
 
 _GEMMA = LLAMA | OUTPUT_NORMS | in_layers("layers", {"mlp_norm": "pre_feedforward_layernorm"})

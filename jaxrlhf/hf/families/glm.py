@@ -35,8 +35,10 @@ def _chatglm(s: Settings) -> Architecture:
         raise unsupported("rope_ratio", _CHATGLM2_32K)
     s.ignore("original_rope", "apply_query_key_layer_scaling", "attention_softmax_in_fp32", "bias_dropout_fusion")
     s.ignore("fp32_residual_connection", "vocab_size", "num_hidden_layers", "prefix_projection", "tie_word_embeddings")
-    bias, is_grouped = s["add_bias_linear"], s["multi_query_attention"]
-    groups, heads = s["multi_query_group_num"], s["num_attention_heads"]
+    bias = s["add_bias_linear"]
+    is_grouped = s["multi_query_attention"]
+    groups = s["multi_query_group_num"]
+    heads = s["num_attention_heads"]
     return Architecture(
         vocab_size=s["padded_vocab_size"],
         hidden_size=s["hidden_size"],

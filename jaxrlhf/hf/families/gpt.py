@@ -12,7 +12,7 @@ from jaxrlhf.models.architecture import Architecture, Experts
 
 
 def classic(s: Settings, hidden: str, heads: str, **switches: Any) -> Architecture:
-    """GPT-2 and the BERT line: learned positions, LayerNorm, biases everywhere and a plain MLP."""
+    """What GPT-2 and the BERT families share: learned positions, LayerNorm, biases everywhere and a plain MLP."""
     usual: dict[str, Any] = {
         "vocab_size": s["vocab_size"],
         "hidden_size": s[hidden],
@@ -31,7 +31,8 @@ def classic(s: Settings, hidden: str, heads: str, **switches: Any) -> Architectu
 
 def _gpt(s: Settings, **switches: Any) -> Architecture:
     sizes = {"mlp_size": s["n_inner"] or 4 * s["n_embd"], "num_layers": s["n_layer"], "max_positions": s["n_positions"]}
-    eps, activation = s["layer_norm_epsilon"], s["activation_function"]
+    eps = s["layer_norm_epsilon"]
+    activation = s["activation_function"]
     return classic(s, "n_embd", "n_head", norm_eps=eps, activation=activation, **sizes, **switches)
 
 

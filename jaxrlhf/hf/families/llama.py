@@ -32,9 +32,10 @@ ALL_NORMS = ("attention", "attention_output", "mlp", "mlp_output")
 
 
 def llama_like(s: Settings, **switches: Any) -> Architecture:
-    """From the settings that most families name as Llama does. The switches win over those."""
+    """The architecture from the settings that most families name as Llama does. `switches` override those."""
     head_dim = s["head_dim"] or s["hidden_size"] // s["num_attention_heads"]
-    rope, positions = s["rope_parameters"], s["max_position_embeddings"]
+    rope = s["rope_parameters"]
+    positions = s["max_position_embeddings"]
     usual = {
         "vocab_size": s["vocab_size"],
         "hidden_size": s["hidden_size"],
@@ -49,7 +50,8 @@ def llama_like(s: Settings, **switches: Any) -> Architecture:
         "tied_embeddings": s["tie_word_embeddings"],
     }
     if "sliding_attention" in rope:
-        usual["sliding_rope"], rope = read_rope(rope["sliding_attention"], head_dim), rope["full_attention"]
+        usual["sliding_rope"] = read_rope(rope["sliding_attention"], head_dim)
+        rope = rope["full_attention"]
     if "rope" not in switches:
         usual["rope"] = read_rope(rope, head_dim, partial=s.declares("partial_rotary_factor"), positions=positions)
     if rope["rope_type"] == "longrope":  # Past these, it changes the frequencies of the whole sequence at once.
@@ -62,9 +64,10 @@ def biases(s: Settings) -> dict[str, Any]:
 
 
 def windows(s: Settings) -> dict[str, Any]:
-    """By `layer_types`, or else in every layer if there is a `sliding_window`."""
+    """The window and the layers that have it: by `layer_types`, or else all if there is a `sliding_window`."""
     window = s["sliding_window"]
-    kinds = s["layer_types"] or ["sliding_attention" if window else "full_attention"] * s["num_hidden_layers"]
+    default_kind = "sliding_attention" if window else "full_attention"
+    kinds = s["layer_types"] or [default_kind] * s["num_hidden_layers"]
     if set(kinds) - {"full_attention", "sliding_attention"}:
         raise unsupported("layer_types", kinds)
     return {"window": window, "sliding_layers": layers_of_type(kinds, "sliding_attention")}

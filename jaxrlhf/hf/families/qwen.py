@@ -1,6 +1,7 @@
 """Qwen 2, 3, 3-Next, 3.5 and 4."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 from jaxrlhf.hf.families.experts import FUSED, ROUTER, either, one_by_one, shared_expert
@@ -24,7 +25,8 @@ def _experts(s: Settings, **switches: Any) -> Experts:
 
 
 def _with_sparse_layers(s: Settings, whole: Architecture, **switches: Any) -> Architecture:
-    every, dense = s["decoder_sparse_step"], s["mlp_only_layers"]
+    every = s["decoder_sparse_step"]
+    dense = s["mlp_only_layers"]
     sparse = [layer for layer in range(every - 1, whole.num_layers, every) if s["num_experts"] and layer not in dense]
     return whole.varied(sparse, experts=_experts(s, normalized=s["norm_topk_prob"], **switches))
 
@@ -34,7 +36,8 @@ def _qwen3_moe(s: Settings) -> Architecture:
 
 
 def _qwen3_5(s: Settings, *, fused: bool = False, gate_activation: str = "silu", **switches: Any) -> Architecture:
-    if set(s["layer_types"]) - {"indexed_attention" if "streams" in switches else "full_attention", "linear_attention"}:
+    attention_kind = "indexed_attention" if "streams" in switches else "full_attention"
+    if set(s["layer_types"]) - {attention_kind, "linear_attention"}:
         raise unsupported("layer_types", s["layer_types"])
     s.ignore("mtp_*", "full_attention_interval", "attn_output_gate", "mlp_only_layers", "mamba_ssm_dtype")
     # In text, the three positions of a multimodal RoPE are equal.
@@ -65,7 +68,8 @@ def _qwen3_next(s: Settings) -> Architecture:
 
 def _qwen4(s: Settings, **switches: Any) -> Architecture:
     """Transformers has checked that the sizes fit each other, and that the indexer has one key head."""
-    streams, gate = (s["hc_count"], s["hc_lowrank"]), s["output_gate_type"] or s["hidden_act"]
+    streams = (s["hc_count"], s["hc_lowrank"])
+    gate = s["output_gate_type"] or s["hidden_act"]
     whole = _qwen3_5(s, gate_activation=gate, streams=streams, norms=(), final_norm=False, **switches)
     group = s["indexer_compress_ratio"]
     kept = s["indexer_budget"] // group
@@ -84,13 +88,29 @@ def _qwen4_moe(s: Settings) -> Architecture:
 
 
 def _stream_gates(ours: str, theirs: str) -> dict[str, str]:
-    parts = {"norm": "hc_norm", "down": "input_mix_weight_down", "up": "input_mix_weight_up"}
-    parts["write"] = "block_inject_weight"
+    parts = {
+        "norm": "hc_norm",
+        "down": "input_mix_weight_down",
+        "up": "input_mix_weight_up",
+        "write": "block_inject_weight",
+    }
     return {f"{ours}.{part}": f"{theirs}.{name}" for part, name in parts.items()}
 
 
 def _predicts_further_tokens(tensor: str, _: Architecture) -> bool:
     return tensor.startswith("mtp.")
+
+
+def _mixture_of(dense: Family, name: str, read: Callable[[Settings], Architecture]) -> Family:
+    """The dense family with routed and shared experts. `name` begins the names of its classes."""
+    return dataclasses.replace(
+        dense,
+        class_prefix=f"{name}Text",
+        read=read,
+        modules={**dense.modules, **ROUTER, **_SHARED},
+        tensors=either(FUSED, one_by_one()),
+        language_class=f"{name}ForCausalLM",
+    )
 
 
 _DELTA = {
@@ -150,21 +170,7 @@ FAMILIES = {
         declares=("partial_rotary_factor",),
     ),
     "qwen3_5_text": _QWEN3_5,
-    "qwen3_5_moe_text": dataclasses.replace(
-        _QWEN3_5,
-        class_prefix="Qwen3_5MoeText",
-        read=_qwen3_5_moe,
-        modules={**_QWEN3_5.modules, **ROUTER, **_SHARED},
-        tensors=either(FUSED, one_by_one()),
-        language_class="Qwen3_5MoeForCausalLM",
-    ),
+    "qwen3_5_moe_text": _mixture_of(_QWEN3_5, "Qwen3_5Moe", _qwen3_5_moe),
     "qwen4_text": _QWEN4,
-    "qwen4_moe_text": dataclasses.replace(
-        _QWEN4,
-        class_prefix="Qwen4MoeText",
-        read=_qwen4_moe,
-        modules={**_QWEN4.modules, **ROUTER, **_SHARED},
-        tensors=either(FUSED, one_by_one()),
-        language_class="Qwen4MoeForCausalLM",
-    ),
+    "qwen4_moe_text": _mixture_of(_QWEN4, "Qwen4Moe", _qwen4_moe),
 }
