@@ -1,4 +1,4 @@
-"""A CUDA graph that holds a loop must prove itself too: whether it can be captured depends on the driver and NCCL."""
+"""Checks a loop in a CUDA graph before use. Whether it can be captured depends on the driver and on NCCL."""
 
 import functools
 from typing import Any
@@ -14,11 +14,12 @@ from jaxrlhf.kernels.proofs import Trial, difference, failure_of
 from jaxrlhf.log import logger
 from jaxrlhf.runtime import hosts
 from jaxrlhf.runtime.context import Context
-from jaxrlhf.runtime.mesh import abstract_array, batch_shards
+from jaxrlhf.runtime.mesh import Axes, abstract_array, batch_shards
 from jaxrlhf.runtime.platform import Platform
 from jaxrlhf.runtime.programs import Program
 
-_WIDTH, _STEPS = 256, 3
+_WIDTH = 256
+_STEPS = 3
 
 
 def graphs_work(mesh: Mesh, kernel: str, context: Context) -> bool:
@@ -26,33 +27,36 @@ def graphs_work(mesh: Mesh, kernel: str, context: Context) -> bool:
     if not context.platform.has_graphs or context.proof_device is None:
         return True
     own = failure_of(lambda: graph_difference(mesh, kernel, context.platform), 0.05)
-    for failure in filter(None, hosts.gather(own)):
+    failures = [failure for failure in hosts.gather(own) if failure]
+    if failures:
         logger.warning(
-            f"A loop in a CUDA graph {failure}. Decoding goes on without one, more slowly. Please report this."
+            f"A loop in a CUDA graph {failures[0]}. Decoding goes on without one, more slowly. Please report this."
         )
-        return False
-    return True
+    return not failures
 
 
 @functools.cache
 def graph_difference(mesh: Mesh, kernel: str, platform: Platform) -> float:
-    """A small loop like that of decoding: the paged kernel, a product, and an end on which the devices agree."""
+    """How much a graph changes a small loop like decoding's: the paged kernel, a product, and a shared stop test."""
     trial = paged_trial(PagedUse(1, 64, None), jnp.bfloat16, platform)
     x = np.random.default_rng(0).normal(size=(batch_shards(mesh), _WIDTH, _WIDTH)).astype(jnp.bfloat16)
     inputs = x, np.full(len(x), _STEPS, np.int32), jax.tree.map(np.asarray, trial.inputs)
-    described = tuple(
-        jax.tree.map(
-            lambda x, axes=axes: abstract_array(mesh, x.shape, jax.dtypes.canonicalize_dtype(x.dtype), axes), part
+
+    def abstract(arrays: Any, axes: Axes) -> Any:
+        return jax.tree.map(
+            lambda x: abstract_array(mesh, x.shape, jax.dtypes.canonicalize_dtype(x.dtype), axes), arrays
         )
-        for part, axes in zip(inputs, [("batch",), ("batch",), ()], strict=True)
-    )
-    found = []
-    for is_one_graph in (True, False):
+
+    described = (*abstract(inputs[:2], ("batch",)), abstract(inputs[2], ()))
+
+    def result(is_one_graph: bool) -> jax.Array:
         loop = functools.partial(_loop, mesh, kernel, trial)
         program = Program("graph trial", loop, described, abstract_array(mesh, (), jnp.float32).sharding)
         program.is_one_graph = is_one_graph
-        found.append([program(*inputs) for _ in range(3)][-1:])  # The first call may run without the graph.
-    return difference(*found)
+        results = [program(*inputs) for _ in range(3)]
+        return results[-1]  # The first call may run without the graph.
+
+    return difference([result(is_one_graph=True)], [result(is_one_graph=False)])
 
 
 def _loop(mesh: Mesh, kernel: str, trial: Trial, x: jax.Array, steps: jax.Array, paged: Any) -> jax.Array:

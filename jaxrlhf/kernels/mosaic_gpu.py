@@ -22,7 +22,9 @@ def launch(name: str, body: Callable[..., None], grid: dict[str, int], outputs: 
     """`body` takes the inputs and then the outputs, all in the GPU's main memory."""
     assert not grid.keys() & set(AXIS_NAMES), "`axis_index` would give the device's place in the mesh."
     options = plgpu.CompilerParams(approx_math=True)
-    kernel = plgpu.kernel(body, out_type=outputs, grid=(*grid.values(),), grid_names=(*grid,), compiler_params=options)
+    kernel = plgpu.kernel(
+        body, out_type=outputs, grid=tuple(grid.values()), grid_names=tuple(grid), compiler_params=options
+    )
     with jax.named_scope(name):
         return kernel(*inputs)
 
@@ -52,19 +54,19 @@ def fetch(*copies: tuple[Any, Any]) -> None:
 def store(values: jax.Array, target: Any) -> None:
     """Writes as many of the rows as the target has."""
 
-    def by_way_of(through: Any) -> None:
-        through[...] = values.astype(target.dtype)
+    def through_tile(buffer: Any) -> None:
+        buffer[...] = values.astype(target.dtype)
         plgpu.commit_smem()
-        plgpu.copy_smem_to_gmem(through.at[pl.ds(0, target.shape[0])], target)
+        plgpu.copy_smem_to_gmem(buffer.at[pl.ds(0, target.shape[0])], target)
         plgpu.wait_smem_to_gmem(0)
 
-    pl.run_scoped(by_way_of, tile(values.shape, target.dtype))
+    pl.run_scoped(through_tile, tile(values.shape, target.dtype))
 
 
 def pipeline(
     steps: Any, stages: int, sources: Callable[[Any], Sequence[Any]], body: Callable[..., Any], carry: Any
 ) -> Any:
-    """Runs `carry = body(step, carry, *tiles)`. While it does, the `sources` of the next steps are on their way."""
+    """Runs `carry = body(step, carry, *tiles)` for each step, and prefetches the `sources` of the next steps."""
 
     def with_buffers(buffers: list[Any], barriers: Any) -> Any:
         def start(step: Any, stage: Any) -> None:

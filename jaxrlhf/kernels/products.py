@@ -12,8 +12,8 @@ def project(x: jax.Array, weight: jax.Array, result_dtype: DTypeLike | None = No
     weight = weight.astype(x.dtype)
     if arranged and x.size <= _FEW_TOKENS * x.shape[-1]:
         # Repacking the weight would take as long as so small a product.
-        turned = jax.lax.optimization_barrier(contract("oi,ti->ot", weight, x.reshape(-1, x.shape[-1]), result_dtype))
-        return turned.T.reshape(*x.shape[:-1], -1)
+        transposed = contract("oi,ti->ot", weight, x.reshape(-1, x.shape[-1]), result_dtype)
+        return jax.lax.optimization_barrier(transposed).T.reshape(*x.shape[:-1], -1)
     y = contract("...i,oi->...o", x, weight, result_dtype)
     # The backward pass transposes this result's gradient, which is ten times slower if fused with making it.
     return jax.lax.optimization_barrier(y) if arranged else y
@@ -26,7 +26,7 @@ def contract(formula: str, a: jax.Array, b: jax.Array, result_dtype: DTypeLike |
 
 
 def padded(x: jax.Array, axis: int, multiple: int) -> jax.Array:
-    """With zeros at the end of an axis, up to a multiple of a kernel's tile."""
+    """Pads the end of an axis with zeros, up to a multiple of a kernel's tile."""
     widths = [(0, 0)] * x.ndim
     widths[axis] = (0, -x.shape[axis] % multiple)
     return jnp.pad(x, widths)

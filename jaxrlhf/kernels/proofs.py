@@ -20,7 +20,7 @@ LARGEST_HOPPER_HEAD = 256  # The sums of a larger one would not fit the register
 
 class Candidate(NamedTuple):
     name: str
-    needs: dict[str, bool]  # In words, with whether each is met.
+    needs: dict[str, bool]  # Each requirement in words, and whether it is met.
 
 
 class Trial(NamedTuple):
@@ -59,15 +59,17 @@ def choose(
     dtype: Any,
     context: Context,
 ) -> str:
-    """The kernel that `setting` names, or for "auto" the first that applies and proves itself.
+    """The kernel that `setting` names, or for "auto" the first that applies and agrees with its reference.
 
     `difference_in(kernel, use, dtype, platform, device)` gives the kernel's difference from the reference.
     """
-    platform, device = context.platform, context.proof_device
+    platform = context.platform
+    device = context.proof_device
     for name, needs in candidates:
         if name != wanted and not (wanted == "auto" and name in platform.kernels):
             continue
-        if missing := [need for need, is_met in needs.items() if not is_met]:
+        missing = [need for need, is_met in needs.items() if not is_met]
+        if missing:
             if name == wanted:
                 raise UserError(f"{setting}={name!r} needs {missing[0]}. Use 'auto' or 'plain'.")
             logger.info(f"{setting}={name!r} is not used, as it needs {missing[0]}.")
@@ -88,7 +90,7 @@ def choose(
 
 
 def failure_of(measure: Callable[[], float], bound: float) -> str | None:
-    """In words that follow a kernel's name."""
+    """Why a check failed, in words that follow a kernel's name. None if it passed."""
     try:
         error = measure()
     except Exception as problem:  # Tracing, lowering and each compiler raise kinds of their own.

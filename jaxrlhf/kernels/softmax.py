@@ -22,7 +22,7 @@ def along_rows(column: jax.Array, like: jax.Array) -> jax.Array:
 
 
 class RunningSoftmax(NamedTuple):
-    """Over the keys so far."""
+    """The softmax's state after the keys so far."""
 
     peak: jax.Array  # [..., queries]
     total: jax.Array
@@ -31,7 +31,10 @@ class RunningSoftmax(NamedTuple):
     def including(
         self, scores: jax.Array, seen: jax.Array, add_values: Callable[[jax.Array, jax.Array], jax.Array]
     ) -> "RunningSoftmax":
-        """`add_values(output, weights)` adds the block's weighted values. A query that sees none keeps every bit."""
+        """The state after one more block of keys. A query that sees none of them keeps its state exactly.
+
+        `add_values(output, weights)` adds the block's weighted values.
+        """
         keepdims = self.peak.ndim == scores.ndim
         scores = jnp.where(seen, scores, HIDDEN)
         peak = jnp.maximum(self.peak, scores.max(-1, keepdims=keepdims))

@@ -43,32 +43,35 @@ def attention(
 
 
 def block_sizes(kernel: str, tokens: int, platform: Platform) -> tuple[int, int]:
-    """How many queries look for the same keys, and how many keys are visited or skipped as one."""
+    """The size of a block of queries, and of a block of keys. The kernel visits or skips whole blocks."""
     return kernel_module("attention", kernel).block_sizes(tokens, platform)
 
 
 def keys_visited(kernel: str, pattern: Pattern, platform: Platform, *layout: np.ndarray) -> float:
-    """The mean over a packed sequence's slots of the keys that the kernel multiplies each with, seen or not."""
-    queries, keys = block_sizes(kernel, len(layout[0]), platform)
-    counts = keys * pattern.live(*(Places.in_blocks(block, *layout) for block in (queries, keys))).sum(1)
-    return float(np.mean([round_up(count, TILE) for count in counts] if kernel == "cudnn" else counts))
+    """How many keys the kernel multiplies a query with, masked or not, on average over a packed sequence's slots."""
+    query_block, key_block = block_sizes(kernel, len(layout[0]), platform)
+    live = pattern.live(Places.in_blocks(query_block, *layout), Places.in_blocks(key_block, *layout))
+    counts = key_block * live.sum(1)
+    if kernel == "cudnn":
+        counts = [round_up(count, TILE) for count in counts]
+    return float(np.mean(counts))
 
 
 def choose_attention(wanted: str, uses: Collection[AttentionUse], dtype: Any, context: Context) -> str:
-    """A model with relative positions has no `uses`, as no kernel takes those."""
-    platform, heads = context.platform, [use.head_dim for use in uses]
+    """The name of the kernel to use. A model with relative positions has no `uses`, as no kernel takes those."""
+    platform = context.platform
+    heads = [use.head_dim for use in uses]
     common = {"a model without relative positions": bool(uses)}
     hopper = hopper_needs(dtype, platform)
     hopper[f"a head size of at most {LARGEST_HOPPER_HEAD}"] = all(head <= LARGEST_HOPPER_HEAD for head in heads)
     hopper["a model without an indexer"] = not any(use.pattern.key_group for use in uses)
     largest = platform.largest_cudnn_head
+    heads_fit_cudnn = all(head <= largest and head % 8 == 0 for head in heads)
     cudnn = {
         "an NVIDIA GPU of compute capability 8.0 or later": "cudnn" in platform.kernels,
         "dtype='bfloat16'": dtype == jnp.bfloat16,
         "a model without sinks or a cap on attention scores": not any(x.has_sinks or x.pattern.softcap for x in uses),
-        f"a head size that is a multiple of 8, and at most {largest} on this GPU": all(
-            x <= largest and x % 8 == 0 for x in heads
-        ),
+        f"a head size that is a multiple of 8, and at most {largest} on this GPU": heads_fit_cudnn,
     }
     splash = {"a TPU": platform.can_run("splash")}
     candidates = [
@@ -87,12 +90,19 @@ def _difference(kernel: str, use: AttentionUse, dtype: Any, platform: Platform, 
 
 
 def attention_trial(use: AttentionUse, dtype: Any, platform: Platform, tokens: int) -> Trial:
-    """The output and all gradients, for sequences of which two share a prompt."""
-    random, kv_heads = np.random.default_rng(0), 1 if platform.interprets_pallas else 2
-    pattern = dataclasses.replace(use.pattern, window=use.pattern.window and min(use.pattern.window, 40))
+    """A trial of the output and all gradients, on four sequences of which two share a prompt."""
+    random = np.random.default_rng(0)
+    kv_heads = 1 if platform.interprets_pallas else 2
+    pattern = use.pattern
+    if pattern.window:
+        pattern = dataclasses.replace(pattern, window=min(pattern.window, 40))
     prompt = np.zeros(tokens // 17)
-    sequences = [np.ones(1), np.r_[prompt, np.full(tokens // 8, 1)], np.r_[prompt, np.full(tokens * 7 // 12, 2)]]
-    sequences.append(np.full(tokens // 6, 2))
+    sequences = [
+        np.ones(1),
+        np.r_[prompt, np.full(tokens // 8, 1)],
+        np.r_[prompt, np.full(tokens * 7 // 12, 2)],
+        np.full(tokens // 6, 2),
+    ]
     shape = BatchShape(1, tokens, shares_prefixes=pattern.causal)
     [placed] = pack([TokenSequence.reading(ids, 0) for ids in sequences], [range(4)], shape).microbatches
     layout = placed.batch.positions[0], placed.batch.subtree_ends[0]

@@ -19,8 +19,9 @@ from jaxrlhf.kernels.products import padded
 from jaxrlhf.kernels.softmax import HIDDEN, softcap
 from jaxrlhf.runtime.platform import Platform
 
-_BLOCK, _STAGES = gpu.ROWS, 2
-_MOST_COLUMNS = 128  # Of the keys' and the values' gradients at a time, which both stay in registers.
+_BLOCK = gpu.ROWS
+_STAGES = 2
+_MOST_COLUMNS = 128  # The key and value gradients are made this many columns at a time, so that both fit the registers.
 
 
 class _Layout(NamedTuple):
@@ -57,11 +58,13 @@ def _attend(
 def _forward(
     pattern: Pattern, query: jax.Array, key: jax.Array, value: jax.Array, sinks: jax.Array | None, layout: _Layout
 ) -> tuple[jax.Array, Any]:
-    (tokens, heads, head_dim), group = query.shape, query.shape[1] // key.shape[1]
+    tokens, heads, head_dim = query.shape
+    group = query.shape[1] // key.shape[1]
 
     def kernel(query_ref: Any, key_ref: Any, value_ref: Any, peaks_ref: Any, layout: _Layout, *outputs: Any) -> None:
         block, head = map(jax.lax.axis_index, ("block", "head"))
-        (output_ref, log_total_ref), visits = outputs, layout.of_queries
+        output_ref, log_total_ref = outputs
+        visits = layout.of_queries
 
         def sources(step: Any) -> list[Any]:
             return [ref.at[_rows(visits.order[block, step]), jax.lax.div(head, group)] for ref in (key_ref, value_ref)]
@@ -75,13 +78,15 @@ def _forward(
 
             start = gpu.start_softmax(head_dim, peaks_ref[head], float(sinks is not None))
             state = gpu.pipeline(visits.counts[block], _STAGES, sources, add, start)
-            output, log_total_ref[head, _rows(block)] = state.result()
+            output, log_total = state.result()
+            log_total_ref[head, _rows(block)] = log_total
             gpu.store(output, output_ref.at[_rows(block), head])
 
         pl.run_scoped(with_tile, gpu.tile((_BLOCK, head_dim), query.dtype))
 
     outputs = jax.ShapeDtypeStruct(query.shape, query.dtype), jax.ShapeDtypeStruct((heads, tokens), jnp.float32)
-    inputs = query, key, value, jnp.full(heads, HIDDEN, jnp.float32) if sinks is None else sinks, layout
+    start_peaks = jnp.full(heads, HIDDEN, jnp.float32) if sinks is None else sinks
+    inputs = query, key, value, start_peaks, layout
     grid = {"block": tokens // _BLOCK, "head": heads}
     # Without the barrier, XLA runs the kernel a second time to write what the backward pass keeps.
     found = jax.lax.optimization_barrier(_launch("fwd", 2, kernel, grid, outputs, inputs))
@@ -99,7 +104,8 @@ def _backward(pattern: Pattern, saved: Any, d_output: jax.Array) -> tuple[jax.Ar
 
 def _query_gradient(pattern: Pattern, *inputs: Any) -> jax.Array:
     query, _, key, *_ = inputs
-    (tokens, heads, head_dim), group = query.shape, query.shape[1] // key.shape[1]
+    tokens, heads, head_dim = query.shape
+    group = query.shape[1] // key.shape[1]
 
     def kernel(*refs: Any) -> None:
         query_ref, d_output_ref, key_ref, value_ref, log_total_ref, mean_slope_ref, layout, d_query_ref = refs
@@ -123,7 +129,8 @@ def _query_gradient(pattern: Pattern, *inputs: Any) -> jax.Array:
 
         pl.run_scoped(with_tiles, *[gpu.tile((_BLOCK, head_dim), query.dtype)] * 2)
 
-    grid, output = {"block": tokens // _BLOCK, "head": heads}, jax.ShapeDtypeStruct(query.shape, query.dtype)
+    grid = {"block": tokens // _BLOCK, "head": heads}
+    output = jax.ShapeDtypeStruct(query.shape, query.dtype)
     return _launch("dq", 3, kernel, grid, output, inputs)
 
 
@@ -134,12 +141,14 @@ def _key_value_gradients(pattern: Pattern, *inputs: Any) -> tuple[jax.Array, jax
     head, most of the GPU would wait for the few that hold a shared prompt.
     """
     query, _, key, *_ = inputs
-    (tokens, kv_heads, head_dim), group = key.shape, query.shape[1] // key.shape[1]
+    tokens, kv_heads, head_dim = key.shape
+    group = query.shape[1] // key.shape[1]
 
     def kernel(*refs: Any) -> None:
         query_ref, d_output_ref, key_ref, value_ref, log_total_ref, mean_slope_ref, layout, *output_refs = refs
         block, head = map(jax.lax.axis_index, ("block", "head"))
-        kv_head, visits = jax.lax.div(head, group), layout.of_keys
+        kv_head = jax.lax.div(head, group)
+        visits = layout.of_keys
 
         def sources(step: Any) -> list[Any]:
             return [ref.at[_rows(visits.order[block, step]), head] for ref in (query_ref, d_output_ref)]
@@ -182,15 +191,17 @@ def _rows(block: Any) -> Any:
 def _scores(
     pattern: Pattern, layout: _Layout, left: Any, right: Any, left_block: Any, right_block: Any, query_axis: int
 ) -> tuple[jax.Array, jax.Array]:
-    """Also gives the mask."""
+    """The capped scores of two blocks, and their mask. `query_axis` is 0 if `left` has the queries, and else 1."""
     scores = softcap(gpu.product(left, right), pattern.softcap)
 
     def places(block: Any, axis: int) -> Places:
         stored = (gpu.spread(gpu.load_vector(ref.at[block], axis), scores, axis) for ref in layout[:2])
         return Places(block * _BLOCK + gpu.indices(scores, axis), *stored)
 
-    sides = places(left_block, 0), places(right_block, 1)
-    return scores, pattern.sees(sides[query_axis], sides[1 - query_axis])
+    rows = places(left_block, 0)
+    columns = places(right_block, 1)
+    seen = pattern.sees(rows, columns) if query_axis == 0 else pattern.sees(columns, rows)
+    return scores, seen
 
 
 def _slopes(

@@ -9,7 +9,7 @@ KEPT = "attention_output"  # The name under which the backward pass keeps what a
 
 
 class Places(NamedTuple):
-    """Of some tokens of a packed sequence, as in `Microbatch`."""
+    """Where some tokens stand in a packed sequence. `Microbatch` describes the fields."""
 
     indices: Any
     positions: Any
@@ -17,8 +17,9 @@ class Places(NamedTuple):
 
     @classmethod
     def in_blocks(cls, block: int, positions: Any, subtree_ends: Any) -> "Places":
-        """[tokens] to [blocks, block]. Unused slots fill up the last."""
-        xp, used = positions.__array_namespace__(), len(positions)
+        """The places as [blocks, block], from arrays of [tokens]. Unused slots pad the last block."""
+        xp = positions.__array_namespace__()
+        used = len(positions)
         indices = xp.arange(used + -used % block, dtype=positions.dtype)
         padded = xp.concat([positions, 0 * indices[used:]]), xp.concat([subtree_ends, indices[used:] + 1])
         return cls(*(array.reshape(-1, block) for array in (indices, *padded)))
@@ -34,7 +35,7 @@ class Pattern:
     causal: bool = True
     window: int | None = None
     softcap: float | None = None
-    key_group: int | None = None  # A query may skip keys in groups of so many positions.
+    key_group: int | None = None  # A query may skip keys in groups of this many positions.
 
     def mask(self, queries: Places, keys: Places, skipped: Any = None) -> Any:
         """[queries, keys]. `skipped` is [queries, bytes], with a bit for each group along a sequence, lowest first."""
@@ -42,10 +43,11 @@ class Pattern:
         if skipped is None:
             return mask
         byte, bit = divmod(keys.positions // self.key_group, 8)
-        return mask & (skipped[:, byte] >> bit.astype(skipped.dtype) & 1 == 0)
+        is_skipped = (skipped[:, byte] >> bit.astype(skipped.dtype)) & 1
+        return mask & (is_skipped == 0)
 
     def sees(self, queries: Places, keys: Places) -> Any:
-        """Element for element."""
+        """Whether each query sees each key, element by element."""
         if not self.causal:
             mask = queries.subtree_ends == keys.subtree_ends
         else:
@@ -56,8 +58,9 @@ class Pattern:
         return mask & (distance < self.window) & (distance > -self.window)
 
     def live(self, queries: Places, keys: Places) -> Any:
-        """[query blocks, key blocks]: off only where no query of the one sees any key of the other."""
-        first, last = queries.indices[:, :1], queries.indices[:, -1:]
+        """[query blocks, key blocks]: False only where no query of the block sees any key of the other block."""
+        first = queries.indices[:, :1]
+        last = queries.indices[:, -1:]
         reach = last + 1 if self.causal else queries.subtree_ends[:, -1:]
         live = (keys.indices[:, 0] < reach) & (keys.subtree_ends.max(1) > first)
         if self.window is None:
@@ -68,7 +71,7 @@ class Pattern:
 class Visits(NamedTuple):
     """For each block on one side, the blocks on the other side that it must be multiplied with."""
 
-    order: Any  # [blocks, blocks], with those first.
+    order: Any  # [blocks, blocks], with the blocks to visit first.
     counts: Any
 
     @classmethod

@@ -19,7 +19,7 @@ KEY_LOOP = "key_blocks"  # Its name in profiles and in compiled programs.
 
 
 class _Visits(NamedTuple):
-    """For each block of queries."""
+    """What each block of queries needs to find and mask its keys."""
 
     places: Places
     keys: Visits
@@ -42,7 +42,8 @@ def attend(
     sinks: jax.Array | None,
     skipped: jax.Array | None,
 ) -> jax.Array:
-    (tokens, heads, head_dim), kv_heads = query.shape, key.shape[1]
+    tokens, heads, head_dim = query.shape
+    kv_heads = key.shape[1]
     block, _ = block_sizes(tokens, platform)
     places = Places.in_blocks(block, positions, subtree_ends)
     live = pattern.live(places, places)
@@ -52,9 +53,11 @@ def attend(
         x = padded(x, 0, block).reshape(len(live), block, kv_heads, -1, x.shape[-1])
         return x.swapaxes(1, 2).reshape(len(live), kv_heads, -1, x.shape[-1])
 
-    skipped = None if skipped is None else padded(skipped, 0, block).reshape(len(live), block, -1)
+    if skipped is not None:
+        skipped = padded(skipped, 0, block).reshape(len(live), block, -1)
     visits = _Visits(places, Visits.of(live), skipped)
-    sinks = None if sinks is None else in_blocks(jnp.broadcast_to(sinks[:, None], (tokens, heads, 1)))[..., 0]
+    if sinks is not None:
+        sinks = in_blocks(jnp.broadcast_to(sinks[:, None], (tokens, heads, 1)))[..., 0]
     output = _attend(pattern, in_blocks(query), in_blocks(key), in_blocks(value), sinks, visits)
     return output.reshape(len(live), kv_heads, block, -1).swapaxes(1, 2).reshape(-1, heads, head_dim)[:tokens]
 

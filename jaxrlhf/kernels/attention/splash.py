@@ -14,7 +14,12 @@ _BLOCK_NAMES = ("block_q", "block_kv", "block_q_dkv", "block_kv_dkv", "block_q_d
 
 def block_sizes(tokens: int, platform: Platform) -> tuple[int, int]:
     """Large blocks run faster, but where sequences are short most of such a block is masked."""
-    block = TILE if tokens <= 4096 else 2 * TILE if tokens < 16_384 else 4 * TILE
+    if tokens <= 4096:
+        block = TILE
+    elif tokens < 16_384:
+        block = 2 * TILE
+    else:
+        block = 4 * TILE
     return block, block
 
 
@@ -33,7 +38,8 @@ def attend(
         )
         # JAX makes this flag an array too, and then branches on it to name a scope.
         kernel.fwd_mask_info = kernel.fwd_mask_info._replace(is_dynamic_mask=True)
-        tokens, kv_heads = len(query), key.shape[1]
+        tokens = len(query)
+        kv_heads = key.shape[1]
         grouped = query.swapaxes(0, 1).reshape(kv_heads, -1, tokens, query.shape[-1])
         own_sinks = None if sinks is None else sinks.astype(query.dtype).reshape(kv_heads, -1)
         # The backward kernels use only one core of a megacore chip, but a mapped axis is split between both.

@@ -42,7 +42,8 @@ def _forward(tiling: Tiling, rows: jax.Array, own: jax.Array, stack: ExpertStack
 
 def _backward(tiling: Tiling, saved: Any, d_output: jax.Array) -> tuple[jax.Array, jax.Array, None, None]:
     """The compiler drops the gradient of frozen weights, as nothing reads it."""
-    (rows, stack, sizes), kernel = saved, kernel_module("grouped", tiling.kernel)
+    rows, stack, sizes = saved
+    kernel = kernel_module("grouped", tiling.kernel)
     if tiling.platform.arranges_products:  # As in `project`.
         d_output = jax.lax.optimization_barrier(d_output)
     with _costing(tiling, stack):
@@ -53,8 +54,9 @@ grouped_product.defvjp(_forward, _backward)
 
 
 def _costing(tiling: Tiling, stack: ExpertStack) -> AbstractContextManager[None]:
-    """Of any of the three products, under an even load."""
-    (_, experts, outputs, inputs), rows = stack.weights.shape, tiling.usual_tiles * tiling.rows
+    """A scope that declares the cost of any one of the three products, under an even load."""
+    _, experts, outputs, inputs = stack.weights.shape
+    rows = tiling.usual_tiles * tiling.rows
     values = min(experts, tiling.usual_tiles) * outputs * inputs + rows * (outputs + inputs)
     return costing(PER_CALL, 2 * rows * outputs * inputs, values * stack.weights.dtype.itemsize)
 
@@ -62,11 +64,9 @@ def _costing(tiling: Tiling, stack: ExpertStack) -> AbstractContextManager[None]
 def choose_grouped(wanted: str, shapes: Collection[tuple[int, int]], dtype: Any, context: Context) -> str:
     """`shapes` has the outputs and inputs of the experts' matrices, as one device holds them."""
     platform = context.platform
-    hopper = hopper_needs(dtype, platform) | {
-        f"experts whose sizes on a device are multiples of {_HOPPER_MULTIPLE}": not np.any(
-            np.mod([*shapes], _HOPPER_MULTIPLE)
-        ),
-    }
+    sizes_fit = not np.any(np.mod(list(shapes), _HOPPER_MULTIPLE))
+    hopper = hopper_needs(dtype, platform)
+    hopper[f"experts whose sizes on a device are multiples of {_HOPPER_MULTIPLE}"] = sizes_fit
     candidates = [Candidate("hopper", hopper), Candidate("megablox", {"a TPU": platform.can_run("megablox")})]
     return choose("experts", wanted, candidates if shapes else [], shapes, _difference, dtype, context)
 
@@ -78,7 +78,8 @@ def _difference(kernel: str, shape: tuple[int, int], dtype: Any, platform: Platf
 
 def grouped_trial(shape: tuple[int, int], dtype: Any, platform: Platform, loads: Any = (150, 0, 3)) -> Trial:
     """The sampler's product, and a pass's with its gradients, for the second of two layers."""
-    random, loads = np.random.default_rng(0), np.array(loads)
+    random = np.random.default_rng(0)
+    loads = np.array(loads)
     weights = random.standard_normal((2, len(loads), *shape), np.float32) / shape[1] ** 0.5
     rows, direction = (random.normal(size=(loads.sum(), width)) for width in shape[::-1])
 
@@ -86,9 +87,8 @@ def grouped_trial(shape: tuple[int, int], dtype: Any, platform: Platform, loads:
         def through(rows: jax.Array, own: jax.Array, stack: ExpertStack) -> jax.Array:
             tiling = tiling_for(kernel, loads.mean(), len(loads), platform, is_sampler=stack.layer is None)
             sizes = np.array([round_up(load, tiling.rows) for load in loads], np.int32)
-            places = np.concatenate(
-                [start + np.arange(n) for start, n in zip(sizes.cumsum() - sizes, loads, strict=True)]
-            )
+            starts = sizes.cumsum() - sizes
+            places = np.concatenate([start + np.arange(n) for start, n in zip(starts, loads, strict=True)])
             spread = jnp.zeros((sizes.sum() + tiling.rows, rows.shape[1]), dtype).at[places].set(rows)
             return grouped_product(tiling, spread, own, stack, jnp.asarray(sizes))[places]
 

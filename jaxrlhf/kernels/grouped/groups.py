@@ -20,8 +20,8 @@ GROUPED_PRODUCT = "grouped_product"  # The kernels' name in profiles and in comp
 class Tiling(NamedTuple):
     kernel: str
     platform: Platform
-    rows: int  # In a tile.
-    usual_tiles: int  # Those in use under an even load.
+    rows: int  # The rows in a tile.
+    usual_tiles: int  # The tiles in use under an even load.
 
 
 class ExpertStack(NamedTuple):
@@ -41,9 +41,11 @@ class ExpertStack(NamedTuple):
 
 
 def experts_of_tiles(sizes: jax.Array, tile: int, tiles: int) -> jax.Array:
-    """The number of experts for a tile that is not in use."""
+    """Each tile's expert. A tile that is not in use gets the number of experts, which is past the last."""
     return (sizes.cumsum() <= tile * jnp.arange(tiles)[:, None]).sum(1)
 
 
 def power_of_two(size: float, least: int, most: int) -> int:
-    return min(max(1 << max(int(size).bit_length() - 1, 0), least), most)
+    """The largest power of two up to `size`, clipped to the bounds."""
+    exponent = max(int(size).bit_length() - 1, 0)
+    return min(max(1 << exponent, least), most)

@@ -13,7 +13,9 @@ from jaxrlhf.kernels import mosaic_gpu as gpu
 from jaxrlhf.kernels.grouped.groups import GROUPED_PRODUCT, ExpertStack, Tiling, experts_of_tiles, power_of_two
 from jaxrlhf.runtime.platform import Platform
 
-_TILE, _DEPTH, _STAGES = 128, 64, 3
+_TILE = 128
+_DEPTH = 64
+_STAGES = 3
 _LEAST_ROWS = 16
 
 
@@ -36,7 +38,8 @@ def outer(tiling: Tiling, left: jax.Array, right: jax.Array, sizes: jax.Array) -
 
     def kernel(left_ref: Any, right_ref: Any, starts_ref: Any, sizes_ref: Any, output_ref: Any) -> None:
         expert, row, column = map(jax.lax.axis_index, ("group", "row", "column"))
-        own_rows, own_columns = pl.ds(row * height, height), pl.ds(column * width, width)
+        own_rows = pl.ds(row * height, height)
+        own_columns = pl.ds(column * width, width)
         start = starts_ref[expert]
 
         def sources(step: Any) -> list[Any]:
@@ -53,13 +56,15 @@ def outer(tiling: Tiling, left: jax.Array, right: jax.Array, sizes: jax.Array) -
 @functools.partial(jax.jit, static_argnames=("height", "transposed"))  # So that the sampler's layers share one kernel.
 def _by_tiles(height: int, rows: jax.Array, stack: ExpertStack, sizes: jax.Array, transposed: bool) -> jax.Array:
     output = jax.ShapeDtypeStruct((len(rows), stack.flat.shape[1 if transposed else 2]), rows.dtype)
-    width, tiles = _tile_size(output.shape[1]), len(rows) // height
+    width = _tile_size(output.shape[1])
+    tiles = len(rows) // height
     experts = experts_of_tiles(sizes, height, tiles)
     places = jnp.where(experts < len(sizes), stack.first + experts, -1)
 
     def kernel(rows_ref: Any, weights_ref: Any, places_ref: Any, output_ref: Any) -> None:
         tile, column = map(jax.lax.axis_index, ("tile", "column"))
-        own_rows, own_columns = pl.ds(tile * height, height), pl.ds(column * width, width)
+        own_rows = pl.ds(tile * height, height)
+        own_columns = pl.ds(column * width, width)
         place = places_ref[tile]
 
         def sources(step: Any) -> list[Any]:

@@ -11,7 +11,8 @@ from jaxrlhf.runtime.platform import Platform
 
 # The package gives the module's name to one of its functions.
 _megablox = importlib.import_module("jax.experimental.pallas.ops.tpu.megablox.gmm")
-_LANES, _MOST_COLUMNS = 128, 1024
+_LANES = 128
+_MOST_COLUMNS = 1024
 
 
 def tile_rows(load: float, platform: Platform, *, is_sampler: bool) -> int:
@@ -40,7 +41,9 @@ def _product(tiling: Tiling, rows: jax.Array, stack: ExpertStack, sizes: jax.Arr
 def _options(tiling: Tiling, *widths: int) -> dict[str, Any]:
     def columns(width: int) -> int:
         """The widest tile that divides the width, if one does."""
-        whole = [size for size in range(_LANES, _MOST_COLUMNS + 1, _LANES) if width % size == 0]
-        return width if width <= _MOST_COLUMNS else max(whole, default=_MOST_COLUMNS // 2)
+        if width <= _MOST_COLUMNS:
+            return width
+        divisors = [size for size in range(_LANES, _MOST_COLUMNS + 1, _LANES) if width % size == 0]
+        return max(divisors, default=_MOST_COLUMNS // 2)
 
     return {"tiling": (tiling.rows, *map(columns, widths)), "interpret": tiling.platform.interprets_pallas}

@@ -1,5 +1,6 @@
 """The reference: a loop over the tiles in use."""
 
+import math
 from collections.abc import Callable
 
 import jax
@@ -9,7 +10,7 @@ from jaxrlhf.kernels.grouped.groups import ExpertStack, Tiling, experts_of_tiles
 from jaxrlhf.kernels.products import contract, project
 from jaxrlhf.runtime.platform import Platform
 
-# Its name in profiles and in compiled programs. Its turns under an even load follow, for `plan` to count.
+# The loop's name in profiles and in compiled programs. Its iterations under an even load are appended, for `plan`.
 TILE_LOOP = "expert_tiles_"
 
 
@@ -36,9 +37,11 @@ def backward(tiling: Tiling, rows: jax.Array, stack: ExpertStack, sizes: jax.Arr
 
 
 def outer(tiling: Tiling, left: jax.Array, right: jax.Array, sizes: jax.Array) -> jax.Array:
+    def tile(x: jax.Array, start: jax.Array) -> jax.Array:
+        return jax.lax.dynamic_slice_in_dim(x, start, tiling.rows)
+
     def add(start: jax.Array, expert: jax.Array, sums: jax.Array) -> jax.Array:
-        own = (jax.lax.dynamic_slice_in_dim(x, start, tiling.rows) for x in (left, right))
-        total = sums[expert] + contract("ro,ri->oi", next(own), next(own), jnp.float32)
+        total = sums[expert] + contract("ro,ri->oi", tile(left, start), tile(right, start), jnp.float32)
         return jax.lax.dynamic_update_index_in_dim(sums, total, expert, 0)
 
     zeros = jnp.zeros((len(sizes), left.shape[1], right.shape[1]))
@@ -46,12 +49,12 @@ def outer(tiling: Tiling, left: jax.Array, right: jax.Array, sizes: jax.Array) -
 
 
 def _takes_all_at_once(platform: Platform, is_sampler: bool) -> bool:
-    """On an accelerator, a turn for each of the sampler's small tiles would cost more than reading every expert."""
+    """On an accelerator, an iteration for each of the sampler's small tiles costs more than reading every expert."""
     return is_sampler and platform.name != "cpu"
 
 
 def _all_at_once(tiling: Tiling, rows: jax.Array, weights: jax.Array, sizes: jax.Array) -> jax.Array:
-    """Each turn takes the next tile of every expert."""
+    """The product as a loop in which each iteration takes the next tile of every expert."""
 
     def add(turn: jax.Array, results: jax.Array) -> jax.Array:
         offsets = turn * tiling.rows + jnp.arange(tiling.rows)
@@ -59,10 +62,10 @@ def _all_at_once(tiling: Tiling, rows: jax.Array, weights: jax.Array, sizes: jax
         own = rows.at[places].get(mode="clip")
         return results.at[places].set(contract("eri,eoi->ero", own, weights), mode="drop")
 
-    with jax.named_scope(f"{TILE_LOOP}{-(-tiling.usual_tiles // len(sizes))}"):
-        return jax.lax.fori_loop(
-            0, sizes.max() // tiling.rows, add, jnp.zeros((len(rows), weights.shape[1]), rows.dtype)
-        )
+    usual_iterations = math.ceil(tiling.usual_tiles / len(sizes))
+    with jax.named_scope(f"{TILE_LOOP}{usual_iterations}"):
+        iterations = sizes.max() // tiling.rows
+        return jax.lax.fori_loop(0, iterations, add, jnp.zeros((len(rows), weights.shape[1]), rows.dtype))
 
 
 def _by_tiles(

@@ -1,6 +1,7 @@
 """The paged kernels by name, what each needs, and their trial."""
 
 import functools
+import math
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
@@ -43,10 +44,12 @@ def paged_attention(
 
 
 def stored_sizes(kernel: str, head_dim: int, *, is_latent: bool) -> tuple[int, int]:
-    """Of a key, and of a pool's last axis. For a kernel, other sizes of heads are filled up with zeros."""
+    """The size of a stored key, and of a pool's last axis. Heads are padded with zeros to what a kernel needs."""
     if kernel != PLAIN:
-        head_dim = round_up(head_dim, _TPU_WIDTH_MULTIPLE if is_latent and kernel == "tpu" else _HEAD_MULTIPLE)
-    return head_dim, head_dim if is_latent else 2 * head_dim
+        multiple = _TPU_WIDTH_MULTIPLE if is_latent and kernel == "tpu" else _HEAD_MULTIPLE
+        head_dim = round_up(head_dim, multiple)
+    width = head_dim if is_latent else 2 * head_dim
+    return head_dim, width
 
 
 def choose_paged(wanted: str, uses: Collection[PagedUse], dtype: Any, context: Context) -> str:
@@ -68,7 +71,8 @@ def _difference(kernel: str, use: PagedUse, dtype: Any, platform: Platform, devi
 
 def paged_trial(use: PagedUse, dtype: Any, platform: Platform, tasks: int = 10, pages: int = 17) -> Trial:
     """Tasks of one token, as in decoding, and a few of many, which are split. Some have windows, and one is empty."""
-    random, kv_heads = np.random.default_rng(0), 1 if platform.interprets_pallas or use.is_latent else 2
+    random = np.random.default_rng(0)
+    kv_heads = 1 if platform.interprets_pallas or use.is_latent else 2
     _, width = stored_sizes(PLAIN, use.head_dim, is_latent=use.is_latent)
     pool = random.standard_normal((tasks * pages, kv_heads, KERNEL_PAGE, width), np.float32)
 
@@ -85,4 +89,5 @@ def paged_trial(use: PagedUse, dtype: Any, platform: Platform, tasks: int = 10, 
         return [merged([partials], sinks=jnp.ones(())) for partials in found]  # With a sink, the totals count too.
 
     decoding = work(tasks, 1, 3 if platform.interprets_pallas else pages)
-    return Trial(run, (pool.astype(dtype), decoding, work(3, -(-72 // use.group), pages)))
+    prefill = work(3, math.ceil(72 / use.group), pages)
+    return Trial(run, (pool.astype(dtype), decoding, prefill))

@@ -14,12 +14,14 @@ from jaxrlhf.kernels.softmax import HIDDEN, softcap
 from jaxrlhf.runtime.platform import Platform
 
 _BLOCKS_WANTED = 4 * 132  # Enough for each multiprocessor to have several.
-_MOST_SPLITS, _PAGES_IN_A_SPLIT = 16, 8
+_MOST_SPLITS = 16
+_PAGES_IN_A_SPLIT = 8
 
 
 def attend(queries: jax.Array, pool: jax.Array, reads: Reads, cap: float | None, platform: Platform) -> Partials:
     """`queries` is [tasks, kv_heads, rows, head_dim]."""
-    (tasks, kv_heads, rows, head_dim), page = queries.shape, pool.shape[2]
+    tasks, kv_heads, rows, head_dim = queries.shape
+    page = pool.shape[2]
     # The tensor cores take 64 rows in any case, but only these are read and written.
     height = min(8 * math.ceil(rows / 8), gpu.ROWS)
     blocks = math.ceil(rows / height)
@@ -28,8 +30,9 @@ def attend(queries: jax.Array, pool: jax.Array, reads: Reads, cap: float | None,
     def kernel(*refs: Any) -> None:
         query_ref, pool_ref, pages_ref, first_ref, end_ref, starts_ref, ends_ref, output_ref, log_total_ref = refs
         task, split, block, head = map(jax.lax.axis_index, ("task", "split", "block", "head"))
-        moved, all_rows = pl.ds(block * height, height), pl.ds(block * gpu.ROWS, gpu.ROWS)
-        # A split takes the pages whose number leaves its remainder, so its share depends on no other row.
+        moved = pl.ds(block * height, height)
+        all_rows = pl.ds(block * gpu.ROWS, gpu.ROWS)
+        # A split takes the pages whose number modulo `splits` is its own, so its share depends on no other row.
         first = first_ref[task] + jax.lax.rem(split + splits - jax.lax.rem(first_ref[task], splits), splits)
         steps = jax.lax.div(end_ref[task] - first + splits - 1, splits)
 
@@ -49,7 +52,8 @@ def attend(queries: jax.Array, pool: jax.Array, reads: Reads, cap: float | None,
 
             stages = 4 if head_dim <= 64 else 2
             state = gpu.pipeline(steps, stages, sources, add_page, gpu.start_softmax(head_dim, HIDDEN, 0))
-            output, log_total_ref[split, task, head, all_rows] = state.result()
+            output, log_total = state.result()
+            log_total_ref[split, task, head, all_rows] = log_total
             gpu.store(output, output_ref.at[split, task, head, moved])
 
         @pl.when(steps > 0)

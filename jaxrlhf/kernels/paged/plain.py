@@ -13,11 +13,13 @@ PAGE_LOOP = "page_turns"  # Its name in profiles and in compiled programs.
 
 def attend(queries: jax.Array, pool: jax.Array, reads: Reads, cap: float | None, platform: Platform) -> Partials:
     """`queries` is [tasks, kv_heads, rows, head_dim]."""
-    (tasks, *_, head_dim), page = queries.shape, pool.shape[2]
+    tasks, *_, head_dim = queries.shape
+    page = pool.shape[2]
     width = min(platform.paged_tasks, tasks)
 
     def of_batch(chosen: jax.Array) -> tuple[jax.Array, jax.Array]:
-        own, own_reads = queries[chosen], jax.tree.map(lambda x: x[chosen], reads)
+        own = queries[chosen]
+        own_reads = jax.tree.map(lambda x: x[chosen], reads)
         starts, ends = (x[:, None, :, None] for x in (own_reads.starts, own_reads.ends))
 
         def add_page(turn: jax.Array, state: RunningSoftmax) -> RunningSoftmax:
@@ -40,7 +42,7 @@ def attend(queries: jax.Array, pool: jax.Array, reads: Reads, cap: float | None,
 
     first, end = reads.page_range(page)
     counts = end - first
-    order = jnp.argsort(counts, descending=True)  # Those that go together are about equally long.
+    order = jnp.argsort(counts, descending=True)  # So that the tasks of a batch are about equally long.
     found = jax.lax.map(of_batch, padded(order, 0, width).reshape(-1, width))
     return Partials(*(jax.lax.collapse(x, 0, 2)[jnp.argsort(order)][None] for x in found))
 
@@ -54,6 +56,6 @@ def _half(pool: jax.Array, pages: jax.Array, start: int, size: int) -> jax.Array
 def _scores(queries: jax.Array, keys: jax.Array, platform: Platform) -> jax.Array:
     if not platform.arranges_products:
         return contract("thqd,thkd->thqk", queries, keys, jnp.float32)
-    # As in `project`, or every page would be repacked.
-    turned = jax.lax.optimization_barrier(queries.mT)
-    return jax.lax.optimization_barrier(contract("thkd,thdq->thkq", keys, turned, jnp.float32)).mT
+    # As in `project`. Without the barriers, every page would be repacked.
+    transposed = jax.lax.optimization_barrier(queries.mT)
+    return jax.lax.optimization_barrier(contract("thkd,thdq->thkq", keys, transposed, jnp.float32)).mT

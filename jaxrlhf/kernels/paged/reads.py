@@ -46,5 +46,5 @@ def merged(partials: list[Partials], sinks: jax.Array | None = None) -> jax.Arra
     peak = jnp.stack(log_totals).max(0)
     weights = [jnp.exp(log_total - peak) for log_total in log_totals]
     terms = [jnp.where(log > HIDDEN, w * out, 0) for log, w, out in zip(log_totals, weights, outputs, strict=True)]
-    sunk = 0 if sinks is None else jnp.exp(sinks[..., None] - peak)
-    return (sum(terms[1:], terms[0]) / sum(weights, sunk)).astype(outputs[0].dtype)
+    sink_weight = 0 if sinks is None else jnp.exp(sinks[..., None] - peak)
+    return (sum(terms[1:], terms[0]) / sum(weights, sink_weight)).astype(outputs[0].dtype)

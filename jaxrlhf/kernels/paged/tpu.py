@@ -1,6 +1,7 @@
 """Paged attention on TPUs. Each core takes its tasks in turn, and fetches a block of pages while it uses the last."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -14,9 +15,13 @@ from jaxrlhf.kernels.products import padded
 from jaxrlhf.kernels.softmax import HIDDEN, RunningSoftmax, softcap
 from jaxrlhf.runtime.platform import Platform
 
-_CORES, _LANES, _SUBLANES = 2, 128, 16  # A chip with one core runs both shares.
-_BLOCK_BYTES, _MOST_BLOCK_PAGES = 2 << 20, 8
-_ROW_BYTES, _MOST_ROWS = 5 << 20, 256  # With two blocks of pages, well within the 16 MiB that a kernel may use.
+_CORES = 2  # A chip with one core runs both shares.
+_LANES = 128
+_SUBLANES = 16
+_BLOCK_BYTES = 2 << 20
+_MOST_BLOCK_PAGES = 8
+_ROW_BYTES = 5 << 20  # With two blocks of pages, well within the 16 MiB that a kernel may use.
+_MOST_ROWS = 256
 _FEW_TASKS = 8
 
 
@@ -24,27 +29,32 @@ def attend(queries: jax.Array, pool: jax.Array, reads: Reads, cap: float | None,
     """`queries` is [tasks, kv_heads, rows, head_dim]. A task with too many rows for a core becomes several."""
     tasks, kv_heads, rows, head_dim = queries.shape
     row_bytes = kv_heads * (16 * _LANES + 12 * max(head_dim, _LANES))  # Sums, and two each of queries and results.
-    height = min(max(_ROW_BYTES // row_bytes // _SUBLANES, 1) * _SUBLANES, _MOST_ROWS, rows)
-    parts = -(-rows // height)
+    rows_that_fit = max(_ROW_BYTES // row_bytes // _SUBLANES, 1) * _SUBLANES
+    height = min(rows_that_fit, _MOST_ROWS, rows)
+    parts = math.ceil(rows / height)
     by_part = padded(queries, 2, height).reshape(tasks, kv_heads, parts, height, head_dim).swapaxes(1, 2)
-    spans = (padded(x, 1, height).reshape(-1, height) for x in reads[1:])
+    spans = (padded(x, 1, height).reshape(-1, height) for x in (reads.starts, reads.ends))
     found = _attend(jax.lax.collapse(by_part, 0, 2), pool, Reads(reads.pages.repeat(parts, 0), *spans), cap, platform)
     by_task = (x.reshape(len(x), tasks, parts, *x.shape[2:]).swapaxes(2, 3) for x in found)
     return Partials(*(jax.lax.collapse(x, 3, 5)[:, :, :, :rows] for x in by_task))
 
 
 def _attend(queries: jax.Array, pool: jax.Array, reads: Reads, cap: float | None, platform: Platform) -> Partials:
-    (tasks, _, rows, head_dim), (_, kv_heads, page, _) = queries.shape, pool.shape
-    block_pages = max(min(_BLOCK_BYTES // (pool.size // len(pool) * pool.dtype.itemsize), _MOST_BLOCK_PAGES), 1)
+    tasks, _, rows, head_dim = queries.shape
+    _, kv_heads, page, _ = pool.shape
+    page_bytes = pool.size // len(pool) * pool.dtype.itemsize
+    block_pages = max(min(_BLOCK_BYTES // page_bytes, _MOST_BLOCK_PAGES), 1)
     # Few tasks would not keep both cores busy, so each core then takes every second block of every task.
     splits = _CORES if tasks <= _FEW_TASKS else 1
     shares = _CORES // splits
     # Half a vector cannot be sliced off. So a narrow query gets zeros against the value, and its output two halves.
     width = head_dim if head_dim % _LANES == 0 else 2 * head_dim
     queries = padded(padded(padded(queries, 3, width), 2, _SUBLANES), 0, shares)
-    reads = Reads(padded(reads.pages, 1, block_pages), *(padded(x, 1, _SUBLANES) for x in reads[1:]))
+    spans = (padded(x, 1, _SUBLANES) for x in (reads.starts, reads.ends))
+    reads = Reads(padded(reads.pages, 1, block_pages), *spans)
     reads = Reads(*(padded(x, 0, shares) for x in reads))
-    turns, height = len(queries) // shares, queries.shape[2]
+    turns = len(queries) // shares
+    height = queries.shape[2]
 
     def task_at(core: Any, turn: Any) -> Any:
         return jnp.minimum(turn, turns - 1) * shares + jax.lax.rem(core, shares)
@@ -98,8 +108,11 @@ def _kernel(*refs: Any, task_at: Callable[[Any, Any], Any], splits: int, cap: fl
     first_ref, end_ref, pages_ref, next_pages_ref, query_ref, starts_ref, ends_ref, pool_ref = refs[:8]
     output_ref, log_total_ref, buffers, semaphores, stage_ref, *state_refs = refs[8:]
     _, block_pages, kv_heads, page, _ = buffers.shape
-    core, turn, width = pl.program_id(0), pl.program_id(1), query_ref.shape[-1]
-    task, next_task = task_at(core, turn), task_at(core, turn + 1)
+    core = pl.program_id(0)
+    turn = pl.program_id(1)
+    width = query_ref.shape[-1]
+    task = task_at(core, turn)
+    next_task = task_at(core, turn + 1)
 
     def first_block(task: Any) -> Any:
         """Blocks lie at fixed places in the list of pages, so that no row's sums depend on another row's span."""
@@ -107,12 +120,13 @@ def _kernel(*refs: Any, task_at: Callable[[Any, Any], Any], splits: int, cap: fl
         return block + jax.lax.rem(block + core, splits)
 
     def copy_block(table_ref: Any, task: Any, block: Any, stage: Any, action: str) -> None:
-        """Only the pages that the task sees."""
+        """Starts or waits for the copies of a block's pages, but only of those that the task sees."""
         offset = block * block_pages
 
         @pl.loop(jnp.maximum(first_ref[task], offset), jnp.minimum(end_ref[task], offset + block_pages))
         def copy_page(number: Any) -> None:
-            source, target = pool_ref.at[table_ref[0, number]], buffers.at[stage, number - offset]
+            source = pool_ref.at[table_ref[0, number]]
+            target = buffers.at[stage, number - offset]
             getattr(pltpu.make_async_copy(source, target, semaphores.at[stage]), action)()
 
     @pl.when(turn == 0)
@@ -143,7 +157,8 @@ def _kernel(*refs: Any, task_at: Callable[[Any, Any], Any], splits: int, cap: fl
 
     @pl.loop(0, jnp.maximum(steps, 1))  # Even a task without pages starts the next one's.
     def take_block(step: Any) -> None:
-        block, stage = first_block(task) + step * splits, stage_ref[0]
+        block = first_block(task) + step * splits
+        stage = stage_ref[0]
         stage_ref[0] = 1 - stage
         pl.when(step + 1 < steps)(lambda: copy_block(pages_ref, task, block + splits, 1 - stage, "start"))
 
@@ -154,7 +169,8 @@ def _kernel(*refs: Any, task_at: Callable[[Any, Any], Any], splits: int, cap: fl
         copy_block(pages_ref, task, block, stage, "wait")
         pl.when(step < steps)(lambda: add_block(block, stage))
 
-    output, log_total_ref[...] = RunningSoftmax(*(ref[...] for ref in state_refs)).result()
+    output, log_total = RunningSoftmax(*(ref[...] for ref in state_refs)).result()
+    log_total_ref[...] = log_total
     output_ref[...] = output.astype(output_ref.dtype)
 
 
