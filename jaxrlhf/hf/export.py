@@ -200,11 +200,11 @@ def write_weights(out: epath.Path, tensors: Iterable[Tensor]) -> None:
 
 
 def write_adapter(out: epath.Path, tensors: HubTensors, weights: Weights) -> None:
-    folder, network = tensors.folder, tensors.network
+    network = tensors.network
     if network.adapters is None:
         raise UserError("This model was trained in full, so it has no adapter to export.")
     write_safetensors(out / "adapter_model.safetensors", list(tensors.adapter(weights)))
-    settings = peft_settings(folder, network.adapters, is_classifier=network.head.kind != "language")
+    settings = peft_settings(tensors.folder, network.adapters, is_classifier=network.head.kind != "language")
     hosts.on_leader(lambda: write_json(out / "adapter_config.json", settings))
 
 

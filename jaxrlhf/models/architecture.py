@@ -13,7 +13,7 @@ NormPlace = Literal["attention", "attention_output", "mlp", "mlp_output", "dense
 class Rope:
     """Rotary position embeddings, with any scaling already applied."""
 
-    frequencies: tuple[float, ...]  # Radians per position, for each pair of features. Those past them are not turned.
+    frequencies: tuple[float, ...]  # Radians per position, for each pair of features. Later features are not rotated.
     gain: float = 1.0
 
 
@@ -26,8 +26,8 @@ class Experts:
     size: int
     normalized: bool = True  # The chosen experts' weights sum to 1.
     scale: float = 1.0
-    sigmoid: bool = False  # In place of a softmax. A stored bias then sways the choice, but not the weights.
-    groups: tuple[int, int] = (1, 1)  # The choice is within the best so many, of so many groups.
+    sigmoid: bool = False  # In place of a softmax. A stored bias then affects the choice, but not the weights.
+    groups: tuple[int, int] = (1, 1)  # (k, n): the choice is within the best k of n groups of experts.
     bias: bool = False  # In the router and in the experts.
     clamped: tuple[float, float] | None = None  # gpt-oss's gating: the sigmoid's slope, and the limit.
     shared_size: int = 0  # Of an MLP that every token goes through.
@@ -148,10 +148,10 @@ class Architecture:
     qk_norm: Literal["head", "all_heads"] | None = None
     value_norm: bool = False  # It has no weight.
     keys_as_values: bool = False
-    reuses_keys: bool = False  # And values: those of the last layer with the same window that has its own.
-    output_gate: bool = False  # The queries' projection makes it too.
+    reuses_keys: bool = False  # It takes the keys and values of the last layer with the same window that has its own.
+    output_gate: bool = False  # A gate on the heads' outputs, which the query projection also makes.
     sinks: bool = False  # Each head has one more score in its softmax, with no value.
-    interleaved_rope: bool = False  # It turns neighbours as a pair, and not a feature of each half.
+    interleaved_rope: bool = False  # It rotates neighbouring features as a pair, and not one from each half.
     relative_positions: RelativePositions | None = None
     attention_scale: float | None = None  # None: head_dim ** -0.5.
     query_growth: tuple[float, int] | None = None  # b and n, for a factor of 1 + b log(1 + position // n).
@@ -170,7 +170,7 @@ class Architecture:
     variants: tuple[tuple[tuple[int, ...], tuple[tuple[str, Any], ...]], ...] = ()  # See `varied`.
 
     def varied(self, layers: Iterable[int], **switches: Any) -> "Architecture":
-        """With other switches in some layers."""
+        """A copy in which these layers have other switches."""
         return replace(self, variants=(*self.variants, (tuple(layers), tuple(switches.items()))))
 
     def first_layers(self, count: int) -> "Architecture":
@@ -182,7 +182,7 @@ class Architecture:
 
     @property
     def is_recurrent(self) -> bool:
-        """An indexer has a state too: the keys of the group that is unfinished."""
+        """Whether any layer has a state. An indexer has one too: the keys of its unfinished group."""
         return any(layer.delta or layer.selection for layer in self.layers)
 
     @property
@@ -190,7 +190,7 @@ class Architecture:
         return self.hidden_size * (self.streams[0] if self.streams else 1)
 
     def selection_among(self, tokens: int) -> Selection | None:
-        """Of one kind of layer. None if so few tokens would all be selected."""
+        """The selection of one kind of layer, or None if it would keep all of this many tokens."""
         spec = self.selection
         return spec if spec and tokens // spec.group > spec.kept else None
 
@@ -200,7 +200,7 @@ class Architecture:
 
     @property
     def routing_shape(self) -> tuple[int, int]:
-        """Of one token's choices: the layers with experts, and the experts in each."""
+        """The shape of one token's choices: the layers with experts, and the active experts in each."""
         actives = [layer.experts.active for layer in self.layers if layer.experts]
         return len(actives), max(actives, default=0)
 
@@ -225,22 +225,27 @@ class Architecture:
         return (1, self.latent.rank + self.latent.rotary_dim) if self.latent else (self.num_kv_heads, self.head_dim)
 
     def cached_features(self, devices: int = 1) -> int:
-        """For a token, in all layers, on each of the devices that split the heads. A latent is key and value in one."""
+        """The features cached for a token in all layers, on each device that splits the heads."""
         heads = [layer.cached_heads for layer in self.layers if not (layer.delta or layer.reuses_keys)]
-        return (1 if self.latent else 2) * sum(max(count // devices, 1) * width for count, width in heads)
+        arrays = 1 if self.latent else 2  # A latent is key and value in one.
+        return arrays * sum(max(count // devices, 1) * width for count, width in heads)
 
     @functools.cached_property
     def layers(self) -> tuple["Architecture", ...]:
         """Each layer's own switches."""
 
         def own(number: int) -> dict[str, Any]:
-            return {name: value for layers, changes in self.variants if number in layers for name, value in changes}
+            switches: dict[str, Any] = {}
+            for layers, changes in self.variants:
+                if number in layers:
+                    switches.update(changes)
+            return switches
 
         return tuple(replace(self, variants=(), **own(number)) for number in range(self.num_layers))
 
     @functools.cached_property
     def stacks(self) -> dict[str, Stack]:
-        """As "layers", "layers_1" and so on, in the order in which the kinds first occur. Checkpoints store that."""
+        """Named "layers", "layers_1" and so on, in the order in which the kinds occur. Checkpoints store the names."""
         kinds: dict[Architecture, list[int]] = {}
         for number, layer in enumerate(self.layers):
             kinds.setdefault(layer, []).append(number)

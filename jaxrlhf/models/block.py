@@ -29,7 +29,7 @@ class BlockInputs(NamedTuple):
     used: jax.Array  # [shards, tokens]
     own_embedding: jax.Array | None = None
     distances: jax.Array | None = None
-    replayed: jax.Array | None = None  # Experts.
+    replayed: jax.Array | None = None  # The choices of experts to replay.
     place: InStack | None = None
 
 
@@ -37,7 +37,9 @@ class Block(nnx.Module):
     """All the layers of one kind, stacked; or one of them, sliced from the stack."""
 
     def __init__(self, architecture: Architecture, layers: int) -> None:
-        self.architecture, a, stack = architecture, architecture, (layers,)
+        self.architecture = architecture
+        a = architecture
+        stack = (layers,)
         attention = LatentAttention if a.latent else Attention
         self.attention = None if a.delta else attention(stack, a)
         self.indexer = Indexer(stack, a) if a.selection else None
@@ -74,7 +76,9 @@ class Block(nnx.Module):
         x = mixed + scaled(self._norm("mlp_output", change), a.residual_scale)
         if self.own_embedding is not None and inputs.own_embedding is not None:
             x += self.own_embedding(x, inputs.own_embedding)
-        return x if self.gain is None else x * jax.lax.stop_gradient(self.gain[...]), choice
+        if self.gain is not None:
+            x *= jax.lax.stop_gradient(self.gain[...])
+        return x, choice
 
     def _norm(self, place: str, x: jax.Array) -> jax.Array:
         return getattr(self, f"{place}_norm")(x) if place in self.architecture.norms else x

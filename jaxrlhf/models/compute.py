@@ -18,17 +18,18 @@ class Compute:
     platform: Platform
     dtype: Any
     remat: bool | Literal["offload"] = False
-    attention: str = PLAIN  # The kernel's name, as is the next.
+    attention: str = PLAIN  # This and `experts` are names of kernels.
     experts: str = PLAIN
 
 
 def pattern_of(architecture: Architecture, sliding: bool) -> Pattern:
-    a, key_group = architecture, architecture.selection.group if architecture.selection else None
+    a = architecture
+    key_group = a.selection.group if a.selection else None
     return Pattern(not a.encoder, a.window if sliding else None, a.attention_softcap, key_group)
 
 
 def attention_uses(a: Architecture) -> set[AttentionUse]:
-    """Relative positions have an attention of their own."""
+    """What the layers ask of the attention kernel. Relative positions do not use it."""
     return {
         AttentionUse(pattern_of(x, n in a.sliding_layers), x.num_heads // x.num_kv_heads, x.kernel_head_dim, x.sinks)
         for n, x in enumerate(a.layers)
@@ -38,7 +39,8 @@ def attention_uses(a: Architecture) -> set[AttentionUse]:
 
 def expert_shapes(a: Architecture, mesh: Mesh) -> set[tuple[int, int]]:
     """The outputs and inputs of the experts' two matrices, on one device."""
-    tensor, shapes = mesh.shape["tensor"], set()
+    tensor = mesh.shape["tensor"]
+    shapes: set[tuple[int, int]] = set()
     for size in {layer.experts.size for layer in a.layers if layer.experts}:
         own = size if size % tensor else size // tensor
         shapes |= {(2 * own, a.hidden_size), (a.hidden_size, own)}

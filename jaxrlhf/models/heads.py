@@ -34,7 +34,8 @@ class ScoreHead(nnx.Module):
         def square(bias: bool = False) -> Linear:
             return Linear((), size, size, (None, "hidden"), bias=bias)
 
-        self.pooling = pooling = architecture.pooler
+        pooling = architecture.pooler
+        self.pooling = pooling
         self.pooler = square(pooling.bias) if pooling else None
         self.norm = Norm((), size, architecture) if pooling and pooling.normed else None
         self.gate = square() if head.kind == "mlp" else None

@@ -17,7 +17,7 @@ class LayerEmbeddings(nnx.Module):
         self.norm = Norm((), self.size, a)
 
     def __call__(self, token_ids: jax.Array, embedded: jax.Array) -> jax.Array:
-        """[layers, shards, tokens, size]"""
+        """Each layer's embedding of each token, as [layers, shards, tokens, size]."""
         shape = (*token_ids.shape, -1, self.size)
         own = scaled(self.table(token_ids, embedded.dtype), self.size**0.5).reshape(shape)
         projected = self.norm(scaled(self.projection(embedded), embedded.shape[-1] ** -0.5).reshape(shape))
@@ -27,7 +27,8 @@ class LayerEmbeddings(nnx.Module):
 class EmbeddingMixIn(nnx.Module):
     def __init__(self, stack: Depth, a: Architecture) -> None:
         assert a.layer_embeddings
-        self.activation, size = a.activation, a.layer_embeddings[1]
+        self.activation = a.activation
+        size = a.layer_embeddings[1]
         self.gate = Linear(stack, size, a.hidden_size, (None, "hidden"))
         self.output = Linear(stack, a.hidden_size, size, ("hidden", None))
         self.norm = Norm(stack, a.hidden_size, a)

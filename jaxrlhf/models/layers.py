@@ -42,7 +42,9 @@ class Matrices(nnx.Module):
     """A [..., outputs, inputs] weight, which may be quantised, and may have a low-rank adapter."""
 
     def __init__(self, stack: Depth, shape: tuple[int, ...], axes: Axes, *, bias: bool = False) -> None:
-        self.stack, self.shape, self.axes = stack, shape, axes
+        self.stack = stack
+        self.shape = shape
+        self.axes = axes
         self.weight = param(stack, shape, axes)
         self.bias = param(stack, shape[:-1], axes[:-1]) if bias else None
         self.quantized = False
@@ -83,7 +85,8 @@ class Linear(Matrices):
         return y if self.bias is None else y + self.bias[...].astype(y.dtype)
 
 
-@functools.partial(jax.checkpoint, static_argnums=3)  # Or the backward pass would keep every layer's expanded weight.
+# Without the checkpoint, the backward pass would keep every layer's expanded weight.
+@functools.partial(jax.checkpoint, static_argnums=3)
 def _project_codes(x: jax.Array, codes: jax.Array, scales: jax.Array, arranged: bool) -> jax.Array:
     return project(x, dequantize(codes, scales, x.dtype), arranged=arranged)
 
@@ -100,10 +103,11 @@ class Embedding(nnx.Module):
 
 
 class Norm(nnx.Module):
-    """Over the last axis. A `size` beyond that axis gives each row of the one before it a weight of its own."""
+    """A norm over the last axis. If `size` is larger than that axis, the weight spans the last two axes."""
 
     def __init__(self, stack: Depth, size: int, architecture: Architecture) -> None:
-        self.kind, self.eps = architecture.norm, architecture.norm_eps
+        self.kind = architecture.norm
+        self.eps = architecture.norm_eps
         self.weight = param(stack, (size,), (None,))
         if self.kind == "layer":
             self.bias = param(stack, (size,), (None,))
@@ -115,9 +119,16 @@ class Norm(nnx.Module):
             return values if len(values) == x.shape[-1] else values.reshape(x.shape[-2:])
 
         y = (x[0] if len(x) == 1 else x).astype(jnp.float32)  # A leading 1 slows a CPU's sums of products sixfold.
-        y = unit_rms(y - y.mean(-1, keepdims=True) if self.kind.startswith("layer") else y, self.eps)
-        y *= 1 + rounded(self.weight) if self.kind == "rms_plus_one" else rounded(self.weight)
-        return (y + rounded(self.bias) if self.kind == "layer" else y).astype(x.dtype).reshape(x.shape)
+        if self.kind.startswith("layer"):
+            y -= y.mean(-1, keepdims=True)
+        y = unit_rms(y, self.eps)
+        weight = rounded(self.weight)
+        if self.kind == "rms_plus_one":
+            weight = 1 + weight
+        y *= weight
+        if self.kind == "layer":
+            y += rounded(self.bias)
+        return y.astype(x.dtype).reshape(x.shape)
 
 
 def unit_rms(x: jax.Array, eps: float) -> jax.Array:
@@ -126,7 +137,7 @@ def unit_rms(x: jax.Array, eps: float) -> jax.Array:
 
 
 def scaled(x: jax.Array, factor: float) -> jax.Array:
-    """In float32, as bfloat16 would round the factor itself."""
+    """Multiplies in float32, as bfloat16 would round the factor itself."""
     return x if factor == 1 else (x.astype(jnp.float32) * factor).astype(x.dtype)
 
 

@@ -65,7 +65,8 @@ def chunked_logprobs(
 
     With a truncation, the log-probabilities and the entropy are those of what it keeps, and it always keeps the label.
     """
-    targets = labels.shape[1] // (settings.mesh.shape["sequence"] if settings.mesh else 1)
+    parts = settings.mesh.shape["sequence"] if settings.mesh else 1
+    targets = labels.shape[1] // parts
     chunk = min(settings.chunk, targets)
 
     def in_parts(x: jax.Array) -> jax.Array:
@@ -73,7 +74,10 @@ def chunked_logprobs(
         return padded(_placed(settings, x.reshape(-1, targets, *x.shape[2:]), "parts"), 1, chunk)
 
     chunks = (in_parts(mask).sum(1).max() + chunk - 1) // chunk
-    fixed = _Fixed(in_parts(labels), chunks, teacher and teacher._replace(hidden=in_parts(teacher.hidden)))
+    labels = in_parts(labels)
+    if teacher:
+        teacher = teacher._replace(hidden=in_parts(teacher.hidden))
+    fixed = _Fixed(labels, chunks, teacher)
     model = model._replace(hidden=in_parts(model.hidden))
     found = _statistics(settings._replace(chunk=chunk), model, jax.lax.stop_gradient(fixed))
     return jax.tree.map(lambda values: jnp.where(mask, values[:, :targets].reshape(mask.shape), 0), found)
@@ -92,11 +96,17 @@ def _statistics(settings: Settings, model: Unembedding, fixed: _Fixed) -> Target
 
 def _forward(settings: Settings, model: Unembedding, fixed: _Fixed) -> tuple[TargetStatistics, Any]:
     model = _gathered(settings, model)
-    fixed = fixed._replace(teacher=fixed.teacher and _gathered(settings, fixed.teacher))
+    names = ["logprobs", "entropy", "log_total"]
+    if fixed.teacher:
+        fixed = fixed._replace(teacher=_gathered(settings, fixed.teacher))
+        names.append("teacher_kl")
+    if settings.truncation:
+        names.append("cutoff")
 
     def add_chunk(index: jax.Array, results: jax.Array) -> jax.Array:
         part = _chunk_reader(index, settings.chunk)
-        logits, labels = _logits(settings, model, part), part(fixed.labels)
+        logits = _logits(settings, model, part)
+        labels = part(fixed.labels)
         found = {}
         if fixed.teacher:
             probabilities, log_ratios = _against_teacher(settings, logits, fixed.teacher, part)
@@ -108,16 +118,13 @@ def _forward(settings: Settings, model: Unembedding, fixed: _Fixed) -> tuple[Tar
         shifted = logits - peak[..., None]
         exponentials = jnp.exp(shifted)
         total = exponentials.sum(-1)
-        found["logprobs"] = (
-            jnp.take_along_axis(logits, labels[..., None], -1, mode="clip")[..., 0] - peak - jnp.log(total)
-        )
+        label_logits = jnp.take_along_axis(logits, labels[..., None], -1, mode="clip")[..., 0]
+        found["logprobs"] = label_logits - peak - jnp.log(total)
         found["entropy"] = jnp.log(total) - contract("stv,stv->st", exponentials, shifted) / total
         found["log_total"] = peak + jnp.log(total)
         stacked = jnp.stack([found[name] for name in names])
         return jax.lax.dynamic_update_slice_in_dim(results, stacked, index * settings.chunk, axis=2)
 
-    names = ["logprobs", "entropy", "log_total"]
-    names += ["teacher_kl"] * bool(fixed.teacher) + ["cutoff"] * bool(settings.truncation)
     results = _over_chunks(fixed.chunks, add_chunk, jnp.zeros((len(names), *fixed.labels.shape)))
     kept = dict(zip(names, results, strict=True))
     return TargetStatistics(kept["logprobs"], kept["entropy"], kept.get("teacher_kl")), (model, fixed, kept)
@@ -125,12 +132,15 @@ def _forward(settings: Settings, model: Unembedding, fixed: _Fixed) -> tuple[Tar
 
 def _backward(settings: Settings, saved: Any, cotangents: TargetStatistics) -> tuple[Unembedding, None]:
     model, fixed, kept = saved
-    temperature, cap = settings.temperature, settings.cap
+    temperature = settings.temperature
+    cap = settings.cap
 
     def add_chunk(index: jax.Array, gradients: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         part = _chunk_reader(index, settings.chunk)
-        logits, labels = _logits(settings, model, part), part(fixed.labels)
-        d_logprob, d_entropy = part(cotangents.logprobs)[..., None], part(cotangents.entropy)[..., None]
+        logits = _logits(settings, model, part)
+        labels = part(fixed.labels)
+        d_logprob = part(cotangents.logprobs)[..., None]
+        d_entropy = part(cotangents.entropy)[..., None]
         sampled_from = _truncated(logits, part(kept["cutoff"]), labels) if settings.truncation else logits
         all_logprobs = sampled_from - part(kept["log_total"])[..., None]
         is_label = labels[..., None] == jnp.arange(logits.shape[-1])
@@ -160,19 +170,20 @@ def _backward(settings: Settings, saved: Any, cotangents: TargetStatistics) -> t
     dtype = model.weight.dtype
     d_weight = _rounded_before_moving(settings, own_sums.astype(dtype), "parts", "vocab").sum(0, dtype)
     gradients = Unembedding(d_hidden, _rounded_before_moving(settings, d_weight, "vocab", "hidden"))
-    # Or the compiler puts the sum off, and every device holds its float32 sums through the layers' backward pass.
-    return jax.lax.optimization_barrier(gradients) if len(d_hidden) > 1 else gradients, None
+    if len(d_hidden) > 1:
+        # Otherwise the compiler delays the sum, and each device holds its float32 sums through the backward pass.
+        gradients = jax.lax.optimization_barrier(gradients)
+    return gradients, None
 
 
 def _gathered(settings: Settings, model: Unembedding) -> Unembedding:
-    """Once, and not for each chunk."""
-    return model._replace(
-        weight=_placed(settings, _rounded_before_moving(settings, model.weight, "vocab", "hidden"), "vocab")
-    )
+    """Gathers the weight along its hidden axis once, so that each chunk need not."""
+    weight = _rounded_before_moving(settings, model.weight, "vocab", "hidden")
+    return model._replace(weight=_placed(settings, weight, "vocab"))
 
 
 def _rounded_before_moving(settings: Settings, array: jax.Array, *axes: str) -> jax.Array:
-    """Otherwise the compiler moves the cast past the collective, which then carries float32."""
+    """Puts the array behind a barrier. Otherwise the compiler casts after the collective, which carries float32."""
     is_split = settings.mesh is not None and settings.mesh.size > 1
     return jax.lax.optimization_barrier(_placed(settings, array, *axes)) if is_split else array
 

@@ -50,7 +50,7 @@ class Adapters:
 
 
 class Weight(NamedTuple):
-    """What there is to know of a weight, besides its values."""
+    """A weight's description, without its values."""
 
     module: str  # As a family's table names it. In every stack, that begins with "layers".
     leaf: str
@@ -73,9 +73,14 @@ class Network:
         quantize: str | None = None,
         freeze_router: bool = False,
     ) -> None:
-        self.architecture, self.head, self.compute, self.mesh = architecture, head, compute, compute.mesh
-        self.adapters, self.quantize = adapters, quantize
-        model, stacks = Transformer(architecture, head, compute), architecture.stacks
+        self.architecture = architecture
+        self.head = head
+        self.compute = compute
+        self.mesh = compute.mesh
+        self.adapters = adapters
+        self.quantize = quantize
+        model = Transformer(architecture, head, compute)
+        stacks = architecture.stacks
         for path, module in list(nnx.iter_modules(model)):
             if isinstance(module, Router):
                 module.is_frozen = freeze_router
@@ -91,24 +96,28 @@ class Network:
         self.trainable: Shapes = {}
         self.frozen: Shapes = {}
         for path, variable in nnx.to_flat_state(state):
-            name, value = _dotted(*path), variable.get_value()
+            name = _dotted(*path)
+            value = variable.get_value()
             trains = trained and (adapters is None or adapters.trains(name))
             # Trained weights stay float32, as bfloat16 would swallow a small update.
             dtype = value.dtype if trains else self.compute_dtype(name, value.dtype)
-            axes = (None,) * bool(self.described[name].layers) + variable.axes
-            (self.trainable if trains else self.frozen)[name] = abstract_array(self.mesh, value.shape, dtype, axes)
+            axes = (None, *variable.axes) if self.described[name].layers else variable.axes
+            shapes = self.trainable if trains else self.frozen
+            shapes[name] = abstract_array(self.mesh, value.shape, dtype, axes)
 
     @property
     def shapes(self) -> Shapes:
         return self.trainable | self.frozen
 
     def first_layers(self, count: int) -> "Network":
-        options: dict[str, Any] = {
-            "trained": bool(self.trainable),
-            "adapters": self.adapters,
-            "quantize": self.quantize,
-        }
-        return Network(self.architecture.first_layers(count), self.head, self.compute, **options)
+        return Network(
+            self.architecture.first_layers(count),
+            self.head,
+            self.compute,
+            trained=bool(self.trainable),
+            adapters=self.adapters,
+            quantize=self.quantize,
+        )
 
     def compute_dtype(self, name: str, dtype: Any) -> Any:
         return dtype if self.described[name].precise else self.compute.dtype
@@ -123,13 +132,13 @@ class Network:
             # JAX 0.10 mixes up a scan's gradients if some, like this one's, would be added in place and others not.
             return weight * 1 if name in self.trainable and weight.dtype != self.compute.dtype else weight
 
-        return nnx.merge(
-            self._graph, traverse_util.unflatten_dict({n: rounded(n, w) for n, w in weights.items()}, sep=".")
-        )
+        cast_weights = {name: rounded(name, weight) for name, weight in weights.items()}
+        return nnx.merge(self._graph, traverse_util.unflatten_dict(cast_weights, sep="."))
 
     def suited(self, shape: BatchShape) -> BatchShape:
-        """With the rules that sequences must be packed by, for this model too."""
-        a, spacing = self.architecture, RECURRENT_SPACING * self.architecture.is_recurrent
+        """The shape, with the packing rules that this model needs added to its own."""
+        a = self.architecture
+        spacing = RECURRENT_SPACING if a.is_recurrent else 0
         shares = shape.shares_prefixes and not a.encoder
         return dataclasses.replace(shape, shares_prefixes=shares, spacing=max(shape.spacing, spacing))
 
@@ -138,7 +147,8 @@ class Network:
 
     def forward_flops(self, spans: np.ndarray, targets: int) -> float:
         """The arithmetic that one forward pass needs, for the tokens in these [sequences, 2] ranges of positions."""
-        a, (starts, ends) = self.architecture, np.asarray(spans, float).reshape(-1, 2).T
+        a = self.architecture
+        starts, ends = np.asarray(spans, float).reshape(-1, 2).T
 
         def keys_seen(window: float) -> float:
             def by_first(count: np.ndarray) -> np.ndarray:
@@ -147,18 +157,22 @@ class Network:
 
             return (ends * (ends - starts) if a.encoder else by_first(ends) - by_first(starts)).sum()
 
-        def backend(number: int, layer: Architecture) -> float:
+        tokens = (ends - starts).sum()
+        in_all = keys_seen(math.inf)
+        within_window = keys_seen(a.window or math.inf)
+
+        def mixer_products(number: int, layer: Architecture) -> float:
             if layer.delta:  # A token reads the state twice, and writes it once.
                 return 3 * layer.delta.value_heads * layer.delta.key_dim * layer.delta.value_dim * tokens
-            if spec := layer.selection:
+            spec = layer.selection
+            if spec:
                 scored = spec.heads * spec.head_dim * in_all / spec.group
                 return scored + 2 * layer.num_heads * layer.head_dim * keys_seen(spec.kept * spec.group)
             widths = layer.head_dim + (layer.latent.value_dim if layer.latent else layer.head_dim)
             return layer.num_heads * widths * (within_window if number in a.sliding_layers else in_all)
 
-        tokens, in_all, within_window = (ends - starts).sum(), keys_seen(math.inf), keys_seen(a.window or math.inf)
         outputs = a.hidden_size * (a.vocab_size if self.head.kind == "language" else 1)
-        mixed = sum(backend(number, layer) for number, layer in enumerate(a.layers))
+        mixed = sum(mixer_products(number, layer) for number, layer in enumerate(a.layers))
         return 2.0 * float(tokens * self.active_parameters + targets * outputs + mixed)
 
     @functools.cached_property
@@ -167,45 +181,51 @@ class Network:
 
 
 def layer_parameters(architecture: Architecture, *, active: bool = False) -> int:
-    """In the matrices of all layers, or in those that one token goes through."""
-    specs = [layer.experts for layer in architecture.layers if layer.experts and active]
+    """The parameters in the matrices of all layers. With `active`, only those that one token goes through."""
+    total = sum(layers * math.prod(module.shape) for layers, module in _matrices(architecture).values())
+    if not active:
+        return total
+    specs = [layer.experts for layer in architecture.layers if layer.experts]
     idle = sum((spec.count - spec.active) * 3 * spec.size * architecture.hidden_size for spec in specs)
-    return sum(layers * math.prod(module.shape) for layers, module in _matrices(architecture).values()) - idle
+    return total - idle
 
 
 def described_weights(architecture: Architecture, head: Head) -> dict[str, Weight]:
-    """Those of the plain model, for which no devices are needed."""
+    """The weights of the model without adapters or quantisation. This needs no devices."""
     return _described(Transformer(architecture, head, cast(Compute, None)), freeze_router=False)
 
 
 def _described(model: Transformer, freeze_router: bool) -> dict[str, Weight]:
-    found, stacks = {}, model.architecture.stacks
+    found = {}
+    stacks = model.architecture.stacks
     for path, variable in nnx.to_flat_state(nnx.state(model)):
         *owner, leaf = map(str, path)
         layers = stacks[owner[0]].layers if owner[0] in stacks else ()
         module = _dotted("layers" if layers else owner[0], *owner[1:])
-        shape = variable.get_value().shape[bool(layers) :]
-        decays = len(shape) > 1 and leaf != "bias" and not (freeze_router and owner[-1] == "router")
-        decays = decays and "indexer" not in owner  # It gets no gradient.
+        shape = variable.get_value().shape
+        if layers:
+            shape = shape[1:]
+        has_no_gradient = "indexer" in owner or (freeze_router and owner[-1] == "router")
+        decays = len(shape) > 1 and leaf != "bias" and not has_no_gradient
         precise = variable.precise or owner[0] == "head"
         found[_dotted(*path)] = Weight(module, leaf, layers, shape, variable.axes, precise, decays)
     return found
 
 
 def linear_modules(architecture: Architecture) -> list[str]:
-    """Those of any layer, as a family's table names them."""
+    """The linear modules of all kinds of layer, as a family's table names them."""
     found = (name for (_, name), (_, module) in _matrices(architecture).items() if isinstance(module, Linear))
     return list(dict.fromkeys(found))
 
 
 def _matrices(architecture: Architecture) -> dict[tuple[str, str], tuple[int, Matrices]]:
-    """By stack and name, each with its number of layers."""
-    return {
-        (name, _dotted("layers", *path)): (len(layers), module)
-        for name, (kind, layers) in architecture.stacks.items()
-        for path, module in nnx.iter_modules(Block(kind, 1))
-        if isinstance(module, Matrices)
-    }
+    """The layers' matrices by stack and name, each with its number of layers."""
+    found: dict[tuple[str, str], tuple[int, Matrices]] = {}
+    for name, (kind, layers) in architecture.stacks.items():
+        for path, module in nnx.iter_modules(Block(kind, 1)):
+            if isinstance(module, Matrices):
+                found[name, _dotted("layers", *path)] = (len(layers), module)
+    return found
 
 
 def _dotted(*path: Any) -> str:
@@ -221,7 +241,7 @@ def without_adapters(weights: Weights) -> Weights:
 
 
 def new_weight(name: str, shape: tuple[int, ...], key: jax.Array) -> jax.Array:
-    """The start of a weight that no file holds. The last factor is 0, so adapters and heads begin with no effect."""
+    """The initial value of a weight that no file holds. The last factor is 0, so adapters and heads begin at 0."""
     if name.endswith((".lora_b", ".bias")) or name.startswith("head.score."):
         return jnp.zeros(shape)
     if name == "head.norm.weight":

@@ -44,7 +44,10 @@ class _Pass(abc.ABC):
         *,
         balance_coef: float = 0.0,
     ) -> None:
-        self.network, self._fn, self._meter, self._balance_coef = network, fn, meter, balance_coef
+        self.network = network
+        self._fn = fn
+        self._meter = meter
+        self._balance_coef = balance_coef
         self.shape = network.suited(shape)
         self._frozen = dict(frozen or {})
         self._frozen_shapes = {role: other.shapes for role, other in self._frozen.items()}
@@ -56,26 +59,31 @@ class _Pass(abc.ABC):
             label = name if tokens == shape.tokens else f"{tokens}-token {name}"
             self._by_tokens[tokens] = self._make_program(label, (batch, described))
             self._by_tokens[tokens].overlaps_collectives = True
-        self.program, self.programs = self._by_tokens[shape.tokens], list(self._by_tokens.values())
+        self.program = self._by_tokens[shape.tokens]
+        self.programs = list(self._by_tokens.values())
 
     @abc.abstractmethod
     def _make_program(self, name: str, described: tuple[Microbatch, Any]) -> Program: ...
 
     def _apply(self, weights: Weights, frozen: dict[str, Weights], batch: Microbatch, inputs: PerTarget) -> PerTarget:
         models = {role: network.bind(frozen[role]) for role, network in self._frozen.items()}
-        model, inputs = self.network.bind(weights), dict(inputs)
-        model.routing = record = RoutingRecord(inputs.pop(REPLAYED, None))
+        model = self.network.bind(weights)
+        inputs = dict(inputs)
+        record = RoutingRecord(inputs.pop(REPLAYED, None))
+        model.routing = record
         outputs = self._fn(model, batch, **inputs, **models)
         if not (record.statistics and isinstance(self, GradientPass)):
             return outputs
         loads, mismatch, imbalance = record.statistics
-        outputs |= {} if record.replayed is None else {"routing_mismatch": mismatch.mean(0)}
+        if record.replayed is not None:
+            outputs["routing_mismatch"] = mismatch.mean(0)
         if self._balance_coef:
             outputs["loss"] += self._balance_coef * inputs["weight"] * imbalance.mean(0)
         return outputs | {_LOADS: loads}
 
     def _abstract_input(self, name: str, shape: tuple[int, ...]) -> jax.ShapeDtypeStruct:
-        a, mesh = self.network.architecture, self.network.mesh
+        a = self.network.architecture
+        mesh = self.network.mesh
         if name == REPLAYED:
             return abstract_array(mesh, (*shape, *a.routing_shape), jnp.int16, ("batch",))
         return abstract_array(mesh, shape, jnp.float32, ("batch",))
@@ -103,7 +111,9 @@ class _Pass(abc.ABC):
         running = []
         for microbatch in packed.microbatches:
             taken = {name: microbatch.take(values) for name, values in inputs.items()}
-            running.append((microbatch, call(self._by_tokens[microbatch.batch.size], frozen, microbatch.batch, taken)))
+            program = self._by_tokens[microbatch.batch.size]
+            outputs = call(program, frozen, microbatch.batch, taken)
+            running.append((microbatch, outputs))
             if len(running) > 1:
                 collect(*running.pop(0))
         for last in running:

@@ -14,7 +14,7 @@ class RoutingStatistics(NamedTuple):
     """Of one layer, or with the layers as a first axis."""
 
     loads: jax.Array  # [experts]: the tokens that each has taken.
-    mismatch: jax.Array  # [shards, targets]: whether the router would have chosen otherwise than was replayed.
+    mismatch: jax.Array  # [shards, targets]: whether the router's own choice differs from the replayed one.
     imbalance: jax.Array  # [shards, targets]: the balance loss of the target's sequence, 1 if it is even.
 
     @classmethod
@@ -23,7 +23,8 @@ class RoutingStatistics(NamedTuple):
 
         Over a microbatch, it would change with the packing.
         """
-        count, active = choice.probabilities.shape[-1], choice.experts.shape[-1]
+        count = choice.probabilities.shape[-1]
+        active = choice.experts.shape[-1]
         taken = (choice.experts[..., None] == jnp.arange(count)).sum(-2, jnp.float32) * batch.used[..., None]
         differs = (jnp.sort(choice.experts) != jnp.sort(choice.own)).any(-1)
         shares, probabilities = (_sequence_means(values, batch) for values in (taken / active, choice.probabilities))

@@ -11,13 +11,17 @@ Truncation = tuple[int | None, float | None]  # top_k and top_p
 _Mass = Callable[[jax.Array], jax.Array]  # From logits to probabilities, up to a factor for each row.
 
 NARROWING_LOOP = "top_p_passes"  # Its name in profiles and in compiled programs.
-_PARTS = 16  # That one pass divides an interval into.
-_SUMMED, _BLOCK, _CANDIDATES = 128, 32, 256  # Logits in one partial sum, in a block to search, and left at the end.
+_PARTS = 16  # The parts that one pass divides an interval into.
+_SUMMED = 128  # The logits in one partial sum.
+_BLOCK = 32  # The logits in a block to search.
+_CANDIDATES = 256  # The most logits that are left at the end.
 
 
 def truncate(logits: jax.Array, top_k: int | None, top_p: float | None, scale: Any = 1.0) -> jax.Array:
     """[..., vocabulary] logits times each row's scale, and -inf outside the top k and then the top p of those."""
-    top_p, scale = None if top_p == 1 else top_p, jnp.broadcast_to(scale, logits.shape[:-1])
+    if top_p == 1:
+        top_p = None
+    scale = jnp.broadcast_to(scale, logits.shape[:-1])
     scaled = logits * scale[..., None]
     if top_k is None and top_p is None:
         return scaled
@@ -27,7 +31,7 @@ def truncate(logits: jax.Array, top_k: int | None, top_p: float | None, scale: A
 
 
 def cutoff(logits: jax.Array, top_k: int | None, top_p: float | None) -> jax.Array:
-    """Halfway between the last logit kept and the first dropped, so that it parts them if they are rounded anew."""
+    """A threshold halfway between the last logit kept and the first dropped, so that rounding moves none across it."""
     kept = truncate(logits, top_k, top_p) > -jnp.inf
     return (logits.min(-1, where=kept, initial=jnp.inf) + logits.max(-1, where=~kept, initial=-jnp.inf)) / 2
 
@@ -49,7 +53,7 @@ def _nucleus_floor(logits: jax.Array, top_p: float, scale: jax.Array) -> jax.Arr
     lowest, peak, _ = _range(logits, logits > -jnp.inf)
 
     def mass_of(values: jax.Array) -> jax.Array:
-        """They are scaled here, so that no scaled copy of all logits is ever stored."""
+        """Scales the logits here, so that no scaled copy of all of them is ever stored."""
         own_peak, own_scale = (jnp.expand_dims(x, range(peak.ndim, values.ndim)) for x in (peak, scale))
         return jnp.exp((values - own_peak) * own_scale)
 
@@ -89,7 +93,7 @@ def _range(values: jax.Array, where: jax.Array) -> tuple[jax.Array, ...]:
 
 
 def _edges(interval: _Interval) -> list[jax.Array]:
-    """Between its parts."""
+    """The edges between the interval's parts."""
     return [interval.low + (interval.high - interval.low) * (part / _PARTS) for part in range(1, _PARTS)]
 
 
@@ -98,7 +102,7 @@ def _masses(blocks: jax.Array, mass_of: _Mass, interval: _Interval) -> tuple[jax
     blocks = blocks.reshape(*interval.low.shape, -1, _SUMMED)
     mass = mass_of(blocks)
     terms = [mass, *(jnp.where(blocks >= edge[..., None, None], mass, 0) for edge in _edges(interval))]
-    sums = jax.lax.reduce(terms, [0.0] * len(terms), lambda a, b: [*map(jnp.add, a, b)], [blocks.ndim - 1])
+    sums = jax.lax.reduce(terms, [0.0] * len(terms), lambda a, b: list(map(jnp.add, a, b)), [blocks.ndim - 1])
     sums = jnp.stack(sums, axis=-2).sum(-1)  # In two stages, they round less.
     return sums[..., 0], sums[..., 1:]
 
@@ -117,7 +121,8 @@ def _is_within(blocks: jax.Array, interval: _Interval) -> jax.Array:
 
 def _candidates(blocks: jax.Array, interval: _Interval, counts: jax.Array) -> jax.Array:
     """[..., candidates]: the first logits in the interval, and then -inf. It reads only their blocks."""
-    numbers, ends = jnp.arange(_CANDIDATES), counts.cumsum(-1)
+    numbers = jnp.arange(_CANDIDATES)
+    ends = counts.cumsum(-1)
     find = jnp.vectorize(
         lambda ends: jnp.searchsorted(ends, numbers, "right", method="scan_unrolled"), signature="(b)->(c)"
     )
@@ -130,7 +135,7 @@ def _candidates(blocks: jax.Array, interval: _Interval, counts: jax.Array) -> ja
 
 
 def _floor_among(values: jax.Array, mass_of: _Mass, wanted: jax.Array) -> jax.Array:
-    """The highest that has the wanted mass at or above it. Where rounding or ties leave none, the lowest."""
+    """The highest value with the wanted mass at or above it, or the lowest if rounding or ties leave none."""
     mass = mass_of(values)
     from_each = jnp.where(values[..., None, :] >= values[..., None], mass[..., None, :], 0).sum(-1)
     lowest, *_ = _range(values, values > -jnp.inf)

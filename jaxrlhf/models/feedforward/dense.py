@@ -10,8 +10,10 @@ from jaxrlhf.models.layers import ACTIVATIONS, Depth, Linear
 
 class MLP(nnx.Module):
     def __init__(self, stack: Depth, size: int, architecture: Architecture) -> None:
-        hidden, bias = architecture.hidden_size, architecture.mlp_bias
-        self.activation, self.fused_gate = architecture.activation, architecture.fused_gate
+        hidden = architecture.hidden_size
+        bias = architecture.mlp_bias
+        self.activation = architecture.activation
+        self.fused_gate = architecture.fused_gate
         has_own_gate = architecture.gated_mlp and not self.fused_gate
         self.gate = Linear(stack, size, hidden, ("mlp", "hidden"), bias=bias) if has_own_gate else None
         self.up = Linear(stack, 2 * size if self.fused_gate else size, hidden, ("mlp", "hidden"), bias=bias)
@@ -22,4 +24,6 @@ class MLP(nnx.Module):
         if self.fused_gate:
             gate, up = jnp.split(self.up(x), 2, axis=-1)
             return self.down(activate(gate) * up)
-        return self.down(activate(self.up(x)) if self.gate is None else activate(self.gate(x)) * self.up(x))
+        if self.gate is None:
+            return self.down(activate(self.up(x)))
+        return self.down(activate(self.gate(x)) * self.up(x))

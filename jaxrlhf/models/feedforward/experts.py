@@ -20,7 +20,7 @@ from jaxrlhf.runtime.mesh import sharding
 
 
 class InStack(NamedTuple):
-    """Where a pass's scan has got to."""
+    """A layer's place in its stack, during a pass's scan."""
 
     mixtures: "Mixture"  # Of all layers of this kind.
     layer: jax.Array
@@ -30,10 +30,13 @@ class Mixture(nnx.Module):
     def __init__(self, stack: Depth, architecture: Architecture) -> None:
         spec = architecture.experts
         assert spec
-        self.spec, self.activation, hidden = spec, architecture.activation, architecture.hidden_size
+        self.spec = spec
+        self.activation = architecture.activation
+        hidden = architecture.hidden_size
         self.router = Router(stack, architecture)
         self.norm = Norm(stack, hidden, architecture) if spec.beside_mlp else None
-        up, down = (spec.count, 2, spec.size, hidden), (spec.count, hidden, spec.size)
+        up = (spec.count, 2, spec.size, hidden)
+        down = (spec.count, hidden, spec.size)
         self.up = Matrices(stack, up, ("experts", None, "mlp", "expert_hidden"), bias=spec.bias)  # Gate, then up.
         self.down = Matrices(stack, down, ("experts", "expert_hidden", "mlp"), bias=spec.bias)
         self.shared = MLP(stack, spec.shared_size, architecture) if spec.shared_size else None
@@ -52,14 +55,18 @@ class Mixture(nnx.Module):
             shares = (jax.nn.one_hot(choice.experts, self.spec.count) * choice.weights[..., None]).sum(-2)
             y += contract("ste,eh->sth", shares.astype(x.dtype), self.down.bias[...])
         if self.shared is not None:
-            y += self.shared(x) * (1 if self.shared_gate is None else jax.nn.sigmoid(self.shared_gate(x)))
+            shared = self.shared(x)
+            gate = 1 if self.shared_gate is None else jax.nn.sigmoid(self.shared_gate(x))
+            y += shared * gate
         return y, choice
 
     def _routed(
         self, x: jax.Array, gates: jax.Array, chosen: jax.Array, place: InStack | None, compute: Compute
     ) -> jax.Array:
         """Devices along `expert` see each other's tokens, run their own experts, and send each its sums back."""
-        mesh, up, bias = compute.mesh, self.up.expanded(x.dtype), self.up.bias
+        mesh = compute.mesh
+        up = self.up.expanded(x.dtype)
+        bias = self.up.bias
         weights = ExpertWeights(up, self.down.expanded(x.dtype), None if bias is None else bias[...])
         split = sharding(mesh, up.shape, ("experts", None, "mlp")).spec
         weight_specs = ExpertWeights(split, split, split)
@@ -72,26 +79,35 @@ class Mixture(nnx.Module):
         splits_size = split[2] and mesh.shape["tensor"] > 1
         by_token = sharding(mesh, x.shape, ("batch", "tokens")).spec
         # Experts that must be gathered or expanded are a new array in any case.
-        is_in_place = place and mesh.shape["fsdp"] == mesh.shape["sequence"] == 1 and not self.up.quantized
-        whole = (place.mixtures.up.weight[...], place.mixtures.down.weight[...]) if place and is_in_place else None
-        layer = place and (place.layer if is_in_place else jnp.zeros((), int))
+        is_in_place = mesh.shape["fsdp"] == mesh.shape["sequence"] == 1 and not self.up.quantized
+        whole: tuple[jax.Array, jax.Array] | None = None
+        layer: jax.Array | None = None
+        if place is not None and is_in_place:
+            whole = (place.mixtures.up.weight[...], place.mixtures.down.weight[...])
+            layer = place.layer
+        elif place is not None:
+            layer = jnp.zeros((), int)
 
         def on_device(weights: ExpertWeights, whole: Any, layer: Any, *per_token: jax.Array) -> jax.Array:
-            per_token = jax.lax.all_gather(per_token, "expert", tiled=True) if splits_experts else per_token
+            if splits_experts:
+                per_token = jax.lax.all_gather(per_token, "expert", tiled=True)
             tokens, gates, chosen = (array.reshape(-1, array.shape[-1]) for array in per_token)
             own = len(weights.up)
-            chosen -= own * jax.lax.axis_index("expert") if splits_experts else 0
+            first_expert = own * jax.lax.axis_index("expert") if splits_experts else 0
+            chosen -= first_expert
             weights = _with_halves_joined(weights)
+            up_and_down = (weights.up, weights.down)
             stacks = (
                 ExpertStack(jax.lax.stop_gradient(stack).reshape(-1, *matrices.shape), layer)
-                for stack, matrices in zip(whole or weights[:2], weights[:2], strict=True)
+                for stack, matrices in zip(whole or up_and_down, up_and_down, strict=True)
             )
             load = chosen.size / self.spec.count
             tiling = tiling_for(compute.experts, load, own, compute.platform, is_sampler=place is None)
             routed = Routed(self.spec, self.activation, tiling, self.up.lora_scale)
             y = routed_mlps(routed, tokens, gates, chosen, weights, *stacks)
             y = y.reshape(per_token[0].shape)
-            y = jax.lax.psum_scatter(y, "expert", tiled=True) if splits_experts else y
+            if splits_experts:
+                y = jax.lax.psum_scatter(y, "expert", tiled=True)
             return jax.lax.psum(y, "tensor") if splits_size else y
 
         specs = (weight_specs, PartitionSpec(None, *split), PartitionSpec(), *[by_token] * 3)
@@ -107,5 +123,5 @@ def _with_halves_joined(weights: ExpertWeights) -> ExpertWeights:
         return jax.lax.collapse(array, 1, 3)
 
     bias = None if weights.up_bias is None else joined(weights.up_bias)
-    lora = weights.up_lora and weights.up_lora._replace(b=joined(weights.up_lora.b))
+    lora = None if weights.up_lora is None else weights.up_lora._replace(b=joined(weights.up_lora.b))
     return weights._replace(up=joined(weights.up), up_bias=bias, up_lora=lora)

@@ -15,7 +15,8 @@ from jaxrlhf.models.architecture import Experts
 from jaxrlhf.models.layers import ACTIVATIONS
 
 PRODUCTS = "expert_products"  # The name under which the backward pass may keep the first product.
-_USUAL_EXCESS, _ROWS_WORTH_A_BRANCH = 1.5, 16_384
+_USUAL_EXCESS = 1.5
+_ROWS_WORTH_A_BRANCH = 16_384
 
 
 class LowRank(NamedTuple):
@@ -49,7 +50,7 @@ class _Trained(NamedTuple):
 
 
 class _Fixed(NamedTuple):
-    experts: jax.Array  # [tokens x active]: each choice's, or their number if it is not one of this device's.
+    experts: jax.Array  # [tokens x active]: each choice's expert, or the number of experts if another device has it.
     loads: jax.Array  # [experts]
     up: ExpertStack
     down: ExpertStack
@@ -58,24 +59,29 @@ class _Fixed(NamedTuple):
 def routed_mlps(
     routed: Routed, x: jax.Array, gates: jax.Array, chosen: jax.Array, weights: ExpertWeights, *stacks: ExpertStack
 ) -> jax.Array:
-    """[tokens, hidden] to the sum of its experts' outputs. A choice of another device's expert is passed over."""
-    count, tile = len(weights.up), routed.tiling.rows
+    """The weighted sum of each token's experts' outputs, as [tokens, hidden]. Other devices' experts are skipped."""
+    count = len(weights.up)
+    tile = routed.tiling.rows
     experts = jnp.where((chosen >= 0) & (chosen < count), chosen, count).ravel()
     loads = (experts == jnp.arange(count)[:, None]).sum(1)
-    trained, fixed = _Trained(x, gates, weights), _Fixed(experts, loads, *stacks)
+    trained = _Trained(x, gates, weights)
+    fixed = _Fixed(experts, loads, *stacks)
 
     def rows_for(choices: float) -> int:
         return round_up(choices + min(count, choices) * (tile - 1), tile)
 
     # With a share of the experts, a device may get all choices, but it seldom gets much more than its share.
-    usual, most = rows_for(_USUAL_EXCESS * chosen.size * count / routed.spec.count), rows_for(chosen.size)
+    usual = rows_for(_USUAL_EXCESS * chosen.size * count / routed.spec.count)
+    most = rows_for(chosen.size)
     if most - usual < _ROWS_WORTH_A_BRANCH:
         return _through(routed, most, trained, fixed)
     return _in_fewest_rows(routed, (usual, most), trained, fixed)
 
 
 def _through(routed: Routed, rows: int, trained: _Trained, fixed: _Fixed) -> jax.Array:
-    (x, gates, weights), tiling, choices = trained, routed.tiling, len(fixed.experts)
+    x, gates, weights = trained
+    tiling = routed.tiling
+    choices = len(fixed.experts)
     sizes = _in_whole_tiles(fixed.loads, tiling)
     tile_experts = experts_of_tiles(sizes, tiling.rows, rows // tiling.rows)
 
@@ -83,13 +89,14 @@ def _through(routed: Routed, rows: int, trained: _Trained, fixed: _Fixed) -> jax
         y = grouped_product(tiling, inputs, own, stack, sizes)
         return y if lora is None else y + _low_rank_product(inputs, lora, routed.lora_scale, tile_experts)
 
-    # Both ways between choices and rows. An index past the end stands for none.
+    # The maps from choices to rows and back. An index past the end stands for none.
     order = jnp.argsort(fixed.experts)
     padding_before = jnp.cumulative_sum(sizes - fixed.loads, include_initial=True)
     sorted_rows = jnp.arange(choices) + padding_before.at[-1].set(rows)[fixed.experts[order]]
     row_of_choice = jnp.zeros(choices, int).at[order].set(sorted_rows, unique_indices=True)
     choice_of_row = jnp.full(rows, choices).at[sorted_rows].set(order, mode="drop", unique_indices=True)
-    token_of_row, rows_of_token = choice_of_row[:, None] // gates.shape[1], row_of_choice.reshape(gates.shape)
+    token_of_row = choice_of_row[:, None] // gates.shape[1]
+    rows_of_token = row_of_choice.reshape(gates.shape)
 
     raised = product(_gathered(x, token_of_row, rows_of_token), weights.up, fixed.up, weights.up_lora)
     raised = checkpoint_name(raised, PRODUCTS)
@@ -166,7 +173,9 @@ def _branching_backward(routed: Routed, row_counts: tuple[int, int], saved: Any,
     trained, fixed = saved
 
     def gradient(rows: int) -> _Trained:
-        return jax.vjp(lambda trained: _through(routed, rows, trained, fixed), trained)[1](d_output)[0]
+        _, pull_back = jax.vjp(lambda trained: _through(routed, rows, trained, fixed), trained)
+        [d_trained] = pull_back(d_output)
+        return d_trained
 
     branches = (functools.partial(gradient, rows) for rows in row_counts)
     return jax.lax.cond(_fits(routed, row_counts[0], fixed), *branches), None

@@ -24,12 +24,15 @@ class Choice(NamedTuple):
 
 
 class Router(nnx.Module):
-    """It computes in float32, since a choice between near ties turns on the last digits."""
+    """It computes in float32, since a choice between near ties depends on the last digits."""
 
     def __init__(self, stack: Depth, architecture: Architecture) -> None:
-        experts, hidden = architecture.experts, architecture.hidden_size
+        experts = architecture.experts
+        hidden = architecture.hidden_size
         assert experts
-        self.experts, self.norm_eps, self.is_frozen = experts, architecture.norm_eps, False
+        self.experts = experts
+        self.norm_eps = architecture.norm_eps
+        self.is_frozen = False
         self.weight = param(stack, (experts.count, hidden), (None, "hidden"), precise=True)
         self.bias = param(stack, (experts.count,), (None,), precise=True) if experts.bias else None
         self.choice_bias = param(stack, (experts.count,), (None,), precise=True) if experts.sigmoid else None
@@ -38,7 +41,8 @@ class Router(nnx.Module):
 
     def __call__(self, x: jax.Array, replayed: jax.Array | None) -> Choice:
         """`replayed` is -1 for the tokens that are left to the router."""
-        spec, x = self.experts, x.astype(jnp.float32)
+        spec = self.experts
+        x = x.astype(jnp.float32)
         if self.input_scale is not None:
             x = unit_rms(x, self.norm_eps) * self._value(self.input_scale) * x.shape[-1] ** -0.5
         logits = contract("sth,eh->ste", x, self._value(self.weight))
@@ -49,7 +53,8 @@ class Router(nnx.Module):
         own = checkpoint_name(jax.lax.top_k(jax.lax.stop_gradient(ranks), spec.active)[1], CHOICE)
         chosen = own if replayed is None else jnp.where(replayed < 0, own, replayed)
         gates = jnp.take_along_axis(scores, chosen, axis=-1)
-        gates = gates / (gates.sum(-1, keepdims=True) + 1e-20) if spec.normalized else gates
+        if spec.normalized:
+            gates = gates / (gates.sum(-1, keepdims=True) + 1e-20)
         if self.output_scale is not None:
             gates *= self._value(self.output_scale)[chosen]
         return Choice(chosen, spec.scale * gates, own, scores / (scores.sum(-1, keepdims=True) + 1e-20))
@@ -58,11 +63,12 @@ class Router(nnx.Module):
         return jax.lax.stop_gradient(weight[...]) if self.is_frozen else weight[...]
 
     def _within_best_groups(self, scores: jax.Array) -> jax.Array:
-        """A group counts by its two best experts (DeepSeek-AI, 2024)."""
+        """The scores, with -inf outside the groups whose two best scores have the highest sum (DeepSeek-AI, 2024)."""
         kept, groups = self.experts.groups
         if kept == groups:
             return scores
         grouped = scores.reshape(*scores.shape[:-1], groups, -1)
-        best = jax.lax.top_k(jax.lax.top_k(grouped, 2)[0].sum(-1), kept)[1]
+        group_scores = jax.lax.top_k(grouped, 2)[0].sum(-1)
+        _, best = jax.lax.top_k(group_scores, kept)
         is_kept = (best[..., None] == jnp.arange(groups)).any(-2)
         return jnp.where(is_kept[..., None], grouped, -jnp.inf).reshape(scores.shape)

@@ -15,7 +15,7 @@ class Distances(NamedTuple):
 
 
 class Heads(NamedTuple):
-    """Each [shards, tokens, heads, head_dim]. The queries are scaled. Without keys, an earlier layer's serve."""
+    """Each [shards, tokens, heads, head_dim]. The queries are scaled. Without keys, an earlier layer's are used."""
 
     query: jax.Array
     key: jax.Array | None = None
@@ -34,7 +34,7 @@ class Index(NamedTuple):
 class AttentionBackend(Protocol):
     """For one layer. Arrays begin with [shards, tokens]."""
 
-    has_cache: ClassVar[bool]  # Then keys that come without values serve as both.
+    has_cache: ClassVar[bool]  # With a cache, keys that come without values are used as both.
 
     def select(self, index: Index) -> None:
         """Limits `attend` to the keys that each token selects."""
@@ -43,7 +43,7 @@ class AttentionBackend(Protocol):
         """The heads' outputs."""
 
     def recent(self, x: jax.Array, count: int) -> list[jax.Array]:
-        """The last so many of each token's sequence, its own last, and 0 before the first."""
+        """`x` at the last `count` tokens up to each token, oldest first. It is 0 before the sequence begins."""
 
     def recur(self, inputs: DeltaInputs) -> jax.Array:
         """The gated delta rule's outputs."""

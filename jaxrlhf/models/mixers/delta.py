@@ -14,30 +14,39 @@ from jaxrlhf.models.mixers.delta_rule import DeltaInputs
 
 class Delta(nnx.Module):
     def __init__(self, stack: Depth, architecture: Architecture) -> None:
-        spec, hidden = architecture.delta, architecture.hidden_size
+        spec = architecture.delta
+        hidden = architecture.hidden_size
         assert spec
-        self.spec, self.activation, values = spec, architecture.activation, spec.value_heads * spec.value_dim
+        self.spec = spec
+        self.activation = architecture.activation
+        values = spec.value_heads * spec.value_dim
 
         def to_heads(size: int) -> Linear:
             return Linear(stack, size, hidden, ("heads", "hidden"))
 
         if spec.fused:
-            self.qkv_gate, self.beta_step = to_heads(spec.channels + values), to_heads(2 * spec.value_heads)
+            self.qkv_gate = to_heads(spec.channels + values)
+            self.beta_step = to_heads(2 * spec.value_heads)
         else:
-            self.qkv, self.gate = to_heads(spec.channels), to_heads(values)
-            self.beta, self.step = to_heads(spec.value_heads), to_heads(spec.value_heads)
+            self.qkv = to_heads(spec.channels)
+            self.gate = to_heads(values)
+            self.beta = to_heads(spec.value_heads)
+            self.step = to_heads(spec.value_heads)
         self.convolution = param(stack, (spec.channels, 1, spec.kernel), ("heads", None, None))
-        self.step_bias, self.log_rate = (param(stack, (spec.value_heads,), (None,), precise=True) for _ in range(2))
+        self.step_bias = param(stack, (spec.value_heads,), (None,), precise=True)
+        self.log_rate = param(stack, (spec.value_heads,), (None,), precise=True)
         self.norm = Norm(stack, spec.value_dim, dataclasses.replace(architecture, norm="rms"))
         self.output = Linear(stack, hidden, values, ("hidden", "heads"))
 
     def __call__(self, x: jax.Array, backend: AttentionBackend) -> jax.Array:
-        spec, taps = self.spec, self.convolution[...][:, 0].T.astype(jnp.float32)
+        spec = self.spec
+        taps = self.convolution[...][:, 0].T.astype(jnp.float32)
         qkv, gate, beta, step = self._project(x)
         # Flat, as a leading 1 slows a CPU's sums for the taps' gradient.
         recent = [part.reshape(-1, spec.channels) for part in backend.recent(qkv, spec.kernel)]
         mixed = ACTIVATIONS[self.activation](sum(map(jnp.multiply, taps, recent), jnp.zeros(())))
-        query, key, value = jnp.split(mixed, [n * spec.key_heads * spec.key_dim for n in (1, 2)], axis=-1)
+        key_size = spec.key_heads * spec.key_dim
+        query, key, value = jnp.split(mixed, [key_size, 2 * key_size], axis=-1)
 
         def unit_heads(part: jax.Array) -> jax.Array:
             part = part.reshape(*x.shape[:2], spec.key_heads, -1)

@@ -22,7 +22,7 @@ class DeltaInputs(NamedTuple):
     beta: jax.Array
 
     def only(self, active: jax.Array) -> "DeltaInputs":
-        """The other tokens leave the state exactly as it is."""
+        """These inputs, changed so that tokens that are not active leave the state exactly as it is."""
         log_decay, beta = (jnp.where(active[..., None], x, 0) for x in (self.log_decay, self.beta))
         return self._replace(log_decay=log_decay, beta=beta)
 
@@ -31,7 +31,8 @@ def delta_step(state: jax.Array, token: DeltaInputs) -> tuple[jax.Array, jax.Arr
     """The next state and the output. The old state is read once for the key and the query, to save bandwidth."""
     decay = jnp.exp(token.log_decay)[..., None]
     both = contract("...nk,...kv->...nv", jnp.stack([token.key, token.query], -2), state)
-    held, read = (decay * part for part in jnp.unstack(jax.lax.optimization_barrier(both), axis=-2))  # Or it is turned.
+    both = jax.lax.optimization_barrier(both)  # Otherwise the compiler transposes the product.
+    held, read = (decay * part for part in jnp.unstack(both, axis=-2))
     written = token.beta[..., None] * (token.value - held)
     output = read + (token.query * token.key).sum(-1, keepdims=True) * written
     return decay[..., None] * state + token.key[..., None] * written[..., None, :], output
@@ -51,7 +52,7 @@ class ChunkTerms(NamedTuple):
 
 
 def chunk_terms(inputs: DeltaInputs, sees: jax.Array) -> tuple[ChunkTerms, jax.Array]:
-    """Also gives the scores by which a token reads what its piece has written so far (the WY form).
+    """The terms, and the scores by which a token reads what its piece has written so far (the WY form).
 
     `inputs` are [chunks, tokens, ...], and `sees` is [chunks, tokens, tokens]: itself and those before it in its piece.
     """
@@ -71,11 +72,12 @@ def chunk_terms(inputs: DeltaInputs, sees: jax.Array) -> tuple[ChunkTerms, jax.A
 
 @jax.custom_jvp
 def _inverse(lower: jax.Array) -> jax.Array:
-    """Of I + `lower`, which is strictly lower triangular, from the inverses of ever larger blocks on the diagonal.
+    """The inverse of I + `lower`, a strictly lower triangular matrix, built from ever larger diagonal blocks.
 
     Products suit accelerators, and on a CPU, JAX's triangular solve can wait forever for its own threads.
     """
-    index = jnp.arange(size := lower.shape[-1])
+    size = lower.shape[-1]
+    index = jnp.arange(size)
     apart = index[:, None] ^ index  # Its highest bit is the size of the two blocks that an entry joins.
     inverse = jnp.eye(size) - jnp.where(apart == 1, lower, 0)
     for level in range(1, (size - 1).bit_length()):
@@ -94,13 +96,13 @@ def _product(left: jax.Array, right: jax.Array) -> jax.Array:
 
 
 class Passage(NamedTuple):
-    """Of tokens through the rule."""
+    """What tokens write to the state, and what they read from it."""
 
     written: jax.Array  # [..., heads, tokens, value_dim]
     read: jax.Array  # Likewise: from the state at which their piece began.
 
     def outputs(self, scores: jax.Array) -> jax.Array:
-        """[chunks, tokens, heads, value_dim]"""
+        """The rule's outputs, as [chunks, tokens, heads, value_dim]."""
         return (self.read + _product(scores, self.written)).swapaxes(1, 2)
 
 

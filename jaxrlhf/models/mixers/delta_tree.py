@@ -14,13 +14,15 @@ import jax.numpy as jnp
 from jaxrlhf.batching.shapes import RECURRENT_SPACING, most_sequences
 from jaxrlhf.models.mixers.delta_rule import ChunkTerms, DeltaInputs, Passage, chunk_terms, through_piece
 
-PIECE_LOOP = "delta_pieces_"  # Its name in profiles and in compiled programs. The chunks follow, for `plan` to count.
+# The loop's name in profiles and in compiled programs. The number of chunks is appended, for `plan`.
+PIECE_LOOP = "delta_pieces_"
 _CHUNK = 64
-_START, _UNUSED = 0, 1  # The first two stored states: the empty one, and one that takes what no piece goes on from.
+_START = 0  # The stored state that is empty.
+_UNUSED = 1  # The stored state that takes the results from which no piece continues.
 
 
 class _Pieces(NamedTuple):
-    number: jax.Array  # Of those in use. The others have a place for each token.
+    number: jax.Array  # The number of pieces in use. The other fields have a place for each token.
     firsts: jax.Array
     lasts: jax.Array
     sources: jax.Array  # Among the stored states.
@@ -29,9 +31,11 @@ class _Pieces(NamedTuple):
 
 def delta_over_tree(inputs: DeltaInputs, parents: jax.Array, used: jax.Array) -> jax.Array:
     """The outputs, [tokens, heads, value_dim]."""
-    tokens, chunk = len(parents), min(_CHUNK, len(parents))
+    tokens = len(parents)
+    chunk = min(_CHUNK, tokens)
     padding = -tokens % chunk
-    parents, index = jnp.pad(parents, (0, padding), constant_values=-1), jnp.arange(tokens + padding)
+    parents = jnp.pad(parents, (0, padding), constant_values=-1)
+    index = jnp.arange(tokens + padding)
     follows = (parents >= 0) & (parents == index - 1)
     forked = jnp.where((parents >= 0) & ~follows, parents, len(index))
     forks = jnp.zeros(len(index), bool).at[forked].set(True, mode="drop")
@@ -60,12 +64,15 @@ def _through_pieces(stored: int, terms: ChunkTerms, pieces: _Pieces) -> Passage:
 
 def _forward(stored: int, terms: ChunkTerms, pieces: _Pieces) -> tuple[Passage, Any]:
     def advance(number: jax.Array, carried: tuple[jax.Array, Passage]) -> tuple[jax.Array, Passage]:
-        (states, passage), (chunk, through) = carried, _piece(terms, pieces, number)
+        states, passage = carried
+        chunk, through = _piece(terms, pieces, number)
         state, own = through(_read(states, pieces.sources[number]), _read(terms, chunk))
-        return jax.lax.dynamic_update_index_in_dim(states, state, pieces.results[number], 0), _add(passage, chunk, own)
+        states = jax.lax.dynamic_update_index_in_dim(states, state, pieces.results[number], 0)
+        return states, _add(passage, chunk, own)
 
     _, heads, _, key_dim = terms.key.shape
-    states, nothing = jnp.zeros((stored, heads, key_dim, terms.value.shape[-1])), jnp.zeros_like(terms.value)
+    states = jnp.zeros((stored, heads, key_dim, terms.value.shape[-1]))
+    nothing = jnp.zeros_like(terms.value)
     states, passage = _over_pieces(terms, pieces, advance, (states, Passage(nothing, nothing)))
     return passage, (terms, pieces, states)
 
@@ -74,17 +81,23 @@ def _backward(_: int, saved: Any, d_passage: Passage) -> tuple[ChunkTerms, None]
     terms, pieces, states = saved
 
     def retreat(turn: jax.Array, carried: tuple[jax.Array, ChunkTerms]) -> tuple[jax.Array, ChunkTerms]:
-        (d_states, d_terms), number = carried, pieces.number - 1 - turn
-        (chunk, through), source = _piece(terms, pieces, number), pieces.sources[number]
+        d_states, d_terms = carried
+        number = pieces.number - 1 - turn
+        chunk, through = _piece(terms, pieces, number)
+        source = pieces.sources[number]
         _, pull_back = jax.vjp(through, _read(states, source), _read(terms, chunk))
         d_state, d_own = pull_back((_read(d_states, pieces.results[number]), _read(d_passage, chunk)))
         return _add(d_states, source, d_state), _add(d_terms, chunk, d_own)
 
-    return _over_pieces(terms, pieces, retreat, jax.tree.map(jnp.zeros_like, (states, terms)))[1], None
+    zeros = jax.tree.map(jnp.zeros_like, (states, terms))
+    _, d_terms = _over_pieces(terms, pieces, retreat, zeros)
+    return d_terms, None
 
 
 def _piece(terms: ChunkTerms, pieces: _Pieces, number: jax.Array) -> tuple[jax.Array, Any]:
-    chunk, first = jnp.divmod(pieces.firsts[number], size := terms.decay.shape[-1])
+    """A piece's chunk, and the function that takes a state through the piece."""
+    size = terms.decay.shape[-1]
+    chunk, first = jnp.divmod(pieces.firsts[number], size)
     return chunk, functools.partial(through_piece, first=first, last=pieces.lasts[number] % size)
 
 
@@ -94,7 +107,7 @@ def _over_pieces(terms: ChunkTerms, pieces: _Pieces, body: Any, start: Any) -> A
 
 
 def _read(arrays: Any, index: jax.Array) -> Any:
-    """Behind a barrier, or the compiler would copy an array that is both read and written."""
+    """Indexes each array behind a barrier. Otherwise the compiler would copy one that is both read and written."""
     return jax.lax.optimization_barrier(jax.tree.map(lambda x: x[index], arrays))
 
 

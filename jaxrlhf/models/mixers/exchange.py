@@ -39,7 +39,8 @@ class Exchange:
         """`x` has as many heads as the keys have, or as the queries."""
         if self._devices == 1:
             return x
-        outer, inner = x.shape[:2], x.shape[3:]
+        outer = x.shape[:2]
+        inner = x.shape[3:]
         groups = x.reshape(*outer, self.key_heads, -1, *inner)
         groups = groups.repeat(self._copies, 3) if groups.shape[3] == 1 else padded(groups, 3, self._copies)
         groups = padded(groups.reshape(*outer, self.key_heads * self._copies, -1, *inner), 2, self._devices)
@@ -49,7 +50,8 @@ class Exchange:
         """Undoes `to_heads` of the queries."""
         if self._devices == 1:
             return x
-        outer, inner = x.shape[:2], x.shape[3:]
+        outer = x.shape[:2]
+        inner = x.shape[3:]
         groups = self._swapped(x, BY_HEAD, _BY_TOKEN).reshape(*outer, self.spread_heads, -1, *inner)
         groups = groups[:, :, : self.key_heads * self._copies].reshape(*outer, self.key_heads, -1, *inner)
         return groups[:, :, :, : self.group].reshape(*outer, -1, *inner)
@@ -61,7 +63,7 @@ class Exchange:
 
     @property
     def _copies(self) -> int:
-        """Of each key head: the fewest that leave a device the least work."""
+        """The number of copies of each key head: the fewest that leave a device the least work."""
 
         def own_queries(copies: int) -> int:
             return math.ceil(self.key_heads * copies / self._devices) * math.ceil(self.group / copies)

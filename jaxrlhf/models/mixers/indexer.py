@@ -15,7 +15,8 @@ class Indexer(nnx.Module):
 
     def __init__(self, stack: Depth, a: Architecture) -> None:
         assert a.selection
-        self.spec = spec = a.selection
+        spec = a.selection
+        self.spec = spec
         self.projection = Linear(stack, (spec.heads + 1) * spec.head_dim, a.hidden_size, (None, "hidden"))
         self.query_norm = Norm(stack, spec.head_dim, a)
         self.key_norm = Norm(stack, spec.head_dim, a)

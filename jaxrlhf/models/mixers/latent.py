@@ -19,9 +19,11 @@ class LatentAttention(nnx.Module):
     """A query or key has a plain part and then a rotary one. The keys' rotary part is the same for all heads."""
 
     def __init__(self, stack: Depth, architecture: Architecture) -> None:
-        self.architecture = a = architecture
-        assert a.latent
-        self.spec = spec = a.latent
+        self.architecture = architecture
+        a = architecture
+        spec = a.latent
+        assert spec
+        self.spec = spec
         self.plain_dim = a.head_dim - spec.rotary_dim
         for_norms = dataclasses.replace(a, norm_eps=_NORM_EPS)
 
@@ -64,7 +66,7 @@ class LatentAttention(nnx.Module):
         rotary_key: jax.Array,
         backend: AttentionBackend,
     ) -> jax.Array:
-        """This takes the least arithmetic. The kernels want keys and values of one width."""
+        """Expands the latent to every head, which takes the least arithmetic. Kernels need one width for all three."""
         key, value = jnp.split(self.up(latent).reshape(*query.shape[:3], -1), [self.plain_dim], axis=-1)
         query = jnp.concatenate([query, rotary_query], axis=-1)
         key = jnp.concatenate([key, jnp.broadcast_to(rotary_key, rotary_query.shape)], axis=-1)
@@ -83,7 +85,8 @@ class LatentAttention(nnx.Module):
 
         An adapter's factors stay apart, since in bfloat16 a small change would be lost in the sum with the weight.
         """
-        up, dtype = self.up, query.dtype
+        up = self.up
+        dtype = query.dtype
 
         def halves(weight: jax.Array) -> list[jax.Array]:
             by_head = weight.astype(dtype).reshape(self.architecture.num_heads, -1, weight.shape[-1])

@@ -1,6 +1,7 @@
 """The attention backend for the packed batch format."""
 
 import functools
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -40,9 +41,11 @@ class PackedBackend:
 
     def select(self, index: Index) -> None:
         """Each device selects for its own tokens, among the keys of all."""
-        mesh, tree = self.compute.mesh, (self.batch.positions, self.batch.subtree_ends)
-        if not (spec := self.architecture.selection_among(self.batch.size)):
+        spec = self.architecture.selection_among(self.batch.size)
+        if not spec:
             return
+        mesh = self.compute.mesh
+        tree = (self.batch.positions, self.batch.subtree_ends)
         block, _ = block_sizes(PLAIN, self.batch.size, self.compute.platform)
         own, whole = (sharding(mesh, tree[0].shape, axes).spec for axes in (("batch", "tokens"), ("batch",)))
 
@@ -59,10 +62,13 @@ class PackedBackend:
             self.skipped = checkpoint_name(on_all(*index, *tree), CHOICE)
 
     def attend(self, heads: Heads) -> jax.Array:
-        a, batch, compute = self.architecture, self.batch, self.compute
+        a = self.architecture
+        batch = self.batch
+        compute = self.compute
         if heads.key is not None and heads.value is not None:
             self.own_keys = heads.key, heads.value
-        arrays = (heads.query, *(self.own_keys or self.earlier_keys or ()))
+        keys_and_values = self.own_keys or self.earlier_keys or ()
+        arrays = (heads.query, *keys_and_values)
         tree = batch.positions, batch.subtree_ends
         if a.relative_positions and heads.distances:
             distances = jax.tree.map(lambda x: jnp.broadcast_to(x, (len(heads.query), *x.shape)), heads.distances)
@@ -84,9 +90,12 @@ class PackedBackend:
 
     def recent(self, x: jax.Array, count: int) -> list[jax.Array]:
         exchange = Exchange(self.compute.mesh, x.shape[-1])  # Each channel is a head.
-        found, places, whole = [x], self.batch.parents, exchange.to_heads(x)
+        found = [x]
+        places = self.batch.parents
+        whole = exchange.to_heads(x)
         for _ in range(count - 1):
-            found.insert(0, jnp.where(places[..., None] < 0, 0, exchange.to_tokens(take_tokens(whole, places))))
+            earlier = jnp.where(places[..., None] < 0, 0, exchange.to_tokens(take_tokens(whole, places)))
+            found.insert(0, earlier)
             places = jnp.where(places < 0, -1, take_tokens(self.batch.parents, places))
         return found
 
@@ -104,11 +113,15 @@ class PackedBackend:
         mesh = self.compute.mesh
         exchange = Exchange(mesh, heads, max(x.shape[2] for x in jax.tree.leaves(by_head)) // heads)
         shape = (len(tree[-1]), 1, exchange.spread_heads)
-        split, by_shard = sharding(mesh, shape, BY_HEAD).spec, sharding(mesh, shape, ("batch",)).spec
+        split = sharding(mesh, shape, BY_HEAD).spec
+        by_shard = sharding(mesh, shape, ("batch",)).spec
 
         def on_device(by_head: Any, tree: Any) -> Any:
-            each = (jax.tree.map(lambda x, i=i: x[i], (by_head, *tree)) for i in range(len(tree[-1])))
-            return jax.tree.map(lambda *results: jnp.stack(results), *(fn(*arguments) for arguments in each))
+            results = []
+            for index in range(len(tree[-1])):
+                arguments = jax.tree.map(operator.itemgetter(index), (by_head, *tree))
+                results.append(fn(*arguments))
+            return jax.tree.map(lambda *arrays: jnp.stack(arrays), *results)
 
         on_all = jax.shard_map(on_device, mesh=mesh, in_specs=(split, by_shard), out_specs=split, check_vma=False)
         return jax.tree.map(exchange.to_tokens, on_all(jax.tree.map(exchange.to_heads, by_head), tree))

@@ -19,11 +19,14 @@ def relative_attention(
     spec: RelativePositions, distances: Distances, query: jax.Array, key: jax.Array, value: jax.Array, *tree: jax.Array
 ) -> jax.Array:
     """A score is query x key, plus query x the distance's key, plus key x the distance's query."""
-    tokens, block = len(query), min(_BLOCK, len(query))
-    keys, rows = Places(jnp.arange(tokens), *tree), jnp.asarray(_rows(spec, tokens))
+    tokens = len(query)
+    block = min(_BLOCK, tokens)
+    keys = Places(jnp.arange(tokens), *tree)
+    rows = jnp.asarray(_rows(spec, tokens))
     of_keys = contract("khd,rhd->hkr", key, distances.query, jnp.float32)
 
-    @functools.partial(jax.checkpoint, prevent_cse=False)  # Or the backward pass would keep [tokens, tokens].
+    # Without the checkpoint, the backward pass would keep [tokens, tokens].
+    @functools.partial(jax.checkpoint, prevent_cse=False)
     def of_block(scanned: tuple[jax.Array, Places]) -> jax.Array:
         queries, places = scanned
         row = rows.at[places.positions[:, None] - keys.positions + tokens].get(mode="clip")  # [queries, keys]
@@ -39,10 +42,10 @@ def relative_attention(
 
 def _rows(spec: RelativePositions, farthest: int) -> np.ndarray:
     """The embedding's row for each distance from -farthest on."""
-    distances, near = np.arange(-farthest, farthest + 1), spec.span // 2
+    distances = np.arange(-farthest, farthest + 1)
+    near = spec.span // 2
     if spec.reach:
         share = np.log(np.maximum(abs(distances), near) / near) / np.log((spec.reach - 1) / near)
-        distances = np.where(
-            abs(distances) <= near, distances, np.sign(distances) * (near + np.ceil(share * (near - 1)))
-        )
+        far = np.sign(distances) * (near + np.ceil(share * (near - 1)))
+        distances = np.where(abs(distances) <= near, distances, far)
     return np.clip(distances + spec.span, 0, 2 * spec.span - 1).astype(np.int32)

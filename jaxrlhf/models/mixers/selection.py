@@ -15,7 +15,7 @@ from jaxrlhf.models.architecture import Selection
 
 
 def group_scores(queries: jax.Array, keys: jax.Array) -> jax.Array:
-    """[queries, keys]"""
+    """The indexer's scores, as [queries, keys]."""
     return jax.nn.relu(contract("qhd,kd->qhk", queries, keys, jnp.float32)).sum(1)
 
 
@@ -39,8 +39,9 @@ def skipped_groups(
     positions: jax.Array,
     subtree_ends: jax.Array,
 ) -> jax.Array:
-    """In one packed sequence, as `Pattern.mask` takes it. The queries are those of the tokens from `first` on."""
-    count, groups = len(query), len(positions) // spec.group + 1
+    """The groups that each query skips, as `Pattern.mask` takes them. The queries are the tokens from `first` on."""
+    count = len(query)
+    groups = len(positions) // spec.group + 1
 
     def in_blocks(x: jax.Array) -> jax.Array:
         return padded(x, 0, block).reshape(-1, block, *x.shape[1:])
@@ -55,7 +56,7 @@ def skipped_groups(
     key_places = Places(*map(in_blocks, (order, positions[order], (subtree_ends * ends_group)[order])))
 
     def of_block(scanned: tuple[jax.Array, Places, Visits]) -> jax.Array:
-        # Or JAX would move what follows from the places out of the scan over layers, and keep it for all blocks.
+        # Otherwise JAX would move what follows from the places out of the scan over layers, and keep it for all blocks.
         queries, places, visits = jax.lax.optimization_barrier(scanned)
 
         def add(turn: jax.Array, scores: jax.Array) -> jax.Array:
