@@ -1,1 +1,1 @@
-"""Models in training and frozen ones, with the verbs from which algorithms are written."""
+"""Trained and frozen models, with the methods from which the algorithms are written."""

@@ -22,18 +22,23 @@ from jaxrlhf.objectives.loss_inputs import LossInputs
 from jaxrlhf.objectives.losses import importance_weights, sequence_means
 from jaxrlhf.rollout.batch import EpisodeBatch
 
-# Outputs of the loss that are given as means over the tokens.
+# Per-token outputs of the loss whose means become metrics.
 _TOKEN_MEANS = ("entropy", "clip_fraction", "update_kl", "masked", "teacher_kl", "routing_mismatch")
 
 
 class Backward(NamedTuple):
+    """The result of `Actor.forward_backward`."""
+
     metrics: dict[str, float]
     logprobs: np.ndarray  # [tokens], and NaN for the episodes that were left out.
-    skipped_tokens: int  # Of the groups that were left out for having no advantage.
+    skipped_tokens: int  # The number in the groups that were left out because all their advantages are 0.
 
 
 class Actor(Trained):
-    """`temperature` and `truncation` hold for all its log-probabilities. `training` has the keywords of `Trained`."""
+    """The policy in training.
+
+    `temperature` and `truncation` apply to all its log-probabilities. `training` has the keywords of `Trained`.
+    """
 
     def __init__(
         self,
@@ -49,12 +54,14 @@ class Actor(Trained):
         if replay_routing and not model.folder.architecture.expert_layers:
             raise UserError(f"rollout.replay_routing is for a mixture of experts, and {model.folder.name} has none.")
         self.distribution: dict[str, Any] = {"temperature": temperature, "truncation": truncation}
+        # A flat group is one whose advantages are all 0. The experts' balance loss would still give it a gradient.
         self.skips_flat_groups = not model.options.balance_coef
         self._replayed = (REPLAYED,) if replay_routing else ()
         self._read: ForwardPass | None = None
         self._losses: dict[Objective, tuple[PolicyLoss, GradientPass]] = {}
 
     def declare_logprobs(self) -> ForwardPass:
+        """Returns the pass that `logprobs` runs. The first call adds its programs."""
         if self._read is None:
             read = functools.partial(read_logprobs, **self.distribution)
             meter = self.model.context.meter
@@ -63,7 +70,7 @@ class Actor(Trained):
         return self._read
 
     def declare(self, objective: Objective) -> tuple[PolicyLoss, GradientPass]:
-        """Checks the objective and adds its programs. Otherwise its first use does."""
+        """Returns the objective's policy loss and gradient pass. The first call checks it and adds its programs."""
         if objective not in self._losses:
             policy_loss = PolicyLoss(objective)
             inputs = ("weight", "advantages", "sampler_logprobs", "old_logprobs", *self._replayed)
@@ -88,7 +95,9 @@ class Actor(Trained):
         return bool(objective.kl_in_loss) or policy_loss.reads_reference
 
     def logprobs(self, batch: EpisodeBatch) -> np.ndarray:
-        return self.declare_logprobs()(self.model.weights, batch.packed(), **self._routing(batch))["logprobs"]
+        """[tokens]: the log-probability of each sampled token under the current weights."""
+        read = self.declare_logprobs()
+        return read(self.model.weights, batch.packed(), **self._routing(batch))["logprobs"]
 
     def forward_backward(
         self,
@@ -102,12 +111,13 @@ class Actor(Trained):
         kl_coef: float = 0.0,
         chosen: np.ndarray | None = None,
     ) -> Backward:
-        """Adds the gradient of the weighted sum of the tokens' losses, over the episodes that a mask has `chosen`.
+        """Adds the gradient of sum(weights x loss) over the tokens of the episodes in the mask `chosen`.
 
-        Where `old_logprobs` is None or NaN, the actor has not moved since it sampled, and this pass finds them.
+        Where `old_logprobs` is None or NaN, the actor has not been updated in this step, so this pass's own are used.
         """
         policy_loss, train = self.declare(objective)
-        chosen = np.ones(len(batch.episodes), bool) if chosen is None else chosen
+        if chosen is None:
+            chosen = np.ones(len(batch.episodes), bool)
         kept = chosen
         if self.skips_flat_groups and not objective.needs_every_token:
             kept = chosen & _in_group_with_gradient(batch, advantages, weights)
@@ -130,14 +140,18 @@ class Actor(Trained):
             raise
 
         is_read = batch.per_token(kept)
-        counts = is_read & (weights > 0)
+        has_loss = is_read & (weights > 0)
         metrics = {"loss": float(found["loss"].sum())}
-        metrics |= {name: float(found[name][counts].mean()) for name in _TOKEN_MEANS if name in found}
-        if imbalance := load_imbalance(found):
+        metrics |= {name: float(found[name][has_loss].mean()) for name in _TOKEN_MEANS if name in found}
+        imbalance = load_imbalance(found)
+        if imbalance:
             metrics["load_imbalance"] = imbalance
-        return Backward(metrics, np.where(is_read, found["logprobs"], np.nan), int(batch.lengths[chosen & ~kept].sum()))
+        logprobs = np.where(is_read, found["logprobs"], np.nan)
+        skipped_tokens = int(batch.lengths[chosen & ~kept].sum())
+        return Backward(metrics, logprobs, skipped_tokens)
 
     def _routing(self, batch: EpisodeBatch) -> dict[str, np.ndarray]:
+        """The input that sends each token through the experts that sampled it, or nothing without `replay_routing`."""
         return {name: batch.routing(self.model.folder.architecture.routing_shape) for name in self._replayed}
 
     def _loss(
@@ -154,24 +168,31 @@ class Actor(Trained):
         kl_coef: jax.Array | float = 0.0,
         teacher: Transformer | None = None,
     ) -> PerTarget:
+        """Each token's weighted loss in one microbatch, and the figures for its metrics.
+
+        loss = importance x policy loss - entropy_coef x entropy + kl_coef x KL + teacher_weight x teacher's KL
+        """
         logprobs, entropy, teacher_kl = model.logprobs(batch, teacher=teacher, **self.distribution)
         old_logprobs = jnp.where(jnp.isnan(old_logprobs), jax.lax.stop_gradient(logprobs), old_logprobs)
         log_ratio = logprobs - old_logprobs
-        anchor = old_logprobs
+        log_denominator = old_logprobs  # Of the ratio in the policy loss.
         if objective.ratio == "sequence":  # GSPO (Zheng et al., 2025): the sequence's ratio, and each token's gradient.
-            anchor = jax.lax.stop_gradient(logprobs - _sequence_means(log_ratio, batch))
+            log_denominator = jax.lax.stop_gradient(logprobs - _sequence_means(log_ratio, batch))
 
-        inputs = LossInputs(logprobs, anchor, sampler_logprobs, reference_logprobs, advantages, entropy)
+        inputs = LossInputs(logprobs, log_denominator, sampler_logprobs, reference_logprobs, advantages, entropy)
         found = policy_loss(inputs, counts=weight > 0)
         loss = found["loss"]
         if objective.importance_correction:
             importance = _importance(objective, old_logprobs - sampler_logprobs, batch)
-            found |= {"masked": importance == 0} if objective.importance_mask else {}
+            if objective.importance_mask:
+                found["masked"] = importance == 0
             loss *= importance
         loss -= objective.entropy_coef * entropy
         if objective.kl_in_loss:
             kl = kl_estimate(logprobs, reference_logprobs, objective.kl_in_loss)
-            loss += kl_coef * (kl * safe_ratio(log_ratio) if objective.kl_unbiased else kl)
+            if objective.kl_unbiased:
+                kl = kl * safe_ratio(log_ratio)
+            loss += kl_coef * kl
         if teacher_kl is not None:
             found["teacher_kl"] = teacher_kl
             loss += objective.teacher_weight * teacher_kl
@@ -180,17 +201,23 @@ class Actor(Trained):
 
 
 def _in_group_with_gradient(batch: EpisodeBatch, advantages: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """For each episode. If no group has any, the first that has weight stays, so that the metrics are measured."""
-    has_gradient = batch.by_group(batch.sums((weights != 0) & (advantages != 0))).sum(1) > 0
+    """[episodes]: whether the episode's group has a token whose weight and advantage are both nonzero.
+
+    If no group has one, the first group with any weight is kept, so that the metrics are still measured.
+    """
+    tokens_with_gradient = batch.sums((weights != 0) & (advantages != 0))
+    has_gradient = batch.by_group(tokens_with_gradient).sum(1) > 0
     if not has_gradient.any():
-        has_gradient[batch.by_group(batch.sums(weights)).any(1).argmax()] = True
+        has_weight = batch.by_group(batch.sums(weights)).any(1)
+        has_gradient[has_weight.argmax()] = True
     return has_gradient.repeat(batch.group_size)
 
 
 def _importance(objective: Objective, log_weights: jax.Array, batch: Microbatch) -> jax.Array:
-    judged = {None: None, "token": log_weights, "sequence": _sequence_means(log_weights, batch)}
-    bounds = objective.importance_cap, objective.importance_floor
-    return importance_weights(log_weights, *bounds, judged[objective.importance_mask])
+    """Each token's weight that corrects for the difference between the sampler's probabilities and the actor's."""
+    judged_by_mask = {None: None, "token": log_weights, "sequence": _sequence_means(log_weights, batch)}
+    judged = judged_by_mask[objective.importance_mask]
+    return importance_weights(log_weights, objective.importance_cap, objective.importance_floor, judged)
 
 
 def _sequence_means(values: jax.Array, batch: Microbatch) -> jax.Array:

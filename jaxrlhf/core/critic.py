@@ -21,21 +21,22 @@ _INPUTS = ("weight", "old_values", "rewards", "is_last")
 
 class Estimates(NamedTuple):
     values: np.ndarray  # [tokens]
-    advantages: np.ndarray  # [tokens], by GAE: what the lambda-returns have beyond the values.
+    advantages: np.ndarray  # [tokens], by GAE: the lambda-returns minus the values.
 
 
 class Critic(Trained):
-    """A token's value is read just before it, where the actor chose it, so both models take the same batches.
+    """The value model in training. `training` has the keywords of `Trained`.
 
+    A token's value is read at the position before it, where the actor chose it, so both models take the same batches.
     GAE runs inside the passes, whose shapes are fixed. `read` is the pass of `estimate`, which not every run needs.
-    `training` has the keywords of `Trained`.
     """
 
     def __init__(
         self, model: Pretrained, shape: BatchShape, gamma: float, lam: float, value_clip: float | None, **training: Any
     ) -> None:
         super().__init__(model, shape, **training)
-        self._discounts = gamma, lam
+        self._gamma = gamma
+        self._lam = lam
         self._value_clip = value_clip
         arguments = (model.network, shape, self._loss, model.context.meter, _INPUTS)
         self.read = ForwardPass("critic values", *arguments)
@@ -43,7 +44,9 @@ class Critic(Trained):
         self.programs += self._train.programs
 
     def estimate(self, batch: Batch, rewards: np.ndarray) -> Estimates:
-        found = self.read(self.model.weights, batch.packed(), **_inputs(batch, rewards, 0.0, None))
+        """The current values and their advantages, without a gradient."""
+        inputs = _inputs(batch, rewards, weights=0.0, old_values=None)
+        found = self.read(self.model.weights, batch.packed(), **inputs)
         return Estimates(found["values"], found["advantages"])
 
     def forward_backward(
@@ -55,11 +58,13 @@ class Critic(Trained):
         old_values: np.ndarray | None = None,
         chosen: np.ndarray | None = None,
     ) -> tuple[float, Estimates]:
-        """Adds the gradient of the values' error from the old values' lambda-returns. Gives that loss.
+        """Adds the gradient of the value loss, whose targets are the lambda-returns of the old values.
 
-        Without `old_values`, the critic has not moved, and this pass finds them. The estimates are the old values'.
+        Returns that loss, and the old values with their advantages. Without `old_values`, the critic has not been
+        updated in this step, so this pass's own values are used.
         """
-        found = self.add_gradient(self._train, batch.packed(chosen), **_inputs(batch, rewards, weights, old_values))
+        inputs = _inputs(batch, rewards, weights, old_values)
+        found = self.add_gradient(self._train, batch.packed(chosen), **inputs)
         return float(found["loss"].sum()), Estimates(found["values"], found["advantages"])
 
     def _loss(
@@ -73,8 +78,9 @@ class Critic(Trained):
     ) -> PerTarget:
         values = model.scores(batch)[..., 0]
         old_values = jnp.where(jnp.isnan(old_values), jax.lax.stop_gradient(values), old_values)
-        advantages = gae(rewards, old_values, batch.target_mask, is_last > 0, *self._discounts)
-        loss = clipped_value_loss(values, old_values, old_values + advantages, self._value_clip)
+        advantages = gae(rewards, old_values, batch.target_mask, is_last > 0, self._gamma, self._lam)
+        returns = old_values + advantages
+        loss = clipped_value_loss(values, old_values, returns, self._value_clip)
         return {"loss": weight * loss, "values": old_values, "advantages": advantages}
 
 

@@ -17,6 +17,8 @@ from jaxrlhf.runtime.context import Context
 
 
 class Frozen:
+    """Computes a model's log-probabilities, without a gradient."""
+
     def __init__(
         self,
         model: Pretrained | MovingReference,
@@ -36,14 +38,14 @@ class Frozen:
 
 
 def open_reference(given: config.Model | None, policy: Pretrained, context: Context, longest: int) -> Pretrained:
-    """By default the policy as it starts. Under LoRA that is the policy's own frozen base, not a copy."""
+    """Without `given`, the reference is the initial policy. Under LoRA, the two share the frozen base weights."""
     if given is None:
         return Pretrained("reference", policy.folder, policy.options, context)
     return open_frozen("reference", given, policy, context, longest)
 
 
 def open_frozen(role: str, options: config.Model, policy: Pretrained, context: Context, longest: int) -> Pretrained:
-    """A model that reads the policy's own ids."""
+    """Opens a model that will be given the policy's token ids, and so must have its vocabulary."""
     folder = open_model(options)
     folder.require_vocabulary_of(policy.folder, role)
     folder.require_positions(longest, "The longest sequence")

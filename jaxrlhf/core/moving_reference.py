@@ -12,7 +12,7 @@ from jaxrlhf.runtime.programs import Program, shardings_of
 class MovingReference:
     """The actor's network and frozen weights, with an `average` in place of each trained weight.
 
-    Averages are float32 as those weights are, since bfloat16 would swallow a step's change.
+    Averages are float32 like those weights, because bfloat16 would round a step's change away.
     """
 
     def __init__(self, actor: Pretrained, decay: float) -> None:
@@ -31,11 +31,12 @@ class MovingReference:
         return self._actor.weights | self.average
 
     def load(self, saved: Weights | None) -> None:
-        """A new run begins with a copy, as each update frees the actor's own arrays."""
+        """A new run begins with a copy of the actor's trained weights, because each update frees those arrays."""
         copy = jax.jit(lambda weights: jax.tree.map(jnp.copy, weights), out_shardings=self._shardings)
         self.average = saved or copy(self._trained_weights())
 
     def follow(self) -> None:
+        """Moves the average one step towards the actor's weights."""
         self.average = self.program(self.average, self._trained_weights())
 
     def _trained_weights(self) -> Weights:

@@ -20,11 +20,15 @@ _STORED_NAMES = {"mu": "mean", "nu": "variance", "count": "updates", "trace": "m
 
 
 class StateLayout:
-    """`state` is abstract. An array that stands under a weight's name and has its shape is split as that weight is."""
+    """Converts between an optax state and its stored form. `state` has only shapes and dtypes.
+
+    An array that is under a weight's name and has that weight's shape is sharded as the weight is.
+    """
 
     def __init__(self, state: optax.OptState, weights: Shapes, mesh: Mesh, *, is_built_in: bool, offload: bool) -> None:
         leaves, self._structure = jax.tree.flatten_with_path(state)
-        self._leaves = {_built_in_key(path) if is_built_in else _own_key(path): leaf for path, leaf in leaves}
+        key_of = _built_in_key if is_built_in else _own_key
+        self._leaves = {key_of(path): leaf for path, leaf in leaves}
         shapes = {}
         for key, (path, leaf) in zip(self._leaves, leaves, strict=True):
             stored = jax.eval_shape(_as_numbers, leaf)
@@ -48,7 +52,7 @@ class StateLayout:
 
 
 def _built_in_key(path: KeyPath) -> tuple[str, ...]:
-    """Such as ("mean", "norm.weight"), wherever optax nests it."""
+    """The stored key of a leaf, such as ("mean", "norm.weight"), however deeply optax nests it."""
     field = max(index for index, part in enumerate(path) if isinstance(part, GetAttrKey))
     return _STORED_NAMES[path[field].name], *(part.key for part in path[field + 1 :])
 
@@ -58,7 +62,7 @@ def _own_key(path: KeyPath) -> tuple[str, ...]:
 
 
 def _as_numbers(array: jax.Array) -> jax.Array:
-    """Checksums take neither random keys nor booleans."""
+    """Turns random keys and booleans into integers, because checksums take neither."""
     array = jnp.asarray(array)
     if jnp.issubdtype(array.dtype, jax.dtypes.prng_key):
         return jax.random.key_data(array)

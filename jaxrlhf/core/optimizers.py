@@ -11,7 +11,7 @@ from jaxrlhf.errors import UserError
 from jaxrlhf.models.network import Weight, Weights
 
 _MUON_MOMENTUM = 0.95
-# Of a typical update at a rate of 1 (Liu et al., 2025). Muon's are scaled to it, to share Adam's rates.
+# The RMS of Adam's typical update at a rate of 1 (Liu et al., 2025). Muon's are scaled to it, to use the same rates.
 _ADAM_RMS = 0.2
 
 
@@ -32,7 +32,10 @@ def make_schedule(optimizer: config.Optimizer, total_steps: int | None) -> optax
 def make_transformation(
     optimizer: config.Optimizer, described: Mapping[str, Weight], rate: jax.Array
 ) -> optax.GradientTransformation:
-    """For one update at this rate. Optax would count updates, but a step may make several, or none."""
+    """The transformation for one update at this rate.
+
+    The rate is fixed here because optax's schedules count updates, and a step may make several, or none.
+    """
     if callable(optimizer.algorithm):
         own = optimizer.algorithm(lambda count: rate)
         if not isinstance(own, optax.GradientTransformation):
@@ -49,7 +52,7 @@ def make_transformation(
 
 
 def _holds_matrices(weight: Weight) -> bool:
-    """Embeddings and heads are outside the layers. A depthwise convolution has an axis of 1."""
+    """Whether Muon updates it. That leaves out embeddings, heads, and depthwise convolutions (with an axis of 1)."""
     has_matrix_shape = len(weight.shape) > 1 and min(weight.shape[-2:]) > 1
     return bool(weight.layers) and weight.leaf != "bias" and has_matrix_shape
 
@@ -60,10 +63,11 @@ def _orthogonalize_layers(momentum: Weights, _: Weights | None) -> Weights:
 
 
 def _orthogonalize(matrices: jax.Array) -> jax.Array:
-    """Each matrix in the last two axes. Any others are those of experts."""
+    """Orthogonalises each matrix in the last two axes. Any other axes are those of experts."""
     rows, columns = matrices.shape[-2:]
     # Optax 0.2.6 rescales a matrix whose output axis is the longer one.
-    axes = optax.contrib.MuonDimensionNumbers(*((-2, -1) if rows >= columns else (-1, -2)))
+    reduction_axis, output_axis = (-2, -1) if rows >= columns else (-1, -2)
+    axes = optax.contrib.MuonDimensionNumbers(reduction_axis, output_axis)
     # Optax's own momentum has a bias correction that the paper's lacks.
     muon = optax.contrib.scale_by_muon(beta=0.0, nesterov=False, weight_dimension_numbers=axes)
     orthogonal, _ = muon.update(matrices, muon.init(matrices))

@@ -21,7 +21,7 @@ _PROBE_SHAPE = (2, 6)
 
 @dataclasses.dataclass(frozen=True)
 class Objective:
-    """The fields without a comment are those of `config.Online`."""
+    """The settings of the actor's loss. The fields without a comment are those of `config.Online`."""
 
     policy_loss: str | Callable[..., Any] = dataclasses.field(default="ppo", hash=False)  # Or "cross_entropy".
     clip_low: float = 0.2
@@ -47,36 +47,49 @@ class Objective:
 
 
 class PolicyLoss:
+    """The objective's policy loss, which is a built-in one or a user's function."""
+
     def __init__(self, objective: Objective) -> None:
         chosen = objective.policy_loss
-        self.reads_reference = False
+        fn = chosen if callable(chosen) else _built_in(objective)
         # A partial can be hashed, as JAX needs, whatever object the function is.
-        self._fn: Callable[[LossInputs], jax.Array] = functools.partial(
-            chosen if callable(chosen) else _built_in(objective)
-        )
-        self._title = f"The policy_loss {function_name(chosen)}" if callable(chosen) else None
-        if self._title:
+        self._fn: Callable[[LossInputs], jax.Array] = functools.partial(fn)
+        self._title: str | None = None  # How messages name a user's function.
+        self.reads_reference = False
+        if callable(chosen):
+            self._title = f"The policy_loss {function_name(chosen)}"
             self._check()
 
     def __call__(self, inputs: LossInputs, counts: jax.Array) -> PerTarget:
-        """Each token's "loss" where it `counts`, and what its gradient shows. Elsewhere it may be anything."""
+        """Each token's "loss", and whether it is clipped or not finite. The loss is 0 outside the mask `counts`."""
+        # Outside the mask the function may give NaN, which must not reach the gradient.
         guarded = jax.tree.map(lambda x: jnp.where(counts, x, jax.lax.stop_gradient(x)), inputs)
         loss = jnp.where(counts, self._fn(guarded), 0)
-        slopes = jax.grad(lambda x: self._fn(x).astype(jnp.float32).sum())(fixed := jax.lax.stop_gradient(inputs))
-        is_sound = jnp.isfinite(loss + slopes.logprobs + slopes.entropy) | ~jnp.isfinite(sum(jax.tree.leaves(fixed)))
+
+        # The loss's derivatives with respect to its inputs serve only the metrics and the check.
+        fixed = jax.lax.stop_gradient(inputs)
+        slopes = jax.grad(lambda x: self._fn(x).astype(jnp.float32).sum())(fixed)
+        gives_finite = jnp.isfinite(loss + slopes.logprobs + slopes.entropy)
+        got_finite = jnp.isfinite(sum(jax.tree.leaves(fixed)))
+        is_sound = gives_finite | ~got_finite
         clipped = (slopes.logprobs == 0) & (inputs.advantages != 0)
         return {"loss": loss, "clip_fraction": clipped, "not_finite": counts & ~is_sound}
 
     def require_finite(self, found: Outputs, advantages: np.ndarray) -> None:
-        """Blames the function only where all that it was given was finite."""
-        if self._title and (bad := found["not_finite"] > 0).any():
-            logprob, advantage = found["logprobs"][bad][0], advantages[bad][0]
+        """Raises if a user's function has turned finite inputs into a loss or a gradient that is not finite."""
+        if not self._title:
+            return
+        bad = found["not_finite"] > 0
+        if bad.any():
+            logprob = found["logprobs"][bad][0]
+            advantage = advantages[bad][0]
             raise RunError(
                 f"{self._title} gave a loss or a gradient that is not finite, at {bad.sum()} token(s). One has the "
                 f"log-probability {logprob:.4g} and the advantage {advantage:.4g}. The actor was not updated with it."
             )
 
     def _check(self) -> None:
+        """Tries a user's function on random inputs, and finds out whether it reads the reference."""
         random = np.random.default_rng(0)
         inputs = LossInputs(*(jnp.asarray(-random.uniform(0.5, 1, _PROBE_SHAPE)) for _ in LossInputs._fields))
         inputs = inputs._replace(advantages=jnp.asarray(random.normal(size=_PROBE_SHAPE)), entropy=-inputs.entropy)
@@ -84,7 +97,7 @@ class PolicyLoss:
             whole = jax.jit(self._fn)(inputs)
         except Exception as error:
             is_not_jax = isinstance(error, jax.errors.JAXTypeError | jax.errors.JAXIndexError)
-            advice = " It is compiled: use jax.numpy, and jnp.where in place of `if`." * is_not_jax
+            advice = " It is compiled: use jax.numpy, and jnp.where in place of `if`." if is_not_jax else ""
             raise UserError(f"{self._title} raised {exception_in_words(error)}.{advice}") from error
         if getattr(whole, "shape", None) != _PROBE_SHAPE:
             found = f"the shape {whole.shape}" if hasattr(whole, "shape") else f"a {type(whole).__name__}"
@@ -109,6 +122,7 @@ class PolicyLoss:
             return True
 
     def _is_per_token(self, inputs: LossInputs, whole: jax.Array) -> bool:
+        """Whether each token gets the same loss when it is given alone."""
         try:
             alone = jax.jit(jax.vmap(self._fn))(jax.tree.map(lambda x: x.reshape(-1, 1, 1), inputs))
             return np.allclose(alone.reshape(_PROBE_SHAPE), whole, rtol=1e-3, atol=1e-5, equal_nan=True)
@@ -116,10 +130,11 @@ class PolicyLoss:
             return False
 
 
-def _built_in(o: Objective) -> Callable[[LossInputs], jax.Array]:
-    return {
-        "ppo": lambda inputs: policy_losses.ppo(inputs, o.clip_low, o.clip_high, o.dual_clip),
-        "cispo": lambda inputs: policy_losses.cispo(inputs, cap=1 + o.clip_high),
-        "sapo": lambda inputs: policy_losses.sapo(inputs, o.sapo_tau_positive, o.sapo_tau_negative),
+def _built_in(objective: Objective) -> Callable[[LossInputs], jax.Array]:
+    by_name: dict[str, Callable[[LossInputs], jax.Array]] = {
+        "ppo": lambda inputs: policy_losses.ppo(inputs, objective.clip_low, objective.clip_high, objective.dual_clip),
+        "cispo": lambda inputs: policy_losses.cispo(inputs, cap=1 + objective.clip_high),
+        "sapo": lambda inputs: policy_losses.sapo(inputs, objective.sapo_tau_positive, objective.sapo_tau_negative),
         "cross_entropy": policy_losses.cross_entropy,
-    }[str(o.policy_loss)]
+    }
+    return by_name[str(objective.policy_loss)]

@@ -22,13 +22,15 @@ from jaxrlhf.runtime.platform import platform_of
 from jaxrlhf.runtime.programs import Program, placed, shardings_of, zeros_program
 from jaxrlhf.user_code import exception_in_words
 
-# "weights" (the trainable ones), beside the parts of the optimiser's state and a moving "reference".
+# Has "weights" (the trainable ones), the parts of the optimiser's state, and "reference" if that is a moving one.
 Arrays = dict[str, Any]
 
 _LORA_RATE_FACTOR = 10
 
 
 class TrainState:
+    """A model's trained weights, its optimiser's state and any moving reference: the arrays of a checkpoint."""
+
     def __init__(
         self, model: Pretrained, total_steps: int | None, usual_rate: float, reference_ema: float | None = None
     ) -> None:
@@ -36,8 +38,11 @@ class TrainState:
         self._peak_rate = _peak_rate(model, usual_rate)
         self.optimizer = dataclasses.replace(model.options.optimizer, learning_rate=self._peak_rate)
         self._schedule = make_schedule(self.optimizer, total_steps)
-        self.skipped_updates = self.updates_begun = 0
-        trainable, mesh = model.network.trainable, model.network.mesh
+        self.skipped_updates = 0
+        self.updates_begun = 0
+
+        trainable = model.network.trainable
+        mesh = model.network.mesh
         self._is_built_in = not callable(self.optimizer.algorithm)
         if not self._is_built_in:
             self._require_working_algorithm()
@@ -47,19 +52,21 @@ class TrainState:
         )
         self._optimizer_state: Tree = {}
         self.shapes: Arrays = {"weights": trainable, **self._layout.shapes}
-        self.offloaded_bytes = bytes_per_device(list(filter(is_in_host_memory, jax.tree.leaves(self._layout.shapes))))
+        offloaded = [shape for shape in jax.tree.leaves(self._layout.shapes) if is_in_host_memory(shape)]
+        self.offloaded_bytes = bytes_per_device(offloaded)
         self.optimizer_bytes = bytes_per_device(self._layout.shapes) - self.offloaded_bytes
         model.context.resident_bytes[f"{model.role} optimiser"] = self.optimizer_bytes
+
         self.zero_gradients = zeros_program(f"{model.role} gradients", trainable)
         step = abstract_array(mesh, (), jnp.int32)
+        inputs = (self.shapes, trainable, step)
         outputs = shardings_of((self.shapes, step))
-        self._apply = Program(
-            f"{model.role} update", self._updated, (self.shapes, trainable, step), outputs, (0,), trainable
-        )
+        self._apply = Program(f"{model.role} update", self._updated, inputs, outputs, donate=(0,), transient=trainable)
         self._apply.compiler_options |= platform_of(self._apply.device).in_place_options
         if self.optimizer.offload:
             self._apply.compiler_options |= platform_of(self._apply.device).offload_options
         self.programs = [self.zero_gradients, self._apply]
+
         self.reference = None if reference_ema is None else MovingReference(model, reference_ema)
         if self.reference:
             self.shapes = self.shapes | {"reference": trainable}
@@ -67,8 +74,13 @@ class TrainState:
 
     @allocating_for("state")
     def load(self, seed: int, saved: Arrays | None) -> None:
-        self.model.load(seed, saved["weights"] if saved else None)
-        self._optimizer_state = {part: saved[part] for part in self._layout.shapes} if saved else self._start()
+        """Loads the arrays that a checkpoint has `saved`, or else those of a new run."""
+        if saved:
+            self.model.load(seed, saved["weights"])
+            self._optimizer_state = {part: saved[part] for part in self._layout.shapes}
+        else:
+            self.model.load(seed, None)
+            self._optimizer_state = self._start()
         if self.reference:
             self.reference.load(saved["reference"] if saved else None)
 
@@ -82,11 +94,13 @@ class TrainState:
         """Applies the gradients and frees them. If the update is not finite, nothing changes."""
         self.updates_begun += 1
         state = {"weights": self._trained_weights, **self._optimizer_state}
-        self._optimizer_state, found = self._apply(state, gradients, step)
-        self.model.weights |= self._optimizer_state.pop("weights")
+        updated, found = self._apply(state, gradients, step)
+        self.model.weights |= updated.pop("weights")
+        self._optimizer_state = updated
         gradients.clear()
         found = jax.device_get(found)
-        self.skipped_updates += bool(found["is_skipped"])
+        if found["is_skipped"]:
+            self.skipped_updates += 1
         return {"grad_norm": float(found["norm"]), "learning_rate": self._peak_rate * float(found["share"])}
 
     @property
@@ -94,6 +108,7 @@ class TrainState:
         return {name: self.model.weights[name] for name in self.model.network.trainable}
 
     def _transformation(self, share: Any = 1.0) -> optax.GradientTransformation:
+        """The optimiser at this share of the peak learning rate."""
         network = self.model.network
         described = {name: network.described[name] for name in network.trainable}
         return make_transformation(self.optimizer, described, self._peak_rate * jnp.asarray(share))
@@ -102,6 +117,8 @@ class TrainState:
         return self._transformation().init(weights)
 
     def _start(self) -> Tree:
+        """The optimiser's state before the first update."""
+
         def start(weights: Weights) -> Tree:
             return self._layout.to_stored(self._init(weights))
 
@@ -113,34 +130,46 @@ class TrainState:
         return program(self._trained_weights)
 
     def _updated(self, state: Arrays, gradients: Weights, step: jax.Array) -> tuple[Arrays, Tree]:
+        """The update's program. Returns the new state, or the old one if the update is not finite, and its metrics."""
         share = self._schedule(step)
         norm = optax.tree.norm(gradients)
-        propose = functools.partial(self._proposed, share, norm)
-
-        def update(state: Arrays, gradients: Weights) -> Arrays:
-            return optax.tree.where(is_finite, propose(state, gradients)[0], state)
-
-        if not self.optimizer.offload:
-            proposed, is_finite = propose(state, gradients)
-            updated = optax.tree.where(is_finite, proposed, state)
-        elif self._is_built_in:
-            is_finite = jnp.isfinite(norm)
-            updated = update_by_layers(update, state, gradients, self.model.network.described)
+        if self.optimizer.offload:
+            updated, is_finite = self._updated_from_host(share, norm, state, gradients)
         else:
-            # The state is read a second time. Or else the device would hold all of it until the verdict is known.
-            _, is_finite = propose(to_device(state), gradients)
-            state, gradients, is_finite = jax.lax.optimization_barrier((state, gradients, is_finite))
-            updated = update(to_device(state), gradients)
+            proposed, is_finite = self._proposed(share, norm, state, gradients)
+            updated = optax.tree.where(is_finite, proposed, state)
         return updated, {"norm": norm, "share": share, "is_skipped": ~is_finite}
 
+    def _updated_from_host(
+        self, share: Any, norm: jax.Array, state: Arrays, gradients: Weights
+    ) -> tuple[Arrays, jax.Array]:
+        """The new state and whether the update is finite, for an optimiser's state that is in host memory.
+
+        It finds `is_finite` first. Otherwise the device would hold the whole state until that is known.
+        """
+
+        def update_if(is_finite: jax.Array, state: Arrays, gradients: Weights) -> Arrays:
+            proposed, _ = self._proposed(share, norm, state, gradients)
+            return optax.tree.where(is_finite, proposed, state)
+
+        if self._is_built_in:
+            is_finite = jnp.isfinite(norm)
+            update = functools.partial(update_if, is_finite)
+            return update_by_layers(update, state, gradients, self.model.network.described), is_finite
+
+        # A user's algorithm runs twice: once to find `is_finite`, and once to update. The barrier keeps the two apart.
+        _, is_finite = self._proposed(share, norm, to_device(state), gradients)
+        state, gradients, is_finite = jax.lax.optimization_barrier((state, gradients, is_finite))
+        return update_if(is_finite, to_device(state), gradients), is_finite
+
     def _proposed(self, share: Any, norm: jax.Array, state: Arrays, gradients: Weights) -> tuple[Arrays, jax.Array]:
-        """The weights and the optimiser's state after the update, and whether that is finite."""
+        """Clips the gradients and runs the optimiser. Returns the new state, and whether the update is finite."""
         weights = state["weights"]
         if self.optimizer.max_grad_norm is not None:  # With `clip_by_global_norm`, XLA would copy the gradients.
             gradients = optax.tree.scale(jnp.minimum(1, self.optimizer.max_grad_norm / norm), gradients)
         updates, after = self._transformation(share).update(gradients, self._layout.from_stored(state), weights)
         is_finite = jnp.isfinite(norm)
-        if not self._is_built_in:  # Ours are finite if the gradient is, which saves them this pass.
+        if not self._is_built_in:  # A built-in algorithm's update is finite if the gradient is.
             is_finite &= jnp.isfinite(optax.tree.norm(updates))
         return {"weights": optax.apply_updates(weights, updates), **self._layout.to_stored(after)}, is_finite
 

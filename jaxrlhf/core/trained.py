@@ -1,4 +1,4 @@
-"""A model in training, with the gradient that it gathers between two updates."""
+"""A model in training, with the gradient that it accumulates between two updates."""
 
 from typing import Any
 
@@ -11,7 +11,10 @@ from jaxrlhf.models.passes import GradientPass, Outputs
 
 
 class Trained:
-    """Loads nothing: `train_state.load` does. `total_steps` is needed only by a schedule that decays over them."""
+    """Accumulates gradients and applies them. It has no weights until `train_state.load` is called.
+
+    `total_steps` is needed only by a learning rate that decays over the whole run.
+    """
 
     def __init__(
         self,
@@ -25,7 +28,7 @@ class Trained:
         self.model = model
         self.shape = model.network.suited(shape)
         self.train_state = TrainState(model, total_steps, usual_rate, reference_ema)
-        self.programs = list(self.train_state.programs)  # All that have been declared.
+        self.programs = list(self.train_state.programs)  # Subclasses add theirs.
         self._gradients: Weights = {}
 
     @property
@@ -33,9 +36,13 @@ class Trained:
         return bool(self._gradients)
 
     def add_gradient(self, loss: GradientPass, packed: Packed, **inputs: Any) -> Outputs:
-        """Of any pass of this model. If it fails, the whole gradient is cleared, as a part of it would be wrong."""
+        """Runs a gradient pass of this model, adds its gradient to the accumulated one, and returns its outputs.
+
+        If the pass fails, the whole gradient is cleared, because it would hold only some of the microbatches.
+        """
         try:
-            self._gradients = self._gradients or self.train_state.zero_gradients()
+            if not self.has_gradient:
+                self._gradients = self.train_state.zero_gradients()
             return loss(self.model.weights, self._gradients, packed, **inputs)
         except BaseException:
             self.clear_gradient()

@@ -1,7 +1,7 @@
-"""From rewards to advantages. Whatever stands where a mask is off, NaN included, has no effect.
+"""From rewards to advantages. Values where a mask is off have no effect, even if they are NaN.
 
-After PPO's come the choices of `GRPO.advantage`. A user's own has the form of those that compare a group: it takes
-`rewards`, [groups, samples] with NaN where there is no score, or other keywords.
+`gae` and `whiten` serve PPO, and the rest are the choices of `GRPO.advantage`. A user's function has the form of
+`grpo`: it takes `rewards`, [groups, samples] with NaN where there is no score, or other keywords.
 """
 
 from typing import Any
@@ -28,9 +28,9 @@ def gae(
 
 
 def _solve_backwards(terms: jax.Array, factors: jax.Array) -> jax.Array:
-    """x_t = term_t + factor_t x_t+1 along each row, with nothing after its end.
+    """Solves x_t = term_t + factor_t x_t+1 along each row, with x = 0 after its end.
 
-    Each round doubles how far a token has looked ahead. A turn for each token would take a GPU longer than the model.
+    Each round doubles how far a token has looked ahead. On a GPU, a loop over tokens would take longer than the model.
     """
 
     def look_further(number: jax.Array, state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
@@ -38,8 +38,10 @@ def _solve_backwards(terms: jax.Array, factors: jax.Array) -> jax.Array:
         later_terms, later_factors = (jnp.roll(x, -(1 << number), axis=1) for x in state)
         return terms + factors * later_terms, factors * later_factors
 
-    start = terms.astype(jnp.float32), factors.astype(jnp.float32).at[:, -1].set(0)
-    return jax.lax.fori_loop(0, terms.shape[1].bit_length(), look_further, start)[0]
+    terms = terms.astype(jnp.float32)
+    factors = factors.astype(jnp.float32).at[:, -1].set(0)
+    solved, _ = jax.lax.fori_loop(0, terms.shape[1].bit_length(), look_further, (terms, factors))
+    return solved
 
 
 def whiten(values: np.ndarray, mask: np.ndarray) -> np.ndarray:
@@ -65,7 +67,8 @@ def dr_grpo(rewards: jax.Array) -> jax.Array:
 def grpo(rewards: jax.Array) -> jax.Array:
     """(r - the group's mean) / (its sample deviation + 1e-4) (Shao et al., 2024)."""
     centered = dr_grpo(rewards)
-    return centered / (jnp.sqrt(jnp.square(centered).sum(1, keepdims=True) / _others(rewards)) + 1e-4)
+    deviation = jnp.sqrt(jnp.square(centered).sum(1, keepdims=True) / _others(rewards))
+    return centered / (deviation + 1e-4)
 
 
 @jax.jit
@@ -75,10 +78,10 @@ def rloo(rewards: jax.Array) -> jax.Array:
 
 
 def gdpo(rewards: np.ndarray, rewards_by_name: dict[str, np.ndarray], weights: dict[str, Any]) -> np.ndarray:
-    """Each reward normalised in its group, then their weighted sum over the batch (Liu et al., 2026).
+    """Normalises each reward in its group, and then their weighted sum over the batch (Liu et al., 2026).
 
-    Penalties, which are what `rewards` has beyond the weighted sum, are added as they are, less their group's mean.
-    A weight is a number, or [groups, 1].
+    Penalties are `rewards` minus the weighted sum of `rewards_by_name`. They are centred in their group, and added
+    unscaled. A weight is a number, or [groups, 1].
     """
     scored = ~np.isnan(rewards)
     apart = {
@@ -91,13 +94,16 @@ def gdpo(rewards: np.ndarray, rewards_by_name: dict[str, np.ndarray], weights: d
 
 
 def reinforce_plus_plus(token_rewards: list[np.ndarray], mask: np.ndarray) -> np.ndarray:
-    """From each sample's array: each token's sum of later rewards, whitened over all tokens (Hu, 2025)."""
-    return whiten(np.concatenate([np.cumsum(rewards[::-1])[::-1] for rewards in token_rewards]), mask)
+    """Each token's return, whitened over all tokens (Hu, 2025). `token_rewards` has an array for each sample."""
+    returns = [np.cumsum(rewards[::-1])[::-1] for rewards in token_rewards]
+    return whiten(np.concatenate(returns), mask)
 
 
 def _scored(rewards: jax.Array) -> jax.Array:
+    """[groups, 1]: the number of samples that have a score."""
     return (~jnp.isnan(rewards)).sum(1, keepdims=True)
 
 
 def _others(rewards: jax.Array) -> jax.Array:
+    """[groups, 1]: that number minus 1, and at least 1."""
     return jnp.maximum(_scored(rewards) - 1, 1)

@@ -15,7 +15,8 @@ _MOST_LOGPROB = -1e-6  # At a probability of 1, the odds would be infinite.
 def averaging_weights(lengths: np.ndarray, average: str, max_tokens: int) -> np.ndarray:
     """For each sample, the share of the loss that each of its tokens has. Samples of length 0 do not count."""
     samples = np.count_nonzero(lengths)
-    count = {"token": lengths.sum(), "sequence": lengths * samples, "constant": samples * max_tokens}[average]
+    count_by_average = {"token": lengths.sum(), "sequence": lengths * samples, "constant": samples * max_tokens}
+    count = count_by_average[average]
     return (lengths > 0) * np.asarray(1 / np.maximum(count, 1), np.float32)
 
 
@@ -27,12 +28,17 @@ def importance_weights(
     It is 0 where the log-weight `judged`, which may be the token's own or its sequence's mean, is out of bounds.
     """
     weights = jnp.exp(jnp.minimum(log_weights, jnp.log(cap)))
-    return weights if judged is None else jnp.where((judged < jnp.log(floor)) | (judged > jnp.log(cap)), 0, weights)
+    if judged is None:
+        return weights
+    is_out_of_bounds = (judged < jnp.log(floor)) | (judged > jnp.log(cap))
+    return jnp.where(is_out_of_bounds, 0, weights)
 
 
 def sequence_means(values: jax.Array, sequence_ids: jax.Array, mask: jax.Array) -> jax.Array:
     """At each of [rows, tokens], the mean over its sequence."""
-    means = sum_by_sequence(values, sequence_ids, mask) / jnp.maximum(sum_by_sequence(1.0, sequence_ids, mask), 1)
+    sums = sum_by_sequence(values, sequence_ids, mask)
+    lengths = sum_by_sequence(1.0, sequence_ids, mask)
+    means = sums / jnp.maximum(lengths, 1)
     return jnp.take_along_axis(means, sequence_ids, axis=1)
 
 
@@ -47,7 +53,8 @@ def clipped_value_loss(values: jax.Array, old_values: jax.Array, returns: jax.Ar
     chex.assert_equal_shape([values, old_values, returns])
     error = jnp.square(values - returns)
     if clip is not None:
-        error = jnp.maximum(error, jnp.square(old_values + jnp.clip(values - old_values, -clip, clip) - returns))
+        clipped = old_values + jnp.clip(values - old_values, -clip, clip)
+        error = jnp.maximum(error, jnp.square(clipped - returns))
     return error / 2
 
 

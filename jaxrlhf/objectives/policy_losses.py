@@ -12,14 +12,16 @@ from jaxrlhf.objectives.loss_inputs import LossInputs
 
 def ppo(inputs: LossInputs, clip_low: float = 0.2, clip_high: float = 0.2, dual_clip: float | None = None) -> jax.Array:
     """-min(r A, clip(r) A) (Schulman et al., 2017). `dual_clip` caps r where A is negative (Ye et al., 2020)."""
-    ratio, is_negative = _ratio(inputs), inputs.advantages < 0
+    ratio = _ratio(inputs)
+    is_negative = inputs.advantages < 0
+    # The minimum clips r only from above where A is positive, and only from below where A is negative.
     ceiling = jnp.where(is_negative, dual_clip or jnp.inf, 1 + clip_high)
     floor = jnp.where(is_negative, 1 - clip_low, 0)
     return -inputs.advantages * jnp.where(ratio > ceiling, ceiling, jnp.where(ratio < floor, floor, ratio))
 
 
 def cispo(inputs: LossInputs, cap: float = 1.2) -> jax.Array:
-    """-min(r, cap) A log p, with no gradient through the weight, so no token loses its own (MiniMax, 2025)."""
+    """-min(r, cap) A log p, with no gradient through min(r, cap), so every token has a gradient (MiniMax, 2025)."""
     return -jax.lax.stop_gradient(jnp.minimum(_ratio(inputs), cap)) * inputs.advantages * inputs.logprobs
 
 

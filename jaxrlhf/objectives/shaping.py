@@ -21,14 +21,16 @@ class Moments(NamedTuple):
         if not len(rewards):
             return self
         samples = self.samples + len(rewards)
-        share, shift = len(rewards) / samples, float(rewards.mean()) - self.mean
+        share = len(rewards) / samples
+        shift = float(rewards.mean()) - self.mean
         variance = (1 - share) * self.variance + share * float(rewards.var()) + share * (1 - share) * shift**2
         return Moments(samples, self.mean + share * shift, variance)
 
     def outliers(self, rewards: np.ndarray) -> np.ndarray:
-        """Rewards so large that, once included, they would standardise all later ones to the same value."""
+        """A mask of the rewards so large that, once included, they would standardise all later ones to one value."""
         sizes = np.abs(rewards[~np.isnan(rewards)])
-        usual = np.hypot(self.mean, np.sqrt(self.variance)) if self.samples or not len(sizes) else np.median(sizes)
+        is_first_batch = not self.samples and len(sizes) > 0
+        usual = np.median(sizes) if is_first_batch else np.hypot(self.mean, np.sqrt(self.variance))
         return np.abs(rewards) > _OUTLIER_FACTOR * max(usual, 1)
 
     @property
