@@ -1,4 +1,4 @@
-"""A user's own `advantage` function: its keywords, and the checks of what it gives."""
+"""A user's own `advantage` function: its keywords, and the checks of its result."""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -14,21 +14,29 @@ from jaxrlhf.runtime import hosts
 from jaxrlhf.user_code import accepted_keywords, exception_in_words, function_name
 
 _KEYWORDS = (
-    *("rewards", "rewards_by_name", "weights", "lengths", "step", "token_rewards", "mask"),
-    *("turn_rewards", "turns", "sources"),
+    "rewards",
+    "rewards_by_name",
+    "weights",
+    "lengths",
+    "step",
+    "token_rewards",
+    "mask",
+    "turn_rewards",
+    "turns",
+    "sources",
 )
 
 TaskWeights = list[dict[str, float]]  # For each training task, its rewards' weights by name.
 
 
 def rewards_by_name(batch: EpisodeBatch, weights: TaskWeights) -> dict[str, np.ndarray]:
-    """[groups, samples] each, also for a reward whose sources the step has not drawn from."""
+    """Each reward's scores as [groups, samples]. They are all NaN if the step drew from none of its sources."""
     absent = dict.fromkeys(itertools.chain(*weights), np.full(len(batch.episodes), np.nan))
     return {name: batch.by_group(scores.copy()) for name, scores in (absent | batch.scores_by_name).items()}
 
 
 def weights_by_name(batch: EpisodeBatch, weights: TaskWeights) -> dict[str, Any]:
-    """Each is a number, or [groups, 1] if the sources that have the reward weigh it differently."""
+    """Each reward's weight: a number, or [groups, 1] if the sources that have the reward weigh it differently."""
     found: dict[str, Any] = {}
     for name in dict.fromkeys(itertools.chain(*weights)):
         distinct = {own[name] for own in weights if name in own}
@@ -47,13 +55,13 @@ class OwnAdvantage:
         self._keywords = accepted_keywords(fn, _KEYWORDS, self._title)
 
     def __call__(self, step: int, batch: EpisodeBatch, shaped: Shaped, rewards: np.ndarray) -> np.ndarray:
-        """Each token's advantage. It runs on one host, so that a function with randomness or state cannot part them."""
+        """Each token's advantage. The function runs on one host, so all hosts agree even if it is random."""
         found = hosts.on_leader(lambda: self._checked(step, batch, shaped, rewards).tolist())
         advantages = np.asarray(found, np.float32)
         return batch.per_token(advantages.ravel()) if advantages.ndim == 2 else advantages
 
     def _checked(self, step: int, batch: EpisodeBatch, shaped: Shaped, rewards: np.ndarray) -> np.ndarray:
-        """[groups, samples] or [tokens], with 0 where there is no score."""
+        """Calls the function and checks its result: [groups, samples] or [tokens], with 0 where there is no score."""
         keywords = self._arguments(step, batch, shaped, rewards)
         try:
             found = np.asarray(self._fn(**keywords), float)
@@ -80,7 +88,7 @@ class OwnAdvantage:
         return found
 
     def _arguments(self, step: int, batch: EpisodeBatch, shaped: Shaped, rewards: np.ndarray) -> dict[str, Any]:
-        """Copies, and only those that it takes: one that is padded to the limit of tokens may be large."""
+        """Copies of the arguments that the function takes. The others are not made, as padded arrays may be large."""
 
         def padded(rows: Sequence[Any], width: int, fill: Any) -> np.ndarray:
             grid = np.full((len(rows), width), fill)
@@ -88,7 +96,8 @@ class OwnAdvantage:
                 own[: len(row)] = row
             return batch.by_group(grid)
 
-        episodes, tokens = batch.episodes, self._most_tokens
+        episodes = batch.episodes
+        tokens = self._most_tokens
         makers: dict[str, Callable[[], Any]] = {
             "rewards": rewards.copy,
             "rewards_by_name": lambda: rewards_by_name(batch, self._weights),

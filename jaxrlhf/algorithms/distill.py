@@ -26,7 +26,8 @@ class DistillTrainer(GRPOTrainer):
         return self.update_actor(step, experience, advantages, minibatches)
 
     def _add_models(self, longest: int) -> None:
-        settings, model = self._settings, self.actor.model
+        settings = self._settings
+        model = self.actor.model
         self.teacher = open_frozen("teacher", settings.teacher, model, model.context, longest)
         self.frozen_models.append(self.teacher)
         self.objective = dataclasses.replace(
@@ -52,6 +53,6 @@ class DistillTrainer(GRPOTrainer):
         return [*super()._usual_stop_ids(), *taught]
 
     def _stop_ids_to_learn(self) -> list[int]:
-        """The teacher insists on its own."""
+        """The teacher's own stop tokens, if sampling uses any: the teacher would penalise every other one."""
         own = [token for token in self.teacher.folder.tokenizer.turn_end_ids() if token in self.stop_ids]
         return own or super()._stop_ids_to_learn()

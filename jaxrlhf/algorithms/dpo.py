@@ -41,7 +41,8 @@ class DPOTrainer(PairTrainer):
         return Prepared(batch, inputs, terms)
 
     def _loss(self, model: Transformer, batch: Microbatch, **inputs: jax.Array) -> PerTarget:
-        settings, beta = self._settings, self._settings.effective_beta
+        settings = self._settings
+        beta = settings.effective_beta
         logprobs = model.logprobs(batch).logprobs - inputs.get("reference_logprobs", 0)
         chosen, rejected = self._sides(inputs["token_weight"] * logprobs, batch)
         if settings.loss == "simpo":

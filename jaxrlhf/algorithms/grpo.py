@@ -29,8 +29,10 @@ class GRPOTrainer(OnlineTrainer):
         return self.update_actor(step, experience, advantages, minibatches)
 
     def advantages(self, step: int, experience: Experience) -> np.ndarray:
-        """For each token, and 0 in an episode without a score."""
-        batch, shaped, kind = experience.batch, experience.shaped, self._settings.advantage
+        """Each token's advantage, which is 0 in an episode without a score."""
+        batch = experience.batch
+        shaped = experience.shaped
+        kind = self._settings.advantage
         if kind == "reinforce++":
             return reinforce_plus_plus(batch.split(shaped.rewards), batch.per_token(shaped.scored))
         rewards = batch.by_group(np.where(shaped.scored, batch.sums(shaped.rewards), np.nan))

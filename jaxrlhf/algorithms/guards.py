@@ -12,12 +12,14 @@ from jaxrlhf.log import logger
 from jaxrlhf.rollout.batch import EpisodeBatch
 from jaxrlhf.rollout.player import failures_of
 
-_MOST_FAILED_STEPS, _MOST_UNSCORED_STEPS = 3, 10  # In a row, without any score.
-_FEW_STEPS = 3  # A source that was drawn from in fewer has not shown that it never gets a score.
+# How many such steps in a row end the run.
+_MOST_FAILED_STEPS = 3
+_MOST_UNSCORED_STEPS = 10
+_FEW_STEPS = 3  # A source that has been unscored in fewer steps than this gets only a warning.
 
 
 class Guards:
-    """Its counts are among the run's `counters`, so a resume keeps them. `weights` are each task's rewards'."""
+    """Its counts are in the run's `counters`, so they survive a resume. `weights` has each task's reward weights."""
 
     def __init__(
         self, settings: config.Online, data: StageData, weights: list[dict[str, float]], counters: dict[str, Any]
@@ -28,11 +30,11 @@ class Guards:
         self._weights = weights
         self._counters = counters
         rollouts = [task.rollout for task in settings.trained_tasks]
-        # For each task with turns, the first that is played alike.
+        # For each task with turns, the first task that has the same rollout settings. Such tasks are counted together.
         self._played_as = {task: rollouts.index(each) for task, each in enumerate(rollouts) if each.has_turns}
 
     def require_working_environments(self, step: int, drawn: EpisodeBatch) -> None:
-        """Each is judged by its own episodes, in the steps that have any, as other tasks would hide its failures."""
+        """Raises if an environment or agent keeps failing. Each is judged alone, as other tasks would hide that."""
         by_first = collections.defaultdict(list)
         for episode in drawn.episodes:
             if episode.task in self._played_as:
@@ -44,7 +46,8 @@ class Guards:
                 count += f" from {' and '.join(sorted({repr(episode.source) for episode in episodes}))}"
             culprit = "agent" if self._settings.tasks[first].rollout.agent else "environment"
             counter = f"failing_steps_in_a_row {first}" if first else "failing_steps_in_a_row"
-            in_a_row = self._counters.get(counter, 0) + 1 if 2 * len(failures) > len(episodes) else 0
+            have_most_failed = 2 * len(failures) > len(episodes)
+            in_a_row = self._counters.get(counter, 0) + 1 if have_most_failed else 0
             self._counters[counter] = in_a_row
             if in_a_row >= min(_MOST_FAILED_STEPS, self._steps) or not drawn.lengths.any():
                 raise RunError(f"The {culprit} keeps failing, now in {count}. {failures[0]}")
@@ -52,24 +55,26 @@ class Guards:
                 logger.warning(f"{count} get no score, as their {culprit} failed. {failures[0]}")
 
     def require_progress(self, step: int, batch: EpisodeBatch, has_failed: bool) -> None:
-        """A few batches may teach nothing. A reward that keeps failing is given less time."""
-        settings, scored = self._settings, ~np.isnan(batch.scores)
-        lacking, cause = "has got a score", None
-        if (
-            settings.learns_from_rewards
-            and not scored.any()
-            and (has_failed or not isinstance(settings, config.Distill))
-        ):
-            cause = "A reward keeps failing, as the warnings show" if has_failed else "The rewards gave None or NaN"
+        """Raises after several steps in a row with nothing to train on, and sooner if a reward `has_failed`."""
+        settings = self._settings
+        is_unscored = settings.learns_from_rewards and np.isnan(batch.scores).all()
+        lacking = "has got a score"
+        cause = None
+        if is_unscored and has_failed:
+            cause = "A reward keeps failing, as the warnings show"
+        elif is_unscored and not isinstance(settings, config.Distill):
+            cause = "The rewards gave None or NaN"
         elif settings.mask_unfinished and not batch.finished.any():
-            lacking, cause = "has finished", "mask_unfinished leaves nothing to train on: raise rollout.max_new_tokens"
-        empty = self._counters.get("unscored_steps_in_a_row", 0) + 1 if cause else 0
-        self._counters["unscored_steps_in_a_row"] = empty
-        if empty >= min(_MOST_FAILED_STEPS if has_failed else _MOST_UNSCORED_STEPS, self._steps):
-            raise RunError(f"No sample {lacking} in steps {step - empty + 1} to {step}. {cause}.")
+            lacking = "has finished"
+            cause = "mask_unfinished leaves nothing to train on: raise rollout.max_new_tokens"
+        in_a_row = self._counters.get("unscored_steps_in_a_row", 0) + 1 if cause else 0
+        self._counters["unscored_steps_in_a_row"] = in_a_row
+        limit = _MOST_FAILED_STEPS if has_failed else _MOST_UNSCORED_STEPS
+        if in_a_row >= min(limit, self._steps):
+            raise RunError(f"No sample {lacking} in steps {step - in_a_row + 1} to {step}. {cause}.")
 
     def require_scored_sources(self, step: int, drawn: EpisodeBatch) -> None:
-        """The other sources' scores would hide one that has never had any."""
+        """Raises if a source has never had a score, which the other sources' scores would hide."""
         sources = np.array([episode.source for episode in drawn.episodes])
         scored = {*self._counters.get("scored_sources", ()), *sources[~np.isnan(drawn.scores)].tolist()}
         waiting = collections.Counter(self._counters.get("unscored_steps_by_source", {}))
@@ -86,16 +91,17 @@ class Guards:
             )
             if steps >= min(_FEW_STEPS, self._steps / 2):
                 raise RunError(facts)
-            logger.warning(facts)  # A rare source's few rows may be odd ones, which must not cost a run its export.
+            logger.warning(facts)  # A rare source's few rows may be unusual, which is no reason to end the run.
 
     def _why_unscored(self, source: str, drawn: EpisodeBatch) -> str:
         own = [episode for episode in drawn.episodes if episode.source == source]
         if own and all(episode.stop_reason == "error" for episode in own):
             return f"Its environment or agent fails. {failures_of(own)[0]}"
         datasets = [rows for rows in self._data.train if rows.label == source]
-        rewards = {name: None for rows in datasets for name, weight in self._weights[rows.task].items() if weight}
+        rewards = [name for rows in datasets for name, weight in self._weights[rows.task].items() if weight]
         columns = [name for rows in datasets for name in rows.column_names]
+        named = " and ".join(dict.fromkeys(rewards))
         return (
-            f"The reward {' and '.join(rewards)} gave None or NaN, or failed. Check that the source has the columns "
+            f"The reward {named} gave None or NaN, or failed. Check that the source has the columns "
             f"that it reads: it has {', '.join(dict.fromkeys(columns)) or 'none'} beside the prompt."
         )

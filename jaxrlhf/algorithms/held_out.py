@@ -19,11 +19,12 @@ from jaxrlhf.tracking.warnings import MISSING_COLUMN
 
 _EPISODES_AT_A_TIME = 1024  # Bounds host memory.
 
-ByPrompt = dict[str, np.ndarray]
+ByPrompt = dict[str, np.ndarray]  # Each figure's value for each prompt.
 
 
 def require_pass_reward(settings: config.Online, names: list[str]) -> None:
-    if (name := settings.pass_reward) and name not in names and name.rpartition("/")[0] not in names:
+    name = settings.pass_reward
+    if name and name not in names and name.rpartition("/")[0] not in names:
         raise UserError(f"pass_reward is {name!r}, but no reward has that name. {suggest(name, names)}")
 
 
@@ -34,9 +35,12 @@ def evaluate_episodes(
     step: int,
     measure: Callable[[EpisodeBatch], dict[str, np.ndarray]],
 ) -> Outcome:
-    """`measure` gives per-token arrays, which are summed over each episode."""
-    prompts, size = itertools.chain.from_iterable(datasets), max(_EPISODES_AT_A_TIME // settings.eval_samples, 1)
-    parts, lines, failures = list[ByPrompt](), [], list[str]()
+    """Samples and scores the held-out prompts. `measure` gives per-token arrays, which are summed over each episode."""
+    prompts = itertools.chain.from_iterable(datasets)
+    size = max(_EPISODES_AT_A_TIME // settings.eval_samples, 1)
+    parts: list[ByPrompt] = []
+    lines = []
+    failures: list[str] = []
     while some := list(itertools.islice(prompts, size)):
         batch = collector.held_out(some, len(parts), len(parts) * size, step)
         sums = {name: batch.sums(values) for name, values in measure(batch).items()} if batch.size else {}
@@ -44,8 +48,7 @@ def evaluate_episodes(
         lines += [episode.as_line() for episode in batch.episodes]
         failures += failures_of(batch.episodes)
     collector.rewards.take_metrics()  # They must not count for the next step.
-    names = dict.fromkeys(name for part in parts for name in part)  # A reward's part may be missing from some.
-    found = {name: np.concatenate([p.get(name, np.full(len(p["length"]), np.nan)) for p in parts]) for name in names}
+    found = _concatenated(parts)
 
     if failures:
         logger.warning(
@@ -60,23 +63,41 @@ def evaluate_episodes(
     tasks = np.repeat([dataset.task for dataset in datasets], list(map(len, datasets)))
 
     def summarize(chosen: np.ndarray) -> Metrics:
+        """The metrics of the chosen prompts, without the rewards that only other tasks have."""
         own = {name for task in set(tasks[chosen]) for name in collector.rewards.weights[task]}
-        others = [f"reward/{name}/" for name in collector.rewards.names if name not in own]
-        values = {name: each[chosen] for name, each in found.items() if not f"{name}/".startswith(tuple(others))}
+        others = tuple(f"reward/{name}/" for name in collector.rewards.names if name not in own)
+        values = {name: each[chosen] for name, each in found.items() if not f"{name}/".startswith(others)}
         if "teacher/kl" in values:
             values["teacher/kl"] = _per_token(values["teacher/kl"], values["length"])
-        metrics = {key: value for item in values.items() for key, value in mean_with_error(*item).items()}
+        metrics: Metrics = {}
+        for name, each in values.items():
+            metrics |= mean_with_error(name, each)
         return metrics | {"count": int(chosen.sum())}
 
     labels = [dataset.label for dataset in datasets for _ in range(len(dataset))]
     metrics = with_each_source(settings.eval_data or settings.data, labels, summarize)
-    listed = [name for name in collector.rewards.names if name not in BROUGHT_REWARDS]
-    for label in dict.fromkeys(labels) if "unscored" in found else ():
-        if found["unscored"][np.array(labels) == label].min() == 1:
-            logger.warning(f"No reward has scored any sample of {label!r}, so it has no held-out score.")
-        elif silent := [name for name in listed if np.isnan(metrics.get(f"{label}/reward/{name}", 0))]:
-            logger.warning(f"The reward {silent[0]} has scored no held-out sample of {label!r}. {MISSING_COLUMN}")
+    if "unscored" in found:
+        listed = [name for name in collector.rewards.names if name not in BROUGHT_REWARDS]
+        _warn_of_unscored_sources(labels, found["unscored"], listed, metrics)
     return Outcome(metrics, lines)
+
+
+def _concatenated(parts: list[ByPrompt]) -> ByPrompt:
+    """Fills in NaN where a part lacks a figure, as a reward may not return the same keys every time."""
+    found = {}
+    for name in dict.fromkeys(name for part in parts for name in part):
+        found[name] = np.concatenate([part.get(name, np.full(len(part["length"]), np.nan)) for part in parts])
+    return found
+
+
+def _warn_of_unscored_sources(labels: list[str], unscored: np.ndarray, rewards: list[str], metrics: Metrics) -> None:
+    """For each prompt, `labels` has its source and `unscored` has the share of its samples without a score."""
+    for label in dict.fromkeys(labels):
+        silent = [name for name in rewards if np.isnan(metrics.get(f"{label}/reward/{name}", 0))]
+        if unscored[np.array(labels) == label].min() == 1:
+            logger.warning(f"No reward has scored any sample of {label!r}, so it has no held-out score.")
+        elif silent:
+            logger.warning(f"The reward {silent[0]} has scored no held-out sample of {label!r}. {MISSING_COLUMN}")
 
 
 def pass_at_k(samples: int, right: int, k: int) -> float:
@@ -85,6 +106,7 @@ def pass_at_k(samples: int, right: int, k: int) -> float:
 
 
 def _by_prompt(settings: config.Online, batch: EpisodeBatch, sums: dict[str, np.ndarray]) -> ByPrompt:
+    """Each figure's mean over the samples of each prompt, and pass@k."""
     tasks = settings.tasks
     evaluated = tasks[len(settings.data) :] or tasks
     has_rewards = any(task.is_rewarded for task in evaluated)
@@ -101,9 +123,13 @@ def _by_prompt(settings: config.Online, batch: EpisodeBatch, sums: dict[str, np.
     found = {name: np.array(list(map(mean, batch.by_group(values)))) for name, values in measured.items()}
     samples = settings.eval_samples
     if samples > 1 and (judged is not None or batch.failed.any()):
+        # A failed episode counts as scored, and as not passed.
         groups = batch.by_group(np.where(batch.failed, -np.inf, np.nan if judged is None else judged))
-        counts = list(zip((~np.isnan(groups)).sum(1), (groups >= settings.pass_threshold).sum(1), strict=True))
-        for k in sorted({samples, *(1 << power for power in range(samples.bit_length()))}):
+        scored_counts = (~np.isnan(groups)).sum(1)
+        right_counts = (groups >= settings.pass_threshold).sum(1)
+        counts = list(zip(scored_counts, right_counts, strict=True))
+        powers_of_two = [1 << power for power in range(samples.bit_length())]
+        for k in sorted({samples, *powers_of_two}):
             found[f"pass@{k}"] = np.array([pass_at_k(scored, right, k) for scored, right in counts])
     return found
 

@@ -25,7 +25,7 @@ _MOST_IMBALANCE = 1.5  # Between the two labels' total weights. The paper advise
 
 
 class KTOTrainer(OfflineTrainer):
-    """A completion's loss stands at its first target."""
+    """A completion's whole loss is placed at its first target."""
 
     _inputs = ("weight", "desirable", "reference_logprobs", "reference_point")
 
@@ -57,10 +57,11 @@ class KTOTrainer(OfflineTrainer):
         return Prepared(batch, inputs, np.ones(len(examples), int))
 
     def _reference_point(self, examples: Sequence[Labelled]) -> float:
-        """The paper's stand-in for KL: the mean log-ratio of completions after other rows' prompts, and at least 0."""
-        if (half := len(examples) // 2) == 0:
+        """The paper's estimate of KL: the mean log-ratio of completions after other rows' prompts, and at least 0."""
+        half = len(examples) // 2
+        if half == 0:
             return 0.0
-        # Not the neighbour's, which in a held-out file often has the same prompt.
+        # The completion comes from half a batch away, because neighbours in a held-out file often share their prompt.
         mismatched = [_joined(example, examples[index - half], self._limit) for index, example in enumerate(examples)]
         batch = Batch(list(map(TokenSequence.predicting, mismatched)), 1, self._shape)
         with self._meter.phase("logprobs"):
@@ -70,14 +71,16 @@ class KTOTrainer(OfflineTrainer):
     def _loss(self, model: Transformer, batch: Microbatch, **inputs: jax.Array) -> PerTarget:
         log_ratios = model.logprobs(batch).logprobs - inputs["reference_logprobs"]
         sums = sum_by_sequence(log_ratios, batch.target_sequences, batch.target_mask)
-        log_ratio, point = jnp.take_along_axis(sums, batch.target_sequences, axis=1), inputs["reference_point"]
+        log_ratio = jnp.take_along_axis(sums, batch.target_sequences, axis=1)
+        point = inputs["reference_point"]
         loss = kto_loss(log_ratio, inputs["desirable"] > 0, point, self._settings.beta)
         return {"loss": inputs["weight"] * loss, "log_ratio": log_ratio, "reference_point": point}
 
     def _per_example(self, found: Outputs, batch: Batch, examples: Sequence[Labelled]) -> dict[str, np.ndarray]:
         log_ratio = found["log_ratio"][batch.starts].astype(float)
         point = found["reference_point"][batch.starts].astype(float)
-        desirable, reward = np.array([example.desirable for example in examples]), self._settings.beta * log_ratio
+        desirable = np.array([example.desirable for example in examples])
+        reward = self._settings.beta * log_ratio
         return {
             "accuracy": (np.sign(log_ratio - point) * np.where(desirable, 1, -1) + 1) / 2,
             "chosen_reward": np.where(desirable, reward, np.nan),
@@ -86,25 +89,30 @@ class KTOTrainer(OfflineTrainer):
         }
 
     def _label_weights(self) -> tuple[float, float]:
-        """Of good and of bad completions. Left open, they make up for a label that is much the rarer."""
-        given = self._settings.desirable_weight, self._settings.undesirable_weight
+        """The weights of good and of bad completions. If neither is set, they make up for a much rarer label."""
+        settings = self._settings
         good = sum(label for dataset in self.data.train for label in dataset.details())
         bad = sum(map(len, self.data.train)) - good
-        weights = given[0] or 1.0, given[1] or 1.0
-        totals = good * weights[0], bad * weights[1]
-        if max(totals) <= _MOST_IMBALANCE * min(totals):
-            return weights
+        good_weight = settings.desirable_weight or 1.0
+        bad_weight = settings.undesirable_weight or 1.0
+        smaller, larger = sorted([good * good_weight, bad * bad_weight])
+        if larger <= _MOST_IMBALANCE * smaller:
+            return good_weight, bad_weight
         counts = f"{good:,} completions are labelled good and {bad:,} bad."
-        if good and bad and not any(given):
-            logger.info(f"{counts} The rarer label gets a weight of {max(totals) / min(totals):.3g}.")
-            return max(totals) / good, max(totals) / bad
-        advice = f"desirable_weight / undesirable_weight = {bad / good:.3g} evens them out." if good and bad else ""
-        logger.warning(f"{counts} {advice or 'KTO needs both.'}")
-        return weights
+        if not (good and bad):
+            logger.warning(f"{counts} KTO needs both.")
+        elif settings.desirable_weight or settings.undesirable_weight:
+            logger.warning(f"{counts} desirable_weight / undesirable_weight = {bad / good:.3g} evens them out.")
+        else:
+            logger.info(f"{counts} The rarer label gets a weight of {larger / smaller:.3g}.")
+            return larger / good, larger / bad
+        return good_weight, bad_weight
 
 
 def _joined(first: Tokens, second: Tokens, limit: int) -> Tokens:
     """The first one's prompt and the second one's completion, cut to the limit."""
-    end, start = first.loss_mask.argmax(), second.loss_mask.argmax()
+    end = first.loss_mask.argmax()
+    start = second.loss_mask.argmax()
     ids = np.r_[first.ids[:end], second.ids[start:]]
-    return Tokens(ids[:limit], np.r_[first.loss_mask[:end], second.loss_mask[start:]][:limit])
+    loss_mask = np.r_[first.loss_mask[:end], second.loss_mask[start:]]
+    return Tokens(ids[:limit], loss_mask[:limit])

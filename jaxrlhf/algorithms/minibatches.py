@@ -10,19 +10,23 @@ from jaxrlhf.rollout.batch import EpisodeBatch
 
 
 class Minibatch(NamedTuple):
-    chosen: np.ndarray  # [episodes]
+    chosen: np.ndarray  # [episodes]: a mask of those that are in the minibatch.
     weights: np.ndarray  # [episodes]: the share of the loss that each of its tokens has, and 0 outside the minibatch.
 
 
 def minibatches_of(settings: config.Online, step: int, batch: EpisodeBatch, has_loss: np.ndarray) -> list[Minibatch]:
-    """In order. Each epoch shuffles whole groups, so that most still share their prompt."""
+    """The minibatches of all epochs, in order. Each epoch shuffles whole groups, so most still share their prompt.
+
+    `has_loss` is a mask of the episodes to train on. A minibatch with no token to train on is left out.
+    """
     if settings.mask_unfinished:
         has_loss = has_loss & batch.finished
     indices = np.arange(len(batch.episodes))
     most_tokens = max(task.rollout.sampled_tokens for task in settings.trained_tasks)
     minibatches = []
     for epoch in range(settings.update_epochs):
-        order = np.random.default_rng([settings.seed, step, epoch]).permutation(batch.by_group(indices)).ravel()
+        random = np.random.default_rng([settings.seed, step, epoch])
+        order = random.permutation(batch.by_group(indices)).ravel()
         for part in np.array_split(order, settings.minibatches):
             chosen = np.isin(indices, part)
             lengths = np.where(chosen & has_loss, batch.lengths, 0)

@@ -35,19 +35,22 @@ _EXAMPLES_TO_INSPECT = 1024  # Of each source, for the token that ends its turns
 
 
 class Prepared(NamedTuple):
+    """Examples, made ready for the loss."""
+
     batch: Batch
-    inputs: dict[str, Any]  # The loss's, with a "weight" for each term that is yet to be divided by their number.
-    terms: np.ndarray  # [examples]: how many terms of the mean loss each has.
+    inputs: dict[str, Any]  # The loss's inputs. "weight" is each term's, before it is divided by the number of terms.
+    terms: np.ndarray  # [examples]: how many terms each adds to the mean loss.
 
 
 class OfflineTrainer(Trainer):
-    """One update for each batch of examples. A subclass makes each example a group of sequences, and has their loss."""
+    """Makes one update for each batch. A subclass turns each example into a group of sequences, and has the loss."""
 
     _head: HeadKind = "language"
     _inputs: tuple[str, ...] = ("weight",)
 
     def __init__(self, settings: config.Offline, context: Context, began_with: DataChoices) -> None:
-        self._meter, folder = context.meter, open_model(settings.model)
+        self._meter = context.meter
+        folder = open_model(settings.model)
         self.data = load_stage_data(settings, folder.tokenizer, folder.vocab_size, began_with=began_with)
         self._sources_held_out = settings.eval_data or settings.data
         self._epochs = Epochs(self.data.train, batch_size=settings.batch_size, seed=settings.seed)
@@ -81,7 +84,8 @@ class OfflineTrainer(Trainer):
             found = self._trained.add_gradient(self._train, batch.packed(), **inputs)
             metrics = {"loss": float(found["loss"].sum()), **self._trained.optim_step(step)}
         metrics |= {name: mean(values) for name, values in self._per_example(found, batch, examples).items()}
-        if imbalance := load_imbalance(found):
+        imbalance = load_imbalance(found)
+        if imbalance:
             metrics["moe/load_imbalance"] = imbalance
         return Outcome(metrics | {"epoch": step / self._epochs.steps_per_epoch})
 
@@ -94,7 +98,8 @@ class OfflineTrainer(Trainer):
             losses = batch.by_group(batch.sums(found["loss"])).sum(1)
             parts.append({"loss": losses, "terms": terms, **self._per_example(found, batch, examples)})
         by_example = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
-        losses, terms = by_example.pop("loss"), by_example.pop("terms")
+        losses = by_example.pop("loss")
+        terms = by_example.pop("terms")
 
         def summarize(chosen: np.ndarray) -> Metrics:
             metrics = {"loss": float(losses[chosen].sum() / terms[chosen].sum()), "count": int(chosen.sum())}
@@ -138,11 +143,12 @@ class OfflineTrainer(Trainer):
 
 
 class PairTrainer(OfflineTrainer):
-    """A pair stays in one shard and shares its prompt. Its loss stands at the chosen completion's first target."""
+    """A pair stays in one shard and shares its prompt. Its loss is placed at the chosen completion's first target."""
 
     def _paired(self, sequences: list[TokenSequence]) -> Prepared:
         batch = Batch(sequences, 2, self._shape, together=True)
-        return Prepared(batch, {"weight": batch.at(batch.starts[::2], 1.0)}, np.ones(len(sequences) // 2, int))
+        inputs = {"weight": batch.at(batch.starts[::2], 1.0)}
+        return Prepared(batch, inputs, terms=np.ones(len(sequences) // 2, int))
 
     @staticmethod
     def _sides(values: jax.Array, batch: Microbatch) -> tuple[jax.Array, jax.Array]:

@@ -40,14 +40,17 @@ class Experience(NamedTuple):
     """A step's episodes, and what is known of them before any update."""
 
     batch: EpisodeBatch
-    old_logprobs: np.ndarray | None  # The actor's, unless its single update will find them.
+    old_logprobs: np.ndarray | None  # The actor's. None if the step's only update computes them in its own pass.
     reference_logprobs: np.ndarray | None
     shaped: Shaped
     metrics: Metrics
 
 
 class OnlineTrainer(Trainer):
-    """A subclass has the step. The actor does not learn in the first `warmup_steps`."""
+    """A subclass's `step` calls `collect`, computes advantages, and calls `update_actor`.
+
+    The actor is not updated in the first `warmup_steps`.
+    """
 
     def __init__(
         self, settings: config.Online, context: Context, began_with: DataChoices, warmup_steps: int = 0
@@ -62,38 +65,39 @@ class OnlineTrainer(Trainer):
         self.data = load_stage_data(settings, folder.tokenizer, folder.vocab_size, schemas, began_with)
         self.steps = _steps(settings, self.data)
         prompts = Lengths.of([*self.data.train, *self.data.held_out])
-        settings, prompts = _fitted(
-            settings, prompts, folder, any(each and each.open_episodes for each in environments)
-        )
+        prompts_grow = any(each and each.open_episodes for each in environments)
+        settings, prompts = _fitted(settings, prompts, folder, prompts_grow)
         corrects = settings.corrects_for_sampler(settings.actor.dtype or context.platform.dtype)
         settings = dataclasses.replace(settings, steps=self.steps, importance_correction=corrects)
         self._settings = settings
-        rollout = self.sampling = settings.widest_rollout
+        rollout = settings.widest_rollout
+        self.sampling = rollout
         self.shape = batch_shape(settings, prompts, context)
         self._describe_models(folder, prompts.longest + rollout.episode_tokens, context)
 
         stop_ids = rollout.stop_token_ids
         if stop_ids is None:
             stop_ids = list(dict.fromkeys(self._usual_stop_ids()))
-        # Last, as it takes the memory that is left.
+        # The collector is made last, because its sampler takes the memory that is left.
         self.collector = Collector(
             settings, self.actor.model, stop_ids, self.data, prompts, self.shape, environments, context
         )
         rewards = self.collector.rewards
         require_pass_reward(settings, rewards.names)
-        self.programs[:0] = [*self.collector.engine.programs, *rewards.programs]
-        self.frozen_models[:0] = rewards.models
+        self.programs = [*self.collector.engine.programs, *rewards.programs, *self.programs]
+        self.frozen_models = [*rewards.models, *self.frozen_models]
         self.stop_ids = self.collector.stop_ids
         self.counters = {"prompts": 0, "pretrain_rows": 0}
         self.shaping = RewardShaping(settings, self.counters)
         self._guards = Guards(settings, self.data, rewards.weights, self.counters)
 
     def collect(self, step: int) -> Experience:
-        """Samples, scores and shapes. The metrics are of all that was drawn, so that resampling does not bias them."""
+        """Samples and scores the step's episodes, and turns their scores into a reward for each token."""
         settings = self._settings
-        batch, drawn = self.collector.collect(step, self.counters)  # Functions and services go on scoring.
+        # `batch` is trained on. `drawn` also has the groups that resampling left out, so its metrics are unbiased.
+        batch, drawn = self.collector.collect(step, self.counters)
         self._guards.require_working_environments(step, drawn)
-        with self._meter.phase("logprobs"):
+        with self._meter.phase("logprobs"):  # Reward functions and services go on scoring meanwhile.
             reference_logprobs = self.reference.logprobs(batch) if self.reference else None
             old_logprobs = self.actor.logprobs(batch) if self._needs_old_logprobs(step) else None
         with self._meter.phase("reward"):
@@ -103,7 +107,8 @@ class OnlineTrainer(Trainer):
         if settings.learns_from_rewards and not (self.objective.teacher or self.data.is_legacy):
             self._guards.require_scored_sources(step, drawn)
         metrics = online_metrics.of_episodes(settings, drawn, [rows.label for rows in self.data.train])
-        metrics |= counts if any(task.rewards for task in settings.trained_tasks) else {}
+        if any(task.rewards for task in settings.trained_tasks):
+            metrics |= counts
         metrics |= self.collector.rest_solved(drawn, self.counters)
         shaped = self.shaping(batch, old_logprobs, reference_logprobs)
         return Experience(batch, old_logprobs, reference_logprobs, shaped, metrics | shaped.metrics)
@@ -111,21 +116,24 @@ class OnlineTrainer(Trainer):
     def update_actor(
         self, step: int, experience: Experience, advantages: np.ndarray, minibatches: list[Minibatch]
     ) -> Outcome:
-        """Ends the step: updates, moves the running figures on, and gives the metrics and the lines."""
+        """Ends the step: updates the actor and the reward shaping, and returns the step's metrics and episodes."""
         batch, old_logprobs, reference_logprobs, shaped, metrics = experience
         if step > self.warmup_steps:
-            updates, found = self._updates(step, experience, advantages, minibatches)
-            metrics = metrics | updates
-            old_logprobs = found if old_logprobs is None else old_logprobs
-        logprobs = old_logprobs, reference_logprobs
-        metrics = metrics | online_metrics.of_logprobs(self._settings, step, batch, *logprobs, self.shaping.kl_coef)
+            update_metrics, logprobs = self._run_updates(step, experience, advantages, minibatches)
+            metrics = metrics | update_metrics
+            if old_logprobs is None:  # There was a single update, whose pass ran on the old weights.
+                old_logprobs = logprobs
+        metrics = metrics | online_metrics.of_logprobs(
+            self._settings, step, batch, old_logprobs, reference_logprobs, self.shaping.kl_coef
+        )
         if not any(state.skipped_updates for state in self.train_states.values()):
             self.shaping.adapt(shaped, metrics)
         lines = online_metrics.lines_of(batch, advantages, shaped.scored)
         return Outcome(metrics | self.collector.take_metrics(), lines)
 
     def chosen_settings(self) -> dict[str, Any]:
-        settings, rollout = self._settings, self._settings.rollout
+        settings = self._settings
+        rollout = settings.rollout
         fitted = settings.widest_rollout if rollout.has_turns else rollout
         chosen = {
             "importance_correction": settings.importance_correction,
@@ -138,7 +146,8 @@ class OnlineTrainer(Trainer):
         return super().chosen_settings() | chosen
 
     def require_able_to_stop(self) -> None:
-        model, needed = self.actor.model, self._stop_ids_to_learn()
+        model = self.actor.model
+        needed = self._stop_ids_to_learn()
         if needed and not self._settings.rollout.stop and all(map(model.cannot_learn, needed)):
             model.refuse_untrained_stop(needed[0])
 
@@ -149,14 +158,19 @@ class OnlineTrainer(Trainer):
         outcome = evaluate_episodes(self._settings, self.data.held_out, self.collector, step, self._measure)
         return Outcome(outcome.metrics | self.data.overlap_metrics, outcome.samples)
 
-    def _updates(
+    def _run_updates(
         self, step: int, experience: Experience, advantages: np.ndarray, minibatches: list[Minibatch]
     ) -> tuple[Metrics, np.ndarray | None]:
-        """One for each minibatch, until `max_update_kl` is passed. Also gives the last pass's log-probabilities."""
+        """Updates the actor once for each minibatch, and stops early if its KL exceeds `max_update_kl`.
+
+        Returns the updates' metrics, and the log-probabilities of the last pass.
+        """
         if not minibatches:
             return {"actor/updates": 0}, None
-        settings, batch, state = self._settings, experience.batch, self.actor.train_state
-        failed_before = state.skipped_updates
+        settings = self._settings
+        batch = experience.batch
+        state = self.actor.train_state
+        skipped_before = state.skipped_updates
         updates: list[Metrics] = []
         skipped_tokens = 0
         with self._meter.phase("actor"):
@@ -171,20 +185,24 @@ class OnlineTrainer(Trainer):
                     kl_coef=self.shaping.kl_coef,
                     chosen=chosen,
                 )
-                if updates and backward.metrics["update_kl"] > (settings.max_update_kl or math.inf):
+                has_moved_too_far = backward.metrics["update_kl"] > (settings.max_update_kl or math.inf)
+                if updates and has_moved_too_far:
                     self.actor.clear_gradient()
                     break
                 skipped_tokens += backward.skipped_tokens
                 pretraining = self._add_pretraining_gradient(step)
                 applied = self.actor.optim_step(step - self.warmup_steps)
                 updates.append(online_metrics.of_actor(backward.metrics | applied) | pretraining)
-            if state.reference and len(updates) > state.skipped_updates - failed_before:
+            skipped_updates = state.skipped_updates - skipped_before  # They were not finite.
+            if state.reference and len(updates) > skipped_updates:
                 state.reference.follow()
         counts = {"actor/updates": len(updates), "perf/skipped_tokens": skipped_tokens}
         return averaged(updates) | counts, backward.logprobs
 
     def _describe_models(self, folder: ModelFolder, longest: int, context: Context) -> None:
-        settings, rollout = self._settings, self._settings.rollout
+        """Makes the actor, the stage's own models and the reference, and lists their programs."""
+        settings = self._settings
+        rollout = settings.rollout
         model = Pretrained("actor", folder, settings.actor, context, trained=True, longest=longest)
         self.actor = Actor(
             model,
@@ -196,7 +214,7 @@ class OnlineTrainer(Trainer):
             truncation=(rollout.top_k, rollout.top_p) if settings.trains_truncated else None,
             replay_routing=rollout.replay_routing,
         )
-        if settings.max_update_kl:  # It is a mean over all tokens.
+        if settings.max_update_kl:  # That KL is a mean over all tokens.
             self.actor.skips_flat_groups = False
         self.objective = _objective(settings)
         self.train_states = {"actor": self.actor.train_state}
@@ -216,32 +234,39 @@ class OnlineTrainer(Trainer):
         self._pretraining = Pretraining(settings, self.actor, self.data.pretrain) if settings.pretrain else None
         if self._pretraining:
             self.programs += self._pretraining.train.programs
-        self.programs[:0] = self.actor.programs
+        self.programs = [*self.actor.programs, *self.programs]
         for each in self.models:  # They take the same batches.
             self.shape = each.network.suited(self.shape)
 
     def _add_models(self, longest: int) -> None:
-        """Those of the stage, beside the actor and the reference, for sequences of up to `longest` tokens."""
+        """Lets a stage add models beside the actor and the reference, for sequences of up to `longest` tokens."""
 
     def _usual_stop_ids(self) -> list[int]:
         return self.actor.model.folder.stop_ids()
 
     def _stop_ids_to_learn(self) -> list[int]:
-        """Any one of them will do."""
+        """The actor must be able to learn at least one of these tokens."""
         return list(self.stop_ids)
 
     def _measure(self, batch: EpisodeBatch) -> dict[str, np.ndarray]:
         """Per-token figures of held-out episodes."""
-        return {"kl": self.actor.logprobs(batch) - self.reference.logprobs(batch)} if self.reference else {}
+        if not self.reference:
+            return {}
+        return {"kl": self.actor.logprobs(batch) - self.reference.logprobs(batch)}
 
     def _needs_old_logprobs(self, step: int) -> bool:
-        """A single update finds them itself. KL in the reward needs them sooner, unless the sampler's will do."""
+        """Whether the actor's log-probabilities need a pass of their own before the updates.
+
+        A single update computes them itself. KL in the reward needs them sooner, unless the sampler's are the same.
+        """
         settings = self._settings
         is_single_update = settings.updates_once and step > self.warmup_steps
         return not is_single_update or (settings.kl_in_reward and not settings.sampler_matches_trainer)
 
     def _add_pretraining_gradient(self, step: int) -> Metrics:
-        return {"pretrain/loss": self._pretraining.add_gradient(step, self.counters)} if self._pretraining else {}
+        if not self._pretraining:
+            return {}
+        return {"pretrain/loss": self._pretraining.add_gradient(step, self.counters)}
 
 
 def _objective(settings: config.Online) -> Objective:
@@ -254,6 +279,7 @@ def _objective(settings: config.Online) -> Objective:
 
 
 def _require_signal(settings: config.Online, environments: Sequence[Environments | None]) -> None:
+    """Refuses a source that has no reward to learn from."""
     for task, own in zip(settings.trained_tasks, environments, strict=False):
         is_rewarded = any(reward.weight for reward in task.rewards) or (own and own.reward_name)
         if is_rewarded or isinstance(settings, config.Distill):
@@ -265,11 +291,20 @@ def _require_signal(settings: config.Online, environments: Sequence[Environments
 def _fitted(
     settings: config.Online, prompts: Lengths, folder: ModelFolder, prompts_grow: bool
 ) -> tuple[config.Online, Lengths]:
-    """With the limits that the config leaves open set to what the model's positions allow, in each source."""
+    """Returns the settings with each source's token limit fitted to the model's positions, and the prompts' lengths.
+
+    With `prompts_grow`, an environment or an agent adds to the prompts, so they may be longer than the rows'.
+    """
     positions = folder.architecture.max_positions
+
+    def tokens_after_prompt(rollout: config.Rollout) -> int:
+        if rollout.max_episode_tokens:
+            return rollout.max_episode_tokens
+        return positions // 2 if rollout.has_turns else rollout.max_new_tokens
+
     if prompts_grow:
         rollouts = [task.rollout for task in settings.tasks]
-        after = max(r.max_episode_tokens or (positions // 2 if r.has_turns else r.max_new_tokens) for r in rollouts)
+        after = max(map(tokens_after_prompt, rollouts))
         longest = max(min(settings.rollout.max_prompt_tokens, positions - after), prompts.longest)
         prompts = dataclasses.replace(prompts, longest=longest, longest_example=longest)
         if any(rollout.agent for rollout in rollouts):  # It adds its own instructions and tools to what the rows have.
@@ -280,7 +315,8 @@ def _fitted(
         setting = f"the {name} of {source.title}" if getattr(source, name) else f"rollout.{name}"
         room = rollout.max_new_tokens
         if rollout.has_turns:
-            room = rollout.max_episode_tokens or min(rollout.episode_tokens, max(positions - prompts.longest, room))
+            left = max(positions - prompts.longest, rollout.max_new_tokens)
+            room = rollout.max_episode_tokens or min(rollout.episode_tokens, left)
         folder.require_positions(
             prompts.longest + room, f"The longest prompt ({prompts.longest}) plus {setting} ({room})"
         )

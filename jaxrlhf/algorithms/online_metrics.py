@@ -24,12 +24,14 @@ _LIMITS = {"length": "max_new_tokens", "max_turns": "max_turns", "max_episode_to
 
 
 def of_episodes(settings: config.Online, drawn: EpisodeBatch, labels: Sequence[str]) -> Metrics:
-    """Of all, and of each source's. `labels` are those of the training sources."""
+    """The metrics of all episodes, and of each source's. `labels` are those of the training sources."""
     tasks = settings.tasks
     metrics = _of_tasks(settings, drawn, dict(enumerate(tasks[: len(labels)])))
     if "groups/no_signal" in metrics:
         metrics["groups/rounds"] = len(drawn.has_signal()) // settings.rollout.prompts_per_step
-    for label in dict.fromkeys(labels) if are_told_apart(settings.data) else ():
+    if not are_told_apart(settings.data):
+        return metrics
+    for label in dict.fromkeys(labels):
         episodes = [episode for episode in drawn.episodes if episode.source == label]
         own: Metrics = {"episodes": len(episodes)}
         if episodes:
@@ -40,8 +42,9 @@ def of_episodes(settings: config.Online, drawn: EpisodeBatch, labels: Sequence[s
 
 
 def _of_tasks(settings: config.Online, drawn: EpisodeBatch, tasks: dict[int, Task]) -> Metrics:
-    """`tasks` are by their numbers."""
-    scores, metrics = drawn.scores, {}
+    """The metrics of episodes that belong to `tasks`, which has each task under its number."""
+    scores = drawn.scores
+    metrics: Metrics = {}
     rewarded = [number for number, task in tasks.items() if task.is_rewarded]
     if rewarded:
         metrics["reward/mean"] = mean(scores)
@@ -98,13 +101,14 @@ def of_logprobs(
         sums = batch.sums(kl)
         metrics |= {"kl/mean": float(sums.mean()), "kl/coef": kl_coef}
         labels = np.array([episode.source for episode in batch.episodes])
-        for label in np.unique(labels) if are_told_apart(settings.data) else ():
-            metrics[of_source(label, "kl/mean")] = float(sums[labels == label].mean())
+        if are_told_apart(settings.data):
+            for label in np.unique(labels):
+                metrics[of_source(label, "kl/mean")] = float(sums[labels == label].mean())
     return metrics
 
 
 def lines_of(batch: EpisodeBatch, advantages: np.ndarray, scored: np.ndarray) -> list[dict[str, Any]]:
-    """Each episode with the mean of its tokens' advantages."""
+    """The step's lines for `rollouts/`. It first sets each episode's `advantage` to the mean over its tokens."""
     means = np.where(scored, batch.sums(advantages) / np.maximum(batch.lengths, 1), np.nan)
     for episode, advantage in zip(batch.episodes, means.tolist(), strict=True):
         episode.advantage = advantage

@@ -23,19 +23,24 @@ class Pretraining:
         self.options = settings.pretrain
         self._actor = actor
         self._stream = Stream(self.options.data, texts, seed=settings.seed, mixing=settings.mixing)
-        model, lengths = actor.model, Lengths.of(texts)
+        model = actor.model
+        lengths = Lengths.of(texts)
         model.folder.require_positions(lengths.longest, "The longest pretraining row (pretrain.max_tokens)")
         shape = model.context.batch_shape(lengths.longest, lengths, self.options.batch_size)
         meter = model.context.meter
         self.train = GradientPass("pretraining gradient", model.network, shape, language_loss, meter, ("weight",))
 
     def add_gradient(self, step: int, counters: dict[str, Any]) -> float:
-        """Of the rows after the position in `counters`, which it moves on. Gives the loss per token, unweighted."""
+        """Adds the gradient of the next rows, and advances their position in `counters`.
+
+        Returns the loss per token, without the pretraining weight.
+        """
         stream = self._stream
         size = self.options.batch_size
         shares = hosts.on_leader(lambda: stream.shares(step))
         position = stream.restored(counters.get("pretrain_stream"))
-        position = position or stream.position_after(counters["pretrain_rows"], size, shares)
+        if position is None:
+            position = stream.position_after(counters["pretrain_rows"], size, shares)
         examples = [stream[row] for row in stream.draw(position, size, shares)]
         counters["pretrain_stream"] = dataclasses.asdict(position)
         counters["pretrain_rows"] += size

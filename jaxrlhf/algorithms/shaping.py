@@ -1,4 +1,4 @@
-"""From each episode's score to each token's reward, with the running figures that this depends on."""
+"""Turns each episode's score into a reward for each token, using the rewards' running moments and the KL penalty."""
 
 import math
 from typing import Any, NamedTuple
@@ -13,18 +13,21 @@ from jaxrlhf.rollout.batch import EpisodeBatch
 
 
 class Shaped(NamedTuple):
+    """The result of reward shaping."""
+
     rewards: np.ndarray  # [tokens]
-    scored: np.ndarray  # [episodes]: one without a score is left out of every mean, baseline and loss.
-    scores: np.ndarray  # [episodes]: what the last token has of the rewards, beside its KL.
-    moments: Moments
+    scored: np.ndarray  # [episodes]: a mask. An episode without a score is left out of every mean, baseline and loss.
+    scores: np.ndarray  # [episodes]: the shaped score, which is the last token's reward before the KL penalty.
+    moments: Moments  # The running moments, with this step's scores included.
     metrics: Metrics
 
 
 class RewardShaping:
-    """Its state is in a trainer's `counters`."""
+    """It keeps the KL coefficient's factor and the rewards' moments in a trainer's `counters`."""
 
     def __init__(self, settings: config.Online, counters: dict[str, Any]) -> None:
-        self._settings, self._counters = settings, counters
+        self._settings = settings
+        self._counters = counters
         self._limits = np.array([task.rollout.sampled_tokens for task in settings.tasks])
         counters |= {"kl_factor": 1.0, "reward_moments": list(Moments())}
 
@@ -33,8 +36,12 @@ class RewardShaping:
         return self._settings.kl.coef * self._counters["kl_factor"]
 
     def __call__(self, batch: EpisodeBatch, logprobs: np.ndarray | None, reference: np.ndarray | None) -> Shaped:
-        """The score, shaped, goes to the last token. KL in the reward is taken from each."""
-        settings, metrics = self._settings, {}
+        """Normalises, clips and penalises each score, and makes it the reward of its episode's last token.
+
+        With KL in the reward, each token's KL penalty is then subtracted from its reward.
+        """
+        settings = self._settings
+        metrics: Metrics = {}
         scores = batch.scores if settings.learns_from_rewards else np.zeros(len(batch.episodes))
         scored = (batch.lengths > 0) & ~np.isnan(scores)
         moments = Moments(*self._counters["reward_moments"])
@@ -50,12 +57,14 @@ class RewardShaping:
         scores = scores - settings.unfinished_penalty * ~batch.finished - settings.overlong_penalty * overlong
         rewards = batch.at(batch.ends[scored] - 1, scores[scored])
         if settings.kl_in_reward:
-            kl = kl_estimate(batch.sampler_logprobs if logprobs is None else logprobs, reference, settings.kl_estimator)
+            if logprobs is None:
+                logprobs = batch.sampler_logprobs
+            kl = kl_estimate(logprobs, reference, settings.kl_estimator)
             rewards -= self.kl_coef * batch.per_token(scored) * kl
         return Shaped(rewards, scored, np.where(scored, scores, 0), moments, metrics)
 
     def credited_to_turns(self, batch: EpisodeBatch, shaped: Shaped) -> np.ndarray:
-        """The rewards, with what each earlier turn earned moved from the last token to that turn's own.
+        """The rewards, with what each earlier turn earned moved from the episode's last token to that turn's last.
 
         The turns' running total is scaled and clipped as a score is. So what is moved depends only on the past, the
         returns keep their bounds, and each episode keeps its sum.
@@ -70,13 +79,15 @@ class RewardShaping:
         for episode, own, is_scored in zip(batch.episodes, batch.split(rewards), shaped.scored, strict=True):
             if is_scored and any(episode.turn_rewards[:-1]):
                 totals = np.clip(np.cumsum(episode.turn_rewards[:-1]) / scale, -bound, bound)
-                own[np.cumsum(episode.turn_lengths[:-1]) - 1] += np.diff(totals, prepend=0)
+                turn_ends = np.cumsum(episode.turn_lengths[:-1]) - 1
+                own[turn_ends] += np.diff(totals, prepend=0)
                 own[-1] -= totals[-1]
         return rewards
 
     def adapt(self, shaped: Shaped, metrics: Metrics) -> None:
-        """After a step whose updates were all made."""
-        kl, counters = self._settings.kl, self._counters
+        """Keeps the step's moments, and adapts the KL coefficient. Call it only if no update was skipped."""
+        kl = self._settings.kl
+        counters = self._counters
         counters["reward_moments"] = list(shaped.moments)
         if kl.target is not None:
             share = len(shaped.scored) / kl.horizon

@@ -45,7 +45,7 @@ class Trainer(abc.ABC):
         return [train_state.model for train_state in self.train_states.values()] + self.frozen_models
 
     def fingerprints(self) -> dict[str, str]:
-        """Of all that the stage reads, by what a message would call it."""
+        """The fingerprints of all models and data that the stage reads, under the names that messages use."""
         found = {model.role: model.inventory.fingerprint() for model in self.models}
         judges = [model for model in self.frozen_models if model.role.startswith("reward ")]
         found |= {f"tokenizer of the {model.role}": model.folder.tokenizer.lasting_fingerprint() for model in judges}
@@ -62,7 +62,7 @@ class Trainer(abc.ABC):
         """Refuses a new run whose loaded model could never learn to end its turns."""
 
     def running(self) -> contextlib.AbstractContextManager[None]:
-        """Holds what the steps need outside this process."""
+        """A context for what the steps need outside this process, such as servers and workers."""
         return contextlib.nullcontext()
 
     @abc.abstractmethod
@@ -95,8 +95,10 @@ def averaged(updates: list[Metrics]) -> Metrics:
 def with_each_source(
     sources: Sequence[config.Source], labels: Sequence[str], summarize: Callable[[np.ndarray], Metrics]
 ) -> Metrics:
-    """`summarize` takes a mask over held-out rows, which have these labels."""
-    metrics, distinct = summarize(np.ones(len(labels), bool)), dict.fromkeys(labels)
-    for label in distinct if are_told_apart(sources) else ():
-        metrics |= {f"{label}/{name}": value for name, value in summarize(np.array(labels) == label).items()}
+    """The metrics of all held-out rows, and of each source's. `summarize` takes a mask over rows with these labels."""
+    metrics = summarize(np.ones(len(labels), bool))
+    if are_told_apart(sources):
+        for label in dict.fromkeys(labels):
+            own = summarize(np.array(labels) == label)
+            metrics |= {f"{label}/{name}": value for name, value in own.items()}
     return metrics
