@@ -1,4 +1,4 @@
-"""A program's own functions, which hear of each step and may end the run."""
+"""A user's callbacks, which are called after each step and may end the run."""
 
 import inspect
 from collections.abc import Callable, Sequence
@@ -15,7 +15,9 @@ _KEYWORDS = ("step", "metrics")
 
 class Callbacks:
     def __init__(self, functions: Sequence[Callable[..., Any]] | Callable[..., Any] | None = ()) -> None:
-        self._functions = [(fn, _keywords_of(fn)) for fn in ([functions] if callable(functions) else functions or ())]
+        if callable(functions):
+            functions = [functions]
+        self._functions = [(fn, _keywords_of(fn)) for fn in functions or ()]
         self.are_given = hosts.on_leader(lambda: bool(self._functions))
 
     def end_run(self, step: int, metrics: dict[str, Any]) -> bool:
@@ -29,27 +31,34 @@ class Callbacks:
             except Exception as error:
                 if hosts.count() == 1:
                     raise
-                # Only one of ours reaches the other hosts, which must help to save.
+                # Only our own errors reach the other hosts, which must take part in the save.
                 raise RunError(f"The callback {function_name(fn)} raised {exception_in_words(error)}.") from error
             return isinstance(result, bool | np.bool_) and bool(result)
 
-        return self.are_given and any(hosts.on_leader(lambda: [call(*entry) for entry in self._functions]))
+        if not self.are_given:
+            return False
+        return any(hosts.on_leader(lambda: [call(fn, keywords) for fn, keywords in self._functions]))
 
 
 def _keywords_of(fn: Any) -> list[str] | None:
-    """None for a function that takes the two by position."""
+    """The keywords to call it with, or None if it takes the step and the metrics by position."""
     if not callable(fn) or inspect.iscoroutinefunction(fn):
         raise UserError(f"A callback is a plain function of `step` and `metrics`, not {fn!r:.100}.")
     try:
         signature = inspect.signature(fn)
     except ValueError:  # Some built-in functions, such as `print`, have none.
         return None
-    if not set(_KEYWORDS) <= set(signature.parameters):
-        try:
-            signature.bind(*_KEYWORDS)
-        except TypeError:
-            pass
-        else:
-            if all(p.default is p.empty for p in list(signature.parameters.values())[:2]):
-                return None
+    names_both = set(_KEYWORDS) <= set(signature.parameters)
+    if not names_both and _takes_two_by_position(signature):
+        return None
     return accepted_keywords(fn, _KEYWORDS, f"The callback {function_name(fn)}")
+
+
+def _takes_two_by_position(signature: inspect.Signature) -> bool:
+    """Parameters with a default do not count, as they are meant for something else."""
+    try:
+        signature.bind(*_KEYWORDS)
+    except TypeError:
+        return False
+    first_two = list(signature.parameters.values())[:2]
+    return all(parameter.default is parameter.empty for parameter in first_two)

@@ -11,12 +11,12 @@ from jaxrlhf.training.state import RunState, Settings
 
 
 def as_it_began(settings: Settings, record: dict[str, Any] | None) -> Settings:
-    """With the values that the recorded run took for them, whatever the defaults are today."""
+    """The settings, with the values that the recorded run used for the open ones, whatever today's defaults are."""
     return settings if record is None else _with_values(settings, kept_values(completed(record), settings))
 
 
 def as_it_runs(settings: Settings, state: RunState, context: Context) -> Settings:
-    """With the values that the run has chosen. Those that only change speed or memory stay open."""
+    """The settings, with the values that the run has chosen. Those that only change speed or memory stay open."""
     values = state.chosen_settings()
     for path, value in by_path(plain(settings)).items():
         if value is None and path.endswith(".dtype"):

@@ -24,28 +24,34 @@ _OUR_WEIGHT_FILES = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.j
 
 
 def write_record(run: RunFolder, record: dict[str, Any], state: RunState) -> None:
-    """With it, stores all that an export needs beside a checkpoint. The record lists a file before it is written."""
+    """Writes the record, and all that an export needs beside a checkpoint. A file is listed before it is written."""
     recipes: dict[str, dict[str, Any]] = {}
     descriptions: dict[epath.Path, bytes] = {}
     for role, train_state in state.train_states.items():
-        model, network = train_state.model, train_state.model.network
+        model = train_state.model
+        network = model.network
         described = description_files(model.folder, network.head.kind != "language", state.stop_ids, state.sampling)
         descriptions |= {run.description(role) / name: content for name, content in described.items()}
-        files, lora = model.folder.adapter_files or model.folder.files, model.options.lora
+        files = model.folder.adapter_files or model.folder.files
+        lora = model.options.lora
         base = {
             "path": files.address,
             "revision": files.commit,
             "fingerprint": model.inventory.fingerprint(),
             "base": model.folder.files.address if model.options.base else None,
-            "lora": lora and dataclasses.asdict(lora),
+            "lora": dataclasses.asdict(lora) if lora else None,
             "dtype": str(network.compute.dtype),
             "quantize": network.quantize,
             "resize_embeddings": model.options.resize_embeddings,
             "num_layers": network.architecture.num_layers,
         }
-        trust, needs_base = model.options.trust_remote_code, network.adapters or model.inventory.carried
-        recipes[role] = {"head": network.head.kind, "trust_remote_code": trust, "base": base if needs_base else None}
-        recipes[role]["files"] = sorted(described)
+        needs_base = network.adapters or model.inventory.carried
+        recipes[role] = {
+            "head": network.head.kind,
+            "trust_remote_code": model.options.trust_remote_code,
+            "base": base if needs_base else None,
+            "files": sorted(described),
+        }
     earlier = (run.read_record() or {}).get("models", {})
     run.write_record(record | {"models": recipes})
     for file, content in descriptions.items():
@@ -103,7 +109,7 @@ def export_final(run: RunFolder, model: Pretrained, step: int, wait_for_checkpoi
 
 
 def stored_description(run: RunFolder, role: str) -> dict[str, bytes]:
-    """All of an export but its weights. Earlier releases stored every Python file of a model's folder."""
+    """The files of an export, other than its weights. Earlier releases stored every Python file of a model's folder."""
     record = run.require_record()
     names = record["models"][role].get("files")
     files = read_description(run.description(role), names and _inside(run, names))
@@ -111,7 +117,7 @@ def stored_description(run: RunFolder, role: str) -> dict[str, bytes]:
 
 
 def _inside(run: RunFolder, names: list[str]) -> list[str]:
-    """A run folder may be someone else's, so its lists must not lead us to read, write or delete outside it."""
+    """Returns the names, and refuses one that leads outside the run folder, which may be someone else's."""
     for name in names:
         if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
             raise UserError(

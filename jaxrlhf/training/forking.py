@@ -15,7 +15,7 @@ from jaxrlhf.training.resuming import load_models
 
 
 class Fork:
-    """From "RUN_DIR", "RUN_DIR:STEP" or "RUN_DIR:best". That run is only read."""
+    """The origin is "RUN_DIR", "RUN_DIR:STEP" or "RUN_DIR:best". That run is only read."""
 
     def __init__(self, origin: str, folder: RunFolder) -> None:
         run_dir, self._wanted = split_step(origin)
@@ -25,7 +25,7 @@ class Fork:
             raise UserError(f"A fork needs a folder of its own, not {folder.path}. Set another run_dir.")
 
     def step_to_take(self) -> int | None:
-        """None if the folder is this fork already, and so resumes as any run does."""
+        """The origin's step to start from. None if the folder is this fork already, and so resumes as any run does."""
         if not Checkpoints.latest_step(self._folder.checkpoints):
             self.origin.require_record()
             return Checkpoints(self.origin.checkpoints).choose_step(self._wanted)
@@ -39,7 +39,8 @@ class Fork:
 
     def start(self, step: int, trainer: Trainer, seed: int, checkpoints: Checkpoints, record: dict[str, Any]) -> None:
         """Loads the models, and gives the folder the other's history and a checkpoint of its own."""
-        origin, folder = self.origin, self._folder
+        origin = self.origin
+        folder = self._folder
         if step >= trainer.steps:
             raise UserError(f"The fork begins after step {step}, and this config has {trainer.steps}. Raise `steps`.")
         old = hosts.on_leader(origin.require_record)
@@ -47,10 +48,12 @@ class Fork:
         shapes = {role: train_state.shapes for role, train_state in trainer.train_states.items()}
         states, counters = Checkpoints(origin.checkpoints).restore(step, shapes)
         counters.pop("ended_early", None)
-        if counters.get("best_step") != step:  # That checkpoint stays behind.
+        if counters.get("best_step") != step:  # The best checkpoint is not copied.
             counters = {name: value for name, value in counters.items() if not name.startswith("best_")}
-        was, now = old["config"].get("kl"), record["config"].get("kl")
-        if was and now and (was["coef"] != now["coef"] or not now["target"]):  # The new one is meant as it stands.
+        old_kl = old["config"].get("kl")
+        new_kl = record["config"].get("kl")
+        # A coefficient that has changed, or no longer adapts, is used as it is given.
+        if old_kl and new_kl and (old_kl["coef"] != new_kl["coef"] or not new_kl["target"]):
             counters.pop("kl_factor", None)
         trainer.counters |= counters
 
@@ -59,13 +62,11 @@ class Fork:
             logger.info(f"Forking {origin.path} after step {step}: {'; '.join(changes) or 'nothing has changed'}.")
             history = [entry for entry in redact(old.get("changes", [])) if entry["step"] < step]
             history += [{"step": step, "change": change} for change in (f"forked from {origin.path}", *changes)]
-            write_record(
-                folder, record | {"changes": history, "fork": {"run": str(origin.path), "step": step}}, trainer
-            )
+            made_from = {"run": str(origin.path), "step": step}
+            write_record(folder, record | {"changes": history, "fork": made_from}, trainer)
             folder.copy_history(origin, step, is_logged="unlogged" not in counters)
 
         hosts.on_leader(take_history)
         load_models(trainer, seed, states)
-        checkpoints.save(
-            step, {role: train_state.arrays for role, train_state in trainer.train_states.items()}, trainer.counters
-        )
+        arrays = {role: train_state.arrays for role, train_state in trainer.train_states.items()}
+        checkpoints.save(step, arrays, trainer.counters)

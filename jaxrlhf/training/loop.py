@@ -58,7 +58,7 @@ def make_trainer(settings: config.Stage, context: Context, began_with: DataChoic
 
 
 def last_step(steps: int, counters: dict[str, Any]) -> int:
-    """A callback's end holds for as long as the number of steps that it cut short."""
+    """The step at which the run ends. If a callback has ended it early, that holds until `steps` is changed."""
     ended = counters.get("ended_early")
     return ended["step"] if ended and ended["of"] == steps else steps
 
@@ -90,28 +90,38 @@ class Loop:
         callbacks: Callbacks,
         done: int,
     ) -> None:
-        self._callbacks, keep = callbacks, getattr(settings, "keep_rollouts", None)
+        self._settings = settings
+        self._trainer = trainer
+        self._meter = context.meter
+        self._folder = folder
+        self._checkpoints = checkpoints
+        self._compilations = compilations
+        self._callbacks = callbacks
+        self._peak_flops = peak_flops(context.mesh)
+
+        keep = getattr(settings, "keep_rollouts", None)
         self._rollouts = RolloutWriter(folder, keep, trainer.counters.pop("unwritten", {}))
         if last_step(trainer.steps, trainer.counters) == trainer.steps:
             trainer.counters.pop("ended_early", None)
-        self._settings, self._trainer, self._meter = settings, trainer, context.meter
-        self._folder, self._checkpoints, self._compilations = folder, checkpoints, compilations
-        self._peak_flops = peak_flops(context.mesh)
         self._mark_trained(done)
-        self._saved, self._saved_at = self._trained, time.monotonic()
-        logged = done - ("unlogged" in trainer.counters)
+        self._saved = self._trained
+        self._saved_at = time.monotonic()
+        logged = done - 1 if "unlogged" in trainer.counters else done
         self._tracker = Tracker(folder, logged, trainer.steps, writes=hosts.is_leader(), wandb=settings.wandb)
 
     def train(self, profile: bool) -> int:
-        """Gives the number of the last step."""
-        trainer, done = self._trainer, self._trained.step
+        """Runs the steps that are left, and returns the number of the last one."""
+        trainer = self._trainer
+        done = self._trained.step
         profiled = min(done + 2, trainer.steps) if profile else None  # The first step compiles.
         with self._tracker:
             try:
                 self._rollouts.start()
-                if unlogged := trainer.counters.pop("unlogged", None):
+                unlogged = trainer.counters.pop("unlogged", None)
+                if unlogged:
                     self._conclude(done, unlogged["metrics"])
-                while (step := self._trained.step + 1) <= last_step(trainer.steps, trainer.counters):
+                while self._trained.step < last_step(trainer.steps, trainer.counters):
+                    step = self._trained.step + 1
                     initial = self._evaluate(0, "initial/") if step == 1 else {}
                     with traced(self._folder.path / "profile") if step == profiled else contextlib.nullcontext():
                         metrics = self._step(step, initial)
@@ -129,7 +139,8 @@ class Loop:
         return self._trained.step
 
     def _step(self, step: int, initial: Metrics) -> Metrics:
-        meter, trainer = self._meter, self._trainer
+        meter = self._meter
+        trainer = self._trainer
         meter.reset()
         for train_state in trainer.train_states.values():
             train_state.skipped_updates = 0
@@ -143,25 +154,34 @@ class Loop:
             return initial | outcome.metrics | {"skipped_updates": skipped} | speed
 
         self._rollouts.add(step, outcome.samples)
-        self._mark_trained(step, metrics_by_now())
+        self._mark_trained(step, metrics_by_now())  # The next line may raise the error of an earlier write.
         self._rollouts.start()
-        self._mark_trained(step, metrics := metrics_by_now())
+        metrics = metrics_by_now()  # Now they include the wait for that write.
+        self._mark_trained(step, metrics)
         return metrics
 
     def _conclude(self, step: int, metrics: Metrics) -> None:
-        settings, is_last = self._settings, step == self._trainer.steps
+        """Evaluates, calls the callbacks, logs and saves, each if it is due."""
+        settings = self._settings
+        metrics = dict(metrics)  # `_mark_trained` has kept the original.
+        is_last = step == self._trainer.steps
         is_evaluated = is_last or (settings.eval_every and step % settings.eval_every == 0)
-        metrics = metrics | (self._evaluate(step, "eval/") if is_evaluated else {})
+        if is_evaluated:
+            metrics |= self._evaluate(step, "eval/")
         if self._callbacks.are_given:  # They may read the step's samples.
             self._rollouts.wait()
         if self._callbacks.end_run(step, {"step": step, **metrics}) and not is_last:
             logger.info(f"A callback ends the run after step {step}.")
-            metrics |= {} if is_evaluated else self._evaluate(step, "eval/")
-            self._trainer.counters["ended_early"], is_last = {"step": step, "of": self._trainer.steps}, True
+            if not is_evaluated:
+                metrics |= self._evaluate(step, "eval/")
+            self._trainer.counters["ended_early"] = {"step": step, "of": self._trainer.steps}
+            is_last = True
         is_best = self._is_best(step, metrics)
         is_overdue = time.monotonic() - self._saved_at >= 60 * (settings.checkpoint.minutes or math.inf)
-        stopping, is_overdue = map(any, zip(*hosts.gather([stop_requested(), is_overdue]), strict=True))
-        is_overdue &= not self._bad_steps()  # The weights may be ruined, and would displace sound ones.
+        by_host = hosts.gather([stop_requested(), is_overdue])
+        stopping = any(stops for stops, _ in by_host)
+        # After a step that was not finite, the weights may be ruined, and their checkpoint would replace a sound one.
+        is_overdue = any(overdue for _, overdue in by_host) and not self._bad_steps()
         is_due = is_last or is_best or is_overdue or step % settings.checkpoint.every == 0
         line = {"step": step, **metrics, "perf/compilations": self._compilations.take()}
         # The step's line is written first, so that a checkpoint never lacks one.
@@ -178,7 +198,9 @@ class Loop:
         return self._trainer.counters.get("bad_steps_in_a_row", 0)
 
     def _mark_trained(self, step: int, unlogged: Metrics | None = None) -> None:
-        counters = copy.deepcopy(self._trainer.counters) | ({"unlogged": {"metrics": unlogged}} if unlogged else {})
+        counters = copy.deepcopy(self._trainer.counters)
+        if unlogged:
+            counters["unlogged"] = {"metrics": unlogged}
         self._trained = _Trained(step, counters, self._updates_begun())
 
     def _updates_begun(self) -> int:
@@ -187,13 +209,16 @@ class Loop:
     def _save(self) -> None:
         states = {role: train_state.arrays for role, train_state in self._trainer.train_states.items()}
         unwritten = self._rollouts.unwritten()
-        counters = self._trained.counters | ({"unwritten": unwritten} if unwritten else {})
+        counters = dict(self._trained.counters)
+        if unwritten:
+            counters["unwritten"] = unwritten
         self._checkpoints.save(self._trained.step, states, counters)
-        self._saved, self._saved_at = self._trained, time.monotonic()
+        self._saved = self._trained
+        self._saved_at = time.monotonic()
         self._compilations.take()  # Those of the checksums belong to no step.
 
     def save_trained(self) -> None:
-        """Returns once the last trained step is safe."""
+        """Returns once the last trained step is in a complete checkpoint."""
         try:
             self._checkpoints.wait()
         except Exception:
@@ -207,16 +232,20 @@ class Loop:
         self._checkpoints.wait()
 
     def _rescue(self) -> None:
-        """After an error, which nothing here may hide."""
-        step, flaw = self._trained.step, None
+        """Saves what it can after an error, without hiding that error."""
+        step = self._trained.step
+        flaw = None
         if self._updates_begun() != self._trained.updates_begun:
             flaw = f"Step {step + 1} had updated only part of the state"
         elif self._bad_steps() >= MOST_BAD_STEPS_IN_A_ROW:
             flaw = "The weights may be ruined"
         try:
             with explaining_storage_failures():
-                self._checkpoints.wait() if flaw else self.save_trained()
-                self._rollouts.unwritten()  # Nothing may write to the folder once its lock is gone.
+                if flaw:
+                    self._checkpoints.wait()
+                else:
+                    self.save_trained()
+                self._rollouts.unwritten()  # Waits, as nothing may write to the folder once its lock is gone.
         except Exception as error:
             logger.warning("The last steps could not be saved. Earlier checkpoints are unharmed.")
             if not hosts.is_raised_on_all(error):
@@ -238,8 +267,10 @@ class Loop:
         return metrics | {f"time/{prefix[:-1]}": time.perf_counter() - start}
 
     def _is_best(self, step: int, metrics: Metrics) -> bool:
+        """Whether this step's evaluation is the best so far. If it is, this records it in the counters."""
         counters: dict[str, Any] = self._trainer.counters
-        merit = metrics.get("eval/reward", -metrics.get("eval/loss", metrics.get("eval/teacher/kl", math.nan)))
+        loss = metrics.get("eval/loss", metrics.get("eval/teacher/kl", math.nan))
+        merit = metrics.get("eval/reward", -loss)
         if not self._settings.checkpoint.keep_best or math.isnan(merit):
             return False
         held_out = [dataset.fingerprint for dataset in self._trainer.data.held_out]

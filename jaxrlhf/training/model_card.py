@@ -26,7 +26,8 @@ _SEAL = "<!-- jaxrlhf replaces this file at the next export, unless it has been 
 
 
 def write_model_card(out: epath.Path, run: RunFolder, step: int) -> None:
-    if (file := out / "README.md").exists() and not _is_as_we_wrote_it(file.read_bytes()):
+    file = out / "README.md"
+    if file.exists() and not _is_as_we_wrote_it(file.read_bytes()):
         return
     body = _card(run, step).encode(errors="backslashreplace")
     file.write_bytes(body + _seal(body))
@@ -47,11 +48,17 @@ def _card(run: RunFolder, step: int) -> str:
     base = _public(str(settings.get("actor.path") or settings["model.path"]))
     shown = {name: str(value) for name, value in settings.items() if _SHOWN.fullmatch(name)}
     shown = {name: _public(value) if name.endswith(".path") else value for name, value in shown.items()}
-    lines = ["---", *[f"base_model: {json.dumps(base)}"] * ("/" in base), "tags: [jaxrlhf]", "---", ""]
+    lines = ["---"]
+    if "/" in base:
+        lines.append(f"base_model: {json.dumps(base)}")
+    lines += ["tags: [jaxrlhf]", "---", ""]
     lines += [f"# {settings['stage']} on {_code(base)}", "", f"Trained with jaxrlhf up to step {step:,}.", ""]
-    lines += ["| Setting | Value |", "|---|---|", *(f"| `{name}` | {_code(value)} |" for name, value in shown.items())]
+    lines += ["| Setting | Value |", "|---|---|"]
+    lines += [f"| `{name}` | {_code(value)} |" for name, value in shown.items()]
     history = read_history(run)
-    if changes := headline(History({name: values[history.steps <= step] for name, values in history.columns.items()})):
+    up_to_step = History({name: values[history.steps <= step] for name, values in history.columns.items()})
+    changes = headline(up_to_step)
+    if changes:
         lines += ["", "| Result | Before | After | Measured on |", "|---|---|---|---|"]
         lines += [f"| {_cell(x.title)} | {_figure(x.before)} | {_figure(x.after)} | {x.basis} |" for x in changes]
     return "\n".join([*lines, *_usage(record), "", ""])
@@ -63,7 +70,7 @@ def template_defaults(record: dict[str, Any]) -> dict[str, Any]:
 
 
 def _variables_by_share(record: dict[str, Any]) -> list[dict[str, Any]]:
-    """Each source's, the largest first. Among equals, one that sets any comes first."""
+    """Each source's template variables, the largest source first. Among equals, one that sets any comes first."""
     sources = record["config"].get("data")
     if not sources:  # A `Policy` has none.
         return [{}]
@@ -88,7 +95,8 @@ def _usage(record: dict[str, Any]) -> list[str]:
         lines += _block("Its chat template has these variables of the run as its defaults:", _json(defaults))
     for others in dict.fromkeys(_json(variables) for variables in of_others if variables != defaults):
         lines += _block("Part of the data had these `chat_template_kwargs`:", others)
-    if stop := settings.get("rollout", {}).get("stop"):
+    stop = settings.get("rollout", {}).get("stop")
+    if stop:
         lines += _block("Its turns ended at these stop strings, which the caller must give:", _json(stop))
     return ["", "## Use", *lines] if lines else []
 
@@ -115,7 +123,7 @@ def _code(text: str) -> str:
 
 
 def _cell(text: str) -> str:
-    """A title may hold a source's label."""
+    """Escapes Markdown's special characters, as a title may hold a source's label."""
     return re.sub(r"([^\w ])", r"\\\1", text)
 
 

@@ -1,4 +1,4 @@
-"""Decides whether a run folder is this run's, and takes up its newest sound checkpoint."""
+"""Decides whether a run folder is this run's, and restores its newest undamaged checkpoint."""
 
 from typing import Any
 
@@ -17,7 +17,8 @@ from jaxrlhf.training.state import RunState
 def permitted_changes(folder: RunFolder, record: dict[str, Any], state: RunState, allow_changes: bool) -> list[str]:
     """How this run differs from the folder's. Raises if it may not use that folder, and writes nothing."""
     folder.require_ours_or_unused()
-    done, old = Checkpoints.latest_step(folder.checkpoints), folder.read_record()
+    done = Checkpoints.latest_step(folder.checkpoints)
+    old = folder.read_record()
     if not (done and old):
         if exported_step(folder):
             raise UserError(
@@ -28,7 +29,8 @@ def permitted_changes(folder: RunFolder, record: dict[str, Any], state: RunState
                 raise UserError(f"{place} holds a model, whose config a run would replace. Move it elsewhere.")
         return []
     require_same_state(old, record)
-    if (changes := changes_between(old, record)) and not allow_changes:
+    changes = changes_between(old, record)
+    if changes and not allow_changes:
         raise UserError(
             f"{folder.path} holds another run, at step {done}: {'; '.join(changes)}. "
             "Use another run_dir, or pass --allow-changes (allow_changes=True) to go on from its checkpoint all the "
@@ -51,7 +53,10 @@ def resume(
         # After a damaged checkpoint, a change holds from an earlier step than it did.
         history = [entry | {"step": min(entry["step"], done)} for entry in redact(old.get("changes", []))]
         history += [{"step": done, "change": change} for change in changes]
-        write_record(folder, record | {"changes": history} | ({"fork": old["fork"]} if "fork" in old else {}), state)
+        new = record | {"changes": history}
+        if "fork" in old:
+            new["fork"] = old["fork"]
+        write_record(folder, new, state)
         folder.rewind(done, is_logged=done > 0 and "unlogged" not in state.counters)
 
     hosts.on_leader(take_over)

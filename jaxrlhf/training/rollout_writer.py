@@ -15,16 +15,18 @@ class RolloutWriter:
     """All hosts make the same calls. Samples stay here until they are in their file, so a checkpoint can take them."""
 
     def __init__(self, folder: RunFolder, keep: int | None, unwritten: dict[str, Lines]) -> None:
-        self._folder, self._keep = folder, keep
+        self._folder = folder
+        self._keep = keep
         self._unwritten = {int(step): lines for step, lines in unwritten.items()}
         self._writing: concurrent.futures.Future | None = None
         self._begun: list[int] = []
 
     def add(self, step: int, lines: Lines) -> None:
-        self._unwritten |= {step: lines} if lines else {}
+        if lines:
+            self._unwritten[step] = lines
 
     def start(self) -> None:
-        """Raises the error of the write before."""
+        """Starts writing in the background. It first waits for the previous write, and raises its error."""
         self.wait()
         self._begun = list(self._unwritten)
         if self._begun and hosts.is_leader():
@@ -37,7 +39,7 @@ class RolloutWriter:
             self._unwritten = {step: lines for step, lines in self._unwritten.items() if step not in begun}
 
     def unwritten(self) -> dict[str, Lines]:
-        """Waits, and raises nothing: this serves a run that is ending already."""
+        """Waits for the current write, and returns the samples that are not in a file. A failed write is not raised."""
         if self._begun and hosts.on_leader(lambda: self._writing and self._writing.exception() is None):
             self.wait()
         return {str(step): redact_samples(lines) for step, lines in self._unwritten.items()}

@@ -96,7 +96,8 @@ def _run(settings: config.Stage, context: Context, folder: RunFolder, options: _
         checkpoints = Checkpoints(folder.checkpoints, settings.checkpoint.keep, settings.checkpoint.every)
         with trainer.running(), CompilationCounter() as compilations, compiling_ahead(trainer.programs):
             if options.fork and fork_step:
-                options.fork.start(done := fork_step, trainer, settings.seed, checkpoints, record)
+                options.fork.start(fork_step, trainer, settings.seed, checkpoints, record)
+                done = fork_step
             else:
                 done = resume(trainer, settings.seed, folder, checkpoints, record, changes)
             stack.enter_context(noting_stop_requests())  # Until the last checkpoint and the export are whole.
@@ -111,7 +112,8 @@ def _run(settings: config.Stage, context: Context, folder: RunFolder, options: _
 
 
 def _require_steps_left(folder: RunFolder, steps: int) -> None:
-    if (done := Checkpoints.latest_step(folder.checkpoints)) > steps:
+    done = Checkpoints.latest_step(folder.checkpoints)
+    if done > steps:
         raise UserError(
             f"{folder.path} is at step {done}, past the {steps} steps of this config. "
             "Raise `steps`, use another run_dir, or export an earlier checkpoint with `export --step`."
@@ -119,12 +121,13 @@ def _require_steps_left(folder: RunFolder, steps: int) -> None:
 
 
 def _is_finished(folder: RunFolder, steps: int) -> bool:
-    if (done := Checkpoints.latest_step(folder.checkpoints)) != exported_step(folder):
+    done = Checkpoints.latest_step(folder.checkpoints)
+    if done != exported_step(folder):
         return False
     if done == steps:
         logger.info(f"This run has finished its {steps} steps. Raise `steps` to train further.")
         return True
-    with contextlib.suppress(DamagedCheckpoint):  # The resume tells of it.
+    with contextlib.suppress(DamagedCheckpoint):  # The resume reports it.
         if done == last_step(steps, Checkpoints(folder.checkpoints).restore_counters(done)):
             logger.info(f"A callback has ended this run after step {done} of {steps}. Raise `steps` to train further.")
             return True
@@ -140,7 +143,7 @@ def _record_to_go_on_from(folder: RunFolder, fork: Fork | None) -> dict[str, Any
 def _prepare_on_all_hosts(
     given: config.Stage, earlier: dict[str, Any] | None, context: Context
 ) -> tuple[Trainer, dict[str, Any]]:
-    """The stage and its record."""
+    """Makes the stage's trainer and its record."""
     settings = hosts.on_each(lambda: as_it_began(given, earlier))
     trainer = make_trainer_on_all_hosts(settings, context, earlier.get("data_choices", {}) if earlier else None)
 
@@ -152,7 +155,7 @@ def _prepare_on_all_hosts(
 
 
 def _repeat_warnings(folder: RunFolder) -> None:
-    """They were given once, perhaps hours ago or before a resume."""
+    """Logs the warnings that still apply, as they were given only once, perhaps hours ago or before a resume."""
     if hosts.is_leader():
         for warning in standing_warnings(folder.read_metrics()):
             logger.warning(f"This still applies at the last step: {warning}")

@@ -43,7 +43,7 @@ def start_devices(settings: Settings) -> Context:
 
 
 def make_on_all_hosts(make: Callable[[], Made], context: Context) -> Made:
-    """A mistake on any host is raised on all, and a kernel that fails on any is used on none."""
+    """Calls `make` on each host. An error on any host is raised on all, and a kernel that fails on any is not used."""
     resident_bytes = dict(context.resident_bytes)
     made = hosts.on_each(make)
     failures = hosts.gather(context.failed_kernels)
@@ -56,10 +56,11 @@ def make_on_all_hosts(make: Callable[[], Made], context: Context) -> Made:
 
 
 def record_of_all_hosts(own_record: Callable[[], dict[str, Any]]) -> dict[str, Any]:
-    """Any difference between the hosts is raised on all."""
+    """Returns the record, and raises on all hosts if any host's differs."""
     records = hosts.gather_results(own_record)
     for host, record in enumerate(records):
-        if changes := changes_between(records[0], record, between_hosts=True):
+        changes = changes_between(records[0], record, between_hosts=True)
+        if changes:
             raise UserError(f"Host {host} differs from host 0: {'; '.join(changes)}.")
     return records[0]
 
@@ -69,7 +70,8 @@ def holding(folder: RunFolder) -> Iterator[None]:
     """Locks the folder. Each host writes its own part of a checkpoint, so all must see the same one."""
     with contextlib.ExitStack() as stack:
         hosts.on_leader(lambda: stack.enter_context(folder.locked()))
-        if apart := hosts.not_sharing(folder.path):
+        apart = hosts.not_sharing(folder.path)
+        if apart:
             raise UserError(f"Host {apart[0]} does not see host 0's run folder. Use gs:// or a shared file system.")
         hosts.on_leader(folder.warn_of_soft_delete)
         yield

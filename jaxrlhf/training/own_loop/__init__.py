@@ -1,1 +1,1 @@
-"""`jaxrlhf.Policy`: the core's verbs and a run folder, for a training loop that the user writes."""
+"""`jaxrlhf.Policy`: an actor with a sampler and a run folder, for a training loop that the user writes."""

@@ -37,7 +37,7 @@ def _check_branch(branch: Branch, title: str, folder: ModelFolder, max_tokens: i
 
 
 def plain_line(episode: Episode, step: int) -> dict[str, Any]:
-    """The user may have put arrays and other objects into an episode."""
+    """The episode as a line of `rollouts/`. The user may have put arrays and other objects into it."""
     line = episode.as_line() | {"step": step}
     try:
         line["reward"] = float(episode.reward)
@@ -49,7 +49,7 @@ def plain_line(episode: Episode, step: int) -> dict[str, Any]:
 
 
 def mask_of(episode: Episode) -> np.ndarray:
-    """Along its `completion_ids`, and then along those of its other branches."""
+    """The mask of its sampled tokens, along its `completion_ids` and then along those of its other branches."""
     return np.concatenate([np.array(branch["completion_mask"], bool) for branch in episode.all_branches])
 
 
@@ -69,9 +69,10 @@ def token_advantages(advantages: Any, episodes: Sequence[Episode]) -> np.ndarray
         if values is None or not np.isfinite(values).all():
             raise UserError(f"advantages[{index}] must be finite, but is {advantage!r:.100}.")
         if values.ndim and values.shape != mask.shape:
+            of_branches = ", with those of its `branches`" if episode.branches else ""
             raise UserError(
                 f"advantages[{index}] has the shape {values.shape}. Give a number, or one for each of that episode's "
-                f"{len(mask)} `completion_ids`{', with those of its `branches`' if episode.branches else ''}."
+                f"{len(mask)} `completion_ids`{of_branches}."
             )
         found.append(np.broadcast_to(values, mask.shape)[mask])
     return np.concatenate(found)
@@ -95,7 +96,8 @@ def require_same_on_hosts(call: str, *arguments: Any) -> None:
     """Each host holds a part of every batch, so hosts that differ would train on a mixture, or wait for ever."""
     if hosts.count() > 1:
         digests = hosts.gather(zlib.crc32(repr((call, arguments)).encode()))
-        if differing := [host for host, digest in enumerate(digests) if digest != digests[0]]:
+        differing = [host for host, digest in enumerate(digests) if digest != digests[0]]
+        if differing:
             raise UserError(
                 f"Host {differing[0]} and host 0 differ in a call of `{call}`. All hosts must make the same calls with "
                 "the same arguments, so seed your random numbers alike."

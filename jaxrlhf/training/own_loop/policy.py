@@ -1,4 +1,4 @@
-"""The verbs of a user's own training loop. docs/how-to/loops.md is their manual."""
+"""`Policy`, whose methods a user's own training loop calls. docs/how-to/loops.md is its manual."""
 
 import atexit
 import contextlib
@@ -35,7 +35,7 @@ from jaxrlhf.training.state import require_finite_steps
 Loss = Literal["ppo", "cispo", "sapo", "cross_entropy"] | Callable[..., Any]
 Average = Literal["token", "sum"]
 
-# By folder. No finalizer closes a run, as the garbage collector may call one in any thread, and under any lock.
+# The open runs by folder. No finalizer closes one, as the garbage collector may call it in any thread, under any lock.
 _open: dict[str, tuple[Run, "weakref.ref[Policy]"]] = {}
 
 
@@ -152,7 +152,8 @@ class Policy:
             batch = _batch_of(run, episodes, "forward_backward", average)
             if not batch.lengths.any():
                 raise UserError("`episodes` has no token to train on.")
-            if loss != "cross_entropy" and not all(e.versions or not any(e.completion_mask) for e in batch.episodes):
+            are_sampled = all(episode.versions or not any(episode.completion_mask) for episode in batch.episodes)
+            if loss != "cross_entropy" and not are_sampled:
                 raise UserError(
                     "An episode from `encode` was not sampled, so it has no probability ratio. "
                     'Train on it with loss="cross_entropy".'
@@ -218,12 +219,16 @@ class Policy:
             _close(self._path)
 
     def _is_open(self) -> bool:
-        return self._path in _open and _open[self._path][1]() is self
+        if self._path not in _open:
+            return False
+        _, owner = _open[self._path]
+        return owner() is self
 
     def _open_run(self) -> Run:
         if not self._is_open():
             raise UserError("This Policy is closed, by `close` or by a later Policy on its folder. Use a new one.")
-        return _open[self._path][0]
+        run, _ = _open[self._path]
+        return run
 
     @contextlib.contextmanager
     def _working(self) -> Iterator[Run]:
@@ -265,8 +270,9 @@ def _batch_of(run: Run, given: Any, call: str, option: Any) -> EpisodeBatch:
     branches = [branch for episode in episodes for branch in episode.all_branches]
     tokens = [(each["prompt_ids"], each["completion_ids"], each["completion_mask"]) for each in branches]
     checks.require_same_on_hosts(call, option, tokens)
-    groups = [len(list(group)) for _, group in itertools.groupby(episodes, lambda episode: episode.prompt_ids)]
-    return EpisodeBatch(episodes, math.gcd(*groups) or 1, run.actor.shape)
+    # The group size is the largest at which every group has a single prompt.
+    repeats = [len(list(same)) for _, same in itertools.groupby(episodes, lambda episode: episode.prompt_ids)]
+    return EpisodeBatch(episodes, math.gcd(*repeats) or 1, run.actor.shape)
 
 
 def _read_logprobs(run: Run, batch: EpisodeBatch, initial: bool) -> np.ndarray:

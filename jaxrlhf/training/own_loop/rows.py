@@ -20,7 +20,7 @@ _NEVER_SPLIT = 2**31  # Tokens of raw text.
 
 
 class Rows:
-    """A base model gets the plain template with its first conversation. Its strings stay as they are even then."""
+    """A base model gets the plain chat template at its first conversation. Its plain strings never get one."""
 
     def __init__(self, folder: ModelFolder, max_tokens: int) -> None:
         self._folder = folder
@@ -32,7 +32,7 @@ class Rows:
     def prompts(
         self, items: Any, tools: ToolsByEnvironment | None, continue_final_message: bool, agent: Any
     ) -> list[Prompt]:
-        """With `tools`, they begin several turns."""
+        """Tokenizes the items. `tools` is None unless their episodes may have several turns."""
         if isinstance(items, str | Mapping) or not isinstance(items, Iterable):
             raise UserError(f"`prompts` must be a list, even of one prompt, not {items!r:.100}.")
         is_chat = self._is_chat_model or tools is not None
@@ -62,13 +62,16 @@ class Rows:
         except UserError as error:
             raise UserError(f"The conversation cannot be encoded: {error}") from error
         targets = tokens.loss_mask.nonzero()[0]
-        start, end = targets[0], targets[-1] + 1
+        start = targets[0]
+        end = targets[-1] + 1
         if end > self._max_tokens:
             raise UserError(f"The conversation has {end} tokens, over max_tokens={self._max_tokens}.")
 
-        turns = [*row.prompt, *itertools.chain(*row.replies[:1])]
+        turns = _turns_of(row)
         roles = [turn["role"] for turn in row.prompt]
-        opening = roles.index("assistant", 1) if row.learns_prompt and "assistant" in roles[1:] else len(roles)
+        opening = len(roles)  # The number of turns before the first that is trained on.
+        if row.learns_prompt and "assistant" in roles[1:]:
+            opening = roles.index("assistant", 1)
         content = turns[:opening] if row.form == "messages" else turns[opening - 1]["content"]
         mask = tokens.loss_mask[start:end].tolist()
         turn_lengths = [len(list(run)) for is_target, run in itertools.groupby(mask) if is_target]
@@ -88,7 +91,7 @@ class Rows:
         row = parse_row_of(source, item)
         if not self._tokenizer.has_template and row.form != "text":
             self._tokenizer.require_base_model()
-        require_sound_calls(itertools.chain(row.prompt, *row.replies[:1]))
+        require_sound_calls(_turns_of(row))
         return row
 
     def _check(self, row: Row, ids: list[int]) -> None:
@@ -96,3 +99,8 @@ class Rows:
         for note in sorted(row.notes - self._notes):
             logger.warning(f"Some rows {note}.")
         self._notes |= row.notes
+
+
+def _turns_of(row: Row) -> list[Any]:
+    """The turns of the row's prompt, and of its first reply if it has one."""
+    return [*row.prompt, *row.replies[0]] if row.replies else list(row.prompt)

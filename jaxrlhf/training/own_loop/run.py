@@ -54,14 +54,15 @@ class Run:
         self._record = record_of_all_hosts(lambda: make_record(used, self.fingerprints(), self.stop_ids, given))
 
     def _describe_models(self) -> None:
-        settings, context = self.settings, self.context
+        settings = self.settings
+        context = self.context
         folder = open_model(settings.model)
         self.max_tokens = settings.max_tokens or min(_USUAL_MAX_TOKENS, folder.architecture.max_positions)
         folder.require_positions(self.max_tokens, "max_tokens")
         model = Pretrained("model", folder, settings.model, context, trained=True, longest=self.max_tokens)
         shape = context.batch_shape(self.max_tokens)
         self.actor = Actor(model, shape, usual_rate=config.Stage.usual_rate, temperature=settings.temperature)
-        # It loads at its first use. Described now, it keeps the sampler from taking its memory.
+        # The reference loads at its first use. It is described now, so that the sampler leaves memory for it.
         self.reference = open_reference(None, model, context, self.max_tokens)
         self.initial = Frozen(self.reference, self.actor.shape, **self.actor.distribution)
 
@@ -108,7 +109,7 @@ class Run:
         self._stack.close()
 
     def take_speed(self) -> dict[str, float]:
-        """Since the last call."""
+        """The speed metrics since the last call."""
         began = self._step_began
         self._step_began = time.perf_counter()
         speed = speed_metrics(self.context.meter, self._step_began - began, self._peak_flops)
@@ -121,7 +122,7 @@ class Run:
         self._tracker.add_step({"step": self.step, **metrics}, durably=False)
 
     def save(self) -> None:
-        """Before the first step there is nothing that a start would not make again."""
+        """Saves a checkpoint. At step 0 it needs none, as a new start would make the same state."""
         self._store_template()
         hosts.on_leader(self.folder.flush_metrics)
         if self.step:
@@ -139,7 +140,7 @@ class Run:
         export_final(self.folder, self.actor.model, self.step, self._checkpoints.wait)
 
     def _store_template(self) -> None:
-        """A base model may have got the plain one, which its exports must then have."""
+        """Rewrites the record if a base model has got the plain chat template, which its exports must then have."""
         template = self.actor.model.folder.tokenizer.hf.chat_template
         if template != self._stored_template:
             hosts.on_leader(lambda: write_record(self.folder, self.folder.require_record(), self))

@@ -33,7 +33,7 @@ _LEAST_SLOT_SHARE = 0.25  # Of the platform's slots. A first call may be a small
 
 
 class Sampling:
-    """The engine is sized for the run's first call. Its sizes stay in `counters`, as others may round otherwise."""
+    """The engine is sized for the run's first call. `counters` keeps its sizes, as others could change the rounding."""
 
     def __init__(self, model: Pretrained, shared: config.Rollout, max_tokens: int, counters: dict[str, Any]) -> None:
         self._model = model
@@ -65,7 +65,7 @@ class Sampling:
         )
 
     def open_environments(self, rollout: config.Rollout) -> ToolsByEnvironment | None:
-        """Gives the tools to show. The last call's MCP servers and objects serve again, if they are the same."""
+        """Returns the tools' schemas. It reuses the last call's MCP servers and objects if the settings match."""
         if not rollout.has_turns:
             return None
         held = self._environments
@@ -75,7 +75,9 @@ class Sampling:
             held = Environments(rollout)
             self._environments_stack.enter_context(held.running())
             self._environments = held
-        return {} if rollout.environment and not rollout.tools else held.schemas  # Empty: each row keeps its own.
+        if rollout.environment and not rollout.tools:
+            return {}  # Each row keeps its own tools.
+        return held.schemas
 
     def play(self, rollout: config.Rollout, prompts: list[Prompt], seeds: list[int], version: int) -> list[Episode]:
         environments = self._environments if rollout.has_turns else None
@@ -84,7 +86,8 @@ class Sampling:
         player = Player(
             rollout, self._model.folder, self._stop_ids, self._max_tokens - 1, environments, self._max_tokens
         )
-        self._engine = self._engine or self._start_engine(rollout, prompts)
+        if self._engine is None:
+            self._engine = self._start_engine(rollout, prompts)
         meter = self._model.context.meter
         with meter.phase("generate"):
             episodes = play_all(
