@@ -28,7 +28,7 @@ _own = _ThreadAlarm()
 
 @contextlib.contextmanager
 def in_all_threads(before_handler: Callable[[], None]) -> Iterator[None]:
-    """`before_handler` is called in a thread that is about to set one."""
+    """Makes alarms work in all threads. `before_handler` is called in a thread that is about to set a handler."""
 
     def set_handler(number: int, handler: Any) -> Any:
         if number != signal.SIGALRM or threading.current_thread() is threading.main_thread():
@@ -60,7 +60,7 @@ def _setitimer(which: int, seconds: float, interval: float = 0.0) -> tuple[float
 
 
 def _set_timer(seconds: float) -> bool:
-    """False in a thread that has no alarm of its own."""
+    """Sets this thread's timer, or cancels it if `seconds` is 0. Returns False in a thread without its own alarm."""
     if not (_own.timer or callable(_own.handler)):
         return False
     if _own.timer:

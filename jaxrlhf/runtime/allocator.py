@@ -9,7 +9,11 @@ import jax
 
 from jaxrlhf.runtime.attached import has_gpu_devices, has_tpu_devices
 
-_TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX, _ARENA_MAX = -1, -3, -4, -8  # From glibc's malloc.h.
+# The parameters of `mallopt`, from glibc's malloc.h.
+_TRIM_THRESHOLD = -1
+_MMAP_THRESHOLD = -3
+_MMAP_MAX = -4
+_ARENA_MAX = -8
 _LARGE_BYTES = 512 << 20
 
 
@@ -32,7 +36,8 @@ def keep_freed_memory() -> None:
 
 def collect_garbage_less_often() -> None:
     """A full collection visits every token of a step's episodes. By default a large step has several."""
-    if threshold := gc.get_threshold()[0]:  # 0 turns it off.
+    threshold = gc.get_threshold()[0]
+    if threshold:  # At 0, collection is off.
         gc.set_threshold(max(threshold, 20_000))
 
 
@@ -43,6 +48,6 @@ def release_freed_memory() -> None:
 
 
 def make_room(needed_bytes: int) -> None:
-    """Large arrays seldom fit the gaps that earlier ones have left, so the two would add up."""
+    """Releases freed memory before a large allocation, which seldom fits the gaps that earlier ones have left."""
     if needed_bytes > _LARGE_BYTES:
         release_freed_memory()

@@ -1,4 +1,4 @@
-"""Which accelerators this machine has, told without starting JAX or asking the network."""
+"""Finds which accelerators this machine has, without starting JAX or asking the network."""
 
 import glob
 import importlib.metadata
@@ -28,13 +28,15 @@ def has_gpu_devices() -> bool:
 
 
 def visible_gpus() -> list[str]:
-    """As CUDA_VISIBLE_DEVICES names them."""
-    if (named := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+    """The GPUs that this process may use, as CUDA_VISIBLE_DEVICES names them."""
+    named = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if named is not None:
         return [name.strip() for name in named.split(",") if name.strip() not in ("", "-1")]
     if not shutil.which("nvidia-smi"):
         return []
     listing = subprocess.run(["nvidia-smi", "--list-gpus"], capture_output=True, text=True).stdout
-    return [str(number) for number in range(sum(line.startswith("GPU ") for line in listing.splitlines()))]
+    count = sum(line.startswith("GPU ") for line in listing.splitlines())
+    return [str(number) for number in range(count)]
 
 
 def warn_of_mixed_cuda() -> None:
@@ -49,6 +51,10 @@ def warn_of_mixed_cuda() -> None:
 
 def quiet_idle_plugins() -> None:
     """A compiler may be installed without its hardware, for `plan`. Call it before JAX starts."""
-    variables = ({} if has_tpu_devices() else WITHOUT_A_TPU) | ({} if has_gpu_devices() else WITHOUT_A_GPU)
+    variables: dict[str, str] = {}
+    if not has_tpu_devices():
+        variables |= WITHOUT_A_TPU
+    if not has_gpu_devices():
+        variables |= WITHOUT_A_GPU
     for name, value in variables.items():
         os.environ.setdefault(name, value)

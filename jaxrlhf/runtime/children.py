@@ -15,12 +15,13 @@ _helpers: list[subprocess.Popen] = []
 def start_helper(script: str, *arguments: object, **options: Any) -> subprocess.Popen:
     """Runs a script out of reach of the terminal's signals."""
     command = [sys.executable, "-P", script, *map(str, arguments)]
-    _helpers.append(subprocess.Popen(command, start_new_session=True, **options))
-    return _helpers[-1]
+    helper = subprocess.Popen(command, start_new_session=True, **options)
+    _helpers.append(helper)
+    return helper
 
 
 def watch_for_children() -> Callable[[], bool]:
-    """The function that it gives tells whether there has been another child than a helper, at any time since."""
+    """Returns a function that tells whether, since this call, there has been a child process other than a helper."""
     ended = resource.getrusage(resource.RUSAGE_CHILDREN)
 
     def has_had_any() -> bool:

@@ -21,7 +21,7 @@ TPUS = {
     "v5p": Chip(("TPU v5", "TPU v5p"), 95 * _GIB, 459e12, 2765e9, 600e9),
     "v6e": Chip(("TPU v6 lite", "TPU v6e"), int(31.25 * _GIB), 918e12, 1640e9, 448e9),
 }
-_CUDA = 1e-6, 5e-6  # Not the makers': round figures below what is usually seen, so that bounds hold.
+_CUDA = 1e-6, 5e-6  # Launch and wait times. These are round figures below what is usually seen, not the makers'.
 # The SXM forms, which eight-card machines have.
 GPUS = {
     "a100": Chip(("NVIDIA A100-SXM4-80GB", "NVIDIA A100 80GB PCIe"), 85_100_068_864, 312e12, 2039e9, 300e9, *_CUDA),

@@ -75,12 +75,14 @@ def _detected_cluster(timeout: int) -> dict[str, Any]:
 
 def _bind_address(coordinator: str) -> str:
     """The coordinator has no authentication, and by JAX's default it listens on every interface."""
-    if chosen := os.environ.get("JAX_COORDINATOR_BIND_ADDRESS"):
+    chosen = os.environ.get("JAX_COORDINATOR_BIND_ADDRESS")
+    if chosen:
         return chosen
     host, _, port = coordinator.rpartition(":")
     host = host.strip("[]")
     advice = f"Set JAX_COORDINATOR_BIND_ADDRESS=ADDRESS:{port}, with this machine's address on the hosts' network."
-    if not (own := _own_addresses(host)):
+    own = _own_addresses(host)
+    if not own:
         raise UserError(f"Process 0 cannot listen on {host}, which is not an address of this machine. {advice}")
     is_one_machine = host in ("localhost", *own) or os.environ.get("SLURM_STEP_NUM_NODES") == "1"
     if all(ipaddress.ip_address(address).is_loopback for address in own) and not is_one_machine:
@@ -108,20 +110,23 @@ def _is_slurm_step() -> bool:
 
 def _gpus_of_slurm_task() -> list[int] | None:
     """Divides a node's GPUs among its tasks. JAX would give each task one, and leave the rest idle."""
-    if not (visible := len(visible_gpus())):
+    visible = len(visible_gpus())
+    if not visible:
         return None
     runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", os.environ["SLURM_STEP_TASKS_PER_NODE"])  # Such as "2(x3),1".
-    tasks = [int(count) for count, nodes in runs for _ in range(int(nodes or 1))][int(os.environ["SLURM_NODEID"])]
+    tasks_by_node = [int(count) for count, nodes in runs for _ in range(int(nodes or 1))]
+    tasks = tasks_by_node[int(os.environ["SLURM_NODEID"])]
     if "SLURM_GPUS_PER_TASK" in os.environ or visible < tasks:  # Slurm shows the task only its own.
         return list(range(visible))
-    share, task = visible // tasks, int(os.environ["SLURM_LOCALID"])
+    share = visible // tasks
+    task = int(os.environ["SLURM_LOCALID"])
     if visible % tasks and task == 0:
         logger.warning(f"{tasks} tasks do not divide this node's {visible} GPUs, so {visible % tasks} stay idle.")
     return list(range(task * share, (task + 1) * share))
 
 
 def _is_tpu_machine() -> bool:
-    """Told without asking the network."""
+    """Whether this is a TPU machine that should look for its pod. It does not ask the network."""
     wants_tpu = "tpu" in (jax.config.values["jax_platforms"] or "tpu")
     if not (wants_tpu and has_tpu_devices() and importlib.util.find_spec("libtpu")):
         return False

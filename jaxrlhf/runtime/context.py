@@ -20,7 +20,7 @@ from jaxrlhf.runtime.platform import Platform, platform_of
 
 
 class Meter:
-    """The one timer. It also counts the arithmetic that was needed, without padding or recomputation."""
+    """Times a step's phases. It also counts the arithmetic that was needed, without padding or recomputation."""
 
     def __init__(self) -> None:
         self.reset()
@@ -29,17 +29,21 @@ class Meter:
         self.seconds: dict[str, float] = collections.defaultdict(float)
         self.flops = 0.0
         self.tokens = 0
-        self.filled = self.slots = 0  # Of the microbatches of all passes.
+        # The tokens in the microbatches of all passes, without and with padding.
+        self.filled = 0
+        self.slots = 0
 
     @contextlib.contextmanager
     def phase(self, name: str) -> Iterator[None]:
-        """A phase within another counts only for itself."""
-        start, counted = time.perf_counter(), sum(self.seconds.values())
+        """Adds the time within it to `seconds[name]`, less the time of any phase nested in it."""
+        start = time.perf_counter()
+        counted = sum(self.seconds.values())
         try:
             with jax.profiler.TraceAnnotation(name):
                 yield
         finally:
-            self.seconds[name] += time.perf_counter() - start - (sum(self.seconds.values()) - counted)
+            nested = sum(self.seconds.values()) - counted
+            self.seconds[name] += time.perf_counter() - start - nested
 
 
 @dataclasses.dataclass
@@ -75,26 +79,27 @@ class Context:
 
     @property
     def proof_device(self) -> Any:
-        """The device on which kernels prove themselves, or None if programs are only to be compiled."""
+        """The device on which kernels are checked, or None if programs are only to be compiled."""
         if self.is_planned:
             return None
         device = self.mesh.local_devices[0]
         return device if device.platform == self.platform.name or self.platform.interprets_pallas else None
 
     def batch_shape(self, longest: int, examples: Lengths | None = None, count: int = 1) -> BatchShape:
-        """For batches of `count` such examples, of which `longest` tokens at most must stay together."""
+        """The shape for batches of `count` such examples, in which at most `longest` tokens must share a shard."""
         shards = meshes.batch_shards(self.mesh)
         multiple = math.lcm(self.platform.token_multiple, self.mesh.shape["sequence"])
 
         def usual_size(batch_tokens: float) -> int:
             """An even split, so that the last microbatch is not half empty."""
             parts = shards * math.ceil(batch_tokens / (shards * self.microbatch_tokens))
-            slack = min(longest, examples.mean if examples else 0) / 2 if parts > 1 else 0
+            slack = min(longest, examples.mean) / 2 if examples and parts > 1 else 0
             return min(self.microbatch_tokens, math.ceil(batch_tokens / parts + slack))
 
         tokens = usual_size(examples.ample(count)) if examples else self.microbatch_tokens
         shape = BatchShape.fitting(shards, tokens, longest, multiple, self.platform.shorter_sizes)
         if self.is_planned and examples:
             most = min(self.microbatch_tokens, count * examples.longest_example / shards + longest / 2)
-            return dataclasses.replace(shape, others=(*shape.others, max(round_up(most, multiple), *shape.sizes)))
+            largest = max(round_up(most, multiple), *shape.sizes)
+            return dataclasses.replace(shape, others=(*shape.others, largest))
         return shape

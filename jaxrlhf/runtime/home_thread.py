@@ -16,7 +16,7 @@ class HomeThread:
         weakref.finalize(self, self._jobs.put, None)
 
     def take(self, job: Callable[[], None], ended: Future) -> bool:
-        """False while an earlier job, which has outlasted its limit, keeps the thread."""
+        """Runs the job in the thread. Returns False if an earlier job, which has outlasted its limit, still runs."""
         if self._last_ended is None:
             threading.Thread(target=_serve, args=(self._jobs,), daemon=True).start()
         elif not self._last_ended.done():

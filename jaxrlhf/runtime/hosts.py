@@ -14,11 +14,11 @@ from jaxrlhf.errors import DamagedCheckpoint, HostError, Interrupted, RunError, 
 from jaxrlhf.runtime.storage_failures import explaining_storage_failures
 
 _SMALLEST_MESSAGE = 1 << 16  # Sizes are rounded up, as each new one is a compilation.
-_SHARED_ERRORS = (Interrupted, UserError, DamagedCheckpoint, RunError)  # Of several, the first kind is raised.
+_SHARED_ERRORS = (Interrupted, UserError, DamagedCheckpoint, RunError)  # If hosts differ, the first kind is raised.
 
 
 def is_leader() -> bool:
-    """The host that writes the run folder, apart from checkpoints."""
+    """Whether this is the host that writes the run folder. All hosts write its checkpoints."""
     return jax.process_index() == 0
 
 
@@ -55,7 +55,7 @@ def gather_results(work: Callable[[], Any]) -> list[Any]:
 
 
 def is_raised_on_all(error: BaseException) -> bool:
-    """After any other error, the other hosts may be anywhere, and this one cannot work with them again."""
+    """Whether all hosts have this error. If not, the others may be anywhere, and this one cannot work with them."""
     return count() == 1 or (isinstance(error, _SHARED_ERRORS) and not isinstance(error, HostError))
 
 
@@ -65,7 +65,7 @@ def on_leader(work: Callable[[], Any]) -> Any:
 
 
 def on_each(work: Callable[[], Any]) -> Any:
-    """This host's own result, which may be any object. One of our errors on any host is raised on all."""
+    """Runs `work` on every host, and returns this host's result. One of our errors on any host is raised on all."""
     results = []
     gather_results(lambda: results.append(work()))
     return results[0]

@@ -35,7 +35,8 @@ _MESH_AXES = {
 
 def make_mesh(sizes: config.Mesh, devices: Sequence[Any] | None = None) -> Mesh:
     devices = jax.devices() if devices is None else devices
-    fsdp = sizes.fsdp or max(1, len(devices) // (sizes.data * sizes.expert * sizes.sequence * sizes.tensor))
+    other_axes = sizes.data * sizes.expert * sizes.sequence * sizes.tensor
+    fsdp = sizes.fsdp or max(1, len(devices) // other_axes)
     shape = (sizes.data, fsdp, sizes.expert, sizes.sequence, sizes.tensor)
     if math.prod(shape) != len(devices):
         named = axis_sizes(dict(zip(AXIS_NAMES, shape, strict=True)))
@@ -50,7 +51,8 @@ def make_mesh(sizes: config.Mesh, devices: Sequence[Any] | None = None) -> Mesh:
         raise UserError(f"Replicas span the {slices} slices, so mesh.data must be a multiple of {slices}.")
     if slices == 1:
         return mesh_of(mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True), shape)
-    within, across = (sizes.data // slices, *shape[1:]), (slices, 1, 1, 1, 1)
+    within = (sizes.data // slices, *shape[1:])
+    across = (slices, 1, 1, 1, 1)
     arranged = mesh_utils.create_hybrid_device_mesh(within, across, devices, allow_split_physical_axes=True)
     return mesh_of(arranged, shape)
 
@@ -84,7 +86,7 @@ def batch_shards(mesh: Mesh) -> int:
 
 
 def axis_sizes(shape: Mapping[str, int]) -> dict[str, int]:
-    """As users are told them. Most runs have no use for the axes of experts and sequences."""
+    """The sizes to show to users. The axes of experts and sequences are left out unless they are in use."""
     return {name: size for name, size in shape.items() if name not in ("expert", "sequence") or size > 1}
 
 
@@ -98,9 +100,11 @@ def device_bytes(mesh: Mesh) -> int:
     device = mesh.local_devices[0]
     if device.platform == "cpu":
         return machine_bytes() // jax.local_device_count()
-    if device.platform == "tpu" and (chip := chip_of(device.device_kind)):  # The same figure for `plan` and `train`.
+    chip = chip_of(device.device_kind) if device.platform == "tpu" else None
+    if chip:  # The same figure for `plan` and `train`.
         return chip.memory
-    if not (limit := (device.memory_stats() or {}).get("bytes_limit")):
+    limit = (device.memory_stats() or {}).get("bytes_limit")
+    if not limit:
         raise UserError(
             f"JAX does not report the {device.device_kind}'s memory, which is needed to size the run. "
             "If XLA_PYTHON_CLIENT_ALLOCATOR is set, unset it."

@@ -60,10 +60,15 @@ def explaining_out_of_memory(advice: Advice) -> Iterator[None]:
         notes = [note for note in getattr(error, "__notes__", ()) if note.startswith(PROGRAM_NOTE)]
         program = notes[0].removeprefix(PROGRAM_NOTE) if notes else None
         place = place_of_program(program) if program else vars(error).get("place")
-        if not (place if isinstance(error, MemoryError) else _is_from_a_device(error)):
+        is_explained = bool(place) if isinstance(error, MemoryError) else _is_from_a_device(error)
+        if not is_explained:
             raise
-        where = (f" while {_ACTIVITIES[place]}" if place else "") + (f" (the program {program!r})" if program else "")
-        remedy = (place and getattr(advice, place)) or " ".join(filter(None, advice))
+        where = f" while {_ACTIVITIES[place]}" if place else ""
+        if program:
+            where += f" (the program {program!r})"
+        remedy = getattr(advice, place) if place else ""
+        if not remedy:
+            remedy = " ".join(filter(None, advice))
         cause = str(error).strip().partition("\n")[0][:300]  # XLA goes on to list every buffer.
         raise HostError(f"Out of memory{where}. {remedy} The allocator said: {cause or 'nothing'}") from error
 

@@ -34,7 +34,7 @@ class Platform:
     overlap_options: tuple[tuple[str, Any], ...] = ()  # For the compiler, to run collectives beside products.
 
     def can_run(self, kernel: str) -> bool:
-        """Of a TPU's kernel."""
+        """Whether it can run this TPU kernel, natively or in the interpreter."""
         return kernel in self.kernels or self.interprets_pallas
 
     @property

@@ -41,7 +41,9 @@ class Program:
         donate: tuple[int, ...] = (),
         transient: Any = (),
     ) -> None:
-        self.name, self.inputs, self.transient = name, inputs, transient
+        self.name = name
+        self.inputs = inputs
+        self.transient = transient
         self._mesh = jax.tree.leaves(outputs)[0].mesh
         self.device = self._mesh.devices.flat[0]  # One of those that it runs on.
         self.compiler_options = platform_of(self.device).compiler_options
@@ -63,7 +65,8 @@ class Program:
     @property
     def compiled(self) -> jax.stages.Compiled:
         with self._compiling:
-            self._compiled = self._compiled or self.trace().lower().compile(self._options())
+            if self._compiled is None:
+                self._compiled = self.trace().lower().compile(self._options())
         return self._compiled
 
     def __call__(self, *arguments: Any) -> Any:
@@ -80,7 +83,7 @@ class Program:
 
     @functools.cached_property
     def _allocated_bytes(self) -> int:
-        """In each call."""
+        """The memory that each call allocates."""
         memory: Any = self.compiled.memory_analysis()
         return memory.temp_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
 
@@ -92,7 +95,7 @@ class Program:
 
 @functools.cache
 def _overlap_options(mesh: Mesh) -> dict[str, Any]:
-    """Their names change between versions of the compilers, which refuse a name that they do not know."""
+    """The platform's options for overlapping collectives, or none if this version of the compiler refuses them."""
     options = dict(platform_of(mesh.devices.flat[0]).overlap_options)
     if mesh.size == 1 or not options:
         return {}
@@ -124,11 +127,12 @@ def zeros_program(name: str, shapes: Any, transient: Any = ()) -> Program:
 
 @contextlib.contextmanager
 def compiling_ahead(programs: Sequence[Program]) -> Iterator[None]:
-    """Compiles on spare cores. An error is left for the program's first call to meet again."""
+    """Compiles on spare cores. If a compilation fails, the program's first call repeats it and raises the error."""
     pool = concurrent.futures.ThreadPoolExecutor(min(os.cpu_count() or 1, 4))
-    # Several hosts may tune kernels together, and so must compile in one order.
-    for program in programs if jax.process_count() == 1 else ():
-        pool.submit(getattr, program, "compiled").add_done_callback(lambda _: release_freed_memory())
+    if jax.process_count() == 1:  # Several hosts may tune kernels together, and so must compile in one order.
+        for program in programs:
+            compiling = pool.submit(getattr, program, "compiled")
+            compiling.add_done_callback(lambda _: release_freed_memory())
     try:
         yield
     finally:
@@ -154,7 +158,8 @@ def use_compilation_cache() -> None:
     if given is None:
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
     path = epath.Path(folder) if folder else None
-    if problem := hosts.on_leader(lambda: path and _why_unusable(path)):  # JAX would warn for each program.
+    problem = hosts.on_leader(lambda: _why_unusable(path) if path else None)
+    if problem:  # JAX would warn for each program.
         logger.warning(f"Compiled programs are not cached, as the folder {folder} cannot be used: {problem}.")
         folder = None
     elif hosts.not_sharing(path):
@@ -207,4 +212,5 @@ class CompilationCounter:
         return count
 
     def _on_event(self, event: str, duration_secs: float, **_: str | int) -> None:
-        self.count += event == "/jax/core/compile/backend_compile_duration"
+        if event == "/jax/core/compile/backend_compile_duration":
+            self.count += 1

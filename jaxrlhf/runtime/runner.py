@@ -26,7 +26,7 @@ from jaxrlhf.runtime.watchdog import Watchdog
 from jaxrlhf.user_code import own_lines
 
 _TICK = 0.05  # Seconds between looks at the calls.
-_LONGEST_TICK = 1.0  # Of a longer pause, as when the process is suspended, no more counts against a limit.
+_LONGEST_TICK = 1.0  # A longer pause, as when the process is suspended, counts only this much against a limit.
 _SECONDS_AFTER_SIGNAL = 10  # For which a call may keep the main thread from saving.
 _INTERRUPT = signal.SIGURG  # It does nothing where no handler is set.
 
@@ -37,7 +37,7 @@ Thread = Literal["own", "own_or_main", "main"]
 class TimedOut(Exception):
     def __init__(self, seconds: float, stack: list[traceback.FrameSummary], has_blocked: bool) -> None:
         super().__init__(f"no answer within {seconds:g} s")
-        self.has_blocked = has_blocked  # The event loop.
+        self.has_blocked = has_blocked  # Whether the call was blocking the event loop.
         self._stack = stack
 
     @property
@@ -46,7 +46,7 @@ class TimedOut(Exception):
 
 
 class NeedsMainThread(BaseException):
-    """Only there does an alarm interrupt native code, such as the `9**9**9` in a model's answer."""
+    """Only in the main thread does an alarm interrupt native code, such as the `9**9**9` in a model's answer."""
 
 
 class Outcome(NamedTuple):
@@ -76,7 +76,7 @@ class Call:
             self._run()  # It only makes the coroutine.
         elif thread == "main":
             _runner.for_main_thread.put(self)
-        elif not (home and home.take(self._run, self.ended)):
+        elif not (home and home.take(self._run, self.ended)):  # `take` starts it, if it returns True.
             threading.Thread(target=self._run, daemon=True).start()
 
     def cancel(self) -> None:
@@ -152,14 +152,17 @@ class Call:
         thread_id = self._thread_id
         if self._awaitable is not None:
             thread_id = _runner.loop.thread.ident if self._holds_loop else None
-        if frame := sys._current_frames().get(thread_id or 0):
+        frame = sys._current_frames().get(thread_id or 0)
+        if frame:
             return traceback.extract_stack(frame)
         stack: list[traceback.FrameSummary] = []
         coroutine = self._awaitable
-        while frame := getattr(coroutine, "cr_frame", None):
+        while True:
+            frame = getattr(coroutine, "cr_frame", None)  # Read once, as the coroutine may end in another thread.
+            if frame is None:
+                return stack
             stack += traceback.extract_stack(frame, limit=1)
             coroutine = coroutine.cr_await
-        return stack
 
 
 class _Runner:

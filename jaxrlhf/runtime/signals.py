@@ -39,7 +39,7 @@ def stop_requested() -> bool:
 
 
 def seconds_since_signal() -> float:
-    """0 if none has come."""
+    """The time since the first signal to stop, or 0 if none has come."""
     return time.monotonic() - _arrivals[0] if _arrivals else 0.0
 
 

@@ -46,8 +46,10 @@ def is_out_of_reach(error: BaseException) -> bool:
 
 
 def summarized(error: BaseException) -> str:
-    text = " ".join(re.split(r" \[[\w ]+='", str(error))[0].split())  # Without TensorStore's attachments.
-    text = text if len(text) <= 400 else f"{text[:200]} ... {text[-200:]}"  # The reason comes last.
+    text = re.split(r" \[[\w ]+='", str(error))[0]  # Without TensorStore's attachments.
+    text = " ".join(text.split())
+    if len(text) > 400:
+        text = f"{text[:200]} ... {text[-200:]}"  # The reason comes last.
     return f"{type(error).__name__}: {text}"
 
 
@@ -67,7 +69,8 @@ def mute_orbax_tracebacks() -> None:
 
     for name in ("absl", "asyncio"):
         logging.getLogger(name).addFilter(is_news)
-    usual_hook, sys.unraisablehook = sys.unraisablehook, report_unraisable
+    usual_hook = sys.unraisablehook
+    sys.unraisablehook = report_unraisable
 
 
 def _modules_of(error: BaseException) -> list[str]:

@@ -14,8 +14,8 @@ from jaxrlhf.errors import DamagedCheckpoint, UserError
 from jaxrlhf.runtime.storage_failures import is_out_of_reach, summarized
 from jaxrlhf.storage.run_folder import is_in_bucket
 
-_UNFINISHED = ".orbax-checkpoint-tmp"  # On a disk. In a bucket, a checkpoint is unfinished while it lacks this file:
-_COMMIT_FILE = "commit_success.txt"
+_UNFINISHED = ".orbax-checkpoint-tmp"  # On a disk, it is in the name of an unfinished checkpoint.
+_COMMIT_FILE = "commit_success.txt"  # In a bucket, a checkpoint is unfinished while it lacks this file.
 _PARTS = ("arrays", "counters", "_CHECKPOINT_METADATA", _COMMIT_FILE)
 
 Tree = dict[str, Any]
@@ -36,8 +36,9 @@ class CheckpointFolder:
         return sorted(int(entry.name) for entry in self._entries() if self._is_complete(entry))
 
     def choose_step(self, wanted: int | str | None) -> int:
-        """From a number, "best", or None for the latest."""
-        if not (steps := self.steps()):
+        """The step that `wanted` names: a number, "best", or None for the latest."""
+        steps = self.steps()
+        if not steps:
             raise UserError(f"{self._folder.parent} has no checkpoint yet.")
         step = self.restore_counters(steps[-1]).get("best_step") if wanted == "best" else wanted or steps[-1]
         if step is None:
@@ -51,7 +52,7 @@ class CheckpointFolder:
         return {name: value for name, value in self._read_record(step).items() if name != "arrays"}
 
     def digest(self, step: int) -> int:
-        """Tells it from the same step of a run that was deleted and trained again."""
+        """A number that tells this checkpoint from the same step of a run that was deleted and trained again."""
         return checksum_of(self._read_record(step))
 
     def unfinished(self) -> list[epath.Path]:
@@ -77,7 +78,7 @@ class CheckpointFolder:
         return sorted(part.name for part in entry.iterdir() if part.name.partition(_UNFINISHED)[0] not in _PARTS)
 
     def _entries(self) -> list[epath.Path]:
-        """Those that we have written."""
+        """The folders that are named like our checkpoints, complete or not."""
         entries = self._folder.iterdir() if self._folder.exists() else ()
         return [one for one in entries if re.fullmatch(rf"[1-9][0-9]*({_UNFINISHED}.*)?", one.name) and one.is_dir()]
 
@@ -90,7 +91,9 @@ class CheckpointFolder:
     def _read_record(self, step: int) -> Tree:
         with self._reading(step):
             record = dict(json.loads(self._counters_file(step).read_bytes()))
-        if {"checksum", "arrays"} & record.keys() and record.pop("checksum", None) != checksum_of(record):
+        has_checksum = "checksum" in record or "arrays" in record  # Version 0.1.0 stored neither.
+        stored = record.pop("checksum", None)
+        if has_checksum and stored != checksum_of(record):
             raise self._damaged(step, "its counters do not match their checksum")
         return record
 

@@ -31,7 +31,7 @@ _SECONDS_TO_SAVE = 7 * 24 * 3600
 
 
 def steps_to_keep(steps: Sequence[int], keep: int, every: int, best: int | None) -> set[int]:
-    """The latest stays. Among the others, a save by the clock or at a stop never displaces one that was asked for."""
+    """Keeps the latest and the best. Of the others, it prefers multiples of `every` to timed saves and stops."""
     *earlier, latest = sorted(steps)
     ranked = sorted(earlier, key=lambda step: (step % every == 0, step), reverse=True)
     return {latest, *ranked[: keep - 1], *(step for step in earlier if step == best)}
@@ -84,7 +84,8 @@ class Checkpoints(CheckpointFolder):
 
     def wait(self) -> None:
         """Raises the error of a save that has failed, once."""
-        if saving := self._saving:
+        saving = self._saving
+        if saving:
             concurrent.futures.wait([saving])
             self._saving = None
             saving.result()
@@ -102,7 +103,7 @@ class Checkpoints(CheckpointFolder):
 
     @allocating_for("state")
     def restore_arrays(self, step: int, shapes: Tree) -> Tree:
-        """This host's part, unchecked. It waits for no other host, which may have met damage."""
+        """This host's part of the arrays, unchecked. It waits for no other host, as one may have found damage."""
         wanted = jax.tree.map(lambda leaf: ocp.ArrayRestoreArgs(sharding=leaf.sharding, dtype=leaf.dtype), shapes)
         item = ocp.args.PyTreeRestore(shapes, restore_args=wanted)
         with self._reading(step), contextlib.closing(ocp.PyTreeCheckpointHandler()) as handler:
@@ -110,7 +111,8 @@ class Checkpoints(CheckpointFolder):
 
     def read_array(self, step: int, keys: Sequence[str], index: int | None = None) -> np.ndarray:
         """The array under `keys`, or `array[index]`. Orbax reads only whole arrays, so this asks its storage."""
-        folder, name = self._folder / str(step) / "arrays", "/".join(keys)
+        folder = self._folder / str(step) / "arrays"
+        name = "/".join(keys)
         base: dict[str, str] = {"driver": "file", "path": f"{folder}/"}
         if is_in_bucket(folder):
             bucket, _, path = str(folder).removeprefix("gs://").partition("/")
@@ -123,14 +125,19 @@ class Checkpoints(CheckpointFolder):
         if step not in self._described:
             self._described[step] = self._read_record(step).get("arrays", {})
         saved = self._described[step].get(name, {}).get("checksums")
-        if saved and checksums(array, whole=index is not None) != (saved if index is None else [saved[index]]):
-            raise self._damaged(step, f"{name} does not match its checksum")
+        if saved:
+            expected = saved if index is None else [saved[index]]
+            if checksums(array, whole=index is not None) != expected:
+                raise self._damaged(step, f"{name} does not match its checksum")
         return array
 
     def set_aside(self, step: int, shelf: epath.Path) -> str:
-        """Moves a checkpoint to where nothing reads or deletes it, and tells where."""
-        places = (shelf / (f"{step}.{number}" if number else str(step)) for number in itertools.count())
-        source, target = self._folder / str(step), next(place for place in places if not place.exists())
+        """Moves a checkpoint into `shelf`, where nothing reads or deletes it, and returns its new path."""
+        source = self._folder / str(step)
+        target = shelf / str(step)
+        numbers = itertools.count(1)
+        while target.exists():
+            target = shelf / f"{step}.{next(numbers)}"
         if is_in_bucket(source):
             fsspec_backend.fs(source).copy(str(source), str(target), recursive=True)
             self.remove(source)
@@ -152,5 +159,7 @@ class Checkpoints(CheckpointFolder):
         stored = {name: tuple(array["shape"]) for name, array in described.items()}
         wanted = {name: array.shape for name, array in traverse_util.flatten_dict(shapes, sep="/").items()}
         for name in sorted({*stored, *wanted}):
-            if (was := stored.get(name, "absent")) != (now := wanted.get(name, "absent")):
+            was = stored.get(name, "absent")
+            now = wanted.get(name, "absent")
+            if was != now:
                 raise UserError(f"The checkpoint does not fit this config: {name} is {was} there, and {now} here.")

@@ -51,7 +51,7 @@ _FORMER_DEFAULTS: dict[str, Plain] = {
 
 
 def completed_lora(fields: Plain) -> Plain:
-    """Of the `LoRA` that a record keeps for exports."""
+    """Completes the `LoRA` fields that a record keeps for exports."""
     return _BEFORE_THE_SETTING["LoRA"] | fields
 
 
@@ -75,7 +75,8 @@ def completed(record: dict[str, Any]) -> dict[str, Any]:
 
 def _settle_online(settings: Plain, stop_ids: list[int] | None) -> Plain:
     """Writes in the values that 0.1.0 and 0.2.0 chose, and gives what the config said in their places."""
-    rollout, kl = settings["rollout"], settings["kl"]
+    rollout = settings["rollout"]
+    kl = settings["kl"]
     given: Plain = {}
     if not settings["truncation_correction"]:
         given["truncation_correction"] = None

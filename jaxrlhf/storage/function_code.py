@@ -18,7 +18,8 @@ from typing import Any
 from jaxrlhf.storage.source_code import assigned_to, canonical, definition, module_source
 from jaxrlhf.user_code import is_library_file
 
-_MOST_DEPTH, _MOST_ITEMS = 12, 100
+_MOST_DEPTH = 12
+_MOST_ITEMS = 100
 
 # By the names that lead from the function to each part, joined with "/":
 #   code       {"source": ...} of a function, or {"statement": ...} of a module's constant
@@ -35,8 +36,12 @@ def digests_of(function: Any) -> Digests:
 
 
 def edited_parts(old: Digests, new: Digests, kind: str) -> list[str]:
-    """Names, where "" is the function itself. What only one side has, such as a client made at first use, is passed."""
-    was, now = old[kind], new[kind]
+    """The names of the parts that differ, where "" is the function itself.
+
+    A part that only one side has, such as a client made at first use, is ignored.
+    """
+    was = old[kind]
+    now = new[kind]
     paths = was.keys() & now.keys()
     if kind == "code":  # Earlier releases recorded other forms too.
         edited = [path for path in paths if any(was[path].get(form, d) != d for form, d in now[path].items())]
@@ -66,16 +71,18 @@ class _Walk:
                 self.visit(f"{path}/{name}" if name else path, part)
 
     def _parts(self, path: str, value: Any) -> Parts:
-        """An empty name stands for what the value only wraps."""
+        """Yields the name and value of each part that `value` uses. An empty name stands for what it only wraps."""
         if isinstance(value, functools.partial):
             yield "", value.func
-            for name, item in (*((f"argument {i}", x) for i, x in enumerate(value.args, 1)), *value.keywords.items()):
+            positional = [(f"argument {number}", item) for number, item in enumerate(value.args, 1)]
+            for name, item in [*positional, *value.keywords.items()]:
                 if type(item) in (bool, int, float):
                     self.arguments[f"{path}/{name}"] = repr(item)
                 else:
                     yield name, item
         elif isinstance(value, types.MethodType):
-            yield from (("", value.__func__), ("self", value.__self__))
+            yield "", value.__func__
+            yield "self", value.__self__
         elif isinstance(value, staticmethod | classmethod | property):
             yield "", value.fget if isinstance(value, property) else value.__func__
         elif isinstance(value, types.FunctionType):
@@ -84,8 +91,11 @@ class _Walk:
             items = list(value.items() if isinstance(value, dict) else enumerate(value))[:_MOST_ITEMS]
             yield from ((f"{path.rpartition('/')[2]}[{key!r}]", item) for key, item in items if callable(item))
         elif isinstance(value, type):
-            for base in (base for base in value.__mro__ if self._is_users(base.__module__)):
-                yield from ((f"{base.__name__}.{n}", m) for n, m in vars(base).items() if n[:2] != "__" or callable(m))
+            for base in value.__mro__:
+                if self._is_users(base.__module__):
+                    for name, member in vars(base).items():
+                        if not name.startswith("__") or callable(member):
+                            yield f"{base.__name__}.{name}", member
         elif self._is_users(type(value).__module__):
             yield "", type(value)
             yield from list(getattr(value, "__dict__", {}).items())
@@ -93,7 +103,8 @@ class _Walk:
             yield "", value.__wrapped__
 
     def _parts_of_function(self, path: str, function: types.FunctionType) -> Parts:
-        code, namespace = function.__code__, function.__globals__
+        code = function.__code__
+        namespace = function.__globals__
         closure: dict[str, Any] = {}
         with contextlib.suppress(ValueError):  # A variable is not set yet.
             closure |= inspect.getclosurevars(function).nonlocals
@@ -101,7 +112,8 @@ class _Walk:
             yield from ((name, value) for name, value in closure.items() if callable(value))  # A decorator.
             return
         module = module_source(code.co_filename, namespace)
-        if node := definition(module, code):
+        node = definition(module, code)
+        if node:
             self.code[path] = {"source": _digest(canonical(node))}
         yield from closure.items()
         defaults = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
@@ -120,7 +132,9 @@ class _Walk:
     def _globals(self, path: str, names: list[str], namespace: dict[str, Any], module: ast.Module) -> Parts:
         """A constant counts as it is written, so that `START = time.time()` is no edit and `BONUS = 2` is one."""
         names = list(dict.fromkeys(names))
-        for name in (name for name in names if name in namespace):  # The list grows.
+        for name in names:  # The list grows during the loop.
+            if name not in namespace:
+                continue
             written = assigned_to(name, module)
             is_constant = bool(written) and _is_constant(namespace[name])
             if is_constant:
@@ -134,7 +148,8 @@ class _Walk:
         if package in sys.stdlib_module_names and module != "__main__":
             return False
         file = getattr(sys.modules.get(module), "__file__", None)
-        return package == self._package != "jaxrlhf" or not is_library_file(file or "")
+        is_own_package = package == self._package and package != "jaxrlhf"
+        return is_own_package or not is_library_file(file or "")
 
 
 def _names_in(code: types.CodeType) -> list[str]:
@@ -148,7 +163,7 @@ def _variables_in(nodes: Iterable[ast.AST]) -> list[str]:
 
 
 def _is_constant(value: Any) -> bool:
-    """Not a place, which may move, nor a dict, which may hold other settings, such as `steps`."""
+    """Whether it is plain data, other than a path or URL, which may move, or a dict, which may hold other settings."""
     if isinstance(value, str):
         return "://" not in value and not ("/" in value and os.path.exists(value))
     return _is_data(value) and not isinstance(value, dict)
@@ -162,7 +177,7 @@ def _is_data(value: Any, depth: int = 0) -> bool:
 
 
 def _in_order(value: Any) -> Any:
-    """A set's order changes from one process to the next."""
+    """Sorts the sets in a value, because a set's order changes from one process to the next."""
     if isinstance(value, set | frozenset):
         return sorted(map(ascii, value))
     if isinstance(value, list | tuple | dict):

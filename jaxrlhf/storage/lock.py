@@ -56,14 +56,15 @@ def is_locked_on_disk(folder: epath.Path) -> bool:
 
 
 class Lease:
-    """A bucket's lock: an object that its holder keeps rewriting, and that a newcomer takes once it stands still.
+    """A bucket's lock: an object that its holder keeps rewriting, and that another may take once it stops changing.
 
     Each write gives the object a new generation number and names the one that it replaces, so of two rivals only
     one can succeed. No machine's clock is compared with another's.
     """
 
     def __init__(self, folder: epath.Path) -> None:
-        self._folder, self._file = folder, str(folder / _FILE)
+        self._folder = folder
+        self._file = str(folder / _FILE)
         self._bucket = fsspec_backend.fs(folder)
         self._name = f"{socket.gethostname()} {uuid.uuid4().hex}"
         self._released = threading.Event()
@@ -111,7 +112,8 @@ class Lease:
         deadline = time.monotonic() + ABANDONED_SECONDS
         while generation and time.monotonic() < deadline:
             time.sleep(RENEW_SECONDS / 5)
-            if (generation := self._read()[0]) not in (first, 0):
+            generation = self._read()[0]
+            if generation not in (first, 0):
                 raise _in_use(self._folder)
         return generation
 

@@ -1,8 +1,8 @@
 """A run's `config.json`: what the run was started with, and which changes a resume may make."""
 
+import collections
 import fnmatch
 import importlib.metadata
-import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -46,19 +46,9 @@ def make_record(
 ) -> dict[str, Any]:
     """`settings` has the values in effect, and `given` is the config as the user wrote it."""
     recorded = plain(settings)
-    used, written = by_path(recorded), by_path(plain(given or settings))
-    functions = {name: fn for name in ("advantage", "policy_loss") if callable(fn := getattr(settings, name, None))}
-    for role in _TRAINED:
-        if (model := getattr(settings, role, None)) and callable(model.optimizer.algorithm):
-            functions[f"{role}.optimizer.algorithm"] = model.optimizer.algorithm
-    if isinstance(settings, config.Online):
-        sources = {"data": settings.data, "pretrain.data": settings.pretrain.data if settings.pretrain else ()}
-        weights = {f"{name}[{i}].weight": each.weight for name in sources for i, each in enumerate(sources[name])}
-        functions |= {place: weight for place, weight in weights.items() if callable(weight)}
-        functions |= _reward_functions("rewards", settings.rewards) | _turn_functions("rollout", settings.rollout)
-        for index, source in enumerate(settings.data):
-            functions |= _reward_functions(f"data[{index}].rewards", source.rewards or ())
-            functions |= _turn_functions(f"data[{index}]", source)
+    used = by_path(recorded)
+    written = by_path(plain(given or settings))
+    functions = _users_functions(settings)
     return {
         "format_version": FORMAT_VERSION,
         "config": recorded,
@@ -71,23 +61,54 @@ def make_record(
     }
 
 
+def _users_functions(settings: Checked) -> dict[str, Any]:
+    """The functions in a config that shape the result, by their paths."""
+    functions: dict[str, Any] = {}
+    for name in ("advantage", "policy_loss"):
+        fn = getattr(settings, name, None)
+        if callable(fn):
+            functions[name] = fn
+    for role in _TRAINED:
+        model = getattr(settings, role, None)
+        if model and callable(model.optimizer.algorithm):
+            functions[f"{role}.optimizer.algorithm"] = model.optimizer.algorithm
+    if isinstance(settings, config.Online):
+        functions |= _weight_functions("data", settings.data)
+        if settings.pretrain:
+            functions |= _weight_functions("pretrain.data", settings.pretrain.data)
+        functions |= _reward_functions("rewards", settings.rewards)
+        functions |= _turn_functions("rollout", settings.rollout)
+        for index, source in enumerate(settings.data):
+            functions |= _reward_functions(f"data[{index}].rewards", source.rewards or ())
+            functions |= _turn_functions(f"data[{index}]", source)
+    return functions
+
+
+def _weight_functions(path: str, sources: Sequence[config.Source]) -> dict[str, Any]:
+    return {f"{path}[{i}].weight": source.weight for i, source in enumerate(sources) if callable(source.weight)}
+
+
 def _reward_functions(path: str, rewards: Sequence[config.Reward]) -> dict[str, Any]:
     return {f"{path}[{i}]": reward.fn for i, reward in enumerate(rewards) if isinstance(reward, config.RewardFunction)}
 
 
 def _turn_functions(path: str, part: config.Rollout | config.Source) -> dict[str, Any]:
     tools = {f"{path}.tools[{i}]": tool for i, tool in enumerate(part.tools or ()) if callable(tool)}
-    return tools | {f"{path}.{name}": made for name in PLAYED_BY if (made := getattr(part, name))}
+    return tools | {f"{path}.{name}": getattr(part, name) for name in PLAYED_BY if getattr(part, name)}
 
 
 def changes_between(old: dict[str, Any], new: dict[str, Any], *, between_hosts: bool = False) -> list[str]:
     """What differs between two records in a way that shapes the result, in words."""
-    old, free = completed(old), _PLACES if between_hosts else _MAY_CHANGE
+    old = completed(old)
+    free = _PLACES if between_hosts else _MAY_CHANGE
     left_open = [] if between_hosts else _left_open(old, new)
-    changes = list(
-        _differences(old["config"], new["config"], "", lambda path: path in left_open or _matches(path, free))
-    )
-    was, now = _by_position(old["fingerprints"]), _by_position(new["fingerprints"])
+
+    def is_free(path: str) -> bool:
+        return path in left_open or _matches(path, free)
+
+    changes = list(_differences(old["config"], new["config"], "", is_free))
+    was = _by_position(old["fingerprints"])
+    now = _by_position(new["fingerprints"])
     differing = [now[key][0] for key in was if key in now and key not in free and was[key][1] != now[key][1]]
     changes += [f"the content of the {name} differs" for name in differing]
     if "data" in differing and old.get("data_rules", 1) < new.get("data_rules", 1):
@@ -95,12 +116,15 @@ def changes_between(old: dict[str, Any], new: dict[str, Any], *, between_hosts: 
     if old.get("stop_ids", new["stop_ids"]) != new["stop_ids"] and not any("stop_token_ids" in c for c in changes):
         changes.append(f"the stop tokens were {old['stop_ids']} and are {new['stop_ids']}")
     changes += _edits(old, new, "code", "the code of {function} was edited")
-    return changes if between_hosts else changes + _edits(old, new, "arguments", "{function} has other arguments")
+    if not between_hosts:
+        changes += _edits(old, new, "arguments", "{function} has other arguments")
+    return changes
 
 
 def require_same_state(old: dict[str, Any], new: dict[str, Any]) -> None:
     """Refuses the changes for which a checkpoint has no arrays, even where changes are allowed."""
-    was, now = _state_settings(completed(old)), _state_settings(new)
+    was = _state_settings(completed(old))
+    now = _state_settings(new)
     for path in was:
         if path in now and was[path] != now[path]:
             raise UserError(
@@ -112,16 +136,20 @@ def require_same_state(old: dict[str, Any], new: dict[str, Any]) -> None:
 def _state_settings(record: dict[str, Any]) -> dict[str, str]:
     """By path and in words, the settings that decide which arrays a checkpoint has."""
     settings = by_path(record["config"])
-    paths = [path for role in _TRAINED if (path := f"{role}.optimizer.algorithm") in settings]
-    found = {path: "a function" if path in record.get("functions", {}) else repr(settings[path]) for path in paths}
+    found: dict[str, str] = {}
+    for role in _TRAINED:
+        path = f"{role}.optimizer.algorithm"
+        if path in settings:
+            found[path] = "a function" if path in record.get("functions", {}) else repr(settings[path])
     found |= {path: repr(value) for path, value in settings.items() if path.endswith(".lora.experts")}
     return found | {"kl.reference_ema": "None" if settings.get("kl.reference_ema") is None else "set"}
 
 
 def doubtful_changes(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
-    """What is recorded and not refused: another sampler, a default that follows another setting, or perhaps an edit."""
+    """Changes that are recorded but not refused: another sampler, a default that has moved, or a possible edit."""
     old = completed(old)
-    was, now = by_path(old["config"]), by_path(new["config"])
+    was = by_path(old["config"])
+    now = by_path(new["config"])
     paths = [*_SAMPLER, *(path for path in _left_open(old, new) if not _matches(path, _MAY_CHANGE))]
     # None is a value that the record does not have.
     differing = [path for path in paths if None not in (was.get(path), now.get(path)) and was[path] != now[path]]
@@ -131,7 +159,8 @@ def doubtful_changes(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
 
 def _left_open(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
     """The settings that neither config has a value for."""
-    was, now = as_given(old), as_given(new)
+    was = as_given(old)
+    now = as_given(new)
     return [path for path, value in now.items() if value is None and path in was and was[path] is None]
 
 
@@ -142,17 +171,24 @@ def _matches(path: str, patterns: Sequence[str]) -> bool:
 def _by_position(fingerprints: dict[str, str]) -> dict[Any, tuple[str, str]]:
     """A reward's name may change, so what belongs to rewards is matched by its kind and its order."""
     found: dict[Any, tuple[str, str]] = {}
+    seen: collections.Counter[str] = collections.Counter()
     for name, fingerprint in fingerprints.items():
         kind, is_reward, _ = name.partition("reward ")
-        key = next((kind, n) for n in itertools.count() if (kind, n) not in found) if is_reward else name
-        found[key] = name, fingerprint
+        if is_reward:
+            found[kind, seen[kind]] = name, fingerprint
+            seen[kind] += 1
+        else:
+            found[name] = name, fingerprint
     return found
 
 
 def _edits(old: dict[str, Any], new: dict[str, Any], kind: str, words: str) -> list[str]:
     edits = []
     for place, was in old.get("functions", {}).items():  # Version 0.1.0 recorded none.
-        if place in new["functions"] and (parts := edited_parts(was, new["functions"][place], kind)):
+        if place not in new["functions"]:
+            continue
+        parts = edited_parts(was, new["functions"][place], kind)
+        if parts:
             names = ", ".join(filter(None, parts))
             function = f"{place}.fn" if "rewards[" in place else place
             edits.append(words.format(function=function) + (f" ({names})" if names else ""))

@@ -41,7 +41,9 @@ _KEPT = {
 
 def kept_values(record: dict[str, Any], settings: Checked) -> Plain:
     """By path, what the recorded run used for the settings that this config leaves open, as the run's own did."""
-    used, was, now = by_path(record["config"]), as_given(record), by_path(plain(settings))
+    used = by_path(record["config"])
+    was = as_given(record)
+    now = by_path(plain(settings))
 
     def is_unchanged(path: str) -> bool:
         return was.get(path) == now.get(path)
@@ -62,16 +64,14 @@ def as_given(record: dict[str, Any]) -> Plain:
 
 def by_path(settings: Plain) -> Plain:
     """Each value that is not itself a part, under the name that an override would use."""
-    return {
-        prefix + name: value
-        for prefix, part in parts_of(settings)
-        for name, value in part.items()
-        if not any(_parts_in(name, value))
-    }
+    values: Plain = {}
+    for prefix, part in parts_of(settings):
+        values |= {prefix + name: value for name, value in part.items() if not any(_parts_in(name, value))}
+    return values
 
 
 def parts_of(part: Plain, prefix: str = "") -> Iterator[tuple[str, Plain]]:
-    """A plain config and each part in it, after what the paths of its settings begin with."""
+    """Yields a plain config and each part in it, each with the prefix of its settings' paths."""
     yield prefix, part
     for name, value in part.items():
         for path, inner in _parts_in(name, value):
@@ -85,7 +85,7 @@ def _parts_in(name: str, value: Any) -> Iterable[tuple[str, Plain]]:
 
 
 def plain(value: Any) -> Any:
-    """As JSON can hold it, and without secrets."""
+    """The value in a form that JSON can hold, and without secrets."""
     if isinstance(value, Checked):
         fields = {field.name: plain(getattr(value, field.name)) for field in dataclasses.fields(value)}
         if isinstance(value, config.RemoteReward | config.JudgeReward):  # A URL may carry a password or a key.

@@ -68,7 +68,8 @@ def split_step(name: str) -> tuple[str, int | str | None]:
     named = re.fullmatch(r"(.+):([0-9]+|best)", name)
     if not named or os.path.isdir(os.path.expanduser(name)):  # A folder may be named after a time of day.
         return name, None
-    return named[1], named[2] if named[2] == "best" else int(named[2])
+    folder, step = named.groups()
+    return folder, step if step == "best" else int(step)
 
 
 def is_in_bucket(path: epath.Path) -> bool:
@@ -80,7 +81,7 @@ def is_link(path: epath.Path) -> bool:
 
 
 def bytes_in(path: epath.Path) -> int:
-    """Of a file or a folder. Links inside a folder are not followed, and a run may delete files meanwhile."""
+    """The size of a file or a folder. Links inside a folder are not followed, and a run may delete files meanwhile."""
     if is_in_bucket(path):
         return int(fsspec_backend.fs(path).du(str(path)))
     files = [os.path.join(folder, name) for folder, _, names in os.walk(path) for name in names]
@@ -92,7 +93,7 @@ def bytes_in(path: epath.Path) -> int:
 
 
 def write_whole(file: epath.Path, content: bytes) -> None:
-    """All or nothing: a bucket's writes are so already."""
+    """Writes a file atomically. A bucket's writes are atomic already."""
     file.parent.mkdir(parents=True, exist_ok=True)
     if is_in_bucket(file):
         file.write_bytes(content)
@@ -111,13 +112,15 @@ class RunFolder:
     def __init__(self, path: str) -> None:
         self.path = open_folder(path)
         self.is_remote = is_in_bucket(self.path)
-        self.checkpoints, self.export = self.path / "checkpoints", self.path / "export"
+        self.checkpoints = self.path / "checkpoints"
+        self.export = self.path / "export"
         self.damaged = self.path / "damaged"
         self.export_draft = self.path / ".export.partial"  # On a disk.
         self.warnings = self.path / "warnings.jsonl"  # Earlier releases wrote none.
         self._metrics = self.path / "metrics.jsonl"
         self._lines: list[str] = []
-        self._lines_uploaded, self._uploaded_at = 0, 0.0
+        self._lines_uploaded = 0
+        self._uploaded_at = 0.0
         self._lease: Lease | None = None
 
     def warn_of_soft_delete(self) -> None:
@@ -129,7 +132,8 @@ class RunFolder:
             settings = fsspec_backend.fs(self.path).call("GET", "b/{}", bucket, json_out=True)
         except Exception:  # An account that may write objects often may not read the bucket's settings.
             return
-        if seconds := int(settings.get("softDeletePolicy", {}).get("retentionDurationSeconds", 0)):
+        seconds = int(settings.get("softDeletePolicy", {}).get("retentionDurationSeconds", 0))
+        if seconds:
             logger.warning(
                 f"The bucket {bucket} bills each deleted checkpoint for {seconds / 86400:g} more days. To stop that, "
                 f"run: gcloud storage buckets update gs://{bucket} --clear-soft-delete"
@@ -177,7 +181,8 @@ class RunFolder:
             )
 
     def require_record(self) -> dict[str, Any]:
-        if (record := self.read_record()) is None:
+        record = self.read_record()
+        if record is None:
             raise UserError(f"{self.path} is not a run folder: it has no config.json.")
         return record
 
@@ -218,7 +223,7 @@ class RunFolder:
         return _lines_after(self._metrics, mark, "step")
 
     def still_has(self, mark: Bookmark) -> bool:
-        """False once a resume has rewound the metrics, as a step that is run again never takes the same time."""
+        """Whether the bookmark's line is still there. After a rewind it is not, as the step's timings differ."""
         if not self._metrics.exists():
             return False
         with self._metrics.open("rb") as file:
@@ -238,7 +243,7 @@ class RunFolder:
         return dict(sorted((step, file) for step, file in self._sample_files() if file.parent.name == kind))
 
     def rewind(self, step: int, *, is_logged: bool = True) -> None:
-        """Forgets the steps after a checkpoint's, which will be run again, and its line if that is yet to come."""
+        """Forgets the steps after this one, which will be run again. Unless it `is_logged`, its own line goes too."""
         last_line = step if is_logged else step - 1
         self._lines = [to_line(line) for line in self.read_metrics() if line["step"] <= last_line]
         self._write_metrics()
@@ -288,7 +293,8 @@ class RunFolder:
 
     def _write_metrics(self) -> None:
         self.write(self._metrics, "".join(self._lines))
-        self._lines_uploaded, self._uploaded_at = len(self._lines), time.monotonic()
+        self._lines_uploaded = len(self._lines)
+        self._uploaded_at = time.monotonic()
 
     def _write_warnings(self, lines: list[dict[str, Any]]) -> None:
         self.write(self.warnings, "".join(map(to_line, lines)))
@@ -297,9 +303,12 @@ class RunFolder:
         return self.path / kind / f"step_{step:06}.jsonl"
 
     def _sample_files(self) -> Iterator[tuple[int, epath.Path]]:
-        """Those that have the very name that we would give them, with their steps."""
+        """Yields the step and path of each file that has exactly the name that we would give it."""
         for kind in _SAMPLE_KINDS:
-            for file in (self.path / kind).iterdir() if (self.path / kind).is_dir() else ():
+            folder = self.path / kind
+            if not folder.is_dir():
+                continue
+            for file in folder.iterdir():
                 found = re.fullmatch(r"step_([0-9]+)\.jsonl", file.name)
                 if found and file.name == self._samples(kind, int(found[1])).name:
                     yield int(found[1]), file
@@ -316,22 +325,23 @@ def reading_run(run: RunFolder) -> Iterator[None]:
 
 
 def _is_taken(entry: epath.Path) -> bool:
-    """An empty folder may be a mount, or a link to a larger disk."""
+    """An empty folder is not taken: it may be a mount, or a link to a larger disk."""
     return any(entry.iterdir()) if entry.is_dir() else entry.exists()
 
 
 def _lines_after(file: epath.Path, mark: Bookmark, key: str) -> Iterator[tuple[dict[str, Any], Bookmark]]:
-    """Objects that have this key. Leaves out blank lines, and a last one that is half written or was cut short."""
+    """Yields each later line's object, which must have this key. Skips blank lines, and an unfinished last one."""
     if not file.exists():
         return
+    end = mark.end
     with file.open("rb") as stream:
-        stream.seek(end := mark.end)
+        stream.seek(end)
         texts = stream.read().splitlines(keepends=True)
     for text in texts:
         end += len(text)
         try:
             line = json.loads(text)
-            line[key]
+            line[key]  # Raises if it is not an object with this key.
         except (ValueError, KeyError, TypeError):
             if text.strip() and text.endswith(b"\n"):
                 number = file.read_bytes()[:end].count(b"\n")
@@ -351,7 +361,7 @@ def to_line(value: Any) -> str:
 
 
 def _without_nan(value: Any) -> Any:
-    """JSON has no NaN."""
+    """Replaces NaN and infinities, which JSON lacks, with None."""
     if isinstance(value, dict):
         return {key: _without_nan(item) for key, item in value.items()}
     if isinstance(value, list):

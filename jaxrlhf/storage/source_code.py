@@ -26,7 +26,7 @@ def _parsed(text: str) -> ast.Module:
 
 
 def definition(module: ast.Module, code: types.CodeType) -> ast.AST | None:
-    """`inspect.getsource` gives a lambda's whole line, with whatever settings and other lambdas stand on it."""
+    """Finds the code's node. `inspect.getsource` would give a lambda's whole line, with all else that is on it."""
     starts = [(line, column) for line, _, column, end_column in code.co_positions() if end_column]
     found = None
     for node in ast.walk(module):
@@ -35,7 +35,8 @@ def definition(module: ast.Module, code: types.CodeType) -> ast.AST | None:
             if (node.name, first_line) == (code.co_name, code.co_firstlineno):
                 return node
         elif isinstance(node, ast.Lambda) and (code.co_name, node.lineno) == ("<lambda>", code.co_firstlineno):
-            first, last = (node.body.lineno, node.body.col_offset), (node.body.end_lineno, node.body.end_col_offset)
+            first = node.body.lineno, node.body.col_offset
+            last = node.body.end_lineno, node.body.end_col_offset
             if starts and all(first <= start < last for start in starts):
                 found = node
     return found
