@@ -14,8 +14,9 @@ from jaxrlhf.batching.shapes import BatchShape
 class Batch:
     """A per-token array is flat: the first sequence's targets, then the second's, and so on.
 
-    Each `group_size` sequences in a row begin alike. With `together`, they must stay in one shard. With `branches`, so
-    many of the `sequences` in a row count as one sequence, except that each is read apart.
+    Each `group_size` consecutive sequences are a group, and begin alike. With `together`, a group stays in one shard.
+    `branches` says how many consecutive `sequences` belong to each episode. Those count as one sequence, except that
+    the model reads each by itself.
     """
 
     def __init__(
@@ -45,14 +46,15 @@ class Batch:
         return self.at(np.cumsum(self._branch_lengths)[self._branch_lengths > 0] - 1, 1.0)
 
     def packed(self, chosen: np.ndarray | None = None) -> Packed:
-        """Of all sequences, or of those that a mask chooses. Several models ask for the same, so it is kept."""
+        """All sequences as microbatches, or those that a mask chooses. It is cached, as several models ask for it."""
         kept = self._branch_lengths > 0
         if chosen is not None:
             kept &= np.repeat(chosen, self._branches)
         key = kept.tobytes()
         if key not in self._packs:
             group_of = np.repeat(np.arange(len(self._branches)) // self.group_size, self._branches).tolist()
-            groups = [list(own) for _, own in itertools.groupby(np.flatnonzero(kept).tolist(), group_of.__getitem__)]
+            runs = itertools.groupby(np.flatnonzero(kept).tolist(), key=lambda index: group_of[index])
+            groups = [list(indices) for _, indices in runs]
             self._packs[key] = pack(self._sequences, groups, self.shape, together=self._together)
         return self._packs[key]
 

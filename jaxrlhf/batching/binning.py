@@ -19,15 +19,19 @@ class Item(NamedTuple):
 
     indices: Sequence[int]
     prefix: np.ndarray  # What all of them begin with.
-    tokens: int  # Distinct ones.
+    tokens: int  # A shared prefix counts once.
     targets: int
     spacing: int
 
     @classmethod
     def of(cls, sequences: Sequence[TokenSequence], indices: Sequence[int], shape: BatchShape) -> "Item":
-        ids, shares = [sequences[index].ids for index in indices], shape.shares_prefixes
-        shared = depth_first(ids)[1][1:] if shares and len(ids) > 1 else []
-        prefix = ids[0][: min(shared, default=len(ids[0])) if shares else 0]
+        ids = [sequences[index].ids for index in indices]
+        shared: list[int] = []  # How many tokens each has in common with the one before it.
+        prefix = ids[0][:0]
+        if shape.shares_prefixes:
+            if len(ids) > 1:
+                shared = depth_first(ids)[1][1:]
+            prefix = ids[0][: min(shared, default=len(ids[0]))]
         targets = sum(len(sequences[index].read_at) for index in indices)
         return cls(indices, prefix, sum(map(len, ids)) - sum(shared), targets, shape.spacing)
 
@@ -38,7 +42,7 @@ class Item(NamedTuple):
 
 class Shard(NamedTuple):
     items: list[Item]
-    slots: int  # At most so many are used.
+    slots: int  # An upper bound on the slots that they use.
 
 
 class Bin(NamedTuple):
@@ -58,8 +62,14 @@ def assign(
 
     whole = [Item.of(sequences, group, shape) for group in groups]
     size = shape.size_for(max([shape.tokens, *(item.slots for item in whole)]))
-    items = [part for item in whole for part in ([item] if together or item.slots <= size else apart(item))]
-    if too_large := [item.slots for item in items if item.slots > size]:
+    items: list[Item] = []
+    for item in whole:
+        if together or item.slots <= size:
+            items.append(item)
+        else:
+            items += apart(item)
+    too_large = [item.slots for item in items if item.slots > size]
+    if too_large:
         raise ValueError(f"Sequences of {too_large} tokens do not fit {shape}.")
     bins = _bins(items, size, shape)
     used = sum(shard.slots for _, shards in bins for shard in shards)
@@ -75,7 +85,7 @@ def _cost(bins: list[Bin], shape: BatchShape) -> float:
 
 
 def _bins(items: list[Item], size: int, shape: BatchShape, tail: int = 2) -> list[Bin]:
-    """The emptiest shards come last. Up to `tail` microbatches there are spread over a smaller size, if that pays."""
+    """Microbatches with the emptiest shards last. The last `tail` are repacked at a smaller size if that costs less."""
     shards = sorted(_shards(items, size), key=lambda shard: -shard.slots)
     bins = [
         Bin(shape.size_for(shards[start].slots), shards[start : start + shape.shards])
@@ -103,23 +113,34 @@ def _shards(items: list[Item], size: int) -> list[Shard]:
 def _fill(items: list[Item], size: int) -> list[Shard]:
     """Fills one shard after another. Of what fits, it takes what shares the most with the shard, and the largest."""
     order, neighbours = depth_first([item.prefix for item in items])
-    items, with_previous = [items[index] for index in order], np.array([*neighbours, 0])
+    items = [items[index] for index in order]
+    with_previous = np.array([*neighbours, 0])
     tokens, targets, prefixes, counts = np.array(
         [(item.tokens, item.targets, len(item.prefix), len(item.indices)) for item in items]
     ).T
-    most = most_sequences(size, spacing := items[0].spacing)
-    shards, waiting = [], np.ones(len(items), bool)
+    spacing = items[0].spacing
+    most = most_sequences(size, spacing)
+    shards = []
+    waiting = np.ones(len(items), bool)
     while waiting.any():
-        chosen, shared, used, read, count = [], np.zeros(len(items), int), 0, 0, 0
-        while (fits := waiting & (tokens - shared <= size - used) & (targets <= size - read)).any():
-            if spacing and not (fits := fits & (counts <= most - count)).any():
+        chosen = []
+        shared = np.zeros(len(items), int)  # How many tokens of each item the shard has already.
+        used = read = count = 0  # The shard's tokens, targets and sequences.
+        while True:
+            fits = waiting & (tokens - shared <= size - used) & (targets <= size - read)
+            if spacing:
+                fits &= counts <= most - count
+            if not fits.any():
                 break
             best = int(np.where(fits, shared // _SHARING_STEP * size + tokens, -1).argmax())
             chosen.append(items[best])
-            waiting[best], used, read = False, used + tokens[best] - shared[best], read + targets[best]
+            waiting[best] = False
+            used += tokens[best] - shared[best]
+            read += targets[best]
             count += counts[best]
-            if prefixes[best]:  # Two have in common the least that any neighbours between them have.
-                before, after = shared[:best][::-1], shared[best + 1 :]
+            if prefixes[best]:  # Two items share as much as the least that neighbours between them share.
+                before = shared[:best][::-1]
+                after = shared[best + 1 :]
                 np.maximum(before, np.minimum.accumulate(with_previous[best:0:-1]), out=before)
                 np.maximum(after, np.minimum.accumulate(with_previous[best + 1 : -1]), out=after)
         shards.append(Shard(chosen, int(max(used, read, _room_for(count, spacing)))))
@@ -127,5 +148,5 @@ def _fill(items: list[Item], size: int) -> list[Shard]:
 
 
 def _room_for(sequences: int, spacing: int) -> int:
-    """The least size of a shard that may hold so many."""
+    """The least size of a shard that may hold this many sequences."""
     return sequences * spacing if sequences > most_sequences(0, spacing) else 0

@@ -34,7 +34,8 @@ class Microbatch(NamedTuple):
     @property
     def used(self) -> Any:
         """In a decoder, which slots can matter to a target."""
-        return np.arange(self.size) <= ((self.target_indices + 1) * self.target_mask).max(1, keepdims=True) - 1
+        last_read = ((self.target_indices + 1) * self.target_mask).max(1, keepdims=True) - 1
+        return np.arange(self.size) <= last_read
 
 
 @dataclass(frozen=True)
@@ -66,12 +67,12 @@ class Packed:
 
     microbatches: list[PlacedMicrobatch]
     flat_size: int  # The targets of all sequences, with those that were left out.
-    spans: np.ndarray  # [sequences, 2]: from where to where each has tokens of its own.
+    spans: np.ndarray  # [sequences, 2]: the start and end of the tokens that each adds to its shard.
     shape: "BatchShape"
 
     @property
     def token_count(self) -> int:
-        """In all shards. What a shard's sequences share counts once."""
+        """The tokens in all shards. What a shard's sequences share counts once."""
         return int(np.diff(self.spans).sum())
 
     @property

@@ -20,7 +20,8 @@ def pack(
     With `together`, a group stays in one shard, and its targets in order.
     """
     bounds = _target_bounds(sequences)
-    microbatches, spans = [], []
+    microbatches: list[PlacedMicrobatch] = []
+    spans: list[tuple[int, int]] = []
     for size, shards in assign(sequences, groups, shape, together):
         placed = PlacedMicrobatch(shape.empty(size), [])
         for number, shard in enumerate(shards):
@@ -45,23 +46,32 @@ def _target_bounds(sequences: Sequence[TokenSequence]) -> list[int]:
 
 def _write_shard(shard: Microbatch, sequences: list[TokenSequence], shares: bool) -> list[tuple[int, int]]:
     """Writes one shard's tokens and targets, and gives the span of the tokens that each sequence added."""
-    count, counting = len(sequences), np.arange(len(shard.token_ids))
-    order, shared = depth_first([sequence.ids for sequence in sequences]) if shares else (range(count), [0] * count)
+    counting = np.arange(len(shard.token_ids))
+    if shares:
+        order, shared = depth_first([sequence.ids for sequence in sequences])
+    else:
+        order = list(range(len(sequences)))
+        shared = [0] * len(sequences)
     first_targets = _target_bounds(sequences)
-    path, end = np.zeros_like(counting), 0  # Where each token of the current sequence is in the shard.
+    path = np.zeros_like(counting)  # Where each token of the current sequence is in the shard.
+    end = 0
     for number, kept, kept_by_next in zip(order, shared, [*shared[1:], 0], strict=True):
-        sequence, length = sequences[number], len(sequences[number].ids)
-        own = slice(end, end := end + length - kept)
+        sequence = sequences[number]
+        length = len(sequence.ids)
+        own = slice(end, end + length - kept)  # The slots of the tokens that it does not share.
+        end = own.stop
         path[kept:length] = counting[own]
         shard.parents[own] = counting[own] - 1
         shard.parents[own][:1] = path[kept - 1] if kept else -1
         shard.token_ids[own] = sequence.ids[kept:]
-        shard.positions[own] = (counting if sequence.positions is None else sequence.positions)[kept:length]
+        positions = counting if sequence.positions is None else sequence.positions
+        shard.positions[own] = positions[kept:length]
         if sequence.token_types is not None:
             shard.token_types[own] = sequence.token_types[kept:]
         shard.subtree_ends[path[kept_by_next:length]] = end
         targets = slice(first_targets[number], first_targets[number + 1])
-        shard.target_indices[targets], shard.target_labels[targets] = path[sequence.read_at], sequence.labels
+        shard.target_indices[targets] = path[sequence.read_at]
+        shard.target_labels[targets] = sequence.labels
         shard.target_sequences[targets] = number
     shard.target_mask[: first_targets[-1]] = True
     return [(kept, len(sequences[number].ids)) for number, kept in zip(order, shared, strict=True)]

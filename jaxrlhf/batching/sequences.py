@@ -41,5 +41,5 @@ class TokenSequence:
 
 
 def as_array(values: Sequence[float], dtype: type[np.generic]) -> np.ndarray:
-    """Read-only. NumPy's own conversion of a list takes three times as long."""
+    """A read-only array. NumPy's own conversion of a list takes three times as long."""
     return np.frombuffer(struct.pack(f"{len(values)}{np.dtype(dtype).char}", *values), dtype)

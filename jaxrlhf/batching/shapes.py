@@ -8,8 +8,11 @@ import numpy as np
 
 from jaxrlhf.batching.microbatches import Microbatch
 
-_MOST_LONGER, _LONGER_RATIO = 3, 2.5
-_FEW_TOKENS, _SHORT_SEQUENCE = 384, 96  # Below these, a further size saves less than it takes to compile.
+_MOST_LONGER = 3  # How many sizes above the usual one there may be.
+_LONGER_RATIO = 2.5  # The largest ratio between neighbouring sizes, where that many sizes allow it.
+# Below these two, a further size saves less than it takes to compile.
+_FEW_TOKENS = 384
+_SHORT_SEQUENCE = 96
 # A recurrent layer stores a state wherever sequences part, so a shard may have only one sequence for so many slots.
 RECURRENT_SPACING = 16
 
@@ -26,7 +29,7 @@ class BatchShape:
 
     @classmethod
     def fitting(cls, shards: int, tokens: int, longest: int, multiple: int, shorter: Sequence[float]) -> "BatchShape":
-        """About `tokens`, and `shorter` shares of that. The largest holds `longest`, which must stay together."""
+        """A usual size of about `tokens`, the `shorter` fractions of that, and larger sizes that hold `longest`."""
         if longest <= max(1.5 * tokens, _FEW_TOKENS):
             tokens = max(tokens, longest)
         ratio = longest / tokens
@@ -42,17 +45,18 @@ class BatchShape:
         return sorted({self.tokens, *self.others})
 
     def size_for(self, tokens: int) -> int:
-        """The smallest that holds so many, or else the largest."""
+        """The smallest size that holds this many tokens, or else the largest."""
         return next((size for size in self.sizes if size >= tokens), self.sizes[-1])
 
     def empty(self, size: int) -> Microbatch:
         batch = Microbatch(*np.zeros((len(Microbatch._fields), self.shards, size), np.int32))
-        batch.subtree_ends[:], batch.parents[:] = np.arange(size) + 1, -1
+        batch.subtree_ends[:] = np.arange(size) + 1
+        batch.parents[:] = -1
         return batch._replace(target_mask=np.zeros((self.shards, size), bool))
 
 
 def most_sequences(size: int, spacing: int) -> int:
-    """In a shard of this size. A pair always fits."""
+    """How many sequences a shard of this size may have. A pair always fits."""
     return max(size // spacing, 2) if spacing else size
 
 
