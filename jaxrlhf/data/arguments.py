@@ -15,7 +15,7 @@ _MESSAGE_CHARACTERS = 200
 
 
 class Parameters:
-    """Of one tool, given in the form that chat templates take."""
+    """The parameters of one tool, which is given in the form that chat templates take."""
 
     def __init__(self, tool: dict[str, Any]) -> None:
         self._name = tool["function"].get("name")
@@ -31,15 +31,23 @@ class Parameters:
         found = {}
         for name, value in arguments.items():
             is_null = value is None or (values_are_text and value in ("null", "None"))
-            readings = [value, *_values_spelt_by(value)] if isinstance(value, str) else [value, _with_integers(value)]
-            fitting = [each for each in ([None, value] if is_null else readings) if self._fits(name, each)]
+            readings: list[Any]
+            if is_null:
+                readings = [None, value]
+            elif isinstance(value, str):
+                readings = [value, *_values_spelt_by(value)]
+            else:
+                readings = [value, _with_integers(value)]
+            fitting = [reading for reading in readings if self._fits(name, reading)]
             is_optional = name in self._properties and name not in self._required
-            if fitting or not (is_null and is_optional):
-                found[name] = fitting[0] if fitting else value
+            if fitting:
+                found[name] = fitting[0]
+            elif not (is_null and is_optional):
+                found[name] = value
         return found
 
     def fault(self, arguments: dict[str, Any]) -> str | None:
-        """In words for the model."""
+        """What is wrong with the arguments, as a message for the model, or None."""
         for name in self._required:
             if name not in arguments:
                 return f"{self._name} needs the argument {name!r}."
@@ -70,7 +78,7 @@ class Parameters:
 
 
 def _values_spelt_by(text: str) -> list[Any]:
-    """Empty, if it is only text."""
+    """The values that the text can be read as. There are none if it is not a literal."""
     cursor = Cursor(text)
     try:
         value = cursor.literal()
@@ -92,7 +100,7 @@ def _with_integers(value: Any) -> Any:
 
 @functools.cache
 def _adapted(draft: Any) -> Any:
-    """For Python's sake, 2.0 is no integer."""
+    """The draft's validator class with our rules. 2.0 is not an integer, as a Python function would get a float."""
     types = draft.TYPE_CHECKER.redefine("integer", lambda _, value: type(value) is int)
     rules = {keyword: functools.partial(_apply, rule) for keyword, rule in draft.VALIDATORS.items()}
     return jsonschema.validators.extend(draft, rules, type_checker=types)

@@ -41,7 +41,8 @@ class Piece(NamedTuple):
 
 def pieces_of(text: str, form: CallFormat | None, tool_names: Collection[str]) -> Iterator[Piece]:
     """All of a turn, in order. Without a format, only its reasoning is set apart."""
-    cursor, starts = Cursor(text), [_REASONING]
+    cursor = Cursor(text)
+    starts = [_REASONING]
     if form:
         starts.append(form.opener)
     if form and form.may_be_bare and _is_bare_call(text, tool_names):
@@ -65,7 +66,7 @@ def _calls(cursor: Cursor, form: CallFormat) -> Iterator[Written]:
 
 
 def _is_bare_call(text: str, tool_names: Collection[str]) -> bool:
-    """As against an answer in JSON. A call names a tool, or has a name, arguments and nothing else."""
+    """Whether it opens with a call, not a JSON answer. A call names a tool, or has only a name and arguments."""
     cursor = Cursor(text)
     cursor.skip(r"\[")
     start = cursor.text[cursor.position :].lstrip()
@@ -83,7 +84,7 @@ def _is_bare_call(text: str, tool_names: Collection[str]) -> bool:
 def _several(
     cursor: Cursor, form: CallFormat, read_one: Callable[[], Written], *, between: str, restart: str, end: str
 ) -> Iterator[Written]:
-    """A call counts once it is known what follows it. After a broken one, reading goes on at `restart`."""
+    """Reads a series of calls. One is sound only if `between` or `end` follows. After a broken one, finds `restart`."""
     is_over = False
     while not is_over:
         try:
@@ -112,7 +113,8 @@ def _json_calls(cursor: Cursor, form: CallFormat) -> Iterator[Written]:
 
 def _python_calls(cursor: Cursor, form: CallFormat) -> Iterator[Written]:
     def argument() -> tuple[str, Any]:
-        return cursor.take(rf"({_NAME})\s*=")[1], cursor.literal()
+        name = cursor.take(rf"({_NAME})\s*=")[1]
+        return name, cursor.literal()
 
     def call() -> Written:
         name = cursor.take(rf"({_NAME})\(")[1]
@@ -123,7 +125,7 @@ def _python_calls(cursor: Cursor, form: CallFormat) -> Iterator[Written]:
 
 
 def _named(header: str, read_arguments: Callable[[Cursor], Any]) -> Callable[[Cursor, CallFormat], Iterator[Written]]:
-    """For a call that is a header with the name as its group, and then the arguments."""
+    """A reader of calls that are a header and then the arguments. The header's first group is the name."""
 
     def read(cursor: Cursor, form: CallFormat) -> Iterator[Written]:
         name = cursor.take(header)[1]
@@ -135,7 +137,7 @@ def _named(header: str, read_arguments: Callable[[Cursor], Any]) -> Callable[[Cu
 
 
 def _tagged_value(cursor: Cursor, closer: str, tags: str) -> str:
-    """With an argument's tag inside it, there is no telling whether a closing one was forgotten."""
+    """The text up to `closer`. It may not hold an argument's tag, as a closing tag may then have been forgotten."""
     start = cursor.position
     value, found = cursor.find(closer)
     if not found or re.search(tags, value):

@@ -25,7 +25,8 @@ _JSON_WITH_LINE_BREAKS = json.JSONDecoder(strict=False)
 
 class Cursor:
     def __init__(self, text: str) -> None:
-        self.text, self.position = text, 0
+        self.text = text
+        self.position = 0
 
     def skip(self, pattern: str) -> re.Match[str] | None:
         """Moves past white space and then the pattern, if that follows."""
@@ -47,7 +48,8 @@ class Cursor:
         start = self.position
         found = re.compile(pattern).search(self.text, start)
         self.position = found.end() if found else len(self.text)
-        return self.text[start : found.start() if found else None], found
+        end = found.start() if found else len(self.text)
+        return self.text[start:end], found
 
     def json(self, decoder: json.JSONDecoder = JSON) -> Any:
         self.take("")
@@ -60,19 +62,22 @@ class Cursor:
             return unique(self.items(self._entry, r"\}"))
         if self.skip(r"\["):
             return self.items(self.literal, r"\]")
-        if found := self.skip(r"([Tt]rue|[Ff]alse|null|None)\b"):
-            return _CONSTANTS[found[0].lower()]
-        if found := self.skip(_GEMMA_STRING):
-            return found[1]
-        if found := self.skip(r"'(?:[^'\\\n]|\\.)*'"):
+        constant = self.skip(r"([Tt]rue|[Ff]alse|null|None)\b")
+        if constant:
+            return _CONSTANTS[constant[0].lower()]
+        gemma_string = self.skip(_GEMMA_STRING)
+        if gemma_string:
+            return gemma_string[1]
+        python_string = self.skip(r"'(?:[^'\\\n]|\\.)*'")
+        if python_string:
             try:
-                return ast.literal_eval(found[0])
+                return ast.literal_eval(python_string[0])
             except SyntaxError as error:
                 raise ValueError(error) from None
         return self.json(_JSON_WITH_LINE_BREAKS)
 
     def items(self, read_one: Callable[[], Any], closer: str) -> list[Any]:
-        """With commas between them."""
+        """Reads items that have commas between them, up to and with `closer`."""
         found = []
         while not self.skip(closer):
             found.append(read_one())

@@ -17,7 +17,7 @@ from jaxrlhf.user_code import function_name
 
 
 class ColumnUse(NamedTuple):
-    """A column that only some rows put into the tokens is in two of these, each time with its number of rows."""
+    """The columns' names by their use. One that only some rows put into the tokens is listed twice, with row counts."""
 
     tokens: list[str]
     rewards: list[str]
@@ -30,26 +30,31 @@ class ColumnUse(NamedTuple):
 
 
 def uses_of_columns(row: Row, parts: Collection[str]) -> dict[str, str]:
-    """For `Tally.keep`, in a stage whose tokens are made of these parts of a row."""
+    """Each column's use, for `Tally.keep`, in a stage whose tokens are made of these parts of a row."""
 
     def use(name: str, part: str | None) -> str:
         if part in parts:
             return "tokens"
-        return "withheld" if name not in row.columns else "text" if _holds_text(row.columns[name]) else "values"
+        if name not in row.columns:
+            return "withheld"
+        return "text" if _holds_text(row.columns[name]) else "values"
 
     return {name: use(name, part) for name, part in row.parts.items()}
 
 
 def _holds_text(value: Any) -> bool:
-    if isinstance(value, Mapping | list | tuple):
-        return any(map(_holds_text, value.values() if isinstance(value, Mapping) else value))
+    if isinstance(value, Mapping):
+        return any(map(_holds_text, value.values()))
+    if isinstance(value, list | tuple):
+        return any(map(_holds_text, value))
     return isinstance(value, str) and value.strip().lower() not in ("", "true", "false")
 
 
 def account(tally: Tally, rewards: Sequence[config.Reward] = (), for_the_loss: Collection[str] = ()) -> ColumnUse:
     found = ColumnUse([], [], [], [])
     for name, uses in tally.columns.items():
-        used, others = uses.get("tokens", 0), sum(uses.values()) - uses.get("tokens", 0)
+        used = uses.get("tokens", 0)
+        others = sum(uses.values()) - used
         if used:
             found.tokens.append(f"`{name}` ({used:,} rows)" if others else f"`{name}`")
         label = f"`{name}` ({others:,} rows)" if used else f"`{name}`"
@@ -58,7 +63,8 @@ def account(tally: Tally, rewards: Sequence[config.Reward] = (), for_the_loss: C
             found.rewards.append(label)
         elif others:
             found.unused.append(label)
-            found.unused_text.extend([label] if uses.keys() & {"text", "withheld"} else [])
+            if "text" in uses or "withheld" in uses:
+                found.unused_text.append(label)
     return found
 
 
@@ -95,7 +101,7 @@ def _has(task: Task, reward: config.Reward) -> bool:
 
 
 def _needed(reward: config.Reward, offered: Collection[str]) -> list[str]:
-    """The scorers refuse a judge or a function that needs a column that none of its sources has."""
+    """The columns that the reward needs. One that none of its sources has is left for the scorers to refuse."""
     if isinstance(reward, config.JudgeReward):
         return [column for column in reward.columns if column in offered]
     if not isinstance(reward, config.RewardFunction):

@@ -8,7 +8,10 @@ Row = tuple[int, int]  # The number of a source, and an index into its dataset.
 
 
 class Resting:
-    """`stored` is from `as_text`, after so many `steps`. A source whose data has changed since begins afresh."""
+    """The solved prompts that are left out for `rest` steps.
+
+    `stored` is what `as_text` gave after `steps` steps. A source whose data has changed since then begins afresh.
+    """
 
     def __init__(self, rest: int, fingerprints: Sequence[str], stored: str, steps: int) -> None:
         self._rest = rest
@@ -26,7 +29,7 @@ class Resting:
         return self._solved[source].keys()
 
     def wake_oldest(self, source: int, count: int) -> list[int]:
-        """So many indices, with repeats only if the source has fewer."""
+        """Ends the rest of the `count` oldest rows, and gives their indices. They repeat if the source has fewer."""
         oldest = list(itertools.islice(self._solved[source], count))
         for index in oldest:
             del self._solved[source][index]
@@ -40,5 +43,5 @@ class Resting:
         self._solved = [{index: at for index, at in own.items() if step - at < self._rest} for own in self._solved]
 
     def as_text(self) -> str:
-        """Text costs nothing to copy."""
+        """The state as JSON text, which is cheap to copy."""
         return json.dumps({key: list(own.items()) for key, own in zip(self._keys, self._solved, strict=True)})

@@ -42,22 +42,34 @@ class DatasetWriter:
     """Appends examples to a file in an empty folder."""
 
     def __init__(self, folder: Path) -> None:
-        self._folder, self._file = folder, pa.ipc.new_file(str(folder / "examples.arrow"), _SCHEMA)
+        self._folder = folder
+        self._file = pa.ipc.new_file(str(folder / "examples.arrow"), _SCHEMA)
         self._rows: list[dict[str, Any]] = []
-        self._type, self._column_names, self._hash = "", dict[str, None](), hashlib.sha256()
+        self._type = ""
+        self._column_names: dict[str, None] = {}
+        self._hash = hashlib.sha256()
 
     def add(self, example: Example, prompt_key: int) -> None:
-        details, turns, mask = b"", b"", np.zeros(0, bool)
+        details = b""
+        turns = b""
+        mask = np.zeros(0, bool)
         if isinstance(example, Prompt):
-            options = [example.template_options] if example.template_options else []
-            details = _to_json([example.content, example.reward_turns, example.columns, *options])
-            turns = _to_json(example.actor_turns) if example.actor_turns else b""
+            values: list[Any] = [example.content, example.reward_turns, example.columns]
+            if example.template_options:
+                values.append(example.template_options)
+            details = _to_json(values)
+            if example.actor_turns:
+                turns = _to_json(example.actor_turns)
             self._column_names |= dict.fromkeys(example.columns)
         elif isinstance(example, Pair):
-            details, mask = _to_json(example.margin), np.r_[example.chosen.loss_mask, example.rejected.loss_mask]
+            details = _to_json(example.margin)
+            mask = np.r_[example.chosen.loss_mask, example.rejected.loss_mask]
         else:
-            details, mask = _to_json(example.desirable) if isinstance(example, Labelled) else b"", example.loss_mask
-        self._type, sequences = type(example).__name__, sequences_of(example)
+            if isinstance(example, Labelled):
+                details = _to_json(example.desirable)
+            mask = example.loss_mask
+        self._type = type(example).__name__
+        sequences = sequences_of(example)
         row = (np.array([len(ids) for ids in sequences], np.int32), np.concatenate(sequences), mask.view(np.uint8))
         # Run folders hold this hash, so what goes into it must not change.
         for part in (*row, np.int64(len(details)), np.frombuffer(details, np.uint8), np.uint64(prompt_key)):
@@ -94,7 +106,9 @@ class Dataset:
     def lengths(self) -> np.ndarray:
         """Token counts: [rows], or [rows, 2] for pairs."""
         lengths = _to_numpy(self._table["lengths"].combine_chunks().flatten())
-        return (lengths.reshape(-1, 2) if self._type == "Pair" else lengths)[self._rows]
+        if self._type == "Pair":
+            lengths = lengths.reshape(-1, 2)
+        return lengths[self._rows]
 
     @property
     def prompt_keys(self) -> np.ndarray:
@@ -102,7 +116,7 @@ class Dataset:
         return _to_numpy(self._table["prompt_key"].combine_chunks())[self._rows]
 
     def column(self, name: str) -> Iterator[Any]:
-        """Its value in each prompt."""
+        """The column's value in each prompt."""
         return (columns.get(name) for _, _, columns, *_ in self.details())
 
     def details(self) -> Iterator[Any]:
@@ -125,20 +139,29 @@ class Dataset:
 
     def __getitem__(self, index: int) -> Example:
         lengths, ids, mask, details, _, turns = (column[int(self._rows[index])] for column in self._table.columns)
-        ids, mask, first = _to_numpy(ids.values).copy(), _to_numpy(mask.values) > 0, lengths[0].as_py()
+        ids = _to_numpy(ids.values).copy()
+        mask = _to_numpy(mask.values) > 0
         if self._type == "Tokens":
             return Tokens(ids, mask)
         if self._type == "Labelled":
             return Labelled(ids, mask, json.loads(details.as_py()))
         if self._type == "Pair":
-            sides = Tokens(ids[:first], mask[:first]), Tokens(ids[first:], mask[first:])
-            return Pair(*sides, json.loads(details.as_py()))
+            chosen_length = lengths[0].as_py()
+            chosen = Tokens(ids[:chosen_length], mask[:chosen_length])
+            rejected = Tokens(ids[chosen_length:], mask[chosen_length:])
+            return Pair(chosen, rejected, json.loads(details.as_py()))
         content, reward_turns, columns, *options = json.loads(details.as_py())
-        row = row_id(content, columns)
-        columns = {name: columns.get(name) for name in self.column_names}
-        actor_turns = json.loads(turns.as_py() or "null")
-        origin = self.label, row, self.task
-        return Prompt(ids.tolist(), content, reward_turns, columns, dict(*options), actor_turns, *origin)
+        return Prompt(
+            ids=ids.tolist(),
+            content=content,
+            reward_turns=reward_turns,
+            columns={name: columns.get(name) for name in self.column_names},
+            template_options=options[0] if options else {},
+            actor_turns=json.loads(turns.as_py() or "null"),
+            source=self.label,
+            row=row_id(content, columns),
+            task=self.task,
+        )
 
 
 def _to_numpy(values: pa.Array) -> np.ndarray:

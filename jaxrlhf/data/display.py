@@ -10,7 +10,7 @@ from jaxrlhf import config
 from jaxrlhf.config.sources import Task
 from jaxrlhf.data.dataset import Example
 from jaxrlhf.data.episode import Episode
-from jaxrlhf.data.examples import Labelled, Pair, Prompt, Tokens
+from jaxrlhf.data.examples import Labelled, Message, Pair, Prompt, Tokens
 from jaxrlhf.data.marking import CLOSE, OPEN, mark_targets
 from jaxrlhf.data.messages import turn
 from jaxrlhf.data.stage_data import StageData
@@ -21,7 +21,7 @@ from jaxrlhf.user_code import function_name
 
 
 def as_record(example: Example, *, with_margin: bool) -> dict[str, Any]:
-    """The same for equal tokens, whatever the file and its layout. A prompt has no targets."""
+    """An example as plain data, which does not depend on its file's layout. A prompt has no targets."""
     if isinstance(example, Prompt):
         return {"input_ids": example.ids, "loss_mask": [0] * len(example.ids)}
     if isinstance(example, Tokens):
@@ -43,15 +43,16 @@ def preview_lines(
         sizes = f"shortest {lengths.min():,}, median {np.median(lengths):,.0f}, longest {lengths.max():,}"
         yield f"{source.title}: {len(dataset):,} examples. Tokens: {sizes}."
         yield str(columns)
+        first = next(iter(dataset))
         if task:
-            yield from _task_lines(task.rollout, weights, next(iter(dataset)))
+            yield from _task_lines(task.rollout, weights, first)
         for index in range(min(count, len(dataset))):
             for title, text in _parts(dataset[index], tokenizer):
                 yield f"\nExample {index + 1}, {title}:"
                 yield textwrap.indent(text, "  | ", lambda line: True)
         if task and task.rollout.has_turns and not task.rollout.agent and task.rollout not in played:
             played.append(task.rollout)
-            yield from _episode_lines(next(iter(dataset)), task.rollout, tokenizer)
+            yield from _episode_lines(first, task.rollout, tokenizer)
         yield ""
     evaluated = "to evaluate on" if data.trained_on else "held out"
     groups = {"to train on": data.train, evaluated: data.held_out, "for the pretraining loss": data.pretrain}
@@ -68,22 +69,30 @@ def _task_lines(rollout: config.Rollout, weights: dict[str, float], first: Promp
     if not rollout.has_turns:
         yield f"Limit: {rollout.max_new_tokens:,} new tokens."
         return
-    if tools := first.template_options.get("tools"):
+    tools = first.template_options.get("tools")
+    if tools:
         yield f"Tools of its first row: {', '.join(tool['function']['name'] for tool in tools)}."
     in_all = f", and {rollout.max_episode_tokens:,} tokens in all" if rollout.max_episode_tokens else ""
     yield f"Limits: {rollout.max_turns:,} turns of {rollout.max_new_tokens:,} new tokens{in_all}."
 
 
 def _episode_lines(prompt: Prompt, rollout: config.Rollout, tokenizer: Tokenizer) -> Iterator[str]:
-    """An episode with made-up turns and the real seams between them. No tool or environment is called."""
-    template, episode = Template(tokenizer, prompt.template_options), Episode(prompt)
-    turns, exchanges = Turns(template, rollout.response_template, has_observations=bool(rollout.environment)), []
-    for function in (tool["function"] for tool in prompt.template_options.get("tools", [])[:1]):
+    """An episode with made-up turns and the template's real text between them. No tool or environment is called."""
+    template = Template(tokenizer, prompt.template_options)
+    turns = Turns(template, rollout.response_template, has_observations=bool(rollout.environment))
+    exchanges: list[tuple[Message, Message | None]] = []  # A turn of the model, and its answer.
+    tools = prompt.template_options.get("tools")
+    if tools:
+        function = tools[0]["function"]
         call = tool_call(function["name"], dict.fromkeys(function.get("parameters", {}).get("required", ()), "..."))
         exchanges.append((turn("assistant", "") | {"tool_calls": [call]}, tool_result(function["name"], "(result)")))
-    exchanges += [(turn("assistant", "(a move)"), turn("user", "(observation)"))] * bool(rollout.environment)
-    for message, answer in [*exchanges, (turn("assistant", "(the last turn)"), None)]:
-        episode.add_sampled(ids := turns.as_sampled(message), [0.0] * len(ids), 0)
+    if rollout.environment:
+        exchanges.append((turn("assistant", "(a move)"), turn("user", "(observation)")))
+    exchanges.append((turn("assistant", "(the last turn)"), None))
+    episode = Episode(prompt)
+    for message, answer in exchanges:
+        ids = turns.as_sampled(message)
+        episode.add_sampled(ids, [0.0] * len(ids), 0)
         if answer:
             episode.add_unsampled(turns.following([answer], ids, has_stopped=tokenizer.is_special(ids[-1])))
     tokens = Tokens(

@@ -35,7 +35,7 @@ class Episode:
     completion_mask: list[bool] = field(default_factory=list)
     """Which of those the model sampled. Only they count in any loss or mean."""
     logprobs: list[float] = field(default_factory=list)
-    """The sampler's, for each of `completion_ids`."""
+    """The sampler's log-probability of each of `completion_ids`."""
     branches: list[Branch] = field(default_factory=list)
     """An agent's branches after the first, which is the one above. Turns and sampled tokens are counted along all."""
     versions: list[int] = field(default_factory=list)
@@ -61,7 +61,7 @@ class Episode:
     last_turns: list[Message] = field(default_factory=list)
     """With an agent: the messages of the branch that has the last reply, from where it parts from the first request."""
     counts: collections.Counter[str] = field(default_factory=collections.Counter)
-    """Of its tool calls and their outcomes, by the names of their metrics."""
+    """Counts of its tool calls and their outcomes, by the names of their metrics."""
     routing: dict[int, Any] = field(default_factory=dict, compare=False)
     """With `replay_routing`: each result's [tokens, layers, experts], by the number of tokens sampled before it."""
     environment: Any = None
@@ -101,7 +101,7 @@ class Episode:
 
     @property
     def weights_version(self) -> int | None:
-        """That of its oldest token."""
+        """The version of the weights that sampled its oldest token."""
         return min(self.versions, default=None)
 
     @property
@@ -116,7 +116,7 @@ class Episode:
 
     @property
     def scored_turns(self) -> list[Message]:
-        """Those that rewards see. They end in `completion`."""
+        """The turns that rewards see. They end in `completion`."""
         return self.last_turns or self.turns
 
     @property
@@ -140,9 +140,11 @@ class Episode:
 
     @property
     def earlier_turns(self) -> list[Message]:
-        """Those between the prompt and the completion, for judges. Calls are text, which any template can show."""
-        roles = ("assistant" if each["role"] == "assistant" else "user" for each in self.scored_turns[:-1])
-        return list(map(turn, roles, map(with_calls_as_text, self.scored_turns)))
+        """The turns between the prompt and the completion, for judges. Calls become text, which any template shows."""
+        return [
+            turn("assistant" if message["role"] == "assistant" else "user", with_calls_as_text(message))
+            for message in self.scored_turns[:-1]
+        ]
 
     def add_sampled(self, ids: Sequence[int], logprobs: Sequence[float], version: int, routing: Any = None) -> None:
         if routing is not None:
@@ -162,7 +164,7 @@ class Episode:
         self.turn_rewards.append(0.0)
 
     def end(self, stop_reason: StopReason | None, tokenizer: Tokenizer, stop_ids: Collection[int]) -> None:
-        """After its only turn."""
+        """Ends an episode of one turn, and decodes its completion."""
         self.end_turn()
         self.stop_reason = stop_reason
         turns = self.problem.reward_turns
@@ -174,11 +176,12 @@ class Episode:
             return
         # SentencePiece drops the space before a text's first word, so decode the completion in its place.
         tail = self.prompt_ids[-CONTEXT_TOKENS:]
-        before, both = tokenizer.decode(tail), tokenizer.decode(tail + text_ids)
+        before = tokenizer.decode(tail)
+        both = tokenizer.decode(tail + text_ids)
         self.completion = both.removeprefix(before) if both.startswith(before) else tokenizer.decode(text_ids)
 
     def as_line(self) -> dict[str, Any]:
-        """As the run folder keeps it."""
+        """The episode as a line of `rollouts/`."""
         return {
             "prompt": self.prompt,
             "completion": self.completion,

@@ -45,7 +45,7 @@ class Prompt:
 
 
 def row_id(content: str | list[Message], columns: dict[str, Any]) -> str:
-    """The same under any tokenizer, wherever the row lies in the data, and whatever columns other rows have."""
+    """A hash of a row. It does not depend on the tokenizer, the row's place in the data, or other rows' columns."""
     filled = {str(name): value for name, value in columns.items() if value is not None}
     text = json.dumps([content, sorted(filled.items())], default=str, skipkeys=True)
     return hashlib.blake2b(text.encode(), digest_size=8).hexdigest()

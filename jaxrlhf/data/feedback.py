@@ -16,13 +16,15 @@ _NOTES = {value: f"have the label {value}, which counts as bad" for value in ("0
 def read_label(columns: dict[str, Any], notes: set[str]) -> bool:
     values = {normal_key(key): value for key, value in columns.items()}
     value = next((values[name] for name in LABEL_COLUMNS if values.get(name) is not None), "")
-    if not (word := "_".join(str(value).lower().split())):
+    word = "_".join(str(value).lower().split())
+    if not word:
         raise BadRow("no `label` says whether the completion is good", f"the other columns are {list(columns)!r:.200}")
     if word not in _UP + _DOWN:
         raise BadRow(
             "`label` is not true or false, 1 or 0: turn a rating into those with `map_fn`", f"it is {value!r:.60}"
         )
-    if note := _NOTES.get(word.removesuffix(".0")):
+    note = _NOTES.get(word.removesuffix(".0"))
+    if note:
         notes.add(note)
     return word in _UP
 

@@ -22,16 +22,18 @@ Part = Literal["prompt", "reply", "rejected"]
 
 
 class Fields:
-    """Keys count in any case. Null values count as missing."""
+    """A row's values by key. The case of keys is ignored, and null values count as missing."""
 
     def __init__(self, record: Mapping[Any, Any], from_arrow: bool) -> None:
-        self._record, self.from_arrow = record, from_arrow
+        self._record = record
+        self.from_arrow = from_arrow
         self._values: dict[str, Any] = {}
         self._parts: dict[str, Part | None] = {}
         self._taken: set[str] = set()
         for key, value in record.items():
             if value is not None:
-                if (name := normal_key(key)) in LAYOUT_KEYS and self._values.get(name, value) != value:
+                name = normal_key(key)
+                if name in LAYOUT_KEYS and self._values.get(name, value) != value:
                     raise BadRow("two keys differ only in case", repr(name))
                 self._values[name] = value
 
@@ -53,13 +55,14 @@ class Fields:
         return self._values.get(key)
 
     def take(self, key: str, part: Part | None = "prompt") -> Any:
-        """Likewise, but it is then no longer a column."""
+        """As `use`, but the value is then no longer a column."""
         self._taken.add(key)
         return self.use(key, part)
 
     def trim_replies(self) -> None:
         for key in (*REPLY_KEYS, *CHOSEN_KEYS, *REJECTED_KEYS):
-            if isinstance(reply := self._values.get(key), str):
+            reply = self._values.get(key)
+            if isinstance(reply, str):
                 self._values[key] = reply.removeprefix(" ")
 
     def columns(self) -> dict[str, Any]:

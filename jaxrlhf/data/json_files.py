@@ -29,9 +29,11 @@ class _Ambiguous(dict):
 
 def _to_object(items: list[tuple[str, Any]]) -> dict[str, Any]:
     result = dict(items)
-    if len(result) < len(items) and (repeated := [key for key, value in items if result[key] != value]):
-        result = _Ambiguous(result)
-        result.key = repeated[0]
+    if len(result) < len(items):
+        repeated = [key for key, value in items if result[key] != value]
+        if repeated:
+            result = _Ambiguous(result)
+            result.key = repeated[0]
     return result
 
 
@@ -56,7 +58,8 @@ def read_json(source: TextFile) -> Iterator[Record]:
     """The rows of JSON Lines, of an array, of objects written one after another, or of an object that wraps them."""
     records = _read_lines(source) if _is_json_lines(source) else _read_document(source)
     first_two = list(itertools.islice(records, 2))
-    if len(first_two) == 1 and (rows := _unwrap(first_two[0][1])) is not None:
+    rows = _unwrap(first_two[0][1]) if len(first_two) == 1 else None
+    if rows is not None:
         yield from ((f"{source}, row {number}", row) for number, row in enumerate(rows, start=1))
     else:
         yield from itertools.chain(first_two, records)
@@ -76,7 +79,8 @@ def _is_json_lines(source: TextFile) -> bool:
 
 def _read_lines(source: TextFile) -> Iterator[Record]:
     for number, line in source.lines():
-        location, line = f"{source}, line {number}", line.strip(" \t\n\x1a")
+        location = f"{source}, line {number}"
+        line = line.strip(" \t\n\x1a")
         if not line.strip() or line.startswith(_COMMENT_STARTS):
             continue
         try:
@@ -110,12 +114,16 @@ def _read_document(source: TextFile) -> Iterator[Record]:
     in_array = False
     with source.open() as file:
         while True:
-            while len(window) - start <= MAX_ROW_CHARACTERS and (more := file.read(MAX_ROW_CHARACTERS // 4)):
+            while len(window) - start <= MAX_ROW_CHARACTERS:
+                more = file.read(MAX_ROW_CHARACTERS // 4)
+                if not more:
+                    break
                 window = window[start:] + more
                 start = 0
             if start == len(window):
                 break
-            if gap := _BETWEEN_VALUES.match(window, start):
+            gap = _BETWEEN_VALUES.match(window, start)
+            if gap:
                 end = gap.end()
             elif window[start] == ("]" if in_array else "[") and not _is_conversation(source, window, start, line):
                 in_array = not in_array
@@ -132,7 +140,10 @@ def _read_document(source: TextFile) -> Iterator[Record]:
 
 def _is_conversation(source: TextFile, window: str, start: int, line: int) -> bool:
     opening = _LIST_OF_OBJECTS.match(window, start)
-    return bool(opening and is_message(_value_at(source, window, opening.end(), line + opening[0].count("\n"))[0]))
+    if not opening:
+        return False
+    first_item, _ = _value_at(source, window, opening.end(), line + opening[0].count("\n"))
+    return is_message(first_item)
 
 
 def _value_at(source: TextFile, window: str, start: int, line: int) -> tuple[Any, int]:
@@ -144,7 +155,8 @@ def _value_at(source: TextFile, window: str, start: int, line: int) -> tuple[Any
         raise text_files.too_deep(location) from None
     except json.JSONDecodeError as error:
         cause = error.msg.removesuffix(" at").removesuffix(" starting")
-        if lines_in := window.count("\n", start, error.pos):
+        lines_in = window.count("\n", start, error.pos)
+        if lines_in:
             cause += f" in line {line + lines_in}"
         if len(window) - start > MAX_ROW_CHARACTERS:
             cause += f", or the row is over the limit of {MAX_ROW_CHARACTERS:,} characters"
@@ -168,7 +180,7 @@ def _unwrap(value: Any) -> list[Any] | None:
     if all(isinstance(column, dict) and all(map(str.isdigit, column)) for column in columns):
         return [{key: column.get(index) for key, column in value.items()} for index in columns[0]]
     is_rectangular = all(isinstance(column, list) and len(column) == len(columns[0]) for column in columns)
-    if is_rectangular and not any(_is_turn(item, key) for key, column in value.items() for item in column[:1]):
+    if is_rectangular and not any(_is_turn(column[0], key) for key, column in value.items() if column):
         return [dict(zip(value, cells, strict=True)) for cells in zip(*columns, strict=True)]
     return None
 

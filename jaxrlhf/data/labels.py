@@ -9,14 +9,21 @@ from jaxrlhf.config.sources import RESERVED_LABELS
 
 
 def labels_of(sources: Sequence[Source]) -> list[str]:
-    """Its `label`, or the shortest name from its path that tells a source from the others."""
+    """For each source, its `label`, or else the shortest name from its path that tells it from the others."""
     short = [source.label or _default(source, in_full=False) for source in sources]
     labels: list[str] = []
     for source, name in zip(sources, short, strict=True):
-        label = name = name if source.label or short.count(name) == 1 else _default(source, in_full=True)
+        if source.label:
+            labels.append(source.label)
+            continue
+        if short.count(name) > 1:
+            name = _default(source, in_full=True)
+        taken = {*labels, *(other.label for other in sources), *RESERVED_LABELS}
+        label = name
         number = 1
-        while not source.label and label in (*labels, *(other.label for other in sources), *RESERVED_LABELS):
-            label = f"{name}_{(number := number + 1)}"
+        while label in taken:
+            number += 1
+            label = f"{name}_{number}"
         labels.append(label)
     return labels
 
@@ -27,9 +34,15 @@ def are_told_apart(sources: Sequence[Source]) -> bool:
 
 
 def _default(source: Source, in_full: bool) -> str:
-    """Such as "test", and in full "gsm8k_test"."""
+    """A label from the source's path, such as "test", or in full "gsm8k_test"."""
     parts = PurePath(source.path).parts if isinstance(source.path, str) else ()
-    names = [name for part in parts if (name := re.sub(r"(\.[a-z][a-z0-9]{1,6})+$|[*?\[\]/]|^\.+$", "", part))]
+    cleaned = (re.sub(r"(\.[a-z][a-z0-9]{1,6})+$|[*?\[\]/]|^\.+$", "", part) for part in parts)
+    names = [name for name in cleaned if name]
     details = [detail for detail in (source.name, source.data_dir, source.split) if detail]
-    chosen = [*names[-1 if details else -2 :], *details] if in_full else names[-1:]
+    if not in_full:
+        chosen = names[-1:]
+    elif details:
+        chosen = names[-1:] + details
+    else:
+        chosen = names[-2:]
     return "_".join(chosen).replace("/", "_") or "data"

@@ -77,15 +77,18 @@ def parse_row(record: Any, *, chat: bool = True, from_arrow: bool = False) -> Ro
         record = {"messages": record}
     if not isinstance(record, Mapping):
         raise BadRow("not an object or a list of messages", f"it is {record!r:.60}")
-    if isinstance(request := record.get("input"), Mapping) and "messages" in request:  # OpenAI's preference format.
+    request = record.get("input")
+    if isinstance(request, Mapping) and "messages" in request:  # OpenAI's preference format.
         record = {key: value for key, value in record.items() if key != "input"} | dict(request)
     _refuse_images(record)
     fields = Fields(record, from_arrow)
-    chosen, rejected = fields.first(*CHOSEN_KEYS), fields.first(*REJECTED_KEYS)
+    chosen = fields.first(*CHOSEN_KEYS)
+    rejected = fields.first(*REJECTED_KEYS)
+    prompt_key = _prompt_key(fields)
     if chosen and rejected and fields.first_filled(chosen, rejected):
         row = _parse_pair(fields, chat, chosen, rejected)
-    elif key := _prompt_key(fields):
-        row = _parse_single(fields, chat, key)
+    elif prompt_key:
+        row = _parse_single(fields, chat, prompt_key)
         if rejected and fields.first_filled(rejected) and row.replies:  # As ms-swift writes a pair.
             other = _after(row.prompt, _parse_reply(fields, rejected, "rejected"))
             row = replace(row, replies=[*row.replies, other])
@@ -105,7 +108,7 @@ def parse_row(record: Any, *, chat: bool = True, from_arrow: bool = False) -> Ro
 
 
 def needs_prompt(agent: Callable[..., Any] | None) -> bool:
-    """Whether each row must have one. An agent may make its own."""
+    """Whether each row must have a prompt. An agent may make its own."""
     if agent is None:
         return True
     parameter = inspect.signature(agent).parameters.get("prompt")
@@ -113,7 +116,7 @@ def needs_prompt(agent: Callable[..., Any] | None) -> bool:
 
 
 def parse_row_of(source: Source, record: Any, from_arrow: bool = False) -> Row:
-    """An agent may ask for any column, so it also gets those that the prompt was made of."""
+    """Parses a record of this source. An agent may ask for any column, so it also gets those that made the prompt."""
     if not (source.agent and isinstance(record, Mapping)):
         return parse_row(record, chat=source.chat, from_arrow=from_arrow)
     fields = Fields(record, from_arrow)
@@ -146,7 +149,8 @@ def with_system(turns: list[Message], system: str | None) -> list[Message]:
 
 def _with_system_column(turns: list[Message], fields: Fields) -> list[Message]:
     for key in ("system", "system_prompt", "system_message"):
-        if isinstance(system := fields.get(key), str):
+        system = fields.get(key)
+        if isinstance(system, str):
             turns = with_system(turns, None if is_blank(system) else as_text(system, key))
             if key == "system":
                 fields.take(key)
@@ -158,24 +162,30 @@ def _template_options(fields: Fields) -> dict[str, Any]:
     options: dict[str, Any] = {}
     if isinstance(fields.get("enable_thinking"), bool):  # As verl has it.
         options["enable_thinking"] = fields.use("enable_thinking")
-    if key := fields.first_filled("chat_template_kwargs"):
-        if not isinstance(variables := from_json(fields.use(key), f"`{key}`"), Mapping):
+    key = fields.first_filled("chat_template_kwargs")
+    if key:
+        variables = from_json(fields.use(key), f"`{key}`")
+        if not isinstance(variables, Mapping):
             raise BadRow(f"`{key}` is not an object", f"it is {variables!r:.60}")
         options |= without_nulls(variables)
-    if (key := fields.first_filled(*TOOLS_KEYS)) and (
-        tools := parse_tools(fields.get(key), fields.from_arrow)
-    ) is not None:
-        fields.use(key)
-        options |= {"tools": tools} if tools else {}
+    key = fields.first_filled(*TOOLS_KEYS)
+    if key:
+        tools = parse_tools(fields.get(key), fields.from_arrow)
+        if tools is not None:
+            fields.use(key)
+        if tools:
+            options["tools"] = tools
     return options
 
 
 def _prompt_key(fields: Fields) -> str | None:
-    """None if the row is raw text, or has no prompt."""
-    usual, rarer = fields.first_filled(*CONVERSATION_KEYS, *PROMPT_KEYS), fields.first_filled(*RARER_PROMPT_KEYS)
+    """The key that holds the prompt. None if the row is raw text, or has no prompt."""
+    usual = fields.first_filled(*CONVERSATION_KEYS, *PROMPT_KEYS)
+    rarer = fields.first_filled(*RARER_PROMPT_KEYS)
     if usual or not fields.first_filled("text"):
         return usual or rarer
-    if (reply := fields.get(fields.first_filled(*REPLY_KEYS))) is None:
+    reply = fields.get(fields.first_filled(*REPLY_KEYS))
+    if reply is None:
         return None
     is_whole_row = str(reply).strip() in str(fields.get("text")) and (rarer or len(str(reply)) >= _TELLING_LENGTH)
     return None if is_whole_row else rarer or "text"
@@ -194,10 +204,14 @@ def _parse_prompt(fields: Fields, chat: bool, key: str | None) -> tuple[Literal[
     if key == "instruction":
         fields.take("input", None)
     for other in ("input", "context"):
-        if other != key and (more := _passage(fields.get(other), other)):
-            is_there = key != "instruction" and _stands_in(more, text)  # A `prompt` may be made of the other columns.
-            text += "" if is_there else "\n\n" + more
-            fields.use(other, None if is_there else "prompt")
+        passage = None if other == key else _passage(fields.get(other), other)
+        if not passage:
+            continue
+        if key != "instruction" and _stands_in(passage, text):  # A `prompt` may be made of the other columns.
+            fields.use(other, None)
+        else:
+            text += "\n\n" + passage
+            fields.use(other, "prompt")
     earlier = _earlier_turns(fields)
     return "messages" if earlier else "strings", [*earlier, turn("user", text)]
 
@@ -217,7 +231,8 @@ def _stands_in(passage: str, text: str) -> bool:
 
 def _earlier_turns(fields: Fields) -> list[Message]:
     """From `history`, as messages or as [question, answer] lists, or from a `context` of messages."""
-    if isinstance(context := fields.get("context"), list | tuple) and context and is_message(context[0]):
+    context = fields.get("context")
+    if isinstance(context, list | tuple) and context and is_message(context[0]):
         return parse_messages(fields.use("context"), "context", fields.from_arrow)
     history = fields.get("history")
     if isinstance(history, str) and history.lstrip().startswith("["):
@@ -233,8 +248,10 @@ def _earlier_turns(fields: Fields) -> list[Message]:
 
 def _parse_reply(fields: Fields, key: str, part: Part) -> list[Message]:
     value = fields.get(key)
-    is_nested = isinstance(value, _NESTED)
-    turns = parse_messages(value, key, fields.from_arrow) if is_nested else [turn("assistant", as_text(value, key))]
+    if isinstance(value, _NESTED):
+        turns = parse_messages(value, key, fields.from_arrow)
+    else:
+        turns = [turn("assistant", as_text(value, key))]
     fields.use(key, part)
     return turns
 
@@ -248,12 +265,19 @@ def _parse_single(fields: Fields, chat: bool, key: str) -> Row:
         return Row("text", [turn("user", turns[1]["content"])], [])  # XTuner's form of pretraining text.
     if end < len(turns):
         name = None if key in CONVERSATION_KEYS else fields.first_filled(*REPLY_KEYS)
-        if name and (reply := _reply_or_none(fields, name)) and reply[-1] != turns[-1]:
+        reply = _reply_or_none(fields, name) if name else None
+        if reply and reply[-1] != turns[-1]:
             return _following(form, turns, [reply])
         return Row(form, turns[:end], [turns[end:]], final_turns=turns[end:])
     # An empty completion is still the response: the `answer` beside it is what it should have been.
-    name = fields.first_filled(*REPLY_KEYS) or fields.first(*REPLY_KEYS) or fields.first_filled(*ANSWER_KEYS)
-    if not ((name := name or fields.first("answer")) and (reply := _reply_or_none(fields, name))):
+    name = (
+        fields.first_filled(*REPLY_KEYS)
+        or fields.first(*REPLY_KEYS)
+        or fields.first_filled(*ANSWER_KEYS)
+        or fields.first("answer")
+    )
+    reply = _reply_or_none(fields, name) if name else None
+    if not reply:
         return Row(form, turns, [])
     return Row(form, turns, [_after(turns, reply)], learns_prompt=fields.is_used("history"))
 
@@ -266,7 +290,7 @@ def _reply_or_none(fields: Fields, key: str) -> list[Message] | None:
 
 
 def _after(prompt: list[Message], reply: list[Message]) -> list[Message]:
-    """Without the prompt, if the response's column repeats it."""
+    """The response without the prompt, if the response's column repeats it."""
     return reply[len(prompt) :] if len(reply) > len(prompt) and reply[: len(prompt)] == prompt else reply
 
 
@@ -293,18 +317,22 @@ def _parse_pair(fields: Fields, chat: bool, *keys: str) -> Row:
     if all(side[0]["role"] == "assistant" for side in sides) and prompt and prompt[-1]["role"] == "assistant":
         if key not in CONVERSATION_KEYS and all(side[: len(prompt)] != prompt for side in sides):
             return _following(form, prompt, sides)
-        prompt = prompt[:-1] if any(side == prompt[-1:] for side in sides) else prompt  # It repeats the chosen side.
+        if any(side == prompt[-1:] for side in sides):  # The prompt's last turn repeats the chosen side.
+            prompt = prompt[:-1]
     if not any(isinstance(value, _NESTED) or (chat and is_transcript(str(value))) for value in values):
         return Row(form, prompt, sides, learns_prompt=fields.is_used("history"))
     return _parting(prompt, sides)
 
 
 def _parting(prompt: list[Message], sides: list[list[Message]]) -> Row:
-    """A side that opens with a response follows the prompt. Any other repeats it, perhaps without its system turn."""
+    """A pair of conversations, whose prompt is the turns that they share.
+
+    A side that opens with a response follows the prompt. Any other repeats it, perhaps without its system turn.
+    """
     system = prompt[0]["content"] if prompt and prompt[0]["role"] == "system" else None
     follows = [side[0]["role"] == "assistant" and side[: len(prompt)] != prompt for side in sides]
     chosen, rejected = (
-        prompt + s if after else with_system(s, system) for s, after in zip(sides, follows, strict=True)
+        prompt + side if after else with_system(side, system) for side, after in zip(sides, follows, strict=True)
     )
     shared = 0
     while shared < min(len(chosen), len(rejected)) - 1 and chosen[shared] == rejected[shared]:

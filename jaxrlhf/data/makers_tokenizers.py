@@ -70,7 +70,8 @@ def _moss(path: Folder, settings: dict[str, Any]) -> Any:
     from transformers import GPT2Tokenizer
 
     hf = GPT2Tokenizer.from_pretrained(path)
-    if (added := Path(path, "added_tokens.json")).is_file():
+    added = Path(path, "added_tokens.json")
+    if added.is_file():
         _require_ids(hf, json.loads(added.read_text(encoding="utf-8")))
     vocabulary = hf.get_vocab()
     hf.add_tokens([token for token in _MOSS_ENDS if token in vocabulary], special_tokens=True)
@@ -82,7 +83,8 @@ def _moss(path: Folder, settings: dict[str, Any]) -> Any:
 def _require_ids(hf: Any, ids: dict[str, int]) -> None:
     """Transformers numbers added tokens in turn, whatever ids the files give them."""
     for token, wanted in ids.items():
-        if (found := hf.convert_tokens_to_ids(token)) != wanted:
+        found = hf.convert_tokens_to_ids(token)
+        if found != wanted:
             raise ValueError(f"{token!r} should have id {wanted}, but Transformers gives it {found}.")
 
 

@@ -1,4 +1,4 @@
-"""What a `map_fn` reads cannot be known, so it runs at each start, and the cache goes by what it gives."""
+"""The rows that a `map_fn` gives. It may read anything, so it runs at each start, and its results key the cache."""
 
 import hashlib
 import io
@@ -24,7 +24,8 @@ class MappedRows:
             except Exception as error:  # Each class may refuse in its own way.
                 pickled = pickle.dumps((location, BadRow("map_fn gave a column that is not data", str(error))))
             file.write(pickled)
-            bad += isinstance(row, BadRow)
+            if isinstance(row, BadRow):
+                bad += 1
             if may_give_up and count == bad == GIVE_UP_AFTER:
                 break
 

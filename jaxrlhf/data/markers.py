@@ -38,7 +38,8 @@ def locate(template: Template, turns: list[Message], text: str) -> list[Places]:
     marked = template.render([_marked(message, index, marker) for index, message in enumerate(turns)])
     between = _MARKER.split(marked)
     offsets = list(itertools.accumulate(map(len, between[:-1:2])))
-    if (unmarked := "".join(between[::2])) != text:  # The template looks at how some content begins or ends.
+    unmarked = "".join(between[::2])
+    if unmarked != text:  # The template looks at how some content begins or ends.
         offsets = _carried_over(offsets, unmarked, text)
     places = [Places() for _ in turns]
     for number, offset in zip(between[1::2], offsets, strict=True):
@@ -51,7 +52,7 @@ def locate(template: Template, turns: list[Message], text: str) -> list[Places]:
 
 
 def _marked(message: Message, index: int, marker: Callable[[int, str], str]) -> Message:
-    """Markers stand inside any white space, so that a template trims the text as it would without them."""
+    """The message with markers. They stand inside any white space, so a template trims the text as it did before."""
 
     def opened(text: str, piece: str, after: str = "") -> str:
         body = text.lstrip().removeprefix(after).lstrip()
@@ -61,12 +62,15 @@ def _marked(message: Message, index: int, marker: Callable[[int, str], str]) -> 
     reasoning, answer = split_reasoning(message["content"]) if is_assistant else ("", message["content"])
     if reasoning.replace(THINK, "").replace(END_THINK, "").strip():
         reasoning = opened(reasoning, "reasoning", after=THINK)
-    if body := answer.rstrip():
+    body = answer.rstrip()
+    if body:
         answer = opened(body, "start") + marker(index, "end") + answer[len(body) :]
     changes: Message = {"content": reasoning + answer}
-    if is_assistant and (own := reasoning_of(message)):
+    own = reasoning_of(message) if is_assistant else None
+    if own:
         changes |= dict.fromkeys(message.keys() & set(REASONING_KEYS), opened(own, "reasoning"))
-    if calls := message.get("tool_calls"):
+    calls = message.get("tool_calls")
+    if calls:
         changes["tool_calls"] = [
             renamed(call, marker(index, f"call {n}")) if isinstance(call, dict) else call
             for n, call in enumerate(calls)
@@ -75,10 +79,15 @@ def _marked(message: Message, index: int, marker: Callable[[int, str], str]) -> 
 
 
 def _carried_over(offsets: list[int], source: str, target: str) -> list[int]:
-    ours, theirs = _WORD.findall(source), _WORD.findall(target)
-    starts = [[0, *itertools.accumulate(map(len, words))] for words in (ours, theirs)]
-    blocks = difflib.SequenceMatcher(None, ours, theirs).get_matching_blocks()[:-1]
-    spans = [(0, 0, 0), *((starts[0][a], starts[1][b], starts[0][a + size] - starts[0][a]) for a, b, size in blocks)]
+    """For each offset into `source`, the matching offset into `target`, which is a similar text."""
+    source_words = _WORD.findall(source)
+    target_words = _WORD.findall(target)
+    source_starts = [0, *itertools.accumulate(map(len, source_words))]
+    target_starts = [0, *itertools.accumulate(map(len, target_words))]
+    spans = [(0, 0, 0)]  # Of equal text: its start in the source, its start in the target, and its length.
+    for block in difflib.SequenceMatcher(None, source_words, target_words).get_matching_blocks()[:-1]:
+        start = source_starts[block.a]
+        spans.append((start, target_starts[block.b], source_starts[block.a + block.size] - start))
 
     def carried(offset: int) -> int:
         origin, place, size = spans[bisect.bisect_right(spans, offset, key=lambda span: span[0]) - 1]

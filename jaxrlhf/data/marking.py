@@ -3,7 +3,8 @@
 import itertools
 from collections.abc import Callable, Iterable, Sequence
 
-OPEN, CLOSE = "⟦", "⟧"
+OPEN = "⟦"
+CLOSE = "⟧"
 _TOKENS_BEFORE_A_RUN = 4
 _TYPED_BRACKETS = {ord(mark): ascii(mark).strip("'") for mark in (OPEN, CLOSE)}  # They must not pass for ours.
 
@@ -11,7 +12,7 @@ Spell = Callable[[list[int]], str]
 
 
 def mark_targets(ids: Sequence[int], mask: Iterable[int], spell: Spell, before: Sequence[int] = ()) -> str:
-    """`before` are the tokens that these follow, which are not shown."""
+    """The text of `ids`, with brackets around the masked ones. `before` are earlier tokens, which are not shown."""
     whole = [*before, *ids]
     start = len(before)
     runs = []

@@ -22,18 +22,21 @@ def mask_conversation(
     The first response after `prompt_turns` follows the ids that the prompt has alone, and begins with `prefill`.
     """
     rendered = Rendered(template, turns)
-    spans, last = rendered.spans(), len(turns) - 1
+    spans = rendered.spans()
+    last = len(turns) - 1
     stripped = {index for index in spans if "reasoning" in rendered.places[index].missing}
     if last in stripped:
         spans[last] = rendered.restore_reasoning(spans[last])
         notes.add(RESTORED)
-    if (stripped := stripped - {last}) & set(learnt):
+    stripped.discard(last)
+    if stripped & set(learnt):
         notes.add(STRIPPED)
     spans[last] = rendered.terminate(spans[last])
     first = min(index for index in spans if index >= prompt_turns)
     spans[first] = rendered.after_prefill(first, spans[first], prefill)
 
-    text, prompt_end = rendered.text, spans[first][0]
+    text = rendered.text
+    prompt_end = spans[first][0]
     ids, token_spans, _ = _encode_in_two(template.tokenizer, text[:prompt_end], text[prompt_end:])
     token_starts, token_ends = np.maximum.accumulate(np.array(token_spans).reshape(-1, 2)).T
     mask = np.zeros(len(ids), bool)
@@ -52,10 +55,12 @@ def mask_completion(tokenizer: Tokenizer, prompt: str, completion: str, end: int
 
 
 def with_end(tokenizer: Tokenizer, ids: list[int], end: int | None = None) -> list[int]:
-    """With `end`, by default EOS, unless they have a token that ends a response already."""
+    """The ids followed by `end`, which is EOS by default, unless their last token ends a response already."""
     eos = tokenizer.hf.eos_token_id
     end = eos if end is None else end
-    return ids if end is None or set(ids[-1:]) & {eos, *tokenizer.turn_end_ids()} else [*ids, end]
+    if end is None or (ids and ids[-1] in (eos, *tokenizer.turn_end_ids())):
+        return ids
+    return [*ids, end]
 
 
 def make_tokens(ids: list[int], mask: np.ndarray) -> Tokens:

@@ -20,7 +20,8 @@ _ROLES = {
 _CALL_ROLES = ("function_call", "tool_call")  # As ShareGPT and ms-swift write an assistant's call.
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 _MEDIA_PART = re.compile("image|video|audio")
-_TEXT_PARTS, _REASONING_PARTS = ("text", "input_text", "output_text"), ("thinking", "reasoning")
+_TEXT_PARTS = ("text", "input_text", "output_text")
+_REASONING_PARTS = ("thinking", "reasoning")
 _SWITCHES = ("weight", "loss", "loss_mask", "label", "kto_tag", "train", "training")
 # The names under which XTuner and others write one exchange as one object.
 _EXCHANGES = (
@@ -91,8 +92,10 @@ def switched_off(values: Mapping[str, Any]) -> str | None:
     spelt = {
         normal_key(key): normal_key(value) for key, value in values.items() if isinstance(value, int | float | str)
     }
-    off = [key for key in _SWITCHES if spelt.get(key) in ("0", "0.0", "false")]
-    return next(iter(off), "masked" if spelt.get("masked") == "true" else None)
+    for key in _SWITCHES:
+        if spelt.get(key) in ("0", "0.0", "false"):
+            return key
+    return "masked" if spelt.get("masked") == "true" else None
 
 
 def parse_messages(value: Any, key: str, from_arrow: bool = False) -> list[Message]:
@@ -110,8 +113,10 @@ def parse_messages(value: Any, key: str, from_arrow: bool = False) -> list[Messa
             raise BadRow(f"`{key}` is not a list of messages", f"it holds {item!r:.60}")
         # Arrow gives each message the keys of all the others, as nulls.
         fields = {_KEY_NAMES.get(normal_key(name), str(name)): part for name, part in item.items() if part is not None}
-        role, last = normal_key(fields.get("role")), turns[-1]["role"] if turns else None
-        for message in [_parse_message(fields, from_arrow)] if "role" in fields else _parse_exchange(fields):
+        role = normal_key(fields.get("role"))
+        last = turns[-1]["role"] if turns else None
+        messages = [_parse_message(fields, from_arrow)] if "role" in fields else _parse_exchange(fields)
+        for message in messages:
             if role in _CALL_ROLES and last == "assistant":  # Its text and all its calls are one turn.
                 turns[-1]["tool_calls"] = turns[-1].get("tool_calls", []) + message.get("tool_calls", [])
             elif role == "developer" and last == "system":  # Most templates take only one.
@@ -133,19 +138,30 @@ def _parse_exchange(fields: dict[str, Any]) -> list[Message]:
 def _parse_message(fields: dict[str, Any], from_arrow: bool) -> Message:
     if not fields.keys() & {"content", "tool_calls", "function_call", *REASONING_KEYS}:
         raise BadRow("a message lacks its role or its content", f"{fields!r:.100}")
-    role, content = normal_key(written := fields.pop("role")), fields.pop("content", "")
+    written = fields.pop("role")
+    role = normal_key(written)
+    content = fields.pop("content", "")
     calls = [fields.pop(key, None) for key in ("tool_calls", "function_call")]
     if role in _CALL_ROLES:
-        role, content, calls = "assistant", "", [content]
+        role = "assistant"
+        calls = [content]
+        content = ""
     if role not in _ROLES:
         raise BadRow("a message has an unknown role", f"{written!r:.60}")
-    if parsed := [call for given in calls if given for call in parse_calls(given, from_arrow)]:
+    parsed: list[Any] = []
+    for given in calls:
+        if given:
+            parsed += parse_calls(given, from_arrow)
+    if parsed:
         fields["tool_calls"] = parsed
-    for part in content if isinstance(content, list) and _ROLES[role] != "tool" else ():
-        if medium := _MEDIA_PART.search(str(_kind_of(part))):
-            raise media_refusal(f"a message has a part of type {_kind_of(part)!r}", medium[0])
+    if isinstance(content, list) and _ROLES[role] != "tool":
+        for part in content:
+            medium = _MEDIA_PART.search(str(_kind_of(part)))
+            if medium:
+                raise media_refusal(f"a message has a part of type {_kind_of(part)!r}", medium[0])
     if isinstance(content, list) and all(_kind_of(part) in (*_TEXT_PARTS, *_REASONING_PARTS) for part in content):
-        if reasoning := _text_of(content, _REASONING_PARTS):
+        reasoning = _text_of(content, _REASONING_PARTS)
+        if reasoning:
             fields[REASONING_KEYS[0]] = reasoning
         content = _text_of(content, _TEXT_PARTS)
     elif _ROLES[role] == "tool" and isinstance(content, Mapping | list):
@@ -163,9 +179,10 @@ def _kind_of(part: Any) -> Any:
 
 def _text_of(parts: list[Any], kinds: tuple[str, ...]) -> str:
     def text(part: Any) -> Any:
-        return next(
-            (part[key] for key in ("text", "value", "content", part["type"]) if part.get(key) is not None), None
-        )
+        for key in ("text", "value", "content", part["type"]):
+            if part.get(key) is not None:
+                return part[key]
+        return None
 
     return "".join(as_text(text(part), "content") for part in parts if part["type"] in kinds)
 

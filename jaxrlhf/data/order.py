@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import itertools
+import math
 from collections.abc import Sequence
 from typing import Any, Literal
 
@@ -22,13 +23,17 @@ class _Shuffler:
     """A new order of `size` rows for each epoch. The latest is kept, as making one takes O(size)."""
 
     def __init__(self, size: int, seed: int, source: int) -> None:
-        self._size, self._seed, self._source = size, seed, source
-        self._epoch, self._order = -1, np.zeros(0, int)
+        self._size = size
+        self._seed = seed
+        self._source = source
+        self._epoch = -1
+        self._order = np.zeros(0, int)
 
     def order(self, epoch: int) -> np.ndarray:
         if epoch != self._epoch:
             random = np.random.default_rng([self._seed, _SHUFFLE, self._source, epoch])
-            self._epoch, self._order = epoch, random.permutation(self._size)
+            self._order = random.permutation(self._size)
+            self._epoch = epoch
         return self._order
 
 
@@ -37,14 +42,14 @@ class Position:
     """How far a stream has come. Each list has a value for each source."""
 
     data: list[str]
-    """Fingerprints. The rest means nothing for other data."""
+    """The datasets' fingerprints. The other fields hold only for this data."""
     passed: list[int]
     """The rows that it has gone through, over all epochs. Those that rested count too."""
     given: list[int]
     shares: list[float]
-    """Those of the latest batch."""
+    """Its share of the latest batch."""
     offsets: list[float]
-    """What earlier shares add to its due, which is `share * sum(given) + offset`."""
+    """A correction for changes of its share. It should have given `share * sum(given) + offset` rows so far."""
 
 
 class Stream:
@@ -85,11 +90,13 @@ class Stream:
         return [rows[index] for index in interleaved]  # So that no slice of a batch is all from one source.
 
     def restored(self, stored: dict[str, Any] | None) -> Position | None:
-        """None if there is none for this data: a run may be new, of an earlier release, or given other data."""
-        return Position(**copy.deepcopy(stored)) if stored and stored["data"] == self.fingerprints else None
+        """The stored position, or None if the run is new, is of an earlier release, or has been given other data."""
+        if not stored or stored["data"] != self.fingerprints:
+            return None
+        return Position(**copy.deepcopy(stored))
 
     def position_after(self, examples: int, batch_size: int, shares: list[float]) -> Position:
-        """Where so many examples lead, if the shares and the batch size are always these and no row rests."""
+        """The position after this many examples, if the shares and the batch size never change and no row rests."""
         sources = len(self._datasets)
         position = Position(self.fingerprints, [0] * sources, [0] * sources, shares, [0.0] * sources)
         batches, remainder = divmod(examples, batch_size)
@@ -126,14 +133,18 @@ class Stream:
     def _next_of(self, source: int, position: Position, count: int, left_out: np.ndarray) -> list[int]:
         indices: list[int] = []
         new_epoch = 0
-        while missing := count - len(indices):
+        while len(indices) < count:
+            missing = count - len(indices)
             epoch, place = divmod(position.passed[source], len(self._datasets[source]))
             if place == 0:
                 new_epoch = epoch
             ahead = self._shufflers[source].order(epoch)[place : place + missing + len(left_out)]
             chosen = np.flatnonzero(~np.isin(ahead, left_out))[:missing]
             indices += ahead[chosen].tolist()
-            position.passed[source] += int(chosen[-1]) + 1 if len(chosen) == missing else len(ahead)
+            if len(chosen) == missing:
+                position.passed[source] += int(chosen[-1]) + 1
+            else:
+                position.passed[source] += len(ahead)
         if new_epoch:
             logger.info(f"{self._sources[source].title} starts epoch {new_epoch + 1}.")
         return indices
@@ -143,10 +154,11 @@ class Epochs:
     """Each row of each source once an epoch, all shuffled together. An epoch's last batch may be short."""
 
     def __init__(self, datasets: Sequence[Dataset], *, batch_size: int, seed: int) -> None:
-        self._datasets, self._batch_size = datasets, batch_size
+        self._datasets = datasets
+        self._batch_size = batch_size
         self._starts = np.cumsum([0, *map(len, datasets)])
         self._shuffler = _Shuffler(int(self._starts[-1]), seed, source=0)
-        self.steps_per_epoch = -(-int(self._starts[-1]) // batch_size)
+        self.steps_per_epoch = math.ceil(int(self._starts[-1]) / batch_size)
 
     def batch(self, step_index: int) -> list[Any]:
         """The examples of a step, counted from 0."""

@@ -11,7 +11,10 @@ from jaxrlhf.log import logger
 
 
 class Overlap:
-    """An environment makes its problem from columns too, so in the tasks `with_columns` those tell prompts apart."""
+    """Finds the held-out prompts in other data.
+
+    An environment makes its problem from a row's columns too, so those count as well in the tasks `with_columns`.
+    """
 
     def __init__(self, held_out: Sequence[Dataset], *, with_columns: Collection[int]) -> None:
         self._with_columns = with_columns
@@ -56,7 +59,8 @@ class Overlap:
 def _keys_with_columns(dataset: Dataset) -> np.ndarray:
     keys = dataset.prompt_keys
     for row, (_, _, columns, *_) in enumerate(dataset.details()):
-        if filled := {name: value for name, value in columns.items() if value is not None}:
+        filled = {name: value for name, value in columns.items() if value is not None}
+        if filled:
             digest = hashlib.blake2b(json.dumps(filled, sort_keys=True).encode(), digest_size=8).digest()
             keys[row] ^= np.uint64(int.from_bytes(digest))
     return keys

@@ -2,20 +2,23 @@
 
 import contextlib
 import dataclasses
+import functools
 import hashlib
+import importlib.metadata
 import itertools
 import json
 import shutil
+import sys
 import tempfile
 import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from jaxrlhf.cache import cache_folder
 from jaxrlhf.config import Source
+from jaxrlhf.config.sources import TASK_FIELDS
 from jaxrlhf.data import tokenizing
-from jaxrlhf.data.cache_key import cache_key
 from jaxrlhf.data.columns import uses_of_columns
 from jaxrlhf.data.dataset import Dataset, DatasetWriter, Example, sequences_of
 from jaxrlhf.data.examples import Message, ToolsByEnvironment, row_id
@@ -78,10 +81,10 @@ def _mapped(reader: Reader, source: Source) -> Iterator[Reader | MappedRows]:
 
 
 def _load_or_build(reader: Reader | MappedRows, recipe: Recipe) -> tuple[Dataset, Tally]:
-    options = (recipe.kind, recipe.max_tokens, recipe.vocab_size, recipe.margin_column, recipe.tools)
     for_agent = needs_prompt(recipe.source.agent) if recipe.source.agent else None
-    content = reader.fingerprint()
-    key = content and cache_key(recipe.source, content, recipe.tokenizer, (*options, for_agent))
+    options = (recipe.kind, recipe.max_tokens, recipe.vocab_size, recipe.margin_column, recipe.tools, for_agent)
+    content_hash = reader.fingerprint()
+    key = cache_key(recipe.source, content_hash, recipe.tokenizer, options) if content_hash else None
     entry = cache_folder("data") / key if key else None
     if entry and entry.exists():
         try:
@@ -103,6 +106,25 @@ def _load_or_build(reader: Reader | MappedRows, recipe: Recipe) -> tuple[Dataset
         shutil.rmtree(draft, ignore_errors=True)  # A memory map outlives its file.
 
 
+def cache_key(source: Source, content_hash: str, tokenizer: Tokenizer, options: tuple[Any, ...]) -> str:
+    """Names prepared data by all that went into it, so that a stale entry is never found.
+
+    `content_hash` is of the files, or of the rows that `map_fn` has made of them.
+    """
+    # The path is in the key because the stored counts name files. These others change no example, or are in `options`.
+    unset: dict[str, Any] = dict.fromkeys(("map_fn", "label", *TASK_FIELDS))
+    settings = dataclasses.replace(source, weight=1.0, max_bad_fraction=0.0, max_long_fraction=0.0, **unset)
+    parts = (_code_version(), content_hash, tokenizer.fingerprint(), settings, options)
+    return hashlib.sha256(ascii(parts).encode()).hexdigest()[:32]
+
+
+@functools.cache
+def _code_version() -> str:
+    code = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    libraries = [importlib.metadata.version(name) for name in ("transformers", "tokenizers")]
+    return f"{hashlib.sha256(code).hexdigest()} {libraries} {sys.version_info[:2]}"
+
+
 def _load(folder: Path, source: Source) -> tuple[Dataset, Tally]:
     if (folder / "checksum").read_text() != _checksum(folder):
         raise ValueError("The files do not match their checksum.")
@@ -113,7 +135,8 @@ def _load(folder: Path, source: Source) -> tuple[Dataset, Tally]:
 
 
 def _build(folder: Path, reader: Reader | MappedRows, recipe: Recipe) -> None:
-    source, tally = recipe.source, Tally()
+    source = recipe.source
+    tally = Tally()
     with contextlib.closing(DatasetWriter(folder)) as writer:
         for count, (location, row) in enumerate(reader.rows(), start=1):
             try:
@@ -121,7 +144,8 @@ def _build(folder: Path, reader: Reader | MappedRows, recipe: Recipe) -> None:
                     raise row
                 if recipe.kind == "prompts" and recipe.tools is not None:
                     row = tokenizing.with_tools(row, source, recipe.tokenizer, recipe.tools)
-                examples, prompt_key = _to_examples(row, recipe), _prompt_key(row)
+                examples = _to_examples(row, recipe)
+                prompt_key = _prompt_key(row)
                 for example in examples:
                     writer.add(example, prompt_key)
                 tally.keep(row.notes, uses_of_columns(row, _PARTS[recipe.kind]))
@@ -152,7 +176,9 @@ def _checksum(folder: Path) -> str:
 
 
 def _to_examples(row: Row, recipe: Recipe) -> Sequence[Example]:
-    source, tokenizer, limit = recipe.source, recipe.tokenizer, recipe.max_tokens
+    source = recipe.source
+    tokenizer = recipe.tokenizer
+    limit = recipe.max_tokens
     if not tokenizer.has_template and not tokenizing.is_raw(row, source):
         tokenizer.require_base_model()
     if row.form == "messages" and not tokenizer.has_template:
@@ -176,7 +202,8 @@ def _to_examples(row: Row, recipe: Recipe) -> Sequence[Example]:
             examples = tokenizing.to_labelled(row, source, tokenizer)
 
     sequences = [ids for example in examples for ids in sequences_of(example)]
-    if (longest := max(map(len, sequences))) > limit:
+    longest = max(map(len, sequences))
+    if longest > limit:
         raise TooLong(limit, f"it has {longest:,}")
     for ids in sequences:
         tokenizer.check_ids(ids, recipe.vocab_size)
@@ -184,7 +211,9 @@ def _to_examples(row: Row, recipe: Recipe) -> Sequence[Example]:
 
 
 def _replies_used(row: Row, kind: Kind) -> list[list[Message]]:
-    return row.replies[: {"prompts": 0, "demonstrations": 1}.get(kind, 2)]
+    if kind == "prompts":
+        return []
+    return row.replies[:1] if kind == "demonstrations" else row.replies[:2]
 
 
 def _characters_used(row: Row, kind: Kind) -> int:

@@ -33,7 +33,8 @@ def style_of(tokenizer: Tokenizer) -> ReasoningStyle:
 
 def with_think_tags(tokenizer: Tokenizer, before: Sequence[int], ids: Sequence[int]) -> str:
     """A turn as `Tokenizer.spell_exactly` gives it, from the start of any reasoning that the template has opened."""
-    prefix, text = tokenizer.spell_exactly(before[-CONTEXT_TOKENS:]), tokenizer.spell_exactly(ids)
+    prefix = tokenizer.spell_exactly(before[-CONTEXT_TOKENS:])
+    text = tokenizer.spell_exactly(ids)
     from_channels = style_of(tokenizer).from_channels
     if not from_channels:
         return opened_reasoning(prefix) + text
@@ -42,7 +43,7 @@ def with_think_tags(tokenizer: Tokenizer, before: Sequence[int], ids: Sequence[i
 
 
 def turn_text(tokenizer: Tokenizer, before: Sequence[int], ids: Sequence[int]) -> str:
-    """The same without special tokens."""
+    """A turn as `with_think_tags` gives it, but without special tokens."""
     if style_of(tokenizer).from_channels:
         return tokenizer.without_special(with_think_tags(tokenizer, before, ids))
     return _opened_by(tokenizer, tuple(before[-CONTEXT_TOKENS:])) + tokenizer.decode(ids)
@@ -54,27 +55,29 @@ def _opened_by(tokenizer: Tokenizer, before: tuple[int, ...]) -> str:
 
 
 def ends_in_reasoning(tokenizer: Tokenizer, prompt: Sequence[int]) -> bool:
-    """Whether the template or a prefill has opened it. A tag that an instruction only mentions opens nothing."""
+    """Whether the template or a prefill has opened reasoning. A tag that an instruction only mentions does not."""
     text = tokenizer.spell_exactly(prompt)
     tags = list(style_of(tokenizer).tags.finditer(text))
     if not (tags and tags[-1]["open"]):
         return False
-    before, after = text[: tags[-1].start()], text[tags[-1].end() :]
+    before = text[: tags[-1].start()]
+    after = text[tags[-1].end() :]
     is_last_turn = tokenizer.escape(after) == after
     return not after.strip() or (is_last_turn and bool(_TURN_HEADER.search(before[-100:])))
 
 
 def _thought(body: str, is_closed: bool) -> str:
-    """A tag that the model types in its channel does not end its reasoning."""
+    """A channel's text in `<think>` tags. Such tags inside it are removed, as they do not end the reasoning."""
     return THINK + _TAG.sub(" ", body) + (END_THINK if is_closed else "")
 
 
 def _from_harmony(text: str) -> str:
-    """A message to a tool keeps a short header, by which `call_formats` finds it."""
+    """Rewrites gpt-oss's channels with `<think>` tags. A call keeps a short header, which `call_formats` looks for."""
 
     def rewritten(message: re.Match[str]) -> str:
         is_last = message.end() == len(text)
-        if recipient := re.search(r"\bto=[^\s<]*", message["header"]):
+        recipient = re.search(r"\bto=[^\s<]*", message["header"])
+        if recipient:
             return f"<|channel|>{recipient[0]} <|message|>{message['body']}<|end|>"
         if re.search(r"<\|channel\|>\s*analysis", message["header"]):
             return _thought(message["body"], is_closed=bool(message["end"]) or not is_last)
@@ -83,7 +86,9 @@ def _from_harmony(text: str) -> str:
     return _HARMONY_MESSAGE.sub(rewritten, text)
 
 
-_from_gemma = functools.partial(_GEMMA_THOUGHT.sub, lambda thought: _thought(thought["body"], bool(thought["end"])))
+def _from_gemma(text: str) -> str:
+    return _GEMMA_THOUGHT.sub(lambda thought: _thought(thought["body"], is_closed=bool(thought["end"])), text)
+
 
 _TAGGED = ReasoningStyle(re.compile(r"(?P<open><think>|\[THINK\])|</think>|\[/THINK\]"), (END_THINK, "[/THINK]"))
 _GEMMA = ReasoningStyle(re.compile(r"(?P<open><\|channel>)|<channel\|>"), ("<channel|>",), _from_gemma)

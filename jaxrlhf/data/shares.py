@@ -14,7 +14,7 @@ _MOST_STEPS_ASKED = 1000
 
 
 def shares_at(sources: Sequence[Source], datasets: Sequence[Sized], step: int) -> list[float]:
-    """They add up to 1. A source has none if all its rows are held out."""
+    """Each source's share of this step. They add up to 1. A source has none if all its rows are held out."""
     weights = [_weight(source, step) if len(rows) else 0.0 for source, rows in zip(sources, datasets, strict=True)]
     total = sum(weights)
     if not total:
@@ -24,7 +24,7 @@ def shares_at(sources: Sequence[Source], datasets: Sequence[Sized], step: int) -
 
 
 def mean_shares(sources: Sequence[Source], datasets: Sequence[Sized], steps: int) -> list[float]:
-    """Over a run. Of a long one, only evenly spaced steps are asked."""
+    """Each source's mean share over a run. For a long run, it is the mean over evenly spaced steps."""
     asked = range(1, steps + 1, math.ceil(steps / _MOST_STEPS_ASKED))
     return np.mean([shares_at(sources, datasets, step) for step in asked], axis=0).tolist()
 

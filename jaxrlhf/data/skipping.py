@@ -17,7 +17,8 @@ class Skipped(UserError):
 
     def __init__(self, reason: str, detail: str = "") -> None:
         super().__init__(f"{reason} ({detail})" if detail else reason)
-        self.reason, self.detail = reason, detail
+        self.reason = reason
+        self.detail = detail
 
 
 class BadRow(Skipped):
@@ -43,7 +44,7 @@ class Tally:
     columns: dict[str, dict[str, int]] = field(default_factory=dict)
     """For each column, the kept rows in which it went into the "tokens", and those with other "text" or "values"."""
     too_long: int = 0
-    """Of the dropped rows."""
+    """How many of the dropped rows were too long."""
     variables: dict[str, Any] | None = None
     """The chat template's variables that all kept rows set alike. None: every row is raw text."""
 
@@ -60,7 +61,7 @@ class Tally:
             uses[use] = uses.get(use, 0) + 1
 
     def note_variables(self, options: dict[str, Any]) -> None:
-        """Lists, such as tools and documents, are a part of the prompt, and no mode of the model."""
+        """Keeps the variables that all rows set alike. Lists, such as tools, are left out as parts of the prompt."""
         own = {name: value for name, value in options.items() if isinstance(value, str | int | float)}
         earlier = own if self.variables is None else self.variables
         self.variables = {name: value for name, value in earlier.items() if own.get(name) == value}
@@ -68,7 +69,8 @@ class Tally:
     def skip(self, location: str, why: Skipped) -> None:
         counts = self.bad if isinstance(why, BadRow) else self.dropped
         counts[why.reason] = counts.get(why.reason, 0) + 1
-        self.too_long += isinstance(why, TooLong)
+        if isinstance(why, TooLong):
+            self.too_long += 1
         if counts[why.reason] <= _EXAMPLES_SHOWN:
             self.examples.setdefault(why.reason, []).append(f"{location}: {why.detail}" if why.detail else location)
 
@@ -86,7 +88,7 @@ class Tally:
             )
 
     def check_lengths(self, name: str, setting: str, max_long_fraction: float) -> None:
-        """The short rows that are left are no fair sample of the data. `setting` is the limit's name."""
+        """Stops the run if so many rows are too long that the rest are no fair sample. `setting` names the limit."""
         share = self.too_long / (self.too_long + self.kept)
         facts = f"{name}: {self.too_long:,} of {self.too_long + self.kept:,} rows are too long for {setting}."
         if share > max_long_fraction:
@@ -106,7 +108,9 @@ class Tally:
             logger.info(f"{name}: {count:,} row(s) {note}.")
 
     def _list(self, counts: dict[str, int]) -> str:
-        return "".join(
-            f"\n  {count:,} x {reason}" + "".join(f"\n    {example}" for example in self.examples[reason])
-            for reason, count in counts.items()
-        )
+        text = ""
+        for reason, count in counts.items():
+            text += f"\n  {count:,} x {reason}"
+            for example in self.examples[reason]:
+                text += f"\n    {example}"
+        return text

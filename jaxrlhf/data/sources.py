@@ -34,8 +34,9 @@ class Reader:
 
     def __init__(self, source: Source) -> None:
         self._source = source
+        self._files: list[Path] = []
         if isinstance(source.path, Rows):
-            self._files, self._table = list[Path](), _in_memory(source, source.path.data)
+            self._table = _in_memory(source, source.path.data)
         else:
             self._files = _find_files(source)
             self._table = None if self._files else arrow_data.load_dataset_of(source)
@@ -61,8 +62,10 @@ class Reader:
                     yield from self._parsed(arrow_data.read_parquet(file.path), from_arrow=True)
                 case "table":
                     yield from self._parsed(read_table(file, self._is_header))
-                case kind:
-                    yield from self._parsed(read_json(file) if kind == "json" else read_plain_text(file))
+                case "json":
+                    yield from self._parsed(read_json(file))
+                case _:
+                    yield from self._parsed(read_plain_text(file))
 
     def _parsed(self, records: Iterator[Record], from_arrow: bool = False) -> Iterator[tuple[str, Row | Skipped]]:
         for location, record in records:
@@ -112,7 +115,8 @@ def _find_files(source: Source) -> list[Path]:
         is_for_datasets = arrow_data.is_saved_folder(path) or source.name or "[" in (source.split or "")
         return [] if is_for_datasets else _find_in_folder(path / (source.data_dir or ""), source.split)
     matches = [path] if path.exists() else map(Path, sorted(glob.glob(source.title, recursive=True)))
-    if files := [match for match in matches if match.is_file()]:
+    files = [match for match in matches if match.is_file()]
+    if files:
         if source.name or source.data_dir or source.split not in (None, "train"):
             raise UserError(f"{source.title} names files, so `split`, `name` and `data_dir` do not apply. Remove them.")
         return files
@@ -140,21 +144,28 @@ def _find_in_folder(folder: Path, split: str | None) -> list[Path]:
         word = re.compile(rf"(?<![a-z])({pattern})(?![a-z])", re.IGNORECASE)
         return [file for file in files if word.search(str(file.relative_to(folder)))]
 
-    splits = {name: found for name, pattern in _SPLIT_NAMES.items() if (found := named(pattern))} or {"train": files}
-    if split and split not in splits and (found := named(re.escape(split))):
-        return found
+    matches = {name: named(pattern) for name, pattern in _SPLIT_NAMES.items()}
+    splits = {name: own for name, own in matches.items() if own} or {"train": files}
+    if split and split not in splits:
+        found = named(re.escape(split))
+        if found:
+            return found
     return splits[arrow_data.choose_split(list(splits), split, str(folder))]
 
 
 def _format_suffix(path: Path) -> str:
-    return (path.with_suffix("") if path.suffix.lower() in _COMPRESSION_SUFFIXES else path).suffix.lower()
+    if path.suffix.lower() in _COMPRESSION_SUFFIXES:
+        path = path.with_suffix("")
+    return path.suffix.lower()
 
 
 def _format_of(file: TextFile) -> str:
     """By the file's suffix, unless that is unknown or only says "text" and the file starts as JSON does."""
-    if (kind := _FORMATS.get(_format_suffix(file.path))) in (None, "text"):
+    kind = _FORMATS.get(_format_suffix(file.path))
+    if kind in (None, "text"):
         with file.open() as text:
-            kind = "json" if re.match(r'[\s\ufeff\[]*\{\s*"', text.read(1000)) else kind
+            if re.match(r'[\s\ufeff\[]*\{\s*"', text.read(1000)):
+                kind = "json"
     if kind is None:
         raise UserError(f"Cannot tell the format of {file}. End its name in one of {', '.join(_FORMATS)}.")
     return kind

@@ -36,7 +36,7 @@ class StageData:
     whole: list[tuple[config.Source, Dataset]]
     """Each source before the split: those of `data`, `eval_data` and `pretrain`, in this order."""
     column_uses: list[ColumnUse]
-    """Of those sources."""
+    """One for each source of `whole`."""
     choices: dict[str, Any]
     """Plain data for the run's record. Given back as `began_with`, it keeps a stored run on its rows."""
     trained_on: int
@@ -50,7 +50,7 @@ class StageData:
 
     @property
     def overlap_metrics(self) -> dict[str, float]:
-        """They go with every evaluation's, so that no reader takes its scores for held-out ones."""
+        """Metrics that go with every evaluation, so that scores on trained prompts do not pass for held-out ones."""
         return {"trained_on": self.trained_on} if self.trained_on else {}
 
     @property
@@ -95,12 +95,15 @@ def load_stage_data(
     if began_with is None:
         _require_enough_room(stage, prepared)
     datasets = [dataset for _, dataset, _ in prepared]
-    train_end, eval_end = len(stage.data), len(stage.data) + len(stage.eval_data)
+    train_end = len(stage.data)
+    eval_end = train_end + len(stage.eval_data)
     uses = [_report(stage, source, tally, task) for (source, _, tally), task in itertools.zip_longest(prepared, tasks)]
     for number, dataset in enumerate(datasets):
         dataset.task = number
     require_reward_columns(tasks, datasets)
-    train, held_out, pretrain = datasets[:train_end], datasets[train_end:eval_end], datasets[eval_end:]
+    train = datasets[:train_end]
+    held_out = datasets[train_end:eval_end]
+    pretrain = datasets[eval_end:]
     for sources, group in ((stage.data, train), (stage.eval_data, held_out)):
         for label, dataset in zip(labels_of(sources), group, strict=True):
             dataset.label = label
@@ -108,14 +111,15 @@ def load_stage_data(
         train, held_out = _split_by_prompt(train, stage.eval_fraction, stage.seed)
         if stage.checkpoint.keep_best and not held_out:
             raise UserError("checkpoint.keep_best needs held-out rows, but all the rows have the same prompt.")
-        if isinstance(stage, config.Online) and (emptied := [dataset.label for dataset in train if not len(dataset)]):
+        emptied = [dataset.label for dataset in train if not len(dataset)]
+        if isinstance(stage, config.Online) and emptied:
             raise UserError(f"eval_fraction leaves {emptied[0]} no prompt to train on. Lower it, or give eval_data.")
 
     overlap = Overlap(held_out, with_columns=[number for number, task in enumerate(tasks) if task.brings_reward])
     excluded = overlap.to_exclude([train, pretrain]) if began_with is None else began_with.get("excluded", [])
     titles = [source.title for source, _, _ in prepared]
-    train = [overlap.without(excluded, *each) for each in zip(train, titles, strict=False)]
-    pretrain = [overlap.without(excluded, *each) for each in zip(pretrain, titles[eval_end:], strict=True)]
+    train = [overlap.without(excluded, dataset, title) for dataset, title in zip(train, titles, strict=False)]
+    pretrain = [overlap.without(excluded, rows, title) for rows, title in zip(pretrain, titles[eval_end:], strict=True)]
     whole = [(source, dataset) for source, dataset, _ in prepared]
     choices = {"legacy": is_legacy, "excluded": excluded}
     trained_on = overlap.count_trained_on(train + pretrain)

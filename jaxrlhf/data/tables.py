@@ -36,13 +36,20 @@ def read_table(file: TextFile, is_usable: Callable[[list[str]], bool]) -> Iterat
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
     filled = ((number, line) for number, line in file.lines() if line.strip() and line[:4].lower() != "sep=")
     candidates = [_as_header(*line) for line in itertools.islice(filled, _LINES_SEARCHED)]
-    # A title may be a column's name, but it stands alone: beside empty cells, or above an empty line.
-    numbers = {header.line for header in candidates}
-    candidates.sort(key=lambda h: sum(map(bool, h.names)) < 2 and (len(h.names) > 1 or h.line + 1 not in numbers))
-    if not (header := next((h for h in candidates if is_usable(h.names)), candidates[0] if candidates else None)):
+    if not candidates:
         return
+    numbers = {candidate.line for candidate in candidates}
+
+    def may_be_title(header: _Header) -> bool:
+        """A title may be a column's name, but it stands alone: beside empty cells, or above an empty line."""
+        stands_alone = len(header.names) > 1 or header.line + 1 not in numbers
+        return stands_alone and sum(map(bool, header.names)) < 2
+
+    candidates.sort(key=may_be_title)
+    header = next((candidate for candidate in candidates if is_usable(candidate.names)), candidates[0])
     names = [normal_key(name) for name in header.names if name]
-    if repeated := [name for name in names if names.count(name) > 1]:
+    repeated = [name for name in names if names.count(name) > 1]
+    if repeated:
         raise UserError(f"{file}, line {header.line}: two columns are named {repeated[0]!r:.60}. Rename or remove one.")
     if header.line > 1:
         logger.info(f"{file}: the header is taken from line {header.line}.")
@@ -62,18 +69,21 @@ def _as_header(number: int, line: str) -> _Header:
 
 def _split_rows(file: TextFile, header: _Header) -> Iterator[tuple[int, list[str]]]:
     """The cells of each row below the header, with the line on which the row starts."""
-    start, size = header.line + 1, 0
+    start = header.line + 1
+    size = 0
 
     def lines() -> Iterator[str]:
         nonlocal size
         for _, line in itertools.islice(file.lines(), header.line, None):
-            if (size := size + len(line)) > MAX_ROW_CHARACTERS:
+            size += len(line)
+            if size > MAX_ROW_CHARACTERS:
                 raise text_files.too_large(f"{file}, line {start}")
             yield line
 
     reader = csv.reader(lines(), delimiter=header.delimiter, skipinitialspace=header.is_padded, strict=True)
     while True:
-        start, size = header.line + reader.line_num + 1, 0
+        start = header.line + reader.line_num + 1
+        size = 0
         try:
             yield start, next(reader)
         except StopIteration:
@@ -84,14 +94,15 @@ def _split_rows(file: TextFile, header: _Header) -> Iterator[tuple[int, list[str
 
 
 def _is_data(cells: list[str], header: _Header) -> bool:
-    """Empty rows and Markdown fences are not, nor the header that stands in the middle of files that were joined."""
+    """False for an empty row, a Markdown fence, and a header in the middle of files that were joined."""
     stripped = [cell.strip() for cell in cells]
     is_header = len(cells) > 1 and stripped == header.names  # With one column, it could as well be a row.
     return any(stripped) and stripped != ["```"] and not is_header
 
 
 def _to_record(cells: list[str], header: _Header) -> dict[str, Any] | BadRow:
-    if undecoded := text_files.find_undecoded("".join(cells)):
+    undecoded = text_files.find_undecoded("".join(cells))
+    if undecoded:
         return undecoded
     width = max(index for index, name in enumerate(header.names, start=1) if name)
     if any(cell.strip() for cell in cells[width:]):

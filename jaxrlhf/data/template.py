@@ -13,9 +13,11 @@ from jaxrlhf.data.skipping import BadRow
 from jaxrlhf.data.tokenizer import ESCAPE, PLACEHOLDER, TemplateRefusal, Tokenizer
 from jaxrlhf.data.tool_calls import function_of
 
-THINK, END_THINK = "<think>", "</think>"
-_QUESTION, _NAME = turn("user", "Hello"), "probe_tool"
-# Tags, bracketed words, single white-space characters and other runs: a seam between turns parts only between these.
+THINK = "<think>"
+END_THINK = "</think>"
+_QUESTION = turn("user", "Hello")
+_NAME = "probe_tool"
+# Tags, bracketed words, single white-space characters and other runs. The text between turns is never cut inside one.
 _ATOM = re.compile(r"<[^<>\s]*>|\[[^][\s]*\]|\s|[^\s<[]+|.", re.DOTALL)
 
 
@@ -51,13 +53,17 @@ class Template:
         return any(self.tokenizer.escape(text) != text for text in (*texts, str(self.options.get("tools", ""))))
 
     def render_prefilled(self, turns: Sequence[Message]) -> str:
-        """Up to the end of the final turn's text. Templates take reasoning that has not ended for an answer."""
-        if not is_mid_reasoning(content := turns[-1]["content"]):
+        """The conversation up to the end of its final turn's text, for the model to go on with."""
+        content = turns[-1]["content"]
+        if not is_mid_reasoning(content):
             return self.render_whole(turns, continue_final_message=True)
+        # A template would take reasoning that has not ended for an answer.
         text = self.render_whole(turns[:-1], for_reply=True)
         if text.rstrip().endswith(END_THINK):
             raise self.leaves_out("the reasoning, as thinking is off: see chat_template_kwargs")
-        return text + (content.lstrip().removeprefix(THINK).lstrip() if text.rstrip().endswith(THINK) else content)
+        if text.rstrip().endswith(THINK):
+            content = content.lstrip().removeprefix(THINK).lstrip()
+        return text + content
 
     def strips_last_reasoning(self, turns: Sequence[Message]) -> bool:
         inline = split_reasoning(turns[-1]["content"])[0].replace(THINK, "").replace(END_THINK, "")
@@ -71,26 +77,29 @@ class Template:
         self.require_tools()
         for message in turns:
             answer = split_reasoning(message["content"])[1] if message["role"] == "assistant" else message["content"]
-            names = [function["name"] for call in message.get("tool_calls", ()) if (function := function_of(call))]
+            calls = message.get("tool_calls", ())
+            call_count = sum(1 for call in calls if function_of(call))
             # A template may write content as JSON, or take a switch out of it. Rendering a change of it then tells.
             if answer.strip() not in plain and self._ignores(turns, message, {"content": PLACEHOLDER}, text, how):
                 raise self.leaves_out(f"a {message['role']} turn's content")
-            for index in range(len(names)):
-                calls = [
-                    renamed(call, PLACEHOLDER * (place == index)) for place, call in enumerate(message["tool_calls"])
-                ]
-                if self._ignores(turns, message, {"tool_calls": calls}, text, how):
+            for index in range(call_count):
+                changed = list(calls)
+                changed[index] = renamed(calls[index], PLACEHOLDER)
+                if self._ignores(turns, message, {"tool_calls": changed}, text, how):
                     raise self.leaves_out("a tool call")
         return text
 
     def _ignores(
         self, turns: Sequence[Message], one: Message, change: Message, text: str, how: dict[str, bool]
     ) -> bool:
+        """Whether the turns still render as `text` when `one` of them has this change."""
         return self.render([message | change if message is one else message for message in turns], **how) == text
 
     def require_tools(self) -> None:
-        """Alone with a question, as the whole text could have a tool's name from a call of it."""
-        if tools := self.options.get("tools"):
+        """Raises `BadRow` if the template leaves out the tools."""
+        tools = self.options.get("tools")
+        if tools:
+            # Only a question is rendered, as a conversation could have a tool's name from a call of it.
             text = self.render([_QUESTION])
             if any(str(tool["function"].get("name")) not in text for tool in tools):
                 raise self.leaves_out("the `tools`")
@@ -100,14 +109,18 @@ class Template:
 
     def opening(self, before: Sequence[Message]) -> list[str]:
         """The atoms that stand between these turns and the first token that a model writes after them."""
-        closed, opened = (self.render(before, for_reply=reply) for reply in (False, True))
+        closed = self.render(before, for_reply=False)
+        opened = self.render(before, for_reply=True)
         if closed != opened:
             shared = shared_length(closed, opened)
             tag = re.search(r"<[^<>\s]*\Z", opened[max(shared - 50, 0) : shared])  # Each may go on with its own tag.
-            return _ATOM.findall(opened[shared - len(tag[0] if tag else "") :])
+            if tag:
+                shared -= len(tag[0])
+            return _ATOM.findall(opened[shared:])
         tail = self.render([*before[:-1], before[-1] | {"content": PLACEHOLDER}]).rpartition(PLACEHOLDER)[2]
         atoms = _ATOM.findall(tail)  # With no generation prompt, the last turn's own end is what opens the response.
-        return atoms[max((place for place, atom in enumerate(atoms) if atom.strip()), default=0) :]
+        last_filled = max((place for place, atom in enumerate(atoms) if atom.strip()), default=0)
+        return atoms[last_filled:]
 
     def _adapted(self, message: Message) -> Message:
         if message["role"] != "assistant":
@@ -138,16 +151,18 @@ class Template:
     def has_written(self, text: str) -> bool:
         """Whether a string is a conversation in this template already: it opens as one, and has a response's header."""
         heads, seam = _outline(self.tokenizer, self._identity)
-        return (
-            bool(seam)
-            and seam in text
-            and text.lstrip().removeprefix(self.tokenizer.hf.bos_token or "").lstrip().startswith(heads)
-        )
+        if not seam or seam not in text:
+            return False
+        return text.lstrip().removeprefix(self.tokenizer.hf.bos_token or "").lstrip().startswith(heads)
 
 
 def reasoning_of(message: Message) -> str | None:
-    """What a message holds in a field of its own, as against inside its content."""
-    return next((text for key in REASONING_KEYS if isinstance(text := message.get(key), str) and text.strip()), None)
+    """The reasoning that a message holds in a field of its own, as against inside its content."""
+    for key in REASONING_KEYS:
+        text = message.get(key)
+        if isinstance(text, str) and text.strip():
+            return text
+    return None
 
 
 def split_reasoning(content: str) -> tuple[str, str]:
@@ -158,7 +173,8 @@ def split_reasoning(content: str) -> tuple[str, str]:
 
 def opened_reasoning(prompt: str) -> str:
     """The `<think>` that a generation prompt ends in, if any."""
-    return found[0] if (found := re.search(rf"{THINK}\s*\Z", prompt)) else ""
+    found = re.search(rf"{THINK}\s*\Z", prompt)
+    return found[0] if found else ""
 
 
 def is_mid_reasoning(content: str) -> bool:
@@ -172,7 +188,8 @@ def renamed(call: Any, suffix: str) -> Any:
 
 def _in_style(message: Message, style: CallStyle) -> Message:
     def styled(call: Any) -> Any:
-        if not (style.string_arguments and (function := function_of(call))):
+        function = function_of(call) if style.string_arguments else None
+        if not function:
             return call
         return call | {"function": function | {"arguments": json.dumps(function["arguments"], ensure_ascii=False)}}
 
@@ -192,15 +209,14 @@ def _probes(tokenizer: Tokenizer, identity: tuple[str, str], conversations: Iter
 
 @functools.lru_cache(64)
 def _reasoning_key(tokenizer: Tokenizer, identity: tuple[str, str]) -> str | None:
-    texts = _probes(
-        tokenizer, identity, ([_QUESTION, turn("assistant", "a") | {key: PLACEHOLDER}] for key in REASONING_KEYS)
-    )
+    conversations = ([_QUESTION, turn("assistant", "a") | {key: PLACEHOLDER}] for key in REASONING_KEYS)
+    texts = _probes(tokenizer, identity, conversations)
     return next((key for key, text in zip(REASONING_KEYS, texts, strict=True) if PLACEHOLDER in text), None)
 
 
 @functools.lru_cache(64)
 def _doubles_reasoning(tokenizer: Tokenizer, identity: tuple[str, str]) -> bool:
-    """Whether it writes an empty block for its own field, even before a content that has one."""
+    """Whether the template writes an empty reasoning block even before a content that has a block."""
     [text] = _probes(tokenizer, identity, [[_QUESTION, turn("assistant", f"{THINK}\nb\n{END_THINK}\n\na")]])
     return text.count(END_THINK) > 1 and _reasoning_key(tokenizer, identity) is not None
 
@@ -229,9 +245,11 @@ def _outline(tokenizer: Tokenizer, identity: tuple[str, str]) -> tuple[tuple[str
     """How a conversation may begin, and what stands between a question and its response, short of any reasoning."""
     exchange = [turn("user", PLACEHOLDER), turn("assistant", PLACEHOLDER)]
     plain, with_system = _probes(tokenizer, identity, (exchange, [turn("system", PLACEHOLDER), *exchange]))
-    starts = (
-        text.partition(PLACEHOLDER)[0].removeprefix(tokenizer.hf.bos_token or "") for text in (plain, with_system)
-    )
-    heads = {atoms[0] for start in starts if (atoms := _ATOM.findall(start.strip()))}
+    heads: set[str] = set()
+    for text in (plain, with_system):
+        start = text.partition(PLACEHOLDER)[0].removeprefix(tokenizer.hf.bos_token or "")
+        atoms = _ATOM.findall(start.strip())
+        if atoms:
+            heads.add(atoms[0])
     seam = "".join(plain.split(PLACEHOLDER)[1:2])
     return tuple(heads), re.split(r"</?think>|<\|channel\|?>", seam)[0].strip()

@@ -55,8 +55,9 @@ class TextFile:
         try:
             with self.path.open("rb") as file:
                 magic = file.read(32)
-            if kind := next((kind for start, kind in _UNREADABLE.items() if magic.startswith(start)), None):
-                raise UserError(f"{self} is {kind}. Give JSON Lines, JSON, CSV, TSV, Parquet or text.")
+            for start, kind in _UNREADABLE.items():
+                if magic.startswith(start):
+                    raise UserError(f"{self} is {kind}. Give JSON Lines, JSON, CSV, TSV, Parquet or text.")
             opener = next((opener for start, opener in _DECOMPRESSORS.items() if magic.startswith(start)), open)
             with opener(self.path, "rb") as file:
                 encoding = self.encoding or _encoding_of(self.path, file.read(_SAMPLE_BYTES))
@@ -69,7 +70,7 @@ class TextFile:
         """Each line with its number and its line feed."""
         with self.open() as file:
             for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARACTERS + 2), ""), start=1):
-                if len(line) - line.endswith("\n") > MAX_ROW_CHARACTERS:
+                if len(line.removesuffix("\n")) > MAX_ROW_CHARACTERS:
                     raise too_large(f"{self}, line {number}")
                 yield number, line.lstrip("\ufeff")  # Files that were joined have a byte order mark in the middle too.
 
@@ -93,7 +94,8 @@ def read_plain_text(file: TextFile) -> Iterator[Record]:
 
 
 def find_undecoded(text: str) -> BadRow | None:
-    if not text.isascii() and (match := _UNDECODED_BYTE.search(text)):
+    match = None if text.isascii() else _UNDECODED_BYTE.search(text)
+    if match:
         return BadRow("not valid UTF-8: save the file as that, or set `encoding`", f"byte {ord(match[0]) & 0xFF:#04x}")
     return None
 
@@ -112,5 +114,7 @@ def check_nesting(value: Any, location: str) -> None:
         containers = [item for item in level if isinstance(item, dict | list | tuple)]
         if not containers:
             return
-        level = [child for item in containers for child in (item.values() if isinstance(item, dict) else item)]
+        level = []
+        for item in containers:
+            level.extend(item.values() if isinstance(item, dict) else item)
     raise too_deep(location)

@@ -38,7 +38,8 @@ _TURN_END = re.compile(
 _CHAT_NAME = re.compile(r"(?i)[-_](instruct|chat|it)([-_.]|$)|^chatglm")
 _BASE_NAME = re.compile(r"(?i)[-_](base|pt)([-_.]|$)")
 _SAMPLE = "the cat sat on the mat"
-_WINDOW, _OVERLAP = 100_000, 64  # Characters to tokenise at once, and tokens that the next window repeats.
+_WINDOW = 100_000  # Characters to tokenise at once.
+_OVERLAP = 64  # Tokens that the next window repeats.
 
 # The space belongs to the response, as most tokenizers join it to the word that follows.
 _PLAIN_TEMPLATE = """\
@@ -59,7 +60,8 @@ class Tokenizer:
     """Wraps a loaded Transformers tokenizer, which stays at hand as `hf`."""
 
     def __init__(self, hf_tokenizer: Any, name: str = "the model") -> None:
-        self.hf, self.name = hf_tokenizer, name
+        self.hf = hf_tokenizer
+        self.name = name
         self.has_legacy_rules = False  # For a run that 0.2.0 began, whose rows and turns must stay as they were.
         self._declared_ends: list[int] = []
         self._is_own_export = False
@@ -98,7 +100,10 @@ class Tokenizer:
     def _require_round_trip(self) -> None:
         """A tokenizer's own code, or its conversion, can give wrong ids without any error."""
         can_spell_it = set(_SAMPLE.replace(" ", "")) <= self.hf.get_vocab().keys()
-        if can_spell_it and (found := self.decode(self.encode(_SAMPLE))).casefold().split() != _SAMPLE.split():
+        if not can_spell_it:
+            return
+        found = self.decode(self.encode(_SAMPLE))
+        if found.casefold().split() != _SAMPLE.split():
             raise UserError(
                 f"The tokenizer of {self.name} turns {_SAMPLE!r} into ids that read {found!r}, so it cannot be "
                 "trusted. Name one with a working tokenizer.json with `tokenizer=`."
@@ -109,7 +114,7 @@ class Tokenizer:
         return bool(self.hf.chat_template)
 
     def require_base_model(self) -> None:
-        """For a tokenizer without a template. A chat model has learnt a format, which no other should replace."""
+        """Refuses a chat model that has no template, as no other format should replace the one that it has learnt."""
         if self.has_legacy_rules or self._is_own_export:  # It was trained without one, whatever it stops on.
             return
         ends = self.hf.convert_ids_to_tokens([id_ for id_ in self._declared_ends if 0 <= id_ < len(self.hf)])
@@ -161,7 +166,8 @@ class Tokenizer:
         key = (str(self.hf.chat_template), is_last)
         if key not in self._turn_ends:
             turns = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": PLACEHOLDER}]
-            turns += [] if is_last else [{"role": "user", "content": PLACEHOLDER}]
+            if not is_last:
+                turns.append({"role": "user", "content": PLACEHOLDER})
             try:
                 after_reply = self.render(turns).partition(PLACEHOLDER)[2].partition(PLACEHOLDER)[0]
             except TemplateRefusal:
@@ -174,7 +180,7 @@ class Tokenizer:
 
     @functools.cached_property
     def _special_ids(self) -> set[int]:
-        return self._special.keys() - {self.hf.unk_token_id} | {self.hf.eos_token_id}
+        return (self._special.keys() - {self.hf.unk_token_id}) | {self.hf.eos_token_id}
 
     @functools.cached_property
     def _special(self) -> dict[int, str]:
@@ -182,7 +188,7 @@ class Tokenizer:
         return added | {id_: self.hf.convert_ids_to_tokens(id_) for id_ in self.hf.all_special_ids}
 
     def up_to_end(self, text: str) -> str:
-        """Without the line break that a template puts after a response's end token."""
+        """The text without the line break that a template puts after a response's end token."""
         ends = tuple(filter(None, [self.hf.eos_token, *self.hf.convert_ids_to_tokens(self.turn_end_ids())]))
         return text.rstrip() if text.rstrip().endswith(ends) else text
 
@@ -196,6 +202,7 @@ class Tokenizer:
 
     @functools.cached_property
     def _unescaping(self) -> tokenizers.Tokenizer:
+        """A copy of the tokenizer that removes `ESCAPE` after it has looked for special tokens."""
         rules = json.loads(self.hf.backend_tokenizer.to_str()) | {"truncation": None, "padding": None}
         removal = {"type": "Replace", "pattern": {"String": ESCAPE}, "content": ""}
         rules["normalizer"] = {"type": "Sequence", "normalizers": [removal, *filter(None, [rules["normalizer"]])]}
@@ -205,8 +212,12 @@ class Tokenizer:
     @functools.cached_property
     def start_ids(self) -> list[int]:
         """What the tokenizer puts before plain text: the BOS token if the model expects one, or else nothing."""
-        bare, wrapped = self.encode("a"), self.hf("a").input_ids
-        return next((wrapped[:count] for count in range(len(wrapped)) if wrapped[count:][: len(bare)] == bare), [])
+        bare = self.encode("a")
+        wrapped = self.hf("a").input_ids
+        for count in range(len(wrapped)):
+            if wrapped[count : count + len(bare)] == bare:
+                return wrapped[:count]
+        return []
 
     def encode(self, text: str) -> list[int]:
         """The ids of exactly this text: no special token is added."""
@@ -216,11 +227,18 @@ class Tokenizer:
 
     def encode_with_spans(self, text: str) -> tuple[list[int], list[Span]]:
         """As `encode`, with the characters that each token stands for."""
-        windows = list(self._encode_in_windows(text))
-        return [id_ for ids, _ in windows for id_ in ids], [span for _, spans in windows for span in spans]
+        ids: list[int] = []
+        spans: list[Span] = []
+        for window_ids, window_spans in self._encode_in_windows(text):
+            ids += window_ids
+            spans += window_spans
+        return ids, spans
 
     def _encode_in_windows(self, text: str) -> Iterator[tuple[list[int], list[Span]]]:
-        """A tokenizer holds hundreds of bytes for each character. Windows meet at a token that both agree on."""
+        """The ids and spans of each part of a text, as a tokenizer needs hundreds of bytes for each character.
+
+        Two windows meet at a token that both agree on.
+        """
         if not self.hf.is_fast:
             raise UserError(
                 f"{type(self.hf).__name__} cannot tell which characters a token stands for, so responses cannot be "
@@ -228,24 +246,33 @@ class Tokenizer:
             )
 
         def window(start: int, size: int) -> tuple[list[int], list[Span]]:
-            if ESCAPE in (part := text[start : start + size]):
+            part = text[start : start + size]
+            if ESCAPE in part:
                 encoded = self._unescaping.encode(part, add_special_tokens=False)
             else:
                 encoded = self.hf(part, add_special_tokens=False, verbose=False).encodings[0]
             return encoded.ids, [(start + first, start + last) for first, last in encoded.offsets]
 
-        origin, size, kept = 0, _WINDOW, 0
+        origin = 0
+        size = _WINDOW
+        kept = 0  # The window's first token that has not been yielded.
         ids, spans = window(origin, size)
         while origin + size < len(text):
             # Tokens near a window's two ends may differ from those of the whole text.
-            cut, restart = len(ids) - _OVERLAP, spans[max(len(ids) - 2 * _OVERLAP, 0)][0] if ids else origin
+            cut = len(ids) - _OVERLAP
+            restart = spans[max(len(ids) - 2 * _OVERLAP, 0)][0] if ids else origin
             next_ids, next_spans = window(restart, _WINDOW)
             if cut > kept + _OVERLAP and spans[cut] in next_spans[: 4 * _OVERLAP]:
                 cut = spans.index(spans[cut], kept)  # The bytes of one character share their span.
                 yield ids[kept:cut], spans[kept:cut]
-                origin, size, kept, ids, spans = restart, _WINDOW, next_spans.index(spans[cut]), next_ids, next_spans
+                origin = restart
+                size = _WINDOW
+                kept = next_spans.index(spans[cut])
+                ids = next_ids
+                spans = next_spans
             else:
-                ids, spans = window(origin, size := 2 * size)
+                size *= 2
+                ids, spans = window(origin, size)
         yield ids[kept:], spans[kept:]
 
     def with_start(self, ids: list[int]) -> list[int]:
@@ -253,7 +280,7 @@ class Tokenizer:
         return ids if ids[: len(self.start_ids)] == self.start_ids else self.start_ids + ids
 
     def encode_whole(self, text: str) -> list[int]:
-        """With the special tokens that the tokenizer puts around a text, and one BOS even if the text spelt it out."""
+        """The ids with the special tokens that the tokenizer adds. There is one BOS even if the text spelt it out."""
         ids = self._unescaping.encode(text).ids if ESCAPE in text else self.hf(text, verbose=False)["input_ids"]
         start = self.start_ids
         return ids[len(start) :] if ids[: 2 * len(start)] == 2 * start else ids
@@ -264,7 +291,10 @@ class Tokenizer:
         return encoded.ids, encoded.type_ids
 
     def decode(self, ids: Sequence[int]) -> str:
-        """Text without special tokens but reasoning tags. Spare rows' ids vanish, and half a character is U+FFFD."""
+        """The text without special tokens, except for reasoning tags.
+
+        Ids that the tokenizer does not have are left out, and half a character becomes U+FFFD.
+        """
         if not self._hidden.keys().isdisjoint(ids):
             ids = [id_ for id_ in ids if id_ not in self._hidden]
         if self.hf.is_fast:  # Transformers would check a list's items one by one.
@@ -272,13 +302,16 @@ class Tokenizer:
         return self.hf.decode([id_ for id_ in ids if id_ < self._id_limit], clean_up_tokenization_spaces=False)
 
     def spell(self, ids: Sequence[int]) -> str:
-        """With special tokens, and as the ids read in the middle of a text, where an opening space stays."""
-        known, (anchor, written) = [id_ for id_ in ids if id_ < self._id_limit], self._anchor
+        """The text with special tokens, as the ids read in the middle of a text, where an opening space stays."""
+        known = [id_ for id_ in ids if id_ < self._id_limit]
+        anchor, written = self._anchor
         return self.hf.decode(anchor + known, clean_up_tokenization_spaces=False).removeprefix(written)
 
     @functools.cached_property
     def _anchor(self) -> tuple[list[int], str]:
-        return (ids := self.encode("a")), self.hf.decode(ids, clean_up_tokenization_spaces=False)
+        """The ids and the text of a word that `spell` puts first."""
+        ids = self.encode("a")
+        return ids, self.hf.decode(ids, clean_up_tokenization_spaces=False)
 
     def is_special(self, token_id: int) -> bool:
         return token_id in self._special_ids
@@ -315,7 +348,10 @@ class Tokenizer:
 
     def check_ids(self, ids: Sequence[int] | np.ndarray, vocab_size: int) -> None:
         """Refuses an id that has no embedding row. On a device it would silently read another row."""
-        if len(ids) and (largest := int(np.max(ids))) >= vocab_size:
+        if not len(ids):
+            return
+        largest = int(np.max(ids))
+        if largest >= vocab_size:
             raise UserError(
                 f"The token {self.hf.convert_ids_to_tokens(largest)!r} has id {largest}, but the model has only "
                 f"{vocab_size} embedding rows for the tokenizer's {len(self.hf)} tokens. "

@@ -14,16 +14,19 @@ def read_tokenizer(path: str | os.PathLike[str], trust_remote_code: bool) -> Any
     from transformers.models.auto.tokenization_auto import get_tokenizer_config
 
     settings = get_tokenizer_config(path)
-    if reader := READERS.get(str(settings.get("tokenizer_class"))):
+    reader = READERS.get(str(settings.get("tokenizer_class")))
+    if reader:
         hf = reader(path, settings)
         hf.init_kwargs.pop("auto_map", None)
         return hf
     # Beside mistral_common, which vLLM brings, a tekken.json would load as a class without Jinja templates.
     options = {"trust_remote_code": trust_remote_code, "mistral_format": False}
     config = _config_without_code(path)
-    options |= {"fix_mistral_regex": True} if config.model_type == "mistral3" else {}  # Its file splits words wrongly.
+    if config.model_type == "mistral3":  # Its file splits words wrongly.
+        options["fix_mistral_regex"] = True
     hf = AutoTokenizer.from_pretrained(path, config=config, **options)
-    if not hf.chat_template and (of_processor := Path(path, "chat_template.json")).is_file():
+    of_processor = Path(path, "chat_template.json")
+    if not hf.chat_template and of_processor.is_file():
         hf.chat_template = json.loads(of_processor.read_text(encoding="utf-8"))["chat_template"]
     return hf
 
@@ -39,12 +42,13 @@ def _config_without_code(path: str | os.PathLike[str]) -> Any:
 
 
 def declared_end_ids(path: str | os.PathLike[str]) -> list[int]:
-    """Those of a generation config beside the tokenizer's files."""
+    """The EOS ids in the generation config beside the tokenizer's files."""
     try:
         declared = json.loads(Path(path, "generation_config.json").read_text(encoding="utf-8")).get("eos_token_id")
     except (OSError, ValueError, AttributeError):
         return []
-    return [id_ for id_ in (declared if isinstance(declared, list) else [declared]) if isinstance(id_, int)]
+    ids = declared if isinstance(declared, list) else [declared]
+    return [id_ for id_ in ids if isinstance(id_, int)]
 
 
 def is_own_export(path: str | os.PathLike[str]) -> bool:

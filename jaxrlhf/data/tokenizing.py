@@ -43,7 +43,7 @@ def to_prompt(row: Row, source: Source, tokenizer: Tokenizer) -> Prompt:
     prefill = row.final_turns if source.continue_final_message else []
     if row.final_turns and not prefill:
         row.notes.add("end in an assistant turn, which is left off (continue_final_message=True continues it)")
-    turns, options = _actor_turns(row, source) + prefill, template_options(row, source)
+    turns = _actor_turns(row, source) + prefill
     if _is_chat(row, source, tokenizer):
         template = _template(row, source, tokenizer)
         text = template.render_prefilled(turns) if prefill else template.render_whole(turns, for_reply=True)
@@ -54,12 +54,13 @@ def to_prompt(row: Row, source: Source, tokenizer: Tokenizer) -> Prompt:
         raise BadRow("the prompt has no tokens")
     content = turns if row.form == "messages" else turns[-1]["content"]
     reward_turns = None if has_no_turns else _reward_turns(row, source) + prefill
-    is_told = row.form == "messages" or turns == (reward_turns or turns[-1:]) or _is_templated(row, source, tokenizer)
-    return Prompt(ids, content, reward_turns, columns, options, None if is_told else turns)
+    # The actor's turns are stored only where `Prompt.messages` could not find them from the other fields.
+    implied = row.form == "messages" or turns == (reward_turns or turns[-1:]) or _is_templated(row, source, tokenizer)
+    return Prompt(ids, content, reward_turns, columns, template_options(row, source), None if implied else turns)
 
 
 def with_tools(row: Row, source: Source, tokenizer: Tokenizer, tools: ToolsByEnvironment) -> Row:
-    """For an episode of several turns. The model is shown the tools that it can really call.
+    """The row for an episode of several turns, in which the model is shown the tools that it can really call.
 
     With `tools` empty, those are the row's own, as an environment gets their calls.
     """
@@ -71,11 +72,13 @@ def with_tools(row: Row, source: Source, tokenizer: Tokenizer, tools: ToolsByEnv
     name = None if None in tools else str(columns.get("environment"))
     if name not in tools:
         raise BadRow(f"its `environment` is none of {', '.join(map(str, tools))}", f"it is {name!r:.60}")
-    options, parts = dict(row.template_options), row.parts
+    options = dict(row.template_options)
+    parts = row.parts
     if options.pop("tools", tools[name]) != tools[name]:
         row.notes.add("have `tools` of their own, which are not shown to the model, as nothing could run them")
         parts = {key: None if normal_key(key) in TOOLS_KEYS else part for key, part in parts.items()}
-    options |= {"tools": tools[name]} if tools[name] else {}
+    if tools[name]:
+        options["tools"] = tools[name]
     return dataclasses.replace(row, template_options=options, parts=parts)
 
 
@@ -83,9 +86,11 @@ def with_opening(prompt: Prompt, tokenizer: Tokenizer, added: str | list[Message
     """The prompt with what an environment has opened the episode with. Text joins a last user turn, after `gap`."""
 
     def extended(turns: list[Message]) -> list[Message]:
-        if isinstance(added, str) and (turns[-1]["role"] == "user" or not gap):
+        if not isinstance(added, str):
+            return turns + added
+        if turns[-1]["role"] == "user" or not gap:
             return [*turns[:-1], turns[-1] | {"content": turns[-1]["content"] + gap + added}]
-        return turns + ([turn("user", added)] if isinstance(added, str) else added)
+        return [*turns, turn("user", added)]
 
     turns = extended(prompt.messages)
     ids = tokenizer.encode(Template(tokenizer, prompt.template_options).render(turns, for_reply=True))
@@ -101,7 +106,8 @@ def to_demonstrations(row: Row, source: Source, tokenizer: Tokenizer, max_tokens
         return _split_text(tokenizer, joined(row.prompt) + "".join(map(joined, row.replies[:1])), max_tokens)
     _require_prompt(row)
     reply = row.replies[0] if row.replies else []
-    if not (answers := [message for message in row.prompt + reply if message["role"] == "assistant"]):
+    answers = [message for message in row.prompt + reply if message["role"] == "assistant"]
+    if not answers:
         raise BadRow("no response to train on: add a `completion` or an assistant turn, or name raw text `text`")
     if not answers[-1]["content"].removeprefix(row.prefill).strip() and "tool_calls" not in answers[-1]:
         raise BadRow("the response is empty")
@@ -125,9 +131,8 @@ def to_reward_pair(row: Row, source: Source, tokenizer: Tokenizer, margin_column
     template = _template(row, source, tokenizer)
     items = to_scored_items(row, source, tokenizer)
     sides = [encode_judged(template, item, checked=True) for item in items]
-    if tokenizer.has_template and any(
-        isinstance(item, list) and template.strips_last_reasoning(item) for item in items
-    ):
+    conversations = (item for item in items if isinstance(item, list))
+    if tokenizer.has_template and any(map(template.strips_last_reasoning, conversations)):
         row.notes.add("are scored without their reasoning, which the chat template leaves out")
     chosen, rejected = (make_tokens(ids, np.arange(len(ids)) == len(ids) - 1) for ids in sides)
     return _make_pair(chosen, rejected, _read_margin(row, margin_column))
@@ -171,47 +176,57 @@ def _mask(row: Row, reply: list[Message], source: Source, tokenizer: Tokenizer, 
     turns = [_without_end(message, tokenizer) for message in prompt + reply]
     replies = [index for index, message in enumerate(turns) if message["role"] == "assistant"]
     wanted = [index for index in replies if learns_prompt or index >= len(prompt)]
-    learnt = [index for index in wanted[-1 if source.train_on == "last" else 0 :] if not switched_off(turns[index])]
+    if source.train_on == "last":
+        wanted = wanted[-1:]
+    learnt = [index for index in wanted if not switched_off(turns[index])]
     if not learnt:
         raise Skipped("every response is excluded from training")
     if any(turns[index].get("weight", 1) not in (1, "1") for index in learnt):
         row.notes.add("have a turn whose `weight` is neither 0 nor 1, and counts as 1")
     if learnt[-1] < len(turns) - 1:
         row.notes.add("have turns after their last response with loss, which are left off")
-    turns, template = turns[: learnt[-1] + 1], _template(row, source, tokenizer)
+    turns = turns[: learnt[-1] + 1]
+    template = _template(row, source, tokenizer)
     return mask_conversation(template, turns, learnt, min(len(prompt), len(turns) - 1), row.prefill, row.notes)
 
 
 def _without_end(message: Message, tokenizer: Tokenizer) -> Message:
-    """A response that was saved with its end token would get a second one from the template."""
+    """Removes the end token that a response was saved with, as the template would add a second one."""
+    if message["role"] != "assistant":
+        return message
     content = message["content"].rstrip()
-    for end in tokenizer.hf.convert_ids_to_tokens(tokenizer.turn_end_ids()) if message["role"] == "assistant" else ():
+    for end in tokenizer.hf.convert_ids_to_tokens(tokenizer.turn_end_ids()):
         if content.endswith(end):
             return message | {"content": content.removesuffix(end)}
     return message
 
 
 def _plain_prompt(row: Row, source: Source, tokenizer: Tokenizer) -> str:
-    """For a row that no template wraps."""
+    """The prompt's text, for a row that no template wraps."""
     if "tools" in row.template_options:
         raise BadRow("`tools` need a chat template, and this row goes through none")
     turns = _actor_turns(row, source)
     if _is_templated(row, source, tokenizer):
-        row.notes.add(
-            "are in the chat template already, so it is not applied" + ", nor the system prompt" * (len(turns) > 1)
-        )
+        note = "are in the chat template already, so it is not applied"
+        if len(turns) > 1:
+            note += ", nor the system prompt"
+        row.notes.add(note)
         return turns[-1]["content"]
     return joined(turns)
 
 
 def _require_learnt(row: Row) -> None:
-    """A `label` of 0 may as well be a class, unless it stands beside a `completion`, as in KTO's data."""
+    """Skips a row that a column excludes from training.
+
+    A `label` of 0 may as well be a class, so it excludes the row only beside a `completion`, as in KTO's data.
+    """
     marks = {normal_key(key): value for key, value in row.columns.items()}
     if normal_key(marks.get("label")) in ("0", "0.0") and "completion" not in marks:
         del marks["label"]
         if row.form != "text":
             row.notes.add("have `label` 0 and are trained on; if that marks a bad response, make it false")
-    if len(row.replies) < 2 and (key := switched_off(marks)):
+    key = switched_off(marks) if len(row.replies) < 2 else None
+    if key:
         raise Skipped(f"`{key}` excludes it from training")
 
 
@@ -253,11 +268,13 @@ def _split_text(tokenizer: Tokenizer, text: str, max_tokens: int) -> list[Tokens
         raise TooLong(max_tokens)
     if len(ids) <= opening:
         raise BadRow("no token is a target")
-    pieces = [
-        (tokenizer.start_ids or [ids[start - 1]]) + ids[start : start + max_tokens - opening]
-        for start in range(opening, len(ids), max_tokens - opening)
-    ]
-    return [make_tokens(piece, np.arange(len(piece)) >= opening) for piece in pieces]
+    room = max_tokens - opening
+    pieces = []
+    for start in range(opening, len(ids), room):
+        before = tokenizer.start_ids or [ids[start - 1]]
+        piece = before + ids[start : start + room]
+        pieces.append(make_tokens(piece, np.arange(len(piece)) >= opening))
+    return pieces
 
 
 def _require_prompt(row: Row) -> None:

@@ -12,7 +12,8 @@ from jaxrlhf.data.text_files import MAX_NESTING
 def parse_calls(value: Any, from_arrow: bool) -> list[Any]:
     """One call or a list of them, as objects or as JSON."""
     calls = from_json(value, "a tool call")
-    calls = without_nulls(calls) if from_arrow else calls
+    if from_arrow:
+        calls = without_nulls(calls)
     return [_parse_call(call) for call in _listed(calls)]
 
 
@@ -28,14 +29,15 @@ def _parse_call(call: Any) -> Any:
 
 
 def parse_tools(value: Any, from_arrow: bool) -> list[dict[str, Any]] | None:
-    """None for a column of that name that holds something other than schemas."""
+    """The schemas in a column of tools, or None if it holds something else."""
     if isinstance(value, str) and not value.lstrip().startswith(("[", "{")):
         return None
     tools = from_json(value, "`tools`")
     tools = [from_json(tool, "`tools`") if _is_object(tool) else tool for tool in _listed(tools)]
     if not all(isinstance(tool, Mapping) and (tool.get("function") or tool.get("name")) for tool in tools):
         return None
-    tools = without_nulls(tools) if from_arrow else tools
+    if from_arrow:
+        tools = without_nulls(tools)
     return [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools]
 
 
@@ -50,7 +52,8 @@ def require_sound(value: Any, depth: int = 0) -> None:
     if isinstance(value, str):
         value.encode()  # JSON can spell half of a surrogate pair.
     if isinstance(value, dict | list):
-        for item in [*value, *value.values()] if isinstance(value, dict) else value:
+        items = [*value, *value.values()] if isinstance(value, dict) else value
+        for item in items:
             require_sound(item, depth + 1)
 
 
@@ -74,7 +77,7 @@ def from_json(value: Any, what: str) -> Any:
 
 
 def without_nulls(value: Any) -> Any:
-    """Arrow gives each object the keys of all the others in its column, as nulls."""
+    """Removes null values at any depth. Arrow gives each object the keys of all the others in its column, as nulls."""
     if isinstance(value, Mapping):
         return {key: without_nulls(item) for key, item in value.items() if item is not None}
     return [without_nulls(item) for item in value] if isinstance(value, list | tuple) else value

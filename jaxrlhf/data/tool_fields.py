@@ -26,7 +26,9 @@ def with_tool_fields(template: str, turns: Sequence[Message], tools: list[dict[s
 def _with_schemas(turns: list[Message], field: str, schemas: list[dict[str, Any]] | None) -> list[Message]:
     if not schemas:
         return turns
-    system, *rest = turns if turns[0]["role"] == "system" else [_SYSTEM, *turns]
+    if turns[0]["role"] != "system":
+        turns = [_SYSTEM, *turns]
+    system, *rest = turns
     return [system | {field: _as_json(schemas)}, *rest]
 
 
@@ -49,7 +51,8 @@ def _for_olmo(message: Message) -> Message:
 
 
 def _functions(message: Message) -> list[dict[str, Any]]:
-    return [function for call in message.get("tool_calls", ()) if (function := function_of(call))]
+    functions = map(function_of, message.get("tool_calls", ()))
+    return [function for function in functions if function]
 
 
 def _as_json(value: Any) -> str:

@@ -30,10 +30,12 @@ _BROKEN = Call(UNREADABLE, {}, "The tool call is not in the required format.")
 
 
 class TurnReader:
-    """Without tools, it looks for no calls."""
+    """Reads turns that have their calls in one format. Without tools, it looks for no calls."""
 
     def __init__(self, tokenizer: Tokenizer, form: CallFormat | ResponseTemplate, tools: list[dict[str, Any]]) -> None:
-        self._tokenizer, self._form, self._tools = tokenizer, form, tools
+        self._tokenizer = tokenizer
+        self._form = form
+        self._tools = tools
         self._parameters = {tool["function"]["name"]: Parameters(tool) for tool in tools}
 
     def read(self, before: Sequence[int], ids: Sequence[int], *, with_calls: bool) -> tuple[Message, list[Call]]:
@@ -44,7 +46,8 @@ class TurnReader:
         try:
             return self._by_template(self._form, before, ids, with_calls)
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
-            return turn("assistant", turn_text(self._tokenizer, before, ids)), [_BROKEN] if with_calls else []
+            calls = [_BROKEN] if with_calls else []
+            return turn("assistant", turn_text(self._tokenizer, before, ids)), calls
 
     def _by_format(self, text: str, form: CallFormat | None) -> tuple[Message, list[Call]]:
         texts: dict[str, list[str]] = {"content": [], "reasoning_content": []}
@@ -56,8 +59,11 @@ class TurnReader:
                 texts[piece.field].append(piece.text)
             elif _BROKEN in own:
                 texts["content"].append(piece.text)
-        content, reasoning = (self._joined(pieces) for pieces in texts.values())
-        return turn("assistant", content) | ({"reasoning_content": reasoning} if reasoning else {}), calls
+        message = turn("assistant", self._joined(texts["content"]))
+        reasoning = self._joined(texts["reasoning_content"])
+        if reasoning:
+            message["reasoning_content"] = reasoning
+        return message, calls
 
     def _joined(self, pieces: list[str]) -> str:
         return "\n".join(filter(None, (self._tokenizer.without_special(piece).strip() for piece in pieces)))
@@ -89,7 +95,7 @@ class TurnReader:
         return Call(name, arguments)
 
     def _unescaped(self, written: Written) -> Written:
-        """A special token is no part of an argument, unless it is one of the call's own tags within a string."""
+        """The call without escapes. It may hold no special token, except for the call's own tags within a string."""
         text = json.dumps(written, ensure_ascii=False)
         untagged = text
         if isinstance(self._form, CallFormat):
@@ -115,7 +121,7 @@ def _name_and_arguments(written: Written) -> tuple[str, dict[str, Any]]:
 
 
 def _functions(calls: Any) -> list[Written]:
-    """One transform may have taken a whole list of calls."""
+    """The function of each parsed call. A response template may give a whole list of calls as one."""
     if isinstance(calls, dict):
         function = calls.get("function", calls)
         return function if isinstance(function, list) else [function]

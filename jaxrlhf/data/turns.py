@@ -49,22 +49,27 @@ def tool_result(name: str, content: str) -> Message:
 
 
 class Turns:
-    """For one template, with its tools and variables. Raises `UserError` if that cannot carry an episode."""
+    """Reads and joins turns for one template. Raises `UserError` if the template cannot carry an episode."""
 
     def __init__(
         self, template: Template, given: ResponseTemplate | None, *, has_observations: bool, runs_calls: bool = True
     ) -> None:
-        """Unless it `runs_calls`, they are only a part of the message, for an environment to answer."""
+        """Without `runs_calls`, calls are only a part of the message, for an environment to answer."""
         self._runs_calls = runs_calls
-        self._template, self._tokenizer = template, template.tokenizer
-        self._tools, hf = template.options.get("tools"), template.tokenizer.hf
+        self._template = template
+        self._tokenizer = template.tokenizer
+        self._tools = template.options.get("tools")
+        hf = template.tokenizer.hf
         added = (token.content for token in hf.added_tokens_decoder.values())
         self._markup = any_of(token for token in added if token in str(hf.chat_template))
         try:
             template.require_tools()
             self._reader = self._find_reader(given)
-            answers = [tool_result("probe", "Seen.")] if self._tools else []
-            answers += [turn("user", "Seen.")] if has_observations else []
+            answers = []
+            if self._tools:
+                answers.append(tool_result("probe", "Seen."))
+            if has_observations:
+                answers.append(turn("user", "Seen."))
             for answer in answers:
                 if "Seen." not in self._tokenizer.spell(self.following([answer], [], has_stopped=False)):
                     raise template.leaves_out(f"a {answer['role']} turn after the assistant's")
@@ -78,8 +83,9 @@ class Turns:
 
     @functools.cached_property
     def _call_end(self) -> str | None:
-        """Olmo 3 ends a call with another token when a result follows than when the conversation ends."""
-        end, turn_end_id = self._template.call_style.end, self._tokenizer.turn_end_id(is_last=False)
+        """The text that ends a call when a result follows. Olmo 3 has another at the end of a conversation."""
+        end = self._template.call_style.end
+        turn_end_id = self._tokenizer.turn_end_id(is_last=False)
         if end is None or turn_end_id is None:
             return end
         turn_end = self._tokenizer.hf.convert_ids_to_tokens(turn_end_id)
@@ -92,16 +98,20 @@ class Turns:
         if not self._reader:
             return Turn(text, turn("assistant", text))
         message, calls = self._reader.read(before, ids, with_calls=not is_cut)
-        if sound := [tool_call(call.name, call.arguments) for call in calls if not call.error]:
+        sound = [tool_call(call.name, call.arguments) for call in calls if not call.error]
+        if sound:
             message["tool_calls"] = sound
         return Turn(text, message, tuple(calls) if self._runs_calls else ())
 
     def bounded(self, text: str, tokens: int) -> tuple[str, bool]:
-        """A result of at most so many tokens and a short remark, and whether it was cut."""
-        spans = self._tokenizer.encode_with_spans(self._as_text(text))[1] if len(text.encode()) > tokens else ()
+        """A result cut to this many tokens, with a short remark if it was longer, and whether it was cut."""
+        if len(text.encode()) <= tokens:
+            return text, False
+        escaped = self._as_text(text)
+        _, spans = self._tokenizer.encode_with_spans(escaped)
         if len(spans) <= tokens:
             return text, False
-        kept = len(self._tokenizer.unescape(self._as_text(text)[: spans[tokens][0]]))
+        kept = len(self._tokenizer.unescape(escaped[: spans[tokens][0]]))
         return f"{text[:kept]}\n[The rest is cut off.]", True
 
     def opening(self, messages: Sequence[Message]) -> list[int]:
@@ -113,18 +123,24 @@ class Turns:
 
         `has_stopped` says that the last of those is a stop token, as against the end of a stop string.
         """
-        tokenizer, tail = self._tokenizer, self._tail(answers)
+        tokenizer = self._tokenizer
+        tail = self._tail(answers)
         has_calls = bool(_first_results(answers))
         end = self._call_end if has_calls else self._end_of_turn(tail)
         start = tail.find(end) if end else -1
-        if start >= 0 and (end_id := tokenizer.first_special(end or "")) is not None:
+        end_id = tokenizer.first_special(end or "") if start >= 0 else None
+        if end_id is not None:
             # Some models stop on the token that opens the next turn. Another stop token cannot stand in for that.
             ends_turn = tokenizer.turn_end_id(is_last=True) is not None
             if has_stopped and (sampled[-1] == end_id or (ends_turn and tokenizer.is_special(sampled[-1]))):
                 return tokenizer.encode(tail[start:])[1:]
             return tokenizer.encode(tail[start:])
-        anchor = tokenizer.hf.eos_token or ""  # Or SentencePiece would begin with a space.
-        return tokenizer.encode(anchor + (tail[start + len(end or "") :] if has_calls else tail))[bool(anchor) :]
+        if has_calls:
+            tail = tail[start + len(end or "") :]
+        anchor = tokenizer.hf.eos_token
+        if not anchor:
+            return tokenizer.encode(tail)
+        return tokenizer.encode(anchor + tail)[1:]  # Without the anchor, SentencePiece would begin with a space.
 
     def _tail(self, answers: Sequence[Message]) -> str:
         """What the template writes after the last words of a turn that has these answers."""
@@ -139,36 +155,47 @@ class Turns:
 
     def as_sampled(self, message: Message) -> list[int]:
         """The ids that a model would sample for this turn, its stop token included."""
-        text, end = self._written(message)[1], self._stop_id(message)
-        return self._tokenizer.encode(text) + ([] if end is None else [end])
+        _, text = self._written(message)
+        stop_id = self._stop_id(message)
+        ids = self._tokenizer.encode(text)
+        return ids if stop_id is None else [*ids, stop_id]
 
     def _stop_id(self, message: Message) -> int | None:
         return self.call_end_id if "tool_calls" in message else self._tokenizer.turn_end_id(is_last=True)
 
     def _written(self, message: Message) -> tuple[str, str]:
         """The template's text before a turn, and the turn's own, without its stop token."""
-        message = message | ({"tool_calls": _numbered(message["tool_calls"], "id")} if "tool_calls" in message else {})
-        opened, whole = self._template.render([_QUESTION], for_reply=True), self._template.render([_QUESTION, message])
+        if "tool_calls" in message:
+            message = message | {"tool_calls": _numbered(message["tool_calls"], "id")}
+        opened = self._template.render([_QUESTION], for_reply=True)
+        whole = self._template.render([_QUESTION, message])
         shared = whole[: shared_length(opened, whole)]
-        shared = shared if shared == opened else re.sub(r"<[^<>\s]*\Z", "", shared)
+        if shared != opened:
+            shared = re.sub(r"<[^<>\s]*\Z", "", shared)  # Half a tag belongs to the turn.
         text = whole[len(shared) :]
         for end_id in (self._stop_id(message), self._tokenizer.turn_end_id(is_last=True)):
-            if end_id is not None and (end := self._tokenizer.hf.convert_ids_to_tokens(end_id)) in text:
+            if end_id is None:
+                continue
+            end = self._tokenizer.hf.convert_ids_to_tokens(end_id)
+            if end in text:
                 return shared, text.rpartition(end)[0]
         return shared, text
 
     def _find_reader(self, given: ResponseTemplate | None) -> TurnReader | None:
-        """By the first format that reads back a call as the template writes it."""
+        """A reader for the first format that reads back a call as the template writes it."""
         tokenizer = self._tokenizer
+        call = tool_call(_PROBE.name, _PROBE.arguments)
         try:
-            before, text = self._written(turn("assistant", "") | {"tool_calls": [tool_call(*_PROBE[:2])]})
+            before, text = self._written(turn("assistant", "") | {"tool_calls": [call]})
         except TemplateRefusal:
             before = text = ""
         if not opened_reasoning(before):
             text = text.removeprefix(END_THINK)  # GLM-4.7 writes only this half of an empty block.
-        before_ids, ids = tokenizer.encode(before), tokenizer.encode(text)
+        before_ids = tokenizer.encode(before)
+        ids = tokenizer.encode(text)
         own = getattr(tokenizer.hf, "response_template", None)
-        for form in [given] if given else filter(None, [*CALL_FORMATS.values(), own]):
+        forms: list[Any] = [given] if given else [*CALL_FORMATS.values(), own]
+        for form in filter(None, forms):
             message, calls = TurnReader(tokenizer, form, [PROBE_TOOL]).read(before_ids, ids, with_calls=True)
             if calls == [_PROBE] and not message["content"]:
                 return TurnReader(tokenizer, form, self._tools or [])
@@ -181,19 +208,19 @@ class Turns:
         return None
 
     def _end_of_turn(self, tail: str) -> str | None:
-        """A special token that comes before any word."""
+        """The special token that the tail begins with, if any."""
         end_id = self._tokenizer.first_special(tail)
         end = None if end_id is None else self._tokenizer.hf.convert_ids_to_tokens(end_id)
         return end if end and tail.lstrip().startswith(end) else None
 
     def _shown(self, message: Message) -> Message:
-        """With every control token in it kept as text. An assistant's own tags, such as `<think>`, stay."""
+        """The message with its control tokens kept as text. An assistant's own tags, such as `<think>`, stay."""
         if message["role"] == "assistant":
             return json.loads(self._tokenizer.escape(json.dumps(message, ensure_ascii=False)))
         return message | {"content": self._as_text(message["content"])}
 
     def _as_text(self, text: str) -> str:
-        """Also such tokens as `</tool_response>`, which the tokenizer does not call special."""
+        """Escapes special tokens, and the template's other added tokens, such as `</tool_response>`."""
         return break_up(self._markup, self._tokenizer.escape(text))
 
 
@@ -202,5 +229,5 @@ def _first_results(answers: Sequence[Message]) -> list[Message]:
 
 
 def _numbered(items: Sequence[dict[str, Any]], key: str) -> list[dict[str, Any]]:
-    """Mistral's templates insist on ids of nine characters."""
+    """The items with an id under `key`. Mistral's templates insist on ids of nine characters."""
     return [item | {key: f"call{number:05}"} for number, item in enumerate(items)]

@@ -7,8 +7,7 @@ import pytest
 
 from jaxrlhf import config
 from jaxrlhf.data import tokenizing
-from jaxrlhf.data.cache_key import cache_key
-from jaxrlhf.data.prepare import Recipe, prepare
+from jaxrlhf.data.prepare import Recipe, cache_key, prepare
 from jaxrlhf.errors import UserError
 from tests.data.helpers import chat, targets, template_ids, tiny_tokenizer, write_rows
 
