@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -19,7 +20,8 @@ def scan_layers(
 
     Unless it `nests`, a pattern's layers are written out, since XLA cannot offload from a loop within a loop.
     """
-    outputs, done = collections.defaultdict(list), 0
+    outputs = collections.defaultdict(list)
+    done = 0
     while done < len(kinds):
         pattern, repeats = _repetition(kinds[done:])
         counts = collections.Counter(pattern)
@@ -28,23 +30,45 @@ def scan_layers(
             carry, own = jax.lax.scan(functools.partial(body, pattern[0]), carry, taken[pattern[0]])
             found = {pattern[0]: own}
         else:
-            periods = jax.tree.map(lambda x: x.reshape(repeats, -1, *x.shape[1:]), taken)  # noqa: B023
-            period = functools.partial(scan_layers if nests else _written_out, body, pattern)
-            carry, found = jax.lax.scan(period, carry, periods)
+            periods = {kind: _by_period(taken[kind], n) for kind, n in counts.items()}
+            carry, found = jax.lax.scan(functools.partial(_run_period, body, pattern, nests), carry, periods)
             found = jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), found)
         for kind, own in found.items():
             outputs[kind].append(own)
         done += repeats * len(pattern)
-    return carry, {kind: jax.tree.map(lambda *xs: jnp.concatenate(xs), *parts) for kind, parts in outputs.items()}
+    return carry, _concatenated(outputs)
 
 
-def _written_out(body: Body, kinds: Sequence[str], carry: Any, stacks: ByKind) -> tuple[Any, ByKind]:
-    outputs: ByKind = collections.defaultdict(list)
-    for kind in kinds:
-        layer = jax.tree.map(lambda x: x.squeeze(0), _rows(stacks[kind], len(outputs[kind]), 1))
-        carry, own = body(kind, carry, layer)
+def _by_period(stack: Any, count: int) -> Any:
+    """[periods, count, ...]. A kind that occurs once in a period gets no new axis, which XLA would make by copying."""
+    if count == 1:
+        # JAX 0.10 mixes up a scan's gradients if only some are added in place. After `copy`, which is free, none is.
+        return jax.tree.map(jnp.copy, stack)
+    return jax.tree.map(lambda x: x.reshape(len(x) // count, count, *x.shape[1:]), stack)
+
+
+def _run_period(body: Body, pattern: Sequence[str], nests: bool, carry: Any, period: ByKind) -> tuple[Any, ByKind]:
+    outputs = collections.defaultdict(list)
+    runs = [(kind, 1) for kind in pattern]
+    if nests:
+        runs = [(kind, len(list(run))) for kind, run in itertools.groupby(pattern)]
+    done: collections.Counter[str] = collections.Counter()
+    for kind, length in runs:
+        if length > 1:
+            carry, own = jax.lax.scan(functools.partial(body, kind), carry, _rows(period[kind], done[kind], length))
+        else:
+            layer = period[kind]
+            if pattern.count(kind) > 1:
+                layer = jax.tree.map(lambda x: x.squeeze(0), _rows(layer, done[kind], 1))
+            carry, own = body(kind, carry, layer)
+            own = jax.tree.map(lambda x: x[None], own)
         outputs[kind].append(own)
-    return carry, {kind: jax.tree.map(lambda *xs: jnp.stack(xs), *parts) for kind, parts in outputs.items()}
+        done[kind] += length
+    return carry, _concatenated(outputs)
+
+
+def _concatenated(outputs: dict[str, list[Any]]) -> ByKind:
+    return {kind: jax.tree.map(lambda *xs: jnp.concatenate(xs), *parts) for kind, parts in outputs.items()}
 
 
 def _repetition(kinds: Sequence[str]) -> tuple[Sequence[str], int]:

@@ -71,16 +71,23 @@ class Transformer(nnx.Module):
         teacher: "Transformer | None" = None,
     ) -> TargetStatistics:
         """Each target's log-probability, its entropy, and its KL to a teacher."""
-        platform, teacher_cap = self.compute.platform, teacher.architecture.logit_softcap if teacher else None
-        cap, arranged = self.architecture.logit_softcap, platform.arranges_products
+        platform = self.compute.platform
+        cap = self.architecture.logit_softcap
+        teacher_cap = teacher.architecture.logit_softcap if teacher else None
         settings = Settings(
-            temperature, cap, platform.logit_chunk, arranged, truncation, teacher_cap, self.compute.mesh
+            temperature,
+            cap,
+            platform.logit_chunk,
+            platform.arranges_products,
+            truncation,
+            teacher_cap,
+            self.compute.mesh,
         )
         # Used targets come first, so the devices along `sequence` take them in turns, to get equally many.
         parts = self.compute.mesh.shape["sequence"]
-        indices, labels, mask = (
-            _in_turns(x, parts) for x in (batch.target_indices, batch.target_labels, batch.target_mask)
-        )
+        indices = _in_turns(batch.target_indices, parts)
+        labels = _in_turns(batch.target_labels, parts)
+        mask = _in_turns(batch.target_mask, parts)
         taught = teacher._unembedding_of(batch, indices) if teacher else None
         found = chunked_logprobs(self._unembedding_of(batch, indices), labels, mask, settings, taught)
         return jax.tree.map(lambda x: _in_turns(x, batch.size // parts), found)
@@ -95,7 +102,7 @@ class Transformer(nnx.Module):
         return self._states_at(batch, batch.target_indices)
 
     def mean_states(self, batch: Microbatch) -> jax.Array:
-        """Their mean over each target's sequence, in an encoder. There, just its tokens have the same subtree end."""
+        """An encoder's mean hidden state over each target's sequence, whose tokens share one subtree end."""
         states = self._finished(self.run_layers(batch)).astype(jnp.float32)
         add_up = jax.vmap(lambda values, ends: jax.ops.segment_sum(values, ends - 1, batch.size)[ends - 1])
         means = add_up(states, batch.subtree_ends) / add_up(jnp.ones_like(states[..., :1]), batch.subtree_ends)
@@ -103,7 +110,8 @@ class Transformer(nnx.Module):
 
     def logits(self, x: jax.Array, temperature: float) -> jax.Array:
         """Next-token logits from the last layer's output, for the few tokens of a decoding step."""
-        a, arranged = self.architecture, self.compute.platform.arranges_products
+        a = self.architecture
+        arranged = self.compute.platform.arranges_products
         states = scaled(self._finished(x), a.logit_scale)
         logits = scaled_logits(states, self._output_weight(), temperature, a.logit_softcap, arranged)
         return logits + self._output_bias().astype(jnp.float32) / temperature if a.logit_bias else logits
@@ -112,7 +120,8 @@ class Transformer(nnx.Module):
         self, token_ids: jax.Array, positions: jax.Array, token_types: jax.Array | int = 0
     ) -> tuple[jax.Array, jax.Array | None]:
         """The first layer's input, and each layer's own embedding if the model has those."""
-        a, dtype = self.architecture, self.compute.dtype
+        a = self.architecture
+        dtype = self.compute.dtype
         x = self.embedding(token_ids, dtype) * jnp.asarray(a.embedding_scale, dtype)
         if a.learned_positions:
             x += self.position_embedding(positions + a.position_offset, dtype)
@@ -125,9 +134,11 @@ class Transformer(nnx.Module):
 
     def run_layers(self, batch: Microbatch) -> jax.Array:
         """The last layer's output for every token."""
-        a, compute = self.architecture, self.compute
+        a = self.architecture
+        compute = self.compute
         x, own_embeddings = self.embed(batch.token_ids, batch.positions, batch.token_types)
-        used, distances = batch.used, self._distances()
+        used = batch.used
+        distances = self._distances()
         positions = {
             name: {sliding: Positions.of(batch.positions, stack.architecture, sliding) for sliding in (False, True)}
             for name, stack in a.stacks.items()
@@ -153,19 +164,21 @@ class Transformer(nnx.Module):
         start = constrain(x, compute.mesh, "batch", "tokens")
         stacks = self._by_stack(batch, own_embeddings)
         (x, _), found = scan_layers(body, kinds, (start, self._no_keys(x)), stacks, nests=compute.remat != "offload")
-        if self.routing and (statistics := [own for own in found.values() if own]):
+        statistics = [own for own in found.values() if own]
+        if self.routing and statistics:
             self.routing.statistics = jax.tree.map(lambda *stacks: jnp.concatenate(stacks), *statistics)
         return x
 
     def _by_stack(self, batch: Microbatch, own_embeddings: jax.Array | None) -> ByKind:
         """For each layer: its weights and index, whether it has a window, its own embedding, and experts to replay."""
-        a, found = self.architecture, {}
+        a = self.architecture
+        found = {}
         replayed = self.routing.replayed_by_token(batch) if self.routing else None
         for name, (kind, layers) in a.stacks.items():
             own = None if own_embeddings is None else own_embeddings[np.array(layers)]
-            chosen = (
-                replayed[np.searchsorted(a.expert_layers, layers)] if kind.experts and replayed is not None else None
-            )
+            chosen = None
+            if kind.experts and replayed is not None:
+                chosen = replayed[np.searchsorted(a.expert_layers, layers)]
             sliding = jnp.array([layer in a.sliding_layers for layer in layers])
             found[name] = getattr(self, name), jnp.arange(len(layers)), sliding, own, chosen
         return found
@@ -226,7 +239,6 @@ def _kept_for_gradient(compute: Compute) -> Any:
             offload_dst=HOST,
         )
     kept = [is_kernel_output, policies.save_only_these_names(CHOICE)]
-    kept += (
-        [] if compute.remat else [policies.dots_with_no_batch_dims_saveable, policies.save_only_these_names(PRODUCTS)]
-    )
+    if not compute.remat:
+        kept += [policies.dots_with_no_batch_dims_saveable, policies.save_only_these_names(PRODUCTS)]
     return functools.reduce(policies.save_from_both_policies, kept)
