@@ -78,13 +78,14 @@ class Template:
         for message in turns:
             answer = split_reasoning(message["content"])[1] if message["role"] == "assistant" else message["content"]
             calls = message.get("tool_calls", ())
-            call_count = sum(1 for call in calls if function_of(call))
             # A template may write content as JSON, or take a switch out of it. Rendering a change of it then tells.
             if answer.strip() not in plain and self._ignores(turns, message, {"content": PLACEHOLDER}, text, how):
                 raise self.leaves_out(f"a {message['role']} turn's content")
-            for index in range(call_count):
+            for index, call in enumerate(calls):
+                if not function_of(call):
+                    continue
                 changed = list(calls)
-                changed[index] = renamed(calls[index], PLACEHOLDER)
+                changed[index] = renamed(call, PLACEHOLDER)
                 if self._ignores(turns, message, {"tool_calls": changed}, text, how):
                     raise self.leaves_out("a tool call")
         return text
