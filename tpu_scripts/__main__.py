@@ -10,8 +10,8 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from tpu_scripts import bundle, ssh_keys, workers
-from tpu_scripts.cloud import Slice, choose_hardware
+from tpu_scripts import bundle, workers
+from tpu_scripts.cloud import Slice, choose_hardware, must_hide_agent
 from tpu_scripts.messages import LaunchError, UsageError, say
 from tpu_scripts.supervisor import Limits, Supervisor, release
 
@@ -27,7 +27,9 @@ _LIMITS_HELP = {
 def launch(tpu: Slice, options: argparse.Namespace) -> int:
     """Request a slice, run the config on it and release it. The same command again attaches or resumes."""
     hardware = choose_hardware(options.accelerator, options.runtime_version, options.create_flag)
-    arguments = [*options.overrides, *(["--allow-changes"] if options.allow_changes else [])]
+    arguments = list(options.overrides)
+    if options.allow_changes:
+        arguments.append("--allow-changes")
     job = bundle.describe_job(options.config, options.run_dir, arguments, options.env)
     limits = Limits(**{name: getattr(options, name) for name in _LIMITS_HELP})
     with tempfile.TemporaryDirectory() as folder:
@@ -47,7 +49,8 @@ def status(tpu: Slice, options: argparse.Namespace) -> int:
     """Show the state of the slice, and of the run on each worker."""
     request = tpu.request()
     if not tpu.dry_run:
-        print(f"{tpu.id}: {f'{request.state} ({request.accelerator})' if request else 'does not exist'}")
+        state = f"{request.state} ({request.accelerator})" if request else "does not exist"
+        print(f"{tpu.id}: {state}")
     if tpu.dry_run or (request and request.state == "ACTIVE"):
         for report in workers.reports(tpu):
             print(report)
@@ -133,7 +136,7 @@ def main(argv: Sequence[str]) -> int:
         if signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
             signal.signal(number, signal.default_int_handler)
     try:
-        without_agent = options.command is not delete and not options.dry_run and ssh_keys.must_hide_agent()
+        without_agent = options.command is not delete and not options.dry_run and must_hide_agent()
         tpu = Slice(options.name, options.project, options.zone, options.dry_run, without_agent)
         return options.command(tpu, options)
     except (LaunchError, OSError) as error:

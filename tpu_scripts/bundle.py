@@ -74,12 +74,13 @@ def pack(job: Job, archive: Path) -> None:
             tar.add(file, name)
         for name, content in notes.items():
             entry = tarfile.TarInfo(name)
-            entry.size, entry.mode = len(content), 0o600
+            entry.size = len(content)
+            entry.mode = 0o600
             tar.addfile(entry, io.BytesIO(content))
 
 
 def hide_tokens(text: str, job: Job | None = None) -> str:
-    """A reward function or a library may print its environment."""
+    """Replaces each variable's value with its name, since a reward function or a library may print its environment."""
     variables = job.environment if job else _tokens()
     for name, value in variables.items():
         if len(value) >= 8:  # Shorter values are switches, and would match all over a log.
@@ -88,7 +89,7 @@ def hide_tokens(text: str, job: Job | None = None) -> str:
 
 
 def _tokens() -> dict[str, str]:
-    """Those in the shell and, as the Hub's own client would take it, the one that `hf auth login` has stored."""
+    """The tokens in the shell, and the one that `hf auth login` has stored if the Hub's own client would use it."""
     tokens = {name: os.environ[name] for name in _TOKENS if os.environ.get(name)}
     home = os.environ.get("HF_HOME") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "huggingface")
     stored = Path(os.environ.get("HF_TOKEN_PATH") or Path(home, "token")).expanduser()

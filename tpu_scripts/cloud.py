@@ -5,6 +5,7 @@ import json
 import os
 import re
 import shlex
+import shutil
 import subprocess
 from collections.abc import Sequence
 from pathlib import Path
@@ -20,7 +21,8 @@ _RUNTIMES = {
 }
 # Without these, a connection to a preempted host can stay open for hours.
 _SSH_OPTIONS = ("-oConnectTimeout=10", "-oServerAliveInterval=15")
-_SHORT_CALL_SECONDS, LONG_CALL_SECONDS = 300, 1800
+_SHORT_CALL_SECONDS = 300
+LONG_CALL_SECONDS = 1800
 
 
 class GcloudError(LaunchError):
@@ -48,6 +50,26 @@ def choose_hardware(accelerator: str, runtime: str | None, create_flags: Sequenc
     return Hardware(accelerator, runtime, create_flags)
 
 
+def must_hide_agent() -> bool:
+    """Whether gcloud must run without the SSH agent. Raises if neither the agent nor the key's file gives its key.
+
+    For several workers, gcloud refuses to go on if the agent holds other keys and not its own, passphrase or not.
+    Without an agent, it only warns, and uses the key's file.
+    """
+    key = Path.home() / ".ssh/google_compute_engine"
+    if not key.exists():  # gcloud will make one without a passphrase.
+        return True
+    if not shutil.which("ssh-keygen") or _succeeds("ssh-add", "-T", f"{key}.pub"):
+        return False
+    if not _succeeds("ssh-keygen", "-y", "-P", "", "-f", str(key)):
+        raise UsageError(f"gcloud's SSH key needs a passphrase, and no SSH agent holds it. Run: ssh-add {key}")
+    return True
+
+
+def _succeeds(*command: str) -> bool:
+    return subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True).returncode == 0
+
+
 @dataclasses.dataclass(frozen=True)
 class Request:
     """A queued resource, as Google last saw it."""
@@ -68,7 +90,7 @@ class Slice:
     project: str
     zone: str
     dry_run: bool = False
-    without_agent: bool = False  # See `ssh_keys`.
+    without_agent: bool = False  # See `must_hide_agent`.
 
     @property
     def id(self) -> str:
@@ -125,11 +147,19 @@ class Slice:
             print(shlex.join(call))
             return ""
         title = shlex.join(call[:5])
-        hidden = "SSH_AUTH_SOCK" if self.without_agent else None
-        options: dict[str, Any] = {"env": {name: value for name, value in os.environ.items() if name != hidden}}
-        options |= {"stdin": subprocess.DEVNULL, "capture_output": True, "text": True, "errors": "replace"}
+        environment = dict(os.environ)
+        if self.without_agent:
+            environment.pop("SSH_AUTH_SOCK", None)
         try:
-            done = subprocess.run(call, timeout=timeout, **options)
+            done = subprocess.run(
+                call,
+                timeout=timeout,
+                env=environment,
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                text=True,
+                errors="replace",
+            )
         except FileNotFoundError:
             raise UsageError("gcloud is not on PATH. Install the Google Cloud CLI, then `gcloud auth login`.") from None
         except subprocess.TimeoutExpired:

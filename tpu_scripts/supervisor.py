@@ -149,7 +149,10 @@ class Supervisor:
                     self.holds_slice = False
                     raise
         shown = None
-        while (state := self._check_slice()) != "ACTIVE":
+        while True:
+            state = self._check_slice()
+            if state == "ACTIVE":
+                return
             if state != shown:
                 say(f"{self.tpu.id} is {state}.")
                 shown = state
@@ -206,7 +209,8 @@ class Supervisor:
     def _follow(self) -> None:
         """Shows the logs until the run ends. Returns only if it finished on every worker."""
         seen: dict[str, int] = {}
-        last_output, first_trouble = time.monotonic(), None
+        last_output = time.monotonic()
+        first_trouble: float | None = None
         while True:
             reports = self._on_workers(lambda: self._show_news(seen))
             now = time.monotonic()
@@ -229,7 +233,8 @@ class Supervisor:
 
     def _show_news(self, seen: dict[str, int]) -> list[workers.Report]:
         reports = workers.reports(self.tpu)
-        print(hide_tokens(workers.read_logs(self.tpu, reports, seen), self.job), end="", file=sys.stderr, flush=True)
+        news = workers.read_logs(self.tpu, reports, seen)
+        print(hide_tokens(news, self.job), end="", file=sys.stderr, flush=True)
         return reports
 
     def _finish(self) -> None:

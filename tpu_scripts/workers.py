@@ -35,7 +35,11 @@ def reports(tpu: Slice) -> list[Report]:
 
 def read_logs(tpu: Slice, latest: Sequence[Report], seen: Mapping[str, int]) -> str:
     """Each host's lines after those it has `seen`. All are read, since any worker may be JAX's process 0."""
-    ranges = [f"{r.host}:{seen.get(r.host, 0) + 1},{r.log_lines}" for r in latest if r.log_lines > seen.get(r.host, 0)]
+    ranges = []
+    for report in latest:
+        done = seen.get(report.host, 0)
+        if report.log_lines > done:
+            ranges.append(f"{report.host}:{done + 1},{report.log_lines}")
     return tpu.ssh(shlex.join(["bash", "worker.sh", "log", *ranges])) if ranges else ""
 
 
