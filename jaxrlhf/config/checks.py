@@ -78,7 +78,8 @@ def field_types(cls: type) -> dict[str, Any]:
 
 
 def require_field(cls: type, name: str) -> None:
-    if name not in (fields := field_types(cls)):
+    fields = field_types(cls)
+    if name not in fields:
         ours = our_name(name, set(fields))
         advice = f"Here that is {ours!r}: see docs/reference/migrating.md." if ours else suggest(name, fields)
         raise UserError(f"{cls.__name__} has no field {name!r}. {advice}")
@@ -98,8 +99,10 @@ def alternatives(hint: Any) -> tuple[Any, ...]:
 
 def _conform(value: Any, hint: Any) -> Any:
     """The value in the one form that configs hold (lists as tuples, paths as strings), or a TypeError."""
-    origin, arguments = typing.get_origin(hint), typing.get_args(hint)
-    if len(options := alternatives(hint)) > 1:
+    origin = typing.get_origin(hint)
+    arguments = typing.get_args(hint)
+    options = alternatives(hint)
+    if len(options) > 1:
         for option in options:
             try:
                 return _conform(value, option)
@@ -136,8 +139,10 @@ def _is_config_class(hint: Any) -> bool:
 
 
 def _in_words(hint: Any) -> str:
-    origin, arguments = typing.get_origin(hint), typing.get_args(hint)
-    if len(options := alternatives(hint)) > 1:
+    origin = typing.get_origin(hint)
+    arguments = typing.get_args(hint)
+    options = alternatives(hint)
+    if len(options) > 1:
         return " or ".join(map(_in_words, options))
     if origin is Annotated:
         return f"{_in_words(arguments[0])} ({arguments[1].words})"
@@ -147,7 +152,13 @@ def _in_words(hint: Any) -> str:
         return f"a list, each item {_in_words(arguments[0])}"
     if origin is collections.abc.Callable:
         return "a function"
-    plain = {int: "a whole number", float: "a number", str: "a string", bool: "True or False", type(None): "None"}
-    return (plain | {dict: "a dict", Rows: "a datasets.Dataset or a list of dicts"}).get(
-        origin or hint
-    ) or f"a config.{hint.__name__}"
+    plain = {
+        int: "a whole number",
+        float: "a number",
+        str: "a string",
+        bool: "True or False",
+        type(None): "None",
+        dict: "a dict",
+        Rows: "a datasets.Dataset or a list of dicts",
+    }
+    return plain.get(origin or hint) or f"a config.{hint.__name__}"

@@ -44,7 +44,7 @@ def _default_in(value: ast.expr) -> ast.expr:
 
 
 def all_fields(cls: type) -> dict[str, Field]:
-    """With the inherited ones, and the positional one first."""
+    """A class's fields, the inherited ones included. The positional one comes first."""
     found: dict[str, Field] = {}
     for base in reversed(cls.__mro__):
         if base.__module__.startswith(f"{__package__}."):  # A user's subclass may have no source to read.
@@ -58,14 +58,19 @@ def settings_of(part: Checked, path: str = "") -> Iterator[Setting]:
     hints = field_types(type(part))
     hidden = {field.name for field in dataclasses.fields(part) if not field.repr}
     for name, field in all_fields(type(part)).items():
-        value, place = getattr(part, name), f"{path}.{name}"
+        value = getattr(part, name)
+        place = f"{path}.{name}"
         shown = "..." if value and name in hidden else _brief(value)
-        yield Setting(place, shown, field.meaning + (_absent_fields(hints[name]) if value is None else ""))
+        meaning = field.meaning
+        if value is None:
+            meaning += _absent_fields(hints[name])
+        yield Setting(place, shown, meaning)
         if isinstance(value, Checked):
             yield from settings_of(value, place)
-        for index, item in enumerate(value if isinstance(value, tuple) else ()):
-            if isinstance(item, Checked):
-                yield from settings_of(item, f"{place}[{index}]")
+        elif isinstance(value, tuple):
+            for index, item in enumerate(value):
+                if isinstance(item, Checked):
+                    yield from settings_of(item, f"{place}[{index}]")
 
 
 def _absent_fields(hint: Any) -> str:

@@ -47,7 +47,8 @@ def _run_file(path: Path) -> config.Stage:
     spec = importlib.util.spec_from_file_location(f"jaxrlhf_config_{path.stem}".replace(".", "_"), path)
     if spec is None or spec.loader is None:
         raise UserError(f"{path} is not a Python file. A config is a .py file with a get_config() function.")
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    module = importlib.util.module_from_spec(spec)
+    sys.modules[spec.name] = module
     if str(path.parent) not in sys.path:
         sys.path.append(str(path.parent))  # So that a config can import its reward functions from beside it.
     try:

@@ -76,7 +76,7 @@ class DPO(Offline):
 
     @property
     def effective_beta(self) -> float:
-        """SimPO's scales a mean over tokens, which must be able to reach its margin."""
+        """`beta` or its default. SimPO's is larger, as it scales a mean over tokens that must reach the margin."""
         return self.beta or (2.0 if self.loss == "simpo" else 0.1)
 
     def _check(self) -> None:

@@ -120,7 +120,7 @@ class Online(Stage):
 
     @property
     def total_steps(self) -> int:
-        """Once `epochs` has been turned into `steps`."""
+        """The run's length. It is right only once `epochs` has been turned into `steps`."""
         return self.steps or 100
 
     def corrects_for_sampler(self, dtype: str) -> bool:
@@ -177,7 +177,8 @@ class Online(Stage):
         self._check_evaluation()
 
     def _check_task(self, task: Task) -> None:
-        stage, title = type(self).__name__, task.source.title
+        stage = type(self).__name__
+        title = task.source.title
         if not (task.rewards or task.brings_reward or isinstance(self, Distill)):
             raise UserError(
                 f"{stage}.rewards needs at least one reward, unless each source has its own. {title} has none."

@@ -26,14 +26,19 @@ def apply_overrides(stage: Config, arguments: Sequence[str]) -> Config:
     remaining = iter(arguments)
     for argument in remaining:
         flag, equals, text = argument.partition("=")
-        if not (match := _PATH.fullmatch(flag)):
+        match = _PATH.fullmatch(flag)
+        if not match:
             raise UserError(f"Cannot read the argument {argument!r}. An override looks like --config.steps=10.")
-        if not equals and (text := next(remaining, "--")).startswith("--"):
-            raise UserError(f"{flag} needs a value, as in {flag}=VALUE.")
-        *parents, last = (int(index) if index else name for name, index in re.findall(r"\.(\w+)|\[(\d+)\]", match[1]))
+        if not equals:
+            text = next(remaining, "--")
+            if text.startswith("--"):
+                raise UserError(f"{flag} needs a value, as in {flag}=VALUE.")
+        keys = [int(index) if index else name for name, index in re.findall(r"\.(\w+)|\[(\d+)\]", match[1])]
+        *parents, last = keys
         node: Any = changes
         for key in parents:
-            node = node.setdefault(key, {}) if isinstance(node, dict) else node
+            if isinstance(node, dict):
+                node = node.setdefault(key, {})
         if not isinstance(node, dict) or isinstance(node.get(last), dict):
             raise UserError(f"{flag} overlaps another override. Give either the whole value or its parts.")
         node[last] = text
@@ -53,23 +58,25 @@ def _changed(value: Any, hint: Any, changes: Changes | str, path: str) -> Any:
     if cls is None:
         raise UserError(f"{path} is {value!r}, which has no parts to override.")
     fields = {}
-    for name, change in changes.items():
-        require_field(cls, name := str(name))
+    for key, change in changes.items():
+        name = str(key)
+        require_field(cls, name)
         fields[name] = _changed(getattr(value, name, None), field_types(cls)[name], change, f"{path}.{name}")
     return _construct(cls, [], fields, path) if value is None else dataclasses.replace(value, **fields)
 
 
 def _changed_items(items: tuple[Any, ...], hint: Any, changes: Changes, path: str) -> list[Any]:
-    is_list = (option for option in alternatives(hint) if typing.get_origin(option) is collections.abc.Sequence)
-    [item_hint] = typing.get_args(next(is_list))
+    list_hint = next(option for option in alternatives(hint) if typing.get_origin(option) is collections.abc.Sequence)
+    [item_hint] = typing.get_args(list_hint)
     result = list(items)
     for index, change in changes.items():
         if isinstance(index, str):
             raise UserError(f"{path} is a list. Name an item, as in {path}[0].{index}.")
         if index > len(result):
             raise UserError(f"{path} has {len(result)} item(s), so there is no [{index}]. Items count from 0.")
-        current = result[index] if index < len(result) else None
-        result[index : index + 1] = [_changed(current, item_hint, change, f"{path}[{index}]")]
+        if index == len(result):  # The override adds an item.
+            result.append(None)
+        result[index] = _changed(result[index], item_hint, change, f"{path}[{index}]")
     return result
 
 

@@ -54,7 +54,11 @@ _OFFLINE = {"per_device_train_batch_size": "batch_size", "max_length": "max_toke
 def our_name(name: str, fields: set[str]) -> str | None:
     """The path from a config class with these fields, if it has that setting."""
     is_offline = "model" in fields
-    if not (path := (_BOTH | (_OFFLINE if is_offline else _ONLINE)).get(name)):
+    paths = _BOTH | (_OFFLINE if is_offline else _ONLINE)
+    if name not in paths:
         return None
-    parts = path.format(model="model" if is_offline else "actor").split(".")
-    return next((".".join(parts[start:]) for start, part in enumerate(parts) if part in fields), None)
+    parts = paths[name].format(model="model" if is_offline else "actor").split(".")
+    for start, part in enumerate(parts):
+        if part in fields:
+            return ".".join(parts[start:])
+    return None

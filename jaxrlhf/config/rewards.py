@@ -24,7 +24,8 @@ class Reward(Checked):
     @classmethod
     def from_bare(cls, value: Any) -> Checked:
         if isinstance(value, str | os.PathLike):
-            return RemoteReward(value) if _is_url(value := os.fspath(value)) else RewardModel(value)
+            address = os.fspath(value)
+            return RemoteReward(address) if _is_url(address) else RewardModel(address)
         if not callable(value) or isinstance(value, type):
             raise TypeError
         if hasattr(value, "save_pretrained"):

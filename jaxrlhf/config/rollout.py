@@ -147,7 +147,9 @@ class Rollout(Checked):
     @property
     def groups_ahead(self) -> int:
         """How many more groups are under way than a step takes."""
-        return self.extra_prompts or (self.age_limit * self.prompts_per_step if self.max_staleness else 0)
+        if self.extra_prompts:
+            return self.extra_prompts
+        return self.age_limit * self.prompts_per_step if self.max_staleness else 0
 
     @property
     def age_limit(self) -> int:

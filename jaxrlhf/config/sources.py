@@ -86,7 +86,7 @@ class Source(Checked):
 
     @property
     def task_settings(self) -> dict[str, Any]:
-        """Those that replace the stage's."""
+        """The source's settings that replace the stage's."""
         return {name: getattr(self, name) for name in TASK_FIELDS if getattr(self, name) is not None}
 
     def _check(self) -> None:
@@ -134,7 +134,7 @@ class Task(NamedTuple):
         """The stage's rollout and rewards, with what the source replaces."""
         own = source.task_settings
         rewards = own.pop("rewards", rewards)
-        # What the stage has gives way to what cannot go with it.
+        # The stage's settings are cleared where they conflict with the source's.
         changes: dict[str, Any] = dict.fromkeys(PLAYED_BY) if own.keys() & set(PLAYED_BY) else {}
         if source.agent:
             changes["tools"] = ()
@@ -142,7 +142,8 @@ class Task(NamedTuple):
             changes["agent"] = None
         changes |= own
         if not any(changes.get(name, getattr(rollout, name)) for name in ("tools", *PLAYED_BY)):
-            if unused := [name for name in _LIMITS_OF_TURNS if name in own]:
+            unused = [name for name in _LIMITS_OF_TURNS if name in own]
+            if unused:
                 raise UserError(f"{source.title} has {unused[0]}, which needs tools, an environment or an agent.")
             changes["max_episode_tokens"] = None
         try:
@@ -161,7 +162,7 @@ class Task(NamedTuple):
 
 
 def widest(rollouts: Sequence[Rollout]) -> Rollout:
-    """One whose limits are at least those of each, by which shapes and the sampler are sized."""
+    """A rollout whose limits are at least those of each. Shapes and the sampler are sized by it."""
     base = max(rollouts, key=lambda each: (bool(each.agent), bool(each.environment_factory), each.has_turns))
     limits = {"max_new_tokens": max(each.max_new_tokens for each in rollouts)}
     if base.has_turns:
@@ -172,7 +173,8 @@ def widest(rollouts: Sequence[Rollout]) -> Rollout:
 
 def require_no_task(sources: Sequence[Source], user: str) -> None:
     for source in sources:
-        for name in source.task_settings:
+        if source.task_settings:
+            name = next(iter(source.task_settings))
             raise UserError(
                 f"{source.title} has `{name}`, which {user} cannot use. It is for the prompts of PPO, GRPO and Distill."
             )
