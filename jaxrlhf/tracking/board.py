@@ -17,13 +17,16 @@ class Board:
     """Never raises: after a failure it warns once, and writes no more."""
 
     def __init__(self, folder: RunFolder, first_step: int) -> None:
-        self._folder, self._path = folder, folder.path / "tensorboard"
-        self._guard, self._uploaded_at = FailureGuard("TensorBoard"), 0.0
+        self._folder = folder
+        self._path = folder.path / "tensorboard"
+        self._guard = FailureGuard("TensorBoard")
+        self._uploaded_at = 0.0
         with self._guard.catching():
             self._scratch = tempfile.TemporaryDirectory() if folder.is_remote else None
             # TensorBoard reads files in the order of their names. Counting keeps that right where clocks differ.
             names = [file.name for file in self._path.iterdir()] if self._path.exists() else []
-            self._number = max((int(found[0]) for name in names if (found := re.search(r"\d+", name))), default=0)
+            numbers = [re.search(r"\d+", name) for name in names]
+            self._number = max((int(number[0]) for number in numbers if number), default=0)
             self._start_file()
             # On this event, TensorBoard drops what it has read of this step and later ones.
             self._write(step=first_step, session_log={"status": "START"})

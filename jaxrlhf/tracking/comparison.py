@@ -17,21 +17,29 @@ _ENDINGS = {
 
 def before_and_after(run: RunFolder, last_step: int, count: int) -> list[tuple[Line, Line]]:
     """Pairs of samples in file order, not picked by score. The sources take turns."""
-    early, late = run.read_samples("evaluations", 0), run.read_samples("evaluations", last_step)
+    early = run.read_samples("evaluations", 0)
+    late = run.read_samples("evaluations", last_step)
     if not (early and late):
         early = run.read_samples("rollouts", 1)
         steps = range(last_step, max(1, last_step - _STEPS_SEARCHED), -1)
         late = [line for step in steps for line in run.read_samples("rollouts", step)]
-    firsts, lasts = lines_by_source(early), lines_by_source(late)
+    firsts = lines_by_source(early)
+    lasts = lines_by_source(late)
     by_source = [_pairs(lines, lasts[source]) for source, lines in firsts.items() if source in lasts]
-    in_turns = itertools.chain.from_iterable(itertools.zip_longest(*by_source or [_pairs(early, late)]))
-    return list(filter(None, in_turns))[:count]
+    if not by_source:
+        return _pairs(early, late)[:count]
+    in_turns = [pair for turn in itertools.zip_longest(*by_source) for pair in turn if pair]
+    return in_turns[:count]
 
 
 def _pairs(early: list[Line], late: list[Line]) -> list[tuple[Line, Line]]:
-    """Those with the same prompt come first."""
-    first, last = ({json.dumps(line["prompt"]): line for line in lines} for lines in (early, late))
-    pairs = [(first.pop(prompt), last.pop(prompt)) for prompt in list(first) if prompt in last]
+    """Pairs each early line with a late one. Pairs with the same prompt come first."""
+    first = {json.dumps(line["prompt"]): line for line in early}
+    last = {json.dumps(line["prompt"]): line for line in late}
+    pairs = []
+    for prompt in list(first):
+        if prompt in last:
+            pairs.append((first.pop(prompt), last.pop(prompt)))
     return [*pairs, *zip(first.values(), last.values(), strict=False)]
 
 
@@ -48,7 +56,7 @@ def prompt_text(line: Line) -> str:
 
 
 def ending_of(line: Line) -> str:
-    """Empty if the episode has finished."""
+    """Why the episode did not finish, in words. Empty if it did."""
     return "" if line["finished"] else _ENDINGS.get(line.get("stop_reason", ""), "cut off")
 
 

@@ -41,7 +41,7 @@ class History:
 
     @property
     def sources(self) -> list[str]:
-        """The labels of those that have training metrics of their own."""
+        """The labels of the sources that have training metrics of their own."""
         named = (name.partition("/") for name in self.names_under("source/"))
         return [label for label, _, name in named if name == "episodes"]
 
@@ -78,35 +78,43 @@ _lock = threading.Lock()
 
 
 def is_own_loop(record: dict[str, Any]) -> bool:
-    """Its metrics are the user's. They may have any names, and mean anything."""
+    """Whether the run is a user's own loop, whose metrics may have any names and mean anything."""
     return record["config"].get("type") == "Policy"
 
 
 def planned_steps(record: dict[str, Any]) -> int | None:
-    """None for an own loop, and for a run of an earlier release that went by `epochs`."""
+    """The run's length. None for a user's own loop, and for a run of an earlier release that went by `epochs`."""
     return completed(record)["config"].get("steps")
 
 
 def read_history(run: RunFolder) -> History:
     with _lock:
         earlier = _readings.pop(str(run.path), None)
-        reading = _read_on(earlier if earlier and run.still_has(earlier.mark) else _Reading(), run)
+        if earlier is None or not run.still_has(earlier.mark):
+            earlier = _Reading()
+        reading = _read_on(earlier, run)
         _readings[str(run.path)] = reading
         if len(_readings) > _RUNS_REMEMBERED:
-            del _readings[next(iter(_readings))]
+            oldest = next(iter(_readings))
+            del _readings[oldest]
     return reading.history
 
 
 def _read_on(reading: _Reading, run: RunFolder) -> _Reading:
-    parts, warnings, mark = [reading.history], list(reading.history.warnings), reading.mark
+    """The reading, with the lines that the run has logged since."""
+    parts = [reading.history]
+    warnings = list(reading.history.warnings)
+    mark = reading.mark
     unread = run.metrics_after(mark)
     while marked := list(itertools.islice(unread, _LINES_AT_A_TIME)):
-        lines, mark = [line for line, _ in marked], marked[-1][1]
+        lines = [line for line, _ in marked]
+        mark = marked[-1][1]
         for line in lines:
             step = int(line["step"])
             warnings += [(step, message) for message in reading.watch.add(line)]
         parts.append(History({name: np.array([line.get(name) for line in lines], float) for name in _names(lines)}))
-    columns = {name: np.concatenate([part.column(name) for part in parts]) for name in _names(p.columns for p in parts)}
+    names = _names(part.columns for part in parts)
+    columns = {name: np.concatenate([part.column(name) for part in parts]) for name in names}
     return _Reading(History(columns, tuple(warnings)), reading.watch, mark)
 
 

@@ -26,7 +26,8 @@ def speed_metrics(meter: Meter, seconds: float, peak: float) -> dict[str, float]
 def peak_flops(mesh: Mesh) -> float:
     """The whole mesh's rated speed, or else the measured speed of a large matrix product."""
     device = mesh.local_devices[0]
-    if chip := chip_of(device.device_kind):
+    chip = chip_of(device.device_kind)
+    if chip:
         return chip.flops * mesh.size
     # Virtual CPU devices share their host's cores.
     return measured_flops(device) * (jax.process_count() if device.platform == "cpu" else mesh.size)
@@ -34,8 +35,10 @@ def peak_flops(mesh: Mesh) -> float:
 
 @functools.cache
 def measured_flops(device: Any) -> float:
-    size, dtype = (1024, jnp.float32) if device.platform == "cpu" else (8192, jnp.bfloat16)
-    matrix, multiply = jax.device_put(np.ones((size, size), dtype), device), jax.jit(jnp.matmul)
+    size = 1024 if device.platform == "cpu" else 8192
+    dtype = jnp.float32 if device.platform == "cpu" else jnp.bfloat16
+    matrix = jax.device_put(np.ones((size, size), dtype), device)
+    multiply = jax.jit(jnp.matmul)
     times = []
     for _ in range(6):
         start = time.perf_counter()

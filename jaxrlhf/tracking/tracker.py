@@ -33,7 +33,10 @@ class Tracker:
     def __init__(
         self, folder: RunFolder, done: int, steps: int | None, *, writes: bool, wandb: config.WandB | None = None
     ) -> None:
-        self._folder, self._done, self._steps, self._writes = folder, done, steps, writes
+        self._folder = folder
+        self._done = done
+        self._steps = steps
+        self._writes = writes
         self._wandb_options = wandb
         self._watch = Watch()
         self._wandb: WandBRun | None = None
@@ -67,8 +70,10 @@ class Tracker:
             return
         self._folder.add_metrics(line, durably=durably)
         known = {name: value for name, value in line.items() if math.isfinite(value)}
-        for warning in self._watch.add(dict.fromkeys(line) | known) if self._steps else ():
-            logger.warning(warning)
+        if self._steps:
+            as_stored = {name: known.get(name) for name in line}  # With None for what is not finite.
+            for warning in self._watch.add(as_stored):
+                logger.warning(warning)
         step = known.pop("step")
         self._board.add(step, known, durably=durably)
         if self._wandb:
@@ -82,24 +87,30 @@ class Tracker:
     def show_evaluation(self, step: int, metrics: dict[str, float]) -> None:
         def with_error(name: str, prefix: str = "") -> str:
             error = metrics.get(f"{prefix}{name}_stderr", math.nan)
-            return f"{name} {metrics[prefix + name]:.3f}" + ("" if math.isnan(error) else f" ± {error:.3f}")
+            text = f"{name} {metrics[prefix + name]:.3f}"
+            return text if math.isnan(error) else f"{text} ± {error:.3f}"
 
-        if self._writes:
-            passes = [name for name in metrics if re.fullmatch(r"pass@[0-9]+", name)]
-            names = ("reward", *passes[:1], *passes[1:][-1:], "teacher/kl", "kl", "length", "loss", "accuracy")
-            shown = [name for name in names if name in metrics]
-            if metrics.get("failed"):
-                shown.append("failed")
-            when = f"after step {step}" if step else "at the start"
-            where = "Evaluated on training prompts" if "trained_on" in metrics else "Held out"
-            logger.info(f"{where}, {when}: {', '.join(map(with_error, shown))}")
-            labels = evaluated_sources(metrics)
-            for label in labels if len(labels) > 1 else ():
+        if not self._writes:
+            return
+        passes = [name for name in metrics if re.fullmatch(r"pass@[0-9]+", name)]
+        if len(passes) > 2:
+            passes = [passes[0], passes[-1]]
+        names = ("reward", *passes, "teacher/kl", "kl", "length", "loss", "accuracy")
+        shown = [name for name in names if name in metrics]
+        if metrics.get("failed"):
+            shown.append("failed")
+        when = f"after step {step}" if step else "at the start"
+        where = "Evaluated on training prompts" if "trained_on" in metrics else "Held out"
+        logger.info(f"{where}, {when}: {', '.join(map(with_error, shown))}")
+        labels = evaluated_sources(metrics)
+        if len(labels) > 1:
+            for label in labels:
                 own = [with_error(name, f"{label}/") for name in shown if f"{label}/{name}" in metrics]
                 logger.info(f"  {label}: {', '.join(own)}")
 
     def _show_progress(self, line: dict[str, Any]) -> None:
-        step, now = line["step"], time.monotonic()
+        step = line["step"]
+        now = time.monotonic()
         self._seconds.append(now - self._last_step_at)
         self._last_step_at = now
         parts = [f"{label} {line[name]:.3f}" for name, label in _SHOWN.items() if name in line]

@@ -78,7 +78,7 @@ class RunWarning:
 
 
 def warnings_of(run: RunFolder, record: dict[str, Any], history: History) -> list[RunWarning]:
-    """In the order in which they first came. Of a run of an earlier release, those that its metrics show."""
+    """A run's warnings, in the order in which they first came. An earlier release's are derived from its metrics."""
     lines = run.read_warnings()
     recorded = {(line["step"], _kind_of(line["message"])) for line in lines}
     derived = [] if is_own_loop(record) else list(history.warnings)
@@ -87,7 +87,8 @@ def warnings_of(run: RunFolder, record: dict[str, Any], history: History) -> lis
     lines += [{"step": step, "message": text} for step, text in derived if (step, _kind_of(text)) not in recorded]
     by_kind: dict[str, RunWarning] = {}
     for line in sorted(lines, key=lambda line: line["step"]):
-        step, message = line["step"], line["message"]
+        step = line["step"]
+        message = line["message"]
         warning = by_kind.setdefault(_kind_of(message), RunWarning(step, message, line.get("is_error", False)))
         if warning.count:
             warning.later.append((step, message))
@@ -100,6 +101,6 @@ def _take() -> list[str]:
 
 
 def _kind_of(message: str) -> str:
-    """Its first sentence without the figures, and the source that it names."""
+    """What warnings of one kind share: the first sentence without its figures, and the source that they name."""
     opening = re.sub(r"(?<![\w./-])-?\d[\d.,]*", "", message.partition(". ")[0])
     return " ".join([opening, *re.findall(r"the sources? '[^']*'", message)])

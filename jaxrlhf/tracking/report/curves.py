@@ -78,8 +78,10 @@ def charts_of(histories: Sequence[History], own_names: Sequence[str] = ()) -> li
         return Chart(metric.title, metric.unit, [_by_step(history, metric) for history in histories])
 
     against_kl = Chart("Reward against KL", "both from the same step", list(map(_against_kl, histories)), False)
-    others = (*of_each_source(histories, REWARD), TEACHER_KL, LENGTH, LOSS, ACCURACY, *_reward_parts(histories))
-    others += (*_passes(histories), UNSCORED, *of_each_source(histories, UNSCORED, TEACHER_KL, LENGTH, LOSS), *_DETAILS)
+    others = of_each_source(histories, REWARD)
+    others += [TEACHER_KL, LENGTH, LOSS, ACCURACY, *_reward_parts(histories), *_passes(histories), UNSCORED]
+    others += of_each_source(histories, UNSCORED, TEACHER_KL, LENGTH, LOSS)
+    others += _DETAILS
     others += _uncharted(own_names, [REWARD, KL, *others])
     charts = [by_step(REWARD), by_step(KL), against_kl, *map(by_step, others)]
     return [chart for chart in charts if not all(curve.is_empty for curve in chart.curves)]
@@ -93,11 +95,13 @@ def _uncharted(names: Sequence[str], charted: Sequence[Metric]) -> tuple[Metric,
 
 
 def _reward_parts(histories: Sequence[History]) -> list[Metric]:
-    """A lone reward would only repeat the total's chart."""
-    names = [
-        [name for name in history.names_under("reward/") if name not in REWARD_STATISTICS] for history in histories
-    ]
-    shown = dict.fromkeys(name for own in names if len(own) > 1 for name in own)
+    """A metric for each reward of the runs that have several. A lone reward would only repeat the total's chart."""
+    names: list[str] = []
+    for history in histories:
+        own = [name for name in history.names_under("reward/") if name not in REWARD_STATISTICS]
+        if len(own) > 1:
+            names += own
+    shown = dict.fromkeys(names)
     return [Metric(f"Reward: {name}", "before its weight", f"reward/{name}", f"reward/{name}") for name in shown]
 
 
@@ -108,34 +112,37 @@ def _passes(histories: Sequence[History]) -> list[Metric]:
 
 
 def of_each_source(histories: Sequence[History], *metrics: Metric) -> list[Metric]:
-    """A label's training and held-out sources are shown together."""
+    """Each metric for each source's label. A label's training and held-out sources are shown together."""
     labels = [name.partition("/")[0] for history in histories for name in history.names_under("source/")]
     labels += [label for history in histories for label in evaluated_sources(history.names_under("initial/"))]
-    return [
-        Metric(
-            f"{metric.title} on {label}", metric.unit, of_source(label, metric.training), f"{label}/{metric.held_out}"
-        )
-        for metric in metrics
-        for label in dict.fromkeys(labels)
-    ]
+    found = []
+    for metric in metrics:
+        for label in dict.fromkeys(labels):
+            title = f"{metric.title} on {label}"
+            found.append(Metric(title, metric.unit, of_source(label, metric.training), f"{label}/{metric.held_out}"))
+    return found
 
 
 def _by_step(history: History, metric: Metric) -> Curve:
-    steps, values, errors = (history.held_out(metric.held_out) if metric.held_out else np.empty((0, 3))).T
+    evaluations = history.held_out(metric.held_out) if metric.held_out else np.empty((0, 3))
+    steps, values, errors = evaluations.T
     held_out = np.column_stack([steps, values, np.full_like(steps, np.nan), errors])
     return Curve(_averaged(history.steps, history.column(metric.training)), _thinned(held_out))
 
 
 def _against_kl(history: History) -> Curve:
-    kl, reward = history.held_out("kl"), history.held_out("reward")
-    kl, reward = kl[np.isin(kl[:, 0], reward[:, 0])], reward[np.isin(reward[:, 0], kl[:, 0])]
+    kl = history.held_out("kl")
+    reward = history.held_out("reward")
+    steps = np.intersect1d(kl[:, 0], reward[:, 0])
+    kl = kl[np.isin(kl[:, 0], steps)]
+    reward = reward[np.isin(reward[:, 0], steps)]
     held_out = np.column_stack([kl[:, 1], reward[:, 1], kl[:, 2], reward[:, 2]])
     training = _averaged(history.column(KL.training), history.column(REWARD.training))
     return Curve(training, _thinned(held_out))
 
 
 def _averaged(x: np.ndarray, y: np.ndarray) -> np.ndarray:
-    """Means over stretches of steps, each with its range, so that a spike of a single step still shows."""
+    """Means over consecutive steps, each with its range, so that a spike of a single step still shows."""
     if not len(x):
         return np.empty((0, 4))
     starts = np.linspace(0, len(x), min(MOST_POINTS, len(x)), endpoint=False).astype(int)

@@ -26,7 +26,7 @@ def run_color(index: int) -> str:
 
 
 def held_out_color(index: int, runs: int) -> str:
-    """In a comparison, colour is taken: it tells the runs apart."""
+    """A second colour for a lone run. In a comparison it is the run's own, since colour tells the runs apart."""
     return run_color(index if runs > 1 else 1)
 
 

@@ -92,11 +92,13 @@ def _read(run: RunFolder, name: str, pairs: int) -> _Run:
 def _number(value: float | None, digits: int = 3) -> str:
     if value is None or math.isnan(value):
         return "none"
-    return f"{value:,.0f}" if not value or 10 ** (digits - 1) <= abs(value) < 1e7 else f"{value:#.{digits}g}"
+    if value == 0 or 10 ** (digits - 1) <= abs(value) < 1e7:
+        return f"{value:,.0f}"
+    return f"{value:#.{digits}g}"
 
 
 def _whole_prompt(line: Line) -> list[Message]:
-    """Empty if `prompt_text` is all of it. An agent may have sent the model something else than the row's prompt."""
+    """The prompt's messages, or none if `prompt_text` is all of it. An agent's may differ from the row's prompt."""
     if "messages" in line:
         messages = line["messages"][: line.get("prompt_messages", -1)]
     else:
@@ -109,7 +111,8 @@ def _turns(line: Line) -> Iterator[tuple[Message, float | None]]:
     messages = line["messages"][line["prompt_messages"] :] if "prompt_messages" in line else []
     rewards = iter(line["turn_rewards"] if any(line.get("turn_rewards", ())) else ())
     for message in messages:
-        yield message, next(rewards, None) if message["role"] == "assistant" else None
+        reward = next(rewards, None) if message["role"] == "assistant" else None
+        yield message, reward
 
 
 def _call_text(call: dict[str, Any]) -> str:
@@ -123,8 +126,11 @@ def _percent(share: float) -> str:
 
 
 def _duration(seconds: float) -> str:
-    size, unit = (3600, "h") if seconds >= 5400 else (60, "min") if seconds >= 90 else (1, "s")
-    return "< 0.01 s" if seconds < 0.01 else f"{_number(seconds / size)} {unit}"
+    if seconds >= 5400:
+        return f"{_number(seconds / 3600)} h"
+    if seconds >= 90:
+        return f"{_number(seconds / 60)} min"
+    return "< 0.01 s" if seconds < 0.01 else f"{_number(seconds)} s"
 
 
 _environment = jinja2.Environment(

@@ -24,7 +24,7 @@ class Favoured(NamedTuple):
 
 
 def favoured(run: RunFolder, history: History) -> list[Favoured]:
-    """Sources are kept apart, as their rewards need not be on one scale. A rare one's step may be long ago."""
+    """Samples from the latest step that drew from each source. Their rewards need not be on one scale."""
     read = functools.cache(lambda step: lines_by_source(run.read_samples("rollouts", step)))
     recent = range(history.last_step, max(history.last_step - _STEPS_SEARCHED, 0), -1)
     labels = history.sources or sorted({label for step in recent for label in read(step)})
@@ -33,9 +33,12 @@ def favoured(run: RunFolder, history: History) -> list[Favoured]:
         drawn = history.steps[history.column(of_source(label, "episodes")) > 0]
         steps = drawn[::-1][:_STEPS_SEARCHED].astype(int).tolist() or recent
         step = next((step for step in steps if label in read(step)), None)
+        if not step:
+            continue
+        lines = read(step)[label]
         # A stage without rewards, such as distillation, has nothing to favour.
-        if step and ("reward/unscored" in history.columns or any(x["reward"] is not None for x in read(step)[label])):
-            found.append(_favoured(step, label if len(labels) > 1 else "", read(step)[label]))
+        if "reward/unscored" in history.columns or any(line["reward"] is not None for line in lines):
+            found.append(_favoured(step, label if len(labels) > 1 else "", lines))
     return sorted(found, key=lambda each: each.source)
 
 
@@ -50,7 +53,8 @@ def _favoured(step: int, source: str, lines: list[Line]) -> Favoured:
     half = _MOST_OF_A_GROUP // 2
     shown = group if len(group) <= _MOST_OF_A_GROUP else group[:half] + group[-half:]
     ranked = _ranked(scored)
-    extremes = list(zip(ranked[: min(_EXTREMES, len(ranked) // 2)], reversed(ranked), strict=False))
+    highest = ranked[: min(_EXTREMES, len(ranked) // 2)]
+    extremes = list(zip(highest, reversed(ranked), strict=False))
     if len(shown) == len(scored):  # They would only repeat the group.
         extremes = []
     return Favoured(step, source, shown if len(group) > 1 else [], len(group), extremes, unscored)

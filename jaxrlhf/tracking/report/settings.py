@@ -18,7 +18,10 @@ def differing(rows: Rows) -> Rows:
 def _flattened(value: Any, path: str) -> Iterator[tuple[str, str]]:
     if isinstance(value, dict):
         for name, item in value.items():
-            yield from _flattened(item, (path or "stage") if name == "type" else f"{path}.{name}".lstrip("."))
+            if name == "type":  # A part's class is shown under the part's own path.
+                yield from _flattened(item, path or "stage")
+            else:
+                yield from _flattened(item, f"{path}.{name}".lstrip("."))
     elif isinstance(value, list) and any(isinstance(item, dict) for item in value):
         for index, item in enumerate(value):
             yield from _flattened(item, f"{path}[{index}]")

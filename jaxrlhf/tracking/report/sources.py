@@ -37,7 +37,7 @@ class SourceFigures(NamedTuple):
 
 
 def with_unscored_shares(history: History, record: dict[str, Any]) -> History:
-    """The metrics have only counts. The shares are left out where no episode went unscored."""
+    """The history with the share of unscored episodes added, for the run and for each source that had any."""
     if "reward/unscored" not in history.columns:
         return history
     columns = history.columns | {_EPISODES: _episodes_by_step(history, record)}
@@ -49,7 +49,7 @@ def with_unscored_shares(history: History, record: dict[str, Any]) -> History:
 
 
 def _episodes_by_step(history: History, record: dict[str, Any]) -> np.ndarray:
-    """Without metrics by source it follows from the config, and so is unknown before a change of that."""
+    """Each step's episodes. Without metrics by source they follow from the config, and are NaN before it changed."""
     if history.sources:
         return np.nansum([history.column(of_source(label, _EPISODES)) for label in history.sources], axis=0)
     rollout = record["config"]["rollout"]
@@ -61,7 +61,7 @@ def _episodes_by_step(history: History, record: dict[str, Any]) -> np.ndarray:
 
 
 def unscored(history: History, prefix: str = "") -> Unscored | None:
-    """Over the whole run, of the history that `with_unscored_shares` gives."""
+    """The whole run's unscored episodes, from a history that `with_unscored_shares` gave."""
     counts = history.column(f"{prefix}reward/unscored")
     episodes = history.column(prefix + _EPISODES)
     is_known = np.isfinite(counts) & np.isfinite(episodes)
@@ -69,7 +69,7 @@ def unscored(history: History, prefix: str = "") -> Unscored | None:
 
 
 def by_source(history: History) -> list[SourceFigures]:
-    """Nothing for a lone source, whose figures are the run's."""
+    """Each source's figures. The list is empty for a lone source, whose figures are the run's."""
     return [_figures(history, label) for label in history.sources] if len(history.sources) > 1 else []
 
 
