@@ -23,7 +23,7 @@ _USUAL_PROMPT = 1024  # It only sizes the cache and the prefill.
 
 
 class ChatModel:
-    """In `sampling`, None stands for the model's own setting."""
+    """A model with its sampler and its history of turns. In `sampling`, None stands for the model's own setting."""
 
     def __init__(self, options: config.Model, max_tokens: int | None, slots: int, sampling: dict[str, Any]) -> None:
         use_compilation_cache()
@@ -41,7 +41,7 @@ class ChatModel:
         self._temperature = 1.0 if sampling["temperature"] is None else sampling["temperature"]
         prompt = min(_USUAL_PROMPT, self._max_tokens // 2)
         is_plain = options.attention == "plain"
-        self._rollout = rollout = config.Rollout(
+        rollout = config.Rollout(
             max_new_tokens=self._max_tokens - prompt,
             max_episode_tokens=self._max_tokens - prompt,
             top_k=sampling["top_k"] or None,
@@ -51,6 +51,7 @@ class ChatModel:
             **_turn_settings(folder),
         )
         stop_ids = [*folder.stop_ids(), *call_end_ids(folder.tokenizer, rollout.response_template)]
+        self._rollout = rollout
         self._stop_ids = stop_ids
         context = Context.on_devices()
         self._model = Pretrained("model", folder, options, context)
@@ -78,7 +79,7 @@ def recorded_settings(folder: ModelFolder) -> dict[str, Any]:
 
 
 def _turn_settings(folder: ModelFolder) -> dict[str, Any]:
-    """Those of the model's run that an export has no place for."""
+    """The stop strings and response template of the model's run, which an export has no place for."""
     recorded = recorded_settings(folder).get("rollout", {})
     template = json.loads(recorded.get("response_template") or "null")
     return {"stop": recorded.get("stop", ()), "response_template": template}

@@ -46,13 +46,12 @@ class Cleaning:
                 self._add_checkpoint(plan, path, "an older checkpoint")
         for path in self._damaged_up_to(max(steps, default=0)):
             self._add_checkpoint(plan, path, "a damaged checkpoint that the run has got past")
-        if not self._is_live:  # Or they are still being written.
+        if not self._is_live:  # A live run may still be writing them.
             for path in self._checkpoints.unfinished():
                 self._add_checkpoint(plan, path, "an unfinished checkpoint")
-            if self._run.export_draft.exists() and not is_link(self._run.export_draft):
-                plan.going.append(
-                    Item(self._run.export_draft, "an unfinished export", bytes_in(self._run.export_draft))
-                )
+            draft = self._run.export_draft
+            if draft.exists() and not is_link(draft):
+                plan.going.append(Item(draft, "an unfinished export", bytes_in(draft)))
         if self._keep_rollouts:
             files = self._run.sample_files("rollouts")
             older = list(files)[: -self._keep_rollouts]
@@ -60,7 +59,7 @@ class Cleaning:
         return plan
 
     def delete(self, listed: Plan) -> list[Item]:
-        """Only what was listed and may still go: the run may have moved on while the user read the list."""
+        """Deletes what was listed and may still go. The run may have moved on while the user read the list."""
         with contextlib.nullcontext() if self._is_live else self._run.locked():
             paths = {item.path for item in listed.going}
             going = [item for item in self.plan().going if item.path in paths]
@@ -74,7 +73,7 @@ class Cleaning:
         return going
 
     def _protected(self, steps: list[int]) -> dict[int, str]:
-        """A live run's next best step is the latest or a later one, so it is never among the others."""
+        """The steps that stay, with the reasons. A live run's next best step can only be the latest or a later one."""
         if not steps:
             return {}
         try:
@@ -91,14 +90,18 @@ class Cleaning:
         with contextlib.suppress(FileNotFoundError):  # The run has just deleted it.
             if is_link(path):
                 plan.staying.append(Item(path, "a link, which no run makes"))
-            elif foreign := self._checkpoints.foreign_names(path):
+                return
+            foreign = self._checkpoints.foreign_names(path)
+            if foreign:
                 plan.staying.append(Item(path, f"it holds {foreign[0]!r}, which the run did not write"))
             else:
                 plan.going.append(Item(path, reason, bytes_in(path)))
 
     def _damaged_up_to(self, latest: int) -> Iterator[epath.Path]:
-        """A later one may be all that is left of its steps."""
-        for entry in sorted(self._run.damaged.iterdir()) if self._run.damaged.is_dir() else ():
+        """The damaged checkpoints up to this step. A later one may be all that is left of its steps."""
+        if not self._run.damaged.is_dir():
+            return
+        for entry in sorted(self._run.damaged.iterdir()):
             named = re.fullmatch(r"([1-9][0-9]*)(\.[0-9]+)?", entry.name)
             if named and int(named[1]) <= latest and entry.is_dir():
                 yield entry

@@ -69,7 +69,8 @@ class Conversation(ChatModel):
             return str(error)
         if result.stop_reason == "stop":
             return None
-        return f"The reply is cut off at {'--max-new-tokens' if len(result.ids) == limit else '--max-tokens'}."
+        flag = "--max-new-tokens" if len(result.ids) == limit else "--max-tokens"
+        return f"The reply is cut off at {flag}."
 
     def _continue(self, text: str, limit: int, write: Write) -> Result:
         prompt = self._tokenizer.start_ids + self._tokenizer.encode(self._tokenizer.escape(text))
@@ -103,11 +104,13 @@ class Conversation(ChatModel):
         written = ""
         try:
             self._engine.submit([request])
-            while not (ended := self._engine.poll()):
+            ended = self._engine.poll()
+            while not ended:
                 text = as_text(self._engine.sampled_so_far(request)).rstrip("\ufffd")  # Half of a character waits.
                 if text.startswith(written):
                     write(text[len(written) :])
                     written = text
+                ended = self._engine.poll()
         except KeyboardInterrupt:
             self._engine.interrupt()
             raise

@@ -61,12 +61,13 @@ class Search:
         return Found(run, matching, self._ranked(matching))
 
     def _files(self, run: RunFolder) -> list[tuple[int, str]]:
-        """Steps and kinds: for a row from the first on, and otherwise from the latest back."""
+        """The step and kind of each file to read: oldest first if a row is followed, and otherwise newest first."""
         kinds = ["evaluations"] if self.held_out else ["rollouts", "evaluations"]
         by_kind = {kind: list(run.sample_files(kind)) for kind in kinds}
         record = run.require_record()
         if not any(by_kind.values()):
-            raise UserError(f"{run.path} has no {'evaluated ' * self.held_out}episodes. {self._why_none(record)}")
+            missing = "evaluated episodes" if self.held_out else "episodes"
+            raise UserError(f"{run.path} has no {missing}. {self._why_none(record)}")
         files = [(step, kind) for kind, steps in by_kind.items() for step in steps if self.step in (None, step)]
         if self.row:
             files.sort(key=lambda file: file[0])
@@ -85,7 +86,7 @@ class Search:
         return "That takes eval_data or eval_fraction." if self.held_out else "No step has finished yet."
 
     def _may_match(self, content: bytes) -> bool:
-        """Parsing every step of a long run would take minutes."""
+        """A quick test of a file's bytes, since parsing every step of a long run would take minutes."""
         wanted = []
         if self.row and _ROW_IN_A_LINE.search(content):  # Earlier releases wrote no ids.
             wanted.append(f'"row": "{self.row}')
@@ -96,7 +97,7 @@ class Search:
         return all(text.encode(errors="backslashreplace") in content for text in wanted)
 
     def _read(self, run: RunFolder, kind: str, step: int) -> list[Line]:
-        """With the keys that earlier releases did not write."""
+        """A file's lines, each with its step and kind, and with the keys that earlier releases did not write."""
         lines = run.read_samples(kind, step)
         for line in lines:
             line.setdefault("source", "")
@@ -111,7 +112,7 @@ class Search:
         return self.source in (None, line["source"]) and line["row"].startswith(self.row or "")
 
     def _explain_absence(self, run: RunFolder, sources: set[str]) -> None:
-        """That no episode is unscored is an answer, and not a mistake."""
+        """Raises if the source or the row is unknown. Finding no unscored episode is an answer, and raises nothing."""
         where = str(run.path) if self.step is None else f"Step {self.step} of {run.path}"
         if self.source is not None and self.source not in sources and not self._has_source(run):
             hint = suggest(self.source, sorted(sources)) if any(sources) else "Its episodes name no source."
@@ -120,7 +121,7 @@ class Search:
             raise UserError(f"{where} has no such episode of the row {self.row}.")
 
     def _has_source(self, run: RunFolder) -> bool:
-        """In the steps that were not parsed. Only a search by more than the source leaves that open."""
+        """Whether the source is in a step that was skipped. That can happen only with `row` or `unscored`."""
         return bool(self.row or self.unscored) and self.source in read_history(run).sources
 
     def _ranked(self, lines: list[Line]) -> list[Line]:
@@ -128,12 +129,14 @@ class Search:
         if not (self.worst or self.best):
             return lines
         ranked = sorted((line for line in lines if line["reward"] is not None), key=lambda line: -line["reward"])
-        best = self.best or 0
-        return ranked[:best] + ranked[best:][::-1][: self.worst or 0]
+        best = ranked[: self.best or 0]
+        others = ranked[len(best) :]
+        worst = others[::-1][: self.worst or 0]
+        return best + worst
 
 
 def _spans(steps: list[int]) -> str:
-    """Such as "1, 40 to 50"."""
+    """The steps as ranges, such as "1, 40 to 50"."""
     known = set(steps)
     firsts = [step for step in steps if step - 1 not in known]
     lasts = [step for step in steps if step + 1 not in known]

@@ -21,13 +21,13 @@ def as_text(found: Found) -> Iterator[str]:
     with reading_run(found.run):
         for line in found.shown:
             parts = [_heading(line), *_scores(line), *_content(line, earlier, spell), *_reasons(line), ""]
-            yield redact("\n".join(parts), known_only=True)  # Saved ids spell a key that the text has lost.
+            yield redact("\n".join(parts), known_only=True)  # The ids still spell a key that the saved text hides.
             earlier = line
     yield _summary(found)
 
 
 def _speller(run: RunFolder) -> Spell | None:
-    """Transformers takes seconds to import. None for a tokenizer that only it can read."""
+    """Decodes ids without Transformers, which takes seconds to import. None if only that can read the tokenizer."""
     file = run.description("actor") / "tokenizer.json"
     if not file.exists():
         return None
@@ -63,7 +63,8 @@ def _content(line: Line, earlier: Line, spell: Spell | None) -> Iterator[str]:
         return
     for number, branch in enumerate([line, *line.get("branches", ())], 1):
         title = f"Branch {number}, prompt" if line.get("branches") else "Prompt"
-        prompt, completion = branch["prompt_ids"], branch["completion_ids"]
+        prompt = branch["prompt_ids"]
+        completion = branch["completion_ids"]
         mask = branch.get("completion_mask", [1] * len(completion))
         if number == 1 and prompt == earlier.get("prompt_ids"):
             yield f"{title}: as in the episode above."

@@ -35,7 +35,7 @@ def evaluate_stage(settings: config.Stage, model: str | None, out: str | None) -
 
 
 def _data_choices(run_dir: str) -> dict[str, Any] | None:
-    """Those of the config's stored run: all models are scored by its rules, and its own prompts are not held out."""
+    """The stored run's data choices, so that all models are scored by its rules and none of its prompts is held out."""
     try:
         record = RunFolder(run_dir).read_record()
     except UserError:  # An evaluation needs no run folder.
@@ -44,7 +44,7 @@ def _data_choices(run_dir: str) -> dict[str, Any] | None:
 
 
 def _with_model(settings: Any, path: str) -> config.Stage:
-    """Where the config's own model was the reference, it stays that."""
+    """The config with another model to measure. If its own model was the reference, that stays the reference."""
     field = "actor" if isinstance(settings, config.Online) else "model"
     original = getattr(settings, field)
     changes = {field: dataclasses.replace(original, path=path, revision=None, base=None)}

@@ -44,7 +44,8 @@ def export_checkpoint(
 
     Weights are read one layer's tensor at a time, so memory holds one output shard and never the model.
     """
-    run, target = RunFolder(run_dir), open_folder(out)
+    run = RunFolder(run_dir)
+    target = open_folder(out)
     recipe = run.require_record()["models"].get(role)
     if recipe is None:
         raise UserError(f"The run in {run.path} has no {role}.")
@@ -59,13 +60,13 @@ def export_checkpoint(
         _require_no_code(run.description(role))
     model = _open_base(recipe, description, base_path, context, trust_remote_code) if recipe["base"] else None
     if model:
-        folder, network = model.folder, model.network
+        folder = model.folder
+        network = model.network
     else:  # The checkpoint holds every weight, so the original model is not needed.
         folder = open_model(config.Model(description, trust_remote_code=trust_remote_code))
         compute = Compute(context.mesh, context.platform, jnp.float32)
-        network = Network(
-            folder.architecture, Head.to_train(recipe["head"], folder.architecture), compute, trained=True
-        )
+        head = Head.to_train(recipe["head"], folder.architecture)
+        network = Network(folder.architecture, head, compute, trained=True)
     with Checkpoints(run.checkpoints) as checkpoints:
         chosen = checkpoints.choose_step(step)
 
@@ -79,7 +80,8 @@ def export_checkpoint(
             for name, weight in network.shapes.items()
         }
         with _emptied_on_failure(target):
-            files, carried = stored_description(run, role), model.inventory.carried if model else []
+            files = stored_description(run, role)
+            carried = model.inventory.carried if model else []
             write_model(target, files, folder, network, weights, carried, dtype=dtype, as_adapter=as_adapter)
             if role == "actor":
                 write_model_card(target, run, chosen)
@@ -89,13 +91,16 @@ def export_checkpoint(
 
 @contextlib.contextmanager
 def _emptied_on_failure(folder: epath.Path) -> Iterator[None]:
-    """For a folder that was empty, so that the same command can be run again."""
+    """Empties the folder again after an error, so that the same command can be repeated."""
     try:
         yield
     except BaseException as error:
         with contextlib.suppress(Exception):
             for entry in folder.iterdir():
-                entry.rmtree() if entry.is_dir() else entry.unlink()
+                if entry.is_dir():
+                    entry.rmtree()
+                else:
+                    entry.unlink()
         if isinstance(error, DamagedCheckpoint):
             raise RunError(
                 f"{error} A run that is still training may have deleted it. Choose another with --step."
@@ -116,11 +121,15 @@ def _open_base(
     recipe: dict[str, Any], description: str, path: str | None, context: Context, trust_remote_code: bool
 ) -> Pretrained:
     base = dict(recipe["base"])
-    fingerprint, lora = base.pop("fingerprint"), base.pop("lora")
+    fingerprint = base.pop("fingerprint")
+    lora = base.pop("lora")
     if path:  # For a run that went on from an adapter, it may name that adapter or the model beneath it.
-        is_beneath = _is_adapter(base["path"], base["revision"]) and not _is_adapter(path)
-        base |= {"base": path} if is_beneath else {"path": path, "revision": None}
-    lora = lora and config.LoRA(**completed_lora(lora))
+        if _is_adapter(base["path"], base["revision"]) and not _is_adapter(path):
+            base["base"] = path
+        else:
+            base.update(path=path, revision=None)
+    if lora:
+        lora = config.LoRA(**completed_lora(lora))
     options = config.Critic(**base, lora=lora, tokenizer=description, trust_remote_code=trust_remote_code)
     try:
         folder = open_model(options)

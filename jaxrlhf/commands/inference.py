@@ -37,7 +37,9 @@ class _Job:
     """Reads a source twice: to check it and find its lengths before any weights load, and then to answer it."""
 
     def __init__(self, source: config.Source, convert: Callable[[Row], Any]) -> None:
-        self._source, self.reader, self._convert = source, Reader(source), convert
+        self._source = source
+        self.reader = Reader(source)
+        self._convert = convert
         use_compilation_cache()
 
     def _items(self, tally: Tally) -> Iterator[Any]:
@@ -61,13 +63,19 @@ class _Job:
         return np.array(lengths)
 
     def lines(self, answer: Callable[[list[Any], int], list[Line]], blank: Line) -> Iterator[Line]:
-        """`answer` takes a part's items and its number."""
-        items, count = self._items(Tally()), 0
+        """A line for each row. `answer` gets the usable items of one part of the rows, and that part's number."""
+        items = self._items(Tally())
+        count = 0
         while part := list(itertools.islice(items, _ROWS_AT_A_TIME)):
             usable = [item for item in part if not isinstance(item, Skipped)]
             answers = iter(answer(usable, count // _ROWS_AT_A_TIME) if usable else ())
-            yield from (blank | {"error": str(item)} if isinstance(item, Skipped) else next(answers) for item in part)
-            logger.info(f"{(count := count + len(part)):,} rows done.")
+            for item in part:
+                if isinstance(item, Skipped):
+                    yield blank | {"error": str(item)}
+                else:
+                    yield next(answers)
+            count += len(part)
+            logger.info(f"{count:,} rows done.")
 
 
 def scored_lines(reward: config.RewardModel, source: config.Source) -> Iterator[Line]:
@@ -84,7 +92,8 @@ def scored_lines(reward: config.RewardModel, source: config.Source) -> Iterator[
     scorer.model.load()
 
     def answer(rows: list[Any], _: int) -> list[Line]:
-        scores = iter(scorer.score_items([item for sides in rows for item, _ in sides]).tolist())
+        items = [item for sides in rows for item, _ in sides]
+        scores = iter(scorer.score_items(items).tolist())
         _warn_of_cuts(scorer)
         names = {1: ["score"], 2: ["chosen_score", "rejected_score"]}
         return [{name: next(scores) for name in names[len(sides)]} for sides in rows]
@@ -108,31 +117,37 @@ def generated_lines(
             raise Skipped(f"over {room:,} tokens, all that the model's positions leave beside --max-new-tokens")
         return prompt
 
-    job, folder, context = _Job(source, convert), open_model(options), Context.on_devices()
+    job = _Job(source, convert)
+    folder = open_model(options)
+    context = Context.on_devices()
     folder.require_positions(rollout.max_new_tokens + 1, "--max-new-tokens plus a prompt")
-    room, each = folder.architecture.max_positions - rollout.max_new_tokens, rollout.samples_per_prompt
-    if not folder.tokenizer.has_template and any(
-        getattr(row, "form", "") == "messages" for _, row in job.reader.rows()
-    ):
-        ensure_template(folder.tokenizer)
+    room = folder.architecture.max_positions - rollout.max_new_tokens
+    group_size = rollout.samples_per_prompt
+    if not folder.tokenizer.has_template:
+        has_conversations = any(getattr(row, "form", "") == "messages" for _, row in job.reader.rows())
+        if has_conversations:
+            ensure_template(folder.tokenizer)
     lengths = job.check(lambda prompt: len(prompt.ids))
     prompts = Lengths.of_array(lengths)
     model = Pretrained("model", folder, options, context)
-    samples = each * min(len(lengths), _ROWS_AT_A_TIME)
+    samples = group_size * min(len(lengths), _ROWS_AT_A_TIME)
     ample = ClassifierScorer.ample_tokens(prompts.longest + rollout.max_new_tokens)
-    scorer = ClassifierScorer("model", reward, context, ample, each) if reward else None
+    scorer = ClassifierScorer("model", reward, context, ample, group_size) if reward else None
     player = Player(rollout, folder, folder.stop_ids(), prompts.longest)
     sampler = JaxEngine(model, rollout, folder.stop_ids(), context, samples=samples, prompts=prompts)
-    for pretrained in (model, scorer.model) if scorer else (model,):
-        pretrained.load()
+    model.load()
+    if scorer:
+        scorer.model.load()
 
     def answer(rows: list[Any], part: int) -> list[Line]:
-        drawn = play_all(sampler, player, rows, each, 0 if greedy else rollout.temperature, (seed, part))
-        scores = scorer.score(drawn).reshape(-1, each) if scorer else None
+        drawn = play_all(sampler, player, rows, group_size, 0 if greedy else rollout.temperature, (seed, part))
+        scores = scorer.score(drawn).reshape(-1, group_size) if scorer else None
         _warn_of_cuts(scorer)
-        return [
-            _line_of(drawn[row * each :][:each], None if scores is None else scores[row]) for row in range(len(rows))
-        ]
+        lines = []
+        for row in range(len(rows)):
+            group = drawn[row * group_size : (row + 1) * group_size]
+            lines.append(_line_of(group, None if scores is None else scores[row]))
+        return lines
 
     with sampler.running():
         yield from job.lines(answer, {"completion": None})
@@ -146,17 +161,22 @@ def _warn_of_cuts(scorer: ClassifierScorer | None) -> None:
 def _line_of(group: list[Episode], scores: np.ndarray | None) -> Line:
     """The best completion, or without scores the first, and then all of them if there are several."""
     samples: list[Line] = [{"completion": episode.completion, "finished": episode.finished} for episode in group]
+    best = 0
     if scores is not None:
-        samples = [
-            sample | {"score": None if np.isnan(score) else score}
-            for sample, score in zip(samples, scores.tolist(), strict=True)
-        ]
-    best = samples[0 if scores is None else int(np.nan_to_num(scores, nan=-np.inf).argmax())]
-    return {"prompt": group[0].prompt, **best} | ({"samples": samples} if len(samples) > 1 else {})
+        for sample, score in zip(samples, scores.tolist(), strict=True):
+            sample["score"] = None if np.isnan(score) else score
+        best = int(np.nan_to_num(scores, nan=-np.inf).argmax())
+    line: Line = {"prompt": group[0].prompt, **samples[best]}
+    if len(samples) > 1:
+        line["samples"] = samples
+    return line
 
 
 def any_rows(data: Any) -> config.Source:
-    """Bare data may have any share of bad rows, as each gets a line that says why. A string in a list is a prompt."""
+    """The data as a source. A string in a list is a prompt.
+
+    Data that is not yet a `Source` may have any share of bad rows, as each gets a line that says why.
+    """
     if isinstance(data, list | tuple):
         data = [{"prompt": row} if isinstance(row, str) else row for row in data]
     source = checked(data, config.Source, "data")

@@ -10,20 +10,20 @@ from jaxrlhf.storage.run_folder import to_line
 
 
 class OutputFile:
-    """Its place is checked before the work, and it appears only once it is whole."""
+    """A file whose path is checked before the work starts, and which appears only once it is whole."""
 
     def __init__(self, path: str, inputs: Sequence[config.Source]) -> None:
         self.path = Path(path).expanduser()
         if self.path.is_dir() or not self.path.parent.is_dir():
             raise UserError(f"--out must name a file in a folder that exists, not {path}.")
-        if any(
-            isinstance(source.path, str) and self.path.resolve() == Path(source.path).resolve() for source in inputs
-        ):
-            raise UserError("--out is the same file as the data, which would be lost.")
+        for source in inputs:
+            if isinstance(source.path, str) and self.path.resolve() == Path(source.path).resolve():
+                raise UserError("--out is the same file as the data, which would be lost.")
 
     def write(self, lines: Iterable[dict[str, Any]]) -> int:
-        """Gives their number."""
-        draft, count = self.path.with_name(f".{self.path.name}.partial"), 0
+        """Writes the lines, and gives their number."""
+        draft = self.path.with_name(f".{self.path.name}.partial")
+        count = 0
         try:
             with draft.open("w", encoding="utf-8", errors="backslashreplace") as file:
                 for line in lines:

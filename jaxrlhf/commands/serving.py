@@ -55,7 +55,7 @@ class Server(ChatModel):
             yield self
 
     def wait(self, until: Callable[[], bool]) -> None:
-        """Or until the sampler has failed."""
+        """Waits until the condition holds or the sampler has failed."""
         while not (until() or self._decoding.done()):
             runner.wait([self._decoding])
 
@@ -106,10 +106,12 @@ class Server(ChatModel):
             raise Refusal(f"`temperature` must be from 0 to {_MOST_TEMPERATURE}.")
         temperature = asked.pop("temperature", self._temperature)
         seed = asked.pop("seed", secrets.randbits(64))
-        if new := sorted(asked.keys() - self._ignored):
+        new = sorted(asked.keys() - self._ignored)
+        if new:
             self._ignored.update(new)
             logger.warning(f"A request sets {', '.join(new)}. Only a request's temperature and seed are used.")
-        return temperature if temperature >= LEAST_TEMPERATURE else 0, seed % (1 << 64)
+        temperature = temperature if temperature >= LEAST_TEMPERATURE else 0
+        return temperature, seed % (1 << 64)
 
     def _remember(self, exchange: Exchange) -> None:
         self._history.add(exchange)

@@ -17,7 +17,7 @@ from jaxrlhf.tracking.history import History, planned_steps, read_history
 from jaxrlhf.tracking.warning_log import warnings_of
 
 _MAIN_FIGURES = ("reward/mean", "kl/mean", "teacher/kl", "loss", "accuracy", "eval/reward", "eval/loss")
-_OTHER_FIGURES = 3  # Of an own loop that logs none of those.
+_OTHER_FIGURES = 3  # How many to show for a user's own loop that logs none of those.
 _STEPS_TIMED = 20
 
 
@@ -56,8 +56,10 @@ def read_status(path: str) -> Status:
             state = "running"
         elif _is_finished(run, step, steps):
             state = "finished"
+        elif any(warning.is_error for warning in warnings):
+            state = "failed"
         else:
-            state = "failed" if any(warning.is_error for warning in warnings) else "stopped"
+            state = "stopped"
         return Status(
             run=path,
             stage=record["config"]["type"],
@@ -91,7 +93,7 @@ def _latest_figures(history: History) -> dict[str, float]:
 
 
 def _seconds_for(steps: int, history: History) -> float | None:
-    """The lower median leaves out a first step's compilation."""
+    """The expected time of so many more steps. The lower median leaves out a first step's compilation."""
     seconds = history.column("time/step")
     recent = seconds[np.isfinite(seconds)][-_STEPS_TIMED:]
     if not len(recent):

@@ -39,11 +39,13 @@ def absent_devices(machine: Machine) -> list[Any]:
         options = {"platform": "cuda", "target_config": _target_config(machine), "topology": layout}
     else:
         options = {"platform": "tpu", "topology_name": machine.tpu_topology}
-        options |= {"chip_config_name": "megacore"} if machine.is_torus else {}
+        if machine.is_torus:
+            options["chip_config_name"] = "megacore"
     try:
         return topologies.get_topology_desc(**options).devices
     except (RuntimeError, NotImplementedError) as error:
-        compiler, extra = ("GPU", "cuda-compiler") if machine.is_gpu else ("TPU", "tpu")
+        compiler = "GPU" if machine.is_gpu else "TPU"
+        extra = "cuda-compiler" if machine.is_gpu else "tpu"
         raise UserError(
             f"`plan` needs the {compiler} compiler: install jaxrlhf with the extra [{extra}], on Linux. ({error})"
         ) from error
@@ -51,7 +53,8 @@ def absent_devices(machine: Machine) -> list[Any]:
 
 def _target_config(machine: Machine) -> str:
     """XLA's `GpuTargetConfigProto`, as text."""
-    chip, processor = machine.chip, _PROCESSORS[machine.kind]
+    chip = machine.chip
+    processor = _PROCESSORS[machine.kind]
     return f"""
         gpu_device_info {{
             cuda_compute_capability {{ {processor.capability} }}
@@ -69,7 +72,7 @@ def _target_config(machine: Machine) -> str:
 
 
 def absent_host_memory() -> contextlib.AbstractContextManager[Any]:
-    """JAX compares the memory kinds of a program's outputs with the compiler's, which absent GPUs cannot tell."""
+    """Skips JAX's check of the memory kinds of a program's outputs, which absent GPUs cannot report."""
     return mock.patch.object(pxla, "get_out_shardings_from_executable", return_value=None)
 
 

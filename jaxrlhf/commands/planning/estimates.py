@@ -20,12 +20,12 @@ SMALL_DEPTHS = (2, 4)
 
 
 class Estimate(NamedTuple):
-    """For one chip."""
+    """The memory and the work of one program, on one chip."""
 
     working_bytes: int  # Beside the resident arrays.
     code_bytes: int
     work: Counts
-    host_bytes: int = 0  # Likewise, of what it offloads.
+    host_bytes: int = 0  # The working memory that it offloads to the host.
 
 
 def sampler_of(trainer: Trainer) -> Sampler | None:
@@ -34,29 +34,37 @@ def sampler_of(trainer: Trainer) -> Sampler | None:
 
 
 def estimate(trainer: Trainer, program: Program) -> Estimate:
-    """Most programs scan over the layers, and compile as fast at any depth. Prefill and decoding repeat their code for
-    each layer, so they are compiled at two small depths, and the figures are carried on in a straight line."""
+    """Compiles a program, and gives its memory and work.
+
+    Most programs scan over the layers, and compile as fast at any depth. Prefill and decoding repeat their code for
+    each layer, so they are compiled at two small depths, and the figures are extrapolated linearly.
+    """
     sampler = sampler_of(trainer)
     if not sampler or program not in (sampler.run.prefill, *sampler.run.decode.values()):
         return estimate_whole(program)
     decoding = sampler.decoding
-    few = max(SMALL_DEPTHS[0], *(layers[0] + 1 for _, layers in decoding.network.architecture.stacks.values()))
+    architecture = decoding.network.architecture
+    few = max(SMALL_DEPTHS[0], *(layers[0] + 1 for _, layers in architecture.stacks.values()))
     more = few * SMALL_DEPTHS[1] // SMALL_DEPTHS[0]  # Both hold every kind of layer.
-    if (layers := decoding.network.architecture.num_layers) <= few + more:
+    if architecture.num_layers <= few + more:
         return estimate_whole(program)
 
     def at(depth: int) -> Estimate:
         shallow = dataclasses.replace(decoding, network=decoding.network.first_layers(depth))
-        own = SamplerPrograms.of(sampler.sizes._replace(decoding=shallow)).all[sampler.programs.index(program)]
+        programs = SamplerPrograms.of(sampler.sizes._replace(decoding=shallow))
+        own = programs.all[sampler.programs.index(program)]
         found = estimate_whole(own)
         return found._replace(working_bytes=found.working_bytes - bytes_per_device(own.transient))
 
-    def carried_on(low: Any, high: Any) -> Any:
-        return low + (high + low * -1) * ((layers - few) / (more - few))
+    def extrapolated(low: Any, high: Any) -> Any:
+        rise = high + low * -1  # `Work` has no subtraction.
+        return low + rise * ((architecture.num_layers - few) / (more - few))
 
-    low, high = at(few), at(more)
-    working, code = (max(round(carried_on(*pair)), 0) for pair in zip(low[:2], high[:2], strict=True))
-    work = Counts(Work, {name: carried_on(low.work[name], high.work[name]) for name in high.work})
+    low = at(few)
+    high = at(more)
+    working = max(round(extrapolated(low.working_bytes, high.working_bytes)), 0)
+    code = max(round(extrapolated(low.code_bytes, high.code_bytes)), 0)
+    work = Counts(Work, {name: extrapolated(low.work[name], high.work[name]) for name in high.work})
     return Estimate(bytes_per_device(program.transient) + working, code, work)
 
 
@@ -69,11 +77,13 @@ def estimate_whole(program: Program) -> Estimate:
             compiled = program.compiled
     except jax.errors.JaxRuntimeError as error:
         # The TPU compiler refuses a program that cannot fit even alone, and says how much it would take.
-        if not (used := re.search(r"(?:Used |requirement \(?|temporaries \()([\d.]+)([KMGT])", str(error))):
+        used = re.search(r"(?:Used |requirement \(?|temporaries \()([\d.]+)([KMGT])", str(error))
+        if not used:
             raise RunError(f"The compiler refuses the program {program.name!r}: {error}") from error
         others = bytes_per_device(program.inputs) if used[0].startswith("Used") else 0
         return Estimate(held + int(float(used[1]) * _UNITS[used[2]]) - others, 0, Counts(Work))
-    memory, text = compiled.memory_analysis(), compiled.as_text()
+    memory = compiled.memory_analysis()
+    text = compiled.as_text()
     assert memory and text
     new_outputs = memory.output_size_in_bytes - memory.alias_size_in_bytes
     working = held + new_outputs + memory.temp_size_in_bytes

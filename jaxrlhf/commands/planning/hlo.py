@@ -33,7 +33,8 @@ class Instruction(NamedTuple):
 
     def attribute(self, pattern: str) -> str | None:
         """The first group of a regular expression, looked for among its attributes."""
-        return found[1] if (found := re.search(pattern, self.attributes)) else None
+        found = re.search(pattern, self.attributes)
+        return found[1] if found else None
 
 
 class Computation(NamedTuple):
@@ -56,18 +57,30 @@ def parse_module(text: str) -> Module:
     known: dict[str, Instruction] = {}
     entry = current = root = ""
     for line in text.splitlines():
-        if header := _COMPUTATION.match(line):
-            current, known = header[2], {}
-            entry = current if header[1] else entry
-        elif current and (found := _INSTRUCTION.match(line)):
+        header = _COMPUTATION.match(line)
+        if header:
+            is_entry, current = header.groups()
+            known = {}
+            if is_entry:
+                entry = current
+            continue
+        if not current:
+            continue
+        found = _INSTRUCTION.match(line)
+        if found:
             is_root, name, shape, opcode, inside, attributes = found.groups()
-            results = [
-                Array(dtype, tuple(int(size) for size in sizes.split(",") if size), int(bits or 8))
-                for dtype, bits, sizes in _ARRAY.findall(shape)
-            ]
             operands = [known[operand] for operand in re.findall(r"%([\w.-]+)", inside)]
-            known[name] = Instruction(name, opcode, results, operands, inside, attributes)
-            root = name if is_root else root
-        elif current and line == "}":
-            computations[current], current = Computation(list(known.values()), known[root]), ""
+            known[name] = Instruction(name, opcode, _arrays_in(shape), operands, inside, attributes)
+            if is_root:
+                root = name
+        elif line == "}":
+            computations[current] = Computation(list(known.values()), known[root])
+            current = ""
     return Module(computations, computations[entry])
+
+
+def _arrays_in(shape: str) -> list[Array]:
+    return [
+        Array(dtype, tuple(int(size) for size in sizes.split(",") if size), int(bits or 8))
+        for dtype, bits, sizes in _ARRAY.findall(shape)
+    ]

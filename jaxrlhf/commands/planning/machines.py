@@ -33,15 +33,17 @@ class Machine(NamedTuple):
 
     @property
     def chips(self) -> int:
-        return self.size // (1 + self.is_torus)
+        return self.size // 2 if self.is_torus else self.size
 
     @property
     def tpu_topology(self) -> str:
         """The compiler's name for a slice, such as "v5e:4x4"."""
         sides = [2, 2, 1] if self.is_torus else [2, 2]
         while math.prod(sides) < self.chips:
-            sides[len(sides) - 1 - sides[::-1].index(min(sides))] *= 2
-        return f"{'v5' if self.kind == 'v5p' else self.kind}:{'x'.join(map(str, sides))}"
+            last_shortest = len(sides) - 1 - sides[::-1].index(min(sides))
+            sides[last_shortest] *= 2
+        generation = "v5" if self.kind == "v5p" else self.kind
+        return f"{generation}:{'x'.join(map(str, sides))}"
 
 
 def parse_topology(name: str) -> list[Machine]:
@@ -51,7 +53,13 @@ def parse_topology(name: str) -> list[Machine]:
     if not match:
         raise UserError(f"--topology takes a name such as h100-8, v5e-16 or h100, of {', '.join(kinds)}; not {name!r}.")
     kind = match[1]
-    sizes = [2**power for power in (range(11) if kind in GPUS else range(3, 13) if kind in _TORI else range(2, 9))]
+    if kind in GPUS:
+        powers = range(11)
+    elif kind in _TORI:
+        powers = range(3, 13)
+    else:
+        powers = range(2, 9)
+    sizes = [2**power for power in powers]
     if match[2] is None:
         return [Machine(kind, size) for size in sizes]
     size = int(match[2])

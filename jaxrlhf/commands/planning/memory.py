@@ -21,7 +21,8 @@ class Memory:
     @classmethod
     def of(cls, trainer: Trainer, estimates: dict[str, Estimate], limit: int) -> "Memory":
         resident = resident_bytes(trainer)
-        resident |= {"compiled programs": sum(found.code_bytes for found in estimates.values())} if estimates else {}
+        if estimates:
+            resident["compiled programs"] = sum(found.code_bytes for found in estimates.values())
         phases = {name: sum(resident.values()) + found.working_bytes for name, found in estimates.items()}
         on_host = {f"{state.model.role} optimiser": state.offloaded_bytes for state in trainer.train_states.values()}
         on_host["activations"] = max((found.host_bytes for found in estimates.values()), default=0)
@@ -49,7 +50,8 @@ class Memory:
     def advice(self) -> str:
         if self.fits:
             return ""
-        if (program := self.largest_program) is None:
+        program = self.largest_program
+        if program is None:
             return (
                 "The weights and optimisers alone are too large, so nothing was compiled. Use more chips, lower "
                 "mesh.data, set optimizer.offload, train with `lora`, `quantize` the frozen models, or shorten the "

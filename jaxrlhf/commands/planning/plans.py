@@ -77,7 +77,8 @@ class _Trial:
     """A config on a machine. Its programs are compiled as they are asked for."""
 
     def __init__(self, settings: config.Stage, machine: Machine) -> None:
-        self._settings, self._machine = settings, machine
+        self._settings = settings
+        self._machine = machine
         own, limit = jax_part(settings, machine)
         devices = absent_devices(own)
         self.context = Context.on_devices(settings.mesh, settings.microbatch_tokens, devices, device_bytes=limit)
@@ -92,12 +93,13 @@ class _Trial:
         return f"{self._machine} ({sizes}, microbatches of {self.context.microbatch_tokens} tokens)"
 
     def obstacle(self, suspect: Obstacle | None) -> Obstacle | None:
-        """The first thing found not to fit, with as few compilations as may be. The suspect's comes first."""
+        """The first thing found not to fit. To save compilations, programs like the suspect are tried first."""
         programs = self._stage.programs
         held = max(bytes_per_device(program.transient) for program in programs)
         if self._vllm and not (self._vllm.fits and self._vllm.leaves_room(self._memory())):
             return Obstacle(VLLM, self._memory().beside_vllm)
-        if (least := sum(self._memory().resident.values()) + held) > self.context.device_bytes:
+        least = sum(self._memory().resident.values()) + held
+        if least > self.context.device_bytes:
             return Obstacle(RESIDENT, least)
 
         def likelihood(program: Program) -> tuple[bool, bool, int]:
@@ -106,7 +108,8 @@ class _Trial:
 
         for program in sorted(programs, key=likelihood, reverse=True):
             self._compile(program.name)
-            if not (memory := self._memory()).fits:
+            memory = self._memory()
+            if not memory.fits:
                 return Obstacle(str(memory.largest_program), memory.peak)
             if self._vllm and not self._vllm.leaves_room(memory):
                 return Obstacle(program.name, memory.beside_vllm)
@@ -122,7 +125,10 @@ class _Trial:
             return trial.obstacle(before)
 
         obstacle = self.obstacle(None)
-        return find_remedy(obstacle, list(changes_to_try(self._settings, self._stage)), attempt) if obstacle else []
+        if obstacle is None:
+            return []
+        changes = list(changes_to_try(self._settings, self._stage))
+        return find_remedy(obstacle, changes, attempt)
 
     def finished(self) -> Plan:
         names = [program.name for program in self._stage.programs]
@@ -130,7 +136,9 @@ class _Trial:
             for name in names:
                 self._compile(name)
             self._estimates = {name: self._estimates[name] for name in names}
-        memory, mesh, tokens = self._memory(), axis_sizes(self.context.mesh.shape), self.context.microbatch_tokens
+        memory = self._memory()
+        mesh = axis_sizes(self.context.mesh.shape)
+        tokens = self.context.microbatch_tokens
         calls, work = self._step() if memory.fits else ({}, {})
         return Plan(self._machine, mesh, tokens, memory, self._vllm, calls, work, list(self._not_counted()))
 
@@ -138,21 +146,27 @@ class _Trial:
         return Memory.of(self._stage, self._estimates, self.context.device_bytes)
 
     def _compile(self, name: str) -> None:
-        if name not in self._estimates:
-            programs, device = self._stage.programs, self.context.mesh.devices.flat[0]
-            logger.info(f"Compiling {len(self._estimates) + 1} of {len(programs)}: {name}")
-            with absent_cudnn(device.compute_capability) if self._machine.is_gpu else contextlib.nullcontext():
-                self._estimates[name] = estimate(self._stage, next(p for p in programs if p.name == name))
+        if name in self._estimates:
+            return
+        programs = self._stage.programs
+        program = next(each for each in programs if each.name == name)
+        device = self.context.mesh.devices.flat[0]
+        logger.info(f"Compiling {len(self._estimates) + 1} of {len(programs)}: {name}")
+        with absent_cudnn(device.compute_capability) if self._machine.is_gpu else contextlib.nullcontext():
+            self._estimates[name] = estimate(self._stage, program)
 
     def _step(self) -> tuple[dict[str, int], dict[str, Work]]:
+        """The calls and the work of each program that runs in a step."""
         with quietly():
             uses = rehearse(self._stage, self._settings)
-        work = {
-            name: sum((each * uses[name][part] for part, each in found.work.items()), Work())
-            for name, found in self._estimates.items()
-            if uses[name][CALL]
-        }
-        return {name: math.ceil(uses[name][CALL]) for name in work}, work
+        calls: dict[str, int] = {}
+        work: dict[str, Work] = {}
+        for name, found in self._estimates.items():
+            use = uses[name]
+            if use[CALL]:
+                calls[name] = math.ceil(use[CALL])
+                work[name] = sum((each * use[part] for part, each in found.work.items()), Work())
+        return calls, work
 
     def _not_counted(self) -> Iterator[str]:
         yield "fragmentation"
@@ -171,14 +185,16 @@ class _Trial:
 
 
 def _smallest(settings: config.Stage, machines: Sequence[Machine]) -> _Trial:
-    """If none fits, the last that was tried."""
-    trial, obstacle = None, None
+    """The first trial that fits or, if none does, the last one."""
+    trial: _Trial | None = None
+    obstacle: Obstacle | None = None
     for machine in machines:
         for mesh in _meshes(settings, machine):
             tokens = settings.microbatch_tokens
             for _ in range(3):
                 trial = _Trial(dataclasses.replace(settings, mesh=mesh, microbatch_tokens=tokens), machine)
-                if (obstacle := trial.obstacle(obstacle)) is None:
+                obstacle = trial.obstacle(obstacle)
+                if obstacle is None:
                     return trial
                 logger.info(f"On {trial}, there is no room for: {obstacle.name}.")
                 if not obstacle.is_a_pass:
@@ -190,19 +206,21 @@ def _smallest(settings: config.Stage, machines: Sequence[Machine]) -> _Trial:
 
 
 def _meshes(settings: config.Stage, machine: Machine) -> list[config.Mesh]:
-    """The config's own if it suits the machine, and then ever more tensor parallelism."""
-    if (vllm := managed_engine(settings)) and machine.is_gpu:  # Its servers must all be on the one host.
+    """The meshes to try: the config's own if it suits the machine, and then ever more tensor parallelism."""
+    vllm = managed_engine(settings)
+    if vllm and machine.is_gpu:  # Its servers must all be on the one host.
         needed = max(vllm.gpus) + 1 if vllm.gpus else vllm.tensor_parallel * vllm.data_parallel
         if not needed <= machine.size <= GPUS_PER_HOST:
             return []
-    chips, own = jax_part(settings, machine)[0].chips, settings.mesh
+    chips = jax_part(settings, machine)[0].chips
+    own = settings.mesh
     engine = settings.rollout.engine if isinstance(settings, config.Online) else None
-    sampler_tensor = (isinstance(engine, config.JaxSampler) and engine.tensor) or chips
+    sampler_tensor = engine.tensor if isinstance(engine, config.JaxSampler) and engine.tensor else chips
     kept = own.expert * own.sequence
     shapes = [(own.data, own.fsdp or chips // (own.data * kept * own.tensor), own.tensor)]
     shapes += [(1, chips // (kept * tensor), tensor) for tensor in _TENSOR_SIZES]
     return [
         dataclasses.replace(own, data=data, fsdp=fsdp, tensor=tensor)
         for data, fsdp, tensor in dict.fromkeys(shapes)
-        if data * fsdp * kept * tensor == chips and chips % sampler_tensor == sampler_tensor % tensor == 0
+        if data * fsdp * kept * tensor == chips and chips % sampler_tensor == 0 and sampler_tensor % tensor == 0
     ]

@@ -41,7 +41,8 @@ def rehearse(trainer: Trainer, settings: config.Stage) -> dict[str, Use]:
     """The use of each program in a step that trains every model. The stage cannot train afterwards."""
     uses: dict[str, Use] = collections.defaultdict(lambda: Use(float))
     answers: dict[Program, Callable[..., Any]] = {}
-    if sampler := sampler_of(trainer):
+    sampler = sampler_of(trainer)
+    if sampler:
         simulated = _SimulatedDecoding(sampler.decoding)
         answers |= dict.fromkeys((sampler.run.lay_out, sampler.run.empty), lambda *_: None)
         answers[sampler.run.prefill] = functools.partial(simulated.prefill, uses[sampler.run.prefill.name])
@@ -57,9 +58,9 @@ def rehearse(trainer: Trainer, settings: config.Stage) -> dict[str, Use]:
         model.weights = dict(model.network.shapes)
     first = 1 + (settings.critic_warmup_steps if isinstance(settings, config.PPO) else 0)
     # With `extra_prompts`, steps differ by what is left over for them, and the first have nothing.
-    warm_up = (
-        settings.rollout.age_limit if isinstance(settings, config.Online) and settings.rollout.extra_prompts else 0
-    )
+    warm_up = 0
+    if isinstance(settings, config.Online) and settings.rollout.extra_prompts:
+        warm_up = settings.rollout.age_limit
     counted = max(2 * (warm_up - 1), 1)
     for step in range(warm_up + counted):
         if step == warm_up:
@@ -78,9 +79,8 @@ def _counted(answer: Callable[..., Any], use: Use, compute: Compute) -> Callable
             own_targets = batch.target_mask.sum(1).max() / compute.mesh.shape["sequence"]
             use[CHUNK_LOOP] += math.ceil(own_targets / compute.platform.logit_chunk)
             trees = zip(batch.positions, batch.subtree_ends, strict=True)
-            keys = float(
-                np.mean([keys_visited(compute.attention, Pattern(), compute.platform, *tree) for tree in trees])
-            )
+            visited = [keys_visited(compute.attention, Pattern(), compute.platform, *tree) for tree in trees]
+            keys = float(np.mean(visited))
             use[PER_KEY] += keys
             use[KEY_LOOP] += keys / block_sizes(PLAIN, batch.size, compute.platform)[1]
         return answer(*arguments)
@@ -89,7 +89,7 @@ def _counted(answer: Callable[..., Any], use: Use, compute: Compute) -> Callable
 
 
 def _ones_for(program: Program) -> Callable[..., Any]:
-    """Broadcast arrays take no memory, whatever their size. Flags are off."""
+    """A stand-in whose outputs are all 1, or False for flags. They are broadcast, and so take no memory."""
     outputs = program.trace().out_info
     return lambda *_: jax.tree.map(lambda x: np.broadcast_to(np.array(x.dtype != bool, x.dtype), x.shape), outputs)
 
@@ -116,11 +116,15 @@ class _SimulatedDecoding:
         self, use: Use, _weights: Any, _cache: None, rows: Rows, slots: Slots, leave_active: int
     ) -> tuple[None, Sampled]:
         most = self._decoding.cache.steps
-        ids, remaining = np.zeros((*slots.room.shape, most), int), np.zeros_like(slots.room)
+        ids = np.zeros((*slots.room.shape, most), int)
+        remaining = np.zeros_like(slots.room)
         for slot in zip(*np.nonzero(slots.room), strict=True):
-            rest = self._completion(*slots.seed[slot].tolist())[slots.sampled[slot] :][: slots.room[slot]]
-            ids[slot][: len(rest)], remaining[slot] = rest[:most], len(rest)
-        steps = min(int(np.sort(remaining, None)[::-1][leave_active]), most)
+            completion = self._completion(*slots.seed[slot].tolist())
+            rest = completion[slots.sampled[slot] :][: slots.room[slot]]
+            ids[slot][: len(rest)] = rest[:most]
+            remaining[slot] = len(rest)
+        longest_first = np.sort(remaining, None)[::-1]
+        steps = min(int(longest_first[leave_active]), most)
         lengths = np.minimum(remaining, steps)
         use[DECODE_LOOP] += steps
         for found in reads_by_step(self._decoding, rows, slots, lengths):
@@ -133,15 +137,21 @@ class _SimulatedDecoding:
         share = len(pool.layers) / sum(len(each.layers) for each in decoding.pools) / decoding.shards
         for name, reads in zip((OWN_PAGES, SHARED_PAGES), both, strict=True):
             first, end = reads.page_range(decoding.cache.page)
-            use[name] += share * ((end - first).max(-1) if decoding.kernel == PLAIN else (end - first).mean(-1)).sum()
+            pages = end - first
+            turns = pages.max(-1) if decoding.kernel == PLAIN else pages.mean(-1)
+            use[name] += share * turns.sum()
 
     def _completion(self, high: int, low: int) -> np.ndarray:
-        if (seed := high << 32 | low) not in self._completions:
-            limit, stop_ids = self._decoding.rollout.max_new_tokens, self._decoding.stop_ids
+        seed = high << 32 | low
+        if seed not in self._completions:
+            limit = self._decoding.rollout.max_new_tokens
+            stop_ids = self._decoding.stop_ids
             ids = np.array(_completion(seed, limit))
-            ids = self._completions[seed] = ids if stop_ids else np.resize(ids, limit)
-            if len(ids) < limit and ids[-1] not in stop_ids:
+            if not stop_ids:
+                ids = np.resize(ids, limit)
+            elif len(ids) < limit and ids[-1] not in stop_ids:
                 ids[-1] = stop_ids[0]
+            self._completions[seed] = ids
         return self._completions[seed]
 
 

@@ -8,15 +8,16 @@ from jaxrlhf import config
 from jaxrlhf.algorithms.trainer import Trainer
 from jaxrlhf.runtime.out_of_memory import place_of_program
 
-RESIDENT, VLLM = "the weights and optimisers", "vLLM"
+RESIDENT = "the weights and optimisers"
+VLLM = "vLLM"
 _SEQUENCE_SIZES = (2, 4, 8)
-_WORTHWHILE = 0.99  # Of the need before. Less of a gain may be the compiler's chance.
+_WORTHWHILE = 0.99  # A change must bring the need below this share. A smaller gain may be the compiler's noise.
 
 Overrides = dict[str, object]  # Values by path, such as "mesh.data".
 
 
 class Obstacle(NamedTuple):
-    name: str  # A program's, or one of those two.
+    name: str  # A program's name, `RESIDENT` or `VLLM`.
     need: int  # In bytes on a chip.
 
     @property
@@ -34,12 +35,12 @@ class Change(NamedTuple):
 
 
 def work_of(program: str) -> str:
-    """What a program has in common with its forms for other sizes."""
+    """A program's name without its leading size, and so the same for all its sizes."""
     return re.sub(r"^\d+-\w+ ", "", program)
 
 
 def changes_to_try(settings: config.Stage, trainer: Trainer) -> Iterator[Change]:
-    """Those that are likely to cost the least time come first."""
+    """Changes that save memory. Those that are likely to cost the least time come first."""
     context = trainer.models[0].context
     models = [train_state.model for train_state in trainer.train_states.values()]
     free_fsdp: Overrides = {"mesh.fsdp": None} if settings.mesh.fsdp else {}
@@ -47,7 +48,8 @@ def changes_to_try(settings: config.Stage, trainer: Trainer) -> Iterator[Change]
     def in_gradient(obstacle: Obstacle) -> bool:
         return obstacle.name.endswith("gradient")
 
-    if isinstance(settings, config.Online) and isinstance(engine := settings.rollout.engine, config.JaxSampler):
+    engine = settings.rollout.engine if isinstance(settings, config.Online) else None
+    if isinstance(engine, config.JaxSampler):
         for name in ("cache_tokens", "slots", "tensor"):
             if getattr(engine, name):
                 yield Change({f"rollout.engine.{name}": None}, lambda x: place_of_program(x.name) == "generation")
@@ -55,14 +57,17 @@ def changes_to_try(settings: config.Stage, trainer: Trainer) -> Iterator[Change]
         yield Change({"microbatch_tokens": max(context.microbatch_tokens // parts, 1)}, lambda x: x.is_a_pass)
     if settings.mesh.data > 1:
         yield Change({"mesh.data": 1} | free_fsdp, lambda _: True)
-    if paths := [f"{model.role}.remat" for model in models if not model.network.compute.remat]:
+    paths = [f"{model.role}.remat" for model in models if not model.network.compute.remat]
+    if paths:
         yield Change(dict.fromkeys(paths, True), in_gradient)
     for size in _SEQUENCE_SIZES:
         if settings.mesh.sequence < size <= context.mesh.size:
             yield Change({"mesh.sequence": size} | free_fsdp, lambda x: x.is_a_pass)
-    if paths := [f"{model.role}.optimizer.offload" for model in models if not model.options.optimizer.offload]:
+    paths = [f"{model.role}.optimizer.offload" for model in models if not model.options.optimizer.offload]
+    if paths:
         yield Change(dict.fromkeys(paths, True), lambda _: True)
-    if paths := [f"{model.role}.remat" for model in models if model.options.remat != "offload"]:
+    paths = [f"{model.role}.remat" for model in models if model.options.remat != "offload"]
+    if paths:
         yield Change(dict.fromkeys(paths, "offload"), in_gradient)
 
 
@@ -77,7 +82,8 @@ def find_remedy(
 
     def left_by(overrides: Overrides) -> Obstacle | None:
         arguments = _as_arguments(overrides)
-        if (key := " ".join(arguments)) not in tried:
+        key = " ".join(arguments)
+        if key not in tried:
             tried[key] = attempt(arguments, obstacle)
         return tried[key]
 
@@ -87,15 +93,18 @@ def find_remedy(
 
     taken: Overrides = {}
     untried = list(changes)
-    while helpful := [change for change in untried if change.may_help(obstacle)]:
+    while True:
+        helpful = [change for change in untried if change.may_help(obstacle)]
+        if not helpful:
+            return []
         untried.remove(helpful[0])
         together = taken | helpful[0].overrides
-        if (left := left_by(together)) is None:
+        left = left_by(together)
+        if left is None:
             return _as_arguments(together)
         if left.work != obstacle.work or left.need < _WORTHWHILE * obstacle.need:
             taken = together
             obstacle = left
-    return []
 
 
 def _as_arguments(overrides: Overrides) -> list[str]:

@@ -10,7 +10,7 @@ from jaxrlhf.models.network import Network, layer_parameters
 
 
 class VLLMMemory(NamedTuple):
-    """On each of vLLM's cards."""
+    """The memory on each of vLLM's cards."""
 
     cards: int
     limit_bytes: int
@@ -37,12 +37,19 @@ def jax_part(settings: config.Stage, machine: Machine) -> tuple[Machine, int]:
 
 
 def vllm_memory(settings: config.Stage, machine: Machine, actor: Network) -> VLLMMemory | None:
-    if not (isinstance(settings, config.Online) and (division := _division(settings, machine))):
+    if not isinstance(settings, config.Online):
         return None
-    a, width, split = actor.architecture, actor.compute.dtype.itemsize, len(division.servers[0])
-    parameters = layer_parameters(a) + (1 if a.tied_embeddings else 2) * a.vocab_size * a.hidden_size
-    limit, weights = int(division.vllm_share * machine.chip.memory), int(parameters * width / split)
-    per_token = width * a.cached_features(split)
+    division = _division(settings, machine)
+    if not division:
+        return None
+    architecture = actor.architecture
+    width = actor.compute.dtype.itemsize
+    split = len(division.servers[0])  # The cards of one server.
+    tables = 1 if architecture.tied_embeddings else 2
+    parameters = layer_parameters(architecture) + tables * architecture.vocab_size * architecture.hidden_size
+    limit = int(division.vllm_share * machine.chip.memory)
+    weights = int(parameters * width / split)
+    per_token = width * architecture.cached_features(split)
     needed = settings.rollout.max_prompt_tokens + settings.widest_rollout.episode_tokens
     engine = gpus.managed_engine(settings)
     left = int(gpus.USABLE_SHARE * machine.chip.memory) - limit if engine and engine.sleep else None

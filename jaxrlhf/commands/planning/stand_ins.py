@@ -35,20 +35,28 @@ from jaxrlhf.models.network import described_weights
 _VOCABULARY = {token: index for index, token in enumerate(["<end>", *string.ascii_letters, *". Ġ"])}
 LETTER_IDS = (1, 2)
 _ROWS = 256
-_MEDIAN_SHARE, _SIGMA = 0.3, 0.7
+_MEDIAN_SHARE = 0.3
+_SIGMA = 0.7
 # Settings that name a column, or make the number of calls in a step depend on what a model gives.
-_SWITCHED_OFF: dict[str, Any] = {"margin_column": None, "max_update_kl": None, "resample_rounds": 0}
-_SWITCHED_OFF |= {"mask_unfinished": False, "pass_reward": None}
+_SWITCHED_OFF: dict[str, Any] = {
+    "margin_column": None,
+    "max_update_kl": None,
+    "resample_rounds": 0,
+    "mask_unfinished": False,
+    "pass_reward": None,
+}
 
 
 def mixed_lengths(random: np.random.Generator, limit: int, count: int) -> np.ndarray:
-    """Log-normal around 30% of the limit, and cut off at it."""
-    return np.clip(random.lognormal(np.log(_MEDIAN_SHARE * max(limit, 1)), _SIGMA, count), 1, max(limit, 1)).astype(int)
+    """Random lengths that are log-normal around 30% of the limit, and cut off at it."""
+    limit = max(limit, 1)
+    lengths = random.lognormal(np.log(_MEDIAN_SHARE * limit), _SIGMA, count)
+    return np.clip(lengths, 1, limit).astype(int)
 
 
 @contextlib.contextmanager
 def quietly() -> Iterator[None]:
-    """What is logged of the stand-ins would mislead."""
+    """Turns the log off, since what it says of the stand-ins would mislead."""
     logging.disable(logging.WARNING)
     try:
         yield
@@ -59,7 +67,8 @@ def quietly() -> Iterator[None]:
 @contextlib.contextmanager
 def with_stand_ins(settings: config.Stage) -> Iterator[config.Stage]:
     with tempfile.TemporaryDirectory() as name:
-        scratch, positions = Path(name), []
+        scratch = Path(name)
+        positions: list[int] = []  # Of each model.
 
         def replaced(value: Any) -> Any:
             if isinstance(value, tuple):
@@ -81,7 +90,8 @@ def with_stand_ins(settings: config.Stage) -> Iterator[config.Stage]:
         fields |= {name: value for name, value in _SWITCHED_OFF.items() if name in fields}
         if callable(fields.get("advantage")):  # It runs on the host, and might refuse made-up rewards.
             fields["advantage"] = "reinforce++"
-        yield type(settings)(**fields | _stand_in_data(settings, scratch, min(positions, default=0), replaced))
+        fields |= _stand_in_data(settings, scratch, min(positions, default=0), replaced)
+        yield type(settings)(**fields)
 
 
 class _OneTurn:
@@ -119,11 +129,11 @@ def _stand_in_data(
 
     changes: dict[str, Any] = {}
     if isinstance(settings, config.Online):
-        tasks, pretrain = settings.tasks, settings.pretrain
+        tasks = settings.tasks
+        pretrain = settings.pretrain
         room = max(task.rollout.max_episode_tokens or task.rollout.max_new_tokens for task in tasks)
-        plain = sources(
-            [task.source for task in tasks], prompt, min(settings.rollout.max_prompt_tokens, positions - room)
-        )
+        longest_prompt = min(settings.rollout.max_prompt_tokens, positions - room)
+        plain = sources([task.source for task in tasks], prompt, longest_prompt)
         data = [
             _with_task(source, task.rollout, replaced(task.rewards)) for source, task in zip(plain, tasks, strict=True)
         ]
@@ -153,14 +163,16 @@ def _stand_in_model(options: Any, scratch: Path) -> tuple[Any, int]:
     files = ModelFiles(options.path, options.revision)
     if files.read_json("adapter_config.json"):
         raise UserError(f"{options.path} is an adapter. Plan with its base model, and `lora` set to the same rank.")
-    if (settings := files.read_json("config.json")) is None:
+    settings = files.read_json("config.json")
+    if settings is None:
         raise UserError(f"{options.path} has no config.json.")
     if getattr(options, "resize_embeddings", False):
         resized = open_model(options)
         settings = changed(settings, {resized.family.vocab_setting: resized.vocab_size})
     folder = scratch / files.address.replace("/", "--")[-200:]  # One model in several roles keeps one folder.
-    changes = {"path": str(folder), "revision": None}
-    changes |= {"tokenizer": None, "chat_template": None} if isinstance(options, config.Model | config.Critic) else {}
+    changes: dict[str, Any] = {"path": str(folder), "revision": None}
+    if isinstance(options, config.Model | config.Critic):
+        changes.update(tokenizer=None, chat_template=None)
     if not folder.exists():
         folder.mkdir()
         (folder / "config.json").write_text(json.dumps({k: v for k, v in settings.items() if k != "auto_map"}))
@@ -183,17 +195,22 @@ def _write_tokenizer(folder: Path) -> None:
 def _head_of(options: Any, settings: dict[str, Any], architecture: Architecture) -> Head:
     if not isinstance(options, config.RewardModel):
         return Head("none" if architecture.encoder else "language")
-    labels = 1 if options.label is None else len(settings.get("id2label") or range(2))
+    if options.label is None:
+        labels = 1
+    elif settings.get("id2label"):
+        labels = len(settings["id2label"])
+    else:
+        labels = 2
     return Head("linear", labels, bias=architecture.encoder)
 
 
 def _write_header(folder: Path, family: Family, architecture: Architecture, head: Head) -> None:
     """A safetensors file that lists the tensors that this role needs, and holds none."""
-    header = {
-        tensor: {"dtype": "BF16", "shape": stored.shape, "data_offsets": [0, 0]}
-        for stored in (Stored.of(family, weight) for weight in described_weights(architecture, head).values())
-        for tensor in stored.all_names
-    }
+    header: dict[str, Any] = {}
+    for weight in described_weights(architecture, head).values():
+        stored = Stored.of(family, weight)
+        for tensor in stored.all_names:
+            header[tensor] = {"dtype": "BF16", "shape": stored.shape, "data_offsets": [0, 0]}
     if not architecture.encoder:  # An actor in the same folder passes over a head of this name.
         header = {re.sub(r"^score\.", "v_head.", tensor): entry for tensor, entry in header.items()}
     file = folder / "model.safetensors"

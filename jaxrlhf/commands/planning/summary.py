@@ -11,7 +11,8 @@ _GIB = 1 << 30
 
 
 def as_json(plan: Plan) -> dict[str, Any]:
-    memory, chip = plan.memory, plan.machine.chip
+    memory = plan.memory
+    chip = plan.machine.chip
     programs = {
         name: {"calls": plan.calls[name], **dataclasses.asdict(work), "seconds_lower_bound": work.least_seconds(chip)}
         for name, work in plan.work.items()
@@ -26,8 +27,8 @@ def as_json(plan: Plan) -> dict[str, Any]:
         "resident": memory.resident,
         "phases": memory.phases,
         "on_host": memory.on_host,
-        "bytes_beside_vllm": plan.vllm and memory.beside_vllm,
-        "vllm": plan.vllm and plan.vllm._asdict(),
+        "bytes_beside_vllm": memory.beside_vllm if plan.vllm else None,
+        "vllm": plan.vllm._asdict() if plan.vllm else None,
         "programs": programs,
         "step_seconds_lower_bound": plan.least_step_seconds,
         "not_counted": plan.not_counted,
@@ -45,7 +46,8 @@ def as_text(plan: Plan) -> str:
         _work(plan),
         _verdict(plan),
     ]
-    return "\n\n".join(filter(None, map("\n".join, sections)))
+    texts = ["\n".join(lines) for lines in sections]
+    return "\n\n".join(text for text in texts if text)
 
 
 def _sizes(title: str, sizes: dict[str, int]) -> list[str]:
@@ -67,8 +69,10 @@ def _work(plan: Plan) -> Iterator[str]:
 
 
 def _verdict(plan: Plan) -> Iterator[str]:
-    memory, machine = plan.memory, plan.machine
-    if vllm := plan.vllm:
+    memory = plan.memory
+    machine = plan.machine
+    vllm = plan.vllm
+    if vllm:
         yield (
             f"vLLM has {vllm.limit_bytes / _GIB:.2f} GiB on each of {vllm.cards} card(s): "
             f"{vllm.weight_bytes / _GIB:.2f} GiB of weights, and a cache of at most {vllm.cache_tokens:,} tokens."
@@ -84,7 +88,9 @@ def _verdict(plan: Plan) -> Iterator[str]:
         share = memory.limit / machine.chip.memory
         yield f"JAX has {share:.0%} of each of its cards. The variable XLA_CLIENT_MEM_FRACTION sets that share."
     yield f"Not counted: {'; '.join(plan.not_counted)}."
-    mesh = f"Mesh({', '.join(f'{name}={size}' for name, size in plan.mesh.items()).removeprefix('data=')})"
-    yield f"Planned with '--config.mesh={mesh}' --config.microbatch_tokens={plan.microbatch_tokens}"
-    need = f"{'' if memory.phases else 'at least '}{memory.peak / _GIB:.2f} of {memory.limit / _GIB:.2f} GiB per chip"
+    axes = ", ".join(f"{name}={size}" for name, size in plan.mesh.items()).removeprefix("data=")
+    yield f"Planned with '--config.mesh=Mesh({axes})' --config.microbatch_tokens={plan.microbatch_tokens}"
+    need = f"{memory.peak / _GIB:.2f} of {memory.limit / _GIB:.2f} GiB per chip"
+    if not memory.phases:
+        need = f"at least {need}"
     yield f"It {'fits' if plan.fits else 'does not fit'} {machine}: {need}."

@@ -58,14 +58,17 @@ class Work:
 # another counts for each turn of its own in one turn of the other.
 Counts = collections.defaultdict[str, Work]
 CALL = PER_CALL
-_LAUNCH, _WAIT = Work(launches=1), Work(host_waits=1)
+_LAUNCH = Work(launches=1)
+_WAIT = Work(host_waits=1)
 
 
 def count_work(text: str, *, needs_host: bool = False) -> Counts:
     """A GPU `needs_host` for its loops and branches, unless the program is one CUDA graph."""
     module = parse_module(text)
     counts = _of_computation(module, module.entry)
-    return counts if needs_host else Counts(Work, {name: replace(work, host_waits=0) for name, work in counts.items()})
+    if needs_host:
+        return counts
+    return Counts(Work, {name: replace(work, host_waits=0) for name, work in counts.items()})
 
 
 def _of_computation(module: Module, computation: Computation) -> Counts:
@@ -86,7 +89,8 @@ def work_of(module: Module, instruction: Instruction) -> dict[str, Work]:
     if opcode == "while":
         [turn] = inner("body")
         turn[CALL] += Work() if "known_trip_count" in instruction.attributes else _WAIT
-        if loop := instruction.attribute(_OPEN_LOOP):
+        loop = instruction.attribute(_OPEN_LOOP)
+        if loop:
             loop = instruction.attribute(_PAGES) or loop
             return {loop if name == CALL else name: work for name, work in turn.items()}
         return {name: work * _length(module, instruction) for name, work in turn.items()}
@@ -97,31 +101,42 @@ def work_of(module: Module, instruction: Instruction) -> dict[str, Work]:
     if opcode in ("call", "call-start", "async-start"):
         return inner("to_apply", "calls")[0]
     if opcode in ("fusion", "fusion-start"):
-        [fused], within = module.called(instruction, "calls"), inner("calls")[0][CALL]
+        [fused] = module.called(instruction, "calls")
+        within = _of_computation(module, fused)[CALL]
         moved = _bytes_read(fused) + _bytes_written(fused.root)
         return {CALL: Work(within.flops, moved, within.collective_bytes) + _LAUNCH}
-    if (received := _received(instruction)) is not None:
+    received = _received(instruction)
+    if received is not None:
         return {CALL: Work(collective_bytes=received) + _LAUNCH}
     if opcode.endswith("-start"):  # A copy beside other work, whose result repeats its operand.
         return {CALL: _LAUNCH}
-    if opcode == "custom-call" and (kernel := _of_library_attention(instruction) or _of_costed_kernel(instruction)):
-        return kernel | {CALL: kernel.get(CALL, Work()) + _LAUNCH}
+    if opcode == "custom-call":
+        kernel = _of_library_attention(instruction) or _of_costed_kernel(instruction)
+        if kernel:
+            return kernel | {CALL: kernel.get(CALL, Work()) + _LAUNCH}
     read = sum(operand.bytes * _share_read(instruction, place) for place, operand in enumerate(instruction.operands))
     return {CALL: Work(_flops(instruction), read + _bytes_written(instruction)) + _LAUNCH}
 
 
 def _of_costed_kernel(call: Instruction) -> dict[str, Work]:
-    if not (call.attribute(_KERNEL_CALL) and (cost := re.search(COST_PATTERN, call.attributes))):
+    if not call.attribute(_KERNEL_CALL):
+        return {}
+    cost = re.search(COST_PATTERN, call.attributes)
+    if not cost:
         return {}
     unit, flops, moved = cost.groups()
-    return {(unit == PER_PAGE and call.attribute(_PAGES)) or unit: Work(int(flops), int(moved))}
+    if unit == PER_PAGE:
+        unit = call.attribute(_PAGES) or unit
+    return {unit: Work(int(flops), int(moved))}
 
 
 def _of_library_attention(call: Instruction) -> dict[str, Work]:
-    if target := call.attribute(rf'custom_call_target="({CUDNN_CALL}[^"]*)"'):
-        products = 5 if target.endswith("Backward") else 2
-    elif kernel := re.search(r"splash_mqa_(fwd|dq|dkv)", call.name + call.attributes):
-        products = _SPLASH_PRODUCTS[kernel[1]]
+    cudnn_target = call.attribute(rf'custom_call_target="({CUDNN_CALL}[^"]*)"')
+    splash_kernel = re.search(r"splash_mqa_(fwd|dq|dkv)", call.name + call.attributes)
+    if cudnn_target:
+        products = 5 if cudnn_target.endswith("Backward") else 2
+    elif splash_kernel:
+        products = _SPLASH_PRODUCTS[splash_kernel[1]]
     else:
         return {}
     queries = next(array for operand in call.operands for array in operand.results if array.dtype in ("bf16", "f32"))
@@ -130,10 +145,12 @@ def _of_library_attention(call: Instruction) -> dict[str, Work]:
 
 
 def _length(module: Module, loop: Instruction) -> int:
-    """Of a scan. Where the compiler does not state it, it is the one number that the loop's condition holds."""
-    if usual := loop.attribute(rf'op_name="[^"]*(?:{TILE_LOOP}|{PIECE_LOOP})(\d+)\)*/while"'):
+    """The length of a scan. Where the compiler does not state it, it is the one number in the loop's condition."""
+    usual = loop.attribute(rf'op_name="[^"]*(?:{TILE_LOOP}|{PIECE_LOOP})(\d+)\)*/while"')
+    if usual:
         return int(usual)
-    if stated := loop.attribute(r'"known_trip_count":\{"n":"(\d+)"'):
+    stated = loop.attribute(r'"known_trip_count":\{"n":"(\d+)"')
+    if stated:
         return int(stated)
     [condition] = module.called(loop, "condition")
     limits = [int(i.literal) for i in condition.instructions if i.opcode == "constant" and i.literal.isdecimal()]
@@ -141,7 +158,7 @@ def _length(module: Module, loop: Instruction) -> int:
 
 
 def _received(instruction: Instruction) -> float | None:
-    """None for what is no collective. A ring's all-reduce receives up to twice this, and a switch's no more."""
+    """The bytes that a collective receives, or None for other instructions. A ring's all-reduce may take twice this."""
     given = sum(operand.bytes for operand in instruction.operands)
     kind = instruction.opcode.removesuffix("-start")
     if kind in ("all-gather", "reduce-scatter"):
@@ -169,7 +186,9 @@ def _bytes_read(fused: Computation) -> float:
 def _bytes_written(result: Instruction) -> int:
     if result.opcode in ("tuple", "bitcast"):
         return sum(map(_bytes_written, result.operands))
-    return result.operands[_UPDATE_OPERANDS[result.opcode]].bytes if result.opcode in _UPDATE_OPERANDS else result.bytes
+    if result.opcode in _UPDATE_OPERANDS:
+        return result.operands[_UPDATE_OPERANDS[result.opcode]].bytes
+    return result.bytes
 
 
 def _flops(instruction: Instruction) -> float:
@@ -182,7 +201,7 @@ def _flops(instruction: Instruction) -> float:
 
 
 def _convolution_flops(instruction: Instruction) -> float:
-    """The TPU compiler writes products so. Their batch axes become windows in which few places meet an input."""
+    """The TPU compiler writes products as convolutions. Batch axes become windows in which few places meet an input."""
     labels = re.split("_|->", instruction.attribute(r"dim_labels=([\w>-]+)") or "")
     arrays = [operand.results[0] for operand in instruction.operands] + instruction.results
     left, right, out = (dict(zip(names, array.shape, strict=True)) for names, array in zip(labels, arrays, strict=True))
