@@ -67,5 +67,6 @@ def read_metrics(run_dir: str | os.PathLike[str]) -> list[dict[str, Any]]:
     """A dict for each step that a run has logged so far. A value that was not finite is None."""
     from jaxrlhf.storage.run_folder import RunFolder
 
-    (folder := RunFolder(os.fspath(run_dir))).require_record()
+    folder = RunFolder(os.fspath(run_dir))
+    folder.require_record()
     return folder.read_metrics()

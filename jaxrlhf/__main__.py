@@ -20,7 +20,8 @@ def main() -> int:
         "jaxrlhf", epilog="commands:\n" + "\n".join(summaries), formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("command", choices=COMMANDS, metavar="COMMAND", help="`jaxrlhf COMMAND --help` tells more")
-    return cli.run_command(modules[parser.parse_args(sys.argv[1:2]).command].main, sys.argv[2:])
+    command = parser.parse_args(sys.argv[1:2]).command
+    return cli.run_command(modules[command].main, sys.argv[2:])
 
 
 if __name__ == "__main__":

@@ -46,7 +46,7 @@ class Quantity(NamedTuple):
 
 
 def after_reasoning(text: str) -> str:
-    """Nothing, if the reasoning has not ended."""
+    """The text after the reasoning. It is empty if the reasoning has not ended."""
     answer = re.split(r"</think>|\[/THINK\]", text)[-1]
     return "" if re.search(r"<think>|\[THINK\]", answer) else answer
 
@@ -62,21 +62,31 @@ def marked_answer(text: str) -> str | None:
             return line
         if re.search(r"\d", line) and not rest.strip():  # Another answer that cannot be read takes back a box too.
             return line
-    if not boxes or boxes[-1][1] != "{":
-        return boxes[-1][1].rstrip(".") if boxes else None
+    if not boxes:
+        return None
+    if boxes[-1][1] != "{":
+        return boxes[-1][1].rstrip(".")
+    return _before_closing_brace(text[boxes[-1].end() :])
+
+
+def _before_closing_brace(text: str) -> str | None:
+    """The text up to the brace that closes one opened before it, or None if that never closes."""
     depth = 1
-    for brace in re.finditer(r"(?<!\\)[{}]", text[(start := boxes[-1].end()) :]):
-        if not (depth := depth + (1 if brace[0] == "{" else -1)):
-            return text[start : start + brace.start()].strip()
+    for brace in re.finditer(r"(?<!\\)[{}]", text):
+        depth += 1 if brace[0] == "{" else -1
+        if depth == 0:
+            return text[: brace.start()].strip()
     return None
 
 
 def last_number(text: str) -> str | None:
-    """With the words after it. None if it is only a part of an expression."""
+    """The last number in the text. None if a word such as "million" follows it, or it is a part of an expression."""
     text = re.sub(*_SPELLINGS[0], text)
-    if not (numbers := list(re.finditer(rf"(?:(?<![\w)])-)?\$?(?<![\w.])(?:{_DIGITS})", text))):
+    numbers = list(re.finditer(rf"(?:(?<![\w)])-)?\$?(?<![\w.])(?:{_DIGITS})", text))
+    if not numbers:
         return None
-    before, after = text[: numbers[-1].start()], text[numbers[-1].end() :]
+    before = text[: numbers[-1].start()]
+    after = text[numbers[-1].end() :]
     word = re.match(r" *([A-Za-z]*)", after)
     is_scaled = word and word[1].lower() not in ("is", "or", "not", "no") and _NO_UNITS.fullmatch(word[1].lower())
     is_part = re.search(r"([\^_√]|sqrt|\})[{(]?$", before[-9:]) or re.match(r" ?(\^|\\pi|\\sqrt|π)", after)
@@ -84,7 +94,7 @@ def last_number(text: str) -> str | None:
 
 
 def normalised(answer: str) -> str:
-    """Without the differences of typesetting."""
+    """The answer without the differences that only typesetting makes."""
     for pattern, replacement in _SPELLINGS:
         answer = re.sub(pattern, replacement, answer)
     return answer.strip().removesuffix(".").strip()
@@ -92,7 +102,10 @@ def normalised(answer: str) -> str:
 
 def quantity(answer: str) -> Quantity | None:
     """The value of "$1,000 in all" or "x = \\frac{1}{2}". None unless the answer is one plain number."""
-    if len(answer) > _LONGEST_ANSWER or not (found := _QUANTITY.fullmatch(normalised(answer).lower())):
+    if len(answer) > _LONGEST_ANSWER:
+        return None
+    found = _QUANTITY.fullmatch(normalised(answer).lower())
+    if not found:
         return None
     unit = re.findall(r"[a-z]+|\S", re.sub(r"\\text|[{}.]", " ", found["unit"]))
     lead = set((found["lead"] or "").split())
@@ -110,7 +123,8 @@ def quantity(answer: str) -> Quantity | None:
 def are_the_same(expected: str, given: str, symbolic: bool) -> bool:
     if max(len(expected), len(given)) > _LONGEST_ANSWER:
         return False
-    one, other = quantity(expected), quantity(given)
+    one = quantity(expected)
+    other = quantity(given)
     if one and other:
         return one.value == other.value and (one.unit == other.unit or not (one.unit and other.unit))
     return _as_text(expected) == _as_text(given) or (symbolic and _symbolically_equal(expected, given))
@@ -118,14 +132,15 @@ def are_the_same(expected: str, given: str, symbolic: bool) -> bool:
 
 def _as_text(answer: str) -> str:
     text = re.sub(r"^\((\w)\)$", r"\1", normalised(answer))
-    text = re.sub(r"(?<![\w.]) | (?![\w.])", "", re.sub(r"([\^_])\{(\w)\}(?!\w)", r"\1\2", text))
+    text = re.sub(r"([\^_])\{(\w)\}(?!\w)", r"\1\2", text)  # x^{2} is x^2.
+    text = re.sub(r"(?<![\w.]) | (?![\w.])", "", text)  # Only spaces between words or numbers matter.
     return text.casefold() if re.fullmatch(r"[\w' -]*", text) else text
 
 
 def _symbolically_equal(expected: str, given: str) -> bool:
     import math_verify
 
-    # It would pass over words such as "million", and take the right side of an inequality or an equation.
+    # math-verify would ignore words such as "million", and take the right side of an inequality or an equation.
     texts = [normalised(text) for text in (expected, given)]
     hedges = [
         {word for word in re.findall(r"(?<![\\a-z])[a-z]+", text.lower()) if _NO_UNITS.fullmatch(word)}

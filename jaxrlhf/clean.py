@@ -15,7 +15,8 @@ def clean(
 
     cleaning = Cleaning(os.fspath(run), keep, keep_rollouts)
     plan = cleaning.plan()
-    return [str(item.path) for item in (plan.going if dry_run else cleaning.delete(plan))]
+    items = plan.going if dry_run else cleaning.delete(plan)
+    return [str(item.path) for item in items]
 
 
 def main(argv: Sequence[str]) -> None:
@@ -40,7 +41,8 @@ def main(argv: Sequence[str]) -> None:
     if arguments.dry_run or (must_ask and not _agrees()):
         print("Nothing was deleted.")
         return
-    print(f"Freed {total_size(cleaning.delete(plan))}.")
+    deleted = cleaning.delete(plan)
+    print(f"Freed {total_size(deleted)}.")
 
 
 def _agrees() -> bool:

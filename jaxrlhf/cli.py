@@ -54,25 +54,29 @@ def _config_help(command: str, argv: Sequence[str]) -> str:
         stage = load_config(found.config, overrides)
         entries = [(redact(f"--config{path}={value}"), meaning) for path, value, meaning in settings_of(stage)]
         return _section(f"fields of {found.config} ({type(stage).__name__}), with their values", entries)
-    shipped = [
-        (file.stem, (ast.get_docstring(ast.parse(file.read_bytes())) or "").partition("\n")[0])
-        for file in sorted(SHIPPED_CONFIGS.glob("*.py"))
-    ]
-    common = [
-        (f"--config.{name}" + (f"={default}" if default else ""), meaning)
-        for name, (default, meaning) in all_fields(config.Stage).items()
-    ]
+    shipped = []
+    for file in sorted(SHIPPED_CONFIGS.glob("*.py")):
+        docstring = ast.get_docstring(ast.parse(file.read_bytes())) or ""
+        shipped.append((file.stem, docstring.partition("\n")[0]))
+    common = []
+    for name, (default, meaning) in all_fields(config.Stage).items():
+        flag = f"--config.{name}={default}" if default else f"--config.{name}"
+        common.append((flag, meaning))
     sections = [_section("shipped configs", shipped), _section("fields of every config, with their defaults", common)]
     return "\n\n".join([*sections, f"`{command} --config ppo --help` shows all the fields of that config."])
 
 
 def _section(title: str, entries: Iterable[tuple[str, str]]) -> str:
-    """Laid out as argparse lays out options."""
-    width, margin = max(shutil.get_terminal_size().columns - 2, 60), " " * 24
+    """A section of the help, with names and their meanings laid out as argparse lays out options."""
+    width = max(shutil.get_terminal_size().columns - 2, 60)
+    margin = " " * 24
     lines = [f"{title}:"]
     for name, meaning in entries:
         text = textwrap.fill(meaning, width, initial_indent=margin, subsequent_indent=margin)
-        lines.append(f"  {name}{text[len(name) + 2 :]}" if len(name) + 4 <= len(margin) else f"  {name}\n{text}")
+        if len(name) + 4 <= len(margin):  # The name fits in the first line's margin.
+            lines.append(f"  {name}{text[len(name) + 2 :]}")
+        else:
+            lines.append(f"  {name}\n{text}")
     return "\n".join(lines)
 
 
@@ -125,15 +129,21 @@ def add_file_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def source_of(arguments: argparse.Namespace) -> config.Source:
-    options = {name: getattr(arguments, name) for name in ("split", "system_prompt", "encoding")}
-    options["chat"] = not arguments.no_chat
-    return config.Source(arguments.data, max_bad_fraction=1, **options)  # Each bad row gets a line that says why.
+    return config.Source(
+        arguments.data,
+        max_bad_fraction=1,  # Each bad row gets a line that says why.
+        split=arguments.split,
+        system_prompt=arguments.system_prompt,
+        encoding=arguments.encoding,
+        chat=not arguments.no_chat,
+    )
 
 
 def write_lines(lines: Iterable[dict[str, Any]], out: str, source: config.Source) -> None:
     from jaxrlhf.commands.output import OutputFile
 
-    print(f"{OutputFile(out, [source]).write(lines):,} lines are in {out}")
+    count = OutputFile(out, [source]).write(lines)
+    print(f"{count:,} lines are in {out}")
 
 
 def model_options(arguments: argparse.Namespace) -> dict[str, Any]:

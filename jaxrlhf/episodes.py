@@ -45,7 +45,8 @@ def main(argv: Sequence[str]) -> None:
     from jaxrlhf.commands.episode_text import as_text
 
     found = Search(**options).find(run_dir)
-    for text in map(json.dumps, found.shown) if as_json else as_text(found):
+    texts = map(json.dumps, found.shown) if as_json else as_text(found)
+    for text in texts:
         cli.print_text(text)
 
 

@@ -7,7 +7,7 @@ from jaxrlhf.redaction import redact
 
 
 class _WithoutSecrets(Exception):
-    """A message often quotes a setting, a service or another error."""
+    """Redacts its message, which often quotes a setting, a service or another error."""
 
     def __str__(self) -> str:
         return redact(super().__str__())
@@ -40,6 +40,7 @@ class Interrupted(Exception):
 def suggest(name: str, choices: Iterable[str]) -> str:
     """A sentence that offers the closest choice, or all of them if none is close."""
     choices = list(choices)
-    if close := difflib.get_close_matches(name, choices, n=1):
+    close = difflib.get_close_matches(name, choices, n=1)
+    if close:
         return f"Did you mean {close[0]!r}?"
     return f"Choose from: {', '.join(choices)}."

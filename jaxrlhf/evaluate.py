@@ -18,7 +18,9 @@ def evaluate(
     """
     from jaxrlhf.commands.evaluation import evaluate_stage
 
-    return evaluate_stage(stage, None if model is None else os.fspath(model), None if out is None else os.fspath(out))
+    model_path = None if model is None else os.fspath(model)
+    out_path = None if out is None else os.fspath(out)
+    return evaluate_stage(stage, model_path, out_path)
 
 
 def main(argv: Sequence[str]) -> None:

@@ -4,7 +4,7 @@ import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 from jaxrlhf import cli
 from jaxrlhf.config.checks import checked
@@ -26,12 +26,22 @@ def export(
     from jaxrlhf.commands.export import export_checkpoint
     from jaxrlhf.storage.run_folder import is_in_bucket, open_folder
 
-    options: dict[str, Any] = {"step": step, "role": role, "as_adapter": adapter, "base_path": base and os.fspath(base)}
-    options["dtype"] = checked(dtype, Literal["float32", "bfloat16", "float16"], "dtype")
-    options["trust_remote_code"] = checked(trust_remote_code, bool, "trust_remote_code")
+    base_path = os.fspath(base) if base else None
+    dtype = checked(dtype, Literal["float32", "bfloat16", "float16"], "dtype")
+    trust_remote_code = checked(trust_remote_code, bool, "trust_remote_code")
     with explaining_storage_failures():
-        export_checkpoint(os.fspath(run), os.fspath(out), **options)
-    return folder if is_in_bucket(folder := open_folder(out)) else Path(folder)
+        export_checkpoint(
+            os.fspath(run),
+            os.fspath(out),
+            step=step,
+            role=role,
+            dtype=dtype,
+            as_adapter=adapter,
+            base_path=base_path,
+            trust_remote_code=trust_remote_code,
+        )
+    folder = open_folder(out)
+    return folder if is_in_bucket(folder) else Path(folder)
 
 
 def step(text: str) -> int | str:

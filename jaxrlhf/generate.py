@@ -40,13 +40,18 @@ def main(argv: Sequence[str]) -> None:
     parser.add_argument("--top-p", type=float, metavar="P")
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args(argv)
-    options, source = cli.model_options(arguments), cli.source_of(arguments)
-    reading = {"label": arguments.label, "text_pair": arguments.text_pair}
-    reward = arguments.reward_model and config.RewardModel(arguments.reward_model, **reading, **options)
+    options = cli.model_options(arguments)
+    source = cli.source_of(arguments)
+    reward = None
+    if arguments.reward_model:
+        reward = config.RewardModel(
+            arguments.reward_model, label=arguments.label, text_pair=arguments.text_pair, **options
+        )
     model = config.Model(arguments.model, base=arguments.base, **options)
     sampling = [getattr(arguments, name) for name in ("samples", "max_new_tokens", "temperature", "top_k", "top_p")]
     with explaining_out_of_memory(FOR_GENERATE):
-        cli.write_lines(_lines(model, source, reward or None, arguments.seed, *sampling), arguments.out, source)
+        lines = _lines(model, source, reward, arguments.seed, *sampling)
+        cli.write_lines(lines, arguments.out, source)
 
 
 def _lines(

@@ -42,9 +42,10 @@ class _Stderr:
         except OSError as error:
             if error.errno == errno.EPIPE:
                 pipe_closed.set()
-            if error.errno in (errno.EPIPE, errno.EIO):  # Neither comes back, and libraries write there too.
+            if error.errno in (errno.EPIPE, errno.EIO):  # The stream is lost for good, and libraries write to it too.
                 ours = self.fileno()
-                discard_output(*(other for other in (1, 2) if os.path.sameopenfile(other, ours)), ours)
+                same_file = [other for other in (1, 2) if os.path.sameopenfile(other, ours)]
+                discard_output(*same_file, ours)
 
 
 def discard_output(*descriptors: int) -> None:
@@ -65,7 +66,7 @@ def printable(text: str) -> str:
 
 
 def on_one_line(text: str) -> str:
-    """For a name from a user or a model, which must not start a line that looks like ours."""
+    """Escapes line breaks and tabs too, so that a name from a user or a model cannot start a line of its own."""
     return printable(text).replace("\n", "\\n").replace("\t", "\\t")
 
 
@@ -99,8 +100,10 @@ def mute_orbax(*phrases: str) -> None:
 
 class _ConsoleHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        is_warning = record.levelno >= logging.WARNING
-        show(("Warning: " if is_warning else "") + record.getMessage(), "yellow" if is_warning else None)
+        if record.levelno >= logging.WARNING:
+            show(f"Warning: {record.getMessage()}", "yellow")
+        else:
+            show(record.getMessage())
 
 
 def log_to_console() -> None:

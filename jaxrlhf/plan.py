@@ -28,13 +28,17 @@ def plan(stage: config.Stage, topology: str) -> dict[str, Any]:
 
     parse_topology(topology)
     with tempfile.TemporaryDirectory() as scratch:
-        (file := Path(scratch, "stage.py")).with_suffix(".pickle").write_bytes(cloudpickle.dumps(stage))
+        file = Path(scratch, "stage.py")
+        file.with_suffix(".pickle").write_bytes(cloudpickle.dumps(stage))
         file.write_text(_PICKLED_CONFIG)
         line = [sys.executable, "-m", "jaxrlhf.plan", "--json", "--topology", topology, "--config", str(file)]
         variables = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))}
         result = subprocess.run(line, capture_output=True, text=True, env=variables, check=False)
     if not result.stdout.strip():
-        raise (UserError if result.returncode == 2 else RunError)(result.stderr.rpartition("Error: ")[2].strip())
+        message = result.stderr.rpartition("Error: ")[2].strip()
+        if result.returncode == 2:
+            raise UserError(message)
+        raise RunError(message)
     return json.loads(result.stdout)
 
 
@@ -52,8 +56,13 @@ def main(argv: Sequence[str]) -> None:
     from jaxrlhf.commands.planning.summary import as_json, as_text
 
     plan = make_plan(settings, machines)
-    named = {"topology": arguments.topology} if len(machines) == 1 else {}
-    print(json.dumps(as_json(plan) | named) if arguments.json else as_text(plan))
+    if arguments.json:
+        result = as_json(plan)
+        if len(machines) == 1:
+            result["topology"] = arguments.topology  # As the user spelled it.
+        print(json.dumps(result))
+    else:
+        print(as_text(plan))
     if not plan.fits:
         raise DoesNotFit(plan.advice)
 

@@ -36,7 +36,8 @@ def main(argv: Sequence[str]) -> None:
         from jaxrlhf.data import display
 
         has_margin = isinstance(stage, config.RewardTraining) and stage.margin_column is not None
-        for _, dataset in _load(stage)[0].whole:
+        data, _ = _load(stage)
+        for _, dataset in data.whole:
             for example in dataset:
                 print(json.dumps(display.as_record(example, with_margin=has_margin)))
     else:

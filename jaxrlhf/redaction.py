@@ -60,7 +60,9 @@ def redact(value: T, *, known_only: bool = False) -> T:
     def clean(name: str, text: str) -> str:
         for secret in longest_first:
             text = text.replace(secret, REDACTED)
-        for start, end in [] if known_only else reversed(_secret_spans(name, text)):
+        if known_only:
+            return text
+        for start, end in reversed(_secret_spans(name, text)):
             text = text[:start] + REDACTED + text[end:]
         return text
 
@@ -91,7 +93,7 @@ def _fits(redacted: str, text: str) -> bool:
 
 
 def _map_texts(change: Callable[[str, str], str], value: Any, name: str = "") -> Any:
-    """`change` gets each text, after the key under which it stands."""
+    """A copy of nested values, with each text replaced by `change(key, text)`. `key` is the dict key above it."""
     if isinstance(value, str):
         return change(name, value)
     if isinstance(value, dict):
@@ -103,17 +105,16 @@ def _map_texts(change: Callable[[str, str], str], value: Any, name: str = "") ->
 
 
 def _secret_spans(name: str, text: str) -> list[tuple[int, int]]:
-    """In order, and without overlaps."""
+    """The start and end of each secret in the text, in order and without overlaps."""
     if _is_secret(name, text):
         return [(0, len(text))]
-    found = sorted(
-        match.span(form.groups)
-        for form in _FORMS
-        for match in form.finditer(text)
-        if "name" not in form.groupindex or _is_secret(match["name"], match[form.groups])
-    )
+    found: list[tuple[int, int]] = []
+    for form in _FORMS:
+        for match in form.finditer(text):
+            if "name" not in form.groupindex or _is_secret(match["name"], match[form.groups]):
+                found.append(match.span(form.groups))
     spans: list[tuple[int, int]] = []
-    for start, end in found:
+    for start, end in sorted(found):
         if spans and start <= spans[-1][1]:
             start, earlier_end = spans.pop()
             end = max(end, earlier_end)

@@ -13,13 +13,14 @@ Place = str | os.PathLike[str]
 
 
 def report(run: Place | Sequence[Place], out: Place | None = None) -> Path:
-    """Of one run folder or several. Gives the page: by default report.html in the run folder, or here for several."""
+    """Writes the report and gives its path: by default report.html in the run folder, or here for several runs."""
     from etils import epath
 
     from jaxrlhf.storage.run_folder import RunFolder, is_in_bucket
     from jaxrlhf.tracking.report import render_report
 
-    runs = [RunFolder(os.fspath(path)) for path in ([run] if isinstance(run, str | os.PathLike) else run)]
+    paths = [run] if isinstance(run, str | os.PathLike) else run
+    runs = [RunFolder(os.fspath(path)) for path in paths]
     if not runs:
         raise UserError("A report needs at least one run folder.")
     page = render_report(runs)
@@ -38,7 +39,8 @@ def main(argv: Sequence[str]) -> None:
     parser.add_argument("--run", required=True, action="append", metavar="DIR", help="a run folder; repeat to compare")
     parser.add_argument("--out", metavar="FILE", help="default: report.html in the run folder, or here for several")
     arguments = parser.parse_args(argv)
-    print(printable(f"The report is in {report(arguments.run, arguments.out)}"))
+    file = report(arguments.run, arguments.out)
+    print(printable(f"The report is in {file}"))
 
 
 if __name__ == "__main__":

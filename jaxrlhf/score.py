@@ -39,7 +39,8 @@ def main(argv: Sequence[str]) -> None:
     from jaxrlhf.commands.inference import scored_lines
 
     with explaining_out_of_memory(FOR_SCORE):
-        cli.write_lines(scored_lines(reward, source := cli.source_of(arguments)), arguments.out, source)
+        source = cli.source_of(arguments)
+        cli.write_lines(scored_lines(reward, source), arguments.out, source)
 
 
 if __name__ == "__main__":

@@ -56,10 +56,12 @@ def main(argv: Sequence[str]) -> None:
     arguments = parser.parse_args(argv)
     model = config.Model(arguments.model, base=arguments.base, **cli.model_options(arguments))
     names = ("port", "max_tokens", "slots", "temperature", "top_k", "top_p")
+    options = {name: getattr(arguments, name) for name in names}
 
-    with serve(model, **{name: getattr(arguments, name) for name in names}) as server, signals.noting_stop_requests():
+    with serve(model, **options) as server, signals.noting_stop_requests():
+        shown_key = f"${_KEY_VARIABLE}" if os.environ.get(_KEY_VARIABLE) else server.api_key
         print(f"OPENAI_BASE_URL={server.base_url}")
-        print(f"OPENAI_API_KEY={f'${_KEY_VARIABLE}' if os.environ.get(_KEY_VARIABLE) else server.api_key}", flush=True)
+        print(f"OPENAI_API_KEY={shown_key}", flush=True)
         show("Serving. Ctrl-C stops it.")
         server.wait(until=signals.stop_requested)
 

@@ -28,11 +28,12 @@ def main(argv: Sequence[str]) -> None:
 
     found = []
     problems = []
-    for path in (path for folder in arguments.folders for path in runs_in(folder)):
-        try:
-            found.append(read_status(path))
-        except UserError as error:  # It must not hide the other runs.
-            problems.append(str(error))
+    for folder in arguments.folders:
+        for path in runs_in(folder):
+            try:
+                found.append(read_status(path))
+            except UserError as error:  # It must not hide the other runs.
+                problems.append(str(error))
     lines = [json.dumps(dataclasses.asdict(run)) for run in found] if arguments.jsonl else as_table(found)
     for line in lines:
         cli.print_text(line)

@@ -23,7 +23,7 @@ def in_background(work: Callable[[], Any]) -> concurrent.futures.Future:
 
 
 def side_by_side(work: Callable[[Any], Any], items: Iterable[Any]) -> list[Any]:
-    """A thread for each item. The first item's error is raised, once all have ended."""
+    """Calls `work` on each item, in a thread each. Once all have ended, gives the results or raises the first error."""
     calls = [in_background(functools.partial(work, item)) for item in items]
     concurrent.futures.wait(calls)
     return [call.result() for call in calls]

@@ -11,7 +11,8 @@ from jaxrlhf.log import printable
 if TYPE_CHECKING:
     from jaxrlhf.storage.run_folder import RunFolder
 
-_COMPLETIONS_SHOWN, _CHARACTERS_SHOWN = 3, 200
+_COMPLETIONS_SHOWN = 3
+_CHARACTERS_SHOWN = 200
 
 
 def main(argv: Sequence[str]) -> None:
@@ -28,12 +29,17 @@ def main(argv: Sequence[str]) -> None:
     from jaxrlhf.training.running import run_stage
 
     with in_cluster(arguments):
-        options = {name: getattr(arguments, name) for name in ("allow_changes", "profile", "fork")}
-        run_stage(settings, **options, show_result=_show_result)
+        run_stage(
+            settings,
+            allow_changes=arguments.allow_changes,
+            profile=arguments.profile,
+            fork=arguments.fork,
+            show_result=_show_result,
+        )
 
 
 def _show_result(run: "RunFolder") -> None:
-    with contextlib.suppress(OSError):  # The run is whole, whatever has become of the terminal.
+    with contextlib.suppress(OSError):  # The run has finished, even if the terminal is gone.
         _show_completions(run)
         print(f"The model is in {run.export}", flush=True)
 

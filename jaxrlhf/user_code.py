@@ -31,10 +31,11 @@ def function_name(fn: Callable[..., Any]) -> str:
 
 
 def accepted_keywords(fn: Callable[..., Any], available: Sequence[str], title: str) -> list[str]:
-    """Those that it names, or with `**kwargs` all. Raises if it needs another."""
+    """The available keywords that the function names, or all if it takes `**kwargs`. Raises if it needs another."""
     parameters = inspect.signature(fn).parameters.values()
     named = {p.name: p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
-    if missing := [name for name, p in named.items() if p.default is p.empty and name not in available]:
+    missing = [name for name, p in named.items() if p.default is p.empty and name not in available]
+    if missing:
         raise UserError(f"{title} needs {missing[0]!r}, which is not available. It may take: {', '.join(available)}.")
     takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters)
     return [keyword for keyword in available if takes_all or keyword in named]
@@ -44,8 +45,13 @@ def own_lines(frames: Iterable[traceback.FrameSummary]) -> str:
     """The user's lines in a stack, innermost first. If it has none, its innermost line."""
     frames = list(frames)
     own = [frame for frame in frames if not is_library_file(frame.filename)] or frames[-1:]
-    places = [f"{f.filename}, line {f.lineno}, in {f.name}" + (f": {f.line}" if f.line else "") for f in own[::-1]]
-    return redact("; called from ".join(places if len(places) <= 4 else [*places[:3], places[-1]]))
+    places = []
+    for frame in reversed(own):
+        place = f"{frame.filename}, line {frame.lineno}, in {frame.name}"
+        places.append(f"{place}: {frame.line}" if frame.line else place)
+    if len(places) > 4:
+        places = [*places[:3], places[-1]]
+    return redact("; called from ".join(places))
 
 
 def exception_in_words(error: BaseException) -> str:

@@ -42,7 +42,8 @@ class FinalAnswer:
         return (self.column, "reward_model") if self.column == "answer" else (self.column,)
 
     def column_among(self, columns: Collection[str]) -> str:
-        if not (column := next((name for name in self.candidate_columns if name in columns), None)):
+        column = next((name for name in self.candidate_columns if name in columns), None)
+        if not column:
             raise UserError(f"FinalAnswer reads the column {self.column!r}, which the data does not have.")
         return column
 
@@ -58,25 +59,29 @@ class FinalAnswer:
     def _judge(self, reply: str, accepted: list[str]) -> float | None:
         if not accepted:
             return None
-        given = answers.marked_answer(reply := answers.after_reasoning(reply))
+        reply = answers.after_reasoning(reply)
+        given = answers.marked_answer(reply)
         if given is None and not self.strict:
             given = answers.last_number(reply)
-        return float(bool(given) and any(answers.are_the_same(one, given or "", self.symbolic) for one in accepted))
+        if not given:
+            return 0.0
+        return float(any(answers.are_the_same(one, given, self.symbolic) for one in accepted))
 
 
 def _accepted(reference: Any) -> list[str]:
-    """The answers that a reference accepts. None, if it is empty."""
-    if isinstance(reference, Mapping) and (
-        key := next((k for k in ("ground_truth", "target") if k in reference), None)
-    ):
-        return _accepted(reference[key])
+    """The answers that a reference accepts. An empty reference gives an empty list."""
+    if isinstance(reference, Mapping):
+        for key in ("ground_truth", "target"):
+            if key in reference:
+                return _accepted(reference[key])
     if isinstance(reference, list | tuple):
         return [answer for item in reference for answer in _accepted(item)]
     if reference is None or (isinstance(reference, float) and math.isnan(reference)) or not str(reference).strip():
         return []
     if isinstance(reference, str | int | float):
         text = answers.after_reasoning(str(reference)).strip()
-        if marked := answers.marked_answer(text):
+        marked = answers.marked_answer(text)
+        if marked:
             return [marked]
         if text and len(text.split()) <= _MOST_WORDS and not re.search(r"####|\\boxed", text):
             return [text]
