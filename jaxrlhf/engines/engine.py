@@ -1,4 +1,4 @@
-"""What every engine takes and gives."""
+"""The interface of an engine, with its requests and results."""
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
@@ -18,12 +18,12 @@ class Request:
     prompt: Sequence[int]
     seed: int
     temperature: float  # 0: the likeliest token.
-    limit: int  # Of the turn's tokens.
+    limit: int  # The most tokens in the turn, `sampled` included.
     sampled: Sequence[int] = ()  # The turn's tokens so far, if an earlier request for it was interrupted.
     stop: Sequence[str] = ()
-    stop_ids: Sequence[int] = ()  # Beyond the engine's own.
+    stop_ids: Sequence[int] = ()  # In addition to the engine's own.
     group: int = 0
-    episode: int = 0  # Its place among all that are under way.
+    episode: int = 0  # A number that no other episode under way has.
     shared: int = 0  # How many of the prompt's first tokens all samples of its group have. They are read together.
     has_turns: bool = False  # Whether a later request of its episode may go on from its tokens.
 
@@ -45,7 +45,7 @@ class Engine(Protocol):
 
     @property
     def busy_seconds(self) -> float:
-        """For how long, in all, it has had something to sample."""
+        """The total time for which it has had something to sample."""
 
     def running(self) -> AbstractContextManager[None]:
         """Holds whatever the engine needs outside this process."""

@@ -11,10 +11,11 @@ _LONGEST_TAG = 32  # In tokens.
 
 
 class StopStrings:
-    """They wait for reasoning to end and the answer to begin, but for those that have a reasoning tag in them."""
+    """A stop string counts only in the answer, after any reasoning. One that has a reasoning tag counts anywhere."""
 
     def __init__(self, strings: Sequence[str], tokenizer: Tokenizer) -> None:
-        self.strings, self.tokenizer = strings, tokenizer
+        self.strings = strings
+        self.tokenizer = tokenizer
         self.style = style_of(tokenizer)
         self.anywhere = [string for string in strings if tokenizer.has_legacy_rules or self.style.tags.search(string)]
         self.reach = max([_LONGEST_TAG, *(len(string.encode()) for string in strings)])  # The most tokens in one.
@@ -31,12 +32,13 @@ class StopWatch:
 
     @property
     def next_strings(self) -> list[str]:
-        """Those at which an engine that knows nothing of reasoning should next look up."""
+        """The strings at which an engine that knows nothing of reasoning should stop, so that the turn is checked."""
         return [*self._stops.style.endings, *self._stops.anywhere] if self.is_reasoning else list(self._stops.strings)
 
     def add(self, new: Sequence[int]) -> int | None:
         """How many of the `new` tokens it takes to end the turn, if they do."""
-        spell, ids = self._stops.tokenizer.spell, [*self._tail, *new]
+        spell = self._stops.tokenizer.spell
+        ids = [*self._tail, *new]
         seen = len(spell(self._tail).rstrip("\ufffd"))  # The next token may complete a character.
         text = spell(ids)
         if not self._has_stop(text, seen):
@@ -50,10 +52,12 @@ class StopWatch:
 
     def _move_on(self, ids: list[int], text: str) -> None:
         tag = self._last_tag(text)
-        self.is_reasoning = bool(tag["open"]) if tag else self.is_reasoning
+        if tag:
+            self.is_reasoning = bool(tag["open"])
         self._tail = ids[-self._stops.reach :]
 
     def _has_stop(self, text: str, seen: int) -> bool:
+        """Whether a stop string that counts ends after the first `seen` characters."""
         for string in self._stops.strings:
             start = text.find(string, max(seen - len(string) + 1, 0))
             while start >= 0:
@@ -69,4 +73,5 @@ class StopWatch:
         return not tag["open"] and bool(text[tag.end() :].strip())
 
     def _last_tag(self, text: str) -> re.Match[str] | None:
-        return next(reversed(list(self._stops.style.tags.finditer(text))), None)
+        tags = list(self._stops.style.tags.finditer(text))
+        return tags[-1] if tags else None

@@ -10,7 +10,7 @@ import transformers
 
 from jaxrlhf import UserError, config
 from jaxrlhf.batching.lengths import Lengths
-from jaxrlhf.engines.jax.choice import draw
+from jaxrlhf.engines.jax.decoding import draw
 from jaxrlhf.engines.jax.sizing import size_sampler
 from jaxrlhf.models.logprobs import Settings, Unembedding, chunked_logprobs, scaled_logits
 from jaxrlhf.models.truncation import truncate

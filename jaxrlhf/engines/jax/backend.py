@@ -22,7 +22,9 @@ from jaxrlhf.models.mixers.delta_rule import DeltaInputs, delta_step
 from jaxrlhf.models.mixers.exchange import BY_HEAD, Exchange
 from jaxrlhf.runtime.mesh import Axes, batch_shards, sharding
 
-OWN_PAGES, SHARED_PAGES = "own_pages", "shared_pages"  # Their names in profiles and in compiled programs.
+# The names of the two parts of attention, in profiles and in compiled programs.
+OWN_PAGES = "own_pages"
+SHARED_PAGES = "shared_pages"
 _BY_SHARD: Axes = ("batch",)
 
 
@@ -39,123 +41,164 @@ class CachedBackend:
     cache: Cache
     rows: Rows
     tokens: Tokens
-    selected: jax.Array | None = None  # The numbers of each token's groups of keys.
+    selected: jax.Array | None = None  # The groups of keys that `select` chose for each token.
 
     def select(self, index: Index) -> None:
-        if spec := self.architecture.layers[self.layer].selection_among(self.shape.longest):
-            pools, axes = self.cache.group_keys, ((_BY_SHARD,) * 4, (_BY_SHARD,) * 2)
-            select = _on_each_device(functools.partial(selecting.select, spec, self.shape), self.compute.mesh, 1, *axes)
-            with jax.named_scope("selection"):
-                pools[self.layer], self.selected = select(pools[self.layer], index, self.rows, self.tokens)
+        spec = self.architecture.layers[self.layer].selection_among(self.shape.longest)
+        if not spec:
+            return
+        select = _on_each_device(
+            functools.partial(selecting.select, spec, self.shape),
+            self.compute.mesh,
+            heads=1,
+            inputs=(_BY_SHARD,) * 4,
+            outputs=(_BY_SHARD,) * 2,
+        )
+        group_keys = self.cache.group_keys
+        with jax.named_scope("selection"):
+            group_keys[self.layer], self.selected = select(group_keys[self.layer], index, self.rows, self.tokens)
 
     def attend(self, heads: Heads) -> jax.Array:
-        source, pages = self.architecture.key_source(self.layer), self.cache.pages
+        """Writes the tokens' keys and values to their pages, and gives their attention over their sequences."""
+        source = self.architecture.key_source(self.layer)  # An earlier layer, if this one reuses its keys.
+        pages = self.cache.pages
         if heads.sinks is not None:
             heads = heads._replace(sinks=jnp.broadcast_to(heads.sinks, heads.query.shape[:-1]))
         exchange = exchange_of(self.architecture, source, self.shape, self.compute.mesh)
-        axes = (BY_HEAD, BY_HEAD, _BY_SHARD, _BY_SHARD, _BY_SHARD), (BY_HEAD, BY_HEAD)
-        attend = _on_each_device(self._attend_on_device, self.compute.mesh, pages[source].shape[2], *axes)
+        attend = _on_each_device(
+            self._attend_on_device,
+            self.compute.mesh,
+            heads=pages[source].shape[2],
+            inputs=(BY_HEAD, BY_HEAD, _BY_SHARD, _BY_SHARD, _BY_SHARD),
+            outputs=(BY_HEAD, BY_HEAD),
+        )
         heads = jax.tree.map(exchange.to_heads, heads)
         pages[source], output = attend(pages[source], heads, self.selected, self.rows, self.tokens)
         return exchange.to_tokens(output)
 
     def recent(self, x: jax.Array, count: int) -> list[jax.Array]:
-        own = self.cache.states[self.layer]
+        cached = self.cache.states[self.layer]
         if self._is_decoding:
-            history, found = recurrence.step_history(own.history, x, self.tokens.active[..., 0])
+            history, recent = recurrence.step_history(cached.history, x, self.tokens.active[..., 0])
         else:
-            axes = (_BY_SHARD,) * 4, (_BY_SHARD,) * 2
-            extend = _on_each_device(recurrence.extend_history, self.compute.mesh, 1, *axes)
-            history, found = extend(own.history, self.rows, self.tokens.active, x)
-        self.cache.states[self.layer] = own._replace(history=history)
-        return found
+            extend = _on_each_device(
+                recurrence.extend_history, self.compute.mesh, heads=1, inputs=(_BY_SHARD,) * 4, outputs=(_BY_SHARD,) * 2
+            )
+            history, recent = extend(cached.history, self.rows, self.tokens.active, x)
+        self.cache.states[self.layer] = cached._replace(history=history)
+        return recent
 
     def recur(self, inputs: DeltaInputs) -> jax.Array:
-        own, exchange = self.cache.states[self.layer], Exchange(self.compute.mesh, inputs.beta.shape[-1])
+        cached = self.cache.states[self.layer]
+        exchange = Exchange(self.compute.mesh, inputs.beta.shape[-1])
         inputs = jax.tree.map(exchange.to_heads, inputs)
         if self._is_decoding:
-            state, found = delta_step(own.state, inputs.only(self.tokens.active[..., 0]))
+            state, output = delta_step(cached.state, inputs.only(self.tokens.active[..., 0]))
         else:
-            axes = (BY_HEAD, _BY_SHARD, _BY_SHARD, BY_HEAD), (BY_HEAD, BY_HEAD)
-            extend = _on_each_device(recurrence.extend_state, self.compute.mesh, inputs.beta.shape[-1], *axes)
-            state, found = extend(own.state, self.rows, self.tokens.active, inputs)
-        self.cache.states[self.layer] = own._replace(state=state)
-        return exchange.to_tokens(found)
+            extend = _on_each_device(
+                recurrence.extend_state,
+                self.compute.mesh,
+                heads=inputs.beta.shape[-1],
+                inputs=(BY_HEAD, _BY_SHARD, _BY_SHARD, BY_HEAD),
+                outputs=(BY_HEAD, BY_HEAD),
+            )
+            state, output = extend(cached.state, self.rows, self.tokens.active, inputs)
+        self.cache.states[self.layer] = cached._replace(state=state)
+        return exchange.to_tokens(output)
 
     @property
     def _is_decoding(self) -> bool:
-        """Then `cache.states` has a state for each slot."""
+        """Whether each row is a slot with one token. If so, `cache.states` has a state for each slot."""
         return self.tokens.ids.shape[-1] == 1
 
     def _attend_on_device(
         self, pool: jax.Array, heads: Heads, selected: jax.Array | None, rows: Rows, tokens: Tokens
     ) -> tuple[jax.Array, ...]:
-        """A token attends to its own pages and, together with its group, to the shared ones."""
-        a, head_dim = self.architecture, heads.query.shape[-1]
+        """A token attends to its own pages and, together with its group, to the shared ones. The two are merged."""
+        a = self.architecture
+        head_dim = heads.query.shape[-1]
         stored_dim, _ = stored_sizes(self.kernel, head_dim, is_latent=bool(a.latent))
-        pools = enumerate(self.shape.pools(a))
-        [(number, window)] = [(n, shape.window) for n, shape in pools if a.key_source(self.layer) in shape.layers]
-        own, shared = reads_of(self.shape, number, window, rows, tokens)
-        heads = jax.lax.optimization_barrier(heads)  # Or each reader would redo a part.
-        if new := [padded(x, -1, stored_dim) for x in (heads.key, heads.value) if x is not None]:
+        pools = self.shape.pools(a)
+        [number] = [number for number, each in enumerate(pools) if a.key_source(self.layer) in each.layers]
+        own, shared = reads_of(self.shape, number, pools[number].window, rows, tokens)
+        heads = jax.lax.optimization_barrier(heads)  # Otherwise each use of them would compute a part again.
+        new = [padded(x, -1, stored_dim) for x in (heads.key, heads.value) if x is not None]
+        if new:  # A layer that reuses another's keys has nothing to write.
             pool = _written(pool, own, jnp.concatenate(new, axis=-1))
 
         queries = padded(heads.query, -1, stored_dim).reshape(*tokens.ids.shape, -1, stored_dim)
-        if selected is not None and (spec := a.layers[self.layer].selection):
+        spec = a.layers[self.layer].selection
+        if selected is not None and spec:
             outputs = selecting.attend_selected(spec.group, self.shape, pool, queries, selected, rows, tokens)
             return pool, outputs[..., :head_dim].reshape(heads.query.shape)
         with jax.named_scope(OWN_PAGES):
             partials = [self._read(pool, queries, own)]
         if self.shape.readers > 1:
-            with jax.named_scope(SHARED_PAGES):
-                together = self._read(pool, jax.lax.collapse(queries[rows.groups], 1, 3), shared)
-            outputs, log_totals = (
-                x.reshape(len(x), -1, queries.shape[1], *x.shape[3:])[:, rows.members] for x in together
-            )
-            partials.append(Partials(outputs, jnp.where(rows.members[:, None, None] < 0, HIDDEN, log_totals)))
+            partials.append(self._read_shared(pool, queries, shared, rows))
         sinks = None if heads.sinks is None else heads.sinks.reshape(queries.shape[:-1])
         return pool, merged(partials, sinks)[..., :head_dim].reshape(heads.query.shape)
 
+    def _read_shared(self, pool: jax.Array, queries: jax.Array, shared: Reads, rows: Rows) -> Partials:
+        """Each row's attention over its shared pages. A group's queries form one task, which reads those pages once."""
+        with jax.named_scope(SHARED_PAGES):
+            group_queries = jax.lax.collapse(queries[rows.groups], 1, 3)  # [groups, readers x tokens, heads, head_dim]
+            by_group = self._read(pool, group_queries, shared)
+
+        def by_row(x: jax.Array) -> jax.Array:
+            by_member = x.reshape(len(x), -1, queries.shape[1], *x.shape[3:])
+            return by_member[:, rows.members]
+
+        outputs = by_row(by_group.outputs)
+        log_totals = by_row(by_group.log_totals)
+        has_no_group = rows.members[:, None, None] < 0
+        return Partials(outputs, jnp.where(has_no_group, HIDDEN, log_totals))
+
     def _read(self, pool: jax.Array, queries: jax.Array, reads: Reads) -> Partials:
         """`queries` is [tasks, tokens, heads, head_dim]. The heads that share a key head become rows of its task."""
-        (tasks, tokens, heads, head_dim), kv_heads = queries.shape, pool.shape[1]
+        tasks, tokens, heads, head_dim = queries.shape
+        kv_heads = pool.shape[1]
         by_key_head = queries.reshape(tasks, tokens, kv_heads, -1).swapaxes(1, 2).reshape(tasks, kv_heads, -1, head_dim)
-        by_row = Reads(reads.pages, *(x.repeat(heads // kv_heads, axis=1) for x in reads[1:]))
-        cap, platform = self.architecture.attention_softcap, self.compute.platform
+        repeats = heads // kv_heads
+        by_row = Reads(reads.pages, reads.starts.repeat(repeats, axis=1), reads.ends.repeat(repeats, axis=1))
+        softcap = self.architecture.attention_softcap
+        outputs, log_totals = paged_attention(self.kernel, by_key_head, pool, by_row, softcap, self.compute.platform)
 
         def by_token(x: jax.Array) -> jax.Array:
             swapped = x.reshape(len(x), tasks, kv_heads, tokens, -1).swapaxes(2, 3)
             return swapped.reshape(len(x), tasks, tokens, heads, *x.shape[4:])
 
-        return Partials(*map(by_token, paged_attention(self.kernel, by_key_head, pool, by_row, cap, platform)))
+        return Partials(by_token(outputs), by_token(log_totals))
 
 
 def exchange_of(a: Architecture, layer: int, shape: CacheShape, mesh: Mesh) -> Exchange:
-    """For a layer that has pages. Its pool holds the key heads as they are spread over the devices."""
+    """How the heads of a layer with pages are spread over the devices. Its pool holds the key heads in that form."""
     [(key_heads, _)] = [pool.heads for pool in shape.pools(a) if layer in pool.layers]
     return Exchange(mesh, key_heads, a.layers[layer].num_heads // key_heads)
 
 
 def _written(pool: jax.Array, own: Reads, new: jax.Array) -> jax.Array:
-    """Each token is the last of its span. `new` is [tokens, kv_heads, width]."""
-    pages, kv_heads, page, width = pool.shape
-    numbers, offsets = jnp.divmod(own.ends - 1, page)
-    chosen = jnp.where(own.ends > 0, jnp.take_along_axis(own.pages, numbers, axis=1, mode="clip"), pages)
-    # As one list of vectors, no compiler has a reason to transpose the pool.
-    places = (chosen.reshape(-1, 1) * kv_heads + jnp.arange(kv_heads)) * page + offsets.reshape(-1, 1)
+    """The pool with `new`, which is [tokens, kv_heads, width]. Each token goes to the last place of its span."""
+    page_count, kv_heads, page, width = pool.shape
+    columns, offsets = jnp.divmod(own.ends - 1, page)
+    is_active = own.ends > 0
+    # An inactive token gets a page past the pool's end, so its write is dropped.
+    pages = jnp.where(is_active, jnp.take_along_axis(own.pages, columns, axis=1, mode="clip"), page_count)
+    # The pool is written as one list of vectors, so that no compiler has a reason to transpose it.
+    places = (pages.reshape(-1, 1) * kv_heads + jnp.arange(kv_heads)) * page + offsets.reshape(-1, 1)
     return pool.reshape(-1, width).at[places].set(new, mode="drop").reshape(pool.shape)
 
 
 def _on_each_device(
     fn: Callable[..., Any], mesh: Mesh, heads: int, inputs: tuple[Axes, ...], outputs: tuple[Axes, ...]
 ) -> Callable[..., Any]:
-    """Runs `fn` on one shard's arrays, less their first axis."""
+    """Wraps `fn` to run on each device's part of the arrays, without their first axis, which is that of the shards."""
     sizes = {"batch": batch_shards(mesh), "own_heads": heads, None: 1}
 
     def specs(all_axes: tuple[Axes, ...]) -> tuple[Any, ...]:
         return tuple(sharding(mesh, [sizes[axis] for axis in axes], axes).spec for axes in all_axes)
 
     def on_device(*arguments: Any) -> Any:
-        return jax.tree.map(lambda x: x[None], fn(*jax.tree.map(lambda x: x[0], arguments)))
+        results = fn(*jax.tree.map(lambda x: x[0], arguments))
+        return jax.tree.map(lambda x: x[None], results)
 
     return jax.shard_map(on_device, mesh=mesh, in_specs=specs(inputs), out_specs=specs(outputs), check_vma=False)

@@ -1,6 +1,5 @@
 """Gives one shard's jobs their pages and recurrent states, and finds what prefill must compute for them."""
 
-import itertools
 from typing import NamedTuple
 
 import numpy as np
@@ -23,26 +22,32 @@ class Chunk(NamedTuple):
 
 class BlockManager:
     def __init__(self, decoding: Decoding, chunk: int) -> None:
-        self._cache, self._chunk = decoding.cache, chunk
+        self._cache = decoding.cache
+        self._chunk = chunk
         self._windows = [pool.window for pool in decoding.pools]
         self.pools = [PagePool(pool.pages) for pool in decoding.pools]
         self._states = PagePool(decoding.cache.states) if decoding.network.architecture.is_recurrent else None
 
     def allocate(self, job: Job, spare: list[int]) -> list[Chunk] | None:
-        """Gives it pages for its tokens so far, and the chunks that fill them. None: too few pages would be `spare`."""
+        """Assigns pages for the job's tokens so far, and gives the chunks that fill those that were not cached.
+
+        It gives None, and assigns nothing, if that would leave a pool fewer free pages than its number in `spare`.
+        """
         context = job.context()
         spans = spans_of(context.tobytes(), job.shared, self._cache.page)
         with_keys, cached = self._cached_pages(job, spans)
-        first_pages = self._first_needed(job, spans[cached - 1].end if cached else 0)
+        cached_tokens = spans[cached - 1].end if cached else 0
+        first_pages = self._first_needed(job, cached_tokens)
         wanted = [[span.content for span in spans[first:]] for first in first_pages]
         for pool, contents, kept in zip(self.pools, wanted, spare, strict=True):
             if sum(not pool.is_held(content) for content in contents) > pool.free - kept:
                 return None
-        if self._states and self._states.free < 2:
+        if self._states and self._states.free < 2:  # One of its own, and a snapshot to go on from.
             return None
 
         job.table = np.full((len(self.pools), self._cache.table_width), NO_PAGE, np.int32)
-        job.first_pages, job.page_count = first_pages, len(spans)
+        job.first_pages = first_pages
+        job.page_count = len(spans)
         job.shared_content = spans[self._cache.pages_for(job.shared) - 1].content if job.shared else None
         for pool, row, first, contents in zip(self.pools, job.table, first_pages, wanted, strict=True):
             row[first : len(spans)] = pool.take_all(contents)
@@ -54,20 +59,29 @@ class BlockManager:
         reused = {job.shared, spans[with_keys - 1].end if with_keys else 0}
         if job.request.has_turns:
             reused.add(max((span.end for span in spans if span.content), default=0))
-        return [chunk for span in spans[cached:] for chunk in self._chunks(job, context, span, span.end in reused)]
+        chunks: list[Chunk] = []
+        for span in spans[cached:]:
+            chunks += self._chunks(job, context, span, is_reused=span.end in reused)
+        return chunks
 
     def pages_lacking(self, jobs: list[Job], tokens: int) -> list[int]:
-        """For each job, in each pool, for so many more decoding steps."""
-        page, lacking = self._cache.page, []
-        for job in jobs:
-            own_tokens = job.position - job.shared + (tokens if tokens < job.room else job.room)
-            pages = -(-job.shared // page) - (-own_tokens // page)  # Each is rounded up.
+        """For each job, how many more pages it needs in every pool to sample `tokens` more tokens."""
+        page = self._cache.page
+        lacking = []
+        for job in jobs:  # It runs for every job before every call, so it avoids even the calls of `min` and `max`.
+            new_tokens = tokens if tokens < job.room else job.room
+            own_tokens = job.position - job.shared + new_tokens
+            pages = (job.shared + page - 1) // page + (own_tokens + page - 1) // page
             lacking.append(pages - job.page_count if pages > job.page_count else 0)
         return lacking
 
     def growth(self, jobs: list[Job], tokens: int) -> list[int]:
-        """For each pool, how many more pages they will hold in so many steps. They give some back to a sliding pool."""
-        now, later = self.pages_lacking(jobs, 0), self.pages_lacking(jobs, tokens)
+        """For each pool, how many more pages the jobs will hold after `tokens` more tokens each.
+
+        In a sliding pool a job stops growing, as it releases the pages that leave its window.
+        """
+        now = self.pages_lacking(jobs, 0)
+        later = self.pages_lacking(jobs, tokens)
         if not any(self._windows):
             return [sum(later) - sum(now)] * len(self.pools)
         totals = [0] * len(self.pools)
@@ -79,14 +93,17 @@ class BlockManager:
         return totals
 
     def grow(self, jobs: list[Job], pages: list[int]) -> None:
-        for job, count in itertools.compress(zip(jobs, pages, strict=True), pages):
+        """Adds to each job its number of `pages`, in every pool."""
+        for job, count in zip(jobs, pages, strict=True):
+            if not count:
+                continue
             for column in range(job.page_count, job.page_count + count):
                 for row, pool in enumerate(self.pools):
                     job.table[row, column] = pool.take()
             job.page_count += count
 
     def trim(self, jobs: list[Job]) -> None:
-        """Releases what they will not read again. Their chunks must have been handed to the devices."""
+        """Releases the pages and states that the jobs will not read again. Their chunks must have been taken."""
         if any(self._windows):
             for job in jobs:
                 self._release_pages(job, self._first_needed(job, job.position))
@@ -118,7 +135,7 @@ class BlockManager:
         return [self._cache.place_of(token, job.shared) // self._cache.page for token in oldest]
 
     def _cached_pages(self, job: Job, spans: list[Span]) -> tuple[int, int]:
-        """The most pages after which prefill can go on, by the keys alone and by the recurrent states too."""
+        """How many of the first pages prefill can skip: first by the keys alone, and then by recurrent states too."""
         with_keys = 0
         for count in range(len(spans), 0, -1):
             last = spans[count - 1]
@@ -129,17 +146,21 @@ class BlockManager:
         return with_keys, 0
 
     def _has_keys(self, job: Job, spans: list[Span], count: int) -> bool:
-        """Whether all is there that the token after so many pages sees."""
+        """Whether the cache has every page that is seen by the first token after `count` pages."""
         for pool, first in zip(self.pools, self._first_needed(job, spans[count - 1].end), strict=True):
             if not all(pool.has(spans[page].content) for page in range(count - 1, first - 1, -1)):
                 return False
         return True
 
     def _chunks(self, job: Job, context: np.ndarray, span: Span, is_reused: bool) -> list[Chunk]:
-        chunks, shared = [], job.shared if span.start >= job.shared else 0
+        """Divides one page into chunks. If it `is_reused`, the recurrent state at its end is kept as a snapshot."""
+        chunks = []
+        shared = job.shared if span.start >= job.shared else 0
         for start in range(span.start, span.end, self._chunk):
-            end, target = min(start + self._chunk, span.end), job.state
-            if self._states and self._states.free and is_reused and span.content and end == span.end:
+            end = min(start + self._chunk, span.end)
+            target = job.state
+            wants_snapshot = is_reused and span.content and end == span.end
+            if wants_snapshot and self._states and self._states.free:
                 target = self._states.take(span.content)
                 job.snapshots.append(target)
             chunks.append(Chunk(job.table, shared, start, context[start:end], job.source_state, target))

@@ -1,4 +1,4 @@
-"""The JAX sampler's device side: one function that fills the cache, and one that decodes. The host keeps all else."""
+"""The JAX sampler's device side: `Decoding.prefill` fills the cache, and `Decoding.decode` samples tokens."""
 
 import dataclasses
 import functools
@@ -15,7 +15,6 @@ from jaxrlhf import config
 from jaxrlhf.engines.jax import recurrence
 from jaxrlhf.engines.jax.backend import CachedBackend, exchange_of
 from jaxrlhf.engines.jax.cache import Cache, CacheShape, PoolShape, Rows, State, Tokens
-from jaxrlhf.engines.jax.choice import draw
 from jaxrlhf.kernels.paged.choice import stored_sizes
 from jaxrlhf.models.block import BlockInputs
 from jaxrlhf.models.mixers.attention import Positions
@@ -32,18 +31,29 @@ class Slots(NamedTuple):
     """The sequences that a call decodes, each array [shards, slots]."""
 
     room: Any  # How many more tokens it may sample. 0 in an unused slot.
-    token: Any  # The next to go through the model. At first, the prompt's last.
-    position: Any  # That token's.
+    token: Any  # The next token to go through the model. At first, it is the prompt's last.
+    position: Any  # That token's position in its sequence.
     sampled: Any  # How many tokens it has sampled so far, which with the seed decides its random numbers.
     seed: Any  # [shards, slots, 2]
-    logit_scale: Any  # 0 stands for the likeliest token.
+    logit_scale: Any  # What its logits are multiplied by. 0 stands for the likeliest token.
 
 
 class Sampled(NamedTuple):
+    """What one call has sampled. Only a slot's first `lengths` steps are valid."""
+
     lengths: Any  # [shards, slots]
     ids: Any  # [shards, slots, steps]
     logprobs: Any
     routing: Any = None  # [shards, slots, steps, layers, experts], if it is to be replayed.
+
+
+class _LoopState(NamedTuple):
+    """What one decoding step hands to the next."""
+
+    step: Any
+    slots: Slots
+    cache: Cache
+    outputs: tuple[Any, Any, Any]  # The ids, log-probabilities and routing so far, shaped as in `Sampled`.
 
 
 @dataclass(frozen=True)
@@ -69,53 +79,78 @@ class Decoding:
         return bool(self.rollout.extra_prompts) and not self.rollout.has_turns
 
     def logit_scale(self, temperature: float) -> float:
-        """Logits come at the rollout's temperature, by the trainer's own arithmetic. This takes them to another."""
-        return temperature and self.rollout.temperature / temperature
+        """The factor that takes logits from the rollout's temperature to this one, or 0 for greedy decoding.
+
+        Logits are computed at the rollout's temperature so that the arithmetic is the same as the trainer's.
+        """
+        return self.rollout.temperature / temperature if temperature else 0.0
 
     def abstract_weights(self) -> dict[str, Any]:
         """A copy in the compute precision, with an array for each layer: slicing a stack would copy at each token."""
         network = self.network
 
         def laid_out(name: str, weight: jax.ShapeDtypeStruct) -> Any:
-            own = network.described[name]
-            axes = tuple(None if axis in ("hidden", "expert_hidden") else axis for axis in own.axes)
+            described = network.described[name]
+            axes = tuple(None if axis in ("hidden", "expert_hidden") else axis for axis in described.axes)
             dtype = network.compute_dtype(name, weight.dtype)
-            described = abstract_array(self.mesh, own.shape, dtype, axes)
-            return (described,) * len(own.layers) if own.layers else described
+            array = abstract_array(self.mesh, described.shape, dtype, axes)
+            return (array,) * len(described.layers) if described.layers else array
 
         return {name: laid_out(name, weight) for name, weight in network.shapes.items()}
 
     def abstract_cache(self) -> Cache:
-        (pages, states, group_keys), dtype = Cache({}, {}, {}), self.network.compute.dtype
+        architecture = self.network.architecture
+        dtype = self.network.compute.dtype
+        pages: dict[int, Any] = {}
         for pool in self.pools:
-            kv_heads = exchange_of(self.network.architecture, pool.layers[0], self.cache, self.mesh).spread_heads
-            _, width = stored_sizes(self.kernel, pool.heads[1], is_latent=bool(self.network.architecture.latent))
+            kv_heads = exchange_of(architecture, pool.layers[0], self.cache, self.mesh).spread_heads
+            _, width = stored_sizes(self.kernel, pool.heads[1], is_latent=bool(architecture.latent))
             shape = (self.shards, pool.pages, kv_heads, self.cache.page, width)
             pages |= dict.fromkeys(pool.layers, abstract_array(self.mesh, shape, dtype, BY_HEAD))
-        for number, layer in enumerate(self.network.architecture.layers):
-            if spec := layer.delta:
-                heads = Exchange(self.mesh, spec.value_heads).spread_heads
-                shape = (self.shards, self.cache.states, heads, spec.key_dim, spec.value_dim)
-                history = self._per_shard(self.cache.states, spec.kernel - 1, spec.channels, dtype=dtype)
+        states: dict[int, State] = {}
+        group_keys: dict[int, Any] = {}
+        for number, layer in enumerate(architecture.layers):
+            delta = layer.delta
+            if delta:
+                heads = Exchange(self.mesh, delta.value_heads).spread_heads
+                shape = (self.shards, self.cache.states, heads, delta.key_dim, delta.value_dim)
+                history = self._per_shard(self.cache.states, delta.kernel - 1, delta.channels, dtype=dtype)
                 states[number] = State(history, abstract_array(self.mesh, shape, jnp.float32, BY_HEAD))
-            if selection := layer.selection:
-                history = self._per_shard(self.cache.states, selection.group - 1, selection.head_dim, dtype=dtype)
+            indexer = layer.selection
+            if indexer:
+                history = self._per_shard(self.cache.states, indexer.group - 1, indexer.head_dim, dtype=dtype)
                 states[number] = State(history, None)
-            if selection := layer.selection_among(self.cache.longest):
+            selection = layer.selection_among(self.cache.longest)
+            if selection:
                 in_page = math.ceil(self.cache.page / selection.group)
                 group_keys[number] = self._per_shard(self.cache.pages, in_page, selection.head_dim, dtype=dtype)
         return Cache(pages, states, group_keys)
 
     def abstract_rows(self, rows: int, groups: int, readers: int) -> Rows:
-        each, tables = self._per_shard(rows), self._per_shard(rows, len(self.pools), self.cache.table_width)
-        return Rows(tables, each, self._per_shard(groups, readers), each, each, each)
+        per_row = self._per_shard(rows)
+        return Rows(
+            tables=self._per_shard(rows, len(self.pools), self.cache.table_width),
+            shared=per_row,
+            groups=self._per_shard(groups, readers),
+            members=per_row,
+            source_states=per_row,
+            target_states=per_row,
+        )
 
     def abstract_tokens(self, chunks: int, size: int) -> Tokens:
-        return Tokens(*(self._per_shard(chunks, size, dtype=dtype) for dtype in (jnp.int32, jnp.int32, bool)))
+        per_token = self._per_shard(chunks, size)
+        return Tokens(ids=per_token, positions=per_token, active=self._per_shard(chunks, size, dtype=bool))
 
     def abstract_slots(self, slots: int) -> Slots:
-        count, seed = self._per_shard(slots), self._per_shard(slots, 2, dtype=jnp.uint32)
-        return Slots(count, count, count, count, seed, self._per_shard(slots, dtype=jnp.float32))
+        per_slot = self._per_shard(slots)
+        return Slots(
+            room=per_slot,
+            token=per_slot,
+            position=per_slot,
+            sampled=per_slot,
+            seed=self._per_shard(slots, 2, dtype=jnp.uint32),
+            logit_scale=self._per_shard(slots, dtype=jnp.float32),
+        )
 
     def _per_shard(self, *shape: int, dtype: Any = jnp.int32) -> jax.ShapeDtypeStruct:
         return abstract_array(self.mesh, (self.shards, *shape), dtype, ("batch",))
@@ -131,73 +166,123 @@ class Decoding:
 
     def prefill(self, weights: dict[str, Any], cache: Cache, rows: Rows, tokens: Tokens) -> Cache:
         """Adds chunks of prompts. A token's keys follow from the tokens before it, whatever else is in the call."""
-        return self._run_layers(weights, cache, rows, tokens)[0]
+        cache, _, _ = self._run_layers(weights, cache, rows, tokens)
+        return cache
 
     def decode(
         self, weights: dict[str, Any], cache: Cache, rows: Rows, slots: Slots, leave_active: jax.Array
     ) -> tuple[Cache, Sampled]:
         """Takes `cache.steps` decoding steps, or fewer if by then no more than `leave_active` slots are still going."""
 
-        def goes_on(state: tuple[Any, ...]) -> jax.Array:
-            step, slots, *_ = state
-            return (step < self.cache.steps) & ((slots.room > 0).sum() > leave_active)
+        def goes_on(state: _LoopState) -> jax.Array:
+            return (state.step < self.cache.steps) & ((state.slots.room > 0).sum() > leave_active)
 
-        def advance(state: tuple[Any, ...]) -> tuple[Any, ...]:
-            step, slots, cache, sampled = state
-            tokens = Tokens(*(x[..., None] for x in (slots.token, slots.position, slots.room > 0)))
-            cache, x, experts = self._run_layers(weights, cache, rows, tokens)
-            slots, logprob = self._sample(slots, self._logits(weights, x))
-            new = slots.token, logprob, jnp.stack(experts, 2).astype(jnp.int16) if self.rollout.replay_routing else None
-            return step + 1, slots, cache, jax.tree.map(lambda all, own: all.at[:, :, step].set(own), sampled, new)
+        def advance(state: _LoopState) -> _LoopState:
+            return self._step(weights, rows, state)
 
-        shape, per_token = (*slots.room.shape, self.cache.steps), self.network.architecture.routing_shape
-        routing = jnp.zeros((*shape, *per_token), jnp.int16) if self.rollout.replay_routing else None
-        working = cache._replace(states=recurrence.into_slots(cache.states, rows))
-        start = 0, slots, working, (jnp.zeros(shape, jnp.int32), jnp.zeros(shape), routing)
+        shape = (*slots.room.shape, self.cache.steps)
+        routing = None
+        if self.rollout.replay_routing:
+            routing = jnp.zeros((*shape, *self.network.architecture.routing_shape), jnp.int16)
+        # During the loop each slot has its recurrent state to itself, outside the pool.
+        loop_cache = cache._replace(states=recurrence.into_slots(cache.states, rows))
+        outputs = (jnp.zeros(shape, jnp.int32), jnp.zeros(shape), routing)
         with jax.named_scope(DECODE_LOOP):
-            _, after, working, sampled = jax.lax.while_loop(goes_on, advance, start)
-        states = recurrence.back_from_slots(cache.states, working.states, rows)
-        return working._replace(states=states), Sampled(after.sampled - slots.sampled, *sampled)
+            end = jax.lax.while_loop(goes_on, advance, _LoopState(0, slots, loop_cache, outputs))
+        states = recurrence.back_from_slots(cache.states, end.cache.states, rows)
+        lengths = end.slots.sampled - slots.sampled
+        return end.cache._replace(states=states), Sampled(lengths, *end.outputs)
 
-    def _logits(self, weights: dict[str, Any], x: jax.Array) -> jax.Array:
-        # Split first, so that the compiler gathers the logits and not the output weight.
-        logits = self._with_layer(weights, 0).logits(x, self.rollout.temperature)
-        return constrain(constrain(logits, self.mesh, "batch", "tokens", "vocab"), self.mesh, "batch", "slots")
+    def _step(self, weights: dict[str, Any], rows: Rows, state: _LoopState) -> _LoopState:
+        """One decoding step. Each active slot's token goes through the model, and the slot draws its next token.
 
-    def _with_layer(self, weights: dict[str, Any], layer: int) -> Transformer:
-        """The model with that layer in place of its stack."""
+        On the way, each attention layer writes the token's key and value to the slot's pages, and then reads those
+        pages. The host has assigned enough pages for the whole call, so `rows` never changes.
+        """
+        slots = state.slots
+        active = slots.room > 0
+        tokens = Tokens(slots.token[..., None], slots.position[..., None], active[..., None])
+        cache, hidden, experts = self._run_layers(weights, state.cache, rows, tokens)
+        logits = self._logits(weights, hidden)
+        slots, logprob = self._sample(slots, logits)
+        routing = jnp.stack(experts, 2).astype(jnp.int16) if self.rollout.replay_routing else None
 
-        def own(name: str) -> jax.Array:
-            layers = self.network.described[name].layers
-            return weights[name][layers.index(layer) if layer in layers else 0] if layers else weights[name]
+        def record(so_far: jax.Array, new: jax.Array) -> jax.Array:
+            return so_far.at[:, :, state.step].set(new)
 
-        return self.network.bind({name: own(name) for name in weights})
+        next_step = state.step + 1
+        outputs = jax.tree.map(record, state.outputs, (slots.token, logprob, routing))
+        return _LoopState(next_step, slots, cache, outputs)
 
     def _run_layers(
         self, weights: dict[str, Any], cache: Cache, rows: Rows, tokens: Tokens
     ) -> tuple[Cache, jax.Array, list[jax.Array]]:
-        """Also gives the last layer's output, and the experts that each mixture chose."""
-        a, cache, experts = self.network.architecture, Cache(*map(dict, cache)), []
+        """Gives the cache with these tokens in it, the last layer's output, and the experts that each mixture chose."""
+        a = self.network.architecture
+        cache = Cache(dict(cache.pages), dict(cache.states), dict(cache.group_keys))  # The backends write to this copy.
         compute = dataclasses.replace(self.network.compute, mesh=self.mesh)
-        ids, places, active = (x.reshape(self.shards, -1) for x in tokens)
-        x, own_embeddings = self._with_layer(weights, 0).embed(ids, places)
-        positions = functools.cache(functools.partial(Positions.of, places))
+        ids, positions, active = (x.reshape(self.shards, -1) for x in tokens)
+        x, layer_embeddings = self._with_layer(weights, 0).embed(ids, positions)
+        positions_for = functools.cache(functools.partial(Positions.of, positions))  # Once for each kind of layer.
+        experts: list[jax.Array] = []
         for layer, kind in enumerate(a.layers):
             backend = CachedBackend(a, layer, compute, self.kernel, self.cache, cache, rows, tokens)
-            own_embedding = None if own_embeddings is None else own_embeddings[layer]
-            inputs = BlockInputs(backend, compute, positions(kind, layer in a.sliding_layers), active, own_embedding)
+            embedding = None if layer_embeddings is None else layer_embeddings[layer]
+            inputs = BlockInputs(backend, compute, positions_for(kind, layer in a.sliding_layers), active, embedding)
             block = getattr(self._with_layer(weights, layer), a.stack_of(layer)[0])
             x, choice = block(constrain(x, self.mesh, "batch", "tokens"), inputs)
-            experts += [choice.experts] if choice else []
+            if choice:
+                experts.append(choice.experts)
         return cache, x, experts
 
+    def _with_layer(self, weights: dict[str, Any], layer: int) -> Transformer:
+        """The model with that layer's weights in place of their stack. Any other stack gets its first layer's."""
+
+        def array_for(name: str) -> jax.Array:
+            layers = self.network.described[name].layers
+            if not layers:
+                return weights[name]
+            index = layers.index(layer) if layer in layers else 0
+            return weights[name][index]
+
+        return self.network.bind({name: array_for(name) for name in weights})
+
+    def _logits(self, weights: dict[str, Any], hidden: jax.Array) -> jax.Array:
+        logits = self._with_layer(weights, 0).logits(hidden, self.rollout.temperature)
+        # Split by vocabulary first, so that the compiler gathers the logits and not the output weight.
+        logits = constrain(logits, self.mesh, "batch", "tokens", "vocab")
+        return constrain(logits, self.mesh, "batch", "slots")
+
     def _sample(self, slots: Slots, logits: jax.Array) -> tuple[Slots, jax.Array]:
-        rollout, greedy, active = self.rollout, slots.logit_scale == 0, slots.room > 0
-        logits = truncate(logits, rollout.top_k, rollout.top_p, jnp.where(greedy, 1, slots.logit_scale))
-        keys = jax.vmap(jax.vmap(jax.random.fold_in))(
-            jax.random.wrap_key_data(slots.seed, impl="threefry2x32"), slots.sampled
-        )
+        """Draws a token in each slot. Gives the slots for the next step, and the tokens' log-probabilities."""
+        greedy = slots.logit_scale == 0
+        active = slots.room > 0
+        scale = jnp.where(greedy, 1, slots.logit_scale)
+        logits = truncate(logits, self.rollout.top_k, self.rollout.top_p, scale)
+        seeds = jax.random.wrap_key_data(slots.seed, impl="threefry2x32")
+        keys = jax.vmap(jax.vmap(jax.random.fold_in))(seeds, slots.sampled)  # Over shards, and over slots.
         token, logprob = jax.vmap(jax.vmap(draw))(logits, keys, greedy)
-        room = jnp.where(jnp.isin(token, jnp.array(self.stop_ids, jnp.int32)), 0, slots.room - active)
-        moved_on = {"position": slots.position + active, "sampled": slots.sampled + active}
-        return slots._replace(room=room, token=token, **moved_on), logprob
+        is_stop = jnp.isin(token, jnp.array(self.stop_ids, jnp.int32))
+        next_slots = slots._replace(
+            room=jnp.where(is_stop, 0, slots.room - active),
+            token=token,
+            position=slots.position + active,
+            sampled=slots.sampled + active,
+        )
+        return next_slots, logprob
+
+
+def draw(logits: jax.Array, key: jax.Array, greedy: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """One token from [vocabulary] logits, and its log-probability.
+
+    It draws a block of the vocabulary and then a token within it. That is the same distribution as drawing once, but
+    needs only about 2 * sqrt(vocabulary) random numbers.
+    """
+    size = 1 << math.ceil(math.log2(len(logits)) / 2)
+    blocks = jnp.pad(logits, (0, -len(logits) % size), constant_values=-jnp.inf).reshape(-1, size)
+    peaks = blocks.max(-1)
+    block_logits = jnp.log(jnp.exp(blocks - peaks.max()).sum(-1)) + peaks.max()  # Each block's log-sum-exp.
+    block_key, token_key = jax.random.split(key)
+    block = jnp.where(greedy, peaks.argmax(), jax.random.categorical(block_key, block_logits))
+    offset = jnp.where(greedy, blocks[block].argmax(), jax.random.categorical(token_key, blocks[block]))
+    return block * size + offset, blocks[block, offset] - jax.nn.logsumexp(block_logits)

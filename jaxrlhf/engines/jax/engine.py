@@ -22,7 +22,8 @@ class JaxEngine(Sampler):
         self._futures: dict[Request, asyncio.Future[Result]] = {}
 
     async def sample(self, request: Request) -> Result:
-        future = self._futures[request] = asyncio.get_running_loop().create_future()
+        future = asyncio.get_running_loop().create_future()
+        self._futures[request] = future
         self._inbox.append(request)
         return await future
 
@@ -31,7 +32,7 @@ class JaxEngine(Sampler):
         return bool(self._futures)
 
     def end_cancelled(self) -> None:
-        """Frees the slots of requests that nobody waits for. On the event loop, between calls, and with one host."""
+        """Frees the slots of cancelled requests. Call it on the event loop, between calls, and with one host only."""
         for job in self._unfinished():
             if self._futures[job.request].cancelled():
                 job.cut_short()
@@ -52,8 +53,8 @@ class JaxEngine(Sampler):
         self.busy_seconds += time.perf_counter() - start
 
     def pause(self) -> None:
-        unbegun = {request: Result([], [], None) for request in self._take_inbox()}
-        runner.call_soon(self._deliver, self.interrupt() | unbegun)
+        not_begun = {request: Result([], [], None) for request in self._take_inbox()}
+        runner.call_soon(self._deliver, self.interrupt() | not_begun)
 
     def _take_inbox(self) -> list[Request]:
         return [self._inbox.popleft() for _ in range(len(self._inbox))]

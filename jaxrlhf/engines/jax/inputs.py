@@ -24,52 +24,64 @@ def prefill_inputs(sizes: Sizes, chunks: list[Chunk]) -> tuple[Rows, Tokens]:
     groups = [[row] for row, chunk in enumerate(chunks) if chunk.shared]
     offsets = np.arange(sizes.chunk)
     tokens = Tokens(ids, positions + offsets, offsets < lengths)
-    return _rows(
-        sizes, chunks, [chunk.target_state for chunk in chunks], sizes.chunks, groups, (sizes.chunks, 1)
-    ), tokens
+    target_states = [chunk.target_state for chunk in chunks]
+    rows = _rows(sizes, chunks, target_states, sizes.chunks, groups, groups_shape=(sizes.chunks, 1))
+    return rows, tokens
 
 
 def decode_inputs(sizes: Sizes, jobs: list[Job], groups: list[list[int]], slots: int) -> tuple[Rows, Slots]:
+    """The jobs fill the first of `slots` slots. `groups` lists the slots that read the same shared pages."""
     requests = [job.request for job in jobs]
-    high = _column([request.seed >> 32 for request in requests], slots)
-    low = _column([request.seed & 0xFFFFFFFF for request in requests], slots)
+    seed_high = _column([request.seed >> 32 for request in requests], slots)
+    seed_low = _column([request.seed & 0xFFFFFFFF for request in requests], slots)
     scale_of = functools.cache(sizes.decoding.logit_scale)
     described = Slots(
         room=_column([job.room for job in jobs], slots),
-        token=_column([(job.ids or job.request.sampled or job.request.prompt)[-1] for job in jobs], slots),
+        token=_column([job.last_token for job in jobs], slots),
         position=_column([job.position for job in jobs], slots),
         sampled=_column([len(job.request.sampled) + len(job.ids) for job in jobs], slots),
-        seed=np.stack([high, low], -1),
-        logit_scale=_column([scale_of(request.temperature) for request in requests], slots, 0, np.float64),
+        seed=np.stack([seed_high, seed_low], -1),
+        logit_scale=_column([scale_of(request.temperature) for request in requests], slots, dtype=np.float64),
     )
-    shape = (sizes.groups(slots), sizes.decoding.cache.readers)
-    return _rows(sizes, jobs, [job.state for job in jobs], slots, groups, shape), described
+    groups_shape = (sizes.groups(slots), sizes.decoding.cache.readers)
+    rows = _rows(sizes, jobs, [job.state for job in jobs], slots, groups, groups_shape)
+    return rows, described
 
 
 def stacked(by_shard: list[Any]) -> Any:
+    """Joins the shards' arrays along a new first axis."""
     return jax.tree.map(lambda *arrays: np.stack(arrays), *by_shard)
 
 
 def _rows(
     sizes: Sizes,
     rows: list[Job] | list[Chunk],
-    targets: list[int],
+    target_states: list[int],
     count: int,
     groups: list[list[int]],
-    shape: tuple[int, int],
+    groups_shape: tuple[int, int],
 ) -> Rows:
+    """Pads the rows to `count`, and the groups to `groups_shape`."""
     tables = np.zeros((count, len(sizes.decoding.pools), sizes.decoding.cache.table_width), np.int32)
-    used = np.frombuffer(b"".join([row.table.data for row in rows]), np.int32)  # Stacking takes far longer.
-    tables.reshape(-1)[: len(used)] = np.maximum(used, 0)
-    readers = np.full(shape, -1)
-    is_used = np.arange(shape[1]) < _column([len(group) for group in groups], shape[0])[:, None]
+    used = np.frombuffer(b"".join([row.table.data for row in rows]), np.int32)  # `np.stack` takes far longer.
+    tables.reshape(-1)[: len(used)] = np.maximum(used, 0)  # `NO_PAGE` becomes a valid index.
+
+    most_groups, most_readers = groups_shape
+    group_sizes = _column([len(group) for group in groups], most_groups)
+    is_used = np.arange(most_readers) < group_sizes[:, None]
+    readers = np.full(groups_shape, -1)
     readers[is_used] = as_array([row for group in groups for row in group], np.int64)
     members = np.full(count, -1)
     members[readers[is_used]] = np.flatnonzero(is_used)
-    shared = _column([row.shared for row in rows], count)
-    sources = _column([row.source_state for row in rows], count, -1)
-    return Rows(tables, shared, readers, members, sources, _column(targets, count, -1))
+    return Rows(
+        tables=tables,
+        shared=_column([row.shared for row in rows], count),
+        groups=readers,
+        members=members,
+        source_states=_column([row.source_state for row in rows], count, padding=-1),
+        target_states=_column(target_states, count, padding=-1),
+    )
 
 
-def _column(values: list[Any], count: int, rest: int = 0, dtype: type[np.generic] = np.int64) -> np.ndarray:
-    return as_array(values + [rest] * (count - len(values)), dtype)
+def _column(values: list[Any], count: int, padding: int = 0, dtype: type[np.generic] = np.int64) -> np.ndarray:
+    return as_array(values + [padding] * (count - len(values)), dtype)

@@ -23,9 +23,9 @@ class Span(NamedTuple):
 @dataclass(eq=False, slots=True)
 class Job:
     request: Request
-    shared: int  # The tokens in its shared pages.
-    ids: list[int] = field(default_factory=list)
-    logprobs: list[np.ndarray] = field(default_factory=list)  # Of each call.
+    shared: int  # How many tokens its shared pages hold.
+    ids: list[int] = field(default_factory=list)  # The tokens that it has sampled.
+    logprobs: list[np.ndarray] = field(default_factory=list)  # An array for each decoding call.
     routing: list[np.ndarray] = field(default_factory=list)
     has_stopped: bool = False
     position: int = 0  # Of the next token to go through the model. All before it belong in the cache.
@@ -37,14 +37,16 @@ class Job:
     page_count: int = 0
     shared_content: bytes | None = None  # The hash of its last shared page.
     state: int = NO_PAGE  # Its own recurrent state.
-    snapshots: list[int] = field(default_factory=list)  # Other states that it holds.
-    source_state: int = NO_PAGE  # The one of all those from which it goes on.
+    snapshots: list[int] = field(default_factory=list)  # The states that it holds of prefixes, which others can reuse.
+    source_state: int = NO_PAGE  # The state from which it goes on: its own, or a snapshot.
 
     def __post_init__(self) -> None:
         self.start_again()
 
     def start_again(self) -> None:
-        self.ids, self.logprobs, self.routing = [], [], []
+        self.ids = []
+        self.logprobs = []
+        self.routing = []
         self.position = len(self.request.prompt) + len(self.request.sampled) - 1
         self.room = self.request.limit - len(self.request.sampled)
 
@@ -58,6 +60,12 @@ class Job:
     def cut_short(self) -> None:
         self.room = 0
 
+    @property
+    def last_token(self) -> int:
+        """The token at `position`."""
+        tokens = self.ids or self.request.sampled or self.request.prompt
+        return tokens[-1]
+
     def context(self) -> np.ndarray:
         """The tokens before `position`."""
         return as_array([*self.request.prompt, *self.request.sampled, *self.ids], np.int32)[:-1]
@@ -65,14 +73,20 @@ class Job:
 
 @functools.lru_cache(1)  # A group's samples come in a row.
 def spans_of(int32s: bytes, shared: int, page: int) -> list[Span]:
-    """Only what prefill wrote has a hash. Decoding rounds otherwise, and no result may depend on what is cached."""
+    """Divides a context into pages: first its `shared` tokens, and then its own, which begin on a new page.
+
+    Only a page that prefill alone writes has a hash. Decoding rounds differently, and no result may depend on what is
+    cached. The context comes as bytes so that it can be a key of the `lru_cache`.
+    """
     context = np.frombuffer(int32s, np.int32)
-    spans, digest = [], hashlib.blake2b(digest_size=16)
+    spans: list[Span] = []
+    digest = hashlib.blake2b(digest_size=16)
     for first, last, is_shared in ((0, shared, True), (shared, len(context), False)):
         for start in range(first, last, page):
             end = min(start + page, last)
             digest.update(context[start:end].tobytes())
-            spans.append(Span(start, end, digest.digest() if is_shared or end - start == page else None))
+            is_complete = is_shared or end - start == page
+            spans.append(Span(start, end, digest.digest() if is_complete else None))
         if shared and is_shared:
-            digest.update(np.int32(-1).tobytes())  # No token has this id.
+            digest.update(np.int32(-1).tobytes())  # Marks where the shared pages end. No token has this id.
     return spans

@@ -12,7 +12,8 @@ class PagePool:
         self._ref_counts = [0] * pages
         self._hashes: list[bytes | None] = [None] * pages
         self._by_hash: dict[bytes, int] = {}
-        self._free = collections.OrderedDict.fromkeys(range(pages))  # Those that are worth the least come first.
+        # In the order of handing out: pages without a hash, and then the least recently used.
+        self._free = collections.OrderedDict.fromkeys(range(pages))
 
     @property
     def free(self) -> int:
@@ -22,7 +23,7 @@ class PagePool:
         return content in self._by_hash
 
     def is_held(self, content: bytes | None) -> bool:
-        """Whether taking it would leave as many pages free."""
+        """Whether a sequence holds the page with this hash. Taking it then uses up no free page."""
         return content in self._by_hash and self._ref_counts[self._by_hash[content]] > 0
 
     def take(self, content: bytes | None = None) -> int:
@@ -31,9 +32,10 @@ class PagePool:
             page = self._by_hash[content]
             self._free.pop(page, None)
         else:
-            page = self._free.popitem(last=False)[0]
-            if forgotten := self._hashes[page]:
-                del self._by_hash[forgotten]
+            page, _ = self._free.popitem(last=False)
+            old_content = self._hashes[page]
+            if old_content:
+                del self._by_hash[old_content]
             self._hashes[page] = content
             if content:
                 self._by_hash[content] = page
@@ -41,7 +43,7 @@ class PagePool:
         return page
 
     def take_all(self, contents: list[bytes | None]) -> list[int]:
-        """Those that are there go first, or one of them might be handed out for another."""
+        """A page for each hash. Cached pages are taken first, so that none is handed out for other content."""
         found = [self.take(content) if content in self._by_hash else NO_PAGE for content in contents]
         return [self.take(content) if page == NO_PAGE else page for content, page in zip(contents, found, strict=True)]
 

@@ -13,20 +13,27 @@ States = dict[int, State]
 
 
 def into_slots(states: States, rows: Rows) -> States:
-    return jax.tree.map(lambda own: _where(rows.source_states >= 0, take_tokens(own, rows.source_states), 0), states)
+    """Each slot's state from the pool, or zeros at a sequence's start."""
+
+    def of_slots(pool: jax.Array) -> jax.Array:
+        return _where(rows.source_states >= 0, take_tokens(pool, rows.source_states), 0)
+
+    return jax.tree.map(of_slots, states)
 
 
 def back_from_slots(states: States, of_slots: States, rows: Rows) -> States:
+    """The pool, with each slot's new state written to its target."""
     return jax.tree.map(lambda pool, new: jax.vmap(_put)(pool, rows.target_states, new), states, of_slots)
 
 
 def step_history(history: jax.Array, x: jax.Array, active: jax.Array) -> tuple[jax.Array, list[jax.Array]]:
+    """For one decoding step: the new history, and the recent inputs from the oldest up to `x`."""
     window = jnp.concatenate([history, x[:, :, None]], axis=2)
     return _where(active, window[:, :, 1:], history), list(jnp.unstack(window, axis=2))
 
 
 def extend_history(history: jax.Array, rows: Rows, active: jax.Array, x: jax.Array) -> tuple[jax.Array, Any]:
-    """On one device, as is the next. The rows are chunks, and one may go on from an earlier one."""
+    """The same for prefill, on one device. The rows are chunks, and one may go on from an earlier one."""
     kept = history.shape[1]
 
     def extend(history: jax.Array, chunk: tuple[jax.Array, ...]) -> tuple[jax.Array, list[jax.Array]]:
@@ -41,6 +48,7 @@ def extend_history(history: jax.Array, rows: Rows, active: jax.Array, x: jax.Arr
 
 
 def extend_state(states: jax.Array, rows: Rows, active: jax.Array, inputs: DeltaInputs) -> tuple[jax.Array, Any]:
+    """Runs the delta rule over prefill's chunks, on one device. Gives the new pool, and the tokens' outputs."""
     count, size = active.shape
     chunks = jax.tree.map(lambda x: x.reshape(count, size, *x.shape[1:]), inputs.only(active.ravel()))
     terms, scores = chunk_terms(chunks, jnp.tril(jnp.ones((count, size, size), bool)))
@@ -55,7 +63,8 @@ def extend_state(states: jax.Array, rows: Rows, active: jax.Array, inputs: Delta
 
 
 def _taken(pool: jax.Array, source: jax.Array) -> jax.Array:
-    return jax.lax.optimization_barrier(jnp.where(source >= 0, pool[source], 0))  # Or the pool would be copied.
+    state = jnp.where(source >= 0, pool[source], 0)
+    return jax.lax.optimization_barrier(state)  # Without the barrier, the pool would be copied.
 
 
 def _put(pool: jax.Array, target: jax.Array, new: jax.Array) -> jax.Array:
@@ -63,4 +72,6 @@ def _put(pool: jax.Array, target: jax.Array, new: jax.Array) -> jax.Array:
 
 
 def _where(by_row: jax.Array, chosen: jax.Array, other: Any) -> jax.Array:
-    return jnp.where(by_row.reshape(*by_row.shape, *[1] * (chosen.ndim - by_row.ndim)), chosen, other)
+    """`jnp.where`, with a condition that has only the leading axes."""
+    trailing = (1,) * (chosen.ndim - by_row.ndim)
+    return jnp.where(by_row.reshape(*by_row.shape, *trailing), chosen, other)

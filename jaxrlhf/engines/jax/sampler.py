@@ -33,32 +33,36 @@ from jaxrlhf.runtime.programs import Program, shardings_of, zeros_program
 
 class SamplerPrograms(NamedTuple):
     lay_out: Program
-    empty: Program  # Apart from that, whose temporaries would not fit beside the cache.
+    empty: Program  # Makes the cache. It is not part of `lay_out`, whose temporaries would not fit beside the cache.
     prefill: Program
     decode: dict[int, Program]  # By the slots in a shard.
 
     @classmethod
     def of(cls, sizes: Sizes) -> "SamplerPrograms":
-        decoding, engine = sizes.decoding, sizes.decoding.rollout.engine
+        decoding = sizes.decoding
+        engine = decoding.rollout.engine
         assert isinstance(engine, config.JaxSampler)
-        held = decoding.abstract_weights(), decoding.abstract_cache()
-        count, new_cache = meshes.abstract_array(decoding.mesh, (), jnp.int32), shardings_of(held[1])
-        lay_out = Program("sampler weights", decoding.lay_out, (decoding.network.shapes,), shardings_of(held[0]))
-        empty = zeros_program("sampler cache", held[1], held[0])
-        chunks = (
-            decoding.abstract_rows(sizes.chunks, sizes.chunks, 1),
-            decoding.abstract_tokens(sizes.chunks, sizes.chunk),
-        )
-        programs = cls(
-            lay_out, empty, Program("prefill", decoding.prefill, (*held, *chunks), new_cache, (1,), held), {}
-        )
+        weights = decoding.abstract_weights()
+        cache = decoding.abstract_cache()
+        held = (weights, cache)
+        new_cache = shardings_of(cache)
+        donated = (1,)  # The cache.
+        lay_out = Program("sampler weights", decoding.lay_out, (decoding.network.shapes,), shardings_of(weights))
+        empty = zeros_program("sampler cache", cache, weights)
+
+        rows = decoding.abstract_rows(sizes.chunks, sizes.chunks, 1)
+        tokens = decoding.abstract_tokens(sizes.chunks, sizes.chunk)
+        prefill = Program("prefill", decoding.prefill, (weights, cache, rows, tokens), new_cache, donated, held)
+
+        scalar = meshes.abstract_array(decoding.mesh, (), jnp.int32)
+        decode: dict[int, Program] = {}
         for slots in sizes.slots:
             name = "decode" if slots == sizes.slots[0] else f"{slots}-slot decode"
             rows = decoding.abstract_rows(slots, sizes.groups(slots), decoding.cache.readers)
-            given = (*held, rows, decoding.abstract_slots(slots), count)
-            programs.decode[slots] = Program(name, decoding.decode, given, (new_cache, count.sharding), (1,), held)
-            programs.decode[slots].is_one_graph = engine.cuda_graph
-        return programs
+            arguments = (weights, cache, rows, decoding.abstract_slots(slots), scalar)
+            decode[slots] = Program(name, decoding.decode, arguments, (new_cache, scalar.sharding), donated, held)
+            decode[slots].is_one_graph = engine.cuda_graph
+        return cls(lay_out, empty, prefill, decode)
 
     @property
     def all(self) -> list[Program]:
@@ -66,7 +70,7 @@ class SamplerPrograms(NamedTuple):
 
 
 class Sampler:
-    """`samples` is how many requests typically come at once.
+    """Takes requests with `submit`, and decodes them in `poll`. `samples` is how many typically come at once.
 
     With `extra_prompts` and single turns, results come in the order of their lengths, as if all requests gained one
     token at a time, and an interruption drops what is past the last result. So slots and pages do not decide which
@@ -84,13 +88,16 @@ class Sampler:
         samples: int,
         prompts: Lengths,
     ) -> None:
-        self._model, self._context = model, context
+        self._model = model
+        self._context = context
         self.version = 0  # Of the model's weights.
         self.sizes = size_sampler(model.network, rollout, stop_ids, context, samples, prompts)
-        self.decoding, self.run = self.sizes.decoding, SamplerPrograms.of(self.sizes)
-        self.programs, self.usage = self.run.all, Usage()
-        self._queue: collections.deque[Job] = collections.deque()
-        self._ended: list[Job] = []
+        self.decoding = self.sizes.decoding
+        self.run = SamplerPrograms.of(self.sizes)
+        self.programs = self.run.all
+        self.usage = Usage()
+        self._queue: collections.deque[Job] = collections.deque()  # The jobs that no shard has yet.
+        self._ended: list[Job] = []  # Those whose results have not been given yet.
         # Held from the first poll until the next interruption.
         self._shards: list[Scheduler] = []
         self._homes: dict[int, Scheduler] = {}  # By episode: the shard that has its earlier turns.
@@ -112,16 +119,23 @@ class Sampler:
         for request in requests:
             job = Job(request, request.shared if self.decoding.cache.readers > 1 else 0)
             home = self._homes.get(request.episode)
-            (home.waiting if home else self._queue).append(job)
+            if home:
+                home.waiting.append(job)
+            else:
+                self._queue.append(job)
 
     @allocating_for("generation")
     def poll(self) -> dict[Request, Result]:
         """Decodes until some requests have ended, or for one call if tools may answer meanwhile."""
         if self._queue and not self._shards:
             self._shards = [Scheduler(self.sizes, self._model.folder.tokenizer) for _ in range(self.decoding.shards)]
-            self._weights, self._cache = self.run.lay_out(self._model.weights), self.run.empty()
+            self._weights = self.run.lay_out(self._model.weights)
+            self._cache = self.run.empty()
         ended = self._take_ended()
-        while not ended and (first := next(self._unfinished(), None)):
+        while not ended:
+            first = next(self._unfinished(), None)
+            if first is None:
+                break
             self._admit()
             self._decode()
             ended = self._take_ended()
@@ -130,26 +144,36 @@ class Sampler:
         return self._results(ended)
 
     def sampled_so_far(self, request: Request) -> list[int]:
-        """Of a request that has not ended."""
+        """The tokens of a request that has not ended."""
         return next(list(job.ids) for job in self._unfinished() if job.request is request)
 
     def interrupt(self) -> dict[Request, Result]:
         """Gives what all requests have so far, and frees the cache and the weights' copy."""
         results = self._results([*self._ended, *self._unfinished()])
         self._queue.clear()
-        self._ended, self._shards, self._homes, self._clock = [], [], {}, 0
-        self._weights, self._cache = {}, None
+        self._ended = []
+        self._shards = []
+        self._homes = {}
+        self._clock = 0
+        self._weights = {}
+        self._cache = None
         return results
 
     def take_metrics(self) -> dict[str, float]:
-        usage, self.usage = self.usage, Usage()
+        usage = self.usage
+        self.usage = Usage()
         return usage.metrics(self.decoding.rollout.has_turns)
 
     def _unfinished(self) -> Iterator[Job]:
-        return itertools.chain(self._queue, *(jobs for s in self._shards for jobs in (s.waiting, s.admitted)))
+        yield from self._queue
+        for shard in self._shards:
+            yield from shard.waiting
+            yield from shard.admitted
 
     def _take_ended(self) -> list[Job]:
-        ended, later = self._ended, []
+        """The jobs whose results can be given now. In lockstep, those are the shortest of all."""
+        ended = self._ended
+        later: list[Job] = []
         if self.decoding.in_lockstep and ended:
             shortest = min(len(job.ids) for job in ended)
             if any(len(job.ids) < shortest for job in self._unfinished()):  # It may yet end sooner.
@@ -167,17 +191,19 @@ class Sampler:
                 shard.admit()
             while self._queue:
                 group = self._next_group()
-                takers = [s for s in self._shards if not s.waiting and s.load + len(group) <= self.sizes.capacity]
-                if not takers:
+                with_room = [s for s in self._shards if not s.waiting and s.load + len(group) <= self.sizes.capacity]
+                if not with_room:
                     break
-                shard = min(takers, key=lambda shard: shard.load)
-                shard.waiting += (self._queue.popleft() for _ in group)
+                shard = min(with_room, key=lambda shard: shard.load)
+                for _ in group:
+                    shard.waiting.append(self._queue.popleft())
                 self._homes |= {job.request.episode: shard for job in group if job.request.has_turns}
                 shard.admit()
-            if not self._prefill():  # Otherwise a sliding pool may have got pages back.
+            if not self._prefill():  # A prefill may give pages back to a sliding pool, so more jobs may fit after it.
                 return
 
     def _next_group(self) -> list[Job]:
+        """The queue's first job, and the jobs right after it that have the same shared tokens."""
         first, *others = itertools.islice(self._queue, self.decoding.cache.readers)
 
         def shares(job: Job) -> bool:
@@ -186,28 +212,36 @@ class Sampler:
         return [first, *itertools.takewhile(shares, others)] if first.shared else [first]
 
     def _prefill(self) -> bool:
-        """Whether there was anything to do."""
-        by_shard, count = [shard.take_chunks() for shard in self._shards], self.sizes.chunks
+        """Fills the pages of the newly admitted jobs. Gives whether there were any to fill."""
+        by_shard = [shard.take_chunks() for shard in self._shards]
+        count = self.sizes.chunks
         for start in range(0, max(map(len, by_shard)), count):
             inputs = stacked([prefill_inputs(self.sizes, chunks[start : start + count]) for chunks in by_shard])
             self._cache = self.run.prefill(self._weights, self._cache, *inputs)
         spans = [(chunk.start, chunk.start + len(chunk.ids)) for chunks in by_shard for chunk in chunks]
         self.usage.prefilled_tokens += sum(end - start for start, end in spans)
-        self._context.meter.flops += self.decoding.network.forward_flops(np.array(spans), 0) if spans else 0
+        if spans:
+            self._context.meter.flops += self.decoding.network.forward_flops(np.array(spans), 0)
         return bool(spans)
 
     def _decode(self) -> None:
-        shards, sizes = self._shards, self.sizes
+        """One call on the devices: fills the slots, decodes several steps, and hands the tokens to the schedulers."""
+        shards = self._shards
+        sizes = self.sizes
         groups = [shard.schedule() for shard in shards]
         running = [len(shard.running) for shard in shards]
-        count = min(n for n in sizes.slots if n >= max(running) and sizes.groups(n) >= max(map(len, groups)))
-        rows, slots = stacked(
-            [decode_inputs(sizes, s.running, own, count) for s, own in zip(shards, groups, strict=True)]
-        )
-        # A refill has a fixed cost, so wait until it can serve an eighth of the slots.
-        is_waited_for = bool(self._queue) or sum(shard.load for shard in shards) > sum(running)
-        leave_active = max(sum(running) - math.ceil(slots.room.size / 8), 0) if is_waited_for else 0
+        # The program with the fewest slots that holds every shard's jobs and groups.
+        most_groups = max(map(len, groups))
+        count = min(n for n in sizes.slots if n >= max(running) and sizes.groups(n) >= most_groups)
+        inputs = [decode_inputs(sizes, shard.running, own, count) for shard, own in zip(shards, groups, strict=True)]
+        rows, slots = stacked(inputs)
+
+        # If jobs wait for a slot, the call may end early. A refill has a fixed cost, so an eighth of the slots must
+        # have ended by then.
+        jobs_wait = bool(self._queue) or sum(shard.load for shard in shards) > sum(running)
+        leave_active = max(sum(running) - math.ceil(slots.room.size / 8), 0) if jobs_wait else 0
         self._cache, sampled = self.run.decode[count](self._weights, self._cache, rows, slots, leave_active)
+
         sampled = jax.device_get(sampled)
         self.usage.add(self.decoding, rows, slots, sampled.lengths)
         for number, shard in enumerate(shards):
@@ -225,5 +259,9 @@ class Sampler:
         routing = np.concatenate(job.routing) if job.routing else None
         if self.decoding.in_lockstep and len(job.ids) > self._clock:
             return Result(job.ids[: self._clock], logprobs[: self._clock], None, self.version, routing)
-        reason: StopReason | None = "stop" if job.has_stopped else None if job.room else "length"
+        reason: StopReason | None = None
+        if job.has_stopped:
+            reason = "stop"
+        elif not job.room:
+            reason = "length"
         return Result(job.ids, logprobs, reason, self.version, routing)

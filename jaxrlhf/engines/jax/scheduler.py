@@ -1,8 +1,7 @@
-"""Decides, for one shard, which jobs hold pages and which of those decode. No clock has a say in it."""
+"""Decides, for one shard, which jobs hold pages and which of those decode. It never looks at a clock."""
 
 import collections
 import functools
-import operator
 
 from jaxrlhf.data.tokenizer import Tokenizer
 from jaxrlhf.engines.jax.blocks import BlockManager, Chunk
@@ -13,7 +12,10 @@ from jaxrlhf.engines.stop_strings import StopStrings, StopWatch
 
 
 class Scheduler:
-    """More jobs may hold pages than there are slots, so that one prefill serves many refills."""
+    """A job is `waiting`, then `admitted` once it holds pages, and also `running` while it has a slot.
+
+    More jobs may be admitted than there are slots, so that one prefill serves many refills of the slots.
+    """
 
     def __init__(self, sizes: Sizes, tokenizer: Tokenizer) -> None:
         self._sizes = sizes
@@ -27,7 +29,8 @@ class Scheduler:
         self.evictions = 0
         self._chunks: list[Chunk] = []
         self._watches: dict[Job, StopWatch] = {}
-        self._promised: list[int] | None = None  # The pages of each pool that the admitted jobs will soon take.
+        # For each pool, how many more pages the admitted jobs will soon take. None: it must be counted again.
+        self._promised: list[int] | None = None
 
     @property
     def load(self) -> int:
@@ -37,9 +40,11 @@ class Scheduler:
         """Takes waiting jobs in order, as long as they can be expected to have room for a while."""
         while self.waiting and len(self.admitted) < self._sizes.capacity:
             if self._promised is None:
-                self._promised = self._growth(self.admitted, [0] * len(self._blocks.pools))
+                self._promised = self._blocks.growth(self.admitted, self._sizes.lookahead)
             job = self.waiting[0]
-            promised = self._growth([job], self._promised)
+            growth = self._blocks.growth([job], self._sizes.lookahead)
+            promised = [others + own for others, own in zip(self._promised, growth, strict=True)]
+            # A job that would be alone needs no room to grow, or it might never be admitted.
             chunks = self._blocks.allocate(job, promised if self.admitted else self._promised)
             if chunks is None:
                 return
@@ -48,14 +53,19 @@ class Scheduler:
             self._promised = promised
 
     def take_chunks(self) -> list[Chunk]:
-        """They must be prefilled, in this order, before anything else is asked of the scheduler."""
-        chunks, self._chunks, self._promised = self._chunks, [], None
+        """The chunks of the newly admitted jobs. Prefill them in this order, before any other call of the scheduler."""
+        chunks = self._chunks
+        self._chunks = []
+        self._promised = None
         if chunks:
             self._blocks.trim(self.admitted)
         return chunks
 
     def schedule(self) -> list[list[int]]:
-        """Fills the slots, and finds their pages for one call. Gives the groups of slots that share pages."""
+        """Fills the slots, and assigns their pages for one call. Gives the groups of slots that share pages.
+
+        While there are too few free pages, it evicts the newest job.
+        """
         while True:
             groups = self._fill_slots()
             lacking = self._blocks.pages_lacking(self.running, self._cache.steps)
@@ -66,12 +76,15 @@ class Scheduler:
         return groups
 
     def advance(self, sampled: Sampled) -> list[Job]:
-        """Takes in what the slots sampled, and gives the jobs that have ended."""
+        """Adds what the slots sampled to their jobs. Gives the jobs that have ended, and frees their pages."""
         for slot, (job, length) in enumerate(zip(self.running, sampled.lengths.tolist(), strict=False)):
             ids = sampled.ids[slot, :length].tolist()
             has_stopped = length > 0 and ids[-1] in self._stop_ids
-            if (job.request.stop or job.request.stop_ids) and (stop := self._stop_within(job, ids)):
-                ids, has_stopped = ids[:stop], True
+            if job.request.stop or job.request.stop_ids:
+                stop = self._stop_within(job, ids)
+                if stop:
+                    ids = ids[:stop]
+                    has_stopped = True
             job.add(ids, sampled.logprobs[slot, : len(ids)], has_stopped)
             if sampled.routing is not None:
                 job.routing.append(sampled.routing[slot, : len(ids)])
@@ -84,15 +97,19 @@ class Scheduler:
         return ended
 
     def _fill_slots(self) -> list[list[int]]:
-        """The oldest go first, or in lockstep the least advanced, as a step then ends at a token count."""
-        jobs = (
-            sorted(self.admitted, key=lambda job: len(job.ids)) if self._sizes.decoding.in_lockstep else self.admitted
-        )
+        """Sets `running`, and gives the groups of slots that share pages.
+
+        The oldest jobs go first. In lockstep the least advanced do, as a training step then ends at a token count.
+        """
+        jobs = self.admitted
+        if self._sizes.decoding.in_lockstep:
+            jobs = sorted(jobs, key=lambda job: len(job.ids))
         running: list[Job] = []
-        slots, readers = self._sizes.slots[0], self._cache.readers
+        slots = self._sizes.slots[0]
+        readers = self._cache.readers
         most_groups = self._sizes.groups(slots)
         groups: list[list[int]] = []
-        open_groups: dict[bytes, list[int]] = {}
+        open_groups: dict[bytes, list[int]] = {}  # The newest group for each hash of shared pages.
         for job in jobs:
             slot = len(running)
             if slot == slots:
@@ -102,13 +119,14 @@ class Scheduler:
                 if group is None or len(group) == readers:
                     if len(groups) == most_groups:
                         continue
-                    group = open_groups[job.shared_content] = []
+                    group = []
+                    open_groups[job.shared_content] = group
                     groups.append(group)
                 group.append(slot)
             running.append(job)
         self.running = running
-        position_of = [job.position for job in running].__getitem__
-        return [sorted(group, key=position_of) for group in groups]
+        # A group reads through its first slot's table. With a sliding window, the least advanced holds the most pages.
+        return [sorted(group, key=lambda slot: running[slot].position) for group in groups]
 
     def _release(self, job: Job) -> None:
         self._blocks.release(job)
@@ -119,20 +137,21 @@ class Scheduler:
         self._release(job)
         self.waiting.appendleft(job)
         self.evictions += 1
-        if job.request.has_turns:  # Tools' timing decides who is evicted, and prefill would round its tokens anew.
+        # Prefill rounds its sampled tokens differently, and with turns the tools' timing decides which job is evicted.
+        if job.request.has_turns:
             job.start_again()
 
-    def _growth(self, jobs: list[Job], beyond: list[int]) -> list[int]:
-        return list(map(operator.add, beyond, self._blocks.growth(jobs, self._sizes.lookahead)))
-
     def _stop_within(self, job: Job, new: list[int]) -> int | None:
-        """How many tokens it takes to reach a stop of the request's own, past which the devices have sampled on."""
-        request, ends = job.request, []
+        """How many of the `new` tokens it takes to reach one of the request's own stops, which the devices ignore."""
+        request = job.request
+        ends: list[int] = []
         if request.stop_ids:
             ends += [count for count, token in enumerate(new, 1) if token in request.stop_ids]
         if request.stop and new:
             if job not in self._watches:
                 strings = self._stop_strings(tuple(request.stop))
                 self._watches[job] = StopWatch(strings, request.prompt, [*request.sampled, *job.ids])
-            ends += filter(None, [self._watches[job].add(new)])
+            end = self._watches[job].add(new)
+            if end:
+                ends.append(end)
         return min(ends, default=None)

@@ -28,7 +28,7 @@ class _Row(NamedTuple):
         return cls(rows.tables[:, 0], rows.shared, tokens.positions)
 
     def locate(self, shape: CacheShape, positions: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """The pages that hold these positions of its sequence, and their places there."""
+        """The pages that hold these positions of its sequence, and their offsets in those pages."""
         numbers, offsets = jnp.divmod(shape.place_of(positions, self.shared), shape.page)
         return jnp.take(self.table, numbers, mode="clip"), offsets
 
@@ -71,8 +71,9 @@ def attend_selected(
 
 
 def selecting_bytes(a: Architecture, shape: CacheShape, itemsize: int) -> int:
-    """About what one layer needs for the tokens that go at once."""
-    spec = next(filter(None, (layer.selection_among(shape.longest) for layer in a.layers)), None)
+    """Roughly the memory that one layer needs for the tokens that it handles at once."""
+    specs = (layer.selection_among(shape.longest) for layer in a.layers)
+    spec = next((each for each in specs if each), None)
     if spec is None:
         return 0
     gathered = (spec.kept + 1) * spec.group * 2 * a.num_kv_heads * a.head_dim * itemsize
@@ -81,7 +82,7 @@ def selecting_bytes(a: Architecture, shape: CacheShape, itemsize: int) -> int:
 
 
 def _by_rows(fn: Callable[..., jax.Array], each: _Row, *per_row: jax.Array) -> jax.Array:
-    """A few rows at a time. The last call is filled up, so that no row's rounding depends on its place."""
+    """Maps `fn` over the rows, a few at a time. The last batch is padded, so no row's rounding depends on its place."""
     count, size = each.positions.shape
     at_once = min(max(_TOKENS_AT_ONCE // size, 1), count)
     arguments = jax.tree.map(lambda x: padded(x, 0, at_once), (each, *per_row))

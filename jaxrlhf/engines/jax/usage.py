@@ -1,4 +1,4 @@
-"""Counts how much of the sampler's work is of use."""
+"""Counts the sampler's work for its metrics: how full the slots are, and how much of the cache is read in vain."""
 
 import operator
 from collections.abc import Iterator
@@ -16,8 +16,8 @@ from jaxrlhf.kernels.paged.reads import Reads
 class Usage:
     tokens: int = 0
     slot_steps: int = 0
-    cache_seen: int = 0  # In tokens times layers. What a group shares counts once.
-    cache_read: int = 0
+    cache_seen: int = 0  # The tokens attended to, times layers. What a group shares counts once.
+    cache_read: int = 0  # The same for the whole pages that were read.
     evictions: int = 0
     prefilled_tokens: int = 0
 
@@ -29,14 +29,15 @@ class Usage:
             "evictions": self.evictions,
             "prefilled_tokens": self.prefilled_tokens,
         }
-        return {f"{'perf' if has_turns else 'sampler'}/{name}": value for name, value in found.items()}
+        prefix = "perf" if has_turns else "sampler"
+        return {f"{prefix}/{name}": value for name, value in found.items()}
 
     def add(self, decoding: Decoding, rows: Rows, slots: Slots, lengths: np.ndarray) -> None:
-        """One call, in which each slot sampled so many tokens."""
+        """Counts one decoding call. `lengths` is how many tokens each slot sampled in it."""
         self.tokens += int(lengths.sum())
         self.slot_steps += int(lengths.max()) * lengths.size
-        for pool, *both in reads_by_step(decoding, rows, slots, lengths):
-            for reads in both:
+        for pool, own, shared in reads_by_step(decoding, rows, slots, lengths):
+            for reads in (own, shared):
                 first, end = reads.page_range(decoding.cache.page)
                 seen = np.maximum(reads.ends - reads.starts, 0).max(-1)  # A group's spans all end at one place.
                 self.cache_seen += len(pool.layers) * int(seen.sum())
@@ -47,12 +48,15 @@ def reads_by_step(
     decoding: Decoding, rows: Rows, slots: Slots, lengths: np.ndarray
 ) -> Iterator[tuple[PoolShape, Reads, Reads]]:
     """For each shard and pool, what a call read of own and of shared pages. The spans are [steps, tasks, readers]."""
-    steps = np.arange(max(lengths.max(), 1), dtype=np.int32)  # Small numbers halve the time.
+    steps = np.arange(max(lengths.max(), 1), dtype=np.int32)  # This takes half as long in int32 as in int64.
     rows = rows._replace(shared=rows.shared.astype(np.int32))
     positions = slots.position.astype(np.int32)
 
+    def steps_first(x: np.ndarray) -> np.ndarray:
+        return np.moveaxis(x.reshape(len(x), -1, len(steps)), -1, 0)
+
     def by_step(reads: Reads) -> Reads:
-        return Reads(None, *(np.moveaxis(x.reshape(len(x), -1, len(steps)), -1, 0) for x in reads[1:]))
+        return Reads(None, steps_first(reads.starts), steps_first(reads.ends))
 
     for shard in range(len(lengths)):
         own_rows = jax.tree.map(operator.itemgetter(shard), rows)
