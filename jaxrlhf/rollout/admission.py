@@ -41,7 +41,8 @@ class Admission:
         counters: dict[str, Any],
         steps: int,
     ) -> None:
-        self._rollout = rollout = settings.rollout
+        rollout = settings.rollout
+        self._rollout = rollout
         self._seed = settings.seed
         self._stream = stream
         self._queue = queue
@@ -58,7 +59,8 @@ class Admission:
         self._resting = None
         if self._curriculum:
             self._resting = Resting(self._curriculum.rest, stream.fingerprints, counters.get("resting", "{}"), steps)
-        # Where a clock takes part, a resume cannot repeat the run anyway, and an environment's state is not saved.
+        # Whether a checkpoint stores the tokens of the groups under way. Where timing decides what a step gets, a
+        # resume cannot repeat the run anyway, and an environment's state is not saved.
         self._keeps_tokens = bool(rollout.groups_ahead) and not queue.follows_a_clock
         # What was sampled under other settings cannot go on.
         limits = [task.rollout.max_new_tokens for task in settings.trained_tasks]
@@ -79,7 +81,7 @@ class Admission:
         return self._queue.take(size, new, version, due)
 
     def counters(self) -> dict[str, Any]:
-        """The backlog is text, which costs nothing to copy."""
+        """What a checkpoint stores. The backlog is JSON text, which costs nothing to copy."""
         under_way = [self._entry(group) for group in self._queue.groups.values()]
         return {
             "prompts": self.taken,
@@ -100,8 +102,12 @@ class Admission:
         return {"curriculum/resting": self._resting.count}
 
     def _count_batches(self, steps: int) -> int:
-        """For a new run, or for a checkpoint of 0.2.0, whose backlog had only the groups that had begun."""
-        size, begun = self._rollout.prompts_per_step, self.taken + len(self._waiting)
+        """The batches drawn so far, for a new run or a checkpoint of 0.2.0.
+
+        That version's backlog had only the groups that had begun, so this adds the rest of their last batch.
+        """
+        size = self._rollout.prompts_per_step
+        begun = self.taken + len(self._waiting)
         self._waiting += [{"number": begun + index} for index in range(-len(self._waiting) % size)]
         for entry in self._waiting:
             earlier = entry["number"] // size
@@ -109,7 +115,7 @@ class Admission:
         return max((self.taken + len(self._waiting)) // size, steps)
 
     def _replay(self, step: int) -> Position:
-        """Without a stored position, that and the backlog's rows follow from the groups' numbers."""
+        """Finds the stream's position and the backlog's rows from the groups' numbers, if no position is stored."""
         stream = self._stream
         shares = self._shares(step)
         for first, size in {tuple(entry["batch"][:2]) for entry in self._waiting}:
@@ -132,7 +138,8 @@ class Admission:
 
     def _start_next(self) -> Group:
         rollout = self._rollout
-        self._waiting = self._waiting or self._draw_batch()
+        if not self._waiting:
+            self._waiting = self._draw_batch()
         entry = self._waiting.pop(0)
         number = entry["number"]
         self._started[number] = entry
@@ -164,6 +171,7 @@ class Admission:
 def _restore(group: Group, episodes: list[dict[str, Any]]) -> None:
     for episode, stored in zip(group.episodes, episodes, strict=True):
         episode.add_sampled(stored["ids"], stored["logprobs"], min(stored["versions"], default=0))
-        if len(stored["versions"]) == len(stored["ids"]):  # 0.2.0 kept one for each step, so there the oldest stands.
+        # 0.2.0 stored a version for each step and not for each token. Its tokens keep the oldest.
+        if len(stored["versions"]) == len(stored["ids"]):
             episode.versions = stored["versions"]
         episode.stop_reason = stored["stop_reason"]

@@ -56,7 +56,10 @@ class Agent:
             runner.wait([runner.start(endpoint.close())], self._rollout.tool_timeout + 1)
 
     async def play(self, episode: Episode, seed: int, calls: ModelCalls) -> None:
-        """Raises `EnvironmentFailed`. An agent that fails on a limit's refusal has not: its episode is unfinished."""
+        """Runs the agent, and writes its calls and its reward into the episode. If it fails, so does the episode.
+
+        An error after a limit has refused a call raises no `EnvironmentFailed`: that episode is only unfinished.
+        """
         try:
             value, error = await self._call(episode.problem, seed, calls)
         finally:
@@ -111,7 +114,9 @@ class Agent:
 
     def _keywords(self, row: Prompt, key: str, seed: int) -> dict[str, Any]:
         own_seed = row.columns.get("seed")
-        given = (self._base_url, key, _MODEL, row.messages, seed if own_seed is None else own_seed)
+        if own_seed is not None:
+            seed = own_seed
+        given = (self._base_url, key, _MODEL, row.messages, seed)
         offered = row.columns | dict(zip(_KEYWORDS, given, strict=True))
         return {name: copy.deepcopy(offered[name]) for name in accepted_keywords(self._fn, list(offered), self._title)}
 
@@ -125,7 +130,10 @@ class Agent:
 
 
 def score_stopped(episodes: list[Episode]) -> None:
-    """An agent that a limit has stopped gave no reward. Left unscored, running into limits would cost nothing."""
+    """Gives each agent that a limit has stopped the lowest reward of its task, or 0 if that is lower.
+
+    It gave no reward itself. If it were left unscored, running into limits would cost nothing.
+    """
     lowest: dict[int, float] = collections.defaultdict(float)  # By task.
     for episode in episodes:
         if _STOPPED < episode.rewards.get(AGENT, 0.0) < lowest[episode.task]:

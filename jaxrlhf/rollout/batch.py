@@ -14,7 +14,7 @@ from jaxrlhf.data.episode import Episode
 
 
 class EpisodeBatch(Batch):
-    """Episodes that have ended, each group with one prompt in a row. Their targets are the sampled tokens."""
+    """Episodes that have ended, with those of one prompt next to each other. Their targets are the sampled tokens."""
 
     def __init__(
         self,
@@ -72,7 +72,7 @@ class EpisodeBatch(Batch):
         return np.fmax.reduce(groups, axis=1) > np.fmin.reduce(groups, axis=1)
 
     def with_most_signal(self, count: int) -> "EpisodeBatch":
-        """So many groups: the first whose scores differ, and others only if those are too few."""
+        """A batch of `count` groups: the first whose scores differ, and others only if those are too few."""
         groups = np.argsort(~self.has_signal(), kind="stable")[:count]
         chosen = self.by_group(np.arange(len(self.episodes)))[groups].ravel()
         return EpisodeBatch([self.episodes[index] for index in chosen], self.group_size, self.shape)

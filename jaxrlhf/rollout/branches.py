@@ -1,8 +1,6 @@
 """Makes an episode of an agent's calls. Each sampled token is in one branch's mask."""
 
 import dataclasses
-import itertools
-import operator
 
 from jaxrlhf.data.episode import Branch, Episode
 from jaxrlhf.data.examples import Prompt
@@ -11,7 +9,7 @@ from jaxrlhf.rollout.model_calls import ModelCall
 
 
 def write_calls(episode: Episode, calls: list[ModelCall]) -> None:
-    """A reply that the agent never got had no part in the outcome, and is only counted."""
+    """Writes the calls into the episode. A reply that the agent never got had no part in it, and is only counted."""
     read = [call for call in calls if call.is_read]
     episode.counts["episode/unread_replies"] = len(calls) - len(read)
     for number, chain in enumerate(_chains(read)):
@@ -33,7 +31,7 @@ def write_calls(episode: Episode, calls: list[ModelCall]) -> None:
 
 
 def _chains(calls: list[ModelCall]) -> list[list[ModelCall]]:
-    """The first call that goes on from a reply stays in its branch."""
+    """The calls of each branch. The first call that goes on from a reply stays in its branch, and others start one."""
     chains: list[list[ModelCall]] = []
     by_tip: dict[Exchange | None, list[ModelCall]] = {}
     for call in calls:
@@ -60,7 +58,13 @@ def _as_branch(chain: list[ModelCall]) -> Branch:
 
 
 def _common_messages(one: Exchange, other: Exchange) -> int:
-    return len(list(itertools.takewhile(bool, map(operator.eq, one.messages, other.messages))))
+    """How many of their first messages are the same."""
+    count = 0
+    for first, second in zip(one.messages, other.messages, strict=False):
+        if first != second:
+            break
+        count += 1
+    return count
 
 
 def _add_turn(episode: Episode, call: ModelCall) -> None:
@@ -75,8 +79,13 @@ def _add_turn(episode: Episode, call: ModelCall) -> None:
 
 
 def _opened_by(first: Exchange, row: Prompt) -> Prompt:
-    """Rewards still get the row's prompt. If it has none, they get the agent's first messages."""
-    options = row.template_options | ({"tools": first.chat.tools} if first.chat.tools else {})
+    """The row with the agent's first request as the actor's prompt.
+
+    Rewards still get the row's prompt. If it has none, they get the agent's first messages.
+    """
+    options = dict(row.template_options)
+    if first.chat.tools:
+        options["tools"] = first.chat.tools
     opened = dataclasses.replace(row, ids=first.prompt_ids, actor_turns=first.messages, template_options=options)
     if row.content:
         return opened

@@ -1,4 +1,4 @@
-"""Calls tools and the methods of environments, so many at a time."""
+"""Calls tools and the methods of environments, with limits on their time and on how many run at once."""
 
 import asyncio
 import functools
@@ -10,7 +10,7 @@ from jaxrlhf.runtime.runner import Call
 
 
 class EnvironmentFailed(Exception):
-    """Not the model's doing, so its episode gets no score."""
+    """A failure that is not the model's doing, so its episode gets no score."""
 
 
 class Caller:

@@ -44,9 +44,12 @@ class Collector:
         context: Context,
     ) -> None:
         """`environments` has an item for each of the stage's tasks."""
-        self._settings, self._shape, self._meter = settings, shape, context.meter
+        self._settings = settings
+        self._shape = shape
+        self._meter = context.meter
         self._environments = list(dict.fromkeys(filter(None, environments)))
-        rollout, folder = settings.widest_rollout, actor.folder
+        rollout = settings.widest_rollout
+        folder = actor.folder
         self._rows = sum(map(len, data.train))
         folder.tokenizer.check_ids(list(stop_ids), folder.vocab_size)
         for each in self._environments:
@@ -57,7 +60,8 @@ class Collector:
                 own_environments.agent.require_columns(rows.column_names)
 
         def make_player(parts: tuple[config.Rollout, Environments | None]) -> Player:
-            return Player(parts[0], folder, stop_ids, lengths.longest, parts[1])
+            task_rollout, task_environments = parts
+            return Player(task_rollout, folder, stop_ids, lengths.longest, task_environments)
 
         rollouts = [task.rollout for task in settings.tasks]
         self._players = once_for_equal(list(zip(rollouts, environments, strict=True)), make_player)
@@ -69,7 +73,7 @@ class Collector:
         self.rewards = CombinedRewards(scored, context, rollout.samples_per_prompt, is_legacy=data.is_legacy)
         samples = rollout.prompts_per_step * rollout.samples_per_prompt
         probes = [prompt.ids for prompt in self.stream.take(0, PROBE_PROMPTS)] if rollout.uses_vllm else []
-        # A request brings the others, such as a token that ends a call.
+        # The engine gets the stop tokens of all tasks. Each request brings its others, such as one that ends a call.
         common_stops = [token for token in self.stop_ids if all(token in player.stop_ids for player in self._players)]
         self.engine = make_engine(
             actor, rollout, common_stops, context, samples=samples, prompts=lengths, probe_prompts=probes
@@ -92,9 +96,11 @@ class Collector:
 
         It moves the data's position in `counters` on.
         """
-        settings, rollout, version = self._settings, self._settings.rollout, step - 1
+        settings = self._settings
+        rollout = settings.rollout
+        version = step - 1
         if not self.engine.works_in_background:
-            self.engine.take_metrics()  # Those of an evaluation, which a resumed run would not have.
+            self.engine.take_metrics()  # Drops an evaluation's counts, which a resumed run would not have.
         self._idle_before_step = self._sampler_idle()
         admission = self._admission_at(counters, version)
         rounds = 1 + settings.resample_rounds if isinstance(settings, config.GRPO) else 1
@@ -107,15 +113,17 @@ class Collector:
                 if number + 1 == rounds or drawn.has_signal().sum() >= rollout.prompts_per_step:
                     break
         counters |= admission.counters()
-        return drawn.with_most_signal(rollout.prompts_per_step) if number else drawn, drawn
+        has_resampled = number > 0
+        trained = drawn.with_most_signal(rollout.prompts_per_step) if has_resampled else drawn
+        return trained, drawn
 
     def rest_solved(self, drawn: EpisodeBatch, counters: dict[str, Any]) -> dict[str, float]:
-        """After `collect`. It waits for the rewards."""
+        """Rests the prompts that the last `collect` has solved, and gives the metrics. It waits for the rewards."""
         assert self._admission
         return self._admission.rest_solved(drawn, counters)
 
     def held_out(self, prompts: list[Prompt], part: int, first: int, version: int) -> EpisodeBatch:
-        """With the same seeds at every evaluation. The groups are numbered from `first`."""
+        """Plays and scores prompts with the same seeds at every evaluation. The groups are numbered from `first`."""
         settings = self._settings
         seeds = (settings.seed, _EVALUATION, part)
         groups = groups_of(prompts, settings.eval_samples, settings.held_out_temperature, seeds, first)
@@ -125,7 +133,7 @@ class Collector:
         return self._batch(episodes, settings.eval_samples, wait)
 
     def take_metrics(self) -> dict[str, float]:
-        """At a step's end."""
+        """The engine's metrics, and how long the trainer and the sampler were idle. Call it at a step's end."""
         waiting = sum(self._meter.seconds.get(phase, 0.0) for phase in ("generate", "reward"))
         idle = {"perf/trainer_idle": waiting, "perf/sampler_idle": self._sampler_idle() - self._idle_before_step}
         return self.engine.take_metrics() | idle
@@ -149,7 +157,7 @@ class Collector:
     def _scored(
         self, waves: Iterator[list[Group]], count: int, state: TrainerState
     ) -> tuple[list[Episode], Callable[[], None]]:
-        """The episodes of so many groups, and a function that waits for the last wave's rewards."""
+        """The episodes of the `count` groups in the waves, and a function that waits for the last wave's rewards."""
         groups: list[Group] = []
         with self._meter.phase("generate"):
             for wave in waves:

@@ -25,7 +25,8 @@ from jaxrlhf.runtime import runner
 from jaxrlhf.runtime.home_thread import HomeThread
 from jaxrlhf.user_code import accepted_keywords, function_name
 
-_PATIENCE = 2.5  # In time limits. After so long in which no episode has begun, a failed `reset` gives up the others.
+# If no episode has begun for this many times `tool_timeout`, a failed `reset` gives up the others.
+_PATIENCE = 2.5
 _SECONDS_AT_THE_END = 10  # At most, for calls that have outlasted their limit, so that their objects can be closed.
 
 
@@ -39,15 +40,16 @@ class Shared:
         self._connections: list[tuple[config.MCP, Connection]] = []
 
     def tools_of(self, server: config.MCP, timeout: float, stack: contextlib.ExitStack) -> list[Tool]:
-        connection = next((made for known, made in self._connections if known == server), None)
-        if connection is None:
-            connection = stack.enter_context(contextlib.closing(Connection(server, timeout)))
-            self._connections.append((server, connection))
+        for known, connection in self._connections:
+            if known == server:
+                return connection.tools
+        connection = stack.enter_context(contextlib.closing(Connection(server, timeout)))
+        self._connections.append((server, connection))
         return connection.tools
 
 
 class Environments:
-    """Those of a task. Making it starts the MCP servers, and makes one object of each environment."""
+    """One task's tools, environments or agent. It starts the MCP servers, and makes one object of each environment."""
 
     def __init__(self, rollout: config.Rollout, *, is_legacy: bool = False, shared: Shared | None = None) -> None:
         self.rollout = rollout
@@ -59,8 +61,9 @@ class Environments:
         self._idle: dict[str | None, list[tuple[Any, HomeThread]]] = collections.defaultdict(list)
         self._sessions: list[Session] = []
         self._closing: list[Future[str]] = []
-        self._open, tools = contextlib.ExitStack(), []
+        self._open = contextlib.ExitStack()
         self.close = weakref.finalize(self, self._open.close)
+        tools: list[Tool] = []
         for tool in rollout.tools:
             if isinstance(tool, config.MCP):
                 tools += self.shared.tools_of(tool, rollout.tool_timeout, self._open)
@@ -86,7 +89,7 @@ class Environments:
 
     @property
     def reward_name(self) -> str | None:
-        """Of the reward that an episode brings along, if it does."""
+        """The name of the reward that the environment or the agent gives, if there is one."""
         if self.agent:
             return AGENT
         has_get_reward = any(hasattr(kind.probe, "get_reward") for kind in self._kinds.values())
@@ -110,8 +113,11 @@ class Environments:
 
     def session(self, prompt: Prompt, *, in_play: bool = False) -> Session:
         name = None if None in self._kinds else str(prompt.columns.get("environment"))
-        idle = self._idle[name].pop() if self._idle[name] else ()
-        session = Session(self, name, self._kinds[name], *idle)
+        if self._idle[name]:
+            environment, home = self._idle[name].pop()
+            session = Session(self, name, self._kinds[name], environment, home)
+        else:
+            session = Session(self, name, self._kinds[name])
         session.in_play = in_play
         self._sessions.append(session)
         return session
@@ -119,14 +125,15 @@ class Environments:
     def recycle(self) -> None:
         """Ends the sessions that are out of play, which the rewards must have seen.
 
-        TRL's objects are made once and reset often, and ours serve one episode.
+        An object of `environment_factory` is kept for another episode, as in TRL. One of `environment` serves only one.
         """
         awaited = []  # The others must first end a call that has outlasted its limit.
         for session in [each for each in reversed(self._sessions) if not each.in_play]:
             is_idle = session.is_idle
-            self._closing.append(runner.start(session.close()))
+            closing = runner.start(session.close())
+            self._closing.append(closing)
             if is_idle:
-                awaited.append(self._closing[-1])
+                awaited.append(closing)
             if self.rollout.environment_factory and session.environment is not None and session.is_sound and is_idle:
                 self._idle[session.name].append((session.environment, session.home))
         self._sessions = [session for session in self._sessions if session.in_play]
@@ -135,7 +142,10 @@ class Environments:
         self.last_success = time.monotonic()
 
     def note_failed_reset(self, failure: str) -> None:
-        """A backend that is down would otherwise cost a time limit for each episode."""
+        """Warns if no episode has begun for a while, and later gives up those that still wait to begin.
+
+        A backend that is down would otherwise cost a time limit for each episode.
+        """
         seconds = time.monotonic() - self.last_success
         if seconds > self.rollout.tool_timeout / 2 and not self._has_warned:
             self._has_warned = True
@@ -158,10 +168,12 @@ class Environments:
         runner.wait(closing, seconds)
         done, pending = runner.wait(self._closing, 0)
         self._closing = list(pending)
-        if failures := [future.result() for future in done if future.result()]:
+        failures = [future.result() for future in done if future.result()]
+        if failures:
             logger.warning(f"{len(failures)} of {len(done)} environments could not be closed. {failures[0]}")
 
     def _kind(self, name: str | None, make: Callable[[], Any] | None) -> Kind:
+        """Makes one object of an environment, checks it, and finds the methods that are tools."""
         if make is None:
             return Kind(None, None, {})
         session = Session(self, name, Kind(make, None, {}))
@@ -189,7 +201,7 @@ class Environments:
 
 
 def _plays_by_steps(probe: Any) -> bool:
-    """A class of tools may have one that is named `step`, but it can be described as one, and gives no `Step`."""
+    """Whether it has an environment's `step`. A tool of that name has a schema, and does not return a `Step`."""
     step = getattr(probe, "step", None)
     if not inspect.ismethod(step):
         return False

@@ -31,11 +31,11 @@ class Group:
 
     @property
     def problem_seed(self) -> int:
-        """For environments and agents. It is the same for all its episodes, which are compared on one problem."""
+        """The seed for environments and agents. All its episodes get the same, as they are compared on one problem."""
         return self.seeds[0] >> 33
 
     def place_of(self, index: int) -> int:
-        """An episode's, among those of all groups."""
+        """An episode's number among the episodes of all groups."""
         return self.number * len(self.episodes) + index
 
     @functools.cached_property
@@ -45,11 +45,13 @@ class Group:
 
     @functools.cached_property
     def shared(self) -> int:
+        """`Request.shared` for its episodes."""
         return shared_length([episode.prompt_ids for episode in self.episodes if episode.stop_reason != "error"])
 
     def shared_by(self, prompt: list[int]) -> int:
-        """The same for an agent's request. Agents may wait for each other, so the first to ask stands for all."""
-        self._opening = self._opening or prompt
+        """`Request.shared` for an agent's request. Agents may wait for each other, so the first to ask sets it."""
+        if not self._opening:
+            self._opening = prompt
         begins_alike = prompt[: len(self._opening)] == self._opening
         return len(self._opening) - 1 if begins_alike and len(self.episodes) > 1 else 0
 
@@ -58,18 +60,18 @@ class Group:
         return all(episode.stop_reason == "error" for episode in self.episodes)
 
     def as_data(self) -> list[dict[str, Any]]:
-        """For the hosts that did not play it."""
-        return [
-            vars(episode)
-            | {
-                "problem": {name: getattr(episode.problem, name) for name in _OPENED},
-                "routing": [(start, experts.tolist()) for start, experts in episode.routing.items()],
-                "environment": None,
-            }
-            for episode in self.episodes
-        ]
+        """Its episodes as plain data, for the hosts that did not play it."""
+        data = []
+        for episode in self.episodes:
+            fields = dict(vars(episode))
+            fields["problem"] = {name: getattr(episode.problem, name) for name in _OPENED}
+            fields["routing"] = [(start, experts.tolist()) for start, experts in episode.routing.items()]
+            fields["environment"] = None
+            data.append(fields)
+        return data
 
     def take_data(self, data: list[dict[str, Any]]) -> None:
+        """Fills in its episodes from another host's `as_data`."""
         for episode, fields in zip(self.episodes, data, strict=True):
             episode.problem = dataclasses.replace(episode.problem, **fields.pop("problem"))
             episode.routing = {start: np.array(experts, np.int16) for start, experts in fields.pop("routing")}
@@ -97,5 +99,7 @@ def shared_length(prompts: Sequence[list[int]]) -> int:
     """`Request.shared` for a group. A prompt's last token goes through the model with each sample."""
     if len(prompts) < 2:
         return 0
-    first, last = min(prompts), max(prompts)  # Those between them share what these two do.
-    return min(common_length(np.array(first), np.array(last)), min(map(len, prompts)) - 1)
+    # In sorted order, all prompts share what the first and the last share.
+    common = common_length(np.array(min(prompts)), np.array(max(prompts)))
+    shortest = min(map(len, prompts))
+    return min(common, shortest - 1)

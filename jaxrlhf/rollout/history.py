@@ -10,7 +10,7 @@ import itertools
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from jaxrlhf.data.episode import StopReason
 from jaxrlhf.data.examples import Message
@@ -48,7 +48,7 @@ class Exchange:
     ids: Sequence[int] = ()  # Those sampled.
     reply: Reply | None = None
     text: str = ""  # Of the reply, with its reasoning.
-    withheld_calls: int = 0  # From a client that has asked for one at a time.
+    withheld_calls: int = 0  # The calls left out of the reply, as its client has asked for one at a time.
     is_extended: bool = False
 
     @property
@@ -78,14 +78,18 @@ class History:
         self._exchanges: dict[bytes, list[Exchange]] = {}  # By the digest of their messages, with the reply.
 
     def read(self, chat: Chat) -> Exchange:
-        """Raises `Refusal`. The exchange has room for at least one token."""
-        if reserved := [name for name in chat.variables if name in _RESERVED]:
+        """The request as ids, with room for at least one more token. Otherwise it raises `Refusal`."""
+        reserved = [name for name in chat.variables if name in _RESERVED]
+        if reserved:
             raise Refusal(f"A request cannot set the template's variable {reserved[0]!r}.")
         fewest_tokens = sum(len(message["content"]) for message in chat.messages) // MOST_CHARACTERS_PER_TOKEN
         if fewest_tokens > self.context:  # It would keep all other episodes waiting for the tokenizer.
             raise ContextFull(fewest_tokens, self.context)
-        options = self._variables | chat.variables | ({"tools": chat.tools} if chat.tools else {})
+        options = self._variables | chat.variables
+        if chat.tools:
+            options["tools"] = chat.tools
         messages = list(_with_results_in_order(chat.messages))
+        # Item n is the digest of the options and the first n messages.
         digests = list(itertools.accumulate(map(_meaning, messages), _chained, initial=_digest_of(options)))
         try:
             turns = _turns(self._folder.tokenizer, json.dumps([options, self._response_template], default=str))
@@ -101,7 +105,8 @@ class History:
 
     def answer(self, exchange: Exchange, ids: Sequence[int], reason: StopReason, number: int) -> Reply:
         """The reply in the sampled `ids`. Its `number` sets its calls' ids apart from those of other replies."""
-        chat, is_cut = exchange.chat, reason != "stop"
+        chat = exchange.chat
+        is_cut = reason != "stop"
         has_stop_token = ids[-1] in self._stop_ids
         text_ids = ids[:-1] if has_stop_token else ids
         turn = exchange.turns.read(exchange.prompt_ids, text_ids, is_cut=is_cut or not chat.may_call)
@@ -113,16 +118,22 @@ class History:
             call["id"] = f"c{number:06}{index:02}"  # Mistral's templates insist on nine characters.
         stop = None
         if not (is_cut or has_stop_token):
-            stop = _first_of(chat.stop, split_reasoning(self._folder.tokenizer.spell(ids))[1])
+            _, answer = split_reasoning(self._folder.tokenizer.spell(ids))
+            stop = _first_of(chat.stop, answer)
         if stop:
             message["content"] = _before(stop, message["content"])
-        finish = "length" if is_cut else "tool_calls" if "tool_calls" in message else "stop"
-        exchange.ids, exchange.text = ids, turn.text
-        exchange.reply = Reply(message, finish, len(exchange.prompt_ids), len(ids), stop)  # type: ignore[arg-type]
+        finish: Literal["stop", "length", "tool_calls"] = "stop"
+        if is_cut:
+            finish = "length"
+        elif "tool_calls" in message:
+            finish = "tool_calls"
+        exchange.ids = ids
+        exchange.text = turn.text
+        exchange.reply = Reply(message, finish, len(exchange.prompt_ids), len(ids), stop)
         return exchange.reply
 
     def add(self, exchange: Exchange) -> None:
-        """Once the client has its reply."""
+        """Lets later requests go on from the exchange. Call it once the client has its reply."""
         for digest in _digests_with_reply(exchange):
             self._exchanges.setdefault(digest, []).append(exchange)
 
@@ -138,17 +149,22 @@ class History:
     ) -> tuple[Exchange, list[int]] | None:
         """The longest exchange that the messages begin with, and its ids with those of the rest."""
         for count in range(len(messages), 0, -1):
-            known = self._exchanges.get(digests[count], ())
-            if parent := max(known, key=functools.partial(_likeness, messages[count - 1]), default=None):
-                rest = messages[count:]
-                if rest and rest[0]["role"] == "tool" and "tool_calls" not in messages[count - 1]:
-                    return None  # Templates have no seam for a result without a call.
-                ids = turns.following(rest, parent.ids, has_stopped=parent.ids[-1] in self._stop_ids)
-                return (parent, [*parent.prompt_ids, *parent.ids, *ids]) if self._shows(ids, rest) else None
+            known = self._exchanges.get(digests[count])
+            if not known:
+                continue
+            reply = messages[count - 1]
+            rest = messages[count:]
+            parent = max(known, key=functools.partial(_likeness, reply))
+            if rest and rest[0]["role"] == "tool" and "tool_calls" not in reply:
+                return None  # Templates cannot go on with a result that follows no call.
+            ids = turns.following(rest, parent.ids, has_stopped=parent.ids[-1] in self._stop_ids)
+            if not self._shows(ids, rest):
+                return None
+            return parent, [*parent.prompt_ids, *parent.ids, *ids]
         return None
 
     def _shows(self, ids: list[int], messages: list[Message]) -> bool:
-        """A template may move a later system message to the top, or leave it out."""
+        """Whether the ids have each system message. A template may move a later one to the top, or leave it out."""
         systems = [message["content"].strip() for message in messages if message["role"] == "system"]
         return all(text in self._folder.tokenizer.spell(ids) for text in systems)
 
@@ -168,7 +184,10 @@ def _turns(tokenizer: Tokenizer, settings: str) -> Turns:
 
 
 def _with_results_in_order(messages: list[Message]) -> Iterator[Message]:
-    """Most templates show no ids, so only its place tells which call a result answers. Some show the tool's name."""
+    """Sorts tools' results into the order of their calls, and adds each tool's name, which some templates show.
+
+    Most templates show no ids, so only its place tells which call a result answers.
+    """
     names: dict[str, str] = {}
     for is_result, run in itertools.groupby(messages, lambda message: message["role"] == "tool"):
         if is_result:
@@ -186,7 +205,8 @@ def _meaning(message: Message) -> list[Any]:
     if message["role"] != "assistant":
         return [message["role"], message["content"]]
     calls = [call["function"] for call in message.get("tool_calls", ())]
-    return ["assistant", split_reasoning(message["content"])[1].strip(), calls]
+    _, answer = split_reasoning(message["content"])
+    return ["assistant", answer.strip(), calls]
 
 
 def _digest_of(options: dict[str, Any]) -> bytes:
@@ -195,7 +215,7 @@ def _digest_of(options: dict[str, Any]) -> bytes:
 
 
 def _chained(digest: bytes, value: Any) -> bytes:
-    """Clients reorder keys, and JavaScript writes 1.0 as 1."""
+    """The hash of a digest and a value. It ignores the order of keys, and takes 1.0 as 1, as JavaScript writes it."""
     plain = json.loads(json.dumps(value, default=str), parse_float=_whole_if_possible)
     return hashlib.blake2b(digest + json.dumps(plain, sort_keys=True).encode(), digest_size=16).digest()
 
@@ -206,7 +226,7 @@ def _whole_if_possible(text: str) -> float:
 
 
 def _digests_with_reply(exchange: Exchange) -> set[bytes]:
-    """Some clients put the stop string back."""
+    """The digests with the reply as it was sent, and with its stop string, which some clients put back."""
     assert exchange.reply
     message = exchange.reply.message
     with_stop = message | {"content": message["content"] + (exchange.reply.stop_string or "")}
@@ -214,7 +234,7 @@ def _digests_with_reply(exchange: Exchange) -> set[bytes]:
 
 
 def _likeness(sent: Message, exchange: Exchange) -> tuple[bool, ...]:
-    """Several replies may mean the same, and have other tokens."""
+    """Ranks the replies that mean the same as the `sent` message, as they may have different tokens."""
     assert exchange.reply
     own = exchange.reply.message
     same_calls = sent.get("tool_calls") == own.get("tool_calls")
@@ -231,7 +251,7 @@ def _first_of(strings: Sequence[str], text: str) -> str | None:
 
 
 def _before(stop: str, content: str) -> str:
-    """The content has been stripped, and so may the stop string at its end."""
+    """The content up to the stop string. The content has been stripped, so the string may lack its white space."""
     reasoning, answer = split_reasoning(content)
     found = stop if stop in answer else stop.strip()
     return reasoning + answer.partition(found)[0] if found else content

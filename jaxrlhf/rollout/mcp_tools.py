@@ -19,7 +19,7 @@ _SECONDS_TO_CLOSE = 10
 
 
 class Connection:
-    """Open from the start until `close`. All episodes of a host share it."""
+    """A connection to one server, which is open until `close`. All episodes of a host share it."""
 
     def __init__(self, options: config.MCP, timeout: float) -> None:
         try:
@@ -52,14 +52,16 @@ class Connection:
         except asyncio.CancelledError:
             self._held.cancel()
             raise
-        return (listed if listed.done() else self._held).result()
+        if listed.done():
+            return listed.result()
+        return self._held.result()  # It has ended without a list, so this raises its error.
 
     async def _hold(self, listed: asyncio.Future) -> Any:
-        """The client must be entered and left by one task."""
+        """Lists the tools, and then keeps the client open, as one task must both enter and leave it."""
         async with self._client as client:
             pages = [await client.list_tools()]
-            while cursor := pages[-1].next_cursor:
-                pages.append(await client.list_tools(cursor=cursor))
+            while pages[-1].next_cursor:
+                pages.append(await client.list_tools(cursor=pages[-1].next_cursor))
             listed.set_result([tool for page in pages for tool in page.tools])
             await self._closing.wait()
 
@@ -70,12 +72,15 @@ class Connection:
 
     async def _call(self, name: str, /, **arguments: Any) -> str:
         result = None
-        with contextlib.suppress(self._lost):
-            result = None if self._held.done() else await self._client.call_tool(name, arguments)
+        if not self._held.done():
+            with contextlib.suppress(self._lost):
+                result = await self._client.call_tool(name, arguments)
         if result is None:
             raise EnvironmentFailed(f"The connection to the MCP server of {name} is lost.")
         parts = [_as_text(part) for part in result.content]
-        text = "\n".join(parts) if parts or result.structured_content is None else json.dumps(result.structured_content)
+        text = "\n".join(parts)
+        if not parts and result.structured_content is not None:
+            text = json.dumps(result.structured_content)
         if result.is_error:
             raise CallError(redact(text))
         return text
@@ -88,7 +93,8 @@ def _as_text(part: Any) -> str:
     if part.type == "resource":
         return getattr(part.resource, "text", f"[resource {part.resource.uri}]")
     if part.type == "resource_link":
-        return f"[{part.name}]({part.uri})" + (f": {part.description}" if part.description else "")
+        link = f"[{part.name}]({part.uri})"
+        return f"{link}: {part.description}" if part.description else link
     return f"[{part.type}]"
 
 

@@ -16,12 +16,12 @@ from jaxrlhf.rollout.turn import Sample, sample_turn
 @dataclasses.dataclass(eq=False)
 class ModelCall:
     exchange: Exchange
-    sampled: Episode  # It has this one turn.
-    refusals: int  # Those before it.
+    sampled: Episode  # It holds only this call's turn.
+    refusals: int  # How many calls had been refused before it.
     task: asyncio.Task[Reply] = dataclasses.field(init=False)
-    clients: int = 0  # That wait for it.
+    clients: int = 0  # How many wait for its reply.
     is_read: bool = False  # Whether a client has got its reply.
-    cut_by: StopReason | None = None  # A limit of the run's, as against the request's own.
+    cut_by: StopReason | None = None  # The run's limit that cut it off. The request's own limit does not count.
 
 
 class ModelCalls:
@@ -43,11 +43,12 @@ class ModelCalls:
         self._sampling: set[asyncio.Task] = set()
         self._free_tokens = rollout.episode_tokens  # A turn that is being sampled holds all that it may take.
         self.begun: list[ModelCall] = []  # In order.
-        self.refused_by: StopReason | None = None  # A limit, unless a call that came after its refusal was answered.
-        self.error: Exception | None = None  # The engine's.
+        # The limit that last refused a call. It is cleared once a later call has been answered.
+        self.refused_by: StopReason | None = None
+        self.error: Exception | None = None  # What the engine raised.
 
     async def reply(self, chat: Chat) -> tuple[Reply, bool]:
-        """Also gives whether it is new. A turn goes on if its client leaves, as that may try again."""
+        """The reply, and whether it is new. A turn goes on if its client leaves, as the client may try again."""
         call = self._repeated_by(chat) or self._ask(chat)
         call.clients += 1
         try:
@@ -74,7 +75,7 @@ class ModelCalls:
         await asyncio.gather(*tasks, return_exceptions=True)
 
     def _repeated_by(self, chat: Chat) -> ModelCall | None:
-        """An agent may also ask the same again on purpose, for another sample."""
+        """The earlier call that this request tries again, if any. An agent may also ask twice for two samples."""
         same = [call for call in self._asked if call.exchange.chat == chat]
         abandoned = [call for call in same if not (call.is_read or call.clients)]
         if abandoned:
@@ -87,23 +88,27 @@ class ModelCalls:
         except ContextFull:
             self._note_refusal("max_episode_tokens")
             raise
-        call = ModelCall(exchange, Episode(Prompt(exchange.prompt_ids, exchange.messages, None, {})), self._refusals)
+        prompt = Prompt(exchange.prompt_ids, exchange.messages, None, {})
+        call = ModelCall(exchange, Episode(prompt), self._refusals)
         call.task = asyncio.create_task(self._answer(call))
         self._asked.append(call)
         return call
 
     async def _answer(self, call: ModelCall) -> Reply:
-        exchange, rollout = call.exchange, self._rollout
+        exchange = call.exchange
+        rollout = self._rollout
         asked_for = min(rollout.max_new_tokens, exchange.chat.max_tokens or rollout.max_new_tokens)
         wanted = min(asked_for, self._history.context - len(exchange.prompt_ids))
         appended = len(exchange.prompt_ids) - exchange.parent.length if exchange.parent else 0
         while self._sampling and appended + wanted > self._free_tokens:  # They will give back what they do not use.
             await asyncio.wait(self._sampling, return_when=asyncio.FIRST_COMPLETED)
-        if refusal := self._refusal(exchange, appended):
+        refusal = self._refusal(exchange, appended)
+        if refusal:
             self._asked.remove(call)
             raise refusal
 
-        number, limit = len(self.begun), min(wanted, self._free_tokens - appended)
+        number = len(self.begun)
+        limit = min(wanted, self._free_tokens - appended)
         request = self._request_for(number, exchange.prompt_ids, limit)
         request = dataclasses.replace(request, stop=(*request.stop, *exchange.chat.stop))
         self.begun.append(call)
@@ -117,13 +122,15 @@ class ModelCalls:
         finally:
             self._sampling.remove(call.task)
         self._free_tokens += limit - len(call.sampled.completion_ids)
-        is_own_limit = limit == asked_for < rollout.max_new_tokens
+        is_own_limit = limit == asked_for and asked_for < rollout.max_new_tokens
         if reason != "stop" and not is_own_limit:
             call.cut_by = "length" if limit == rollout.max_new_tokens else "max_episode_tokens"
         return self._history.answer(exchange, call.sampled.completion_ids, reason, number)
 
     def _refusal(self, exchange: Exchange, appended: int) -> Refusal | None:
-        rollout, tokens = self._rollout, len(exchange.prompt_ids)
+        """Why the episode's limits allow no such call, or None. It would add `appended` tokens before its turn."""
+        rollout = self._rollout
+        tokens = len(exchange.prompt_ids)
         if len(self.begun) == rollout.max_turns:
             self._note_refusal("max_turns")
             return Refusal(f"The episode has made its {rollout.max_turns} calls (Rollout.max_turns).")

@@ -52,14 +52,16 @@ class Player:
         if rollout.agent and rollout.stop_token_ids is None:
             call_ends.update(call_end_ids(folder.tokenizer, rollout.response_template))
         elif environments and rollout.stop_token_ids is None:
-            call_ends = {self._turns_for({"tools": t} if t else {}).call_end_id for t in environments.schemas.values()}
+            for tools in environments.schemas.values():
+                options = {"tools": tools} if tools else {}
+                call_ends.add(self._turns_for(options).call_end_id)
         self._call_ends = [token for token in call_ends if token is not None and token not in stop_ids]
         self.stop_ids = [*stop_ids, *self._call_ends]
 
     async def play(self, group: Group, index: int, sample: Sample) -> None:
         episode = group.episodes[index]
         if not self.environments:
-            # One from a checkpoint may have ended, or have some of its tokens.
+            # An episode from a checkpoint may have ended already, or have some of its tokens.
             reason = episode.stop_reason or await self._sample_turn(group, index, sample)
             episode.end(reason, self._folder.tokenizer, self.stop_ids)
             return
@@ -84,7 +86,8 @@ class Player:
             episode.turn_rewards = [0.0] * len(episode.turn_rewards)
 
     async def _play_agent(self, agent: Agent, group: Group, index: int, sample: Sample) -> None:
-        episode, rollout = group.episodes[index], self.rollout
+        episode = group.episodes[index]
+        rollout = self.rollout
         context = min(self._longest_prompt + rollout.episode_tokens, self._max_tokens)
         options = episode.problem.template_options
         history = History(self._folder, self.stop_ids, context, options, rollout.response_template)
@@ -96,7 +99,9 @@ class Player:
             _fail(episode, failure)
 
     async def _open(self, group: Group, index: int) -> None:
-        episode, session = group.episodes[index], group.sessions[index]
+        """Resets the episode's environment, and adds what that gives to the prompt."""
+        episode = group.episodes[index]
+        session = group.sessions[index]
         if index:  # One of each group comes first, so that a bad row's failures in a row do not pass for an outage.
             await asyncio.sleep(0)
         answer = await session.reset(episode.problem, group.problem_seed)
@@ -112,7 +117,9 @@ class Player:
             episode.rewards[ENVIRONMENT] = 0.0
 
     async def _converse(self, group: Group, index: int, sample: Sample) -> StopReason:
-        episode, rollout = group.episodes[index], self.rollout
+        """Samples turns, and has the tools or the environment answer each, until the episode ends."""
+        episode = group.episodes[index]
+        rollout = self.rollout
         while True:
             is_cut = await self._sample_turn(group, index, sample) != "stop"
             turn = self._read_turn(episode, is_cut)
@@ -132,8 +139,10 @@ class Player:
             answer = await group.sessions[index].answer(turn)
             _note(episode, answer)
             episode.turn_rewards[-1] = answer.reward or 0.0
-            if answer.done or is_last:
-                return cut_by or ("stop" if answer.done else "max_turns")
+            if answer.done:
+                return cut_by or "stop"
+            if is_last:
+                return cut_by or "max_turns"
 
             try:
                 messages, ids = self._as_ids(episode, answer.observation)
@@ -170,6 +179,7 @@ class Player:
         )
 
     def _room(self, episode: Episode) -> int:
+        """The most tokens that may follow the episode's prompt."""
         return min(self.rollout.episode_tokens, self._max_tokens - len(episode.prompt_ids))
 
     def _read_turn(self, episode: Episode, is_cut: bool) -> Turn:
@@ -187,7 +197,8 @@ class Player:
     def _add_opening(self, episode: Episode, opening: str | list[Message]) -> None:
         tokenizer = self._folder.tokenizer
         opening = self._clean(opening) if isinstance(opening, str) else self._cleaned(opening)
-        prompt = with_opening(episode.problem, tokenizer, opening, "\n\n" if self.rollout.environment else "")
+        separator = "\n\n" if self.rollout.environment else ""
+        prompt = with_opening(episode.problem, tokenizer, opening, separator)
         if len(prompt.ids) > self._longest_prompt:
             raise UserError(
                 f"The prompt has {len(prompt.ids)} tokens, over {self._longest_prompt} (Rollout.max_prompt_tokens)."
@@ -196,7 +207,9 @@ class Player:
         episode.problem = prompt
 
     def _as_ids(self, episode: Episode, messages: list[Message]) -> tuple[list[Message], list[int]]:
-        turns, shown = self._turns_for(episode.problem.template_options), []
+        """The messages as the model is shown them, cut to `max_result_tokens`, and their ids."""
+        turns = self._turns_for(episode.problem.template_options)
+        shown = []
         for message in self._cleaned(messages):
             content, is_cut = turns.bounded(message["content"], self.rollout.max_result_tokens)
             episode.counts["tools/truncated"] += is_cut
@@ -209,7 +222,7 @@ class Player:
         return [message | {"content": self._clean(message["content"])} for message in messages]
 
     def _clean(self, text: str) -> str:
-        """Short enough to tokenise, and without the lone surrogates that no tokenizer takes."""
+        """The text, cut short enough to tokenise, and without the lone surrogates that no tokenizer takes."""
         most = MOST_CHARACTERS_PER_TOKEN * max(self.rollout.max_result_tokens, self._longest_prompt)
         return text[:most].encode(errors="replace").decode()
 

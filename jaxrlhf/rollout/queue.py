@@ -22,7 +22,8 @@ from jaxrlhf.rollout.group import Group, episodes_of, groups_of
 from jaxrlhf.rollout.player import Player
 from jaxrlhf.runtime import hosts, runner, signals
 
-_PATIENCE = 0.05  # Of a decoding call. Quick tools are waited for so long, or their episodes would miss the next one.
+# Tools are waited for this share of a decoding call's time, so that episodes with quick tools join the next call.
+_PATIENCE = 0.05
 _LEAST_WAIT = 0.005  # In seconds.
 _MOST_WAITS = 10  # In a row, while the host is at work for episodes that will soon ask for a turn.
 _WAVES = 4  # Each wave is scored by itself, and may leave a microbatch part empty.
@@ -59,14 +60,17 @@ class GroupQueue:
         self._start(new)
         self._ended.sort(key=lambda group: group.number)
         wave = math.ceil(count / _WAVES) if self._engine.works_in_background else count
-        others = count - len(due)
+        others = count - len(due)  # How many groups that are not due it may still choose.
         chosen: list[Group] = []
         try:
             while True:
                 self._look(self._patience)
                 first_others = self._first_ended(due)[:others]
                 others -= len(first_others)
-                chosen += map(self._remove, [group for group in self._ended if group.number in due] + first_others)
+                ended_due = [group for group in self._ended if group.number in due]
+                for group in ended_due + first_others:
+                    self._remove(group)
+                    chosen.append(group)
                 if len(chosen) == count:
                     break
                 if len(chosen) >= wave:
@@ -75,7 +79,8 @@ class GroupQueue:
                     chosen = []
                 start = time.monotonic()
                 self._engine.advance(gather=self._is_spread)
-                if (seconds := time.monotonic() - start) > _LEAST_WAIT:  # Otherwise it had nothing to decode.
+                seconds = time.monotonic() - start
+                if seconds > _LEAST_WAIT:  # Otherwise it had nothing to decode.
                     self._patience = max(_PATIENCE * seconds, _LEAST_WAIT)
         finally:
             if not self._engine.works_in_background:  # So that another queue can have the engine to itself.
@@ -105,37 +110,45 @@ class GroupQueue:
         return self._players[group.episodes[0].task]
 
     def _is_own(self, group: Group) -> bool:
+        """Whether this host plays the group."""
         host = 0 if self._engine.works_in_background else group.number % hosts.count()
         return not self._is_spread or host == jax.process_index()
 
     def _first_ended(self, due: Collection[int]) -> list[Group]:
-        """Failures end soonest, and would crowd out all else. So they wait until they are due, or until none plays."""
+        """The groups that have ended and are not due, in the order of their ends.
+
+        Failed groups end soonest, and would crowd out all others. So they are left out while any group still plays.
+        """
         others = [group for group in self._ended if group.number not in due]
         sound = [group for group in others if not group.has_failed]
         if len(self._ended) < len(self.groups):
             return sound
         return sound + [group for group in others if group.has_failed]
 
-    def _remove(self, group: Group) -> Group:
+    def _remove(self, group: Group) -> None:
         self._ended.remove(group)
         _release(group)
-        return self.groups.pop(group.number)
+        del self.groups[group.number]
 
     def _look(self, patience: float) -> None:
         """Learns which groups have ended, on any host."""
-        if not self._is_spread:
-            ended = self._wait_for_episodes(patience)
-        else:
-            shares = hosts.gather_results(lambda: [(g.number, g.as_data()) for g in self._wait_for_episodes(patience)])
-            ended = []
-            for host, share in enumerate(shares):
-                for number, data in share:
-                    ended.append(group := self.groups[number])
-                    if host != jax.process_index():
-                        group.take_data(data)
-                    for episode in group.episodes if self._player_of(group).rollout.has_environment else ():
-                        episode.host = host
+        ended = self._gather_ended(patience) if self._is_spread else self._wait_for_episodes(patience)
         self._ended += sorted(ended, key=lambda group: group.number)
+
+    def _gather_ended(self, patience: float) -> list[Group]:
+        """The groups that have just ended on all hosts. It fills in the episodes that other hosts have played."""
+        shares = hosts.gather_results(lambda: [(g.number, g.as_data()) for g in self._wait_for_episodes(patience)])
+        ended = []
+        for host, share in enumerate(shares):
+            for number, data in share:
+                group = self.groups[number]
+                ended.append(group)
+                if host != jax.process_index():
+                    group.take_data(data)
+                if self._player_of(group).rollout.has_environment:
+                    for episode in group.episodes:
+                        episode.host = host
+        return ended
 
     def _wait_for_episodes(self, patience: float) -> list[Group]:
         settled = runner.start(self._settle(patience))
@@ -150,6 +163,7 @@ class GroupQueue:
     # made its next request, or has called a tool, by the time that `_settle` starts.
 
     async def _settle(self, patience: float) -> list[Group]:
+        """Waits briefly for busy episodes to ask for their next turns. Gives the groups that have just ended here."""
         for _ in range(_MOST_WAITS):
             if not (self._busy and patience):
                 break
@@ -167,8 +181,9 @@ class GroupQueue:
     def _create_tasks(self, groups: list[Group]) -> None:
         self._may_sample.set()
         for group in groups:
-            self._busy.update(map(group.place_of, range(len(group.episodes))))
-            self._tasks[group] = [asyncio.create_task(self._play(group, index)) for index in range(len(group.episodes))]
+            indices = range(len(group.episodes))
+            self._busy.update(group.place_of(index) for index in indices)
+            self._tasks[group] = [asyncio.create_task(self._play(group, index)) for index in indices]
 
     def _cancel_tasks(self) -> None:
         for tasks in self._tasks.values():

@@ -1,5 +1,8 @@
-"""Games seed the global random numbers in a plain `reset`. If other code drew from them meanwhile, the episodes of a
-group would get different problems."""
+"""Keeps other code from running during an environment's plain `reset`, which is one that is not async.
+
+Games seed the global random numbers there. If other code drew from them meanwhile, the episodes of a group would get
+different problems.
+"""
 
 import asyncio
 import contextlib
@@ -43,6 +46,7 @@ class ResetLock:
 
 @contextlib.asynccontextmanager
 async def _among(under_way: set[asyncio.Future]) -> AsyncIterator[None]:
+    """Keeps a future in `under_way` during the block, and resolves it at the end, so that others can wait for it."""
     ended = asyncio.get_running_loop().create_future()
     under_way.add(ended)
     try:

@@ -37,7 +37,7 @@ class Answer(NamedTuple):
 
 
 class Kind(NamedTuple):
-    """What one object of an environment has shown at the start."""
+    """An environment: its constructor, an object made at the start to inspect it, and the methods that are tools."""
 
     make: Callable[[], Any] | None
     probe: Any
@@ -45,7 +45,7 @@ class Kind(NamedTuple):
 
 
 class Session:
-    """One episode's. Its coroutines raise nothing: a failure is an answer too."""
+    """Runs one episode's tools and environment. Their failures are not raised, but given as `Answer.failure`."""
 
     def __init__(
         self,
@@ -90,16 +90,15 @@ class Session:
 
     async def answer(self, sampled: Turn) -> Answer:
         async with self._owner.shared.reset_lock.for_answer():
-            return await self._guarded(
-                "step", self._call_tools(sampled) if sampled.calls_tools else self._step(sampled)
-            )
+            work = self._call_tools(sampled) if sampled.calls_tools else self._step(sampled)
+            return await self._guarded("step", work)
 
     async def finish(self) -> Answer:
         async with self._owner.shared.reset_lock.for_answer():
             return await self._guarded("get_reward", self._finish())
 
     def cancel(self, reason: str) -> None:
-        """Makes what it is doing fail."""
+        """Makes the `reset`, `answer` or `finish` that is under way fail."""
         if self._task and not self._task.cancelling():
             self._task.cancel(reason)
 
@@ -121,7 +120,8 @@ class Session:
         return ""
 
     async def _guarded(self, method: str, work: Any) -> Answer:
-        self._task = task = asyncio.create_task(work)  # Its own, so that `cancel` fails the work and not the episode.
+        task = asyncio.create_task(work)  # A task of its own, so that `cancel` fails the work and not the episode.
+        self._task = task
         await asyncio.wait([task])
         self._task = None
         try:
@@ -135,18 +135,25 @@ class Session:
 
     async def _reset(self, prompt: Prompt, seed: int) -> Answer:
         await self.make()
-        if not (reset := getattr(self.environment, "reset", None)):
+        reset = getattr(self.environment, "reset", None)
+        if not reset:
             return Answer()
-        row = {name: value for name, value in prompt.columns.items() if name != "environment" or self.name is None}
-        if self._is_ours or "seed" in inspect.signature(reset).parameters:
-            row["seed"] = seed if row.get("seed") is None else row["seed"]
-        row |= {"prompt": prompt.content}
+        row = dict(prompt.columns)
+        if self.name is not None:  # The column has only chosen this environment.
+            row.pop("environment", None)
+        takes_seed = self._is_ours or "seed" in inspect.signature(reset).parameters
+        if takes_seed and row.get("seed") is None:
+            row["seed"] = seed
+        row["prompt"] = prompt.content
         keywords = {name: copy.deepcopy(row[name]) for name in accepted_keywords(reset, list(row), "It")}
         is_plain = not inspect.iscoroutinefunction(reset)
-        async with self._owner.shared.reset_lock.for_reset() if is_plain else contextlib.nullcontext():
+        lock = self._owner.shared.reset_lock.for_reset() if is_plain else contextlib.nullcontext()
+        async with lock:
             opening = await self._caller(reset, **keywords)
         self._owner.last_success = time.monotonic()
-        return Answer(opening if isinstance(opening, str) else self._messages(opening, "reset") or None)
+        if isinstance(opening, str):
+            return Answer(opening)
+        return Answer(self._messages(opening, "reset") or None)
 
     async def _step(self, sampled: Turn) -> Answer:
         step = await self._caller(self.environment.step, copy.deepcopy(sampled.message))
@@ -162,7 +169,8 @@ class Session:
     async def _finish(self) -> Answer:
         if self._is_ours or not hasattr(self.environment, "get_reward"):
             return Answer(done=True)
-        return Answer(reward=self._number(await self._caller(self.environment.get_reward), "get_reward"), done=True)
+        reward = await self._caller(self.environment.get_reward)
+        return Answer(reward=self._number(reward, "get_reward"), done=True)
 
     async def _call_tools(self, sampled: Turn) -> Answer:
         outcomes = await asyncio.gather(*map(self._call, sampled.calls), return_exceptions=True)
@@ -191,12 +199,11 @@ class Session:
         return [*self._owner.tools, *self._kind.methods]
 
     def _messages(self, observation: Any, method: str) -> list[Message]:
-        if observation is None or isinstance(observation, str):
-            return [] if observation is None else [turn("user", observation)]
-        if isinstance(observation, list) and all(
-            isinstance(each, dict) and isinstance(each.get("role"), str) and isinstance(each.get("content"), str)
-            for each in observation
-        ):
+        if observation is None:
+            return []
+        if isinstance(observation, str):
+            return [turn("user", observation)]
+        if isinstance(observation, list) and all(_is_message(each) for each in observation):
             return as_plain_data(observation)
         raise EnvironmentFailed(
             f"{title_of(self.environment, method)} gave the observation {_brief(observation)}, which is not a string, "
@@ -204,7 +211,9 @@ class Session:
         )
 
     def _number(self, reward: Any, method: str) -> float:
-        value = reward.item() if hasattr(reward, "item") else math.nan if reward is None else reward
+        if reward is None:
+            return math.nan
+        value = reward.item() if hasattr(reward, "item") else reward
         if not isinstance(value, numbers.Real) or math.isinf(value):
             raise EnvironmentFailed(f"{title_of(self.environment, method)} gave the reward {_brief(reward)}.")
         return float(value)
@@ -214,11 +223,16 @@ def title_of(environment: Any, method: str) -> str:
     return f"{type(environment).__name__}.{method}"
 
 
+def _is_message(value: Any) -> bool:
+    return isinstance(value, dict) and isinstance(value.get("role"), str) and isinstance(value.get("content"), str)
+
+
 def _brief(value: Any) -> str:
     return redact(repr(value))[:100]
 
 
 def cause_of(error: BaseException) -> str:
     if isinstance(error, runner.TimedOut):
-        return f"{error} (Rollout.tool_timeout)" + (f", at {error.place}" if error.place else "")
+        cause = f"{error} (Rollout.tool_timeout)"
+        return f"{cause}, at {error.place}" if error.place else cause
     return exception_in_words(error)

@@ -1,4 +1,4 @@
-"""What plays each of a stage's tasks. Tasks that are played alike share it."""
+"""Opens the `Environments` of a stage's tasks. Tasks with equal rollout settings share one."""
 
 from collections.abc import Callable, Sequence
 from typing import TypeVar
@@ -12,7 +12,7 @@ Made = TypeVar("Made")
 
 
 def open_environments(tasks: Sequence[Task], *, is_legacy: bool = False) -> list[Environments | None]:
-    """For each task, and None for one without turns."""
+    """An item for each task. It is None for a task without turns."""
     shared = Shared(tasks[0].rollout.tool_concurrency)
 
     def make(rollout: config.Rollout) -> Environments | None:

@@ -15,7 +15,7 @@ _ERROR_CHARACTERS = 300
 
 
 class CallError(Exception):
-    """Its message is for the model."""
+    """A call that has failed. The model gets the message as the call's result."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,7 +40,8 @@ class Tool:
         return self.schema["function"]["name"]
 
     async def call(self, arguments: dict[str, Any], caller: Caller) -> str:
-        if fault := Parameters(self.schema).fault(arguments):
+        fault = Parameters(self.schema).fault(arguments)
+        if fault:
             raise CallError(fault)
         try:
             return _as_text(await caller(self.fn, **arguments))
@@ -60,7 +61,7 @@ def by_name(tools: Iterable[Tool]) -> dict[str, Tool]:
 
 
 def _as_text(result: Any) -> str:
-    """As TRL has it: a list of content blocks, or else the result as Python prints it."""
+    """The text of a list of content blocks, or else the result as Python prints it. TRL does the same."""
     if isinstance(result, list) and result and all(isinstance(b, Mapping) and "type" in b for b in result):
         if all(block["type"] == "text" and "text" in block for block in result):
             return "".join(str(block["text"]) for block in result)

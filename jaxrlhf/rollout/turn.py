@@ -22,5 +22,7 @@ async def sample_turn(episode: Episode, request: Request, sample: Sample) -> Sto
 
 
 def seed_of_turn(seed: int, number: int) -> int:
-    """From its episode's."""
-    return int(np.random.SeedSequence([seed, number]).generate_state(1, np.uint64)[0]) if number else seed
+    """A turn's seed, from its episode's `seed`. The first turn uses that as it is."""
+    if not number:
+        return seed
+    return int(np.random.SeedSequence([seed, number]).generate_state(1, np.uint64)[0])

@@ -68,7 +68,8 @@ def _read_message(message: Json) -> Message:
 
 def write(reply: Reply, model: str) -> Json:
     message = dict(reply.message)
-    if calls := message.pop("tool_calls", None):
+    calls = message.pop("tool_calls", None)
+    if calls:
         message["content"] = message["content"] or None
         message["tool_calls"] = [
             {"id": call["id"], "type": "function", "function": writing.encoded_function(call)} for call in calls

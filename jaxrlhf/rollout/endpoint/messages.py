@@ -27,7 +27,8 @@ def read(body: Json) -> Chat:
     reading.require_plain_text(body, "output_format")
     reading.require_plain_text(reading.optional(body, "output_config", dict, {}), "format")
     messages = []
-    if system := reading.text(body, "system"):
+    system = reading.text(body, "system")
+    if system:
         messages.append(turn("system", system))
     for message in reading.objects(body, "messages"):
         messages += _read_message(message)
@@ -104,7 +105,8 @@ def write(reply: Reply, model: str) -> Json:
 
 def _blocks(message: Message) -> Iterator[Json]:
     calls = message.get("tool_calls", ())
-    if reasoning := message.get("reasoning_content"):
+    reasoning = message.get("reasoning_content")
+    if reasoning:
         yield {"type": "thinking", "thinking": reasoning, "signature": ""}
     if message["content"] or not calls:
         yield {"type": "text", "text": message["content"]}

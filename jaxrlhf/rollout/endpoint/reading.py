@@ -52,7 +52,8 @@ def optional(fields: Json, key: str, kind: type, default: Any = None) -> Any:
     value = fields.get(key)
     if value is None:
         return default
-    if type(value) not in ((int, float) if kind is float else (kind,)):
+    allowed = (int, float) if kind is float else (kind,)
+    if type(value) not in allowed:
         raise Refusal(f"`{key}` must be {_KINDS[kind]}, and is {value!r:.60}.")
     return value
 
@@ -148,7 +149,7 @@ def require_function(tool: Json, kind_of_function: str) -> None:
 
 
 def tool_schema(function: Json, parameters_key: str) -> Json:
-    """Templates fail on a schema that lacks one of the three."""
+    """A schema with a name, a description and parameters. Templates fail on one that lacks any of them."""
     parameters = optional(function, parameters_key, dict, {"type": "object", "properties": {}})
     optional(parameters, "properties", dict)
     if "$schema" in parameters:

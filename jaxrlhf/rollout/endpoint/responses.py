@@ -46,7 +46,8 @@ def _read_tool(tool: Json) -> Json:
 
 def _read_messages(body: Json) -> list[Message]:
     messages = []
-    if instructions := reading.optional(body, "instructions", str):
+    instructions = reading.optional(body, "instructions", str)
+    if instructions:
         messages.append(turn("system", instructions))
     if isinstance(body.get("input"), str):
         return [*messages, turn("user", body["input"])]
@@ -79,7 +80,8 @@ def _read_item(item: Json) -> Message:
 
 def _are_one_turn(first: Message, second: Message) -> bool:
     """A turn's reasoning, its text and each of its calls are items of their own. Text without calls ends a turn."""
-    has_ended = first["content"] and "tool_calls" not in first | second
+    has_calls = "tool_calls" in first or "tool_calls" in second
+    has_ended = first["content"] and not has_calls
     return first["role"] == second["role"] == "assistant" and not has_ended
 
 
@@ -117,7 +119,8 @@ def write(reply: Reply, model: str) -> Json:
 
 def _items(message: Message) -> Iterator[Json]:
     calls = message.get("tool_calls", ())
-    if reasoning := message.get("reasoning_content"):
+    reasoning = message.get("reasoning_content")
+    if reasoning:
         part: Json = {"type": "reasoning_text", "text": reasoning}
         yield {"type": "reasoning", "id": writing.new_id("rs_"), "summary": [], "content": [part]}
     if message["content"] or not calls:
@@ -142,7 +145,10 @@ def _events(answer: Json) -> Iterator[tuple[str, Json]]:
         is_call = item["type"] == "function_call"
         emptied: Json = {"arguments": ""} if is_call else {"content": []}
         yield "output_item.added", {"output_index": index, "item": item | emptied | {"status": "in_progress"}}
-        yield from _call_events(item, place) if is_call else _text_events(item["content"][0], place)
+        if is_call:
+            yield from _call_events(item, place)
+        else:
+            yield from _text_events(item["content"][0], place)
         yield "output_item.done", {"output_index": index, "item": item}
     yield answer["status"], {"response": answer}
 

@@ -107,7 +107,8 @@ class Endpoint:
         bearer = request.headers.get("Authorization", "").partition(" ")[2].strip()
         keys = [key for key in (request.headers.get("x-api-key"), bearer) if key]
         for key in keys or [""]:
-            if replier := self._replier_for(key):
+            replier = self._replier_for(key)
+            if replier:
                 return replier
         return None
 
@@ -130,4 +131,5 @@ def _bypass_proxies() -> None:
     if proxies.keys() & {"http", "all"} and direct != ["*"] and _HOST not in direct:
         for scheme, url in proxies.items():  # On macOS they may be the system's, which `no_proxy` alone would hide.
             os.environ[f"{scheme}_proxy"] = url
-        os.environ["no_proxy"] = os.environ["NO_PROXY"] = ",".join([*direct, _HOST])
+        for name in ("no_proxy", "NO_PROXY"):
+            os.environ[name] = ",".join([*direct, _HOST])
