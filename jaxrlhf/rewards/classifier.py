@@ -10,6 +10,7 @@ import numpy as np
 from jaxrlhf import config
 from jaxrlhf.batching.microbatches import Microbatch
 from jaxrlhf.batching.packing import consecutive, pack
+from jaxrlhf.batching.prefixes import common_length
 from jaxrlhf.batching.sequences import TokenSequence
 from jaxrlhf.data.episode import Episode
 from jaxrlhf.data.examples import Message
@@ -25,7 +26,6 @@ from jaxrlhf.hf.pretrained import Pretrained
 from jaxrlhf.log import logger
 from jaxrlhf.models.passes import ForwardPass, PerTarget
 from jaxrlhf.models.transformer import Transformer
-from jaxrlhf.rewards.truncation import without_longest, without_start
 from jaxrlhf.runtime.context import Context
 
 _OPENRLHF_SETTINGS = {"value_head_prefix", "normalize_reward"}
@@ -49,11 +49,12 @@ class Judged(NamedTuple):
 
 
 def open_reward_model(options: config.RewardModel) -> tuple[ModelFolder, bool]:
-    """With it, whether it reads prompt and completion as a pair of texts."""
+    """The model's folder, and whether the model reads prompt and completion as a pair of texts."""
     folder = open_model(_as_model(options))
     if options.text_pair and not folder.architecture.encoder:
         raise UserError(f"text_pair is for encoders, and {folder.name} is a decoder, which reads a conversation.")
-    return folder, _is_cross_encoder(folder) if options.text_pair is None else options.text_pair
+    text_pair = _is_cross_encoder(folder) if options.text_pair is None else options.text_pair
+    return folder, text_pair
 
 
 def _is_cross_encoder(folder: ModelFolder) -> bool:
@@ -72,7 +73,9 @@ def _is_cross_encoder(folder: ModelFolder) -> bool:
 
 def encode_for(folder: ModelFolder, item: Judged, text_pair: bool) -> tuple[list[int], list[int]]:
     """The ids that this model reads, and their token types."""
-    content, tokenizer, end = item.content, folder.tokenizer, folder.tokenizer.hf.eos_token
+    content = item.content
+    tokenizer = folder.tokenizer
+    end = tokenizer.hf.eos_token
     template = Template(tokenizer, item.template_options)
     if text_pair:
         if isinstance(content, str) or content[-1]["role"] != "assistant":
@@ -80,14 +83,13 @@ def encode_for(folder: ModelFolder, item: Judged, text_pair: bool) -> tuple[list
         return tokenizer.encode_pair(joined(as_plain_turns(content[:-1])), with_calls_as_text(content[-1]))
     if folder.settings.keys() & _OPENRLHF_SETTINGS and end:
         # OpenRLHF trains on text that ends in the end token, with no line break after it.
-        if not isinstance(content, str):
-            has_template = tokenizer.has_template
-            content = (
-                template.render(readable_by(template, content))
-                if has_template
-                else "".join(map(with_calls_as_text, content))
-            )
-        text = content.rstrip("\n")
+        if isinstance(content, str):
+            text = content
+        elif tokenizer.has_template:
+            text = template.render(readable_by(template, content))
+        else:
+            text = "".join(map(with_calls_as_text, content))
+        text = text.rstrip("\n")
         ids = tokenizer.encode(text if text.endswith(end) else f"{text} {end}")
     else:
         ids = encode_judged(template, content)
@@ -118,13 +120,15 @@ class ClassifierScorer:
         self.truncated = 0  # In the last call.
         self._has_warned = False
         self._group_size = 1 if folder.architecture.encoder else group_size
-        self._name, self._options, self._context = name, options, context
+        self._name = name
+        self._options = options
+        self._context = context
         self._usual_length = options.max_tokens or ample_tokens
         self._passes: dict[int, ForwardPass] = {}
         self.programs = self._pass_for(self._usual_length).programs
 
     def require_room(self, actor_tokens: int) -> None:
-        """For a run, whose policy would learn from the scores of texts that were read only in part."""
+        """Refuses a run whose texts may be too long, as its policy would learn from the scores of parts of them."""
         if actor_tokens > self.max_tokens and not (self._options.max_tokens or self._options.truncate):
             raise UserError(
                 f"{self._folder.name} reads at most {self.max_tokens} tokens, but a prompt and what follows it may "
@@ -143,7 +147,8 @@ class ClassifierScorer:
     def score_items(self, items: Sequence[Judged | str | list[Message]]) -> np.ndarray:
         """NaN for a conversation that the model's template refuses in every form."""
         self.truncated = 0
-        sequences, scores = {}, np.full(len(items), np.nan)
+        sequences: dict[int, TokenSequence] = {}
+        scores = np.full(len(items), np.nan)
         for index, item in enumerate(items):
             try:
                 sequences[index] = self._sequence(item if isinstance(item, Judged) else Judged(item, {}))
@@ -162,7 +167,8 @@ class ClassifierScorer:
         doublings = ((tokens - 1) // self._usual_length).bit_length()
         length = min(self._usual_length << doublings, self.max_tokens)
         if length not in self._passes:
-            name, shape = f"reward {self._name}", self._context.batch_shape(length)
+            name = f"reward {self._name}"
+            shape = self._context.batch_shape(length)
             self._passes[length] = ForwardPass(name, self.model.network, shape, self._read_score, self._context.meter)
         return self._passes[length]
 
@@ -172,7 +178,8 @@ class ClassifierScorer:
         return Judged(self._content(episode, completion), episode.problem.template_options, completion)
 
     def _content(self, episode: Episode, completion: str) -> str | list[Message]:
-        prompt, tokenizer = episode.problem, self._folder.tokenizer
+        prompt = episode.problem
+        tokenizer = self._folder.tokenizer
         turns = prompt.reward_turns
         if self._text_pair and turns is None:
             turns = [turn("user", str(prompt.content))]
@@ -183,7 +190,8 @@ class ClassifierScorer:
         turns = turns + [each | {"content": tokenizer.escape(each["content"])} for each in episode.earlier_turns]
         if isinstance(prompt.content, str) and len(turns) == 1 and not (tokenizer.has_template or self._text_pair):
             # The completion may go on in mid-word, as a base model's does, or be a turn of its own.
-            return f"{tokenizer.escape(prompt.content)}{'' if episode.continues_prompt else ' '}{completion}"
+            space = "" if episode.continues_prompt else " "
+            return f"{tokenizer.escape(prompt.content)}{space}{completion}"
         return [*turns, turn("assistant", completion.lstrip(" "))]  # A template sets its own space before a turn.
 
     def _sequence(self, item: Judged) -> TokenSequence:
@@ -193,9 +201,10 @@ class ClassifierScorer:
         if len(ids) > self.max_tokens:
             self.truncated += 1
             if self._options.truncate == "start":
-                kept = without_start(len(ids), len(folder.tokenizer.start_ids), self.max_tokens)
+                kept = _without_start(len(ids), len(folder.tokenizer.start_ids), self.max_tokens)
             else:
-                kept = without_longest(ids, self._encode(item.without_completion())[0], self.max_tokens)
+                frame, _ = self._encode(item.without_completion())
+                kept = _without_longest(ids, frame, self.max_tokens)
             ids = [ids[place] for place in kept]
             types = [types[place] for place in kept]
         if folder.architecture.encoder:
@@ -206,10 +215,12 @@ class ClassifierScorer:
         ids, types = encode_for(self._folder, item, self._text_pair)
         if self._suffix and ids[-1:] != self._suffix:  # The model's own template may end in it.
             return ids + self._suffix, [*types, 0]
-        return (ids, types) if ids else (self._folder.stop_ids()[:1], [0])
+        if not ids:  # The model needs a token at which to read the score.
+            return self._folder.stop_ids()[:1], [0]
+        return ids, types
 
     def _skipped_id(self) -> int | None:
-        """Transformers reads the last token that is not the pad id. Other tools read the very last."""
+        """The pad id that is skipped at an input's end, as in Transformers. Other tools read the very last token."""
         folder = self._folder
         if self._suffix or self.model.inventory.tensors["score.weight"].is_value_head:
             return None
@@ -224,10 +235,12 @@ class ClassifierScorer:
         if self._label is None:
             return {"score": logits[..., 0]}
         independent = logits.shape[-1] == 1 or self._folder.settings.get("problem_type") == "multi_label_classification"
-        return {"score": (jax.nn.sigmoid if independent else jax.nn.softmax)(logits)[..., self._label]}
+        probabilities = jax.nn.sigmoid(logits) if independent else jax.nn.softmax(logits)
+        return {"score": probabilities[..., self._label]}
 
     def _find_label(self, label: str | int | None) -> int | None:
-        count, named = self.model.network.head.outputs, self._folder.settings.get("id2label") or {}
+        count = self.model.network.head.outputs
+        named = self._folder.settings.get("id2label") or {}
         labels = [named.get(str(index), f"LABEL_{index}") for index in range(count)]
         if label is None and count > 1:
             raise UserError(f"{self._folder.name} has {count} classes. Set `label` to one of: {', '.join(labels)}.")
@@ -238,3 +251,32 @@ class ClassifierScorer:
         if isinstance(label, str) or (label or 0) >= count:
             raise UserError(f"{self._folder.name} has no label {label!r}. {suggest(str(label), labels)}")
         return label
+
+
+def _without_start(length: int, opening: int, limit: int) -> list[int]:
+    """The places of the tokens that stay of a long input: the `opening` tokens, such as BOS or CLS, and the end."""
+    opening = min(opening, limit - 1)
+    return [*range(opening), *range(length - limit + opening, length)]
+
+
+def _without_longest(ids: list[int], frame: list[int], limit: int) -> list[int]:
+    """The places of the tokens that stay of a long input.
+
+    `frame` is the same input with an empty completion. The tokens that close it stay, as the score is read there.
+    The longer part is cut first. A completion loses its end. A prompt loses its middle, since its instructions and
+    its question stand at its two ends.
+    """
+    whole = np.array(ids)
+    empty = np.array(frame)
+    prompt = common_length(whole, empty)
+    closing = min(common_length(whole[prompt:][::-1], empty[prompt:][::-1]), limit)
+    completion = len(ids) - prompt - closing
+    room = limit - closing
+    of_completion = min(completion, max(room - prompt, room // 2))
+    of_prompt = min(prompt, room - of_completion)
+    tail = of_prompt // 2
+    return [
+        *range(of_prompt - tail),
+        *range(prompt - tail, prompt + of_completion),
+        *range(len(ids) - closing, len(ids)),
+    ]

@@ -26,16 +26,20 @@ Part = tuple[int, ...]  # The samples of one call, by their places in the batch.
 
 class FunctionScorer:
     def __init__(self, name: str, options: config.RewardFunction, columns: Collection[str]) -> None:
-        self.name, self.options, self.retries = name, options, 0
+        self.name = name
+        self.options = options
+        self.retries = 0
         self._keywords = Keywords(options.fn, name, columns)
         self._workers = WorkerPool(name, options) if options.isolate else None
-        self.width = self._workers.width if self._workers else 1  # One that keeps state expects no two calls at once.
+        # The most calls at once. A function in this process may keep state, so it gets one at a time.
+        self.width = self._workers.width if self._workers else 1
         self._thread: runner.Thread = "own_or_main"
         self._has_ended = False
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        with contextlib.closing(self._workers) if self._workers else runner.running():
+        resources = contextlib.closing(self._workers) if self._workers else runner.running()
+        with resources:
             try:
                 yield
             finally:
@@ -44,9 +48,11 @@ class FunctionScorer:
     def score(
         self, episodes: Sequence[Episode], group_size: int = 1, state: TrainerState = AT_THE_START
     ) -> list[Score]:
-        batch, options = _Batch(self, episodes, state), self.options
+        options = self.options
+        batch = _Batch(self, episodes, state)
         groups = [tuple(group) for group in consecutive(len(episodes), group_size)]
-        failures = batch.attempt(groups if options.isolate else [tuple(range(len(episodes)))])
+        all_samples = tuple(range(len(episodes)))
+        failures = batch.attempt(groups if options.isolate else [all_samples])
         for retry in range(1, options.retries + 1):
             if not failures:
                 break
@@ -67,7 +73,8 @@ class FunctionScorer:
                 f"on_error='skip', or raise `retries` from {options.retries}."
             ) from failure.__cause__
         batch.salvage(list(failures), groups)
-        if skipped := tuple(index for index, score in enumerate(batch.scores) if score == SKIPPED):
+        skipped = tuple(index for index, score in enumerate(batch.scores) if score == SKIPPED)
+        if skipped:
             logger.warning(
                 f"{len(skipped)} of {len(episodes)} samples are left out, as the reward {self.name} {failure}. "
                 f"It failed on samples{batch.origin(skipped)}."
@@ -104,7 +111,10 @@ class _Batch:
     """The calls for one batch of samples, and the scores that they have given so far."""
 
     def __init__(self, scorer: FunctionScorer, episodes: Sequence[Episode], state: TrainerState) -> None:
-        self._scorer, self._episodes, self._state, self._options = scorer, episodes, state, scorer.options
+        self._scorer = scorer
+        self._episodes = episodes
+        self._state = state
+        self._options = scorer.options
         self.scores: list[Score] = [SKIPPED] * len(episodes)
         self._patience = max(_LEAST_PATIENCE, (self._options.retries + 3) * self._options.timeout)
         self._last_success = time.monotonic()
@@ -112,11 +122,13 @@ class _Batch:
 
     def attempt(self, parts: Sequence[Part]) -> dict[Part, CallFailed]:
         """A call for each part, as many at a time as the caller allows. Gives those that failed, in order."""
-        waiting, failures = iter(parts), {}  # The threads share this iterator.
+        waiting = iter(parts)  # The threads share this iterator.
+        failures: dict[Part, CallFailed] = {}
 
         def work() -> None:
             for part in waiting:
-                if failure := self._score(part):
+                failure = self._score(part)
+                if failure:
                     failures[part] = failure
 
         pending = {in_background(work) for _ in range(min(self._scorer.width, len(parts)))}
@@ -156,14 +168,17 @@ class _Batch:
         return from_sources(self._episodes[index] for index in part)
 
     def _score(self, part: Part) -> CallFailed | None:
+        """Writes the part's scores, and gives its failure, if any. After long without a success, it makes no call."""
         scores: list[Score] = [SKIPPED] * len(part)
         failure = self._last_failure
         if not failure or time.monotonic() - self._last_success < self._patience:
             try:
-                scores, failure = self._scorer.call([self._episodes[index] for index in part], self._state), None
+                scores = self._scorer.call([self._episodes[index] for index in part], self._state)
+                failure = None
                 self._last_success = time.monotonic()
             except CallFailed as error:
-                self._last_failure = failure = error
+                failure = error
+                self._last_failure = error
         for index, score in zip(part, scores, strict=True):
             self.scores[index] = score
         return failure

@@ -51,7 +51,8 @@ class JudgeScorer(Service):
         self._adds_temperature = "temperature" not in (options.request_options or {})
         self._prompts_without_verdict = 0.0
         remember_secrets(options.request_options)
-        if missing := [column for column in options.columns if column not in columns]:
+        missing = [column for column in options.columns if column not in columns]
+        if missing:
             hint = suggest(missing[0], columns)
             raise UserError(f"The reward {name} needs the column {missing[0]!r}, which the data does not have. {hint}")
 
@@ -69,15 +70,17 @@ class JudgeScorer(Service):
             verdict = self._verdict(answer, self._label(self._blocks(episode)))
             if verdict is None:
                 unread.append((episode, answer))
+                if self._is_legacy:
+                    scores.append(SKIPPED)
+                    continue
             value = worst if verdict is None else verdict / self._judge.max_score
             parts: dict[str, float | None] = {"no_verdict": float(verdict is None)}
-            is_left_out = verdict is None and self._is_legacy
-            scores.append(SKIPPED if is_left_out else {"value": value, "parts": parts, "extra": {"answer": answer}})
+            scores.append({"value": value, "parts": parts, "extra": {"answer": answer}})
         self._report_unread(unread, len(responses) - responses.count(None), group_size)
         return scores
 
     def _report_unread(self, unread: list[tuple[Episode, str]], answers: int, group_size: int) -> None:
-        """A judge that never gives a verdict is broken, and the run would learn nothing from it."""
+        """Warns of answers without a verdict. It stops a run whose judge gives none, as that would learn nothing."""
         if len(unread) < answers:
             self._prompts_without_verdict = 0
         else:
@@ -111,16 +114,20 @@ class JudgeScorer(Service):
         return response.is_success or error_code(response) in _REFUSALS
 
     def _body(self, episode: Episode) -> dict[str, Any]:
-        judge, blocks = self._judge, self._blocks(episode)
-        mark, label = _mark(blocks), self._label(blocks)
+        judge = self._judge
+        blocks = self._blocks(episode)
+        mark = _mark(blocks)
+        label = self._label(blocks)
         instructions = _INSTRUCTIONS.format(rubric=judge.rubric.strip(), mark=mark, most=judge.max_score, label=label)
         framed = [f"<{name}-{mark}>\n{text}\n</{name}-{mark}>" for name, text in blocks]
         # One user turn, as some templates refuse a system turn. The last word is ours.
         content = "\n\n".join([instructions, *framed, f"Grade response-{mark} now, and end with `{label}: N`."])
-        body = {"model": judge.model, "messages": [{"role": "user", "content": content}]}
-        return {key: value for key, value in (body | (judge.request_options or {})).items() if value is not None}
+        body: dict[str, Any] = {"model": judge.model, "messages": [{"role": "user", "content": content}]}
+        body.update(judge.request_options or {})
+        return {key: value for key, value in body.items() if value is not None}
 
     def _blocks(self, episode: Episode) -> list[tuple[str, str]]:
+        """The name and text of each thing that the judge is shown: the turns, the columns and the response."""
         prompt = episode.problem
         turns = prompt.reward_turns or prompt.messages
         blocks = [(turn["role"], with_calls_as_text(turn)) for turn in [*turns, *episode.earlier_turns]]
@@ -128,12 +135,12 @@ class JudgeScorer(Service):
         return [(name, _as_inert_text(value)) for name, value in [*blocks, ("response", episode.completion)]]
 
     def _label(self, blocks: list[tuple[str, str]]) -> str:
-        """Small judges follow the plain word best. It will do unless a quotation could pass for the verdict."""
+        """The word before the verdict. Small judges follow it best without the hash, if no block has that word."""
         could_be_quoted = any(_PLAIN_LABEL.lower() in re.sub(r"[\W_]", "", text.lower()) for _, text in blocks)
         return f"{_PLAIN_LABEL}-{_mark(blocks)}" if could_be_quoted else _PLAIN_LABEL
 
     def _answer(self, response: httpx.Response) -> str:
-        """One that was cut off is marked: it may end in a draft of the verdict, or in half of its number."""
+        """The judge's text. If it was cut off it is marked, as it may end in a draft verdict or in half a number."""
         if not response.is_success:
             return f"[refused by the judge's service: {error_code(response)}]"
         try:
@@ -145,18 +152,23 @@ class JudgeScorer(Service):
 
     def _verdict(self, answer: str, label: str) -> float | None:
         """The last sentence after any reasoning that is just "Score: 7", "**Score:** 7.5" or "Score: 7/10"."""
-        number, markup, most = r"[0-9]+(?:\.[0-9]+)?", r"[*_`# \t]*", self._judge.max_score
+        number = r"[0-9]+(?:\.[0-9]+)?"
+        markup = r"[*_`# \t]*"
+        most = self._judge.max_score
         opening = rf"(?:^|[.!] ){markup}(?:final |overall )?{label}{markup}:{markup}"
         pattern = rf"{opening}(-?{number}){markup}(?:(?:/|out of) *({number}))?{markup}\.?{markup}\r?$"
-        found = re.findall(pattern, answer.rpartition("</think>")[2], re.IGNORECASE | re.MULTILINE | re.ASCII)
+        _, _, after_reasoning = answer.rpartition("</think>")
+        found = re.findall(pattern, after_reasoning, re.IGNORECASE | re.MULTILINE | re.ASCII)
         if not found or answer.endswith(_CUT_OFF):
             return None
-        value, scale = float(found[-1][0]), float(found[-1][1] or most)
-        return value if 0 <= value <= most == scale else None
+        grade, out_of = found[-1]
+        value = float(grade)
+        scale = float(out_of or most)
+        return value if scale == most and 0 <= value <= most else None
 
 
 def _endpoint(url: str) -> str:
-    """From a server's address, an OpenAI client's `base_url`, or the whole route."""
+    """The URL of chat completions, from a server's address, an OpenAI client's `base_url`, or the whole route."""
     given = httpx.URL(url)
     path = given.path.rstrip("/").removesuffix("/chat/completions") if given.path.strip("/") else "/v1"
     return str(given.copy_with(path=f"{path}/chat/completions"))

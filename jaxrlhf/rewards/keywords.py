@@ -14,7 +14,8 @@ if TYPE_CHECKING:  # A worker process imports this module, and should not pay fo
     from jaxrlhf.data.episode import Episode
 
 _FOR_EACH_EPISODE = ("prompts", "completions", "completion_ids")
-_UNLESS_TAKEN = ("source", "step", "trainer_state", "log_metric", "log_extra")  # By a column or a default.
+# The run gives these unless a column has that name, or the function has its own default for it.
+_UNLESS_TAKEN = ("source", "step", "trainer_state", "log_metric", "log_extra")
 
 
 class TrainerState(NamedTuple):
@@ -42,7 +43,7 @@ class CallLog:
 
 
 class Keywords:
-    """Those that one function takes."""
+    """Makes the keyword arguments that one function takes."""
 
     def __init__(self, fn: Callable[..., Any], name: str, columns: Collection[str]) -> None:
         self._ours = [word for word in _UNLESS_TAKEN if word not in columns and not _has_own(fn, word)]
@@ -63,7 +64,7 @@ def as_plain_data(value: Any) -> Any:
 
 
 def _has_own(fn: Callable[..., Any], keyword: str) -> bool:
-    """As with a `step=0.5`, which is not the run's step."""
+    """Whether the function has its own value for the keyword, such as a `step=0.5` that is not the run's step."""
     if isinstance(fn, functools.partial) and keyword in fn.keywords:
         return True
     parameter = inspect.signature(fn).parameters.get(keyword)
@@ -71,13 +72,15 @@ def _has_own(fn: Callable[..., Any], keyword: str) -> bool:
 
 
 def _value(episode: "Episode", keyword: str) -> Any:
-    """A copy: the episodes of a group have one row, and a function may change what it is given."""
-    content, text = episode.prompt, episode.completion
+    """One episode's value. It is a copy, as a group's episodes have one row, and a function may change what it gets."""
+    if keyword == "prompts":
+        return copy.deepcopy(episode.prompt)
     if keyword == "completions":
-        turns = copy.deepcopy(episode.scored_turns) or [{"role": "assistant", "content": text}]
-        return text if isinstance(content, str) else turns
+        if isinstance(episode.prompt, str):
+            return episode.completion
+        return copy.deepcopy(episode.scored_turns) or [{"role": "assistant", "content": episode.completion}]
     if keyword == "environments" and episode.environment is not None:
         return episode.environment
     if keyword == "completion_ids":
         return list(episode.completion_ids)
-    return copy.deepcopy(content if keyword == "prompts" else episode.columns.get(keyword))
+    return copy.deepcopy(episode.columns.get(keyword))

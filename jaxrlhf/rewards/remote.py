@@ -20,8 +20,10 @@ class RemoteScorer(Service):
 
     def score(self, episodes: Sequence[Episode], group_size: int = 1, state: TrainerState | None = None) -> list[Score]:
         batches = [episodes[start : start + self._batch_size] for start in range(0, len(episodes), self._batch_size)]
-        answered = zip(self.post_each(batches, _body), batches, strict=True)
-        return [score for response, batch in answered for score in self._read(response, batch)]
+        scores: list[Score] = []
+        for response, batch in zip(self.post_each(batches, _body), batches, strict=True):
+            scores += self._read(response, batch)
+        return scores
 
     def _read(self, response: httpx.Response | None, episodes: Sequence[Episode]) -> list[Score]:
         if response is None:
@@ -35,15 +37,17 @@ class RemoteScorer(Service):
 
 
 def _body(episodes: Sequence[Episode]) -> dict[str, Any]:
-    samples = [
-        {
-            "prompt": episode.prompt,
-            "completion": episode.completion,
-            "completion_ids": episode.completion_ids,
-            **({"messages": [*episode.problem.messages, *episode.scored_turns]} if episode.turns else {}),
-            "finished": episode.finished,
-            "columns": episode.columns,
-        }
-        for episode in episodes
-    ]
-    return {"samples": samples}
+    return {"samples": [_sample(episode) for episode in episodes]}
+
+
+def _sample(episode: Episode) -> dict[str, Any]:
+    sample: dict[str, Any] = {
+        "prompt": episode.prompt,
+        "completion": episode.completion,
+        "completion_ids": episode.completion_ids,
+    }
+    if episode.turns:
+        sample["messages"] = [*episode.problem.messages, *episode.scored_turns]
+    sample["finished"] = episode.finished
+    sample["columns"] = episode.columns
+    return sample

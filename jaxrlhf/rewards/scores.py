@@ -1,4 +1,4 @@
-"""What functions and services give, and how they are tried again."""
+"""Checks the scores that functions and services give, and writes them into episodes."""
 
 import math
 import sys
@@ -10,7 +10,8 @@ from jaxrlhf.errors import UserError
 from jaxrlhf.rewards.keywords import CallLog, as_plain_data
 
 SKIPPED: Final = "skipped"  # In place of a score, where the reward has failed. None is the reward's own "no score".
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 30.0
+_FIRST_PAUSE = 0.5
+_LONGEST_PAUSE = 30.0
 
 
 class Detailed(TypedDict):
@@ -32,16 +33,18 @@ class CallFailed(Exception):
     @classmethod
     def by_timeout(cls, seconds: float, place: str) -> "CallFailed":
         what = f"did not answer within {seconds:g} s (RewardFunction.timeout)"
-        return cls(what + (f", and was at {place}" if place else ""), is_timeout=True)
+        if place:
+            what += f", and was at {place}"
+        return cls(what, is_timeout=True)
 
 
 def pause_before(retry: int) -> float:
-    """Seconds, for retries counted from 1."""
+    """The seconds to wait before a retry. Retries are counted from 1."""
     return min(_FIRST_PAUSE * 2 ** min(retry - 1, 16), _LONGEST_PAUSE)
 
 
 def checked_scores(result: Any, episodes: Sequence[Episode], name: str, log: CallLog | None = None) -> list[Score]:
-    """From a number or a dict for each episode, or a dict of lists. None and NaN both mean no score."""
+    """Reads a result that has a number or a dict for each episode, or is a dict of lists. None and NaN are no score."""
     log = log or CallLog()
     if isinstance(result, Mapping) and result:
         columns = [_one_for_each(column, episodes, f"{name}'s {key!r}") for key, column in result.items()]
@@ -51,9 +54,10 @@ def checked_scores(result: Any, episodes: Sequence[Episode], name: str, log: Cal
     metrics = {key: sum(logged) / len(logged) for key, logged in log.metrics.items()}
     scores: list[Score] = []
     for index, (value, episode) in enumerate(zip(values, episodes, strict=True)):
-        found = (
-            _from_parts(value, episode, name) if isinstance(value, Mapping) else _plain(_number(value, episode, name))
-        )
+        if isinstance(value, Mapping):
+            found = _from_parts(value, episode, name)
+        else:
+            found = _plain(_number(value, episode, name))
         found["parts"] |= metrics
         found["extra"] |= {key: items[index] for key, items in extra.items()}
         scores.append(found if found["parts"] or found["extra"] else found["value"])
@@ -68,7 +72,9 @@ def write_score(episode: Episode, name: str, score: Score) -> None:
 
 
 def in_detail(score: Score) -> Detailed:
-    return score if isinstance(score, dict) else _plain(None if isinstance(score, str) else score)
+    if isinstance(score, dict):
+        return score
+    return _plain(None if isinstance(score, str) else score)
 
 
 def _plain(value: float | None) -> Detailed:
@@ -77,7 +83,8 @@ def _plain(value: float | None) -> Detailed:
 
 def _from_parts(given: Mapping[Any, Any], episode: Episode, name: str) -> Detailed:
     """The part named `score` or `reward` is the value, and the rest may be anything. Otherwise the parts are summed."""
-    if (whole := next((key for key in ("score", "reward") if key in given), None)) is None:
+    whole = next((key for key in ("score", "reward") if key in given), None)
+    if whole is None:
         parts = {str(key): _number(value, episode, f"{name}/{key}") for key, value in given.items()}
         known = [value for value in parts.values() if value is not None]
         return {"value": sum(known) if known else None, "parts": parts, "extra": {}}

@@ -23,10 +23,14 @@ _LONGEST_WAIT = 600.0  # Seconds. A service that holds us off for longer has fai
 
 class Service:
     def __init__(self, name: str, url: str, options: config.RemoteReward | config.JudgeReward) -> None:
-        self._name, self._url, self._options, self.retries = name, url, options, 0
+        self._name = name
+        self._url = url
+        self._options = options
+        self.retries = 0
         self._headers = {"Content-Type": "application/json"}
         if options.token_env:
-            if not (token := os.environ.get(options.token_env, "").strip()):
+            token = os.environ.get(options.token_env, "").strip()
+            if not token:
                 raise UserError(f"The reward {name} takes its token from ${options.token_env}, which is not set.")
             self._headers["Authorization"] = f"Bearer {token}"
         remember_secrets([url, {"password": httpx.URL(url).password}, self._headers])
@@ -67,13 +71,14 @@ class Service:
 
     async def _post(self, client: httpx.AsyncClient, body: Any, episodes: Sequence[Episode]) -> httpx.Response:
         options = self._options
-        attempts = failures = 0
+        attempts = 0
+        failures = 0
         while failures <= options.retries:
             if attempts:
                 self.retries += 1
                 await asyncio.sleep(pause_before(attempts))
-            while (seconds := self._not_before - time.monotonic()) > 0:
-                await asyncio.sleep(seconds)
+            while time.monotonic() < self._not_before:  # Another request may put it off further meanwhile.
+                await asyncio.sleep(self._not_before - time.monotonic())
             attempts += 1
             try:
                 # A limit on the whole request: httpx's own would let an answer trickle in for ever.
@@ -89,7 +94,8 @@ class Service:
                 failure = f"status {response.status_code}: {excerpt(response)}"
                 if not _may_pass(response):
                     break
-                if (seconds := _retry_after(response)) > _LONGEST_WAIT:
+                seconds = _retry_after(response)
+                if seconds > _LONGEST_WAIT:
                     failure += f" (it asks to wait {seconds:.0f} s)"
                     break
                 self._not_before = max(self._not_before, time.monotonic() + seconds)
@@ -116,12 +122,12 @@ class Service:
 
 
 def excerpt(response: httpx.Response) -> str:
-    """Cut only after redacting, as half a secret would not be found."""
+    """The start of the response's text. It is redacted before it is cut, as half a secret would not be found."""
     return redact(response.text)[:200]
 
 
 def error_code(response: httpx.Response) -> str | None:
-    """Of an error in OpenAI's form."""
+    """The code of an error in OpenAI's form, or None."""
     try:
         return str(response.json()["error"]["code"])
     except (ValueError, LookupError, TypeError):
@@ -129,13 +135,14 @@ def error_code(response: httpx.Response) -> str | None:
 
 
 def _may_pass(response: httpx.Response) -> bool:
+    """Whether the failure may be temporary, so that another attempt is worth making."""
     if response.status_code == 429:
         return error_code(response) != "insufficient_quota"
     return response.status_code == 408 or response.is_server_error
 
 
 def _retry_after(response: httpx.Response) -> float:
-    """Seconds. The standard header has those, or a date (RFC 9110, 10.2.3)."""
+    """The seconds that the service asks us to wait. The standard header has those, or a date (RFC 9110, 10.2.3)."""
     with contextlib.suppress(ValueError):
         return max(0.0, float(response.headers.get("retry-after-ms", "")) / 1000)
     text = response.headers.get("Retry-After", "")

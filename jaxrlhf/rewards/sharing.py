@@ -12,25 +12,26 @@ from jaxrlhf.user_code import function_name
 
 @dataclasses.dataclass
 class SharedReward:
-    """It is loaded once, whatever weight each task gives it."""
+    """A reward of one or more tasks. It is loaded once, whatever weight each task gives it."""
 
     options: config.Reward
     weights: dict[int, float] = dataclasses.field(default_factory=dict)  # For each task that it scores.
-    title: str = ""  # No other reward has it.
+    title: str = ""  # A name that no other reward has.
 
     @property
     def name(self) -> str:
-        """In metrics. Different rewards may be given one, if no task has both."""
+        """Its name in metrics. Two rewards may be given the same, if no task has both."""
         return self.options.name or self.title
 
 
 def shared_rewards(by_task: Sequence[Sequence[config.Reward]], reserved: Collection[str] = ()) -> list[SharedReward]:
-    """In the order in which they first appear."""
+    """The distinct rewards, in the order in which they first appear."""
     taken = [*REWARD_STATISTICS, *reserved]
     found: list[SharedReward] = []
     for task, rewards in enumerate(by_task):
         names = [reward.name for reward in rewards if reward.name]
-        if clashes := [name for name in names if name in taken or names.count(name) > 1]:
+        clashes = [name for name in names if name in taken or names.count(name) > 1]
+        if clashes:
             raise UserError(f"The metric reward/{clashes[0]} is taken. Give each reward a name of its own.")
         for reward in rewards:
             shared = next((x for x in found if task not in x.weights and _scores_alike(x.options, reward)), None)
@@ -45,14 +46,15 @@ def shared_rewards(by_task: Sequence[Sequence[config.Reward]], reserved: Collect
 
 
 def _scores_alike(one: config.Reward, other: config.Reward) -> bool:
-    """A judge's worst grade depends on its weight's sign."""
+    """Whether they differ only in weight. For a judge the sign must match too, as that decides its worst grade."""
     if isinstance(one, config.JudgeReward) and (one.weight < 0) != (other.weight < 0):
         return False
     return dataclasses.replace(one, weight=other.weight) == other
 
 
 def _unused(base: str, taken: Collection[str]) -> str:
-    name, number = base, 1
+    name = base
+    number = 1
     while name in taken:
         number += 1
         name = f"{base}_{number}"

@@ -25,7 +25,9 @@ class SimilarityScorer:
     ) -> None:
         if not set(_SIGNS) & set(columns):
             raise UserError(f"The reward {name} needs a `good_answers` or `bad_answers` column in the data.")
-        self._options, self._context, self._name = options, context, name
+        self._options = options
+        self._context = context
+        self._name = name
         model = config.Model(options.path, dtype=options.dtype, attention=options.attention, revision=options.revision)
         self._folder = open_model(model)
         if not self._folder.architecture.encoder:
@@ -50,11 +52,11 @@ class SimilarityScorer:
             jaccard = len(words[a] & words[b]) / max(len(words[a] | words[b]), 1)
             return self._options.cosine_weight * max(float(cosine), 0) + self._options.jaccard_weight * jaccard
 
-        signed = [
-            [sign * similarity(s.completion, text) for text, sign in row]
-            for s, row in zip(episodes, examples, strict=True)
-        ]
-        return np.array([max(row, key=abs, default=np.nan) for row in signed])
+        scores = []
+        for episode, row in zip(episodes, examples, strict=True):
+            signed = [sign * similarity(episode.completion, text) for text, sign in row]
+            scores.append(max(signed, key=abs, default=np.nan))
+        return np.array(scores)
 
     def embed(self, texts: list[list[int]]) -> np.ndarray:
         """The mean of the last hidden states of each text, given as ids."""
@@ -74,9 +76,11 @@ class SimilarityScorer:
 
     def _pass_for(self, tokens: int) -> ForwardPass:
         """Example answers have no limit on their length, so there is a program for each doubling that occurs."""
-        length = self._usual_length << ((tokens - 1) // self._usual_length).bit_length()
+        doublings = ((tokens - 1) // self._usual_length).bit_length()
+        length = self._usual_length << doublings
         if length not in self._passes:
-            shape, meter = self._context.batch_shape(length), self._context.meter
+            shape = self._context.batch_shape(length)
+            meter = self._context.meter
             self._passes[length] = ForwardPass(f"reward {self._name}", self.model.network, shape, _mean_states, meter)
         return self._passes[length]
 

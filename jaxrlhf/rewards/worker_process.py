@@ -26,11 +26,12 @@ class _SourceImporter(importlib.abc.MetaPathFinder, importlib.abc.SourceLoader):
     """Imports the user's modules, config files among them, from the text that the trainer has sent."""
 
     def __init__(self, sources: dict[str, tuple[str, bytes]]) -> None:
-        self._files, self._texts = {name: file for name, (file, _) in sources.items()}, dict(sources.values())
+        self._files = {name: file for name, (file, _) in sources.items()}
+        self._texts = dict(sources.values())  # By file.
 
     def find_spec(self, name: str, *_: Any, **__: Any) -> Any:
         file = self._files.get(name)
-        return file and importlib.util.spec_from_file_location(name, file, loader=self)
+        return importlib.util.spec_from_file_location(name, file, loader=self) if file else None
 
     def get_filename(self, name: str) -> str:
         return self._files[name]
@@ -53,7 +54,7 @@ def start(stacks: multiprocessing.connection.Connection) -> None:
 
 
 def load(sources: dict[str, tuple[str, bytes]], pickled: bytes) -> str | None:
-    """Gives the exception in words, if there is one."""
+    """Unpickles the function. Gives the exception in words, if there is one."""
     global _function, _loop
     sys.meta_path.insert(0, _SourceImporter(sources))
     try:
@@ -68,14 +69,15 @@ def call(keywords: dict[str, Any], log: Any) -> tuple[str | None, Any]:
     """Gives the exception in words, or else the result and what was logged."""
     try:
         result = _function(**keywords)
-        result = _loop.run_until_complete(result) if inspect.isawaitable(result) else result
+        if inspect.isawaitable(result):
+            result = _loop.run_until_complete(result)
         return None, (_plain(result), log.metrics, log.extra)
     except BaseException as error:
         return exception_in_words(error), None
 
 
 def _plain(value: Any) -> Any:
-    """The trainer is never made to import or run anything in order to read a result."""
+    """The result in built-in types, so that the trainer never has to import or run anything to read it."""
     value = value.tolist() if hasattr(value, "tolist") else value
     if isinstance(value, list | tuple):
         return [_plain(item) for item in value]

@@ -47,14 +47,16 @@ class WorkerPool:
     """Workers start when they are first needed, and stay. Up to `width` threads may call at once."""
 
     def __init__(self, name: str, options: config.RewardFunction) -> None:
-        self._name, self._timeout = name, options.timeout
+        self._name = name
+        self._timeout = options.timeout
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         self.width = options.workers or min(cores, _MOST_WORKERS)
+        pickled = io.BytesIO()
         try:
-            _Pickler(function := io.BytesIO()).dump(options.fn)
+            _Pickler(pickled).dump(options.fn)
         except Exception as error:
             raise self._cannot_isolate(f"{type(error).__name__}: {error}") from error
-        self._function = (_users_sources(), function.getvalue())
+        self._function = (_users_sources(), pickled.getvalue())
         self._idle: list[_Worker] = []
         self._all: set[_Worker] = set()
         self._is_closed = False
@@ -85,7 +87,8 @@ class WorkerPool:
                 raise Interrupted("The run has ended.")
             if self._idle:
                 return self._idle.pop()
-            self._all.add(worker := _Worker())
+            worker = _Worker()
+            self._all.add(worker)
         try:
             problem = worker.run(_SECONDS_TO_START, worker_process.load, *self._function)
         except CallFailed as failure:
@@ -109,7 +112,7 @@ class WorkerPool:
 
 
 def _users_sources() -> dict[str, tuple[str, bytes]]:
-    """Their modules as they are now, so that a worker which starts later cannot pick up an edit."""
+    """The file and present text of each of the user's modules, so that a later worker cannot pick up an edit."""
     sources = {}
     for name, module in list(sys.modules.items()):
         file = getattr(module, "__dict__", {}).get("__file__")
@@ -128,7 +131,10 @@ class _Context(SpawnContext):
 
 
 def _start_resource_tracker() -> None:
-    """A closed terminal's SIGHUP would end it while the run saves, and its successor would print tracebacks."""
+    """Starts it with SIGHUP blocked.
+
+    Otherwise a closed terminal would end it while the run saves, and its successor would print tracebacks.
+    """
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGHUP})  # A new process inherits this.
     try:
         resource_tracker.ensure_running()
@@ -155,7 +161,7 @@ class _Worker:
         self._process = context.process
 
     def run(self, seconds: float, function: Callable[..., Any], *arguments: Any) -> Any:
-        """After a `CallFailed` the worker is of no use."""
+        """Calls the function in the worker. After a `CallFailed`, the worker cannot be used again."""
         try:
             return self._executor.submit(function, *arguments).result(min(seconds, 1e6))
         except TimeoutError:
@@ -167,7 +173,7 @@ class _Worker:
             raise CallFailed(f"ended its worker process ({ending})") from None
 
     def kill(self) -> None:
-        """Also what it has started, in its process group or out of it. A fork would keep the executor waiting."""
+        """Kills it and all that it has started, even outside its process group, or the executor would wait for them."""
         with contextlib.suppress(psutil.Error):
             for child in psutil.Process(self._process.pid).children(recursive=True):
                 with contextlib.suppress(psutil.Error):
@@ -178,15 +184,15 @@ class _Worker:
         self._executor.shutdown(wait=False)
 
     def _place(self) -> str:
-        """Asks faulthandler in the worker, which answers even while the function keeps the interpreter lock."""
+        """Where the function is now. faulthandler tells that even while the function keeps the interpreter lock."""
         with contextlib.suppress(ProcessLookupError):
             os.kill(self._process.pid, worker_process.DUMP_SIGNAL)
         dump = b""
         while b"worker_process.py" not in dump and self._stacks.poll(1):
-            if not (more := os.read(self._stacks.fileno(), 1 << 16)):
+            more = os.read(self._stacks.fileno(), 1 << 16)
+            if not more:
                 break
             dump += more
-        frames = re.findall(
-            r'File "(.*)", line (\d+) in (.*)', dump.decode(errors="replace").split("worker_process")[0]
-        )
+        inner_calls = dump.decode(errors="replace").split("worker_process")[0]  # The innermost call comes first.
+        frames = re.findall(r'File "(.*)", line (\d+) in (.*)', inner_calls)
         return own_lines(traceback.FrameSummary(file, int(line), name) for file, line, name in frames[::-1])
