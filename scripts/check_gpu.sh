@@ -6,4 +6,4 @@ set -euo pipefail
 source "$(dirname "$0")/environment.sh"
 if [ -z "${PYTHON:-}" ] && [ -x "$VENV/bin/python" ]; then PYTHON=$VENV/bin/python; fi
 export PYTHONPATH=$ROOT${PYTHONPATH:+:$PYTHONPATH}
-exec "${PYTHON:-python3}" -m benchmarks.gpu "$@"
+exec "${PYTHON:-python3}" -m benchmarks check_gpu "$@"

@@ -1,12 +1,16 @@
 import dataclasses
+import importlib.util
 
 import pytest
 
-from benchmarks.speed.figures import Result, slot_use_without_refills
-from benchmarks.speed.flops import Work, offline_work, online_work
-from benchmarks.speed.job import Job
-from benchmarks.speed.recorder import Recorder
-from benchmarks.speed.tables import render
+from benchmarks import __main__ as command
+from benchmarks import page, records
+from benchmarks.common import ROOT
+from benchmarks.comparison.figures import Result, compared
+from benchmarks.comparison.flops import Work, offline_work, online_work
+from benchmarks.comparison.job import Job
+from benchmarks.comparison.recorder import Recorder
+from tests import toy_benchmark
 
 JOB = Job(
     workload="grpo",
@@ -28,8 +32,40 @@ def result(seconds, tokens, gibibytes, *, compilations=0, **job):
     step["phases"] = {"generate": 2, "actor": 6}
     steps = [step | {"seconds": time, "ended": 5 + sum(seconds[: index + 1])} for index, time in enumerate(seconds)]
     found = {"steps": steps, "peak_bytes": gibibytes * 2**30, "matrix_rate": 1e11, "versions": {"tool": "1.2"}}
-    found |= {"cold": True, "host": "host", "date": "today", "at_target": True, "process_seconds": sum(seconds) + 10}
+    found |= {"at_target": True, "process_seconds": sum(seconds) + 10}
     return Result(dataclasses.replace(JOB, **job), found)
+
+
+def test_the_page_and_the_readme_have_the_stored_figures():
+    for file, text in page.current_files().items():
+        assert file.read_text() == text, "Run `python -m benchmarks page`."
+
+
+def test_every_listed_benchmark_exists_and_every_stored_result_has_one():
+    for module, _ in (command.BENCHMARKS | command.COMMANDS).values():
+        assert importlib.util.find_spec(f"benchmarks.{module}")
+    assert {file.stem for file in records.FOLDER.iterdir()} <= command.BENCHMARKS.keys()
+
+
+def test_a_run_replaces_only_its_own_cases_and_a_trial_or_a_failure_none(tmp_path, monkeypatch):
+    monkeypatch.setattr(records, "FOLDER", tmp_path)
+    monkeypatch.syspath_prepend(ROOT)
+    copied = {"copied": True, "date": "then", "commit": "abc", "processor": "one", "versions": {"jax": "1"}}
+    for case in toy_benchmark.CASES:
+        records.store("toy", case, copied)
+    assert command.run("toy", toy_benchmark, ["first", "--size", "1"]) == 0
+    assert command.run("toy", toy_benchmark, ["first", "--no-store"]) == 0
+    assert list(records.load("toy").values()) == [copied] * 3
+
+    assert command.run("toy", toy_benchmark, ["broken", "first", f"--data={tmp_path}/rows.jsonl"]) == 1
+    stored = records.load("toy")
+    assert stored["second"] == stored["broken"] == copied
+    assert stored["first"]["figures"] == {"size": 10} and "copied" not in stored["first"]
+    assert stored["first"]["command"] == "python -m benchmarks toy broken first --data=rows.jsonl"
+    caption = page.measured("toy")
+    assert caption.startswith(f"*Measured on {stored['first']['date']}")
+    assert "The figures of `second` and `broken` were copied from an earlier run's printed output" in caption
+    assert "copied" not in page.measured("toy first").lower()
 
 
 def test_a_step_needs_its_prompt_once():
@@ -47,32 +83,27 @@ def test_offline_steps_count_only_real_tokens():
     assert offline_work(dataclasses.replace(JOB, kind="reward"), pairs) == Work(9, 3 * 1400, 3 * 1400)
 
 
-def test_the_table_leaves_out_the_warm_up_and_gives_nothing_for_shorter_replies():
-    table = render([result([60, 9, 11], 1000, 3), result([30, 20, 20], 500, 4, tool="trl", compilations=1)])
-    assert "| grpo | jaxrlhf | 10.00 s | 100.0 |  | 3.00 GiB |  | 65 s | 50% of 100 GFLOP/s |" in table
-    assert "| trl 1.2, microbatch 4 | 20.00 s (2 compilations) | 25.0 | 4.00x | 4.00 GiB | 0.75 | 35 s | 25%" in table
-    assert "| grpo | jaxrlhf | generate 2.00, actor 6.00, rest 2.00 |" in table
+def test_the_figures_leave_out_the_warm_up_and_give_nothing_for_shorter_replies():
+    trl = result([30, 20, 20], 500, 4, tool="trl", compilations=1)
+    found = compared({"jaxrlhf": result([60, 9, 11], 1000, 3), "trl": trl})
+    names = ("step_seconds", "tokens_per_second", "peak_gib", "first_step_seconds", "mfu", "compilations")
+    assert [found["tools"]["jaxrlhf"][name] for name in names] == [10, 100, 3, 65, 0.5, 0]
+    assert [found["tools"]["trl"][name] for name in names] == [20, 25, 4, 35, 0.25, 2]
+    assert found["speed_ratio"] == 4
+    assert found["tools"]["jaxrlhf"]["phases"] == {"generate": 2, "actor": 6, "rest": 2}
 
 
-def test_results_on_different_models_are_not_compared():
-    assert "1.00x" not in render([result([9, 9], 9, 1), result([9, 9], 9, 1, tool="trl", model="another")])
-
-
-def test_quick_start_and_scaling_ratios():
-    quick = {"workload": "quickstart", "target": 0.9}
-    ours, theirs = result([25, 10], 1, 1, **quick), result([35, 40], 1, 1, tool="trl", **quick)
-    assert "| 80 s to 0.9 | 2.00x | 85 s | 1.89x |" in render([ours, theirs])
-    theirs.found["at_target"] = False
-    assert "| 0.9 not reached |  | 85 s |  |" in render([ours, theirs])
-    many = result([99, 19], 1, 1, workload="scaling_10x", batch_size=10)
-    assert "| 10 | 19.00 s | 9.5x | 1.00 GiB |" in render([many, result([50, 2], 1, 1, workload="scaling_1x")])
+def test_a_target_that_is_not_reached_has_no_time():
+    run = result([35, 40], 1, 1, workload="quickstart", target=0.9)
+    assert run.summary()["seconds_to_target"] == 80
+    run.found["at_target"] = False
+    assert run.summary()["seconds_to_target"] is None
 
 
 def test_shares_of_a_device():
     found = result([60, 9, 11], 1000, 3, dtype="bfloat16")
     assert found.update_share_of(2e11) == 0.25
     assert found.decode_share_of(2e9) == 0.5
-    assert slot_use_without_refills([1, 3, 2, 2], slots=2) == 0.8
 
 
 def test_the_target_is_a_mean_of_three_steps():

@@ -3,7 +3,7 @@
 import pytest
 import transformers
 
-from benchmarks import counts
+from benchmarks.counted import counts
 from jaxrlhf import read_metrics
 from jaxrlhf.config.loading import load_config
 from jaxrlhf.runtime.platform import CPU, TPU

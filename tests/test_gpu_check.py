@@ -19,8 +19,8 @@ def test_every_check_that_a_cpu_can_make_passes(tmp_path):
     others = {name for name, result in checks.items() if result["status"] != "passed"}
     assert status == 0 and len(checks) == 18, checks
     assert others <= {"plan", "plan_against_memory", "vllm_sleep", "vllm_nccl"}, checks
-    tables = "\n".join(checks["speed_1.5b"]["figures"]["tables"])
-    assert "of plain attention" in tables and "Update MFU" in tables
+    assert checks["ppo_against_plain"]["figures"]["kernel_error"] < 0.05
+    assert checks["speed_1.5b"]["figures"]["update_mfu"] > 0
     for name in ("speed_0.5b", "speed_1.5b"):
         steps = checks[name]["figures"]["timed_steps"]
         assert [(step["tokens"] - sum(step["lengths"]), step["compilations"]) for step in steps] == [(4 * 8, 0)] * 2

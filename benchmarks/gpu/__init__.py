@@ -1,1 +1,1 @@
-"""Everything that should be seen on a real GPU, in one command: scripts/check_gpu.sh."""
+"""The checks on a real accelerator: scripts/check_gpu.sh and scripts/check_tpu.sh."""

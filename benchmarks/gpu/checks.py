@@ -12,33 +12,33 @@ from benchmarks.gpu.outcomes import Failed, Skipped
 
 # These mostly compile, and need little of the card.
 SIDE_BY_SIDE = {
-    "plan": "gpu.memory.plan",
-    "ppo_and_resume": "gpu.learning.ppo_and_resume",
-    "grpo": "gpu.learning.grpo",
-    "experts": "gpu.learning.experts",
-    "hybrid": "gpu.learning.hybrid",
-    "offloading": "gpu.learning.offloading",
-    "same_samples": "gpu.exactness.same_samples",
-    "distill": "gpu.learning.distill",
-    "sft": "gpu.learning.sft",
-    "reward": "gpu.learning.reward",
-    "dpo": "gpu.learning.dpo",
+    "plan": "memory.plan",
+    "ppo_and_resume": "learning.ppo_and_resume",
+    "grpo": "learning.grpo",
+    "experts": "learning.experts",
+    "hybrid": "learning.hybrid",
+    "offloading": "learning.offloading",
+    "same_samples": "exactness.same_samples",
+    "distill": "learning.distill",
+    "sft": "learning.sft",
+    "reward": "learning.reward",
+    "dpo": "learning.dpo",
 }
 # These are timed, or need what came before.
 ALONE = {
-    "kernels": "kernel_check.compare",
-    "ppo_against_plain": "gpu.speed.against_plain",
-    "speed_0.5b": "gpu.speed.small",
-    "plan_against_memory": "gpu.memory.compare",
-    "speed_1.5b": "gpu.speed.large",
-    "vllm_sleep": "gpu.serving.sleep",
-    "vllm_nccl": "gpu.serving.nccl",
+    "kernels": "kernels.compare",
+    "ppo_against_plain": "speed.against_plain",
+    "speed_0.5b": "speed.small",
+    "plan_against_memory": "memory.compare",
+    "speed_1.5b": "speed.large",
+    "vllm_sleep": "serving.sleep",
+    "vllm_nccl": "serving.nccl",
 }
 
 if __name__ == "__main__":
     name, folder, mode = sys.argv[1:]
     module, _, function = (SIDE_BY_SIDE | ALONE)[name].rpartition(".")
-    check = getattr(importlib.import_module(f"benchmarks.{module}"), function)
+    check = getattr(importlib.import_module(f"benchmarks.gpu.{module}"), function)
     try:
         result = {"status": "passed", "figures": check(Path(folder), mode == "toy")}
     except Failed as failure:

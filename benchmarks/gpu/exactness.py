@@ -5,10 +5,12 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.gpu.outcomes import Figures, require
+from benchmarks import models
+from benchmarks.common import Figures
+from benchmarks.comparison import agent_task
+from benchmarks.comparison.workloads import GPU_SHAPES, TINY
+from benchmarks.gpu.outcomes import require
 from benchmarks.sampling import complete, seeded_requests
-from benchmarks.speed import agent_task, models
-from benchmarks.speed.workloads import GPU_SHAPES, TINY
 from jaxrlhf import config
 from jaxrlhf.batching.lengths import Lengths
 from jaxrlhf.engines.jax.sampler import Sampler
@@ -21,7 +23,8 @@ _GROUP, _LONGEST, _NEW_TOKENS = 4, 150, 24
 
 def same_samples(folder: Path, toy: bool) -> Figures:
     shape = TINY if toy else dataclasses.replace(GPU_SHAPES["gpu_1.5b"], layers=2, vocabulary=32_768)
-    (folder := folder / "exactness").mkdir()
+    folder = folder / "exactness"
+    folder.mkdir()
     options, context = config.Model(models.random_model(shape, folder), dtype="bfloat16"), Context.on_devices()
     model = Pretrained("actor", open_model(options), options, context)
     random = np.random.default_rng(0)

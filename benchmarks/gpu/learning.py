@@ -12,8 +12,9 @@ import numpy as np
 import safetensors.numpy
 
 import jaxrlhf
-from benchmarks.gpu.outcomes import Figures, require
-from benchmarks.speed import models
+from benchmarks import models
+from benchmarks.common import Figures
+from benchmarks.gpu.outcomes import require
 from jaxrlhf import config, export
 
 _SHAPE = models.Shape(hidden=128, mlp=256, layers=2, heads=2, kv_heads=1, vocabulary=64)

@@ -8,15 +8,16 @@ from pathlib import Path
 
 import jax
 
-from benchmarks.gpu.outcomes import Figures, Skipped, require
-from benchmarks.speed.workloads import Workloads
+from benchmarks.common import Figures
+from benchmarks.comparison.workloads import Workloads
+from benchmarks.gpu.outcomes import Skipped, require
 from jaxrlhf.runtime.chips import GPUS
 
 _WORKLOAD = "gpu_0.5b"
 _LEAST, _MOST = 0.75, 1.1  # Of used over planned. A plan that is too low does the greater harm.
 _CONFIG = """from pathlib import Path
-from benchmarks.speed.job import Job
-from benchmarks.speed.settings import to_config
+from benchmarks.comparison.job import Job
+from benchmarks.comparison.settings import to_config
 def get_config():
     return to_config(Job.load(Path(__file__).with_name("job.json")), steps=3)
 """
@@ -24,7 +25,8 @@ def get_config():
 
 def plan(folder: Path, toy: bool) -> Figures:
     card = jax.local_devices()[0].device_kind
-    if not (kind := "h100" if toy else next((name for name, chip in GPUS.items() if card in chip.device_kinds), None)):
+    kind = "h100" if toy else next((name for name, chip in GPUS.items() if card in chip.device_kinds), None)
+    if kind is None:
         raise Skipped(f"`plan` does not know the {card}.")
     if not any(any(importlib.metadata.distributions(name=f"jax-cuda{major}-plugin")) for major in (12, 13)):
         raise Skipped("The GPU compiler is not installed.")

@@ -1,8 +1,6 @@
 """How a check ends, other than by passing or crashing."""
 
-from typing import Any
-
-Figures = dict[str, Any]
+from benchmarks.common import Figures
 
 
 class Skipped(Exception):
@@ -11,8 +9,9 @@ class Skipped(Exception):
 
 class Failed(Exception):
     def __init__(self, reason: str, figures: Figures) -> None:
-        super().__init__(reason)
-        self.reason, self.figures = reason, figures
+        super().__init__(reason, figures)  # With both, it can be pickled.
+        self.reason = reason
+        self.figures = figures
 
 
 def require(holds: bool, reason: str, figures: Figures) -> Figures:

@@ -8,8 +8,9 @@ from unittest import mock
 
 import jax
 
+from benchmarks.common import Figures
 from benchmarks.gpu import learning
-from benchmarks.gpu.outcomes import Figures, Skipped, require
+from benchmarks.gpu.outcomes import Skipped, require
 from jaxrlhf import UserError, config
 from jaxrlhf.engines.vllm import cuda
 from jaxrlhf.engines.vllm.gpus import USABLE_SHARE

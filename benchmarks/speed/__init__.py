@@ -1,1 +1,1 @@
-"""The speed benchmark: jaxrlhf beside TRL and Tunix on the same work. See `python -m benchmarks.speed --help`."""
+"""Times and memory of single parts of jaxrlhf."""

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import pytest
 import torch
 
-from benchmarks.launches import planned
+from benchmarks.counted.launches import planned
 from jaxrlhf import UserError, config
 from jaxrlhf.hf.description import description_files
 from jaxrlhf.hf.folder import open_model, read_architecture

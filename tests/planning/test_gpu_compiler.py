@@ -6,8 +6,8 @@ import re
 import optax
 import pytest
 
-from benchmarks import launches
-from benchmarks.plans import CONFIGS
+from benchmarks.counted import launches
+from benchmarks.counted.plans import CONFIGS
 from jaxrlhf import config
 from jaxrlhf.commands.planning import estimates
 from jaxrlhf.commands.planning.absent import absent_cudnn, absent_devices

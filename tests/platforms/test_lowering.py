@@ -10,8 +10,8 @@ import jax.extend
 import jax.numpy as jnp
 import pytest
 
-from benchmarks.launches import model_of_depth, planned
-from benchmarks.plans import CONFIGS
+from benchmarks.counted.launches import model_of_depth, planned
+from benchmarks.counted.plans import CONFIGS
 from jaxrlhf import config
 from jaxrlhf.batching.shapes import BatchShape
 from jaxrlhf.commands.planning.absent import CUDNN_CALL, absent_cudnn

@@ -1,0 +1,1 @@
+"""Speed and memory beside TRL, on the same work. `pairs` is the benchmark."""

@@ -1,0 +1,1 @@
+"""Figures that are counted or compiled for absent accelerators, and not timed."""
