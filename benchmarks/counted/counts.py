@@ -1,4 +1,4 @@
-"""Counts the work that is done in vain from the host's real scheduling and packing for absent TPUs.
+"""Counts the work that is done in vain, from the host's real scheduling and packing for absent TPUs.
 
 A case is NAME, or NAME:EXTRA_PROMPTS. Lengths are log-normal around 30% of their limits.
 """

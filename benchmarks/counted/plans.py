@@ -84,8 +84,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def summary(plan: Figures) -> Figures:
     """Of what `plan --json` prints. Sizes are for one card."""
-    gradients = [size for name, size in plan["phases"].items() if "gradient" in name]
-    others = {name: size for name, size in plan["phases"].items() if "gradient" not in name}
+    gradients = [size for name, size in plan["phases"].items() if name.endswith("gradient")]
+    others = {name: size for name, size in plan["phases"].items() if not name.endswith("gradient")}
     figures = {"machine": plan["topology"], "fits": plan["fits"], "limit_gib": plan["limit_bytes_per_chip"] / GIB}
     if not gradients:  # The weights alone do not fit, so nothing was compiled.
         return figures

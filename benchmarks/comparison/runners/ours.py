@@ -65,6 +65,8 @@ def _follow(job: Job, recorder: Recorder, folder: Path) -> None:
 
 
 def _await_lines(file: Path, count: int) -> list[dict[str, Any]]:
-    while not file.exists() or len(lines := file.read_bytes().split(b"\n")[:-1]) < count:
+    while True:
+        lines = file.read_bytes().split(b"\n")[:-1] if file.exists() else []
+        if len(lines) >= count:
+            return [json.loads(line) for line in lines]
         time.sleep(_POLL_SECONDS)
-    return [json.loads(line) for line in lines]
