@@ -10,7 +10,8 @@ import numpy as np
 
 from jaxrlhf.errors import RunError
 
-_DRIVER, _NCCL = "libcuda.so.1", "libnccl.so.2"
+_DRIVER = "libcuda.so.1"
+_NCCL = "libnccl.so.2"
 _TYPES = {"float16": 6, "float32": 7, "bfloat16": 9}  # ncclDataType_t
 _SUM = 0
 _DEFAULT_STREAM = None
@@ -35,7 +36,8 @@ def _call(library: str, function: str, *arguments: Any) -> None:
 
 def _use(device: Any) -> ctypes.c_int:
     """Makes it this thread's device, in the context that JAX uses."""
-    handle, context = ctypes.c_int(), ctypes.c_void_p()
+    handle = ctypes.c_int()
+    context = ctypes.c_void_p()
     _call(_DRIVER, "cuDeviceGet", ctypes.pointer(handle), device.local_hardware_id)
     _call(_DRIVER, "cuDevicePrimaryCtxRetain", ctypes.pointer(context), handle)
     _call(_DRIVER, "cuCtxSetCurrent", context)

@@ -1,4 +1,4 @@
-"""Generation on vLLM: keeps the servers on the actor's weights, proves that they are, and outlasts their failures."""
+"""Generation on vLLM. It sends the actor's weights to the servers, checks them, and restarts servers that fail."""
 
 import asyncio
 import collections
@@ -32,7 +32,8 @@ from jaxrlhf.runtime.context import Context
 from jaxrlhf.runtime.open_files import raise_open_file_limit
 from jaxrlhf.threads import in_background, side_by_side
 
-_FLOAT32_GAP, _ROUNDED_GAP = 0.002, 0.15
+_FLOAT32_GAP = 0.002
+_ROUNDED_GAP = 0.15
 _SECONDS_BETWEEN_LOOKS = 0.005
 
 
@@ -52,7 +53,9 @@ class VLLMEngine:
         probes: Sequence[list[int]],
     ) -> None:
         assert isinstance(rollout.engine, config.VLLM)
-        self._actor, self._options, self._meter = actor, rollout.engine, context.meter
+        self._actor = actor
+        self._options = rollout.engine
+        self._meter = context.meter
         self._sampling = Sampling(stop_ids, rollout.top_k, rollout.top_p)
         self._stop_strings = functools.cache(functools.partial(StopStrings, tokenizer=actor.folder.tokenizer))
         network = actor.network
@@ -64,7 +67,7 @@ class VLLMEngine:
         self.probes = Probes(network, probes, rollout.max_new_tokens, context)
         self.programs = self.probes.programs
         self._run = uuid.uuid4().hex[:8]  # Tells our labels from those of another run.
-        self._version = 0  # The actor's, when it was last heard of.
+        self._version = 0  # The actor's, as of the last `resume`.
         self._served: int | None = None  # None: the servers may hold anything.
         self._proven = False
         self._is_asleep = False
@@ -88,16 +91,18 @@ class VLLMEngine:
                 yield
             finally:
                 self._gate.close(for_good=True)
-                for server in () if self._gate.is_clear() else self.fleet.servers:
-                    with contextlib.suppress(RunError):
-                        server.interrupt()
+                if not self._gate.is_clear():
+                    for server in self.fleet.servers:
+                        with contextlib.suppress(RunError):
+                            server.interrupt()
                 if self.transfer.link:
                     self.transfer.link.close()
 
     async def sample(self, request: Request) -> Result:
         """A group's requests go to one server, whose prefix cache has their tokens."""
         server = self.fleet.servers[request.group % len(self.fleet.servers)]
-        slots, loop = self._slots[server], asyncio.get_running_loop()
+        slots = self._slots[server]
+        loop = asyncio.get_running_loop()
         await slots.acquire()
         call = in_background(functools.partial(self._complete, server, request))
         call.add_done_callback(lambda _: loop.call_soon_threadsafe(slots.release))  # It outlasts a cancelled episode.
@@ -124,7 +129,8 @@ class VLLMEngine:
             self._failure = self._failure or error
 
     def take_metrics(self) -> dict[str, float]:
-        retries, self._retries = self._retries, 0
+        retries = self._retries
+        self._retries = 0
         return {"sampler/probe_gap": self._probe_gap, "sampler/retries": retries}
 
     def _new_slots(self) -> asyncio.Semaphore:
@@ -150,7 +156,7 @@ class VLLMEngine:
                     return dataclasses.replace(result, version=version)
 
     def _keep_serving(self) -> None:
-        """Has the servers on the actor's weights. It brings failed ones back, a bounded number of times."""
+        """Returns once the servers have the actor's weights. Failed servers are restarted, up to `retries` times."""
         has_failed = False
         while True:
             try:
@@ -210,7 +216,8 @@ class VLLMEngine:
             self._served = self._failure = None
             if not self._proven:
                 self._choose_link()
-                self._proven, with_base = True, False
+                self._proven = True
+                with_base = False
             self._send(self._actor.weights, f"step {self._version}", with_base)
             self._require_agreement()
             self._served = self._version
@@ -240,7 +247,8 @@ class VLLMEngine:
         changed = self.probes.visibly_changed(weights, self._probe()[0], max(3 * self._most_gap, 0.1))
         self._send(changed, "a test", with_base=True)
         for server, results in zip(self.fleet.servers, self._probe(), strict=True):
-            to_changed, to_actor = self.probes.gap(changed, results), self.probes.gap(weights, results)
+            to_changed = self.probes.gap(changed, results)
+            to_actor = self.probes.gap(weights, results)
             if not to_changed < min(2 * self._most_gap, to_actor / 2):
                 self._send(weights, "the start", with_base=False)
                 raise RunError(

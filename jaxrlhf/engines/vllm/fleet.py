@@ -33,7 +33,9 @@ _LONGEST_SOCKET_PARENT = 48  # A socket's path has 103 bytes at most. Our folder
 
 class Fleet:
     def __init__(self, options: config.VLLM, actor: Pretrained, requirements: Requirements) -> None:
-        self._options, self._actor, self._requirements = options, actor, requirements
+        self._options = options
+        self._actor = actor
+        self._requirements = requirements
         self.servers: list[Server] = [Server(url, options.timeout) for url in options.urls]
         self._failed: list[Server] = []
         self.abilities: list[Abilities] = []  # Of each server, once it is up.
@@ -52,8 +54,9 @@ class Fleet:
             lacks["files"] = (
                 f"VLLM.sync_dir, a folder that this machine and {options.remote_urls[0]} see under one path"
             )
-        if need := self._nccl_needs():
-            lacks["nccl"] = need
+        nccl_need = self._nccl_needs()
+        if nccl_need:
+            lacks["nccl"] = nccl_need
         return lacks
 
     def _nccl_needs(self) -> str | None:
@@ -121,10 +124,12 @@ class Fleet:
             try:
                 return {"result": work()}
             except ServerDown as error:
-                self._failed += [error.server] if error.server and error.server not in self._failed else []
+                if error.server and error.server not in self._failed:
+                    self._failed.append(error.server)
                 return {"down": str(error)}
 
-        if "down" in (outcome := hosts.on_leader(attempt)):
+        outcome = hosts.on_leader(attempt)
+        if "down" in outcome:
             raise ServerDown(outcome["down"])
         return outcome["result"]
 
@@ -145,11 +150,15 @@ class Fleet:
             cuda.give_back_free_memory()
 
     def revive(self, *, everyone: bool = False) -> None:
-        failed, self._failed = self._failed, []
+        failed = self._failed
+        self._failed = []
+
+        def revive(server: Server) -> None:
+            if everyone or server in failed or not server.is_healthy():
+                server.revive()
+
         self._make_room()
-        self.on_each(
-            lambda server: server.revive() if everyone or server in failed or not server.is_healthy() else None
-        )
+        self.on_each(revive)
 
     def last_words(self) -> str:
         return hosts.on_leader(lambda: "\n".join(server.last_words() for server in self._failed))
@@ -172,7 +181,8 @@ class Fleet:
 
     def _find_python(self) -> str:
         named = os.path.expanduser(self._options.python or sys.executable)
-        require_vllm(python := os.path.abspath(shutil.which(named) or named))
+        python = os.path.abspath(shutil.which(named) or named)
+        require_vllm(python)
         return python
 
     def _scratch(self, parent: str | None) -> Path:
@@ -192,14 +202,16 @@ class Fleet:
 
     def _write_model(self) -> Path:
         """A folder to start from. It links to the actor's own weight files, where those have the right shapes."""
-        actor, out = self._actor, self._scratch(None)
+        actor = self._actor
+        out = self._scratch(None)
         folder = actor.folder
         write_files(epath.Path(out), description_files(folder, is_classifier=False))
         if self._reads_the_actors_files():
             for file in folder.files.weight_files:
                 (out / file.name).symlink_to(file)
         else:
-            base, tensors = without_adapters(actor.weights), HubTensors(folder, actor.network, self._requirements.dtype)
+            base = without_adapters(actor.weights)
+            tensors = HubTensors(folder, actor.network, self._requirements.dtype)
             write_weights(epath.Path(out), [*tensors.merged(base), *tensors.unchanged(actor.inventory.carried)])
         return out
 

@@ -43,7 +43,7 @@ class Gate:
             self._changed.notify_all()
 
     def is_clear(self, seconds: float = 0) -> bool:
-        """Waits so long at most for the requests in flight to end."""
+        """Whether no request is in flight. It waits up to `seconds` for that."""
         with self._changed:
             return self._changed.wait_for(lambda: not self._in_flight, seconds)
 

@@ -29,14 +29,16 @@ class Division:
 
 
 def divide(engine: config.VLLM, visible: list[str]) -> Division:
-    size, needed = engine.tensor_parallel, engine.tensor_parallel * engine.data_parallel
+    size = engine.tensor_parallel
+    needed = engine.tensor_parallel * engine.data_parallel
     if not visible and engine.gpus is None:
         return Division([[]] * engine.data_parallel, 0)
     chosen = list(range(needed) if engine.gpus is None else engine.gpus)
     if max(chosen) >= len(visible):
         raise UserError(f"rollout.engine needs GPU {max(chosen)}, counted from 0, but {len(visible)} are visible.")
     servers = [[visible[gpu] for gpu in chosen[start : start + size]] for start in range(0, needed, size)]
-    if engine.gpus is not None and (others := [gpu for gpu in range(len(visible)) if gpu not in chosen]):
+    others = [gpu for gpu in range(len(visible)) if gpu not in chosen]
+    if engine.gpus is not None and others:
         if engine.sleep:
             raise UserError("VLLM.sleep is for GPUs that JAX uses too, and VLLM.gpus gives vLLM its own.")
         return Division(servers, engine.memory_share or USABLE_SHARE, jax_gpus=others)
@@ -67,16 +69,20 @@ def managed_engine(settings: config.Stage | Policy) -> config.VLLM | None:
 def jax_share(division: Division | None) -> float:
     """The share of each of its GPUs that JAX will take."""
     for name in _JAX_SHARE_VARIABLES:
-        if given := os.environ.get(name):
+        given = os.environ.get(name)
+        if given:
             if not (re.fullmatch(r"\d*\.?\d+", given) and float(given)):
                 raise UserError(f"{name} must be a share of a GPU's memory, such as 0.9, not {given!r}.")
             return float(given)
-    return (division and division.jax_share) or _JAX_DEFAULT_SHARE
+    if division and division.jax_share:
+        return division.jax_share
+    return _JAX_DEFAULT_SHARE
 
 
 def leave_room_for_vllm(settings: config.Stage | Policy) -> None:
     """Call it before JAX first looks for devices: it then takes most of every GPU that it sees."""
-    if not (engine := managed_engine(settings)):
+    engine = managed_engine(settings)
+    if not engine:
         return
     division = divide(engine, visible_gpus())
     if division.jax_share and not any(name in os.environ for name in _JAX_SHARE_VARIABLES):
@@ -85,7 +91,8 @@ def leave_room_for_vllm(settings: config.Stage | Policy) -> None:
         _make_jax_return_memory()
     if division.jax_gpus:
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")  # As on the servers.
-        jax.config.update("jax_cuda_visible_devices", listed := ",".join(map(str, division.jax_gpus)))
+        listed = ",".join(map(str, division.jax_gpus))
+        jax.config.update("jax_cuda_visible_devices", listed)
         if jax.default_backend() == "gpu" and jax.local_device_count() > len(division.jax_gpus):
             raise UserError(f"JAX has started already, on vLLM's GPUs too. Set JAX_CUDA_VISIBLE_DEVICES={listed}.")
 

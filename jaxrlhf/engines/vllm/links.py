@@ -119,7 +119,8 @@ class SocketLink(Link):
         self._skipped |= skipped
 
     def close(self) -> None:
-        workers, self._workers = self._workers, []
+        workers = self._workers
+        self._workers = []
         for worker in workers:
             _hang_up(worker.connection)
 
@@ -135,7 +136,8 @@ class SocketLink(Link):
                 if reload.done():
                     reload.result()
                     raise ServerDown(f"{server} did not connect to receive the weights.", server)
-                if connection := _accept(listener, token.encode()):
+                connection = _accept(listener, token.encode())
+                if connection:
                     connection.settimeout(server.timeout)
                     self._workers.append(_Worker(server, reload, connection))
                     missing -= 1
@@ -155,7 +157,8 @@ class SocketLink(Link):
 def _reload(server: Server, body: dict[str, Any]) -> list[str]:
     """Gives the kinds of module that were skipped."""
     answers = server.call("POST", "/collective_rpc", body)["results"]
-    if errors := [answer["error"] for answer in answers if "error" in answer]:
+    errors = [answer["error"] for answer in answers if "error" in answer]
+    if errors:
         raise ServerDown(f"{server} did not get the weights ({errors[0]}).", server)
     return [kind for answer in answers for kind in answer["skipped"]]
 
@@ -231,7 +234,8 @@ class NCCLLink(Link):
         self._post("/finish_weight_update")
 
     def close(self) -> None:
-        group, self._group = self._group, None
+        group = self._group
+        self._group = None
         if group:
             in_background(group.abort)  # It may wait for the other ranks.
 

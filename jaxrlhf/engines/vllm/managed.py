@@ -64,7 +64,8 @@ class ManagedServer(Server):
         super().__init__("http://localhost", timeout, folder / "api")
         self._command = [python, "-m", ENTRY_POINT, *arguments]
         self._environment = ({} if gpus else _CPU_DEFAULTS) | dict(os.environ) | ENVIRONMENT
-        self._environment |= {"CUDA_VISIBLE_DEVICES": ",".join(gpus)} if gpus else {}
+        if gpus:
+            self._environment["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
         # vLLM files compiled code by the model's path, which is new in each run, so its own cache would only grow.
         self._environment["VLLM_CACHE_ROOT"] = str(folder)
         self._environment["VLLM_RPC_BASE_PATH"] = str(folder)  # For the sockets between its own processes.
@@ -135,5 +136,6 @@ def require_vllm(python: str) -> None:
         raise UserError(
             f"{python} has no vLLM. Install the extra [vllm], or set VLLM.python to an environment that has it."
         )
-    if version := found.stdout.strip():
+    version = found.stdout.strip()
+    if version:
         check_version(version, python)

@@ -21,7 +21,8 @@ from jaxrlhf.runtime.programs import Program, shardings_of
 
 # Not 1, which would hide a server that leaves the temperature out. Above it, so that unlikely tokens come up too.
 _TEMPERATURE = 1.25
-PROBE_PROMPTS, _TOKENS = 4, 8
+PROBE_PROMPTS = 4
+_TOKENS = 8
 _STRENGTHS = (0.03, 0.1, 0.3, 1.0)
 
 
@@ -29,7 +30,8 @@ class Probes:
     """The prompts stay the same all through a run, so a prefix cache that outlives its weights shows up."""
 
     def __init__(self, network: Network, prompts: Sequence[list[int]], max_new_tokens: int, context: Context) -> None:
-        self._network, self._prompts = network, prompts
+        self._network = network
+        self._prompts = prompts
         tokens = min(_TOKENS, max_new_tokens)
         self.requests = [Request(prompt, 2 * index, _TEMPERATURE, tokens) for index, prompt in enumerate(self._prompts)]
         lengths = [len(prompt) + tokens for prompt in self._prompts]

@@ -20,7 +20,8 @@ _RELOADS_SINKS = Version("0.36")
 _CPU_CACHE_BYTES = 1 << 30
 # Or vLLM rounds its logits to bfloat16, and the trainer does not.
 _FLOAT32_HEAD = json.dumps({"head_dtype": "float32"})
-OLDEST_VERSION, FIRST_UNCHECKED_VERSION = Version("0.32"), Version("0.37")
+OLDEST_VERSION = Version("0.32")
+FIRST_UNCHECKED_VERSION = Version("0.37")
 
 
 def check_version(version: str, owner: object) -> Version | None:
@@ -62,14 +63,19 @@ class Requirements:
         # vLLM's own limit may be above the number of states that a hybrid's cache holds, and then it does not start.
         arguments += ["--max-num-seqs", str(REQUESTS_AT_ONCE)]
         arguments += ["--config-format", "hf", "--load-format", "hf", "--worker-extension-cls", PLUGIN]
-        arguments += [] if self.has_stop_strings else ["--skip-tokenizer-init"]
-        arguments += ["--language-model-only"] * self.folder.family.is_wrapped
-        arguments += [] if self.dtype == "float32" else ["--hf-overrides", _FLOAT32_HEAD]
+        if not self.has_stop_strings:
+            arguments.append("--skip-tokenizer-init")
+        if self.folder.family.is_wrapped:
+            arguments.append("--language-model-only")
+        if self.dtype != "float32":
+            arguments += ["--hf-overrides", _FLOAT32_HEAD]
         if gpu_share:
             arguments += ["--gpu-memory-utilization", str(gpu_share)]
         else:
             arguments += ["--enforce-eager", "--kv-cache-memory-bytes", str(_CPU_CACHE_BYTES)]
-        return arguments + (["--enable-lora", "--max-lora-rank", str(self._max_rank)] if self.lora_rank else [])
+        if self.lora_rank:
+            arguments += ["--enable-lora", "--max-lora-rank", str(self._max_rank)]
+        return arguments
 
     @property
     def _max_rank(self) -> int:
@@ -89,7 +95,8 @@ class Requirements:
         if not controllable:
             raise UserError(f"{server} has no routes to change its weights. Start it with VLLM_SERVER_DEV_MODE=1.")
         info = server.call("GET", "/server_info?config_format=json")
-        if wanted := self.missing(info):
+        wanted = self.missing(info)
+        if wanted:
             raise UserError(f"{server} must be started with {' and '.join(wanted)}.")
         model = info["vllm_config"]["model_config"]
         dtype = model["dtype"].removeprefix("torch.")
@@ -111,7 +118,8 @@ class Requirements:
 
     def missing(self, info: dict) -> list[str]:
         """The flags that a server with this `/server_info` lacks."""
-        model, lora = info["vllm_config"]["model_config"], info["vllm_config"]["lora_config"]
+        model = info["vllm_config"]["model_config"]
+        lora = info["vllm_config"]["lora_config"]
         mode = info["vllm_env"].get("VLLM_RELOAD_MODE", "layerwise")
         takes_pieces = mode == "layerwise" or (mode == "auto" and not info["vllm_config"]["weight_transfer_config"])
         has = {

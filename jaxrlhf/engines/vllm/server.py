@@ -21,7 +21,7 @@ _SECONDS_TO_COME_BACK = 30
 
 
 class ServerDown(RunError):
-    """A failure that a restart or a fresh sync may mend."""
+    """A failure that a restart or a new sync may repair."""
 
     def __init__(self, message: str, server: "Server | None" = None) -> None:
         super().__init__(message)
@@ -46,12 +46,14 @@ class Server:
     """A server that is already running. Threads may share it."""
 
     def __init__(self, url: str, timeout: float, socket_file: Path | None = None) -> None:
-        self.url, self.timeout = url.rstrip("/").removesuffix("/v1"), timeout
+        self.url = url.rstrip("/").removesuffix("/v1")
+        self.timeout = timeout
         self.socket_file = socket_file  # Where it listens in place of a port.
         self.is_asleep = False
         self.adapter: str | None = None  # The name of the one that completions come from.
         self.label = ""  # What the server was told to call its weights.
-        self._tls, self._own = ssl.create_default_context(), threading.local()
+        self._tls = ssl.create_default_context()
+        self._own = threading.local()
         self._checking = threading.Lock()
         self._checked_at = 0.0
 
@@ -83,7 +85,8 @@ class Server:
         ids: list[int] = []
         logprobs: list[float] = []
         while len(ids) < limit:
-            so_far, seed = [*request.sampled, *ids], request.seed
+            so_far = [*request.sampled, *ids]
+            seed = request.seed
             if so_far:  # The same seed would repeat the random numbers of the turn's beginning.
                 seed = int(np.random.SeedSequence([seed, len(so_far), 1]).generate_state(1, np.uint64)[0])
             part = replace(request, prompt=[*request.prompt, *so_far], seed=seed, limit=limit - len(ids))
@@ -159,7 +162,8 @@ class Server:
         self.is_asleep = False
 
     def unload_adapter(self) -> None:
-        adapter, self.adapter = self.adapter, None
+        adapter = self.adapter
+        self.adapter = None
         try:
             if adapter:
                 self.call("POST", "/v1/unload_lora_adapter", {"lora_name": adapter})
@@ -178,7 +182,8 @@ class Server:
             if self._checked_at > asked_at:
                 return
             began_at = time.perf_counter()
-            if (found := self.call("GET", "/weight_info")["weight_version"]) != self.label:
+            found = self.call("GET", "/weight_info")["weight_version"]
+            if found != self.label:
                 raise ServerDown(
                     f"{self} has the weights {found!r}, not {self.label!r}. It has restarted, or another run uses it.",
                     self,

@@ -29,7 +29,8 @@ _GPT_OSS_EXPERTS = re.compile(r"(.*\.mlp\.experts)\.((?:gate_up|down)_proj(?:_bi
 
 def adapter_rank(actor: Pretrained, options: config.VLLM) -> int | None:
     """If vLLM takes the adapter itself, which it does only as a file. Otherwise the merged model is sent."""
-    compute, adapters = actor.network.compute, actor.network.adapters
+    compute = actor.network.compute
+    adapters = actor.network.adapters
     if not adapters or adapters.rank > LORA_RANKS[-1] or adapters.saved_whole or not actor.folder.family.vllm_lora:
         return None
     # vLLM reads PEFT's adapters on experts for few families. On a CPU, it cannot run experts with LoRA on at all.
@@ -44,7 +45,9 @@ class Transfer:
     """All hosts make the same calls. Before anything is sent, `folder` must be set and `use` called."""
 
     def __init__(self, actor: Pretrained, options: config.VLLM, fleet: Fleet) -> None:
-        self._actor, self._options, self._fleet = actor, options, fleet
+        self._actor = actor
+        self._options = options
+        self._fleet = fleet
         network = actor.network
         self._tensors = HubTensors(actor.folder, network, str(network.compute.dtype))
         self._head = f"{actor.folder.family.modules['unembedding']}.weight"
@@ -58,7 +61,8 @@ class Transfer:
 
     def links(self) -> list[Link]:
         """Those that the config allows and that may work, the fastest first."""
-        wanted, lacks = self._options.transfer, self._fleet.lacks
+        wanted = self._options.transfer
+        lacks = self._fleet.lacks
         allowed = list(LINKS) if wanted == "auto" else [wanted]
         links = [LINKS[name](self._fleet.servers, self.folder) for name in allowed if name not in lacks]
         if not links:
@@ -75,7 +79,8 @@ class Transfer:
     def _require_room(self) -> None:
         tensors = self._whole_model(self._actor.network.shapes, on_device=False)
         needed = max(map(_size, pieces(tensors, FileLink.piece_bytes)))
-        if (free := shutil.disk_usage(self.folder).free) < needed:
+        free = shutil.disk_usage(self.folder).free
+        if free < needed:
             raise UserError(
                 f"Weights pass through {self.folder.parent} in pieces of {needed >> 20} MiB, but it has {free >> 20} "
                 "MiB free. Set VLLM.sync_dir to another folder, or in Docker raise --shm-size."
@@ -126,7 +131,8 @@ class Transfer:
         fetched = {fetch: fetch() for fetch in dict.fromkeys(fetch for _, _, fetch in piece)}
         arrays: Arrays = {}
         for name, _, fetch in piece:
-            if self._model_type == "gpt_oss" and (stacked := _GPT_OSS_EXPERTS.fullmatch(name)):
+            stacked = _GPT_OSS_EXPERTS.fullmatch(name)
+            if stacked and self._model_type == "gpt_oss":
                 # A reload skips these without an error, unless they come an expert at a time.
                 arrays |= {f"{stacked[1]}.{index}.{stacked[2]}": each for index, each in enumerate(fetched[fetch])}
             else:
@@ -139,7 +145,8 @@ class Transfer:
         return [tensor for tensor in tensors if tensor[0] not in self._unwanted]
 
     def _send_adapter(self, weights: Weights) -> None:
-        network, family = self._actor.network, self._actor.folder.family
+        network = self._actor.network
+        family = self._actor.folder.family
         tensors = list(self._tensors.adapter(weights))
         trained = (names.Stored.of(family, network.described[name]) for name in network.trainable)
         require_complete(tensors, (names.peft_name(tensor) for each in trained for tensor in each.all_names))
@@ -155,14 +162,15 @@ class Transfer:
             server.adapter = folder.name
 
         self._fleet.on_each(load)
-        for old in self.folder.glob("adapter-*") if hosts.is_leader() else ():
-            if old != folder:  # The newest stays, as vLLM may read it again.
+        if hosts.is_leader():
+            for old in set(self.folder.glob("adapter-*")) - {folder}:  # vLLM may read the newest again.
                 shutil.rmtree(old)
         self.bytes_sent += _size(tensors)
 
 
 def require_complete(tensors: list[Tensor], expected: Iterable[str]) -> None:
-    if missing := sorted(set(expected) - {name for name, _, _ in tensors}):
+    missing = sorted(set(expected) - {name for name, _, _ in tensors})
+    if missing:
         raise RunError(f"The weights for vLLM lack {len(missing)} tensor(s), such as {missing[0]}. None was sent.")
 
 
