@@ -15,7 +15,7 @@ from jaxrlhf.rollout.player import failures_of
 # How many such steps in a row end the run.
 _MOST_FAILED_STEPS = 3
 _MOST_UNSCORED_STEPS = 10
-_FEW_STEPS = 3  # A source that has been unscored in fewer steps than this gets only a warning.
+_FEW_STEPS = 3  # A source that is unscored in fewer steps, and in under half of the run's, gets only a warning.
 
 
 class Guards:

@@ -11,7 +11,7 @@ from jaxrlhf.rollout.batch import EpisodeBatch
 
 class Minibatch(NamedTuple):
     chosen: np.ndarray  # [episodes]: a mask of those that are in the minibatch.
-    weights: np.ndarray  # [episodes]: the share of the loss that each of its tokens has, and 0 outside the minibatch.
+    token_weight: np.ndarray  # [episodes]: the share of the loss that each of its tokens has, or 0 if it is not chosen.
 
 
 def minibatches_of(settings: config.Online, step: int, batch: EpisodeBatch, has_loss: np.ndarray) -> list[Minibatch]:

@@ -99,7 +99,7 @@ class OnlineTrainer(Trainer):
         self._guards.require_working_environments(step, drawn)
         with self._meter.phase("logprobs"):  # Reward functions and services go on scoring meanwhile.
             reference_logprobs = self.reference.logprobs(batch) if self.reference else None
-            old_logprobs = self.actor.logprobs(batch) if self._needs_old_logprobs(step) else None
+            old_logprobs = self.actor.logprobs(batch) if self._needs_logprob_pass(step) else None
         with self._meter.phase("reward"):
             drawn.wait_for_rewards()
         counts = self.collector.rewards.take_metrics()
@@ -110,7 +110,9 @@ class OnlineTrainer(Trainer):
         if any(task.rewards for task in settings.trained_tasks):
             metrics |= counts
         metrics |= self.collector.rest_solved(drawn, self.counters)
-        shaped = self.shaping(batch, old_logprobs, reference_logprobs)
+        # Without a pass of the actor, the sampler's log-probabilities are its own, but for rounding.
+        actor_logprobs = batch.sampler_logprobs if old_logprobs is None else old_logprobs
+        shaped = self.shaping.shape(batch, actor_logprobs, reference_logprobs)
         return Experience(batch, old_logprobs, reference_logprobs, shaped, metrics | shaped.metrics)
 
     def update_actor(
@@ -127,7 +129,9 @@ class OnlineTrainer(Trainer):
             self._settings, step, batch, old_logprobs, reference_logprobs, self.shaping.kl_coef
         )
         if not any(state.skipped_updates for state in self.train_states.values()):
-            self.shaping.adapt(shaped, metrics)
+            self.shaping.keep_moments(shaped)
+            if self._settings.kl.target and step > self.warmup_steps:  # Until then, KL is 0 whatever the coefficient.
+                self.shaping.adapt_kl_coef(metrics["kl/mean"], samples=int((batch.lengths > 0).sum()))
         lines = online_metrics.lines_of(batch, advantages, shaped.scored)
         return Outcome(metrics | self.collector.take_metrics(), lines)
 
@@ -174,11 +178,11 @@ class OnlineTrainer(Trainer):
         updates: list[Metrics] = []
         skipped_tokens = 0
         with self._meter.phase("actor"):
-            for chosen, weights in minibatches:
+            for chosen, token_weight in minibatches:
                 backward = self.actor.forward_backward(
                     batch,
                     advantages,
-                    batch.per_token(weights),
+                    batch.per_token(token_weight),
                     self.objective,
                     old_logprobs=None if settings.updates_once else experience.old_logprobs,
                     reference_logprobs=experience.reference_logprobs,
@@ -229,7 +233,8 @@ class OnlineTrainer(Trainer):
             self.programs += self.reference.programs
             if isinstance(reference, Pretrained):
                 self.frozen_models.insert(0, reference)
-        if self._needs_old_logprobs(1) or (self.reference and self.data.held_out):
+        # If any step needs that pass, the first does.
+        if self._needs_logprob_pass(step=1) or (self.reference and self.data.held_out):
             self.actor.declare_logprobs()
         self._pretraining = Pretraining(settings, self.actor, self.data.pretrain) if settings.pretrain else None
         if self._pretraining:
@@ -254,7 +259,7 @@ class OnlineTrainer(Trainer):
             return {}
         return {"kl": self.actor.logprobs(batch) - self.reference.logprobs(batch)}
 
-    def _needs_old_logprobs(self, step: int) -> bool:
+    def _needs_logprob_pass(self, step: int) -> bool:
         """Whether the actor's log-probabilities need a pass of their own before the updates.
 
         A single update computes them itself. KL in the reward needs them sooner, unless the sampler's are the same.
@@ -270,9 +275,19 @@ class OnlineTrainer(Trainer):
 
 
 def _objective(settings: config.Online) -> Objective:
-    shared = [field.name for field in dataclasses.fields(Objective) if hasattr(config.Online, field.name)]
     return Objective(
-        **{name: getattr(settings, name) for name in shared},
+        policy_loss=settings.policy_loss,
+        clip_low=settings.clip_low,
+        clip_high=settings.clip_high,
+        dual_clip=settings.dual_clip,
+        sapo_tau_positive=settings.sapo_tau_positive,
+        sapo_tau_negative=settings.sapo_tau_negative,
+        ratio=settings.ratio,
+        importance_correction=bool(settings.importance_correction),
+        importance_cap=settings.importance_cap,
+        importance_floor=settings.importance_floor,
+        importance_mask=settings.importance_mask,
+        entropy_coef=settings.entropy_coef,
         kl_in_loss=settings.kl_estimator if settings.kl.coef and settings.kl_placement == "loss" else None,
         kl_unbiased=settings.kl.unbiased,
     )

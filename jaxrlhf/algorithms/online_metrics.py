@@ -98,12 +98,12 @@ def of_logprobs(
         metrics["sampler/staleness"] = mean([step - 1 - min(e.versions) for e in batch.episodes if e.versions])
     if reference_logprobs is not None:
         kl = np.where(is_read, old, batch.sampler_logprobs) - reference_logprobs
-        sums = batch.sums(kl)
-        metrics |= {"kl/mean": float(sums.mean()), "kl/coef": kl_coef}
+        sums = np.where(batch.lengths > 0, batch.sums(kl), np.nan)  # An episode may fail before its first token.
+        metrics |= {"kl/mean": mean(sums), "kl/coef": kl_coef}
         labels = np.array([episode.source for episode in batch.episodes])
         if are_told_apart(settings.data):
             for label in np.unique(labels):
-                metrics[of_source(label, "kl/mean")] = float(sums[labels == label].mean())
+                metrics[of_source(label, "kl/mean")] = mean(sums[labels == label])
     return metrics
 
 

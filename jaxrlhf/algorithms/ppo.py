@@ -33,9 +33,9 @@ class PPOTrainer(OnlineTrainer):
         rewards = self._token_rewards(batch, shaped)
         minibatches = minibatches_of(self._settings, step, batch, shaped.scored)
 
-        # The estimates are those of the critic as it was before these updates.
+        # GAE runs in the critic's pass, `Critic._loss`, on its values from before these updates.
         with self._meter.phase("critic"):
-            estimates, metrics = self._update_critic(step, batch, rewards, minibatches)
+            estimates, metrics = self._estimate_and_update_critic(step, batch, rewards, minibatches)
         is_scored = batch.per_token(shaped.scored)
         advantages = whiten(estimates.advantages, is_scored)
         if minibatches:
@@ -54,7 +54,7 @@ class PPOTrainer(OnlineTrainer):
             rewards = self.shaping.credited_to_turns(batch, shaped)
         return rewards + _at_other_branches(batch, shaped.scores)
 
-    def _update_critic(
+    def _estimate_and_update_critic(
         self, step: int, batch: EpisodeBatch, rewards: np.ndarray, minibatches: list[Minibatch]
     ) -> tuple[Estimates, Metrics]:
         """Updates the critic once for each minibatch. Returns its estimates from before that, and its metrics."""
@@ -64,9 +64,9 @@ class PPOTrainer(OnlineTrainer):
         old = None if self._settings.updates_once else self.critic.estimate(batch, rewards)
         old_values = None if old is None else old.values
         updates = []
-        for chosen, weights in minibatches:
+        for chosen, token_weight in minibatches:
             loss, estimates = self.critic.forward_backward(
-                batch, rewards, batch.per_token(weights), old_values=old_values, chosen=chosen
+                batch, rewards, batch.per_token(token_weight), old_values=old_values, chosen=chosen
             )
             applied = self.critic.optim_step(step)
             updates.append({"loss": loss, **applied})
@@ -109,7 +109,7 @@ def _at_other_branches(batch: EpisodeBatch, scores: np.ndarray) -> np.ndarray:
 
     The critic reads each of an agent's branches as a sequence of its own, so each must end in the score.
     """
-    rewards = batch.is_last * batch.per_token(scores)
+    rewards = batch.is_branch_end * batch.per_token(scores)
     rewards[batch.ends[batch.lengths > 0] - 1] = 0
     return rewards
 

@@ -16,7 +16,7 @@ class Shaped(NamedTuple):
     """The result of reward shaping."""
 
     rewards: np.ndarray  # [tokens]
-    scored: np.ndarray  # [episodes]: a mask. An episode without a score is left out of every mean, baseline and loss.
+    scored: np.ndarray  # [episodes]: a mask. An episode without a score is left out of baselines, whitening and losses.
     scores: np.ndarray  # [episodes]: the shaped score, which is the last token's reward before the KL penalty.
     moments: Moments  # The running moments, with this step's scores included.
     metrics: Metrics
@@ -35,7 +35,7 @@ class RewardShaping:
     def kl_coef(self) -> float:
         return self._settings.kl.coef * self._counters["kl_factor"]
 
-    def __call__(self, batch: EpisodeBatch, logprobs: np.ndarray | None, reference: np.ndarray | None) -> Shaped:
+    def shape(self, batch: EpisodeBatch, logprobs: np.ndarray, reference: np.ndarray | None) -> Shaped:
         """Normalises, clips and penalises each score, and makes it the reward of its episode's last token.
 
         With KL in the reward, each token's KL penalty is then subtracted from its reward.
@@ -57,8 +57,6 @@ class RewardShaping:
         scores = scores - settings.unfinished_penalty * ~batch.finished - settings.overlong_penalty * overlong
         rewards = batch.at(batch.ends[scored] - 1, scores[scored])
         if settings.kl_in_reward:
-            if logprobs is None:
-                logprobs = batch.sampler_logprobs
             kl = kl_estimate(logprobs, reference, settings.kl_estimator)
             rewards -= self.kl_coef * batch.per_token(scored) * kl
         return Shaped(rewards, scored, np.where(scored, scores, 0), moments, metrics)
@@ -84,11 +82,11 @@ class RewardShaping:
                 own[-1] -= totals[-1]
         return rewards
 
-    def adapt(self, shaped: Shaped, metrics: Metrics) -> None:
-        """Keeps the step's moments, and adapts the KL coefficient. Call it only if no update was skipped."""
+    def keep_moments(self, shaped: Shaped) -> None:
+        self._counters["reward_moments"] = list(shaped.moments)
+
+    def adapt_kl_coef(self, measured_kl: float, samples: int) -> None:
         kl = self._settings.kl
-        counters = self._counters
-        counters["reward_moments"] = list(shaped.moments)
-        if kl.target is not None:
-            share = len(shaped.scored) / kl.horizon
-            counters["kl_factor"] = adapted_coefficient(counters["kl_factor"], metrics["kl/mean"], kl.target, share)
+        assert kl.target
+        factor = self._counters["kl_factor"]
+        self._counters["kl_factor"] = adapted_coefficient(factor, measured_kl, kl.target, samples / kl.horizon)

@@ -12,11 +12,11 @@ from jaxrlhf.batching.shapes import BatchShape
 
 
 class Batch:
-    """A per-token array is flat: the first sequence's targets, then the second's, and so on.
+    """A [tokens] array is flat: the first episode's targets, then the second's, and so on.
 
-    Each `group_size` consecutive sequences are a group, and begin alike. With `together`, a group stays in one shard.
-    `branches` says how many consecutive `sequences` belong to each episode. Those count as one sequence, except that
-    the model reads each by itself.
+    The targets are the tokens that are trained on, so prompts and tools' results are not among them.
+    An episode is one of `sequences`, or as many consecutive ones as `branches` says. The model reads each by itself.
+    Each `group_size` consecutive episodes are a group, and begin alike. With `together`, a group stays in one shard.
     """
 
     def __init__(
@@ -41,7 +41,7 @@ class Batch:
         self.size = int(self.lengths.sum())
 
     @property
-    def is_last(self) -> np.ndarray:
+    def is_branch_end(self) -> np.ndarray:
         """[tokens]: 1 at the end of each branch."""
         return self.at(np.cumsum(self._branch_lengths)[self._branch_lengths > 0] - 1, 1.0)
 
@@ -59,7 +59,7 @@ class Batch:
         return self._packs[key]
 
     def per_token(self, values: np.ndarray) -> np.ndarray:
-        """From [sequences] to [tokens]."""
+        """From [episodes] to [tokens]."""
         return np.repeat(values, self.lengths)
 
     def at(self, places: np.ndarray, values: np.ndarray | float) -> np.ndarray:
@@ -69,7 +69,7 @@ class Batch:
         return flat
 
     def sums(self, values: np.ndarray) -> np.ndarray:
-        """From [tokens] to [sequences]."""
+        """From [tokens] to [episodes]."""
         has_tokens = self.lengths > 0
         sums = np.zeros(len(self.lengths))
         sums[has_tokens] = np.add.reduceat(values, self.starts[has_tokens], dtype=float)
@@ -79,5 +79,5 @@ class Batch:
         return [values[start:end] for start, end in zip(self.starts, self.ends, strict=True)]
 
     def by_group(self, values: np.ndarray) -> np.ndarray:
-        """From [sequences, ...] to [groups, samples, ...]."""
+        """From [episodes, ...] to [groups, samples, ...]."""
         return values.reshape(-1, self.group_size, *values.shape[1:])

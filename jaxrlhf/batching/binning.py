@@ -85,7 +85,7 @@ def _cost(bins: list[Bin], shape: BatchShape) -> float:
 
 
 def _bins(items: list[Item], size: int, shape: BatchShape, tail: int = 2) -> list[Bin]:
-    """Microbatches with the emptiest shards last. The last `tail` are repacked at a smaller size if that costs less."""
+    """Microbatches with the emptiest shards last. Up to `tail` of them are repacked smaller if that costs less."""
     shards = sorted(_shards(items, size), key=lambda shard: -shard.slots)
     bins = [
         Bin(shape.size_for(shards[start].slots), shards[start : start + shape.shards])

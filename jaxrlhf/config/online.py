@@ -59,7 +59,7 @@ class Online(Stage):
     minibatches: Count = 1
     """Optimiser updates in each pass."""
     max_update_kl: Positive | None = None
-    """Skip a step's remaining updates once the actor is this many nats per token from the one that sampled."""
+    """Skip a step's remaining updates once the actor is this many nats per token from where it began the step."""
     policy_loss: Literal["ppo", "cispo", "sapo"] | Callable[..., Any] = "ppo"
     """Each token's loss. A function takes `jaxrlhf.LossInputs`, and is written in JAX."""
     clip_low: Share = 0.2
@@ -87,7 +87,7 @@ class Online(Stage):
     entropy_coef: NonNegative = 0.0
     """The weight of the entropy bonus."""
     loss_average: Literal["token", "sequence", "constant"] = "token"
-    """Weigh all tokens alike, or all completions alike, or divide by samples x max_new_tokens (Dr. GRPO)."""
+    """Weigh all tokens alike, or all completions alike, or divide by samples x the token limit (Dr. GRPO)."""
     reward_clip: Positive | None = None
     """Clip the reward to plus or minus this, after normalising."""
     normalize_rewards: bool = False
@@ -95,11 +95,11 @@ class Online(Stage):
     unfinished_penalty: NonNegative = 0.0
     """Taken from the reward of a completion that is cut off."""
     mask_unfinished: bool = False
-    """Leave completions that are cut off out of the loss. Their rewards still count in the baseline."""
+    """Leave completions that are cut off out of the loss. In GRPO, their rewards still count in the baseline."""
     overlong_tokens: Natural = 0
-    """A penalty grows over this many last tokens before max_new_tokens (DAPO)."""
+    """A penalty grows over this many last tokens before an episode's limit of sampled tokens (DAPO)."""
     overlong_penalty: NonNegative = 1.0
-    """What that penalty reaches at max_new_tokens."""
+    """What that penalty reaches at the limit."""
 
     @property
     def tasks(self) -> list[Task]:

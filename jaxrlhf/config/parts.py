@@ -130,7 +130,7 @@ class KL(Checked):
     """The penalty for moving away from the reference model."""
 
     coef: NonNegative = 0.05
-    """The penalty's weight, or its first value if `target` is set. At 0, no reference is loaded."""
+    """The penalty's weight, or its first value if `target` is set. At 0, no reference is loaded for it."""
     _: KW_ONLY
     target: Positive | None = None
     """Adapt the coefficient to hold KL at this many nats per completion."""

@@ -103,7 +103,7 @@ class Actor(Trained):
         self,
         batch: EpisodeBatch,
         advantages: np.ndarray,
-        weights: np.ndarray,
+        loss_weights: np.ndarray,
         objective: Objective,
         *,
         old_logprobs: np.ndarray | None = None,
@@ -111,7 +111,7 @@ class Actor(Trained):
         kl_coef: float = 0.0,
         chosen: np.ndarray | None = None,
     ) -> Backward:
-        """Adds the gradient of sum(weights x loss) over the tokens of the episodes in the mask `chosen`.
+        """Adds the gradient of sum(loss_weights x loss) over the tokens of the episodes in the mask `chosen`.
 
         Where `old_logprobs` is None or NaN, the actor has not been updated in this step, so this pass's own are used.
         """
@@ -120,9 +120,9 @@ class Actor(Trained):
             chosen = np.ones(len(batch.episodes), bool)
         kept = chosen
         if self.skips_flat_groups and not objective.needs_every_token:
-            kept = chosen & _in_group_with_gradient(batch, advantages, weights)
+            kept = chosen & _in_group_with_gradient(batch, advantages, loss_weights)
         inputs: dict[str, Any] = {
-            "weight": weights,
+            "weight": loss_weights,
             "advantages": advantages,
             "sampler_logprobs": batch.sampler_logprobs,
             "old_logprobs": np.nan if old_logprobs is None else old_logprobs,
@@ -140,7 +140,7 @@ class Actor(Trained):
             raise
 
         is_read = batch.per_token(kept)
-        has_loss = is_read & (weights > 0)
+        has_loss = is_read & (loss_weights > 0)
         metrics = {"loss": float(found["loss"].sum())}
         metrics |= {name: float(found[name][has_loss].mean()) for name in _TOKEN_MEANS if name in found}
         imbalance = load_imbalance(found)
@@ -171,6 +171,8 @@ class Actor(Trained):
         """Each token's weighted loss in one microbatch, and the figures for its metrics.
 
         loss = importance x policy loss - entropy_coef x entropy + kl_coef x KL + teacher_weight x teacher's KL
+
+        The KL term is there only with `kl_in_loss`. By default, PPO has KL in its rewards instead.
         """
         logprobs, entropy, teacher_kl = model.logprobs(batch, teacher=teacher, **self.distribution)
         old_logprobs = jnp.where(jnp.isnan(old_logprobs), jax.lax.stop_gradient(logprobs), old_logprobs)
@@ -179,8 +181,15 @@ class Actor(Trained):
         if objective.ratio == "sequence":  # GSPO (Zheng et al., 2025): the sequence's ratio, and each token's gradient.
             log_denominator = jax.lax.stop_gradient(logprobs - _sequence_means(log_ratio, batch))
 
-        inputs = LossInputs(logprobs, log_denominator, sampler_logprobs, reference_logprobs, advantages, entropy)
-        found = policy_loss(inputs, counts=weight > 0)
+        inputs = LossInputs(
+            logprobs=logprobs,
+            old_logprobs=log_denominator,
+            sampler_logprobs=sampler_logprobs,
+            reference_logprobs=reference_logprobs,
+            advantages=advantages,
+            entropy=entropy,
+        )
+        found = policy_loss(inputs, has_loss=weight > 0)
         loss = found["loss"]
         if objective.importance_correction:
             importance = _importance(objective, old_logprobs - sampler_logprobs, batch)
@@ -200,15 +209,15 @@ class Actor(Trained):
         return found | {"loss": weight * loss, "logprobs": logprobs, "entropy": entropy, "update_kl": update_kl}
 
 
-def _in_group_with_gradient(batch: EpisodeBatch, advantages: np.ndarray, weights: np.ndarray) -> np.ndarray:
+def _in_group_with_gradient(batch: EpisodeBatch, advantages: np.ndarray, loss_weights: np.ndarray) -> np.ndarray:
     """[episodes]: whether the episode's group has a token whose weight and advantage are both nonzero.
 
     If no group has one, the first group with any weight is kept, so that the metrics are still measured.
     """
-    tokens_with_gradient = batch.sums((weights != 0) & (advantages != 0))
+    tokens_with_gradient = batch.sums((loss_weights != 0) & (advantages != 0))
     has_gradient = batch.by_group(tokens_with_gradient).sum(1) > 0
     if not has_gradient.any():
-        has_weight = batch.by_group(batch.sums(weights)).any(1)
+        has_weight = batch.by_group(batch.sums(loss_weights)).any(1)
         has_gradient[has_weight.argmax()] = True
     return has_gradient.repeat(batch.group_size)
 

@@ -45,15 +45,15 @@ class Critic(Trained):
 
     def estimate(self, batch: Batch, rewards: np.ndarray) -> Estimates:
         """The current values and their advantages, without a gradient."""
-        inputs = _inputs(batch, rewards, weights=0.0, old_values=None)
+        inputs = _inputs(batch, rewards, loss_weights=0.0, old_values=None)
         found = self.read(self.model.weights, batch.packed(), **inputs)
-        return Estimates(found["values"], found["advantages"])
+        return Estimates(found["old_values"], found["advantages"])
 
     def forward_backward(
         self,
         batch: Batch,
         rewards: np.ndarray,
-        weights: np.ndarray,
+        loss_weights: np.ndarray,
         *,
         old_values: np.ndarray | None = None,
         chosen: np.ndarray | None = None,
@@ -63,9 +63,9 @@ class Critic(Trained):
         Returns that loss, and the old values with their advantages. Without `old_values`, the critic has not been
         updated in this step, so this pass's own values are used.
         """
-        inputs = _inputs(batch, rewards, weights, old_values)
+        inputs = _inputs(batch, rewards, loss_weights, old_values)
         found = self.add_gradient(self._train, batch.packed(chosen), **inputs)
-        return float(found["loss"].sum()), Estimates(found["values"], found["advantages"])
+        return float(found["loss"].sum()), Estimates(found["old_values"], found["advantages"])
 
     def _loss(
         self,
@@ -81,9 +81,9 @@ class Critic(Trained):
         advantages = gae(rewards, old_values, batch.target_mask, is_last > 0, self._gamma, self._lam)
         returns = old_values + advantages
         loss = clipped_value_loss(values, old_values, returns, self._value_clip)
-        return {"loss": weight * loss, "values": old_values, "advantages": advantages}
+        return {"loss": weight * loss, "old_values": old_values, "advantages": advantages}
 
 
-def _inputs(batch: Batch, rewards: np.ndarray, weights: Any, old_values: np.ndarray | None) -> dict[str, Any]:
+def _inputs(batch: Batch, rewards: np.ndarray, loss_weights: Any, old_values: np.ndarray | None) -> dict[str, Any]:
     old = np.nan if old_values is None else old_values
-    return {"weight": weights, "old_values": old, "rewards": rewards, "is_last": batch.is_last}
+    return {"weight": loss_weights, "old_values": old, "rewards": rewards, "is_last": batch.is_branch_end}

@@ -21,7 +21,7 @@ _PROBE_SHAPE = (2, 6)
 
 @dataclasses.dataclass(frozen=True)
 class Objective:
-    """The settings of the actor's loss. The fields without a comment are those of `config.Online`."""
+    """The settings of the actor's loss. The fields up to `entropy_coef` are those of `config.Online`."""
 
     policy_loss: str | Callable[..., Any] = dataclasses.field(default="ppo", hash=False)  # Or "cross_entropy".
     clip_low: float = 0.2
@@ -60,11 +60,11 @@ class PolicyLoss:
             self._title = f"The policy_loss {function_name(chosen)}"
             self._check()
 
-    def __call__(self, inputs: LossInputs, counts: jax.Array) -> PerTarget:
-        """Each token's "loss", and whether it is clipped or not finite. The loss is 0 outside the mask `counts`."""
+    def __call__(self, inputs: LossInputs, has_loss: jax.Array) -> PerTarget:
+        """Each token's "loss", and whether it is clipped or not finite. The loss is 0 outside the mask `has_loss`."""
         # Outside the mask the function may give NaN, which must not reach the gradient.
-        guarded = jax.tree.map(lambda x: jnp.where(counts, x, jax.lax.stop_gradient(x)), inputs)
-        loss = jnp.where(counts, self._fn(guarded), 0)
+        guarded = jax.tree.map(lambda x: jnp.where(has_loss, x, jax.lax.stop_gradient(x)), inputs)
+        loss = jnp.where(has_loss, self._fn(guarded), 0)
 
         # The loss's derivatives with respect to its inputs serve only the metrics and the check.
         fixed = jax.lax.stop_gradient(inputs)
@@ -72,8 +72,9 @@ class PolicyLoss:
         gives_finite = jnp.isfinite(loss + slopes.logprobs + slopes.entropy)
         got_finite = jnp.isfinite(sum(jax.tree.leaves(fixed)))
         is_sound = gives_finite | ~got_finite
+        # A token counts as clipped if it has an advantage and no gradient. That works for any loss.
         clipped = (slopes.logprobs == 0) & (inputs.advantages != 0)
-        return {"loss": loss, "clip_fraction": clipped, "not_finite": counts & ~is_sound}
+        return {"loss": loss, "clip_fraction": clipped, "not_finite": has_loss & ~is_sound}
 
     def require_finite(self, found: Outputs, advantages: np.ndarray) -> None:
         """Raises if a user's function has turned finite inputs into a loss or a gradient that is not finite."""

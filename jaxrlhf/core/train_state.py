@@ -38,7 +38,7 @@ class TrainState:
         self._peak_rate = _peak_rate(model, usual_rate)
         self.optimizer = dataclasses.replace(model.options.optimizer, learning_rate=self._peak_rate)
         self._schedule = make_schedule(self.optimizer, total_steps)
-        self.skipped_updates = 0
+        self.skipped_updates = 0  # The training loop resets it before each step.
         self.updates_begun = 0
 
         trainable = model.network.trainable

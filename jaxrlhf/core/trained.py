@@ -35,7 +35,7 @@ class Trained:
     def has_gradient(self) -> bool:
         return bool(self._gradients)
 
-    def add_gradient(self, loss: GradientPass, packed: Packed, **inputs: Any) -> Outputs:
+    def add_gradient(self, gradient_pass: GradientPass, packed: Packed, **inputs: Any) -> Outputs:
         """Runs a gradient pass of this model, adds its gradient to the accumulated one, and returns its outputs.
 
         If the pass fails, the whole gradient is cleared, because it would hold only some of the microbatches.
@@ -43,7 +43,7 @@ class Trained:
         try:
             if not self.has_gradient:
                 self._gradients = self.train_state.zero_gradients()
-            return loss(self.model.weights, self._gradients, packed, **inputs)
+            return gradient_pass(self.model.weights, self._gradients, packed, **inputs)
         except BaseException:
             self.clear_gradient()
             raise

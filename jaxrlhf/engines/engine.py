@@ -13,7 +13,7 @@ from jaxrlhf.runtime.programs import Program
 
 @dataclass(frozen=True, eq=False)
 class Request:
-    """One turn to sample. Its result depends on these and on the weights, and not on any other request."""
+    """One turn to sample. Its result depends on these and on the weights. Other requests affect only rounding."""
 
     prompt: Sequence[int]
     seed: int
@@ -31,7 +31,7 @@ class Request:
 @dataclass(frozen=True)
 class Result:
     ids: list[int]  # The stop token included.
-    logprobs: list[float]  # Under the distribution that each was drawn from, temperature and truncation included.
+    logprobs: list[float]  # With the temperature and truncation. At temperature 0, with the rollout's temperature.
     stop_reason: StopReason | None  # None: it was interrupted, and can go on.
     version: int = 0  # The number of steps that the weights had been through.
     routing: np.ndarray | None = field(default=None, compare=False)  # [ids, layers, experts], if it is to be replayed.

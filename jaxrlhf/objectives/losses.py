@@ -1,7 +1,7 @@
 """Losses for each token or pair.
 
 None of them averages. The caller multiplies by weights from `averaging_weights`, which are fixed before the batch is
-split, so the sums over microbatches add up to the whole batch's mean exactly.
+split, so the sums over microbatches add up to the minibatch's mean exactly.
 """
 
 import chex

@@ -58,7 +58,7 @@ class Agent:
     async def play(self, episode: Episode, seed: int, calls: ModelCalls) -> None:
         """Runs the agent, and writes its calls and its reward into the episode. If it fails, so does the episode.
 
-        An error after a limit has refused a call raises no `EnvironmentFailed`: that episode is only unfinished.
+        If the agent has had a reply and raises after a limit has refused a call, its episode is only unfinished.
         """
         try:
             value, error = await self._call(episode.problem, seed, calls)

@@ -73,7 +73,7 @@ class Collector:
         self.rewards = CombinedRewards(scored, context, rollout.samples_per_prompt, is_legacy=data.is_legacy)
         samples = rollout.prompts_per_step * rollout.samples_per_prompt
         probes = [prompt.ids for prompt in self.stream.take(0, PROBE_PROMPTS)] if rollout.uses_vllm else []
-        # The engine gets the stop tokens of all tasks. Each request brings its others, such as one that ends a call.
+        # The engine gets the stop tokens that all tasks share. A request brings the rest, such as a call's end.
         common_stops = [token for token in self.stop_ids if all(token in player.stop_ids for player in self._players)]
         self.engine = make_engine(
             actor, rollout, common_stops, context, samples=samples, prompts=lengths, probe_prompts=probes

@@ -115,7 +115,7 @@ class GroupQueue:
         return not self._is_spread or host == jax.process_index()
 
     def _first_ended(self, due: Collection[int]) -> list[Group]:
-        """The groups that have ended and are not due, in the order of their ends.
+        """The groups that have ended and are not due, with the failed ones last.
 
         Failed groups end soonest, and would crowd out all others. So they are left out while any group still plays.
         """

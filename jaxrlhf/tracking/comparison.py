@@ -33,7 +33,7 @@ def before_and_after(run: RunFolder, last_step: int, count: int) -> list[tuple[L
 
 
 def _pairs(early: list[Line], late: list[Line]) -> list[tuple[Line, Line]]:
-    """Pairs each early line with a late one. Pairs with the same prompt come first."""
+    """Pairs of an early and a late line, at most one for each prompt. Pairs with the same prompt come first."""
     first = {json.dumps(line["prompt"]): line for line in early}
     last = {json.dumps(line["prompt"]): line for line in late}
     pairs = []

@@ -43,7 +43,7 @@ def start_devices(settings: Settings) -> Context:
 
 
 def make_on_all_hosts(make: Callable[[], Made], context: Context) -> Made:
-    """Calls `make` on each host. An error on any host is raised on all, and a kernel that fails on any is not used."""
+    """Calls `make` on each host. All hosts raise one host's `UserError`, and none uses a kernel that fails on one."""
     resident_bytes = dict(context.resident_bytes)
     made = hosts.on_each(make)
     failures = hosts.gather(context.failed_kernels)

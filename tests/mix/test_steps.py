@@ -215,7 +215,7 @@ def test_a_mix_is_planned_by_its_largest_task_without_starting_its_tools(zoo, tm
     with with_stand_ins(settings) as stand_in:
         trainer = make_trainer(stand_in, Context.on_devices(None, 4096, platform=PLAIN_GPU))
         uses = rehearsal.rehearse(trainer, stand_in)
-    assert trainer.collector.engine.decoding.cache.longest == 64 + 200 - 1
+    assert trainer.collector.engine.decoding.cache_shape.longest == 64 + 200 - 1
     assert [model.role for model in trainer.frozen_models] == ["reward model"] and uses["actor update"][CALL] == 1
 
 

@@ -33,7 +33,7 @@ PUBLISHED = {
 def test_the_cache_holds_a_latent_and_a_rotary_key_for_each_token(zoo):
     sampler, _ = make(zoo("deepseek_v3"))
     cache, decoding = sampler.run.empty(), sampler.decoding
-    tokens = decoding.shards * decoding.cache.pages * decoding.cache.page
+    tokens = decoding.shards * decoding.cache_shape.pages * decoding.cache_shape.page
     assert [pool.size / tokens for pool in cache.pages.values()] == [14 + 8] * 2  # The heads would take 4 x (18 + 12).
 
 

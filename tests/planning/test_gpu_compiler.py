@@ -80,7 +80,7 @@ def test_decoding_reads_the_weights_once_for_each_token_and_a_page_once_and_gath
     work, sizes = estimate_of(stage, "decode").work, stage.collector.engine.sizes
     weights = 2 * (LAYERS * PARAMETERS_IN_A_LAYER + HIDDEN * 4096)
     assert weights < work[DECODE_LOOP].bytes_moved < 1.25 * weights
-    assert work[OWN_PAGES].bytes_moved == 2 * 2 * LAYERS * sizes.slots[0] * sizes.decoding.cache.page * HIDDEN
+    assert work[OWN_PAGES].bytes_moved == 2 * 2 * LAYERS * sizes.slots[0] * sizes.decoding.cache_shape.page * HIDDEN
     assert work[DECODE_LOOP].collective_bytes < 100 and work[DECODE_LOOP].host_waits == 0
     assert 10 * LAYERS < work[DECODE_LOOP].launches < 30 * LAYERS
 

@@ -240,7 +240,7 @@ def test_an_agent_is_planned_without_starting_its_tools(zoo, tmp_path):
     with with_stand_ins(agent_config(config.GRPO, zoo, tmp_path, rollout=rollout, rewards=len)) as stand_in:
         trainer = make_trainer(stand_in, Context.on_devices(None, 4096, platform=PLAIN_GPU))
         uses = rehearsal.rehearse(trainer, stand_in)
-    assert trainer.collector.engine.decoding.cache.longest == 64 + 160 - 1
+    assert trainer.collector.engine.decoding.cache_shape.longest == 64 + 160 - 1
     assert [program.name for program in trainer.programs[:4]] == [
         "sampler weights",
         "sampler cache",

@@ -64,14 +64,14 @@ class Ledger:
 
     def __init__(self, decoding):
         self.decoding, self.sequences = decoding, {}
-        self.pools = [np.zeros((pool.pages, decoding.cache.page), np.int64) for pool in decoding.pools]
-        self.states = np.zeros(decoding.cache.states, np.int64)
+        self.pools = [np.zeros((pool.pages, decoding.cache_shape.page), np.int64) for pool in decoding.pools]
+        self.states = np.zeros(decoding.cache_shape.states, np.int64)
 
     def take_token(self, rows, row, position, token):
         """Gives a hash of all tokens so far, by way of the last one's."""
         tokens = Tokens(None, np.full((len(rows.shared), 1), position), np.arange(len(rows.shared))[:, None] == row)
         for number, (shape, pool) in enumerate(zip(self.decoding.pools, self.pools, strict=True)):
-            own, shared = reads_of(self.decoding.cache, number, shape.window, rows, tokens)
+            own, shared = reads_of(self.decoding.cache_shape, number, shape.window, rows, tokens)
             group, place = divmod(rows.members[row], rows.groups.shape[1])
             seen = pool[shared.pages[group]].ravel()[shared.starts[group, place] : shared.ends[group, place]].tolist()
             seen = seen if rows.members[row] >= 0 else []
@@ -80,7 +80,7 @@ class Ledger:
             assert all(self.sequences[later][0] == earlier for earlier, later in itertools.pairwise(seen))
             before = seen[-1] if seen else 0
             self.sequences[key := hash((before, int(token))) or 1] = before, token
-            page, offset = divmod(own.ends[row, 0] - 1, self.decoding.cache.page)
+            page, offset = divmod(own.ends[row, 0] - 1, self.decoding.cache_shape.page)
             pool[own.pages[row, page], offset] = key
         return before, key
 
@@ -102,7 +102,7 @@ class Ledger:
                 next(keys)
 
     def decode(self, _weights, _cache, rows, slots, _leave_active):
-        rows, steps = type(rows)(*(array[0] for array in rows)), self.decoding.cache.steps
+        rows, steps = type(rows)(*(array[0] for array in rows)), self.decoding.cache_shape.steps
         lengths, ids = np.minimum(slots.room, steps), np.zeros((*slots.room.shape, steps), int)
         for row in np.flatnonzero(lengths[0]):
             tokens = [slots.token[0, row]]
@@ -159,4 +159,4 @@ def test_whatever_is_shared_evicted_or_reused_each_token_reads_its_own_past(zoo,
                 waiting.append(dataclasses.replace(request, prompt=prompt, limit=rng.randint(1, 60)))
     [blocks] = [shard._blocks for shard in sampler._shards]
     assert [pool.free for pool in blocks.pools] == [pool.pages for pool in sampler.decoding.pools]
-    assert not blocks._states or blocks._states.free == sampler.decoding.cache.states
+    assert not blocks._states or blocks._states.free == sampler.decoding.cache_shape.states

@@ -195,6 +195,14 @@ def test_a_step_that_is_not_finite_changes_nothing_is_counted_and_ends_the_run_i
     assert not list(tmp_path.glob("run/checkpoints/*"))  # Weights that may be ruined must displace no sound ones.
 
 
+def test_the_adaptive_kl_coefficient_waits_for_the_critics_warm_up(zoo, tmp_path):
+    kl = config.KL(0.1, target=1, horizon=10)
+    stage, _ = start(online_config(config.PPO, zoo, tmp_path, steps=4, critic_warmup_steps=2, kl=kl))
+    coefficients = [stage.step(step).metrics["kl/coef"] for step in range(1, 5)]
+    # Step 3's five samples still have no KL, which takes 20% x 5 / 10 off.
+    assert coefficients == pytest.approx([0.1, 0.1, 0.1, 0.09])
+
+
 def test_tiny_updates_add_up_on_a_bfloat16_checkpoint(zoo, tmp_path):
     model = load_torch(zoo()).to(torch.bfloat16)
     model.model.norm.weight.data.fill_(1)

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from jaxrlhf import RunError, config
+from jaxrlhf.algorithms import online_metrics
 from jaxrlhf.algorithms.advantage import OwnAdvantage
 from jaxrlhf.algorithms.shaping import RewardShaping
 from jaxrlhf.batching.shapes import BatchShape
@@ -42,6 +43,12 @@ def ppo(limit=6, **options):
     return config.PPO("run", actor="model", data="rows", rollout=rollout, kl=config.KL(0), **options)
 
 
+def test_an_episode_that_failed_before_its_first_token_is_not_in_the_mean_kl():
+    batch = EpisodeBatch([played([2, 1], [0, 0], 1), played([], [], math.nan)], 2, BatchShape(1, 64))
+    metrics = online_metrics.of_logprobs(ppo(), 1, batch, np.zeros(3), np.full(3, -0.5), kl_coef=0.1)
+    assert metrics["kl/mean"] == 1.5
+
+
 @pytest.mark.parametrize(
     ("options", "second_reward", "first", "second"),
     [
@@ -53,7 +60,7 @@ def ppo(limit=6, **options):
 )
 def test_each_reward_stands_at_its_turns_end_and_the_total_stays(options, second_reward, first, second):
     batch, shaping = batch_of(second_reward), RewardShaping(ppo(**options), {})
-    shaped = shaping(batch, None, None)
+    shaped = shaping.shape(batch, batch.sampler_logprobs, None)
     rewards = shaping.credited_to_turns(batch, shaped)
     np.testing.assert_allclose(rewards, [*first, *second, 0, 0], atol=1e-6)
     np.testing.assert_allclose(batch.sums(rewards), batch.sums(shaped.rewards), atol=1e-6)
@@ -61,7 +68,7 @@ def test_each_reward_stands_at_its_turns_end_and_the_total_stays(options, second
 
 def advantages_by(fn, settings):
     batch = batch_of()
-    shaped = RewardShaping(settings, {})(batch, None, None)
+    shaped = RewardShaping(settings, {}).shape(batch, batch.sampler_logprobs, None)
     return OwnAdvantage(fn, settings.rollout, {})(1, batch, shaped, batch.by_group(batch.scores)).tolist()
 
 

@@ -110,17 +110,17 @@ class _SimulatedDecoding:
         for shard in range(self._decoding.shards):
             own = jax.tree.map(operator.itemgetter(shard), (rows, tokens))
             for number, pool in enumerate(self._decoding.pools):
-                self._count_pages(use, pool, *reads_of(self._decoding.cache, number, pool.window, *own))
+                self._count_pages(use, pool, *reads_of(self._decoding.cache_shape, number, pool.window, *own))
 
     def decode(
         self, use: Use, _weights: Any, _cache: None, rows: Rows, slots: Slots, leave_active: int
     ) -> tuple[None, Sampled]:
-        most = self._decoding.cache.steps
+        most = self._decoding.cache_shape.steps
         ids = np.zeros((*slots.room.shape, most), int)
         remaining = np.zeros_like(slots.room)
         for slot in zip(*np.nonzero(slots.room), strict=True):
             completion = self._completion(*slots.seed[slot].tolist())
-            rest = completion[slots.sampled[slot] :][: slots.room[slot]]
+            rest = completion[slots.sampled_count[slot] :][: slots.room[slot]]
             ids[slot][: len(rest)] = rest[:most]
             remaining[slot] = len(rest)
         longest_first = np.sort(remaining, None)[::-1]
@@ -136,7 +136,7 @@ class _SimulatedDecoding:
         decoding = self._decoding
         share = len(pool.layers) / sum(len(each.layers) for each in decoding.pools) / decoding.shards
         for name, reads in zip((OWN_PAGES, SHARED_PAGES), both, strict=True):
-            first, end = reads.page_range(decoding.cache.page)
+            first, end = reads.page_range(decoding.cache_shape.page)
             pages = end - first
             turns = pages.max(-1) if decoding.kernel == PLAIN else pages.mean(-1)
             use[name] += share * turns.sum()

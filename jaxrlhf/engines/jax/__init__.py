@@ -1,6 +1,12 @@
 """The built-in sampler: continuous batching over a paged cache.
 
-The slots are divided into shards, each with a cache of its own. `Sampler.poll` repeats three things:
+A *job* is a request in the sampler. A *slot* is a place in the decoding batch, and holds one job. A *row* is a slot
+when decoding, and a chunk of a job's tokens in prefill. A *shard* is the slots and the cache of one part of the mesh.
+The cache is in *pages* of equally many tokens, with a *pool* of pages for each size of attention window. Slots whose
+prompts have the same pages are *readers* of one group, and read those pages together. In *lockstep*, results are given
+in the order of their lengths, so that a run with extra prompts repeats exactly.
+
+`Sampler.poll` repeats three things:
 
 1. Each shard's `Scheduler` admits waiting jobs. Its `BlockManager` gives them pages, and prefill fills those.
 2. The scheduler puts admitted jobs into slots, and `inputs.py` describes them as arrays.

@@ -13,7 +13,7 @@ class Chunk(NamedTuple):
     """Consecutive tokens that the cache lacks."""
 
     table: np.ndarray
-    shared: int  # 0 within the shared pages, which must come out as they would for any other split.
+    shared: int  # 0 for a chunk within the shared pages, so that its keys do not depend on `Job.shared`.
     start: int
     ids: np.ndarray
     source_state: int
@@ -22,11 +22,11 @@ class Chunk(NamedTuple):
 
 class BlockManager:
     def __init__(self, decoding: Decoding, chunk: int) -> None:
-        self._cache = decoding.cache
+        self._cache_shape = decoding.cache_shape
         self._chunk = chunk
         self._windows = [pool.window for pool in decoding.pools]
         self.pools = [PagePool(pool.pages) for pool in decoding.pools]
-        self._states = PagePool(decoding.cache.states) if decoding.network.architecture.is_recurrent else None
+        self._states = PagePool(decoding.cache_shape.states) if decoding.network.architecture.is_recurrent else None
 
     def allocate(self, job: Job, spare: list[int]) -> list[Chunk] | None:
         """Assigns pages for the job's tokens so far, and gives the chunks that fill those that were not cached.
@@ -34,39 +34,35 @@ class BlockManager:
         It gives None, and assigns nothing, if that would leave a pool fewer free pages than its number in `spare`.
         """
         context = job.context()
-        spans = spans_of(context.tobytes(), job.shared, self._cache.page)
-        with_keys, cached = self._cached_pages(job, spans)
-        cached_tokens = spans[cached - 1].end if cached else 0
-        first_pages = self._first_needed(job, cached_tokens)
+        spans = spans_of(context.tobytes(), job.shared, self._cache_shape.page)
+        pages_with_keys, skipped_pages = self._cached_pages(job, spans)
+        skipped = spans[skipped_pages - 1] if skipped_pages else None  # The last page that prefill skips.
+        first_pages = self._first_needed(job, skipped.end if skipped else 0)
         wanted = [[span.content for span in spans[first:]] for first in first_pages]
-        for pool, contents, kept in zip(self.pools, wanted, spare, strict=True):
-            if sum(not pool.is_held(content) for content in contents) > pool.free - kept:
-                return None
-        if self._states and self._states.free < 2:  # One of its own, and a snapshot to go on from.
+        if not self._has_room(wanted, spare):
             return None
 
-        job.table = np.full((len(self.pools), self._cache.table_width), NO_PAGE, np.int32)
+        job.table = np.full((len(self.pools), self._cache_shape.table_width), NO_PAGE, np.int32)
         job.first_pages = first_pages
         job.page_count = len(spans)
-        job.shared_content = spans[self._cache.pages_for(job.shared) - 1].content if job.shared else None
+        job.shared_content = spans[self._cache_shape.pages_for(job.shared) - 1].content if job.shared else None
+        # A page has its hash from now on, before prefill fills it. So the later jobs of a group find it cached.
         for pool, row, first, contents in zip(self.pools, job.table, first_pages, wanted, strict=True):
             row[first : len(spans)] = pool.take_all(contents)
         if self._states:
-            job.snapshots = [self._states.take(spans[cached - 1].content)] if cached else []
-            job.source_state = job.snapshots[0] if cached else NO_PAGE
+            job.snapshots = [self._states.take(skipped.content)] if skipped else []
+            job.source_state = job.snapshots[0] if skipped else NO_PAGE
             job.state = self._states.take()
-        # Later requests may go on from the end of the shared tokens, from where prompts part, or from an earlier turn.
-        reused = {job.shared, spans[with_keys - 1].end if with_keys else 0}
-        if job.request.has_turns:
-            reused.add(max((span.end for span in spans if span.content), default=0))
+
+        snapshot_at = _snapshot_positions(job, spans, pages_with_keys)
         chunks: list[Chunk] = []
-        for span in spans[cached:]:
-            chunks += self._chunks(job, context, span, is_reused=span.end in reused)
+        for span in spans[skipped_pages:]:
+            chunks += self._chunks(job, context, span, is_reused=span.end in snapshot_at)
         return chunks
 
     def pages_lacking(self, jobs: list[Job], tokens: int) -> list[int]:
         """For each job, how many more pages it needs in every pool to sample `tokens` more tokens."""
-        page = self._cache.page
+        page = self._cache_shape.page
         lacking = []
         for job in jobs:  # It runs for every job before every call, so it avoids even the calls of `min` and `max`.
             new_tokens = tokens if tokens < job.room else job.room
@@ -85,7 +81,7 @@ class BlockManager:
         if not any(self._windows):
             return [sum(later) - sum(now)] * len(self.pools)
         totals = [0] * len(self.pools)
-        most = [self._cache.pages_for(self._cache.longest, window) + 1 for window in self._windows]
+        most = [self._cache_shape.pages_for(self._cache_shape.longest, window) + 1 for window in self._windows]
         for job, lacks_now, lacks_later in zip(jobs, now, later, strict=True):
             for pool, first in enumerate(self._first_needed(job, job.position)):
                 held = job.page_count + lacks_now - first
@@ -121,6 +117,13 @@ class BlockManager:
             for state in (job.state, *job.snapshots):
                 self._states.release(state)
 
+    def _has_room(self, wanted: list[list[bytes | None]], spare: list[int]) -> bool:
+        """Whether each pool can give the pages with these hashes, and keep its `spare` pages free."""
+        for pool, contents, kept in zip(self.pools, wanted, spare, strict=True):
+            if sum(not pool.is_held(content) for content in contents) > pool.free - kept:
+                return False
+        return not self._states or self._states.free >= 2  # One state of its own, and a snapshot to go on from.
+
     def _release_pages(self, job: Job, ends: list[int]) -> None:
         for pool, row, first, end in zip(self.pools, job.table, job.first_pages, ends, strict=True):
             for page in reversed(row[first:end].tolist()):  # A page is of no use without those before it.
@@ -132,7 +135,7 @@ class BlockManager:
         if not any(self._windows):
             return [0] * len(self.pools)
         oldest = (max(position + 1 - window, 0) if window else 0 for window in self._windows)
-        return [self._cache.place_of(token, job.shared) // self._cache.page for token in oldest]
+        return [self._cache_shape.place_of(token, job.shared) // self._cache_shape.page for token in oldest]
 
     def _cached_pages(self, job: Job, spans: list[Span]) -> tuple[int, int]:
         """How many of the first pages prefill can skip: first by the keys alone, and then by recurrent states too."""
@@ -166,3 +169,16 @@ class BlockManager:
             chunks.append(Chunk(job.table, shared, start, context[start:end], job.source_state, target))
             job.source_state = target
         return chunks
+
+
+def _snapshot_positions(job: Job, spans: list[Span], pages_with_keys: int) -> set[int]:
+    """Where a recurrent model keeps its state, because later requests may go on from there.
+
+    That is at the end of the shared tokens, where the prompt parts from a cached one, and before a next turn.
+    """
+    positions = {job.shared}
+    if pages_with_keys:
+        positions.add(spans[pages_with_keys - 1].end)
+    if job.request.has_turns:
+        positions.add(max((span.end for span in spans if span.content), default=0))
+    return positions

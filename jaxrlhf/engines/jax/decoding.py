@@ -33,7 +33,7 @@ class Slots(NamedTuple):
     room: Any  # How many more tokens it may sample. 0 in an unused slot.
     token: Any  # The next token to go through the model. At first, it is the prompt's last.
     position: Any  # That token's position in its sequence.
-    sampled: Any  # How many tokens it has sampled so far, which with the seed decides its random numbers.
+    sampled_count: Any  # How many tokens it has sampled so far. With the seed, that decides its random numbers.
     seed: Any  # [shards, slots, 2]
     logit_scale: Any  # What its logits are multiplied by. 0 stands for the likeliest token.
 
@@ -62,7 +62,7 @@ class Decoding:
     mesh: Mesh  # The same devices as the network's, with no weight but experts split over the batch axes.
     rollout: config.Rollout
     stop_ids: Sequence[int]
-    cache: CacheShape
+    cache_shape: CacheShape
     kernel: str  # For paged attention.
 
     @property
@@ -71,7 +71,7 @@ class Decoding:
 
     @functools.cached_property
     def pools(self) -> list[PoolShape]:
-        return self.cache.pools(self.network.architecture)
+        return self.cache_shape.pools(self.network.architecture)
 
     @property
     def in_lockstep(self) -> bool:
@@ -103,9 +103,9 @@ class Decoding:
         dtype = self.network.compute.dtype
         pages: dict[int, Any] = {}
         for pool in self.pools:
-            kv_heads = exchange_of(architecture, pool.layers[0], self.cache, self.mesh).spread_heads
+            kv_heads = exchange_of(architecture, pool.layers[0], self.cache_shape, self.mesh).spread_heads
             _, width = stored_sizes(self.kernel, pool.heads[1], is_latent=bool(architecture.latent))
-            shape = (self.shards, pool.pages, kv_heads, self.cache.page, width)
+            shape = (self.shards, pool.pages, kv_heads, self.cache_shape.page, width)
             pages |= dict.fromkeys(pool.layers, abstract_array(self.mesh, shape, dtype, BY_HEAD))
         states: dict[int, State] = {}
         group_keys: dict[int, Any] = {}
@@ -113,23 +113,23 @@ class Decoding:
             delta = layer.delta
             if delta:
                 heads = Exchange(self.mesh, delta.value_heads).spread_heads
-                shape = (self.shards, self.cache.states, heads, delta.key_dim, delta.value_dim)
-                history = self._per_shard(self.cache.states, delta.kernel - 1, delta.channels, dtype=dtype)
+                shape = (self.shards, self.cache_shape.states, heads, delta.key_dim, delta.value_dim)
+                history = self._per_shard(self.cache_shape.states, delta.kernel - 1, delta.channels, dtype=dtype)
                 states[number] = State(history, abstract_array(self.mesh, shape, jnp.float32, BY_HEAD))
             indexer = layer.selection
             if indexer:
-                history = self._per_shard(self.cache.states, indexer.group - 1, indexer.head_dim, dtype=dtype)
+                history = self._per_shard(self.cache_shape.states, indexer.group - 1, indexer.head_dim, dtype=dtype)
                 states[number] = State(history, None)
-            selection = layer.selection_among(self.cache.longest)
+            selection = layer.selection_among(self.cache_shape.longest)
             if selection:
-                in_page = math.ceil(self.cache.page / selection.group)
-                group_keys[number] = self._per_shard(self.cache.pages, in_page, selection.head_dim, dtype=dtype)
+                in_page = math.ceil(self.cache_shape.page / selection.group)
+                group_keys[number] = self._per_shard(self.cache_shape.pages, in_page, selection.head_dim, dtype=dtype)
         return Cache(pages, states, group_keys)
 
     def abstract_rows(self, rows: int, groups: int, readers: int) -> Rows:
         per_row = self._per_shard(rows)
         return Rows(
-            tables=self._per_shard(rows, len(self.pools), self.cache.table_width),
+            tables=self._per_shard(rows, len(self.pools), self.cache_shape.table_width),
             shared=per_row,
             groups=self._per_shard(groups, readers),
             members=per_row,
@@ -147,7 +147,7 @@ class Decoding:
             room=per_slot,
             token=per_slot,
             position=per_slot,
-            sampled=per_slot,
+            sampled_count=per_slot,
             seed=self._per_shard(slots, 2, dtype=jnp.uint32),
             logit_scale=self._per_shard(slots, dtype=jnp.float32),
         )
@@ -172,15 +172,15 @@ class Decoding:
     def decode(
         self, weights: dict[str, Any], cache: Cache, rows: Rows, slots: Slots, leave_active: jax.Array
     ) -> tuple[Cache, Sampled]:
-        """Takes `cache.steps` decoding steps, or fewer if by then no more than `leave_active` slots are still going."""
+        """Takes `cache_shape.steps` decoding steps, or stops sooner once at most `leave_active` slots are going."""
 
         def goes_on(state: _LoopState) -> jax.Array:
-            return (state.step < self.cache.steps) & ((state.slots.room > 0).sum() > leave_active)
+            return (state.step < self.cache_shape.steps) & ((state.slots.room > 0).sum() > leave_active)
 
         def advance(state: _LoopState) -> _LoopState:
             return self._step(weights, rows, state)
 
-        shape = (*slots.room.shape, self.cache.steps)
+        shape = (*slots.room.shape, self.cache_shape.steps)
         routing = None
         if self.rollout.replay_routing:
             routing = jnp.zeros((*shape, *self.network.architecture.routing_shape), jnp.int16)
@@ -190,7 +190,7 @@ class Decoding:
         with jax.named_scope(DECODE_LOOP):
             end = jax.lax.while_loop(goes_on, advance, _LoopState(0, slots, loop_cache, outputs))
         states = recurrence.back_from_slots(cache.states, end.cache.states, rows)
-        lengths = end.slots.sampled - slots.sampled
+        lengths = end.slots.sampled_count - slots.sampled_count
         return end.cache._replace(states=states), Sampled(lengths, *end.outputs)
 
     def _step(self, weights: dict[str, Any], rows: Rows, state: _LoopState) -> _LoopState:
@@ -226,7 +226,7 @@ class Decoding:
         positions_for = functools.cache(functools.partial(Positions.of, positions))  # Once for each kind of layer.
         experts: list[jax.Array] = []
         for layer, kind in enumerate(a.layers):
-            backend = CachedBackend(a, layer, compute, self.kernel, self.cache, cache, rows, tokens)
+            backend = CachedBackend(a, layer, compute, self.kernel, self.cache_shape, cache, rows, tokens)
             embedding = None if layer_embeddings is None else layer_embeddings[layer]
             inputs = BlockInputs(backend, compute, positions_for(kind, layer in a.sliding_layers), active, embedding)
             block = getattr(self._with_layer(weights, layer), a.stack_of(layer)[0])
@@ -260,14 +260,14 @@ class Decoding:
         scale = jnp.where(greedy, 1, slots.logit_scale)
         logits = truncate(logits, self.rollout.top_k, self.rollout.top_p, scale)
         seeds = jax.random.wrap_key_data(slots.seed, impl="threefry2x32")
-        keys = jax.vmap(jax.vmap(jax.random.fold_in))(seeds, slots.sampled)  # Over shards, and over slots.
+        keys = jax.vmap(jax.vmap(jax.random.fold_in))(seeds, slots.sampled_count)  # Over shards, and over slots.
         token, logprob = jax.vmap(jax.vmap(draw))(logits, keys, greedy)
         is_stop = jnp.isin(token, jnp.array(self.stop_ids, jnp.int32))
         next_slots = slots._replace(
             room=jnp.where(is_stop, 0, slots.room - active),
             token=token,
             position=slots.position + active,
-            sampled=slots.sampled + active,
+            sampled_count=slots.sampled_count + active,
         )
         return next_slots, logprob
 

@@ -39,11 +39,11 @@ def decode_inputs(sizes: Sizes, jobs: list[Job], groups: list[list[int]], slots:
         room=_column([job.room for job in jobs], slots),
         token=_column([job.last_token for job in jobs], slots),
         position=_column([job.position for job in jobs], slots),
-        sampled=_column([len(job.request.sampled) + len(job.ids) for job in jobs], slots),
+        sampled_count=_column([len(job.request.sampled) + len(job.ids) for job in jobs], slots),
         seed=np.stack([seed_high, seed_low], -1),
         logit_scale=_column([scale_of(request.temperature) for request in requests], slots, dtype=np.float64),
     )
-    groups_shape = (sizes.groups(slots), sizes.decoding.cache.readers)
+    groups_shape = (sizes.groups(slots), sizes.decoding.cache_shape.readers)
     rows = _rows(sizes, jobs, [job.state for job in jobs], slots, groups, groups_shape)
     return rows, described
 
@@ -62,7 +62,7 @@ def _rows(
     groups_shape: tuple[int, int],
 ) -> Rows:
     """Pads the rows to `count`, and the groups to `groups_shape`."""
-    tables = np.zeros((count, len(sizes.decoding.pools), sizes.decoding.cache.table_width), np.int32)
+    tables = np.zeros((count, len(sizes.decoding.pools), sizes.decoding.cache_shape.table_width), np.int32)
     used = np.frombuffer(b"".join([row.table.data for row in rows]), np.int32)  # `np.stack` takes far longer.
     tables.reshape(-1)[: len(used)] = np.maximum(used, 0)  # `NO_PAGE` becomes a valid index.
 

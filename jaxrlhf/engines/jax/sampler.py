@@ -58,7 +58,7 @@ class SamplerPrograms(NamedTuple):
         decode: dict[int, Program] = {}
         for slots in sizes.slots:
             name = "decode" if slots == sizes.slots[0] else f"{slots}-slot decode"
-            rows = decoding.abstract_rows(slots, sizes.groups(slots), decoding.cache.readers)
+            rows = decoding.abstract_rows(slots, sizes.groups(slots), decoding.cache_shape.readers)
             arguments = (weights, cache, rows, decoding.abstract_slots(slots), scalar)
             decode[slots] = Program(name, decoding.decode, arguments, (new_cache, scalar.sharding), donated, held)
             decode[slots].is_one_graph = engine.cuda_graph
@@ -103,7 +103,7 @@ class Sampler:
         self._homes: dict[int, Scheduler] = {}  # By episode: the shard that has its earlier turns.
         self._weights: dict[str, Any] = {}
         self._cache: Cache | None = None
-        self._clock = 0  # In lockstep: the length of the last result.
+        self._delivered_length = 0  # In lockstep: the length of the last result.
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -117,7 +117,7 @@ class Sampler:
     def submit(self, requests: Sequence[Request]) -> None:
         """Requests with the same prompt should be adjacent."""
         for request in requests:
-            job = Job(request, request.shared if self.decoding.cache.readers > 1 else 0)
+            job = Job(request, request.shared if self.decoding.cache_shape.readers > 1 else 0)
             home = self._homes.get(request.episode)
             if home:
                 home.waiting.append(job)
@@ -154,7 +154,7 @@ class Sampler:
         self._ended = []
         self._shards = []
         self._homes = {}
-        self._clock = 0
+        self._delivered_length = 0
         self._weights = {}
         self._cache = None
         return results
@@ -178,7 +178,7 @@ class Sampler:
             shortest = min(len(job.ids) for job in ended)
             if any(len(job.ids) < shortest for job in self._unfinished()):  # It may yet end sooner.
                 return []
-            self._clock = shortest
+            self._delivered_length = shortest
             later = [job for job in ended if len(job.ids) > shortest]
             ended = [job for job in ended if len(job.ids) == shortest]
         self._ended = later
@@ -204,7 +204,7 @@ class Sampler:
 
     def _next_group(self) -> list[Job]:
         """The queue's first job, and the jobs right after it that have the same shared tokens."""
-        first, *others = itertools.islice(self._queue, self.decoding.cache.readers)
+        first, *others = itertools.islice(self._queue, self.decoding.cache_shape.readers)
 
         def shares(job: Job) -> bool:
             return job.shared == first.shared and job.request.prompt[: job.shared] == first.request.prompt[: job.shared]
@@ -257,8 +257,11 @@ class Sampler:
     def _result(self, job: Job) -> Result:
         logprobs = np.concatenate(job.logprobs).tolist() if job.ids else []
         routing = np.concatenate(job.routing) if job.routing else None
-        if self.decoding.in_lockstep and len(job.ids) > self._clock:
-            return Result(job.ids[: self._clock], logprobs[: self._clock], None, self.version, routing)
+        if self.decoding.in_lockstep and len(job.ids) > self._delivered_length:
+            # The episode cuts the routing to the tokens that it takes.
+            return Result(
+                job.ids[: self._delivered_length], logprobs[: self._delivered_length], None, self.version, routing
+            )
         reason: StopReason | None = None
         if job.has_stopped:
             reason = "stop"

@@ -20,7 +20,7 @@ class Scheduler:
     def __init__(self, sizes: Sizes, tokenizer: Tokenizer) -> None:
         self._sizes = sizes
         self._stop_strings = functools.lru_cache(256)(functools.partial(StopStrings, tokenizer=tokenizer))
-        self._cache = sizes.decoding.cache
+        self._cache_shape = sizes.decoding.cache_shape
         self._stop_ids = set(sizes.decoding.stop_ids)
         self._blocks = BlockManager(sizes.decoding, sizes.chunk)
         self.waiting: collections.deque[Job] = collections.deque()
@@ -45,7 +45,8 @@ class Scheduler:
             growth = self._blocks.growth([job], self._sizes.lookahead)
             promised = [others + own for others, own in zip(self._promised, growth, strict=True)]
             # A job that would be alone needs no room to grow, or it might never be admitted.
-            chunks = self._blocks.allocate(job, promised if self.admitted else self._promised)
+            spare = promised if self.admitted else [0] * len(promised)
+            chunks = self._blocks.allocate(job, spare)
             if chunks is None:
                 return
             self._chunks += chunks
@@ -68,7 +69,7 @@ class Scheduler:
         """
         while True:
             groups = self._fill_slots()
-            lacking = self._blocks.pages_lacking(self.running, self._cache.steps)
+            lacking = self._blocks.pages_lacking(self.running, self._cache_shape.steps)
             if all(sum(lacking) <= pool.free for pool in self._blocks.pools):
                 break
             self._evict(self.admitted[-1])
@@ -106,7 +107,7 @@ class Scheduler:
             jobs = sorted(jobs, key=lambda job: len(job.ids))
         running: list[Job] = []
         slots = self._sizes.slots[0]
-        readers = self._cache.readers
+        readers = self._cache_shape.readers
         most_groups = self._sizes.groups(slots)
         groups: list[list[int]] = []
         open_groups: dict[bytes, list[int]] = {}  # The newest group for each hash of shared pages.
@@ -137,7 +138,8 @@ class Scheduler:
         self._release(job)
         self.waiting.appendleft(job)
         self.evictions += 1
-        # Prefill rounds its sampled tokens differently, and with turns the tools' timing decides which job is evicted.
+        # With turns, its tokens are sampled again. Prefill would round them differently, and so the result would
+        # depend on the tools' timing, which decides which job is evicted.
         if job.request.has_turns:
             job.start_again()
 

@@ -42,7 +42,7 @@ class Sizes(NamedTuple):
 
     def groups(self, slots: int) -> int:
         """The most groups that can read their shared pages in one decoding step."""
-        return min(slots, _GROUPS_PER_FULL_GROUP * math.ceil(slots / self.decoding.cache.readers))
+        return min(slots, _GROUPS_PER_FULL_GROUP * math.ceil(slots / self.decoding.cache_shape.readers))
 
 
 def size_sampler(
@@ -110,7 +110,7 @@ class _Layout:
         self._context = context
         self._prompts = prompts
         self._rollout = decoding.rollout
-        self._cache = decoding.cache
+        self._cache_shape = decoding.cache_shape
         self._platform = context.platform
         self.shards = decoding.shards
         self._groups = math.ceil(samples / self._rollout.samples_per_prompt)
@@ -159,23 +159,23 @@ class _Layout:
         has_own_prompts = rollout.environment_factory or rollout.agent  # Each episode may add to its group's prompt.
         unshared = prompts.longest if has_own_prompts else 0
         wishes = self._pages(capacity, prompts.longest - 1, unshared + completion)
-        prefilled = self._cache.longest if rollout.has_turns or rollout.extra_prompts else prompts.longest
+        prefilled = self._cache_shape.longest if rollout.has_turns or rollout.extra_prompts else prompts.longest
         for number, pool in enumerate(self._decoding.pools):
             if pool.window:  # A sliding pool holds a whole prompt while it is prefilled.
-                wishes[number] += self._cache.pages_for(prefilled)
+                wishes[number] += self._cache_shape.pages_for(prefilled)
 
         limit = _most_pages(wishes, self._page_bytes, self._free - (slots + states) * self._state_bytes)
         if self._engine.cache_tokens:
-            limit = self._engine.cache_tokens // (self.shards * self._cache.page)
+            limit = self._engine.cache_tokens // (self.shards * self._cache_shape.page)
         elif self._platform.name == "cpu":  # It shares its memory with all else, and each page takes time to clear.
             likely_completion = min(completion, max(completion / 8, 512))
             likely_pages = self._pages(capacity, prompts.longest, unshared + likely_completion)
             limit = min(limit, max(likely_pages))
         pages = {
-            "sliding_pages" if pool.window else "pages": max(min(wish, limit), self._cache.table_width)
+            "sliding_pages" if pool.window else "pages": max(min(wish, limit), self._cache_shape.table_width)
             for pool, wish in zip(self._decoding.pools, wishes, strict=True)
         }
-        cache = dataclasses.replace(self._cache, readers=self._readers, states=states, **pages)
+        cache = dataclasses.replace(self._cache_shape, readers=self._readers, states=states, **pages)
 
         # Outside attention an empty slot costs as much as a busy one, so the last completions get their own program.
         # That one may round differently, so it is not used with turns, where tools' timing would choose the program.
@@ -183,13 +183,13 @@ class _Layout:
         counts = (slots, slots // _FEWER_SLOTS) if is_long and not rollout.has_turns else (slots,)
         lookahead = max(2 * cache.page, completion // 32) if limit < max(wishes) else completion
         chunks, chunk = self._prefill(capacity)
-        return Sizes(dataclasses.replace(self._decoding, cache=cache), counts, capacity, lookahead, chunks, chunk)
+        return Sizes(dataclasses.replace(self._decoding, cache_shape=cache), counts, capacity, lookahead, chunks, chunk)
 
     def _prefill(self, capacity: int) -> tuple[int, int]:
         """The chunks in a call, and their size. A prompt's last chunk is part empty, and so is a round's last call."""
         prompt = self._prompts.mean
         most = _prefill_tokens(self._decoding, self._context)
-        chunk = min(max(1 << int(math.log2(prompt / 4 + 1)), _LEAST_CHUNK), self._cache.page)
+        chunk = min(max(1 << int(math.log2(prompt / 4 + 1)), _LEAST_CHUNK), self._cache_shape.page)
         at_once = math.ceil(capacity / self._readers * (prompt / chunk + 0.5))
         calls = math.ceil(at_once * chunk / most)
         is_refilled = self._rollout.has_turns or self._rollout.extra_prompts  # Then sampled tokens are prefilled too.
@@ -225,9 +225,9 @@ class _Layout:
 
         def in_pool(window: int | None) -> int:
             if self._readers == 1:
-                return sequences * self._cache.pages_for(math.ceil(prompt + completion), window)
-            own = sequences * self._cache.pages_for(math.ceil(completion), window)
-            shared = math.ceil(sequences / self._readers) * self._cache.pages_for(math.ceil(prompt), window)
+                return sequences * self._cache_shape.pages_for(math.ceil(prompt + completion), window)
+            own = sequences * self._cache_shape.pages_for(math.ceil(completion), window)
+            shared = math.ceil(sequences / self._readers) * self._cache_shape.pages_for(math.ceil(prompt), window)
             return own + shared
 
         return [in_pool(pool.window) for pool in self._decoding.pools]
@@ -247,7 +247,7 @@ def _working_bytes(decoding: Decoding, context: Context, slots: int) -> float:
     active_experts = max(layer.experts.active if layer.experts else 0 for layer in a.layers)
     per_token += decoding.mesh.shape["expert"] * 2 * active_experts * a.hidden_size
     prefill = _prefill_tokens(decoding, context) * per_token * itemsize
-    selecting = selecting_bytes(a, decoding.cache, itemsize)
+    selecting = selecting_bytes(a, decoding.cache_shape, itemsize)
     return max(prefill / decoding.mesh.shape["sequence"] + selecting, 4 * 4 * slots * a.vocab_size)
 
 

@@ -38,10 +38,10 @@ class Usage:
         self.slot_steps += int(lengths.max()) * lengths.size
         for pool, own, shared in reads_by_step(decoding, rows, slots, lengths):
             for reads in (own, shared):
-                first, end = reads.page_range(decoding.cache.page)
+                first, end = reads.page_range(decoding.cache_shape.page)
                 seen = np.maximum(reads.ends - reads.starts, 0).max(-1)  # A group's spans all end at one place.
                 self.cache_seen += len(pool.layers) * int(seen.sum())
-                self.cache_read += len(pool.layers) * int((end - first).sum()) * decoding.cache.page
+                self.cache_read += len(pool.layers) * int((end - first).sum()) * decoding.cache_shape.page
 
 
 def reads_by_step(
@@ -62,5 +62,5 @@ def reads_by_step(
         own_rows = jax.tree.map(operator.itemgetter(shard), rows)
         tokens = Tokens(None, positions[shard, :, None] + steps, steps < lengths[shard, :, None])
         for number, pool in enumerate(decoding.pools):
-            own, shared = reads_of(decoding.cache, number, pool.window, own_rows, tokens)
+            own, shared = reads_of(decoding.cache_shape, number, pool.window, own_rows, tokens)
             yield pool, by_step(own), by_step(shared)

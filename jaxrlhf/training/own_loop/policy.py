@@ -152,8 +152,8 @@ class Policy:
             batch = _batch_of(run, episodes, "forward_backward", average)
             if not batch.lengths.any():
                 raise UserError("`episodes` has no token to train on.")
-            are_sampled = all(episode.versions or not any(episode.completion_mask) for episode in batch.episodes)
-            if loss != "cross_entropy" and not are_sampled:
+            are_sampled = (episode.versions or not any(episode.completion_mask) for episode in batch.episodes)
+            if loss != "cross_entropy" and not all(are_sampled):
                 raise UserError(
                     "An episode from `encode` was not sampled, so it has no probability ratio. "
                     'Train on it with loss="cross_entropy".'
