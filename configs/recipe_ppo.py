@@ -30,11 +30,12 @@ def get_config() -> config.PPO:
     return config.PPO(
         run_dir="runs/recipe/ppo",
         steps=20,
-        actor=config.Model("runs/recipe/sft/export", optimizer=config.Optimizer(2e-5, warmup_steps=2)),
+        actor=config.Model(
+            "runs/recipe/sft/export", optimizer=config.Optimizer(2e-5, schedule="linear", warmup_steps=2)
+        ),
         critic=config.Critic(REWARD_MODEL, optimizer=config.Optimizer(1e-5)),
         rewards=[score],
         data=[config.Source(pairs(320, "ppo"))],  # Each pair loses its replies, and the actor writes its own.
         eval_data=[config.Source(held_out, rewards=[score, config.RewardFunction(right_answer, weight=0)])],
         rollout=config.Rollout(prompts_per_step=16, max_prompt_tokens=64, max_new_tokens=16),
-        kl=config.KL(coef=0.02),
     )
