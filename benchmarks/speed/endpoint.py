@@ -7,6 +7,8 @@ The weights hardly move, so that both sample the same. The first step is left ou
 import argparse
 import dataclasses
 import json
+import ssl
+import time
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +22,7 @@ from jaxrlhf.config.loading import load_config
 
 STAGE = load_config("agent")
 STEPS = 4
+CLIENTS = 40
 PHASES = ("step", "generate", "actor")
 
 
@@ -51,6 +54,15 @@ async def agent(base_url: str, api_key: str, model: str, prompt: list) -> None:
                 prompt.append({"role": "tool", "tool_call_id": call.id, "content": result})
 
 
+def client_seconds(tls: ssl.SSLContext | None) -> float:
+    """The mean CPU time to make a client, which reads the system's certificates unless it is given them."""
+    started = time.process_time()
+    for _ in range(CLIENTS):
+        http_client = openai.DefaultAsyncHttpxClient(verify=tls) if tls else None
+        openai.AsyncOpenAI(base_url="http://127.0.0.1/v1", api_key="unused", http_client=http_client)
+    return (time.process_time() - started) / CLIENTS
+
+
 def measure(case: str, options: argparse.Namespace, folder: Path) -> Figures:
     rollouts = {
         "built_in": dataclasses.replace(STAGE.rollout, tools=[look_up]),
@@ -58,7 +70,7 @@ def measure(case: str, options: argparse.Namespace, folder: Path) -> Figures:
     }
     actor = dataclasses.replace(STAGE.actor, optimizer=config.Optimizer(1e-12))
     stage = dataclasses.replace(STAGE, actor=actor, steps=STEPS, eval_data=())
-    figures: Figures = {}
+    figures: Figures = {"client": client_seconds(None), "shared_tls": client_seconds(ssl.create_default_context())}
     sampled = []
     for name, rollout in rollouts.items():
         run_dir = folder / name
