@@ -14,4 +14,4 @@ def test_the_constant_average_divides_by_the_most_that_a_training_source_can_sam
     settings = config.GRPO("run", actor="model", data=data, eval_data=held_out, rewards=len, loss_average="constant")
     batch = SimpleNamespace(episodes=[None] * 2, lengths=np.array([5, 7]), by_group=lambda x: x.reshape(1, 2))
     [minibatch] = minibatches_of(settings, 1, batch, np.ones(2, bool))
-    assert minibatch.loss_weights == pytest.approx([1 / (2 * 120)] * 2)
+    assert minibatch.token_weight == pytest.approx([1 / (2 * 120)] * 2)
