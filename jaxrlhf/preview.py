@@ -6,12 +6,15 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from jaxrlhf import cli, config
+from jaxrlhf.config.sources import Task
 from jaxrlhf.config.stages import not_runnable
-from jaxrlhf.log import log_to_console, printable
+from jaxrlhf.errors import UserError
+from jaxrlhf.log import log_to_console, logger, printable
 
 if TYPE_CHECKING:
     from jaxrlhf.data.stage_data import StageData
     from jaxrlhf.data.tokenizer import Tokenizer
+    from jaxrlhf.rewards.sharing import SharedReward
 
 
 def preview(stage: config.Stage, examples: int = 3) -> str:
@@ -22,6 +25,8 @@ def preview(stage: config.Stage, examples: int = 3) -> str:
     data, tokenizer = _load(stage)
     tasks = stage.tasks if isinstance(stage, config.Online) else []
     shared = shared_rewards([task.rewards for task in tasks])
+    for reward in shared:
+        _warn_of_missing_columns(reward, tasks, data)
     rewards = [{each.name: each.weights[n] for each in shared if n in each.weights} for n in range(len(tasks))]
     lines = display.preview_lines(data, tokenizer, examples, list(zip(tasks, rewards, strict=True)))
     return printable("\n".join(lines))
@@ -42,6 +47,22 @@ def main(argv: Sequence[str]) -> None:
                 print(json.dumps(display.as_record(example, with_margin=has_margin)))
     else:
         cli.print_text(preview(stage, arguments.examples))
+
+
+def _warn_of_missing_columns(reward: "SharedReward", tasks: Sequence[Task], data: "StageData") -> None:
+    """It does not raise, since the preview shows which columns there are."""
+    from jaxrlhf.rewards.keywords import Keywords
+
+    if not isinstance(reward.options, config.RewardFunction):
+        return
+    columns = []
+    for number in reward.weights:
+        _, rows = data.whole[number]
+        columns += tasks[number].reward_columns(rows.column_names)
+    try:
+        Keywords(reward.options.fn, reward.title, columns)
+    except UserError as error:
+        logger.warning(f"Training would stop with this error: {error}")
 
 
 def _load(stage: config.Stage) -> tuple["StageData", "Tokenizer"]:

@@ -48,7 +48,9 @@ def _show_completions(run: "RunFolder") -> None:
     from jaxrlhf.tracking.comparison import before_and_after, prompt_text
 
     for pair in before_and_after(run, len(run.read_metrics()), _COMPLETIONS_SHOWN):
-        for when, line in zip(("Before", "After "), pair, strict=True):
+        early, late = pair
+        labels = ("Before", "After ") if early["prompt"] == late["prompt"] else ("Early in the run", "Late in the run ")
+        for when, line in zip(labels, pair, strict=True):
             reward = "none" if line["reward"] is None else f"{line['reward']:.2f}"
             text = f"[{prompt_text(line)[-_CHARACTERS_SHOWN:]}]{line['completion'][:_CHARACTERS_SHOWN]}"
             print(f"{when} (reward {reward}): {printable(' '.join(text.split()))}")

@@ -7,7 +7,6 @@ from typing import Any
 
 from jaxrlhf import config
 from jaxrlhf.batching.lengths import Lengths
-from jaxrlhf.data.tokenizing import ensure_template
 from jaxrlhf.engines.engine import Request
 from jaxrlhf.engines.jax.engine import JaxEngine
 from jaxrlhf.errors import UserError
@@ -31,7 +30,7 @@ class ChatModel:
         self._has_own_template = folder.tokenizer.has_template
         if not self._has_own_template:
             folder.tokenizer.require_base_model()
-            ensure_template(folder.tokenizer)
+            folder.tokenizer.use_plain_template()
         self._max_tokens = max_tokens or min(folder.architecture.max_positions, _USUAL_CONTEXT)
         folder.require_positions(self._max_tokens, "--max-tokens")
         if self._max_tokens < 2:

@@ -118,7 +118,7 @@ class Search:
             hint = suggest(self.source, sorted(sources)) if any(sources) else "Its episodes name no source."
             raise UserError(f"{where} has no episode of the source {self.source!r}. {hint}")
         if self.row and not self.unscored:
-            raise UserError(f"{where} has no such episode of the row {self.row}.")
+            raise UserError(f"{where} has no episode of the row {self.row} that matches the other options.")
 
     def _has_source(self, run: RunFolder) -> bool:
         """Whether the source is in a step that was skipped. That can happen only with `row` or `unscored`."""

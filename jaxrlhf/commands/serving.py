@@ -29,6 +29,8 @@ class Server(ChatModel):
         self, options: config.Model, api_key: str, max_tokens: int | None, slots: int, sampling: dict[str, Any]
     ) -> None:
         super().__init__(options, max_tokens, slots, sampling)
+        if not self._has_own_template:
+            logger.info("The model has no chat template, so requests get a plain `User:` / `Assistant:` one.")
         self.api_key = api_key
         self.base_url = ""
         self._decoding: concurrent.futures.Future = concurrent.futures.Future()
@@ -109,7 +111,7 @@ class Server(ChatModel):
         new = sorted(asked.keys() - self._ignored)
         if new:
             self._ignored.update(new)
-            logger.warning(f"A request sets {', '.join(new)}. Only a request's temperature and seed are used.")
+            logger.warning(f"A request sets {', '.join(new)}, which `serve` ignores.")
         temperature = temperature if temperature >= LEAST_TEMPERATURE else 0
         return temperature, seed % (1 << 64)
 

@@ -151,6 +151,10 @@ class Task(NamedTuple):
         except UserError as error:
             raise UserError(f"{source.title}: {error}") from None
 
+    def reward_columns(self, row_columns: Sequence[str]) -> list[str]:
+        """The columns that its rewards may ask for."""
+        return [*row_columns, "environments"] if self.rollout.has_environment else list(row_columns)
+
     @property
     def brings_reward(self) -> bool:
         """Whether its episodes may come with a reward of their own."""

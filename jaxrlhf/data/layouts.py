@@ -99,7 +99,8 @@ def parse_row(record: Any, *, chat: bool = True, from_arrow: bool = False) -> Ro
     else:
         raise BadRow(
             "no known layout: a row needs `prompt`, `question`, `instruction`, `input`, `query`, `problem`, `text`, "
-            "`messages`, `conversations`, or `chosen` and `rejected`, and `map_fn` can make one",
+            "`messages`, `conversations`, or `chosen` and `rejected`. Rename other columns with a `map_fn`, as in "
+            'Source(..., map_fn=lambda row: {"prompt": row["Subject"]})',
             f"its keys are {list(record)!r:.200}",
         )
     if row.form != "text":

@@ -90,7 +90,10 @@ class Reader:
         try:
             record = self._source.map_fn(record)
         except Exception as error:
-            raise BadRow(f"map_fn raised {type(error).__name__}", f"{error!s:.200}") from error
+            detail = f"{error!s:.200}"
+            if isinstance(error, KeyError) and isinstance(record, dict):
+                detail += f", and the row's keys are {list(record)!r:.200}"
+            raise BadRow(f"map_fn raised {type(error).__name__}", detail) from error
         if record is None:
             raise Skipped("map_fn returned None")
         return record

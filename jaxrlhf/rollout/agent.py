@@ -41,6 +41,7 @@ class Agent:
         self._starting = asyncio.Lock()
         self._has_been_answered = False
         self._has_told_of_sampling = False
+        self._has_told_of_limit = False
         self._fault: UserError | None = None  # One that every episode would meet.
 
     def require_columns(self, columns: Collection[str]) -> None:
@@ -73,7 +74,7 @@ class Agent:
             raise EnvironmentFailed(f"{self._title} got no reply from the model. It must call it at `base_url`.")
         episode.stop_reason = calls.stop_reason
         if error:
-            episode.rewards[AGENT] = _STOPPED
+            self._mark_stopped(episode, error)
             return
         try:
             [score] = checked_scores([value], [episode], AGENT)
@@ -119,6 +120,17 @@ class Agent:
         given = (self._base_url, key, _MODEL, row.messages, seed)
         offered = row.columns | dict(zip(_KEYWORDS, given, strict=True))
         return {name: copy.deepcopy(offered[name]) for name in accepted_keywords(self._fn, list(offered), self._title)}
+
+    def _mark_stopped(self, episode: Episode, error: BaseException) -> None:
+        reason = (
+            f"{self._title} raised after `{episode.stop_reason}` had refused a call, so it returned no reward. "
+            f"It gets the lowest reward of its source, or 0 if that is lower. The exception: {cause_of(error)}."
+        )
+        episode.rewards[AGENT] = _STOPPED
+        episode.extra[f"{AGENT}/stopped"] = reason
+        if not self._has_told_of_limit:
+            self._has_told_of_limit = True
+            logger.warning(reason)
 
     def _tell_of_sampling(self, chat: Chat) -> None:
         if chat.sampling and not self._has_told_of_sampling:

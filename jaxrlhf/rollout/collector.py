@@ -186,7 +186,7 @@ def _scored_task(task: Task, rows: Dataset, environments: Environments | None, l
         longest_prompt = int(rows.lengths.max())
     return ScoredTask(
         task.rewards,
-        columns=[*rows.column_names, "environments"] if task.rollout.has_environment else rows.column_names,
+        columns=task.reward_columns(rows.column_names),
         prompt_tokens=longest_prompt + len(task.source.reward_prompt or "") // 2,
         completion_tokens=task.rollout.episode_tokens,
         reward_name=environments.reward_name if environments else None,

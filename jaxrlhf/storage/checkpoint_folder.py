@@ -45,7 +45,10 @@ class CheckpointFolder:
             raise UserError("This run kept no best step. That takes checkpoint.keep_best=True.")
         if step not in steps or wanted == 0:
             kept = ", ".join(map(str, steps))
-            raise UserError(f"{self._folder.parent} has no checkpoint of step {wanted}. It has: {kept}.")
+            raise UserError(
+                f"{self._folder.parent} has no checkpoint of step {wanted}. It has: {kept}. "
+                "checkpoint.every and checkpoint.keep set which steps a run keeps."
+            )
         return int(step)
 
     def restore_counters(self, step: int) -> Tree:

@@ -20,7 +20,7 @@ _SHOWN = re.compile(
     r"(actor|model)\.(optimizer\.learning_rate|lora\.rank|quantize)|data\[\d+\]\.path|teacher\.path"
     r"|(data\[\d+\]\.)?rewards\[\d+\]\.(name|weight|path|fn)|data\[\d+\]\.(label|max_new_tokens)"
     r"|rollout\.(prompts_per_step|samples_per_prompt|max_new_tokens|temperature|top_k|top_p)"
-    r"|kl\.coef|advantage|policy_loss|loss|beta|batch_size|max_tokens|temperature|seed"
+    r"|kl\.coef|advantage|policy_loss|loss|beta|batch_size|max_tokens|temperature|seed|curriculum\.\w+"
 )
 _SEAL = "<!-- jaxrlhf replaces this file at the next export, unless it has been edited. {:08x} -->\n"
 

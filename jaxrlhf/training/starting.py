@@ -81,4 +81,4 @@ def tell_of_open_settings(record: dict[str, Any]) -> None:
     used = by_path(record["config"])
     shown = [f"{path}={used[path]}" for path in record["given"] if path.endswith(("learning_rate", "_correction"))]
     if shown:
-        logger.info(f"Chosen for settings that the config leaves unset: {', '.join(shown)}.")
+        logger.info(f"The config leaves these settings open, so the run uses: {', '.join(shown)}.")

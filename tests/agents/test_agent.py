@@ -91,7 +91,7 @@ def test_each_branch_is_trained_on_once_with_its_episode_s_reward(zoo, tmp_path,
     assert distance(gradients["actor"][0], plain.actor.gradients[0]) < 1e-3
 
 
-def test_a_tool_loop_is_one_branch_and_a_limit_costs_the_lowest_reward(zoo, tmp_path):
+def test_a_tool_loop_is_one_branch_and_a_limit_costs_the_lowest_reward(zoo, tmp_path, log_lines):
     scripts = [[call("add", a=1, b=2), "ok"], ["no"], [call("add", a=1)] * 3, ["unforeseen"]]
     found = []
     for played_by in ({"tools": [add]}, {"agent": use_tools}):
@@ -103,6 +103,9 @@ def test_a_tool_loop_is_one_branch_and_a_limit_costs_the_lowest_reward(zoo, tmp_
     outcomes = [(line["stop_reason"], line["rewards"].get("agent"), line["rewards"].get("function")) for line in lines]
     assert outcomes == [("stop", 1, 3), ("stop", -2, 1), ("max_turns", -2, 3), ("error", None, None)]
     assert [message["role"] for message in lines[0]["messages"]] == ["user", "assistant", "tool", "assistant"]
+    reason = lines[2]["extra"]["agent/stopped"]
+    assert "after `max_turns` had refused a call" in reason and "BadRequestError" in reason
+    assert sum(reason in line for line in log_lines) == 1
 
 
 @pytest.mark.slow

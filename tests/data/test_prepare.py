@@ -161,6 +161,8 @@ def test_a_map_fn_sees_each_row_once_and_what_it_leaves_out_is_counted(tmp_path,
 def test_a_map_fn_that_fails_on_every_row_is_not_run_to_the_end(tmp_path):
     seen = []
     source = write_rows(tmp_path / "a.jsonl", [{"n": 1}] * 1500, map_fn=lambda row: seen.append(row) or row["m"])
-    with pytest.raises(UserError, match=r"(?s)The start of .*none of 1,000 rows.*map_fn raised KeyError"):
+    with pytest.raises(
+        UserError, match=r"(?s)The start of .*none of 1,000 rows.*map_fn raised KeyError.*keys are \['n'\]"
+    ):
         prepared(source)
     assert len(seen) == 1000

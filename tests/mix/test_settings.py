@@ -131,3 +131,15 @@ def test_preview_shows_each_source_with_its_own_task(zoo, tmp_path):
     assert "Rewards: length (weight 0.5).\nLimit: 7 new tokens." in plain and "add" not in plain + game
     assert "Rewards: odd_share.\nTools of its first row: add.\nLimits: 2 turns of 24 new tokens, and 160" in sums
     assert "<tool_call>" in sums and "Environment: Echo.\nLimits: 8 turns" in game and "(observation)" in game
+
+
+def test_preview_warns_of_a_reward_that_asks_for_a_column_that_no_row_has(zoo, tmp_path, log_lines):
+    def warnings_for(reward):
+        log_lines.clear()
+        data = [{"prompt": "cat", "Answer": "1"}]
+        preview(agent_config(config.GRPO, zoo, tmp_path, rollout={}, data=data, rewards=reward))
+        return [line for line in log_lines if line.startswith("Training would stop")]
+
+    assert warnings_for(lambda completions, answer: []) == []
+    [warning] = warnings_for(lambda completions, answers: [])
+    assert "needs 'answers'" in warning

@@ -248,6 +248,7 @@ def test_a_mix_with_overlap_resumes_exactly_and_its_card_has_each_source(zoo, tm
     ]
     rollout = {"extra_prompts": 3}
     settings = online_config(config.GRPO, zoo, tmp_path, data=data, rewards=[], rollout=rollout, eval_fraction=0.4)
+    settings = replace(settings, curriculum=config.Curriculum(solved_at=9.0))
     jaxrlhf.run(replace(settings, steps=3, eval_every=1, run_dir=tmp_path / "unbroken"))
     for steps in (1, 3):
         export = jaxrlhf.run(replace(settings, steps=steps, eval_every=1))
@@ -256,6 +257,7 @@ def test_a_mix_with_overlap_resumes_exactly_and_its_card_has_each_source(zoo, tm
     assert last["eval/short/length"] <= 2 and last["eval/long/reward"] == -last["eval/long/reward/even"]
     card = (export / "README.md").read_text()
     assert "| Reward on long |" in card and "| `data[1].rewards[0].name` | `even` |" in card
+    assert "| `curriculum.solved_at` | `9.0` |" in card
 
 
 @pytest.mark.slow

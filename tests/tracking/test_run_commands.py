@@ -127,7 +127,7 @@ def test_episodes_are_chosen_by_step_source_row_and_reward(run):
     for options, message in [
         ({"step": 4}, "no episodes of step 4: rollouts/ has steps 1 to 2, 5; evaluations/ has steps 0, 5"),
         ({"source": "sum"}, "Did you mean 'sums'"),
-        ({"row": "eeeeeeee"}, "no such episode of the row eeeeeeee"),
+        ({"row": "eeeeeeee"}, "no episode of the row eeeeeeee"),
         ({"row": "row 7"}, "hexadecimal"),
         ({"worst": 0}, "--worst must be"),
     ]:

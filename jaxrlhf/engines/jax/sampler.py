@@ -107,7 +107,8 @@ class Sampler:
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        logger.info(f"The sampler has {self.sizes.slots[0]} slots in each shard, and {self.decoding.kernel} attention.")
+        slots = self.sizes.slots[0]
+        logger.info(f"Each shard samples up to {slots} completion(s) at once, with {self.decoding.kernel} attention.")
         graphs = [program for program in self.run.decode.values() if program.is_one_graph]
         if graphs and not graphs_work(self.decoding.mesh, self.decoding.kernel, self._context):
             for program in graphs:

@@ -61,7 +61,7 @@ def optional(fields: Json, key: str, kind: type, default: Any = None) -> Any:
 def required(fields: Json, key: str, kind: type) -> Any:
     value = optional(fields, key, kind)
     if value is None:
-        raise Refusal(f"`{key}` is missing. It must be {_KINDS[kind]}.")
+        raise Refusal(f"`{key}` is missing from {fields!r:.100}. It must be {_KINDS[kind]}.")
     return value
 
 

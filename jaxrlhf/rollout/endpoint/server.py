@@ -23,6 +23,10 @@ _LOOPBACK = re.compile(r"(https?://)?(127\.0\.0\.1|localhost|\[::1\])(:\d+)?", r
 # Each module has `read`, `write`, `stream`, `error` and `context_error`.
 _APIS = {"/v1/chat/completions": completions, "/v1/responses": responses, "/v1/messages": messages}
 _MODELS = "/v1/models"
+_WRONG_KEY = (
+    "The API key is wrong. An agent must use its `api_key`, which ends with its episode. "
+    "`serve` prints its key when it starts."
+)
 _BACKLOG = 4096
 _MAX_BODY_BYTES = 32 << 20
 _SECONDS_TO_CLOSE = 0.05  # For open requests. aiohttp takes 0 as no limit.
@@ -88,7 +92,7 @@ class Endpoint:
             return _error(api, 403, f"The request's Host or Origin is not this machine. Send it to {_HOST}.")
         replier = self._find_replier(request)
         if replier is None:
-            return _error(api, 401, "The API key is wrong, or its episode has ended. Use the agent's `api_key`.")
+            return _error(api, 401, _WRONG_KEY)
         if request.method == "GET" and path == _MODELS:
             return web.json_response(_model_list(self._model))
         if request.method != "POST" or path not in _APIS:

@@ -61,7 +61,10 @@ def token_advantages(advantages: Any, episodes: Sequence[Episode]) -> np.ndarray
         raise UserError(f"`advantages` must be a list or an array, not a {type(advantages).__name__}.")
     advantages = list(advantages) if np.iterable(advantages) else [advantages] * len(episodes)
     if len(advantages) != len(episodes):
-        raise UserError(f"`advantages` has {len(advantages)} entries for {len(episodes)} episodes. Give one for each.")
+        raise UserError(
+            f"`advantages` has {len(advantages)} entries for {len(episodes)} episodes. Give one for each. "
+            "If it has a row for each group, flatten it."
+        )
     found = []
     for index, (advantage, episode) in enumerate(zip(advantages, episodes, strict=True)):
         mask = mask_of(episode)
