@@ -13,10 +13,14 @@ def in_background(work: Callable[[], Any]) -> concurrent.futures.Future:
     future.set_running_or_notify_cancel()  # A thread cannot be cancelled.
 
     def run() -> None:
+        nonlocal work
         try:
-            future.set_result(work())
+            result = work()
         except BaseException as error:
             future.set_exception(error)
+        else:
+            del work  # It may hold large arrays, which should be free by the time that the caller goes on.
+            future.set_result(result)
 
     threading.Thread(target=run, daemon=True).start()
     return future
