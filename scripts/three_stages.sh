@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # SFT, a reward model and PPO on SmolLM2-135M, into runs/recipe. Running it again resumes.
-# Arguments go to every stage, for example: '--config.data=[Source("pairs.jsonl")]'
+# Arguments go to every stage, for example: --config.seed=1
 set -euo pipefail
 # shellcheck source=scripts/environment.sh
 source "$(dirname "$0")/environment.sh"
