@@ -28,7 +28,9 @@ def preview(stage: config.Stage, examples: int = 3) -> str:
     for reward in shared:
         _warn_of_missing_columns(reward, tasks, data)
     rewards = [{each.name: each.weights[n] for each in shared if n in each.weights} for n in range(len(tasks))]
-    lines = display.preview_lines(data, tokenizer, examples, list(zip(tasks, rewards, strict=True)))
+    lines = list(display.preview_lines(data, tokenizer, examples, list(zip(tasks, rewards, strict=True))))
+    if isinstance(stage, config.Online) and len(stage.data) > 1:
+        lines.append(display.shares_line(stage, data))
     return printable("\n".join(lines))
 
 

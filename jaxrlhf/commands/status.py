@@ -14,6 +14,7 @@ from jaxrlhf.log import on_one_line
 from jaxrlhf.storage.checkpoint_folder import CheckpointFolder
 from jaxrlhf.storage.run_folder import RunFolder, bytes_in, open_folder, reading_run
 from jaxrlhf.tracking.history import History, planned_steps, read_history
+from jaxrlhf.tracking.names import of_source
 from jaxrlhf.tracking.warning_log import warnings_of
 
 _MAIN_FIGURES = ("reward/mean", "kl/mean", "teacher/kl", "loss", "accuracy", "eval/reward", "eval/loss")
@@ -88,7 +89,8 @@ def _latest_figures(history: History) -> dict[str, float]:
     known = {name: values[np.isfinite(values)] for name, values in history.columns.items()}
     latest = {name: float(values[-1]) for name, values in known.items() if len(values)}
     others = [name for name in latest if name != "step" and not name.startswith(("time/", "perf/"))]
-    shown = [name for name in _MAIN_FIGURES if name in latest] or others[:_OTHER_FIGURES]
+    of_sources = [of_source(label, "reward/mean") for label in history.sources]
+    shown = [name for name in (*_MAIN_FIGURES, *of_sources) if name in latest] or others[:_OTHER_FIGURES]
     return {name: latest[name] for name in shown}
 
 

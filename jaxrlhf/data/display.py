@@ -13,6 +13,7 @@ from jaxrlhf.data.episode import Episode
 from jaxrlhf.data.examples import Labelled, Message, Pair, Prompt, Tokens
 from jaxrlhf.data.marking import CLOSE, OPEN, mark_targets
 from jaxrlhf.data.messages import turn
+from jaxrlhf.data.shares import mean_shares, steps_of
 from jaxrlhf.data.stage_data import StageData
 from jaxrlhf.data.template import Template
 from jaxrlhf.data.tokenizer import Tokenizer
@@ -58,6 +59,12 @@ def preview_lines(
     groups = {"to train on": data.train, evaluated: data.held_out, "for the pretraining loss": data.pretrain}
     totals = (f"{sum(map(len, datasets)):,} {purpose}" for purpose, datasets in groups.items() if datasets)
     yield f"Examples: {', '.join(totals)}."
+
+
+def shares_line(stage: config.Online, data: StageData) -> str:
+    shares = mean_shares(stage.data, data.train, steps_of(stage, data.train))
+    parts = [f"{rows.label} {share:.1%}" for rows, share in zip(data.train, shares, strict=True)]
+    return f"Shares of the prompts, averaged over the run: {', '.join(parts)}."
 
 
 def _task_lines(rollout: config.Rollout, weights: dict[str, float], first: Prompt) -> Iterator[str]:

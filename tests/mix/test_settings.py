@@ -133,6 +133,13 @@ def test_preview_shows_each_source_with_its_own_task(zoo, tmp_path):
     assert "<tool_call>" in sums and "Environment: Echo.\nLimits: 8 turns" in game and "(observation)" in game
 
 
+def test_preview_gives_each_source_its_mean_share(zoo, tmp_path):
+    late = config.Source(ROWS, label="late", weight=lambda step: 3 * (step == 2))
+    data = [config.Source(ROWS, label="steady"), late]
+    text = preview(agent_config(config.GRPO, zoo, tmp_path, rollout={}, data=data, rewards=odd_share, steps=2))
+    assert text.endswith("steady 62.5%, late 37.5%.")  # All of step 1, and a quarter of step 2.
+
+
 def test_preview_warns_of_a_reward_that_asks_for_a_column_that_no_row_has(zoo, tmp_path, log_lines):
     def warnings_for(reward):
         log_lines.clear()

@@ -87,6 +87,15 @@ def test_the_folders_of_earlier_releases_are_read_and_left_as_they_are(tmp_path,
     assert files_of(run) == before
 
 
+def test_status_gives_each_source_its_latest_reward(run):
+    first, second = read_jsonl(run / "metrics.jsonl")
+    first |= {"source/sums/episodes": 2, "source/sums/reward": 0.5, "source/rare/episodes": 2, "source/rare/reward": 7}
+    second |= {"source/sums/episodes": 4, "source/sums/reward": 0.75, "source/rare/episodes": 0}
+    write_jsonl(run / "metrics.jsonl", [first, second])
+    figures = status.status(run)["figures"]
+    assert (figures["source/sums/reward"], figures["source/rare/reward"]) == (0.75, 7)
+
+
 def test_the_commands_import_no_heavy_library(run):
     calls = [["status", str(run)], ["episodes", "--run", str(run)], ["clean", "--run", str(run)]]
     program = f"""
