@@ -177,6 +177,6 @@ class Checkpoint(Checked):
     minutes: Positive | None = 10.0
     """Also save when this many minutes have passed since the last save. None: go by steps only."""
     keep: Count = 2
-    """How many checkpoints are kept. The latest always is. Of the rest, those at multiples of `every` go last."""
+    """How many checkpoints are kept. The latest always is, and then the newest at multiples of `every`."""
     keep_best: bool = False
     """Also keep the step with the highest held-out reward, or else the lowest held-out loss or KL to the teacher."""
