@@ -101,7 +101,7 @@ class Ledger:
             for _ in range(tokens.active[row].sum()):
                 next(keys)
 
-    def decode(self, _weights, _cache, rows, slots, _leave_active):
+    def decode(self, _weights, _cache, rows, slots, _stop_at_active):
         rows, steps = type(rows)(*(array[0] for array in rows)), self.decoding.cache_shape.steps
         lengths, ids = np.minimum(slots.room, steps), np.zeros((*slots.room.shape, steps), int)
         for row in np.flatnonzero(lengths[0]):

@@ -113,7 +113,7 @@ class _SimulatedDecoding:
                 self._count_pages(use, pool, *reads_of(self._decoding.cache_shape, number, pool.window, *own))
 
     def decode(
-        self, use: Use, _weights: Any, _cache: None, rows: Rows, slots: Slots, leave_active: int
+        self, use: Use, _weights: Any, _cache: None, rows: Rows, slots: Slots, stop_at_active: int
     ) -> tuple[None, Sampled]:
         most = self._decoding.cache_shape.steps
         ids = np.zeros((*slots.room.shape, most), int)
@@ -124,7 +124,7 @@ class _SimulatedDecoding:
             ids[slot][: len(rest)] = rest[:most]
             remaining[slot] = len(rest)
         longest_first = np.sort(remaining, None)[::-1]
-        steps = min(int(longest_first[leave_active]), most)
+        steps = min(int(longest_first[stop_at_active]), most)
         lengths = np.minimum(remaining, steps)
         use[DECODE_LOOP] += steps
         for found in reads_by_step(self._decoding, rows, slots, lengths):

@@ -6,10 +6,12 @@ The cache is in *pages* of equally many tokens, with a *pool* of pages for each 
 prompts have the same pages are *readers* of one group, and read those pages together. In *lockstep*, results are given
 in the order of their lengths, so that a run with extra prompts repeats exactly.
 
-`Sampler.poll` repeats three things:
+An episode awaits `JaxEngine.sample`, which leaves its request in an inbox. `GroupQueue.take` calls `JaxEngine.advance`,
+which submits the inbox, polls, and has the event loop give the episodes their results. A *call* is one run of the
+decoding program, and takes several *steps* of one token each. `Sampler.poll` repeats three things:
 
 1. Each shard's `Scheduler` admits waiting jobs. Its `BlockManager` gives them pages, and prefill fills those.
 2. The scheduler puts admitted jobs into slots, and `inputs.py` describes them as arrays.
-3. `Decoding.decode` takes several steps on the devices. The scheduler then adds the new tokens to the jobs, and frees
-   the pages of those that have ended.
+3. `Decoding.decode` makes one call, in which `backend.py` attends with the kernels of `kernels/paged`. The scheduler
+   then adds the new tokens to the jobs, and frees the pages of those that have ended.
 """

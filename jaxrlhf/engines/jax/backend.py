@@ -159,9 +159,9 @@ class CachedBackend:
         kv_heads = pool.shape[1]
         by_key_head = queries.reshape(tasks, tokens, kv_heads, -1).swapaxes(1, 2).reshape(tasks, kv_heads, -1, head_dim)
         repeats = heads // kv_heads
-        by_row = Reads(reads.pages, reads.starts.repeat(repeats, axis=1), reads.ends.repeat(repeats, axis=1))
+        by_query = Reads(reads.pages, reads.starts.repeat(repeats, axis=1), reads.ends.repeat(repeats, axis=1))
         softcap = self.architecture.attention_softcap
-        outputs, log_totals = paged_attention(self.kernel, by_key_head, pool, by_row, softcap, self.compute.platform)
+        outputs, log_totals = paged_attention(self.kernel, by_key_head, pool, by_query, softcap, self.compute.platform)
 
         def by_token(x: jax.Array) -> jax.Array:
             swapped = x.reshape(len(x), tasks, kv_heads, tokens, -1).swapaxes(2, 3)
@@ -177,7 +177,7 @@ def exchange_of(a: Architecture, layer: int, shape: CacheShape, mesh: Mesh) -> E
 
 
 def _written(pool: jax.Array, own: Reads, new: jax.Array) -> jax.Array:
-    """The pool with `new`, which is [tokens, kv_heads, width]. Each token goes to the last place of its span."""
+    """The pool with `new`, which is [tokens, kv_heads, width]. A token is the last key that it reads."""
     page_count, kv_heads, page, width = pool.shape
     columns, offsets = jnp.divmod(own.ends - 1, page)
     is_active = own.ends > 0

@@ -35,28 +35,28 @@ class BlockManager:
         """
         context = job.context()
         spans = spans_of(context.tobytes(), job.shared, self._cache_shape.page)
-        pages_with_keys, skipped_pages = self._cached_pages(job, spans)
-        skipped = spans[skipped_pages - 1] if skipped_pages else None  # The last page that prefill skips.
-        first_pages = self._first_needed(job, skipped.end if skipped else 0)
-        wanted = [[span.content for span in spans[first:]] for first in first_pages]
-        if not self._has_room(wanted, spare):
+        keyed_count, skipped_count = self._cached_counts(job, spans)
+        last_skipped = spans[skipped_count - 1] if skipped_count else None
+        first_pages = self._first_visible_pages(job, last_skipped.end if last_skipped else 0)
+        digests_by_pool = [[span.digest for span in spans[first:]] for first in first_pages]
+        if not self._has_room(digests_by_pool, spare):
             return None
 
         job.table = np.full((len(self.pools), self._cache_shape.table_width), NO_PAGE, np.int32)
         job.first_pages = first_pages
         job.page_count = len(spans)
-        job.shared_content = spans[self._cache_shape.pages_for(job.shared) - 1].content if job.shared else None
+        job.shared_digest = spans[self._cache_shape.pages_for(job.shared) - 1].digest if job.shared else None
         # A page has its hash from now on, before prefill fills it. So the later jobs of a group find it cached.
-        for pool, row, first, contents in zip(self.pools, job.table, first_pages, wanted, strict=True):
-            row[first : len(spans)] = pool.take_all(contents)
+        for pool, row, first, digests in zip(self.pools, job.table, first_pages, digests_by_pool, strict=True):
+            row[first : len(spans)] = pool.take_all(digests)
         if self._states:
-            job.snapshots = [self._states.take(skipped.content)] if skipped else []
-            job.source_state = job.snapshots[0] if skipped else NO_PAGE
+            job.snapshots = [self._states.take(last_skipped.digest)] if last_skipped else []
+            job.source_state = job.snapshots[0] if last_skipped else NO_PAGE
             job.state = self._states.take()
 
-        snapshot_at = _snapshot_positions(job, spans, pages_with_keys)
+        snapshot_at = _snapshot_positions(job, spans, keyed_count)
         chunks: list[Chunk] = []
-        for span in spans[skipped_pages:]:
+        for span in spans[skipped_count:]:
             chunks += self._chunks(job, context, span, is_reused=span.end in snapshot_at)
         return chunks
 
@@ -83,7 +83,7 @@ class BlockManager:
         totals = [0] * len(self.pools)
         most = [self._cache_shape.pages_for(self._cache_shape.longest, window) + 1 for window in self._windows]
         for job, lacks_now, lacks_later in zip(jobs, now, later, strict=True):
-            for pool, first in enumerate(self._first_needed(job, job.position)):
+            for pool, first in enumerate(self._first_visible_pages(job, job.position)):
                 held = job.page_count + lacks_now - first
                 totals[pool] += min(lacks_later - lacks_now, max(most[pool] - held, 0))
         return totals
@@ -102,7 +102,7 @@ class BlockManager:
         """Releases the pages and states that the jobs will not read again. Their chunks must have been taken."""
         if any(self._windows):
             for job in jobs:
-                self._release_pages(job, self._first_needed(job, job.position))
+                self._release_pages(job, self._first_visible_pages(job, job.position))
         if self._states:
             for job in jobs:
                 for state in job.snapshots:
@@ -117,10 +117,10 @@ class BlockManager:
             for state in (job.state, *job.snapshots):
                 self._states.release(state)
 
-    def _has_room(self, wanted: list[list[bytes | None]], spare: list[int]) -> bool:
+    def _has_room(self, digests_by_pool: list[list[bytes | None]], spare: list[int]) -> bool:
         """Whether each pool can give the pages with these hashes, and keep its `spare` pages free."""
-        for pool, contents, kept in zip(self.pools, wanted, spare, strict=True):
-            if sum(not pool.is_held(content) for content in contents) > pool.free - kept:
+        for pool, digests, kept in zip(self.pools, digests_by_pool, spare, strict=True):
+            if sum(not pool.is_held(digest) for digest in digests) > pool.free - kept:
                 return False
         return not self._states or self._states.free >= 2  # One state of its own, and a snapshot to go on from.
 
@@ -130,28 +130,28 @@ class BlockManager:
                 pool.release(page)
         job.first_pages = ends
 
-    def _first_needed(self, job: Job, position: int) -> list[int]:
+    def _first_visible_pages(self, job: Job, position: int) -> list[int]:
         """In each pool, the first page that the token at this position sees."""
         if not any(self._windows):
             return [0] * len(self.pools)
         oldest = (max(position + 1 - window, 0) if window else 0 for window in self._windows)
         return [self._cache_shape.place_of(token, job.shared) // self._cache_shape.page for token in oldest]
 
-    def _cached_pages(self, job: Job, spans: list[Span]) -> tuple[int, int]:
+    def _cached_counts(self, job: Job, spans: list[Span]) -> tuple[int, int]:
         """How many of the first pages prefill can skip: first by the keys alone, and then by recurrent states too."""
         with_keys = 0
         for count in range(len(spans), 0, -1):
             last = spans[count - 1]
-            if last.content and self._has_keys(job, spans, count):
+            if last.digest and self._has_keys(job, spans, count):
                 with_keys = with_keys or count
-                if not self._states or self._states.has(last.content):
+                if not self._states or self._states.has(last.digest):
                     return with_keys, count
         return with_keys, 0
 
     def _has_keys(self, job: Job, spans: list[Span], count: int) -> bool:
         """Whether the cache has every page that is seen by the first token after `count` pages."""
-        for pool, first in zip(self.pools, self._first_needed(job, spans[count - 1].end), strict=True):
-            if not all(pool.has(spans[page].content) for page in range(count - 1, first - 1, -1)):
+        for pool, first in zip(self.pools, self._first_visible_pages(job, spans[count - 1].end), strict=True):
+            if not all(pool.has(spans[page].digest) for page in range(count - 1, first - 1, -1)):
                 return False
         return True
 
@@ -162,23 +162,23 @@ class BlockManager:
         for start in range(span.start, span.end, self._chunk):
             end = min(start + self._chunk, span.end)
             target = job.state
-            wants_snapshot = is_reused and span.content and end == span.end
+            wants_snapshot = is_reused and span.digest and end == span.end
             if wants_snapshot and self._states and self._states.free:
-                target = self._states.take(span.content)
+                target = self._states.take(span.digest)
                 job.snapshots.append(target)
             chunks.append(Chunk(job.table, shared, start, context[start:end], job.source_state, target))
             job.source_state = target
         return chunks
 
 
-def _snapshot_positions(job: Job, spans: list[Span], pages_with_keys: int) -> set[int]:
+def _snapshot_positions(job: Job, spans: list[Span], keyed_count: int) -> set[int]:
     """Where a recurrent model keeps its state, because later requests may go on from there.
 
     That is at the end of the shared tokens, where the prompt parts from a cached one, and before a next turn.
     """
     positions = {job.shared}
-    if pages_with_keys:
-        positions.add(spans[pages_with_keys - 1].end)
+    if keyed_count:
+        positions.add(spans[keyed_count - 1].end)
     if job.request.has_turns:
-        positions.add(max((span.end for span in spans if span.content), default=0))
+        positions.add(max((span.end for span in spans if span.digest), default=0))
     return positions

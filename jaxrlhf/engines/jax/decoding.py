@@ -170,16 +170,14 @@ class Decoding:
         return cache
 
     def decode(
-        self, weights: dict[str, Any], cache: Cache, rows: Rows, slots: Slots, leave_active: jax.Array
+        self, weights: dict[str, Any], cache: Cache, rows: Rows, slots: Slots, stop_at_active: jax.Array
     ) -> tuple[Cache, Sampled]:
-        """Takes `cache_shape.steps` decoding steps, or stops sooner once at most `leave_active` slots are going."""
+        """Takes `cache_shape.steps` decoding steps, or stops sooner once at most `stop_at_active` slots are going."""
 
         def goes_on(state: _LoopState) -> jax.Array:
-            return (state.step < self.cache_shape.steps) & ((state.slots.room > 0).sum() > leave_active)
+            return (state.step < self.cache_shape.steps) & ((state.slots.room > 0).sum() > stop_at_active)
 
-        def advance(state: _LoopState) -> _LoopState:
-            return self._step(weights, rows, state)
-
+        step = functools.partial(self._step, weights, rows)
         shape = (*slots.room.shape, self.cache_shape.steps)
         routing = None
         if self.rollout.replay_routing:
@@ -188,7 +186,7 @@ class Decoding:
         loop_cache = cache._replace(states=recurrence.into_slots(cache.states, rows))
         outputs = (jnp.zeros(shape, jnp.int32), jnp.zeros(shape), routing)
         with jax.named_scope(DECODE_LOOP):
-            end = jax.lax.while_loop(goes_on, advance, _LoopState(0, slots, loop_cache, outputs))
+            end = jax.lax.while_loop(goes_on, step, _LoopState(0, slots, loop_cache, outputs))
         states = recurrence.back_from_slots(cache.states, end.cache.states, rows)
         lengths = end.slots.sampled_count - slots.sampled_count
         return end.cache._replace(states=states), Sampled(lengths, *end.outputs)

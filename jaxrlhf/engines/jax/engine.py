@@ -1,4 +1,4 @@
-"""The JAX sampler as an `Engine`: requests come from the event loop, and the main thread decodes them."""
+"""The JAX sampler as an `Engine`: requests come from the event loop, and another thread decodes them."""
 
 import asyncio
 import collections
@@ -32,7 +32,7 @@ class JaxEngine(Sampler):
         return bool(self._futures)
 
     def end_cancelled(self) -> None:
-        """Frees the slots of cancelled requests. Call it on the event loop, between calls, and with one host only."""
+        """Ends cancelled requests in the next call. Call it on the event loop, between calls, on one host only."""
         for job in self._unfinished():
             if self._futures[job.request].cancelled():
                 job.cut_short()

@@ -71,7 +71,7 @@ def _rows(
     is_used = np.arange(most_readers) < group_sizes[:, None]
     readers = np.full(groups_shape, -1)
     readers[is_used] = as_array([row for group in groups for row in group], np.int64)
-    members = np.full(count, -1)
+    members = np.full(count, -1)  # The inverse of `readers`: each row's index in it, when it is flattened.
     members[readers[is_used]] = np.flatnonzero(is_used)
     return Rows(
         tables=tables,

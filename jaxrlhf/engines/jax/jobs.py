@@ -17,7 +17,7 @@ class Span(NamedTuple):
 
     start: int
     end: int
-    content: bytes | None  # A hash of all tokens up to its end and of where its pages begin. None: decoding adds to it.
+    digest: bytes | None  # A hash of all tokens up to its end and of where its pages begin. None: decoding adds to it.
 
 
 @dataclass(eq=False, slots=True)
@@ -35,7 +35,7 @@ class Job:
     table: np.ndarray = field(default_factory=lambda: np.zeros((0, 0), np.int32))  # [pools, table width]
     first_pages: list[int] = field(default_factory=list)  # For each pool, the first of the table that it still holds.
     page_count: int = 0
-    shared_content: bytes | None = None  # The hash of its last shared page.
+    shared_digest: bytes | None = None  # The hash of its last shared page.
     state: int = NO_PAGE  # Its own recurrent state.
     snapshots: list[int] = field(default_factory=list)  # The states that it holds of prefixes, which others can reuse.
     source_state: int = NO_PAGE  # The state from which it goes on: its own, or a snapshot.
@@ -80,13 +80,13 @@ def spans_of(int32s: bytes, shared: int, page: int) -> list[Span]:
     """
     context = np.frombuffer(int32s, np.int32)
     spans: list[Span] = []
-    digest = hashlib.blake2b(digest_size=16)
+    running = hashlib.blake2b(digest_size=16)
     for first, last, is_shared in ((0, shared, True), (shared, len(context), False)):
         for start in range(first, last, page):
             end = min(start + page, last)
-            digest.update(context[start:end].tobytes())
+            running.update(context[start:end].tobytes())
             is_complete = is_shared or end - start == page
-            spans.append(Span(start, end, digest.digest() if is_complete else None))
+            spans.append(Span(start, end, running.digest() if is_complete else None))
         if shared and is_shared:
-            digest.update(np.int32(-1).tobytes())  # Marks where the shared pages end. No token has this id.
+            running.update(np.int32(-1).tobytes())  # Marks where the shared pages end. No token has this id.
     return spans

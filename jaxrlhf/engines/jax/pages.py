@@ -10,8 +10,8 @@ class PagePool:
 
     def __init__(self, pages: int) -> None:
         self._ref_counts = [0] * pages
-        self._hashes: list[bytes | None] = [None] * pages
-        self._by_hash: dict[bytes, int] = {}
+        self._digests: list[bytes | None] = [None] * pages
+        self._by_digest: dict[bytes, int] = {}
         # In the order of handing out: pages without a hash, and then the least recently used.
         self._free = collections.OrderedDict.fromkeys(range(pages))
 
@@ -19,36 +19,36 @@ class PagePool:
     def free(self) -> int:
         return len(self._free)
 
-    def has(self, content: bytes | None) -> bool:
-        return content in self._by_hash
+    def has(self, digest: bytes | None) -> bool:
+        return digest in self._by_digest
 
-    def is_held(self, content: bytes | None) -> bool:
+    def is_held(self, digest: bytes | None) -> bool:
         """Whether a sequence holds the page with this hash. Taking it then uses up no free page."""
-        return content in self._by_hash and self._ref_counts[self._by_hash[content]] > 0
+        return digest in self._by_digest and self._ref_counts[self._by_digest[digest]] > 0
 
-    def take(self, content: bytes | None = None) -> int:
+    def take(self, digest: bytes | None = None) -> int:
         """The page with this hash, or else a free one, which the caller must fill."""
-        if content in self._by_hash:
-            page = self._by_hash[content]
+        if digest in self._by_digest:
+            page = self._by_digest[digest]
             self._free.pop(page, None)
         else:
             page, _ = self._free.popitem(last=False)
-            old_content = self._hashes[page]
-            if old_content:
-                del self._by_hash[old_content]
-            self._hashes[page] = content
-            if content:
-                self._by_hash[content] = page
+            old_digest = self._digests[page]
+            if old_digest:
+                del self._by_digest[old_digest]
+            self._digests[page] = digest
+            if digest:
+                self._by_digest[digest] = page
         self._ref_counts[page] += 1
         return page
 
-    def take_all(self, contents: list[bytes | None]) -> list[int]:
-        """A page for each hash. Cached pages are taken first, so that none is handed out for other content."""
-        found = [self.take(content) if content in self._by_hash else NO_PAGE for content in contents]
-        return [self.take(content) if page == NO_PAGE else page for content, page in zip(contents, found, strict=True)]
+    def take_all(self, digests: list[bytes | None]) -> list[int]:
+        """A page for each hash. Cached pages are taken first, so that none is handed out for other tokens."""
+        found = [self.take(digest) if digest in self._by_digest else NO_PAGE for digest in digests]
+        return [self.take(digest) if page == NO_PAGE else page for digest, page in zip(digests, found, strict=True)]
 
     def release(self, page: int) -> None:
         self._ref_counts[page] -= 1
         if not self._ref_counts[page]:
             self._free[page] = None
-            self._free.move_to_end(page, last=self._hashes[page] is not None)
+            self._free.move_to_end(page, last=self._digests[page] is not None)

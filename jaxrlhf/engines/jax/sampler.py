@@ -233,20 +233,21 @@ class Sampler:
         running = [len(shard.running) for shard in shards]
         # The program with the fewest slots that holds every shard's jobs and groups.
         most_groups = max(map(len, groups))
-        count = min(n for n in sizes.slots if n >= max(running) and sizes.groups(n) >= most_groups)
-        inputs = [decode_inputs(sizes, shard.running, own, count) for shard, own in zip(shards, groups, strict=True)]
-        rows, slots = stacked(inputs)
+        slot_count = min(n for n in sizes.slots if n >= max(running) and sizes.groups(n) >= most_groups)
+        by_shard = zip(shards, groups, strict=True)
+        rows, slots = stacked([decode_inputs(sizes, shard.running, own, slot_count) for shard, own in by_shard])
 
         # If jobs wait for a slot, the call may end early. A refill has a fixed cost, so an eighth of the slots must
         # have ended by then.
         jobs_wait = bool(self._queue) or sum(shard.load for shard in shards) > sum(running)
-        leave_active = max(sum(running) - math.ceil(slots.room.size / 8), 0) if jobs_wait else 0
-        self._cache, sampled = self.run.decode[count](self._weights, self._cache, rows, slots, leave_active)
+        refill = math.ceil(slot_count * len(shards) / 8)
+        stop_at_active = max(sum(running) - refill, 0) if jobs_wait else 0
+        self._cache, sampled = self.run.decode[slot_count](self._weights, self._cache, rows, slots, stop_at_active)
 
         sampled = jax.device_get(sampled)
         self.usage.add(self.decoding, rows, slots, sampled.lengths)
         for number, shard in enumerate(shards):
-            self._ended += shard.advance(jax.tree.map(operator.itemgetter(number), sampled))
+            self._ended += shard.add_sampled(jax.tree.map(operator.itemgetter(number), sampled))
             self.usage.evictions += shard.evictions
             shard.evictions = 0
 

@@ -76,7 +76,7 @@ class Scheduler:
         self._blocks.grow(self.running, lacking)
         return groups
 
-    def advance(self, sampled: Sampled) -> list[Job]:
+    def add_sampled(self, sampled: Sampled) -> list[Job]:
         """Adds what the slots sampled to their jobs. Gives the jobs that have ended, and frees their pages."""
         for slot, (job, length) in enumerate(zip(self.running, sampled.lengths.tolist(), strict=False)):
             ids = sampled.ids[slot, :length].tolist()
@@ -115,13 +115,13 @@ class Scheduler:
             slot = len(running)
             if slot == slots:
                 break
-            if job.shared_content:
-                group = open_groups.get(job.shared_content)
+            if job.shared_digest:
+                group = open_groups.get(job.shared_digest)
                 if group is None or len(group) == readers:
                     if len(groups) == most_groups:
                         continue
                     group = []
-                    open_groups[job.shared_content] = group
+                    open_groups[job.shared_digest] = group
                     groups.append(group)
                 group.append(slot)
             running.append(job)

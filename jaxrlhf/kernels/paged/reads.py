@@ -3,8 +3,9 @@
 A pool is [pages, kv_heads, page, width]. A token's key is its first head_dim features, and its value the last head_dim.
 So the width is 2 x head_dim, or head_dim for a latent that is both.
 
-A task is a list of pages and some rows of queries, which read those pages together. A row's result follows from its own
-query, span and keys, to the last bit: neither the other rows and tasks nor the pages' places in the pool change it.
+A task is a list of pages and some rows of queries, which read those pages together. A row here is one query head of one
+token. Its result follows from its own query, span and keys, to the last bit: neither the other rows and tasks nor the
+pages' places in the pool change it.
 """
 
 from typing import Any, NamedTuple
