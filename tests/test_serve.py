@@ -1,5 +1,6 @@
 """`serve` with real clients, and a run's checkpoint in the place of a model."""
 
+import asyncio
 import concurrent.futures
 import json
 import shutil
@@ -21,6 +22,8 @@ from jaxrlhf import UserError, config
 from jaxrlhf.commands import serving
 from jaxrlhf.export import export
 from jaxrlhf.hf.files import ModelFiles
+from jaxrlhf.rollout.endpoint.chat import Chat
+from jaxrlhf.runtime import runner
 from jaxrlhf.runtime.context import Context
 from jaxrlhf.serve import serve
 from tests.harness import OPTIMIZER, command, online_config, phrases
@@ -93,6 +96,23 @@ def test_more_requests_than_slots_are_decoded_together_and_equal_transformers(se
         assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (len(prompt), len(ids))
         assert reply.choices[0].finish_reason == ("stop" if ids[-1] == END else "length")
     assert server._engine.take_metrics()["perf/slot_use"] > 0.3  # One at a time would fill a quarter.
+
+
+@pytest.mark.slow
+def test_a_burst_is_spread_over_the_shards_after_many_single_requests(server, monkeypatch):
+    busy = []
+    monkeypatch.setattr(server._engine.usage, "add", lambda _, __, slots, ___: busy.append((slots.room > 0).sum(1)))
+
+    def request():
+        return server._reply(Chat([user("cat")], max_tokens=1))
+
+    async def traffic():
+        for _ in range(1100):
+            await request()
+        await asyncio.gather(*(request() for _ in range(4)))
+
+    runner.start(traffic()).result()
+    assert busy[-1].tolist() == [2, 2]
 
 
 def test_the_other_routes_give_the_same_reply(server, greedy, zoo):

@@ -21,7 +21,6 @@ from jaxrlhf.runtime import runner
 _REMEMBERED_TOKENS = 1 << 20  # Of the latest requests and replies, whose ids a later request may go on from.
 _MOST_TEMPERATURE = 2
 _NUMBERS = 1_000_000  # A request's number is in its calls' ids, which have room for six digits.
-_EPISODES = 1024  # The sampler keeps a note for each episode's number, so they are reused.
 
 
 class Server(ChatModel):
@@ -92,7 +91,7 @@ class Server(ChatModel):
             temperature,
             limit=min(chat.max_tokens or room, room),
             stop=(*self._rollout.stop, *chat.stop),
-            episode=number % _EPISODES,
+            episode=None,
             has_turns=True,
         )
         self._arrival.set()

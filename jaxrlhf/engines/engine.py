@@ -23,7 +23,7 @@ class Request:
     stop: Sequence[str] = ()
     stop_ids: Sequence[int] = ()  # In addition to the engine's own.
     group: int = 0
-    episode: int = 0  # A number that no other episode under way has.
+    episode: int | None = 0  # The turns of one episode go to one shard. None: it is not known, as in `serve`.
     shared: int = 0  # How many of the prompt's first tokens all samples of its group have. They are read together.
     has_turns: bool = False  # Whether a later request of its episode may go on from its tokens.
 

@@ -47,7 +47,7 @@ class JaxEngine(Sampler):
             by_host = [[Request(**fields) for fields in share] for share in shares]
             by_host[jax.process_index()] = requests
             requests = [request for share in by_host for request in share]
-        self.submit(sorted(requests, key=lambda request: request.episode))
+        self.submit(sorted(requests, key=lambda request: request.episode or 0))
         start = time.perf_counter()
         runner.call_soon(self._deliver, self.poll())
         self.busy_seconds += time.perf_counter() - start

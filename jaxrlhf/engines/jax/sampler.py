@@ -100,7 +100,8 @@ class Sampler:
         self._ended: list[Job] = []  # Those whose results have not been given yet.
         # Held from the first poll until the next interruption.
         self._shards: list[Scheduler] = []
-        self._homes: dict[int, Scheduler] = {}  # By episode: the shard that has its earlier turns.
+        self._homes: dict[int | None, Scheduler] = {}  # By episode: the shard that has its earlier turns.
+        self._has_turns = False  # Whether any request has had them.
         self._weights: dict[str, Any] = {}
         self._cache: Cache | None = None
         self._delivered_length = 0  # In lockstep: the length of the last result.
@@ -119,6 +120,7 @@ class Sampler:
         """Requests with the same prompt should be adjacent."""
         for request in requests:
             job = Job(request, request.shared if self.decoding.cache_shape.readers > 1 else 0)
+            self._has_turns |= request.has_turns
             home = self._homes.get(request.episode)
             if home:
                 home.waiting.append(job)
@@ -133,14 +135,11 @@ class Sampler:
             self._weights = self.run.lay_out(self._model.weights)
             self._cache = self.run.empty()
         ended = self._take_ended()
-        while not ended:
-            first = next(self._unfinished(), None)
-            if first is None:
-                break
+        while not ended and any(self._unfinished()):
             self._admit()
             self._decode()
             ended = self._take_ended()
-            if first.request.has_turns:
+            if self._has_turns:
                 break
         return self._results(ended)
 
@@ -155,6 +154,7 @@ class Sampler:
         self._ended = []
         self._shards = []
         self._homes = {}
+        self._has_turns = False
         self._delivered_length = 0
         self._weights = {}
         self._cache = None
@@ -196,9 +196,10 @@ class Sampler:
                 if not with_room:
                     break
                 shard = min(with_room, key=lambda shard: shard.load)
-                for _ in group:
+                for job in group:
                     shard.waiting.append(self._queue.popleft())
-                self._homes |= {job.request.episode: shard for job in group if job.request.has_turns}
+                    if job.request.has_turns and job.request.episode is not None:
+                        self._homes[job.request.episode] = shard
                 shard.admit()
             if not self._prefill():  # A prefill may give pages back to a sliding pool, so more jobs may fit after it.
                 return
