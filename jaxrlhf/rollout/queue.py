@@ -83,7 +83,10 @@ class GroupQueue:
                 if seconds > _LEAST_WAIT:  # Otherwise it had nothing to decode.
                     self._patience = max(_PATIENCE * seconds, _LEAST_WAIT)
         finally:
-            if not self._engine.works_in_background:  # So that another queue can have the engine to itself.
+            # Single turns wait during an evaluation, so that a run repeats exactly. Episodes with tools go on, since
+            # they may hold something that the evaluation's episodes need, such as a place in a semaphore.
+            has_failed = len(chosen) != count  # Then no request may be left behind for the engine's next user.
+            if has_failed or not self.follows_a_clock:
                 runner.call_soon(self._may_sample.clear)
             self._engine.pause()
         self._look(0)  # The interrupted episodes take in their tokens.
@@ -203,6 +206,7 @@ class GroupQueue:
             self._just_ended.append(group)
 
     async def _sample(self, request: Request) -> Result:
+        assert request.episode is not None
         self._requests[request.episode] += 1
         self._not_busy(request.episode)
         try:
