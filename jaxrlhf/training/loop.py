@@ -270,11 +270,15 @@ class Loop:
         """Whether this step's evaluation is the best so far. If it is, this records it in the counters."""
         counters: dict[str, Any] = self._trainer.counters
         loss = metrics.get("eval/loss", metrics.get("eval/teacher/kl", math.nan))
-        merit = metrics.get("eval/reward", -loss)
+        reward = metrics.get("eval/reward", math.nan)  # NaN also if an agent gives no reward, as in distillation.
+        is_reward = not math.isnan(reward)
+        merit = reward if is_reward else -loss
         if not self._settings.checkpoint.keep_best or math.isnan(merit):
             return False
         held_out = [dataset.fingerprint for dataset in self._trainer.data.held_out]
-        if counters.get("best_on") == held_out and merit <= counters["best_merit"]:
-            return False
-        counters |= {"best_step": step, "best_merit": merit, "best_on": held_out}
+        if counters.get("best_on") == held_out:
+            was_reward = counters.get("best_is_reward", "eval/reward" in metrics)
+            if (is_reward, merit) <= (was_reward, counters["best_merit"]):  # Any reward counts for more than a loss.
+                return False
+        counters |= {"best_step": step, "best_merit": merit, "best_is_reward": is_reward, "best_on": held_out}
         return True

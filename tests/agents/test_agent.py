@@ -15,6 +15,8 @@ import jaxrlhf
 from jaxrlhf import UserError, config
 from jaxrlhf.engines.engine import Result
 from jaxrlhf.preview import preview
+from jaxrlhf.storage.checkpoint_folder import CheckpointFolder
+from jaxrlhf.storage.run_folder import RunFolder
 from tests.agents.clients import Client, delegate, echo, use_tools, user
 from tests.agents.helpers import Echo, add, call
 from tests.agents.setups import SIZES, agent_config, play, scripted_config
@@ -306,6 +308,36 @@ def test_a_run_with_overlap_and_evaluation_keeps_the_branches(zoo, tmp_path):
     assert all(set(branch) == {*TOKENS, "messages"} for line in lines for branch in line["branches"])
     metrics = read_jsonl(tmp_path / "run/metrics.jsonl")
     assert not any(line.get("episode/failed") for line in metrics) and "eval/reward" in metrics[-1]
+
+
+@pytest.mark.slow
+def test_episodes_that_carry_over_do_not_keep_an_evaluation_from_the_agent_s_semaphore(zoo, tmp_path):
+    places = asyncio.Semaphore(4)
+
+    async def agent(base_url, api_key, prompt):
+        async with places:
+            return await echo(base_url, api_key, prompt)
+
+    def second_step_evaluated(name, **rollout):
+        frozen = config.Model(zoo(**SIZES), optimizer=config.Optimizer(1e-30))
+        options = {"actor": frozen, "run_dir": tmp_path / name, "eval_fraction": 0.2, "eval_every": 1}
+        jaxrlhf.run(agent_config(config.GRPO, zoo, tmp_path, rollout={"agent": agent} | rollout, **options))
+        assert not any(line["episode/failed"] or line["eval/failed"] for line in jaxrlhf.read_metrics(tmp_path / name))
+        return [line["completion_ids"] for line in read_jsonl(tmp_path / name / "evaluations/step_000002.jsonl")]
+
+    assert second_step_evaluated("overlap", extra_prompts=3, tool_timeout=30) == second_step_evaluated("plain")
+
+
+@pytest.mark.slow
+def test_distillation_through_an_agent_without_a_reward_keeps_the_step_nearest_to_the_teacher(zoo, tmp_path):
+    async def agent(base_url, api_key, prompt):
+        await Client(base_url, api_key).say(prompt)
+
+    options = {"eval_fraction": 0.2, "eval_every": 1, "checkpoint": config.Checkpoint(keep_best=True)}
+    teacher = zoo(seed=1, **SIZES)
+    jaxrlhf.run(agent_config(config.Distill, zoo, tmp_path, rollout={"agent": agent}, teacher=teacher, **options))
+    nearest = min(jaxrlhf.read_metrics(tmp_path / "run"), key=lambda line: line["eval/teacher/kl"])
+    assert CheckpointFolder(RunFolder(str(tmp_path / "run")).checkpoints).choose_step("best") == nearest["step"]
 
 
 @pytest.mark.slow
