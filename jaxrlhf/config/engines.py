@@ -18,7 +18,7 @@ class JaxSampler(Checked):
     """Devices that share one copy of the weights. None: as few as memory allows, or up to 8 for large layers."""
     _: KW_ONLY
     slots: Count | None = None
-    """Completions decoded at once. None: as many as memory allows."""
+    """Completions decoded at once. None: one for each sample, up to 256 a shard (64 on CPU), if memory allows."""
     cache_tokens: Count | None = None
     """The KV cache's size over all shards, each of which gets at least one whole sequence. None: from free memory."""
     attention: Literal["auto", "plain", "hopper", "tpu"] = "auto"
@@ -37,7 +37,7 @@ class VLLM(Checked):
     urls: Sequence[str] = ()
     """Running servers to use, such as "http://127.0.0.1:8000". The run replaces their weights."""
     gpus: Sequence[Natural] | None = None
-    """GPUs that vLLM has to itself, unless they are all there are. None: it shares the first ones with JAX."""
+    """GPUs for vLLM alone. If it lists every GPU, JAX shares them. None: vLLM shares the first GPUs with JAX."""
     tensor_parallel: Count = 1
     """GPUs in each server."""
     data_parallel: Count = 1

@@ -50,7 +50,7 @@ class RewardTraining(Offline):
     eval_fraction: ProperShare = 0.1
     """The share of `data` to hold out, split by prompt, where there is no `eval_data`."""
     loss: Literal["log_sigmoid", "log_sig", "log_exp"] = "log_sigmoid"
-    """Three names for one loss: -log sigmoid(chosen - rejected - margin)."""
+    """The names "log_sigmoid", "log_sig" and "log_exp" all mean -log sigmoid(chosen - rejected - margin)."""
     margin_column: str | None = None
     """The column that says by how much the chosen response should win."""
     center_coef: NonNegative = 0.0

@@ -61,7 +61,7 @@ class LoRA(Checked):
     experts: bool = True
     """In a mixture of experts: also adapt each routed expert, whatever `targets` names."""
     train_embeddings: bool | None = None
-    """Also train the embeddings and the output head. None: no, and refuse a model that needs it to learn to stop."""
+    """Also train the embeddings and the output head. None: no, but refuse a model that then cannot learn to stop."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,7 +79,7 @@ class _ModelOptions(Checked):
     experts: Literal["auto", "plain", "megablox", "hopper"] = "auto"
     """The kernel for a mixture of experts, chosen in the same way."""
     remat: bool | Literal["offload"] | None = None
-    """Recompute layers in the backward pass. "offload": with their inputs on the host. None: for large activations."""
+    """Recompute layers in the backward pass. "offload" keeps inputs on the host. None: if activations are large."""
     balance_coef: NonNegative = 0.0
     """For a mixture of experts: the weight of a loss that spreads each sequence's tokens evenly over them."""
     freeze_router: bool = False

@@ -75,7 +75,7 @@ class RewardFunction(Reward):
     """A Python function, plain or async."""
 
     fn: Callable[..., Any]
-    """Takes `prompts`, `completions`, `completion_ids` and the data's columns; gives a float, dict or None each."""
+    """Takes `prompts`, `completions`, `completion_ids` and columns. Returns a float, dict or None for each sample."""
     _: KW_ONLY
     timeout: Positive = 300.0
     """Seconds that one call may take."""
@@ -149,7 +149,7 @@ class JudgeReward(Reward):
     columns: Sequence[str] = ()
     """The row's columns that the judge sees too, such as a reference answer."""
     request_options: dict[str, Any] | None = field(default=None, hash=False)
-    """More fields for each request, as {"max_tokens": 256}. None leaves one out, such as the temperature of 0."""
+    """More fields for each request, as {"max_tokens": 256}. Set one to None to omit it, such as `temperature`."""
     concurrency: Count = 16
     """Requests in flight at once, on each host."""
     timeout: Positive = 120.0

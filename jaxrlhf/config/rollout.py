@@ -66,7 +66,7 @@ class Rollout(Checked):
     extra_prompts: Natural = 0
     """Start this many more groups than a step needs. The step trains on the first to finish, and the rest continue."""
     max_age: Count | None = None
-    """With `extra_prompts`, a step waits for groups that are this many steps old. None: the least possible plus 2."""
+    """A step waits for groups that are this many steps old. None: 2 + ceil(`extra_prompts` / `prompts_per_step`)."""
     replay_routing: bool = False
     """For a mixture of experts: train each sampled token through the experts that the sampler chose for it."""
     tools: Sequence[MCP | Callable[..., Any]] = ()

@@ -32,7 +32,7 @@ class Stage(_Located):
     seed: Seed = 0
     """Decides data order, samples and new weights."""
     microbatch_tokens: Count | None = None
-    """Tokens in one pass of a shard. Changes memory and speed only. None: `mesh.sequence` x 4096, or 1024 on CPU."""
+    """Tokens in one pass of a shard. Changes memory and speed only. None: 4096 (1024 on CPU) x `mesh.sequence`."""
     mesh: Mesh = Mesh()
     """How devices share the work."""
     checkpoint: Checkpoint = Checkpoint()
