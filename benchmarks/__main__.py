@@ -27,6 +27,7 @@ BENCHMARKS = {
     "vllm_sync": ("speed.vllm_sync", "The time to send weights to vLLM"),
     "shipped": ("learning.shipped", "A shipped config's held-out figures, before and after training"),
     "recipe": ("learning.recipe", "What the three stages of scripts/three_stages.sh learn"),
+    "examples": ("learning.examples", "What the loops in examples/ learn"),
     "agent_control": ("learning.agent_control", "The agent quick start with the answer withheld"),
     "extra_prompts": ("learning.extra_prompts", "What the agent quick start learns with and without overlap"),
     "pretraining_mix": ("learning.pretraining_mix", "Held-out text loss, with and without a pretraining loss"),
