@@ -1,5 +1,6 @@
 """The run folder of each release opens whole. Never regenerate a fixture: it stands for what users have."""
 
+import contextlib
 import json
 import tarfile
 from dataclasses import replace
@@ -29,6 +30,34 @@ def config_of_0_2(steps):
         kl=config.KL(0.0),
         checkpoint=config.Checkpoint(keep=1),
     )
+
+
+def config_of_0_3(steps):
+    """Its checkpoint has a mix's positions, resting prompts, unfinished groups, Muon's state and a moved reference."""
+    return config.GRPO(
+        "run",
+        steps=steps,
+        actor=config.Model("model", optimizer=replace(OPTIMIZER, algorithm="muon")),
+        data=[
+            config.Source("prompts.jsonl", label="short", max_new_tokens=2),
+            config.Source("prompts.jsonl", label="long", weight=2),
+        ],
+        rewards=odd_share,
+        rollout=config.Rollout(3, samples_per_prompt=2, max_new_tokens=6, stop_token_ids=[*range(64)], extra_prompts=2),
+        curriculum=config.Curriculum(solved_at=0.5, rest=3),
+        kl=config.KL(0.1, reference_ema=0.5),
+        checkpoint=config.Checkpoint(keep=1),
+    )
+
+
+def loop_of_0_3(steps):
+    model = config.Model("model", optimizer=OPTIMIZER, lora=config.LoRA(2, train_embeddings=False))
+    with contextlib.closing(jaxrlhf.Policy(model, "loop", max_tokens=64, microbatch_tokens=64)) as policy:
+        while policy.step < steps:
+            episodes = policy.sample(["red cat", "a blue bird"], samples=2, max_new_tokens=4)
+            metrics = policy.forward_backward(episodes, odd_share([episode.completion_ids for episode in episodes]))
+            policy.log(metrics | policy.optim_step())
+        policy.save()
 
 
 def config_of_former_defaults():
@@ -89,6 +118,27 @@ def test_a_run_folder_of_0_2_opens_whole(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     unpack("format_1_of_0_2.tar.gz")
     assert_opens_whole(config_of_0_2(steps=4))
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("few_devices")
+def test_a_run_folder_of_0_3_opens_whole(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    unpack("format_1_of_0_3.tar.gz")
+    assert_opens_whole(config_of_0_3(steps=4))
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("few_devices")
+def test_the_folder_of_an_own_loop_of_0_3_opens_whole(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    unpack("format_1_of_0_3.tar.gz")
+    before = jaxrlhf.read_metrics("loop")
+    loop_of_0_3(steps=4)
+    after = jaxrlhf.read_metrics("loop")
+    assert after[:2] == before  # With their times, so it has not started again.
+    expected = json.loads(Path("expected.json").read_text())["loop_grad_norms"]
+    assert [line["grad_norm"] for line in after] == pytest.approx(expected, rel=1e-3)
 
 
 @pytest.mark.usefixtures("few_devices")

@@ -67,6 +67,7 @@ def checkpoints_of(run):
     [
         ("format_1", "PPO", "finished", 2),
         ("format_1_of_0_2", "GRPO", "stopped", 2),
+        ("format_1_of_0_3", "GRPO", "failed", 4),
         ("former_defaults", "Distill", "stopped", None),  # It recorded 100 steps, and went by `epochs`.
     ],
 )
