@@ -322,11 +322,14 @@ def pretraining_ids(settings, datasets, step, updates):
     return [[row.ids.tolist() for row in stream.take(position, size)] for position in positions]
 
 
-def assert_alike(one, other):
+def assert_alike(one, other, prefills=1):
+    """`one` prefills each prompt so many times as often as `other` does."""
     for found, expected in zip(*(untimed(read_jsonl(run / "metrics.jsonl")) for run in (one, other)), strict=True):
         expected = {
             name: value for name, value in expected.items() if name not in ("sampler/slot_use", "sampler/cache_use")
         }
+        if prefills != 1:
+            expected["sampler/prefilled_tokens"] *= prefills
         assert {name: found[name] for name in expected} == pytest.approx(expected, rel=2e-3, abs=2e-5)
     for file in other.glob("*/step_*.jsonl"):
         found, expected = (

@@ -10,6 +10,7 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
 import transformers
 
@@ -142,7 +143,12 @@ def test_a_second_start_goes_on_exactly_and_the_folder_is_any_runs(zoo, tmp_path
     assert untimed(jaxrlhf.read_metrics(tmp_path / "run")) == untimed(lines)
 
     exports = [unbroken.export(), second.export(), export(tmp_path / "run", tmp_path / "out")]
-    assert len({(folder / "model.safetensors").read_bytes() for folder in exports}) == 1
+    whole, resumed, later = [(folder / "model.safetensors").read_bytes() for folder in exports]
+    assert whole == resumed
+    if options:  # The command merges adapters on one device. That may change the last bit of a weight below 1.
+        torch.testing.assert_close(safetensors.torch.load(later), safetensors.torch.load(whole), rtol=0, atol=2**-24)
+    else:
+        assert later == whole
     assert "up to step 4" in (exports[1] / "README.md").read_text()
     assert sorted(os.listdir(tmp_path / "run/checkpoints")) == ["3", "4"]
     page = report(tmp_path / "run").read_text()

@@ -48,7 +48,8 @@ def test_two_hosts_give_the_samples_and_metrics_of_one(zoo, tmp_path, monkeypatc
     statuses, messages = on_two_hosts(tmp_path, settings, arguments=fork)
     assert statuses == [0, 0], messages
     assert "step 3/3" in messages[0] and "step 3/3" not in messages[1] and ("step 1/3" in messages[0]) != bool(fork)
-    assert_alike(tmp_path / "run", tmp_path / "alone")
+    # A step's only group is split over the two shards, and each of them prefills its prompt.
+    assert_alike(tmp_path / "run", tmp_path / "alone", prefills=2 if kind is config.Distill else 1)
     assert read_jsonl(tmp_path / "run/metrics.jsonl")[-1]["eval/count"] == 5
     head = "score" if kind is config.RewardTraining else "language"
     np.testing.assert_allclose(
