@@ -37,24 +37,13 @@ def figures(name: str) -> dict[str, Figures]:
 
 def measured(*selections: str) -> str:
     """Says when and on what a table was measured. A selection is a benchmark's name, and its cases unless all count."""
-    chosen: dict[str, records.Record] = {}
+    chosen: list[records.Record] = []
     for selection in selections:
         name, *cases = selection.split()
-        for case, record in records.load(name).items():
-            if case in cases or not cases:
-                label = case if len(selections) == 1 else f"{name} {case}".removesuffix(" all")
-                chosen[f"`{label}`"] = record
-
-    copied = {label: record for label, record in chosen.items() if record.get("copied")}
-    fresh = {label: record for label, record in chosen.items() if label not in copied}
-    sentences = []
-    if fresh:
-        sentences.append(f"Measured {_circumstances(fresh.values())}.")
-    if copied:
-        subject = f"The figures of {_listed(copied)} were copied" if fresh else "Copied"
-        sentences.append(f"{subject} from an earlier run's printed output, noted {_circumstances(copied.values())}.")
-    notes = dict.fromkeys(record["note"] for record in chosen.values() if "note" in record)
-    return f"*{' '.join([*sentences, *notes])}*"
+        chosen += [record for case, record in records.load(name).items() if case in cases or not cases]
+    notes = dict.fromkeys(record["note"] for record in chosen if "note" in record)
+    sentences = [f"Measured {_circumstances(chosen)}.", *notes]
+    return f"*{' '.join(sentences)}*"
 
 
 def _circumstances(group: Collection[records.Record]) -> str:

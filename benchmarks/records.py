@@ -1,8 +1,7 @@
 """The stored results: a JSON file for each benchmark, with a record for each case.
 
-A record has the `figures`, and the `command`, `date`, `commit`, `processor` and `versions` of the run. One that has
-`"copied": true` was copied from a run's printed output. Its date and commit are those at which the figures entered the
-manual, its command is the one that replaces it, it may have a `note`, and it lacks the figures that were not kept.
+A record has the `figures`, and the `command`, `date`, `commit`, `processor` and `versions` of the run. It may
+have a `note`, which the page shows under its table.
 """
 
 import datetime

@@ -50,22 +50,21 @@ def test_every_listed_benchmark_exists_and_every_stored_result_has_one():
 def test_a_run_replaces_only_its_own_cases_and_a_trial_or_a_failure_none(tmp_path, monkeypatch):
     monkeypatch.setattr(records, "FOLDER", tmp_path)
     monkeypatch.syspath_prepend(ROOT)
-    copied = {"copied": True, "date": "then", "commit": "abc", "processor": "one", "versions": {"jax": "1"}}
+    earlier = {"note": "It was busy.", "date": "1999-01-01", "processor": "one", "versions": {"jax": "1"}}
     for case in toy_benchmark.CASES:
-        records.store("toy", case, copied)
+        records.store("toy", case, earlier)
     assert command.run("toy", toy_benchmark, ["first", "--size", "1"]) == 0
     assert command.run("toy", toy_benchmark, ["first", "--no-store"]) == 0
-    assert list(records.load("toy").values()) == [copied] * 3
+    assert list(records.load("toy").values()) == [earlier] * 3
 
     assert command.run("toy", toy_benchmark, ["broken", "first", f"--data={tmp_path}/rows.jsonl"]) == 1
     stored = records.load("toy")
-    assert stored["second"] == stored["broken"] == copied
-    assert stored["first"]["figures"] == {"size": 10} and "copied" not in stored["first"]
+    assert stored["second"] == stored["broken"] == earlier
+    assert stored["first"]["figures"] == {"size": 10} and "note" not in stored["first"]
     assert stored["first"]["command"] == "python -m benchmarks toy broken first --data=rows.jsonl"
     caption = page.measured("toy")
-    assert caption.startswith(f"*Measured on {stored['first']['date']}")
-    assert "The figures of `second` and `broken` were copied from an earlier run's printed output" in caption
-    assert "copied" not in page.measured("toy first").lower()
+    assert caption.startswith(f"*Measured from 1999-01-01 to {stored['first']['date']}")
+    assert caption.count("It was busy.") == 1 and "busy" not in page.measured("toy first")
 
 
 def test_a_step_needs_its_prompt_once():
