@@ -114,18 +114,11 @@ def test_a_run_folder_of_0_1_opens_whole(tmp_path, monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("few_devices")
-def test_a_run_folder_of_0_2_opens_whole(tmp_path, monkeypatch):
+@pytest.mark.parametrize(("release", "config_of"), [("0_2", config_of_0_2), ("0_3", config_of_0_3)])
+def test_a_run_folder_of_a_later_release_opens_whole(tmp_path, monkeypatch, release, config_of):
     monkeypatch.chdir(tmp_path)
-    unpack("format_1_of_0_2.tar.gz")
-    assert_opens_whole(config_of_0_2(steps=4))
-
-
-@pytest.mark.slow
-@pytest.mark.usefixtures("few_devices")
-def test_a_run_folder_of_0_3_opens_whole(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    unpack("format_1_of_0_3.tar.gz")
-    assert_opens_whole(config_of_0_3(steps=4))
+    unpack(f"format_1_of_{release}.tar.gz")
+    assert_opens_whole(config_of(steps=4))
 
 
 @pytest.mark.slow
